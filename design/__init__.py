@@ -1,6 +1,25 @@
 """Build coded shuffle plans."""
 
-from design.errors import InputError
+from design.builder import build
+from design.errors import InputError, Unrecoverable
+from design.hypergraph import placement
+from design.pda import from_pda
 from design.plan import Batch, Message, Plan, Server, Term
+from design.planfile import load, save
+from design.recovery import recover
 
-__all__ = ["Batch", "InputError", "Message", "Plan", "Server", "Term"]
+__all__ = [
+    "Batch",
+    "InputError",
+    "Message",
+    "Plan",
+    "Server",
+    "Term",
+    "Unrecoverable",
+    "build",
+    "from_pda",
+    "load",
+    "placement",
+    "recover",
+    "save",
+]

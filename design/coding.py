@@ -1,0 +1,25 @@
+"""The coding that schemes and recovery plans share."""
+
+from collections.abc import Iterator, Sequence
+
+from design.plan import Message, Term
+
+
+def exchange(members: Sequence[str], wanted: Sequence[Term]) -> Iterator[Message]:
+    """Serve g members that each want one term and hold all the others, with no outside sender.
+
+    Each term is cut in g − 1 parts, one for each of its holders to send:
+
+        A wants x     A sends      y₀ ⊕ z₀
+        B wants y     B sends x₀      ⊕ z₁
+        C wants z     C sends x₁ ⊕ y₁
+    """
+    cut = len(members) - 1
+    for i, sender in enumerate(members):
+        terms = [part_of(term, i - (i > j), cut) for j, term in enumerate(wanted) if j != i]
+        yield Message(sender, (*members[:i], *members[i + 1 :]), tuple(terms))
+
+
+def part_of(term: Term, part: int, parts: int) -> Term:
+    """One of the equal parts of a term, which may itself be a part."""
+    return Term(term.batch, term.function, term.part * parts + part, term.parts * parts)

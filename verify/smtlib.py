@@ -1,0 +1,94 @@
+"""State a plan as SMT-LIB queries for any solver: no components, no shapes, no decoders."""
+
+import hashlib
+import json
+import logging
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+
+from design.errors import InputError
+from design.plan import Plan, Term
+from verify.reduction import Reduction, View
+
+_OUR_NAME = re.compile(r"(receiver|sender|theorem)-\d+-[\w-]*\.smt2")
+_PREAMBLE = """\
+; x and y are two inputs. x_B_F is one bit of function F's value on batch B, and x_B_F_P one of its
+; part P. unsat: inputs that look the same to the server agree on all that it must know.
+(set-logic QF_UF)"""
+
+
+def plan_queries(plan: Plan) -> Iterator[tuple[str, str]]:
+    """A file name and a query for each server that reduces, and for each that sends."""
+    reduction = Reduction(plan)
+    sent: dict[str, list[Term]] = defaultdict(list)
+    for message in plan.messages:
+        sent[message.sender] += message.terms
+    for place, view in enumerate(reduction.views.values()):
+        # A name is the user's text: keep it from ending a comment or leaving the folder.
+        label = f"{place}-{re.sub(r'[^A-Za-z0-9_-]', '_', view.name)[:40]}"
+        who = f"; Does server {json.dumps(view.name)}"
+        if view.reduces:
+            needed = list(reduction.needed(view, reduction.heard(view)))
+            query = _query(plan, view, view.inbox, needed)
+            yield f"receiver-{label}", f"{who} decode every value that it needs?\n{query}"
+        if view.name in sent:
+            query = _query(plan, view, [], sent[view.name])
+            yield f"sender-{label}", f"{who} map every term that it sends?\n{query}"
+
+
+def _query(plan: Plan, view: View, inbox: Sequence[int], wanted: Sequence[Term]) -> str:
+    heard = (term for number in inbox for term in plan.messages[number].terms)
+    names = {term: _name(term) for term in dict.fromkeys([*heard, *wanted])}
+    lines = [_PREAMBLE]
+    lines += (f"(declare-const x{n} Bool) (declare-const y{n} Bool)" for n in names.values())
+    lines.append("; What it maps is the same.")
+    lines += (f"(assert (= x{n} y{n}))" for t, n in names.items() if t.batch in view.mapped)
+    lines.append("; What it receives is the same.")
+    for number in inbox:
+        terms = plan.messages[number].terms
+        x, y = (_apply("xor", [side + names[term] for term in terms]) for side in "xy")
+        lines.append(f"(assert (= {x} {y})) ; message {number}")
+    lines.append("; Yet something that it must know differs.")
+    differences = [f"(distinct x{names[term]} y{names[term]})" for term in wanted]
+    return "\n".join([*lines, f"(assert {_apply('or', differences)})\n"])
+
+
+def _name(term: Term) -> str:
+    return f"_{term.batch}_{term.function}" + (f"_{term.part}" if term.parts > 1 else "")
+
+
+def _apply(operator: str, operands: Sequence[str]) -> str:
+    """SMT-LIB's `or` and `xor` take two operands or more."""
+    if len(operands) > 1:
+        return f"({operator} {' '.join(operands)})"
+    return operands[0] if operands else "false"
+
+
+def write_queries(queries: Iterable[tuple[str, str]], folder: Path) -> None:
+    """Replace the queries that an earlier run left in the folder. No other file is touched."""
+    folder.mkdir(parents=True, exist_ok=True)
+    present = sorted(folder.glob("*.smt2"))
+    earlier = [path for path in present if _OUR_NAME.fullmatch(path.name)]
+    for path in earlier:
+        seal, _, body = path.read_bytes().partition(b"\n")
+        if seal != _seal(body):
+            raise InputError(
+                f"{path} was edited, or not written by --smtlib: move it, or name another folder"
+            )
+    for path in earlier:
+        path.unlink()
+    for name, query in queries:
+        body = f"{query}(check-sat)\n".encode()
+        (folder / f"{name}.smt2").write_bytes(_seal(body) + b"\n" + body)
+    if others := sorted(set(present) - set(earlier)):
+        logging.getLogger("coded_shuffle").warning(
+            "%s also has %d *.smt2 files that are no part of this proof, such as %s",
+            *(folder, len(others), others[0].name),
+        )
+
+
+def _seal(body: bytes) -> bytes:
+    """A first line by which a later run knows that a file is ours and unchanged."""
+    return f"; coded-shuffle sha256 {hashlib.sha256(body).hexdigest()}".encode()

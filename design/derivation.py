@@ -10,8 +10,9 @@ import sympy
 from design import exact, limits, schemes
 from design.errors import InputError
 from design.parameters import check_level, read_N_and_M
+from design.pda import array_setting
 from design.plan import Plan
-from design.scheme import Count, Scheme, tally
+from design.scheme import Count, Scheme, Tally, tally
 from design.setting import Setting
 
 a, b, h, K, r, F, S = sympy.symbols("a b h K r F S", integer=True, positive=True)
@@ -34,36 +35,33 @@ class Derivation:
 
 def symbolic(name: str, *, peers: bool = False) -> Derivation:
     """The derivation for all sizes. `peers` picks the form of a scheme that takes r."""
-    return _derive(schemes.named(name, peers=peers))
+    return _of_scheme(schemes.named(name, peers=peers))
 
 
 def derive(plan: Plan) -> Derivation | None:
-    """The derivation for the scheme that the plan claims, or None if it claims none we know."""
-    claim = _claim(plan)
-    if claim is None:
+    """The derivation for the scheme that the plan claims, or None if the claim makes no sense."""
+    setting = _claim(plan)
+    if setting is None:
         return None
-    setting, numbers = claim
-    general = _derive(setting.scheme)
-    numbers = {**numbers, a: setting.a, b: setting.b, K: setting.K}
+    numbers = {a: setting.a, b: setting.b, K: setting.K}
+    if setting.scheme.name == "pda":
+        count = setting.scheme.count(a, r_star, sympy.binomial)
+        numbers |= {F: count.rows, S: count.cliques}
+        general = _simplified(tally(setting.scheme, Count(F, S, count.clique_size), a, b, h))
+    else:
+        general = _of_scheme(setting.scheme)
     value = sum(
         share * Fraction(str(general.formula.subs({**numbers, r_star: t, r: t})))
         for t, share in setting.mix.items()
     )
-    if setting.scheme is _PDA:
-        even = (
-            setting.functions % setting.a == 0 and (setting.M or 0) % (setting.b * numbers[F]) == 0
-        )
-    else:
-        even = setting.is_even
-    return replace(general, value=Fraction(value), exact=even)
+    return replace(general, value=Fraction(value), exact=setting.is_even)
 
 
 def figures(plan: Plan) -> dict[str, Fraction]:
     """r_star, beta, mu1, mu2 and L_conventional, where the plan's scheme has them."""
-    claim = _claim(plan)
-    if claim is None:
+    setting = _claim(plan)
+    if setting is None:
         return {}
-    setting, _ = claim
     found = {"mu1": setting.mu1} | ({"mu2": setting.mu2} if setting.mu2 else {})
     if setting.has_helpers:
         found = {"r_star": setting.level, "beta": setting.mu1 * setting.b, **found}
@@ -71,13 +69,13 @@ def figures(plan: Plan) -> dict[str, Fraction]:
     return found | {"L_conventional": conventional.load}
 
 
-_PDA = Scheme("pda", "slow", lambda n: range(n + 1), lambda *_: None, lambda *_: Count(F, S, 1))  # type: ignore
-
-
 @cache
-def _derive(scheme: Scheme) -> Derivation:
+def _of_scheme(scheme: Scheme) -> Derivation:
     n, t = (a, r_star) if scheme.senders == "slow" else (K, r)
-    count = tally(scheme, scheme.count(n, t, sympy.binomial), n, b, h)
+    return _simplified(tally(scheme, scheme.count(n, t, sympy.binomial), n, b, h))
+
+
+def _simplified(count: Tally) -> Derivation:
     steps = {
         "batches": count.batches,
         "values": count.values,
@@ -85,28 +83,33 @@ def _derive(scheme: Scheme) -> Derivation:
         "values a message": sympy.sympify(count.message_size),
         "load": count.load,
     }
-    return Derivation(tuple(steps.items()), sympy.factor(sympy.combsimp(count.load)))
+    # Expanding the numerator turns −(−K + r) into K − r.
+    top, bottom = sympy.fraction(sympy.factor(sympy.combsimp(count.load)))
+    return Derivation(tuple(steps.items()), sympy.expand(top) / bottom)
 
 
-def _claim(plan: Plan) -> tuple[Setting, dict[Any, int]] | None:
-    record = plan.scheme
-    if not isinstance(record, dict) or not all(isinstance(v, str | int) for v in record.values()):
+def _claim(plan: Plan) -> Setting | None:
+    """The setting that `plan.scheme` names, on the plan's own servers and functions."""
+    if not isinstance(plan.scheme, dict):
         return None
+    record = {key: value for key, value in plan.scheme.items() if isinstance(value, exact.Number)}
+    fast = sum(server.role == "fast" for server in plan.servers)
     try:
-        numbers = {}
-        if record.get("name") == "pda":
-            scheme = _PDA
-            numbers[F] = exact.whole(record.get("F"), "F", limits.MAX_SIZE.batches)
-            numbers[S] = int(exact.read(record.get("S"), "S").value)
-        else:
-            scheme = schemes.named(record.get("name"), peers="r" in record)
-        level = exact.read(record.get("r_star" if scheme.senders == "slow" else "r"), "r").value
-        fast = sum(server.role == "fast" for server in plan.servers)
-        N, M = read_N_and_M(plan.functions, record.get("M"))
-        setting = Setting(scheme, fast, len(plan.servers) - fast, level, N, M)
-        if not setting.a or (setting.has_helpers and not setting.b):
-            return None
-        check_level(scheme, setting.reducers, level)
+        setting = _read(record, fast, len(plan.servers) - fast, plan.functions)
     except InputError:
         return None
-    return setting, numbers
+    return None if setting.has_helpers and not (setting.a and setting.b) else setting
+
+
+def _read(record: dict[str, Any], fast: int, slow: int, functions: int) -> Setting:
+    N, M = read_N_and_M(functions, record.get("M"))
+    if record.get("name") == "pda":
+        rows = exact.whole(record.get("F"), "F", limits.MAX_SIZE.batches)
+        stars = exact.whole(record.get("Z"), "Z", rows, least=0)
+        integers = exact.whole(record.get("S"), "S", limits.MAX_SIZE.messages, least=0)
+        return array_setting(fast, slow, rows, stars, integers, N, M)
+    scheme = schemes.named(record.get("name"), peers="r" in record)
+    level = exact.read(record.get("r_star" if scheme.senders == "slow" else "r"), "r").value
+    setting = Setting(scheme, fast, slow, level, N, M)
+    check_level(scheme, setting.reducers, level)
+    return setting

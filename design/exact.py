@@ -44,13 +44,13 @@ def read(number: object, name: str) -> Typed:
     raise InputError(f"{name} must be a number such as 0.6, 3/5 or 60%; got {text[:40]!r}")
 
 
-def whole(number: object, name: str, most: int) -> int:
-    """Read a count from 1 to `most`."""
+def whole(number: object, name: str, most: int, least: int = 1) -> int:
+    """Read a count from `least` to `most`."""
     if isinstance(number, str) and _THOUSANDS.fullmatch(number.strip()):
         raise InputError(f"{name} = {number} is ambiguous: type it with no separator")
     value = read(number, name).value
-    if value.denominator != 1 or not 1 <= value <= most:
-        raise InputError(f"{name} must be a whole number from 1 to {most:,}; got {number}")
+    if value.denominator != 1 or not least <= value <= most:
+        raise InputError(f"{name} must be a whole number from {least} to {most:,}; got {number}")
     return int(value)
 
 

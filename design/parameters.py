@@ -35,7 +35,7 @@ def resolve(
     else:
         if r is not None:
             raise InputError(f"the {scheme} scheme takes --r-star, which is r − 1, and not --r")
-        a = _leaving_a_sender(servers, a)
+        a = leaving_a_sender(servers, a)
         level = choose_r_star(chosen, a, servers - a, beta, r_star)
     return Setting(chosen, a, servers - a, level, *read_N_and_M(N, M))
 
@@ -70,7 +70,7 @@ def fast_servers(K: int, lam: Number) -> int:
     )
 
 
-def _leaving_a_sender(K: int, a: int | None) -> int:
+def leaving_a_sender(K: int, a: int | None) -> int:
     if a is None:
         raise InputError("give --lambda, the share of the servers that are fast")
     if a == K:

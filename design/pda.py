@@ -5,6 +5,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 from itertools import combinations, islice
+from math import ceil
+
+from msgspec.structs import replace
 
 from design.builder import assemble
 from design.errors import InputError
@@ -17,7 +20,9 @@ from design.setting import Setting
 from design.storage import StrPath
 
 # A table of one repeated integer breaks the rules in every pair of its cells.
-_MOST_VIOLATIONS = 1000
+_MOST_FOUND = 1000
+_MOST_SHOWN = 20
+_NO_CELLS = Array((), ())
 
 
 @dataclass(frozen=True)
@@ -36,11 +41,11 @@ class InvalidArray(Exception):
         self.violations = violations
 
     def __str__(self) -> str:
-        shown = [f"  {violation.reason}" for violation in self.violations[:20]]
-        more = ["  and more"] if len(self.violations) > len(shown) else []
-        return "\n".join(
-            ["not a placement delivery array; cells are (row, column):", *shown, *more]
-        )
+        lines = ["not a placement delivery array; cells are (row, column), from 1:"]
+        lines += [violation.reason for violation in self.violations[:_MOST_SHOWN]]
+        if len(self.violations) > _MOST_SHOWN:
+            lines.append("and more")
+        return "\n  ".join(lines)
 
 
 def from_pda(path: StrPath, K: Number, *, M: Number | None = None, N: Number | None = None) -> Plan:
@@ -50,34 +55,43 @@ def from_pda(path: StrPath, K: Number, *, M: Number | None = None, N: Number | N
     that breaks the rules.
     """
     servers, table = read_K(K), read_table(path)
-    if broken := list(islice(violations(table), _MOST_VIOLATIONS)):
+    if broken := list(islice(violations(table), _MOST_FOUND)):
+        if numbering := _numbering(table):
+            raise InputError(f"{path}: {numbering}, and the rest is a valid array: delete it")
         raise InvalidArray(broken)
-    a = len(table[0])
+    a, F, Z = len(table[0]), len(table), sum(row[0] is None for row in table)
     if servers <= a:
         raise InputError(
             f"K must be above the array's {a} columns, to leave a slow server to send; got {K}"
         )
-    return _plan(table, servers - a, *read_N_and_M(N, M))
-
-
-def _plan(table: Table, b: int, N: int | None, M: int | None) -> Plan:
-    rows = [[k for k, entry in enumerate(row) if entry is None] for row in table]
-    array = Array(rows, list(_cliques(table).values()))
-    a, F, S = len(table[0]), len(table), len(array.cliques)
-    Z = sum(row[0] is None for row in table)
-    count = Count(Fraction(F), S, Fraction(a * (F - Z), S or 1))
-    scheme = Scheme("pda", "slow", lambda _: (), lambda *_: array, lambda *_: count)
-    plan = assemble(_OneArray(scheme, a, b, Fraction(a * Z, F), N, M))
-    record = {**(plan.scheme or {}), "F": str(F), "Z": str(Z), "S": str(S)}
-    return Plan(plan.servers, plan.batches, plan.messages, record)
+    array = Array(_stars(table), list(_cliques(table).values()))
+    S = len(array.cliques)
+    plan = assemble(array_setting(a, servers - a, F, Z, S, *read_N_and_M(N, M), array))
+    return replace(plan, scheme={**(plan.scheme or {}), "F": str(F), "Z": str(Z), "S": str(S)})
 
 
 class _OneArray(Setting):
-    """An array's r* is a mean over its rows, and no mix of two arrays even when fractional."""
+    """An array's r* is the mean over its rows: it is no mix of two arrays, even if fractional."""
 
     @property
     def mix(self) -> dict[int, Fraction]:
-        return {-(-self.level // 1): Fraction(1)}
+        return {ceil(self.level): Fraction(1)}
+
+
+def array_setting(
+    a: int, b: int, F: int, Z: int, S: int, N: int | None, M: int | None, array: Array = _NO_CELLS
+) -> Setting:
+    """The setting of an F × a array with Z stars a column and S integers.
+
+    Its formulas need only those counts; building its plan needs the `array` too.
+    """
+    count = Count(Fraction(F), S, clique_size=Fraction(a * (F - Z), S or 1))
+    scheme = Scheme("pda", "slow", lambda _: (), lambda *_: array, lambda *_: count)
+    return _OneArray(scheme, a, b, Fraction(a * Z, F), N, M)
+
+
+def _stars(table: Table) -> list[list[int]]:
+    return [[k for k, entry in enumerate(row) if entry is None] for row in table]
 
 
 def _cliques(table: Table) -> dict[int, list[Cell]]:
@@ -92,37 +106,55 @@ def _cliques(table: Table) -> dict[int, list[Cell]]:
 def violations(table: Table) -> Iterator[Violation]:
     """Every way in which a table breaks the rules."""
     yield from _uneven_columns(table)
+    stars = [sum(1 << k for k in row) for row in _stars(table)]
     for integer, cells in _cliques(table).items():
-        for (i, k), (j, m) in combinations(cells, 2):
-            corners = [(x, y) for x, y in ((i, m), (j, k)) if table[x][y] is not None]
-            if corners:
-                yield _clash(integer, _from_one([(i, k), (j, m)]), _from_one(corners))
+        # Bit sets clear a sound integer in one pass; only a faulty one is taken pair by pair.
+        columns = sum({1 << k for _, k in cells})
+        if columns.bit_count() < len(cells) or any(columns & ~stars[i] != 1 << k for i, k in cells):
+            yield from _clashes(table, integer, cells)
+
+
+def _clashes(table: Table, integer: int, cells: list[Cell]) -> Iterator[Violation]:
+    for (i, k), (j, m) in combinations(cells, 2):
+        if corners := _from_one([(x, y) for x, y in ((i, m), (j, k)) if table[x][y] is not None]):
+            pair = _from_one([(i, k), (j, m)])
+            where = f"{integer} is at {pair[0]} and {pair[1]}"
+            if i == j or k == m:
+                yield Violation(pair, f"{where}, in the same {'row' if i == j else 'column'}")
+            else:
+                must = " and ".join(map(str, corners))
+                yield Violation(pair + corners, f"{where}, so {must} must be *")
+
+
+def _uneven_columns(table: Table) -> Iterator[Violation]:
+    counts = [column.count(None) for column in zip(*table, strict=True)]
+    Z = Counter(counts).most_common(1)[0][0]
+    for k, count in enumerate(counts):
+        if count != Z:
+            # The suspects are the stars if there are too many, and the integers if too few.
+            cells = [(i, k) for i, row in enumerate(table) if (row[k] is None) == (count > Z)]
+            yield Violation(
+                _from_one(cells),
+                f"columns must have equally many stars, but column {k + 1} has {count} "
+                f"and column {counts.index(Z) + 1} has {Z}",
+            )
 
 
 def _from_one(cells: Sequence[Cell]) -> tuple[Cell, ...]:
     return tuple((i + 1, k + 1) for i, k in cells)
 
 
-def _clash(integer: int, pair: tuple[Cell, ...], corners: tuple[Cell, ...]) -> Violation:
-    first, second = pair
-    where = f"{integer} is at {first} and {second}"
-    if first[0] == second[0]:
-        return Violation(pair, f"{where}, in the same row")
-    if first[1] == second[1]:
-        return Violation(pair, f"{where}, in the same column")
-    return Violation(pair + corners, f"{where}, so {' and '.join(map(str, corners))} must be *")
+def _numbering(table: Table) -> str | None:
+    """Say so if an invalid table is a valid array beside its own row or column numbers."""
 
+    def counts_up(cells: list[int | None]) -> bool:
+        return len(cells) > 1 and any(cells == [*range(n, n + len(cells))] for n in (0, 1))
 
-def _uneven_columns(table: Table) -> Iterator[Violation]:
-    stars = [
-        [(i, k) for i, row in enumerate(table) if row[k] is None] for k in range(len(table[0]))
-    ]
-    Z = Counter(map(len, stars)).most_common(1)[0][0]
-    usual = next(k for k, cells in enumerate(stars) if len(cells) == Z)
-    for k, cells in enumerate(stars):
-        if len(cells) != Z:
-            yield Violation(
-                _from_one(cells or [(i, k) for i in range(len(table))]),
-                f"columns must have equally many stars, but column {k + 1} has {len(cells)} "
-                f"and column {usual + 1} has {Z}",
-            )
+    def is_array(rest: Table) -> bool:
+        return any(None in row for row in rest) and not any(violations(rest))
+
+    if counts_up(table[0]) and is_array(table[1:]):
+        return "the first row looks like column numbers"
+    if counts_up([row[0] for row in table]) and is_array([row[1:] for row in table]):
+        return "the first column looks like row numbers"
+    return None

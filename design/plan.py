@@ -107,3 +107,8 @@ class Plan(Struct, frozen=True, dict=True):
             f"<Plan: {len(self.servers):,} servers, {len(self.batches):,} batches, "
             f"{len(self.messages):,} messages>"
         )
+
+    def _repr_html_(self) -> str:
+        from design.notebook import plan_html
+
+        return plan_html(self)

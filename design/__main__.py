@@ -1,0 +1,147 @@
+"""`python -m design`: compare schemes, search for arrays, and draw or export plans."""
+
+import json
+from fractions import Fraction
+
+import click
+
+from design import cli, compare, describe, export, parameters, schemes
+from design.cli import PlanChoice
+from design.errors import InputError
+from design.pdafile import format_table
+from design.plan import Plan
+from design.storage import replacing
+
+_json = click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
+
+
+@click.group()
+def commands() -> None:
+    """Design coded shuffles."""
+
+
+@commands.command("compare")
+@cli.option("K", required=True)
+@cli.option("lam", required=True)
+@cli.option("beta")
+@cli.option("r_star")
+@click.option("--plot", metavar="FILE", help="Plot L against r and λ, as PNG, SVG or PDF.")
+@click.option("--csv", "as_csv", is_flag=True, help="Print CSV.")
+@_json
+def compare_command(
+    K: str,
+    lam: str,
+    beta: str | None,
+    r_star: str | None,
+    plot: str | None,
+    as_csv: bool,
+    as_json: bool,
+) -> None:
+    """Tabulate the schemes from their formulas, at every r or at one r*."""
+    if as_csv and as_json:
+        raise InputError("give one of --csv and --json, not both")
+    servers = parameters.read_K(K)
+    a = parameters.fast_servers(servers, lam)
+    b, one_r = servers - a, beta is not None or r_star is not None
+    r = None
+    if one_r or plot is not None:
+        parameters.leaving_a_sender(servers, a)
+        chosen = parameters.choose_r_star(schemes.named("asymmetric"), a, b, beta, r_star)
+        r = chosen + 1 if one_r else None
+    if plot is not None:
+        from design import charts, pictures
+
+        pictures.save_figure(charts.figure(a, b, chosen), plot)
+    table = compare.settings(a, b, r)
+    if as_json:
+        click.echo(json.dumps(compare.as_json(table)))
+    else:
+        click.echo(compare.as_csv(table) if as_csv else compare.as_text(table), nl=False)
+
+
+@commands.command("search")
+@click.option("--fast", type=int, required=True, help="Fast servers: the array's columns.")
+@click.option("--rows", type=int, required=True, help="Batches for each slow server.")
+@click.option("--stars", type=int, required=True, help="Rows that each fast server maps.")
+@click.option("--messages", type=int, help="Accept no array with more messages than this.")
+@click.option("--timeout", type=float, default=60, show_default=True, metavar="SECONDS")
+@click.option("--output", metavar="FILE", help="Save the array, for --pda.")
+@_json
+def search_command(
+    fast: int,
+    rows: int,
+    stars: int,
+    messages: int | None,
+    timeout: float,
+    output: str | None,
+    as_json: bool,
+) -> None:
+    """Find the placement delivery array with the fewest messages.
+
+    Exits with 0 if one is found, 1 if none exists, and 3 if time runs out first.
+    """
+    from rich.console import Console
+
+    from design.search import search
+
+    with Console(stderr=True).status("searching") as status:
+        found = search(
+            fast, rows, stars, messages=messages, timeout=timeout, progress=status.update
+        )
+    load = None if found.messages is None else str(Fraction(found.messages, fast * rows))
+    if as_json:
+        facts = {"answer": found.answer, "messages": found.messages, "minimal": found.minimal}
+        facts |= {"at_least": found.at_least, "L": load, "rows": rows}
+        array = found.table and [["*" if s is None else s for s in row] for row in found.table]
+        click.echo(json.dumps({**facts, "array": array}))
+    elif found.table is None:
+        click.echo(f"{found.answer}: every such array has at least {found.at_least} messages")
+    else:
+        quality = "minimal" if found.minimal else f"not known to be minimal (≥ {found.at_least})"
+        click.echo(f"# found: {found.messages} messages, {quality}")
+        click.echo(f"# L = {load}, with {rows} batches for each slow server")
+        click.echo(format_table(found.table), nl=False)
+    if output is not None and found.table is not None:
+        with replacing(output) as file:
+            file.write(format_table(found.table).encode())
+    click.get_current_context().exit({"found": 0, "impossible": 1, "unknown": 3}[found.answer])
+
+
+@commands.command("draw")
+@cli.plan_options
+@click.option("--output", metavar="FILE", required=True, help="A .png, .svg or .pdf file.")
+@_json
+def draw_command(choice: PlanChoice, output: str, as_json: bool) -> None:
+    """Draw who maps what, and the multicasts."""
+    from design import draw, pictures
+
+    pictures.picture_format(output)
+    plan = choice.plan()
+    pictures.save_figure(draw.figure(plan), output)
+    _report(plan, output, as_json)
+
+
+@commands.command("export")
+@cli.plan_options
+@click.option("--output", metavar="FILE", required=True, help="The file to write.")
+@click.option("--format", "kind", type=click.Choice(export.WRITERS), help="[default: by the name]")
+@_json
+def export_command(choice: PlanChoice, output: str, kind: str | None, as_json: bool) -> None:
+    """Write the placement as GraphML or HIF, or the whole plan."""
+    write = export.WRITERS[kind or export.format_of(output)]
+    plan = choice.plan()
+    write(plan, output)
+    _report(plan, output, as_json)
+
+
+def _report(plan: Plan, output: str, as_json: bool) -> None:
+    if as_json:
+        loads = {"r": str(plan.computation_load), "L": str(plan.load)}
+        counts = {"batches": len(plan.batches), "messages": len(plan.messages)}
+        click.echo(json.dumps({"output": output, **loads, **counts}))
+    else:
+        click.echo(f"{output}: {describe.summary(plan)}")
+
+
+if __name__ == "__main__":
+    cli.main(commands)

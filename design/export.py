@@ -1,0 +1,77 @@
+"""The placement in formats that other tools read: GraphML, and HIF for hypergraphs."""
+
+import re
+from collections.abc import Callable
+from typing import Any
+
+import msgspec
+
+from design import describe, planfile
+from design.errors import InputError
+from design.files import batch_files
+from design.hypergraph import placement
+from design.plan import Plan
+from design.storage import StrPath, replacing
+
+
+def _plain_placement(plan: Plan) -> Any:
+    """The placement with only text and numbers for attributes."""
+    graph, files = placement(plan), batch_files(plan)
+    for node, data in graph.nodes(data=True):
+        if data["bipartite"]:
+            data.update(share=str(data["share"]), weight=float(data["share"]))
+            if files:
+                data["files"] = describe.span(files[node])
+        else:
+            data["reduces"] = " ".join(map(str, data["reduces"]))
+    return graph
+
+
+def write_graphml(plan: Plan, path: StrPath) -> None:
+    """The bipartite graph. Servers keep their names, and batches are b0, b1, …"""
+    import networkx
+
+    # All GraphML ids are text, so a batch's must not be a server's name.
+    prefix = "b"
+    while any(re.fullmatch(rf"{prefix}\d+", server.name) for server in plan.servers):
+        prefix += "_"
+    ids = {number: f"{prefix}{number}" for number in range(len(plan.batches))}
+    graph = networkx.relabel_nodes(_plain_placement(plan), ids)
+    with replacing(path) as file:
+        networkx.write_graphml(graph, file, named_key_ids=True)
+
+
+def write_hif(plan: Plan, path: StrPath) -> None:
+    """The hypergraph in which servers are nodes, and each batch is an edge over its mappers."""
+    graph, batches = _plain_placement(plan), range(len(plan.batches))
+
+    def attributes(node: str | int) -> dict[str, Any]:
+        return {key: value for key, value in graph.nodes[node].items() if key != "bipartite"}
+
+    document = {
+        "network-type": "undirected",
+        "metadata": {"description": describe.summary(plan)},
+        "nodes": [{"node": s.name, "attrs": attributes(s.name)} for s in plan.servers],
+        "edges": [{"edge": batch, "attrs": attributes(batch)} for batch in batches],
+        "incidences": [{"edge": batch, "node": name} for batch in batches for name in graph[batch]],
+    }
+    with replacing(path) as file:
+        file.write(msgspec.json.encode(document) + b"\n")
+
+
+WRITERS: dict[str, Callable[[Plan, StrPath], None]] = {
+    "graphml": write_graphml,
+    "hif": write_hif,
+    "plan": planfile.save,
+}
+
+
+def format_of(path: str) -> str:
+    """The format that a name such as k5.graphml, k5.hif.json or k5.plan.json asks for."""
+    ending = path.lower().removesuffix(".json").rpartition(".")[2]
+    if ending not in WRITERS:
+        raise InputError(
+            f"cannot tell the format of {path}: end it in .graphml, .hif.json or .plan.json, "
+            "or give --format"
+        )
+    return ending

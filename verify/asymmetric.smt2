@@ -8,12 +8,12 @@
 (declare-datatype Message ((message (sender Slow) (receivers Group) (round Slot))))
 
 ; Map: one batch for each slow server and group of r* fast servers, all of which map it.
-(define-fun is-batch ((t Batch)) Bool (= (size (holders t)) r*))
+(define-fun has-batch ((t Batch)) Bool (= (size (holders t)) r*))
 (define-fun slow-maps ((i Slow) (t Batch)) Bool (= i (helper t)))
 (define-fun fast-maps ((k Fast) (t Batch)) Bool (select (holders t) k))
 
 ; Shuffle: one message for each slow server, group of r* + 1 fast servers and slot.
-(define-fun is-message ((m Message)) Bool (= (size (receivers m)) (+ r* 1)))
+(define-fun has-message ((m Message)) Bool (= (size (receivers m)) (+ r* 1)))
 (define-fun receives ((k Fast) (m Message)) Bool (select (receivers m) k))
 
 ; A message is the XOR of one term for each of its receivers.

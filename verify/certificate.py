@@ -1,5 +1,6 @@
 """Have z3 settle a shape: a checked decoder or a witness for each wanted variable."""
 
+import random
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -7,6 +8,8 @@ from functools import cached_property
 from verify.elimination import Elimination, eliminate
 from verify.reduction import Shape
 from verify.solver import Solver, Undecided
+
+_FEW = 16
 
 
 @dataclass(frozen=True)
@@ -33,20 +36,19 @@ class Certificate:
 
     @cached_property
     def used(self) -> list[int]:
-        """The rows that some step uses, found backwards without writing the steps out."""
-        first = len(self.shape.rows)
-        users: dict[int, int] = {}
-        for place, line in enumerate(self.decoders.values()):
-            users[line] = users.get(line, 0) ^ 1 << place
-        used = []
-        for line in reversed(range(first + len(self.program))):
-            if mask := users.pop(line, 0):
-                if line < first:
-                    used.append(line)
-                    continue
-                for operand in self.program[line - first]:
-                    users[operand] = users.get(operand, 0) ^ mask
-        return used
+        """The rows that some step uses, found without writing the steps out.
+
+        Each decoder sends a random tag back through the program. The tags that reach a row an odd
+        number of times are those of its steps, and they cancel by chance once in 2^128.
+        """
+        first, rng = len(self.shape.rows), random.Random(0)
+        tags = [0] * (first + len(self.program))
+        for line in self.decoders.values():
+            tags[line] = rng.getrandbits(128)
+        for line in reversed(range(first, len(tags))):
+            for operand in self.program[line - first]:
+                tags[operand] ^= tags[line]
+        return [row for row in range(first) if tags[row]]
 
 
 def certify(shape: Shape, solver: Solver) -> Certificate:
@@ -69,7 +71,7 @@ def check_decoders(
     lines = [f"(let ((l{i} {_xor('l', ops)}))" for i, ops in enumerate(program, len(shape.rows))]
     equal = " ".join(f"(= l{line} x{variable})" for variable, line in decoders.items())
     claim = f"{' '.join(lines)} (and true {equal}){')' * len(lines)}"
-    if solver.counterexample("\n".join(assumptions), claim) is not None:
+    if not solver.entails("\n".join(assumptions), claim):
         raise Undecided("z3 rejected a proposed decoder, which is a bug in the prover")
 
 
@@ -85,12 +87,27 @@ def _witnesses(
         for pivot, row in found.pivots.items()
     )
     while lost:
-        model = solver.model(f"{script}(assert (or {' '.join(f'(= x{v} #b1)' for v in lost)}))")
-        ones = [v for v in range(shape.variables) if model and model.get(f"x{v}") == "#b1"]
+        goal = " ".join(f"(= x{v} #b1)" for v in sorted(lost))
+        spread = _spread(shape, found, min(lost)) if len(lost) > _FEW else ""
+        model = solver.ones(f"{script}{spread}(assert (or {goal}))")
+        ones = [v for v in range(shape.variables) if f"x{v}" in model]
         if lost.isdisjoint(ones):
-            raise Undecided("z3 found neither a decoder nor a witness, which is a bug in the prover")
+            raise Undecided("z3 found no decoder and no witness, which is a bug in the prover")
         lost = lost.difference(ones)
         yield ones
+
+
+def _spread(shape: Shape, found: Elimination, target: int) -> str:
+    """Set the free variables at random, but for one that can flip `target`.
+
+    Left alone, z3 flips few variables, which reads well but can take a query for each. A random
+    witness flips half of what is left.
+    """
+    # A reduced row's pivot is its highest variable, and the others are free.
+    spare = min(found.pivots[target].variables) if target in found.pivots else target
+    free = (v for v in range(shape.variables) if v not in found.pivots and v != spare)
+    rng = random.Random(target)
+    return "".join(f"(assert (= x{v} #b{rng.getrandbits(1)}))" for v in free)
 
 
 def _declare(prefix: str, numbers: Iterable[int]) -> str:

@@ -2,46 +2,10 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Literal
-
-from msgspec import Struct
 
 from design.errors import InputError
-from design.plan import Plan, Term
-
-Verdict = Literal["proved", "refuted", "unknown"]
-
-
-class Step(Struct, frozen=True, gc=False):
-    """`target` is the XOR of these messages (by number) and mapped terms, all padded with zeros."""
-
-    target: Term
-    messages: tuple[int, ...]
-    known: tuple[Term, ...]
-
-
-class Witness(Struct, frozen=True, gc=False, cache_hash=True):
-    """Two inputs that look the same: all zeros, and that with the first bit of `flipped` set."""
-
-    flipped: tuple[Term, ...]
-
-
-class Failure(Struct, frozen=True, gc=False):
-    """A value that a server must send or reduce, and cannot have."""
-
-    server: str
-    batch: int
-    function: int
-    reason: str
-    witness: Witness
-
-
-class Waste(Struct, frozen=True, gc=False):
-    """Receivers that do not need a message. If `whole`, nobody does."""
-
-    message: int
-    receivers: tuple[str, ...]
-    whole: bool
+from design.plan import Plan
+from verify.evidence import Failure, Step, Verdict, Waste
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -53,7 +17,6 @@ class Proof:
     failures: Sequence[Failure]
     waste: Sequence[Waste]
     shapes: int
-    seconds: float
     undecided: str | None
     _steps: Callable[[str], Sequence[Step]] = field(kw_only=True)
 
@@ -73,3 +36,9 @@ class Proof:
             f"<Proof: {self.verdict}, L = {self.plan.load} with {len(self.plan.batches)} batches, "
             f"{len(self.failures)} failures>"
         )
+
+    def _repr_html_(self) -> str:
+        # Imported here to keep the executor's start-up short.
+        from verify import document, report
+
+        return document.as_html(report.paragraphs(self))

@@ -1,6 +1,5 @@
 """Prove a plan: reduce it to shapes, have z3 settle each once, and gather the answers."""
 
-import time
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
@@ -9,7 +8,8 @@ from design.validate import validate
 from verify.certificate import Certificate, certify
 from verify.direct import scan
 from verify.elimination import odd
-from verify.proof import Failure, Proof, Step, Waste
+from verify.evidence import Failure, Step, Waste
+from verify.proof import Proof
 from verify.reduction import Component, Reduction, Shape, View
 from verify.refutation import Refuter
 from verify.solver import DEFAULT_TIMEOUT, Solver, Undecided
@@ -28,7 +28,6 @@ def prove(plan: Plan, *, timeout: float | None = DEFAULT_TIMEOUT) -> Proof:
 
 def prove_with(plan: Plan, solver: Solver, certificates: Certificates) -> Proof:
     """As `prove`, for several plans that share a deadline and the shapes settled so far."""
-    started = time.perf_counter()
     validate(plan)
     work = _Work(plan, certificates)
     undecided = None
@@ -44,7 +43,6 @@ def prove_with(plan: Plan, solver: Solver, certificates: Certificates) -> Proof:
         tuple(work.failures.values()),
         tuple(work.waste()),
         len(certificates),
-        time.perf_counter() - started,
         undecided,
         _steps=work.steps,
     )

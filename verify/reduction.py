@@ -15,7 +15,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from fractions import Fraction
 from functools import cached_property
-from itertools import count
+from itertools import count, product
 from typing import NamedTuple
 
 from design.plan import Plan, Term
@@ -84,20 +84,20 @@ class Reduction:
 
     def needed(self, view: View, heard: dict[Term, list[int]]) -> Iterator[Term]:
         """The parts that the server must decode. A value stops at its first part never heard."""
-        for function in sorted(view.reduces):
-            for batch in range(len(self.plan.batches)):
-                if batch not in view.mapped:
-                    parts = self._cuts.get((batch, function), 1)
-                    for part in range(parts):
-                        yield (term := Term(batch, function, part, parts))
-                        if term not in heard:
-                            break
+        unmapped = (b for b in range(len(self.plan.batches)) if b not in view.mapped)
+        for batch, function in product(unmapped, sorted(view.reduces)):
+            parts = self._cuts.get((batch, function), 1)
+            for part in range(parts):
+                yield (term := Term(batch, function, part, parts))
+                if term not in heard:
+                    break
 
     def components(self, view: View) -> Iterator[Component]:
         """Every component with a term that the server needs."""
-        unvisited = self.heard(view)
+        heard = self.heard(view)
+        unvisited = dict(heard)
         done: set[Term] = set()
-        for term in list(self.needed(view, unvisited)):
+        for term in self.needed(view, heard):
             if term not in done:
                 component = self.receiving(view, self._linked(term, unvisited), term)
                 done.update(component.terms)

@@ -6,15 +6,9 @@ from functools import cached_property
 
 from design.plan import Plan, Term
 from verify.certificate import Certificate
-from verify.proof import Failure, Witness
+from verify.evidence import Failure, Witness, describe
 from verify.reduction import Component
 from verify.solver import Undecided
-
-
-def describe(term: Term) -> str:
-    """A term as `v(batch,function)`, with `[part/parts]` if it is cut."""
-    cut = f"[{term.part}/{term.parts}]" if term.parts > 1 else ""
-    return f"v({term.batch},{term.function}){cut}"
 
 
 class Refuter:

@@ -10,7 +10,9 @@ from pathlib import Path
 
 from design.errors import InputError
 from design.plan import Plan, Term
+from design.storage import replacing
 from verify.reduction import Reduction, View
+from verify.theorem import LEMMAS
 
 _OUR_NAME = re.compile(r"(receiver|sender|theorem)-\d+-[\w-]*\.smt2")
 _PREAMBLE = """\
@@ -36,6 +38,11 @@ def plan_queries(plan: Plan) -> Iterator[tuple[str, str]]:
         if view.name in sent:
             query = _query(plan, view, [], sent[view.name])
             yield f"sender-{label}", f"{who} map every term that it sends?\n{query}"
+
+
+def theorem_queries() -> Iterator[tuple[str, str]]:
+    """A file name and a query for each lemma of the theorem."""
+    return ((f"theorem-{n}-{lemma.name}", lemma.script()) for n, lemma in enumerate(LEMMAS))
 
 
 def _query(plan: Plan, view: View, inbox: Sequence[int], wanted: Sequence[Term]) -> str:
@@ -68,6 +75,13 @@ def _apply(operator: str, operands: Sequence[str]) -> str:
 
 def write_queries(queries: Iterable[tuple[str, str]], folder: Path) -> None:
     """Replace the queries that an earlier run left in the folder. No other file is touched."""
+    try:
+        _write(queries, folder)
+    except OSError as error:
+        raise InputError(f"cannot write in {folder}: {error.strerror}") from None
+
+
+def _write(queries: Iterable[tuple[str, str]], folder: Path) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     present = sorted(folder.glob("*.smt2"))
     earlier = [path for path in present if _OUR_NAME.fullmatch(path.name)]
@@ -81,7 +95,8 @@ def write_queries(queries: Iterable[tuple[str, str]], folder: Path) -> None:
         path.unlink()
     for name, query in queries:
         body = f"{query}(check-sat)\n".encode()
-        (folder / f"{name}.smt2").write_bytes(_seal(body) + b"\n" + body)
+        with replacing(folder / f"{name}.smt2") as file:
+            file.writelines((_seal(body), b"\n", body))
     if others := sorted(set(present) - set(earlier)):
         logging.getLogger("coded_shuffle").warning(
             "%s also has %d *.smt2 files that are no part of this proof, such as %s",

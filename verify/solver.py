@@ -35,19 +35,19 @@ class Solver:
             raise Undecided(f"the time limit of {self._timeout:g} s ran out")
         return left
 
-    def model(self, script: str) -> dict[str, str] | None:
-        """Values for the script's constants that satisfy it, or None if there are none."""
-        solver = self._load(script)
-        if not self._satisfiable(solver):
-            return None
-        model = solver.model()
-        return {symbol.name(): model[symbol].sexpr() for symbol in model.decls()}
-
-    def counterexample(self, assumptions: str, claim: str) -> dict[str, str] | None:
-        """None if the claim follows from assumptions that can be met, else values that break it."""
+    def entails(self, assumptions: str, claim: str) -> bool:
+        """Whether the claim follows from the assumptions, which must be satisfiable."""
         if not self._satisfiable(self._load(assumptions)):
             raise Undecided("the assumptions contradict each other, so a proof would be vacuous")
-        return self.model(f"{assumptions}\n(assert (not {claim}))")
+        return not self._satisfiable(self._load(f"{assumptions}\n(assert (not {claim}))"))
+
+    def ones(self, script: str) -> set[str]:
+        """The constants that are 1 in some model of a script over single bits; none if unsat."""
+        solver = self._load(script)
+        if not self._satisfiable(solver):
+            return set()
+        model = solver.model()
+        return {symbol.name() for symbol in model.decls() if model.get_interp(symbol).as_long()}
 
     def _load(self, script: str) -> z3.Solver:
         self.check_time()

@@ -1,12 +1,12 @@
 """Prove the asymmetric scheme correct for every size, from its rule in `asymmetric.smt2`."""
 
-from importlib.resources import files
+from pathlib import Path
 from typing import NamedTuple
 
-from verify.proof import Verdict
+from verify.evidence import Verdict
 from verify.solver import Solver, Undecided
 
-RULE = files("verify").joinpath("asymmetric.smt2").read_text(encoding="utf-8")
+RULE = Path(__file__).with_name("asymmetric.smt2").read_text(encoding="utf-8")
 
 _SORTS = """\
 (set-logic ALL)
@@ -25,7 +25,7 @@ _SETTING = """
 (declare-const k Fast)
 (declare-const l Fast)
 (define-fun needed ((u Value)) Bool
-  (and (is-batch (source u)) (not (fast-maps (reducer u) (source u)))))
+  (and (has-batch (source u)) (not (fast-maps (reducer u) (source u)))))
 (define-fun carrier ((u Value)) Message
   (message (helper (source u)) (store (holders (source u)) (reducer u) true) (slot u)))
 
@@ -60,30 +60,30 @@ LEMMAS = (
         "delivered",
         "Each needed value is a term of a message that its reducer receives.",
         "(and (needed v) (= m (carrier v)) (= k (reducer v)))",
-        "(and (is-message m) (receives k m) (= (term m k) v))",
+        "(and (has-message m) (receives k m) (= (term m k) v))",
     ),
     Lemma(
         "once",
         "It is in no other message, and in that message only once.",
-        "(and (needed v) (is-message m) (receives k m) (= (term m k) v))",
+        "(and (needed v) (has-message m) (receives k m) (= (term m k) v))",
         "(and (= m (carrier v)) (= k (reducer v)))",
     ),
     Lemma(
         "sendable",
         "The sender of a message has mapped every term.",
-        "(and (is-message m) (receives k m))",
-        "(and (is-batch (source (term m k))) (slow-maps (sender m) (source (term m k))))",
+        "(and (has-message m) (receives k m))",
+        "(and (has-batch (source (term m k))) (slow-maps (sender m) (source (term m k))))",
     ),
     Lemma(
         "decodable",
         "Each receiver has mapped every term but its own.",
-        "(and (is-message m) (receives k m) (receives l m) (distinct k l))",
+        "(and (has-message m) (receives k m) (receives l m) (distinct k l))",
         "(fast-maps l (source (term m k)))",
     ),
     Lemma(
         "useful",
         "Each receiver needs its own term, so nothing is wasted.",
-        "(and (is-message m) (receives k m))",
+        "(and (has-message m) (receives k m))",
         "(and (needed (term m k)) (= (reducer (term m k)) k))",
     ),
 )
@@ -92,7 +92,6 @@ LEMMAS = (
 def prove_lemma(lemma: Lemma, solver: Solver, rule: str = RULE) -> Verdict:
     """Have z3 check that the assumptions can be met, and that the claim follows from them."""
     try:
-        counterexample = solver.counterexample(lemma.assumptions(rule), lemma.claim)
+        return "proved" if solver.entails(lemma.assumptions(rule), lemma.claim) else "refuted"
     except Undecided:
         return "unknown"
-    return "proved" if counterexample is None else "refuted"

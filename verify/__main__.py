@@ -1,0 +1,161 @@
+"""`python -m verify`: choose a plan, judge it, and print the answer."""
+
+import gc
+import json
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+import click
+
+import design
+from design.cli import PlanChoice, main, plan_options
+from design.pda import InvalidArray
+from verify import answers, document, losses, report, smtlib
+from verify.proof import Proof
+from verify.solver import DEFAULT_TIMEOUT, Solver
+from verify.theorem import LEMMAS, prove_lemma
+
+_STATUS = {"proved": 0, "refuted": 1, "unknown": 3}
+_LATEX_ROWS = 100
+_CLASHES = {
+    "--json": ("--latex",),
+    "--theorem": ("plan options", "--without", "--tolerate", "--export"),
+    "--tolerate": ("--without", "--export", "--smtlib"),
+}
+
+
+@click.command(context_settings={"help_option_names": ["-h", "--help"]})
+@plan_options
+@click.option(
+    "--without",
+    multiple=True,
+    metavar="NAMES",
+    help="Prove the recovery plan for these lost servers: s1,f2.",
+)
+@click.option(
+    "--tolerate",
+    type=click.IntRange(0),
+    metavar="COUNT",
+    help="Prove every loss of up to this many servers.",
+)
+@click.option("--theorem", is_flag=True, help="Prove the asymmetric scheme for all sizes at once.")
+@click.option(
+    "--timeout",
+    type=float,
+    default=DEFAULT_TIMEOUT,
+    show_default=True,
+    metavar="SECONDS",
+    help="Answer unknown after proving for this long; inf for no limit.",
+)
+@click.option("--export", type=click.Path(path_type=Path), metavar="FILE", help="Save the plan.")
+@click.option(
+    "--smtlib",
+    "folder",
+    type=click.Path(file_okay=False, path_type=Path),
+    metavar="DIR",
+    help="Write queries that another solver can check.",
+)
+@click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
+@click.option("--latex", is_flag=True, help="Print the derivation and tables as LaTeX.")
+def command(
+    choice: PlanChoice,
+    without: Sequence[str],
+    tolerate: int | None,
+    theorem: bool,
+    timeout: float,
+    export: Path | None,
+    folder: Path | None,
+    as_json: bool,
+    latex: bool,
+) -> int:
+    """Prove that a plan's senders have what they send and its reducers decode, or show why not.
+
+    Exit status: 0 proved, 1 refuted, 2 bad input, 3 unknown.
+    """
+    _refuse_clashes(
+        {
+            "plan options": choice != PlanChoice(),
+            "--without": without,
+            "--tolerate": tolerate is not None,
+            "--theorem": theorem,
+            "--export": export,
+            "--smtlib": folder,
+            "--json": as_json,
+            "--latex": latex,
+        }
+    )
+    _refuse_overwriting(choice, export)
+    answer: answers.Answer
+    try:
+        if theorem:
+            answer = _theorem(timeout, folder)
+        elif tolerate is not None:
+            plan = choice.plan()
+            worst, tried = losses.worst_loss(plan, tolerate, Solver(timeout))
+            answer = answers.OfTolerance(plan, worst, tolerate, tried)
+        else:
+            answer = _one_plan(choice.plan(), without, timeout, export, folder)
+    except InvalidArray as error:
+        answer = answers.OfArray(error.violations)
+    if as_json:
+        click.echo(json.dumps(answer.data()))
+    elif latex:
+        click.echo(document.as_latex(answer.paragraphs(_LATEX_ROWS)))
+    else:
+        document.print_text(answer.paragraphs(report.SCREEN_ROWS))
+    return _STATUS[answer.verdict]
+
+
+def _refuse_clashes(given: dict[str, object]) -> None:
+    for flag, others in _CLASHES.items():
+        for other in others:
+            if given[flag] and given[other]:
+                raise design.InputError(f"{flag} cannot be used with {other}")
+
+
+def _refuse_overwriting(choice: PlanChoice, export: Path | None) -> None:
+    source = choice.plan_file or choice.pda
+    if source and export and os.path.realpath(source) == os.path.realpath(export):
+        raise design.InputError(f"--export would overwrite the input, {source}")
+
+
+def _theorem(timeout: float, folder: Path | None) -> answers.Answer:
+    solver = Solver(timeout)
+    answer = answers.OfTheorem({lemma: prove_lemma(lemma, solver) for lemma in LEMMAS})
+    if folder:
+        smtlib.write_queries(smtlib.theorem_queries(), folder)
+    return answer
+
+
+def _one_plan(
+    plan: design.Plan,
+    without: Sequence[str],
+    timeout: float,
+    export: Path | None,
+    folder: Path | None,
+) -> answers.Answer:
+    loss = losses.prove_loss(plan, _names(plan, without), Solver(timeout), {})
+    if isinstance(loss.outcome, Proof):
+        if export:
+            design.save(loss.outcome.plan, export)
+        if folder:
+            smtlib.write_queries(smtlib.plan_queries(loss.outcome.plan), folder)
+        if not without:
+            return answers.OfPlan(loss.outcome)
+    elif export or folder:
+        click.echo("There is no plan, so nothing was written.", err=True)
+    return answers.OfLoss(plan, loss)
+
+
+def _names(plan: design.Plan, typed: Sequence[str]) -> list[str]:
+    """Split at commas, unless the whole text is a server's name."""
+    servers = {server.name for server in plan.servers}
+    lists = ([text] if text in servers else map(str.strip, text.split(",")) for text in typed)
+    return list(dict.fromkeys(name for names in lists for name in names))
+
+
+if __name__ == "__main__":
+    # A plan is millions of objects in no cycle, which the collector would walk again and again.
+    gc.set_threshold(1_000_000)
+    main(command)

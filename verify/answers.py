@@ -1,0 +1,167 @@
+"""The command's answers. Each has a verdict, JSON data and a report."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from design.errors import Unrecoverable
+from design.pda import Violation
+from design.plan import Plan
+from verify import report, summary
+from verify.document import Paragraph, Table, note
+from verify.evidence import Verdict
+from verify.losses import Loss
+from verify.proof import Proof
+from verify.theorem import Lemma
+
+
+class Answer(Protocol):
+    @property
+    def verdict(self) -> Verdict: ...
+    def data(self) -> dict[str, Any]: ...
+    def paragraphs(self, most: int) -> Iterator[Paragraph]: ...
+
+
+@dataclass(frozen=True)
+class OfPlan:
+    """One plan's proof."""
+
+    proof: Proof
+
+    @property
+    def verdict(self) -> Verdict:
+        return self.proof.verdict
+
+    def data(self) -> dict[str, Any]:
+        return summary.of_proof(self.proof)
+
+    def paragraphs(self, most: int) -> Iterator[Paragraph]:
+        return report.paragraphs(self.proof, most)
+
+
+@dataclass(frozen=True)
+class OfArray:
+    """A table that is not a placement delivery array."""
+
+    violations: Sequence[Violation]
+    verdict: Verdict = "refuted"
+
+    def data(self) -> dict[str, Any]:
+        return summary.without_plan(
+            [{"reason": v.reason, "cells": v.cells} for v in self.violations]
+        )
+
+    def paragraphs(self, most: int) -> Iterator[Paragraph]:
+        rows = ((violation.reason,) for violation in self.violations)
+        header = "Broken rule; cells are (row, column), from 1"
+        yield report.cut_table((header,), rows, len(self.violations), most)
+        yield [report.verdict_line("refuted", "This is not a placement delivery array.")]
+
+
+@dataclass(frozen=True)
+class OfLoss:
+    """What is left of `plan` after one loss."""
+
+    plan: Plan
+    loss: Loss
+
+    @property
+    def verdict(self) -> Verdict:
+        outcome = self.loss.outcome
+        return "refuted" if isinstance(outcome, Unrecoverable) else outcome.verdict
+
+    def data(self) -> dict[str, Any]:
+        lost, outcome = self.loss
+        if isinstance(outcome, Unrecoverable):
+            data = summary.without_plan([{"batch": self._orphan(), "reason": str(outcome)}])
+        else:
+            data = summary.of_proof(outcome)
+        return data | {"without": list(lost), "L_intact": str(self.plan.load)}
+
+    def paragraphs(self, most: int) -> Iterator[Paragraph]:
+        lost, outcome = self.loss
+        if isinstance(outcome, Unrecoverable):
+            yield [report.verdict_line("refuted", f"There is no recovery plan: {outcome}.")]
+            return
+        if lost:
+            yield [note(f"The recovery plan without {', '.join(lost)}:")]
+        yield from report.paragraphs(outcome, most)
+
+    def _orphan(self) -> int | None:
+        gone = set(self.loss.lost)
+        return next(
+            (n for n, b in enumerate(self.plan.batches) if gone.issuperset(b.mappers)), None
+        )
+
+
+@dataclass(frozen=True)
+class OfTolerance(OfLoss):
+    """The loss that decides whether `plan` survives every loss of up to `servers`."""
+
+    servers: int
+    tried: int
+
+    def data(self) -> dict[str, Any]:
+        data = super().data()
+        worst = data["L"] if self.verdict == "proved" else None
+        return data | {"L_worst": worst, "tolerate": self.servers, "losses": self.tried}
+
+    def paragraphs(self, most: int) -> Iterator[Paragraph]:
+        lost, outcome = self.loss
+        loss = f"loss of up to {report.counted(self.servers, 'server')}"
+        case = f"without {', '.join(lost)}" if lost else "with no loss"
+        if isinstance(outcome, Unrecoverable):
+            yield [report.verdict_line("refuted", f"Not every {loss} is survived: {outcome}.")]
+        elif not outcome:
+            yield from super().paragraphs(most)
+            yield [note(f"So not every {loss} is proved: case {self.tried:,}, {case}, is not.")]
+        else:
+            plans = {"No loss": self.plan, f"Worst: {case}": outcome.plan}
+            rows = [(name, plan.load, len(plan.batches)) for name, plan in plans.items()]
+            yield [Table(("Case", "Load L", "Batches"), rows)]
+            cases = report.counted(self.tried, "case")
+            yield [report.verdict_line("proved", f"Every {loss} is survived ({cases}).")]
+
+
+@dataclass(frozen=True)
+class OfTheorem:
+    """The asymmetric scheme at every size."""
+
+    lemmas: dict[Lemma, Verdict]
+
+    @property
+    def verdict(self) -> Verdict:
+        verdicts = self.lemmas.values()
+        return (
+            "refuted" if "refuted" in verdicts else "unknown" if "unknown" in verdicts else "proved"
+        )
+
+    def data(self) -> dict[str, Any]:
+        from verify import formulas
+
+        return {
+            "verdict": self.verdict,
+            "lemmas": [
+                {"name": lemma.name, "statement": lemma.statement, "verdict": verdict}
+                for lemma, verdict in self.lemmas.items()
+            ],
+            **{key: formulas.math(f).text for key, f in formulas.compare()._asdict().items()},
+            "failures": [
+                dict.fromkeys(("server", "batch", "function")) | {"reason": lemma.statement}
+                for lemma, verdict in self.lemmas.items()
+                if verdict == "refuted"
+            ],
+        }
+
+    def paragraphs(self, most: int) -> Iterator[Paragraph]:
+        from verify import formulas
+
+        yield [note("The asymmetric scheme: a fast servers of h functions each, b slow, any r*.")]
+        yield [Table(("Lemma", "z3"), [(k.statement, v) for k, v in self.lemmas.items()])]
+        yield from formulas.for_all_sizes()
+        why = (
+            "It is correct for all a, b, h and r*."
+            if self.verdict == "proved"
+            else "See the lemmas."
+        )
+        yield [report.verdict_line(self.verdict, why)]

@@ -1,0 +1,126 @@
+"""A report as notes and tables, set as terminal text, HTML or LaTeX. Strings are never markup."""
+
+import html
+import sys
+from collections.abc import Iterable, Iterator, Sequence
+from fractions import Fraction
+from typing import NamedTuple
+
+
+class Math(NamedTuple):
+    """A formula in plain text and in LaTeX."""
+
+    text: str
+    latex: str
+
+
+Cell = str | int | Fraction | Math
+
+
+class Note(NamedTuple):
+    """A line of words and formulas. A verdict's line has a colour."""
+
+    parts: Sequence[Cell]
+    colour: str | None = None
+
+
+class Table(NamedTuple):
+    """Rows under a header."""
+
+    header: Sequence[Cell]
+    rows: Sequence[Sequence[Cell]]
+
+
+Paragraph = Sequence[Note | Table]
+
+
+def note(*parts: Cell) -> Note:
+    return Note(parts)
+
+
+def _text(*cells: Cell) -> str:
+    return "".join(
+        cell.text if isinstance(cell, Math) else f"{cell:,}" if isinstance(cell, int) else str(cell)
+        for cell in cells
+    )
+
+
+def print_text(paragraphs: Iterable[Paragraph]) -> None:
+    """Print for a terminal. In a pipe or a file, lines are not wrapped."""
+    # rich is slow to import, and --json does without it.
+    from rich import console, table, text
+
+    def drawn(block: Note | Table) -> console.RenderableType:
+        if isinstance(block, Note):
+            return text.Text(_text(*block.parts), block.colour or "")
+        columns = (table.Column(text.Text(_text(c)), overflow="fold") for c in block.header)
+        grid = table.Table(*columns, box=None, pad_edge=False)
+        for row in block.rows:
+            grid.add_row(*(text.Text(_text(cell)) for cell in row))
+        return grid
+
+    screen = console.Console(width=None if sys.stdout.isatty() else 100_000)
+    with screen.capture() as captured:
+        for paragraph in filter(None, paragraphs):
+            screen.print(*map(drawn, paragraph), "", sep="\n")
+    print("\n".join(line.rstrip() for line in captured.get().rstrip().split("\n")))
+
+
+def as_html(paragraphs: Iterable[Paragraph]) -> str:
+    """A fragment for a notebook. Its classes keep MathJax off any $ in a name."""
+    blocks = (_html(block) for paragraph in paragraphs for block in paragraph)
+    return f'<div class="tex2jax_ignore mathjax_ignore">{"".join(blocks)}</div>'
+
+
+def _html(block: Note | Table) -> str:
+    if isinstance(block, Note):
+        style = f' style="border-left: 4px solid {block.colour}; padding-left: 8px"'
+        return f"<p{style if block.colour else ''}>{html.escape(_text(*block.parts))}</p>"
+    body = "".join(_html_row("td", row) for row in block.rows)
+    return f"<table><thead>{_html_row('th', block.header)}</thead><tbody>{body}</tbody></table>"
+
+
+def _html_row(tag: str, cells: Sequence[Cell]) -> str:
+    items = (f'<{tag} style="text-align: left">{html.escape(_text(c))}</{tag}>' for c in cells)
+    return f"<tr>{''.join(items)}</tr>"
+
+
+_LATEX = str.maketrans(
+    {sign: f"\\{sign}" for sign in "#$%&_{}"}
+    # Brackets and stars are braced because `\\` takes them as its own arguments.
+    | {sign: f"{{{sign}}}" for sign in "[]*"}
+    | {
+        "\\": r"\textbackslash{}",
+        "~": r"\textasciitilde{}",
+        "^": r"\textasciicircum{}",
+        "<": r"\textless{}",
+        ">": r"\textgreater{}",
+        "|": r"\textbar{}",
+        "⊕": r"$\oplus$",
+        "…": r"\dots{}",
+        "–": "--",
+    }
+)
+
+
+def as_latex(paragraphs: Iterable[Paragraph]) -> str:
+    """Fragments for a paper, each of which stands alone. They need only amsmath."""
+    blocks = (block for paragraph in paragraphs for block in paragraph)
+    return "\n\n".join("\n".join(_latex_lines(block)) for block in blocks)
+
+
+def _latex_lines(block: Note | Table) -> Iterator[str]:
+    if isinstance(block, Note):
+        yield "".join(map(_latex, block.parts))
+        return
+    header, *rows = (" & ".join(map(_latex, row)) + r" \\" for row in (block.header, *block.rows))
+    yield rf"\begin{{tabular}}{{{'l' * len(block.header)}}}"
+    yield from (r"\hline", header, r"\hline", *rows, r"\hline", r"\end{tabular}")
+
+
+def _latex(cell: Cell) -> str:
+    if isinstance(cell, Math):
+        return f"${cell.latex}$"
+    if isinstance(cell, Fraction) and cell.denominator > 1:
+        return rf"$\frac{{{cell.numerator}}}{{{cell.denominator}}}$"
+    return _text(cell).translate(_LATEX)

@@ -1,0 +1,44 @@
+"""A plan's parameters and loads, measured from its data. The `scheme` field has no say."""
+
+from collections import Counter
+from fractions import Fraction
+from typing import NamedTuple
+
+from design import schemes
+from design.plan import Plan
+from design.setting import Setting
+
+
+class Load(NamedTuple):
+    """A communication load, with the number of batches that it takes."""
+
+    L: Fraction
+    batches: int
+
+
+def parameters(plan: Plan) -> dict[str, Fraction]:
+    """K, λ, N and r; then r*, μ₁, μ₂ and β, as means, where the plan's roles give them a sense."""
+    fast = {server.name for server in plan.servers if server.role == "fast"}
+    K, a, r = len(plan.servers), len(fast), plan.computation_load
+    found = {"K": Fraction(K), "lambda": Fraction(a, K), "N": Fraction(plan.functions), "r": r}
+    if not 0 < a < K:
+        return found
+    kinds = Counter(
+        (batch.share.as_integer_ratio(), len(fast.intersection(batch.mappers)))
+        for batch in plan.batches
+    )
+    r_star = sum((Fraction(*share) * held * n for (share, held), n in kinds.items()), Fraction())
+    if all(server.name in fast for server in plan.servers if server.reduces):
+        found["r_star"] = r_star
+    found |= {"mu1": r_star / a, "mu2": (r - r_star) / (K - a)}
+    if found["mu2"]:
+        found["beta"] = found["mu1"] / found["mu2"]
+    return found
+
+
+def conventional(plan: Plan) -> Load | None:
+    """Conventional coded MapReduce on the same servers at the same r, if all input is mapped."""
+    if plan.computation_load < 1:
+        return None
+    setting = Setting(schemes.named("conventional"), len(plan.servers), 0, plan.computation_load)
+    return Load(setting.load, setting.size.batches)

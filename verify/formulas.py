@@ -1,0 +1,120 @@
+"""What sympy derives from the schemes' counts. Import it late: sympy takes longer than a proof."""
+
+from collections.abc import Iterator
+from fractions import Fraction
+from typing import Any, NamedTuple
+
+import sympy
+
+from design import derivation
+from design.derivation import Derivation, K, a, b, h, r, r_star
+from design.plan import Plan
+from verify.document import Cell, Math, Note, Paragraph, Table, note
+from verify.figures import parameters
+
+L, lam = sympy.symbols("L lambda", positive=True)
+
+
+class Comparison(NamedTuple):
+    """The asymmetric scheme against no coding, and against the conventional scheme."""
+
+    L: Any
+    L_uncoded: Any
+    gain: Any
+    L_conventional: Any
+    beats_conventional: Any
+
+
+def compare() -> Comparison:
+    """Simplify and solve; no result is typed in."""
+    load, uncoded = (derivation.symbolic(name).formula for name in ("asymmetric", "uncoded"))
+    conventional = derivation.symbolic("conventional").formula.subs(r, r_star + 1)
+    saving = sympy.factor((conventional - load).subs(a, lam * K))
+    (boundary,) = sympy.solve(saving, lam)
+    # What is left beside the root keeps one sign, which says on which side the saving is positive.
+    positive = sympy.simplify(saving / (boundary - lam)).is_positive
+    relation = {True: sympy.Lt, False: sympy.Gt}[positive](lam, boundary)
+    return Comparison(load, uncoded, sympy.simplify(uncoded / load), conventional, relation)
+
+
+def borne_out(plan: Plan) -> Derivation | None:
+    """The derivation for the scheme that the plan names, unless the plan's data contradict it."""
+    found = derivation.derive(plan)
+    if found is None or not found.exact:
+        return found
+    measured, claimed = parameters(plan), derivation.figures(plan)
+    checks: list[tuple[Any, Any]] = [
+        (measured[key], claimed[key]) for key in measured.keys() & claimed.keys()
+    ]
+    values = _values(plan, found)
+    if all(value.denominator == 1 for value in values.values()):
+        steps = {label: sympy.sympify(count).subs(values) for label, count in found.steps}
+        counts = {"batches": len(plan.batches), "messages": len(plan.messages)}
+        checks += ((n, steps[label]) for label, n in counts.items() if steps[label].is_number)
+    return found if found.value == plan.load and all(x == y for x, y in checks) else None
+
+
+def _values(plan: Plan, found: Derivation) -> dict[Any, Fraction]:
+    """The derivation's symbols, at the parameters that the plan claims."""
+    fast = sum(server.role == "fast" for server in plan.servers)
+    servers, claimed = len(plan.servers), derivation.figures(plan)
+    values: dict[Any, int | Fraction]
+    if "r_star" in claimed:
+        values = {
+            a: fast,
+            b: servers - fast,
+            h: Fraction(plan.functions, fast),
+            r_star: claimed["r_star"],
+        }
+    else:
+        values = {K: servers, h: Fraction(plan.functions, servers), r: claimed["mu1"] * servers}
+    used = sympy.Tuple(*(count for _, count in found.steps)).free_symbols
+    return {symbol: Fraction(value) for symbol, value in values.items() if symbol in used}
+
+
+def math(expression: Any) -> Math:
+    """An expression as the papers write it."""
+    plain = sympy.sstr(sympy.sympify(expression).subs(r_star, sympy.Symbol("r_star")))
+    signs = {"**": "^", "*": "·", "r_star": "r*", "binomial": "C", "lambda": "λ"}
+    for python, written in signs.items():
+        plain = plain.replace(python, written)
+    return Math(plain, sympy.latex(expression, symbol_names={r_star: "{r^*}"}))
+
+
+def counting(found: Derivation) -> Paragraph:
+    """The counts, the load that they make, and what that simplifies to."""
+    *counts, (_, load) = found.steps
+    texts, latex = zip(*dict.fromkeys(map(math, (L, load, found.formula))), strict=True)
+    return [
+        Table([label.capitalize() for label, _ in counts], [[math(n) for _, n in counts]]),
+        note(Math(" = ".join(texts), " = ".join(latex))),
+    ]
+
+
+def for_all_sizes() -> Iterator[Paragraph]:
+    """The asymmetric scheme's derivation, and how its load compares."""
+    yield counting(derivation.symbolic("asymmetric"))
+    _, uncoded, gain, conventional, relation = map(math, compare())
+    yield [
+        note("Uncoded, the load is ", uncoded, ", so coding gains a factor r = ", gain, "."),
+        note("At the same r, the conventional scheme has ", conventional, "."),
+        note("The asymmetric load is the lower exactly when ", relation, "."),
+    ]
+
+
+def for_plan(plan: Plan) -> Paragraph:
+    """The derivation, set beside the load counted from the plan."""
+    found = borne_out(plan)
+    if found is None or found.value is None:
+        return [note("No formula is shown: the plan's scheme field gives none that fits it.")]
+    values = _values(plan, found)
+    line: list[Cell] = ["At "]
+    for symbol, value in values.items():
+        line += math(symbol), f" = {value}, "
+    mixed = values.get(r_star, values.get(r, Fraction())).denominator > 1
+    line += "a mix of two plans gives " if mixed else "that is ", found.value
+    if found.value == plan.load:
+        line.append(", as counted from the plan.")
+    else:
+        line += " if M and N divide evenly. Counted from this plan, L is ", plan.load, "."
+    return [*counting(found), Note(line)]

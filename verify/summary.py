@@ -1,0 +1,63 @@
+"""A proof as JSON data, with no list cut short."""
+
+from typing import Any
+
+from msgspec import to_builtins
+
+from design.files import batch_files
+from design.plan import Plan
+from verify import figures
+from verify.evidence import Failure
+from verify.proof import Proof
+
+
+def of_proof(proof: Proof) -> dict[str, Any]:
+    """Failures give their witness by its place in `witnesses`, since many may share one."""
+    plan = proof.plan
+    places = {
+        witness: n for n, witness in enumerate(dict.fromkeys(f.witness for f in proof.failures))
+    }
+    return {
+        "verdict": proof.verdict,
+        **_figures(plan),
+        "optimal": plan.load == plan.lower_bound if proof else None,
+        "gap": str(plan.load - plan.lower_bound) if proof else None,
+        "batches": len(plan.batches),
+        "messages": len(plan.messages),
+        "failures": [_failure(f, places[f.witness]) for f in proof.failures],
+        "witnesses": to_builtins(list(places)),
+        "waste": to_builtins(proof.waste),
+        "undecided": proof.undecided,
+        "shapes": proof.shapes,
+    }
+
+
+def without_plan(failures: list[dict[str, Any]]) -> dict[str, Any]:
+    """A refutation that came before there was a plan. It has the usual keys, as nulls."""
+    blank = dict.fromkeys(("server", "batch", "function"))
+    return {
+        "verdict": "refuted",
+        **dict.fromkeys(("L", "L_uncoded", "L_lower_bound", "r", "batches", "messages")),
+        "failures": [blank | failure for failure in failures],
+    }
+
+
+def _figures(plan: Plan) -> dict[str, Any]:
+    exact = {"L": plan.load, "L_uncoded": plan.uncoded_load, "L_lower_bound": plan.lower_bound}
+    if conventional := figures.conventional(plan):
+        exact["L_conventional"] = conventional.L
+    if plan.scheme:
+        from verify.formulas import borne_out
+
+        if (found := borne_out(plan)) and found.value is not None:
+            exact["L_formula"] = found.value
+    data: dict[str, Any] = {k: str(v) for k, v in (exact | figures.parameters(plan)).items()}
+    data |= {"K": len(plan.servers), "N": plan.functions}
+    if files := batch_files(plan):
+        data["files"] = [{"first": held[0], "last": held[-1]} for held in files]
+    return data
+
+
+def _failure(failure: Failure, witness: int) -> dict[str, Any]:
+    fields = ("server", "batch", "function", "reason")
+    return {field: getattr(failure, field) for field in fields} | {"witness": witness}

@@ -1,7 +1,6 @@
 """`python -m design`: compare schemes, search for arrays, and draw or export plans."""
 
 import json
-from fractions import Fraction
 
 import click
 
@@ -88,19 +87,7 @@ def search_command(
         found = search(
             fast, rows, stars, messages=messages, timeout=timeout, progress=status.update
         )
-    load = None if found.messages is None else str(Fraction(found.messages, fast * rows))
-    if as_json:
-        facts = {"answer": found.answer, "messages": found.messages, "minimal": found.minimal}
-        facts |= {"at_least": found.at_least, "L": load, "rows": rows}
-        array = found.table and [["*" if s is None else s for s in row] for row in found.table]
-        click.echo(json.dumps({**facts, "array": array}))
-    elif found.table is None:
-        click.echo(f"{found.answer}: every such array has at least {found.at_least} messages")
-    else:
-        quality = "minimal" if found.minimal else f"not known to be minimal (≥ {found.at_least})"
-        click.echo(f"# found: {found.messages} messages, {quality}")
-        click.echo(f"# L = {load}, with {rows} batches for each slow server")
-        click.echo(format_table(found.table), nl=False)
+    click.echo(json.dumps(found.as_json()) if as_json else found)
     if output is not None and found.table is not None:
         with replacing(output) as file:
             file.write(format_table(found.table).encode())

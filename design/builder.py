@@ -47,7 +47,7 @@ def assemble(setting: Setting) -> Plan:
         )
     servers = _servers(setting)
     reducers = servers[: setting.reducers]
-    senders = [(server.name,) for server in servers[setting.reducers :]] or [()]
+    senders: list[tuple[str, ...]] = [(s.name,) for s in servers[setting.reducers :]] or [()]
     batches: list[Batch] = []
     messages: list[Message] = []
     for level, weight in setting.mix.items():

@@ -74,8 +74,14 @@ def _curves(ax: Axes, points: Sequence[tuple[Fraction, Setting]]) -> None:
     for (name, senders), curve in curves.items():
         colour, style = _STYLE.get((name, senders), (None, "x:"))
         label = f"{name}, {senders} send" if name == "resolvable" else name
-        size = 5 if len(curve) <= _MOST_MARKERS else 1.5
-        ax.plot(*zip(*curve, strict=True), style, color=colour, label=label, markersize=size)
+        (line,) = ax.plot(*zip(*curve, strict=True), style, color=colour, label=label, markersize=5)
+        line.set_markevery(ceil(len(curve) / _MOST_MARKERS))
+        if len(curve) > _MOST_MARKERS and line.get_linestyle() != "None":
+            line.set_marker("")
+        # The two main curves nearly meet at large K, so one lies within the other.
+        line.set(
+            linewidth=4 if name == "conventional" else 1.5, zorder=2 + (name != "conventional")
+        )
     ax.set_ylabel("communication load L")
     ax.grid(alpha=0.25)
     ax.spines[["top", "right"]].set_visible(False)

@@ -72,8 +72,9 @@ def as_csv(table: Sequence[Setting]) -> str:
 def as_text(table: Sequence[Setting]) -> str:
     """An aligned table of the lowest few r, and where the asymmetric scheme wins."""
     groups = [list(group) for _, group in groupby(table, key=lambda setting: setting.r)]
-    header = ("r", "scheme", "senders", "L", "", "batches", "messages", "μ₁", "μ₂")
-    blocks = [[header], *([_cells(s) for s in group] for group in groups[:_MOST_R_SHOWN])]
+    header = ("r", "scheme", "senders", "L", "≈", "batches", "messages", "μ₁", "μ₂")
+    blocks = [[_cells(s) for s in group] for group in groups[:_MOST_R_SHOWN]]
+    blocks[0].insert(0, header)
     columns = zip(*(cells for block in blocks for cells in block), strict=True)
     widths = [max(map(len, column)) for column in columns]
     parts = ["\n".join(_aligned(cells, widths) for cells in block) for block in blocks]

@@ -71,7 +71,7 @@ def _legend(plan: Plan) -> list[Any]:
         mark: dict[str, Any] = {"color": GREY, "linestyle": "", "markersize": 9}
         handles += [
             Line2D([], [], marker="D", label="sends", **mark),
-            Line2D([], [], marker="o", mfc="white", label="receives, for this batch", **mark),
+            Line2D([], [], marker="o", mfc="white", label="decodes a value of this batch", **mark),
         ]
     return handles
 
@@ -187,7 +187,19 @@ def _traffic(plan: Plan, ax: Axes) -> None:
     ax.figure.colorbar(image, ax=ax, label="share of all values heard from the sender", shrink=0.8)
     _name_servers(plan, ax.xaxis)
     ax.tick_params(axis="x", rotation=90, labelsize=8)
-    ax.set(xlabel="sender", ylabel="receiver")
+    ax.set(xlabel=f"sender\n{_audiences(plan)}", ylabel="receiver")
+    if K <= _BINS // 2:
+        for lines in (ax.hlines, ax.vlines):
+            lines(np.arange(K - 1) + 0.5, -0.5, K - 0.5, color="#EEEEEE", lw=0.6)
+
+
+def _audiences(plan: Plan) -> str:
+    sizes = {len(message.receivers) for message in plan.messages}
+    if not sizes:
+        return "no messages"
+    groups = len({frozenset(message.receivers) for message in plan.messages})
+    size = describe.span(range(min(sizes), max(sizes) + 1))
+    return f"{describe.counted(groups, 'multicast group', 'multicast groups')} of {size}"
 
 
 def _show(ax: Axes, image: Any, width: int, height: int, **style: Any) -> Any:

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from design.builder import assemble
 from design.errors import InputError
 from design.exact import Number
-from design.parameters import read_K, read_N_and_M
+from design.parameters import notice, read_K, read_N_and_M
 from design.pdafile import Table, read_table
 from design.plan import Plan
 from design.scheme import Array, Cell, Count, Scheme
@@ -55,9 +55,9 @@ def from_pda(path: StrPath, K: Number, *, M: Number | None = None, N: Number | N
     that breaks the rules.
     """
     servers, table = read_K(K), read_table(path)
+    if numbering := _numbering(table):
+        notice(f"{path}: {numbering} but is read as part of the array; if it is not, delete it")
     if broken := list(islice(violations(table), _MOST_FOUND)):
-        if numbering := _numbering(table):
-            raise InputError(f"{path}: {numbering}, and the rest is a valid array: delete it")
         raise InvalidArray(broken)
     a, F, Z = len(table[0]), len(table), sum(row[0] is None for row in table)
     if servers <= a:
@@ -145,7 +145,7 @@ def _from_one(cells: Sequence[Cell]) -> tuple[Cell, ...]:
 
 
 def _numbering(table: Table) -> str | None:
-    """Say so if an invalid table is a valid array beside its own row or column numbers."""
+    """Say so if the table could be a valid array beside its own row or column numbers."""
 
     def counts_up(cells: list[int | None]) -> bool:
         return len(cells) > 1 and any(cells == [*range(n, n + len(cells))] for n in (0, 1))

@@ -26,8 +26,8 @@ _LAYOUT = re.compile(
     r"|\\[][(),;! ]"
     r"|[][(){}$\"'“”⎛-⎦\u200b\ufeff]"
 )
-_RULE = re.compile(r"[-+=|:\s]*")
-_SEPARATOR = re.compile(r"[,;&|\t]")
+_RULE = re.compile(r"[-+=:,;&|\s]*")
+_SEPARATOR = re.compile(r"[,;&|]")
 _INTEGER = re.compile(r"(-?\d{1,18})(?:\.0*)?")
 
 
@@ -60,9 +60,19 @@ def _lines(text: str) -> Iterator[_Line]:
     for number, line in enumerate(unicodedata.normalize("NFKC", text).splitlines(), 1):
         for row in _ROW_END.split(_COMMENT.sub("", line)):
             plain = _LAYOUT.sub(" ", _STAR.sub("*", row))
-            found = _Line(number, [field.strip() for field in _SEPARATOR.split(plain)])
-            if found.filled and not _RULE.fullmatch(plain):
-                yield found if len(found.filled) > 1 else _Line(number, found.filled[0].split())
+            if not _RULE.fullmatch(plain):
+                yield _Line(number, _fields(plain))
+
+
+def _fields(row: str) -> list[str]:
+    fields = [field.strip() for field in _SEPARATOR.split(row)]
+    if len(fields) == 1:
+        fields = [field.strip() for field in row.split("\t")]
+        if "*" in fields:
+            # Beside real stars, a run of tabs is alignment and not a blank cell.
+            fields = [field for field in fields if field]
+    filled = [field for field in fields if field]
+    return filled[0].split() if len(filled) == 1 else fields
 
 
 def _is_cell(field: str) -> bool:
@@ -105,7 +115,7 @@ def _is_row(fields: list[str], width: int) -> bool:
     """Two signs of three will do, so that a mistyped row is reported and not taken for a title."""
     cells = sum(map(_is_cell, fields))
     signs = ("*" in fields) + (len(fields) == width) + (2 * cells > len(fields))
-    return signs >= 2 or cells == len(fields)
+    return cells == len(fields) or (signs >= 2 and 2 * cells >= len(fields))
 
 
 def _table(rows: list[_Line]) -> Table:
@@ -122,12 +132,11 @@ def _table(rows: list[_Line]) -> Table:
 
 
 def _check_no_gaps(rows: list[_Line]) -> None:
-    """Blanks in place of stars would shift the integers into other columns."""
-    if not any("*" in row.fields for row in rows):
-        for column in zip_longest(*(row.fields for row in rows)):
-            if any(column) and not all(column):
-                number = next(row.number for row, f in zip(rows, column, strict=True) if not f)
-                raise InputError(f"line {number} has an empty cell: write each star as *")
+    """Skipping a blank would shift the cells after it into other columns."""
+    for column in zip_longest(*(row.fields for row in rows)):
+        if any(column) and not all(column):
+            number = next(row.number for row, f in zip(rows, column, strict=True) if not f)
+            raise InputError(f"line {number} has an empty cell: write each star as *")
 
 
 def _entry(field: str) -> int | None:

@@ -41,6 +41,13 @@ def _encode_share(share: object) -> str:
     return str(share)
 
 
+# msgspec says that a value is not allowed, but not which are.
+_HINTS = {
+    "$.format`": '; it must be "coded-shuffle-plan"',
+    "$.version`": "; this release reads version 1",
+    ".role`": '; a role is "fast" or "slow"',
+}
+
 # Decimals stay text until they are read as fractions: 0.1 as a float is not a tenth.
 _DECODER = msgspec.json.Decoder(_File, dec_hook=_decode_share, float_hook=str)
 _ENCODER = msgspec.json.Encoder(enc_hook=_encode_share)
@@ -55,7 +62,8 @@ def load(path: StrPath) -> Plan:
         plan = Plan(file.servers, file.batches, file.messages, scheme)
         validate_typed(plan)
     except (InputError, msgspec.ValidationError) as error:
-        raise InputError(f"{path}: {error}") from None
+        hint = "".join(text for place, text in _HINTS.items() if str(error).endswith(place))
+        raise InputError(f"{path}: {error}{hint}") from None
     except msgspec.DecodeError as error:
         raise InputError(f"{path}: {_with_line(str(error), text)}") from None
     except RecursionError:

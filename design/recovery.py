@@ -206,8 +206,12 @@ def _cuts(messages: list[Message], cliques: list[_Unsent]) -> dict[Value, int] |
         return {}
     from networkx.utils import UnionFind
 
+    every = [xor.terms for xor in cliques]
+    exchanged = {_value(term) for terms in every for term in terms}
+    # In most plans no other message has one of these values, and need not be followed.
+    if any((t.batch, t.function) in exchanged for message in messages for t in message.terms):
+        every += [message.terms for message in messages]
     linked = UnionFind()
-    every = [*(message.terms for message in messages), *(xor.terms for xor in cliques)]
     for terms in every:
         linked.union(*map(_value, terms))
     cut: dict[Value, int] = {}

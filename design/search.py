@@ -10,9 +10,10 @@ from typing import Literal
 
 import z3
 
+from design.describe import counted
 from design.errors import InputError
 from design.pda import violations
-from design.pdafile import Table
+from design.pdafile import Table, format_table
 
 MAX_CELLS = 2_500
 MAX_VARIABLES = 200_000
@@ -37,6 +38,37 @@ class Result:
         """Whether the array is proved to have the fewest messages."""
         return self.messages == self.at_least
 
+    @property
+    def load(self) -> Fraction | None:
+        if self.table is None:
+            return None
+        return Fraction(_messages(self.table), len(self.table) * len(self.table[0]))
+
+    def as_json(self) -> dict[str, object]:
+        rows = [["*" if entry is None else entry for entry in row] for row in self.table or ()]
+        return {
+            "answer": self.answer,
+            "messages": self.messages,
+            "minimal": self.minimal,
+            "at_least": self.at_least,
+            "L": None if self.load is None else str(self.load),
+            "array": rows or None,
+        }
+
+    def __str__(self) -> str:
+        """The answer. With an array, this text is itself a PDA file."""
+        bound = f"no such array has fewer than {self.at_least} messages"
+        if self.table is None:
+            why = "time ran out, and " if self.answer == "unknown" else ""
+            return f"{self.answer}: {why}{bound}"
+        quality = "minimal" if self.minimal else f"not proved minimal; {bound}"
+        batches = counted(len(self.table), "batch", "batches")
+        return (
+            f"# found: {counted(_messages(self.table), 'message', 'messages')}, {quality}\n"
+            f"# L = {self.load}, with {batches} for each slow server\n"
+            + format_table(self.table).rstrip()
+        )
+
 
 def search(
     fast: int,
@@ -50,12 +82,9 @@ def search(
     """Find the array with the fewest messages, and with at most `messages` if that is given."""
     _check(fast, rows, stars, messages, timeout)
     deadline = time.monotonic() + timeout
-    best: Table | None = greedy(fast, rows, stars)
-    at_least = counting_bound(fast, rows, stars)
-    assert best is not None
-    most = _messages(best) - 1
-    if messages is not None and messages <= most:
-        best, most = None, messages
+    start, at_least = greedy(fast, rows, stars), counting_bound(fast, rows, stars)
+    best = start if messages is None or _messages(start) <= messages else None
+    most = min(_messages(start) - 1, fast * rows if messages is None else messages)
     _check_size(fast * rows * most if at_least <= most else 0)
     # Arrays that meet the bound are often the easiest to find, so try it before working down.
     leap = True

@@ -1,0 +1,68 @@
+import doctest
+import subprocess
+import sys
+
+import click
+import pytest
+
+import design
+from design import builder
+from tests.design.cases import ARRAY
+
+
+def test_the_options_choose_the_same_plan_as_python(run, tmp_path):
+    line = "--K 6 --lambda 2/3 --scheme uncoded --beta 1/2 --M 9 --N 5"
+    assert run(f"export {line} --output first.plan.json")[0] == 0
+    assert run("export --plan first.plan.json --output second --format plan")[0] == 0
+    expected = design.build(6, "2/3", scheme="uncoded", beta=0.5, M=9, N=5)
+    assert design.load(tmp_path / "second") == expected
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("export --output x.hif", "give --plan FILE, or --K"),
+        ("export --plan x --K 5 --output x.hif", "--K cannot be used with --plan"),
+        ("export --pda input --output x.hif", "--pda needs --K"),
+        ("export --pda input --K 6 --beta 1 --output x.hif", "--beta cannot be used with --pda"),
+        ("export --pda input --K 6 --lambda 0.5 --output x.hif", "4 columns, so λ is 4/6"),
+        ("export --K 5 --lambda 0.6 --output x.json", "cannot tell the format"),
+        ("export --K 5 --lambda 0.6 --output nowhere/x.hif", "cannot write nowhere/x.hif"),
+        ("draw --K 5 --lambda 0.6 --output x.gif", ".png, .svg or .pdf"),
+        ("compare --K 5 --lambda 0.6 --csv --json", "not both"),
+        ("compare --K 5", "Missing option '--lambda'"),
+    ],
+)
+def test_a_mistake_is_a_message_and_status_2(run, write, line, message):
+    write(ARRAY)
+    status, out, err = run(line)
+    assert (status, out) == (2, "")
+    assert message in err
+
+
+def test_an_invalid_array_is_refuted_with_status_1(run, write):
+    write("1 1\n* *\n")
+    status, _, err = run("export --pda input --K 3 --output x.hif")
+    assert status == 1
+    assert "(1, 1) and (1, 2)" in err
+
+
+def test_ctrl_c_is_status_130(run):
+    @click.command()
+    def interrupted():
+        raise KeyboardInterrupt
+
+    assert run("", interrupted)[0] == 130
+
+
+def test_building_a_plan_imports_nothing_heavy_and_notices_reach_stderr():
+    program = "import sys, design, design.cli; design.build(5, 0.6).load; print(*sys.modules)"
+    done = subprocess.run(
+        [sys.executable, "-c", program], capture_output=True, text=True, check=True
+    )
+    assert not {"sympy", "networkx", "matplotlib", "z3", "numpy", "dask"} & set(done.stdout.split())
+    assert "chose r* = 2" in done.stderr
+
+
+def test_the_example_in_the_docstring_runs():
+    assert doctest.testmod(builder) == (0, 1)

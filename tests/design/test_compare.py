@@ -1,0 +1,52 @@
+import csv
+import json
+from fractions import Fraction
+
+import pytest
+
+from design import build, charts, compare
+
+
+def test_the_table_is_what_the_plans_have():
+    for setting in compare.settings(4, 2):
+        level = {"r_star" if setting.has_helpers else "r": setting.level}
+        plan, row = build(6, "2/3", scheme=setting.scheme.name, **level), compare.row(setting)
+        assert (row["r"], row["L"]) == (str(plan.computation_load), str(plan.load))
+        assert (row["batches"], row["messages"]) == (len(plan.batches), len(plan.messages))
+        for key, letter, count in (("mu1", "f", 4), ("mu2", "s", 2)):
+            mapped = sum(b.share for b in plan.batches for name in b.mappers if name[0] == letter)
+            assert row[key] == str(Fraction(mapped, count))
+
+
+@pytest.mark.parametrize(("a", "b"), [(3, 2), (4, 4), (8, 2), (20, 3)])
+def test_the_asymmetric_scheme_wins_exactly_where_the_theory_says(a, b):
+    expected = [t + 1 for t in range(1, a + 1) if Fraction(a, a + b) < Fraction(t, t + 1)]
+    assert compare.asymmetric_wins(compare.settings(a, b)) == expected
+
+
+def test_text_csv_and_json_agree(run):
+    line = "compare --K 40 --lambda 50% --r-star 4"
+    rows = json.loads(run(f"{line} --json")[1])["schemes"]
+    as_text = [{key: str(value) for key, value in row.items()} for row in rows]
+    assert list(csv.DictReader(run(f"{line} --csv")[1].splitlines())) == as_text
+    assert [row["batches"] for row in rows[:2]] == [96_900, 2_500]
+    assert all(f"{row['batches']:,}" in run(line)[1] for row in rows)
+
+
+def test_a_thousand_servers_fit_a_screen_or_two(run):
+    status, out, _ = run("compare --K 1000 --lambda 0.5")
+    assert status == 0
+    assert len(out.splitlines()) < 70
+    assert max(map(len, out.splitlines())) <= 100
+
+
+def test_with_no_slow_servers_only_peers_send(run):
+    rows = json.loads(run("compare --K 4 --lambda 1 --json")[1])["schemes"]
+    assert {(row["senders"], row["mu2"]) for row in rows} == {("peers", None)}
+
+
+def test_the_charts_shade_the_wins():
+    by_r, by_lambda = charts.figure(4, 4, Fraction(2)).axes
+    assert list(by_r.lines[0].get_ydata()) == [1, 3 / 8, 1 / 6, 1 / 16, 0]
+    assert tuple(by_r.patches[0].get_bbox().intervalx) == (2.5, 5.5)
+    assert tuple(by_lambda.patches[0].get_bbox().intervalx) == (1.5 / 8, 5.5 / 8)

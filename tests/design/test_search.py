@@ -7,7 +7,9 @@ import pytest
 import design
 import verify
 from design.pda import violations
-from design.search import counting_bound, decide, search
+from design.search import search
+from design.search.bounds import best_known, count_messages, counting_bound
+from design.search.encoding import decide
 
 
 @pytest.mark.parametrize("shape", [(4, 6, 3), (6, 4, 2)])
@@ -15,6 +17,7 @@ def test_four_messages_are_found_and_three_are_impossible(shape):
     found = search(*shape)
     assert (found.answer, found.messages, found.minimal) == ("found", 4, True)
     assert search(*shape, messages=3).answer == "impossible"
+    assert count_messages(decide(*shape, 4, seconds=60)[1]) == 4
     assert decide(*shape, 3, seconds=60) == ("impossible", None)
 
 
@@ -58,6 +61,17 @@ def test_edges(shape, messages):
     assert (found.messages, found.minimal) == (messages, True)
 
 
+def test_the_starting_array_is_valid_and_no_worse_than_the_schemes():
+    for fast, rows in product(range(1, 9), repeat=2):
+        for stars in range(rows + 1):
+            table = best_known(fast, rows, stars)
+            assert not any(violations(table))
+            assert [row[0] for row in table].count(None) == stars
+            assert count_messages(table) >= counting_bound(fast, rows, stars)
+    assert count_messages(best_known(6, 20, 10)) == 15
+    assert count_messages(best_known(9, 9, 3)) == 18
+
+
 def test_running_out_of_time_proves_nothing():
     hurried = search(8, 9, 4, timeout=1e-9)
     assert (hurried.answer, hurried.minimal) == ("found", False)
@@ -80,11 +94,11 @@ def test_what_the_command_finds_is_a_pda_file(run, tmp_path, write):
     [
         ("", 0, "found"),
         ("--messages 3", 1, "impossible"),
-        ("--messages 4 --timeout 1e-9", 3, "unknown"),
+        ("--messages 6 --timeout 1e-9", 3, "unknown"),
     ],
 )
 def test_each_answer_has_its_exit_status(run, options, status, answer):
-    code, out, _ = run(f"search --fast 4 --rows 6 --stars 3 --json {options}")
+    code, out, _ = run(f"search --fast 6 --rows 6 --stars 3 --json {options}")
     assert (code, json.loads(out)["answer"]) == (status, answer)
 
 

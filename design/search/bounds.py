@@ -1,0 +1,74 @@
+"""What is known before any search: how few messages there can be, and an array to start from."""
+
+from collections.abc import Iterator
+from fractions import Fraction
+from itertools import count, product
+from math import ceil
+
+from design import schemes
+from design.pda import violations
+from design.pdafile import Table
+from design.scheme import Array
+from design.setting import Setting
+
+
+def count_messages(table: Table) -> int:
+    return len({entry for row in table for entry in row} - {None})
+
+
+def counting_bound(fast: int, rows: int, stars: int) -> int:
+    """A number of messages that no array goes below: solvers are slow at such pigeonholes."""
+    # A cell in a row of t stars shares its message with at most t others. That cost is convex
+    # in t, so it is least when the rows have equally many stars, give or take one.
+    t, fuller = divmod(fast * stars, rows)
+    by_rows = (rows - fuller) * Fraction(fast - t, t + 1) + fuller * Fraction(fast - t - 1, t + 2)
+    # Some row has at least the mean number of integers. None of them comes again in their
+    # columns, which without that row are an array of their own.
+    by_peeling, columns = 0, fast
+    for left in range(rows, stars, -1):
+        columns = ceil(Fraction(columns * (left - stars), left))
+        by_peeling += columns
+    return max(ceil(by_rows), by_peeling)
+
+
+def best_known(fast: int, rows: int, stars: int) -> Table:
+    """An array to improve on, so that a search is never worse than the schemes that we have."""
+    return min([_greedy(fast, rows, stars), *_tilings(fast, rows, stars)], key=count_messages)
+
+
+def _tilings(fast: int, rows: int, stars: int) -> Iterator[Table]:
+    """The schemes' arrays that fill this shape when repeated across and down."""
+    for scheme, width in product(schemes.every(), range(1, fast + 1)):
+        t = Fraction(width * stars, rows)
+        if scheme.senders == "slow" and fast % width == 0 and t in scheme.levels(width):
+            height = Setting(scheme, width, 1, t).size.batches
+            if rows % height == 0:
+                table = _tiled(scheme.array(width, int(t)), width, fast, rows)
+                if not any(violations(table)):
+                    yield table
+
+
+def _tiled(array: Array, width: int, fast: int, rows: int) -> Table:
+    table: Table = [[None] * fast for _ in range(rows)]
+    corners = product(range(0, rows, len(array.rows)), range(0, fast, width))
+    for integer, ((top, left), clique) in enumerate(product(corners, array.cliques), 1):
+        for i, k in clique:
+            table[top + i][left + k] = integer
+    return table
+
+
+def _greedy(fast: int, rows: int, stars: int) -> Table:
+    """An array of any shape: stars dealt round the rows, and the first integer that fits."""
+    table: Table = [
+        [None if (i - k * stars) % rows < stars else 0 for k in range(fast)] for i in range(rows)
+    ]
+    cells: dict[int, list[tuple[int, int]]] = {}
+    for i, k in product(range(rows), range(fast)):
+        if table[i][k] is not None:
+            table[i][k] = integer = next(
+                s
+                for s in count(1)
+                if all(table[i][m] is None and table[j][k] is None for j, m in cells.get(s, ()))
+            )
+            cells.setdefault(integer, []).append((i, k))
+    return table

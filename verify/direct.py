@@ -6,7 +6,7 @@ terms. Sets of servers are bit masks here, so a message costs one step a term, n
 term and receiver.
 """
 
-from collections.abc import Iterable
+from functools import cache
 from typing import NamedTuple
 
 from design.plan import Plan, Term
@@ -22,27 +22,23 @@ class Scan(NamedTuple):
 def scan(plan: Plan) -> Scan:
     """Read a valid plan once."""
     bit = {server.name: 1 << place for place, server in enumerate(plan.servers)}
-
-    def mask(names: Iterable[str]) -> int:
-        servers = 0
-        for name in names:
-            servers |= bit[name]
-        return servers
-
-    result = Scan({name: {} for name in bit}, [])
-    everyone = mask(bit)
+    # A valid plan lists no server twice, so a sum of bits is their union.
+    mask = cache(lambda names: sum(map(bit.__getitem__, names)))
+    everyone = mask(tuple(bit))
     lacks = [everyone ^ mask(batch.mappers) for batch in plan.batches]
+    result = Scan({name: {} for name in bit}, [])
     reducer = {f: bit[server.name] for server in plan.servers for f in server.reduces}
     found = {f: result.direct[server.name] for server in plan.servers for f in server.reduces}
     for number, message in enumerate(plan.messages):
         lack_any = lack_several = 0
         for term in message.terms:
-            lack_several |= lack_any & lacks[term.batch]
-            lack_any |= lacks[term.batch]
+            lacking = lacks[term.batch]
+            lack_several |= lack_any & lacking
+            lack_any |= lacking
         if lack_any & bit[message.sender]:
             result.unsendable.append(number)
         able = mask(message.receivers) & ~lack_several
         for term in message.terms:
-            if able & lacks[term.batch] & reducer[term.function]:
+            if able & reducer[term.function] & lacks[term.batch]:
                 found[term.function].setdefault(term, number)
     return result

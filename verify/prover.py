@@ -57,13 +57,14 @@ class _Work:
         self.failures: dict[tuple[str, bool, int, int], Failure] = {}
         self._certificates = certificates
         self._direct, self._unsendable = scan(plan)
+        self._widths = [len(message.terms) for message in plan.messages]
         self._refuter = Refuter(plan)
         self._unused: dict[int, list[str]] = defaultdict(list)
 
     def check_senders(self, solver: Solver) -> None:
         """Every message with a doubtful sender, and one of each width for all the others."""
         doubtful = set(self._unsendable)
-        widths = {len(m.terms): n for n, m in enumerate(self.plan.messages) if n not in doubtful}
+        widths = {width: n for n, width in enumerate(self._widths) if n not in doubtful}
         for number in [*self._unsendable, *widths.values()]:
             part = self.reduction.sending(number)
             found = self._settle(part, solver)
@@ -74,7 +75,7 @@ class _Work:
         solver.check_time()
         direct, before = self._direct[view.name], len(self.failures)
         if self.reduction.covers(view, direct):
-            widths = {len(self.plan.messages[n].terms): term for term, n in direct.items()}
+            widths = dict(zip(map(self._widths.__getitem__, direct.values()), direct, strict=True))
             parts: Iterable[Component] = (
                 self.reduction.receiving(view, [direct[term]], term) for term in widths.values()
             )
@@ -86,7 +87,7 @@ class _Work:
             self._record(self._refuter.of_receiver(view.name, part, found), sending=False)
             used.update(part.messages[row] for row in found.used if row < len(part.messages))
         # What a failing server could do without is not known until the plan is mended.
-        if len(self.failures) == before:
+        if len(self.failures) == before and len(used) < len(view.inbox):
             for number in set(view.inbox) - used:
                 self._unused[number].append(view.name)
 

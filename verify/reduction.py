@@ -16,6 +16,7 @@ from dataclasses import dataclass, field
 from fractions import Fraction
 from functools import cached_property
 from itertools import count, product
+from operator import attrgetter
 from typing import NamedTuple
 
 from design.plan import Plan, Term
@@ -70,7 +71,7 @@ class Reduction:
 
     def covers(self, view: View, terms: Iterable[Term]) -> bool:
         """Whether these distinct parts of values that the server lacks are all that it lacks."""
-        cuts = Counter(term.parts for term in terms)
+        cuts = Counter(map(attrgetter("parts"), terms))
         return sum(Fraction(n, parts) for parts, n in cuts.items()) == self.lacking(view)
 
     def heard(self, view: View) -> dict[Term, list[int]]:

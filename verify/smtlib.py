@@ -16,8 +16,9 @@ from verify.theorem import LEMMAS
 
 _OUR_NAME = re.compile(r"(receiver|sender|theorem)-\d+-[\w-]*\.smt2")
 _PREAMBLE = """\
-; x and y are two inputs. x_B_F is one bit of function F's value on batch B, and x_B_F_P one of its
-; part P. unsat: inputs that look the same to the server agree on all that it must know.
+; Take any two inputs. d_B_F says that they differ in a given bit of function F's value on batch B,
+; and d_B_F_P says so of its part P. A message differs exactly when an odd number of its terms do.
+; unsat: inputs that look the same to the server agree on all that it must know.
 (set-logic QF_UF)"""
 
 
@@ -48,22 +49,19 @@ def theorem_queries() -> Iterator[tuple[str, str]]:
 def _query(plan: Plan, view: View, inbox: Sequence[int], wanted: Sequence[Term]) -> str:
     heard = (term for number in inbox for term in plan.messages[number].terms)
     names = {term: _name(term) for term in dict.fromkeys([*heard, *wanted])}
-    lines = [_PREAMBLE]
-    lines += (f"(declare-const x{n} Bool) (declare-const y{n} Bool)" for n in names.values())
+    lines = [_PREAMBLE, *(f"(declare-const {name} Bool)" for name in names.values())]
     lines.append("; What it maps is the same.")
-    lines += (f"(assert (= x{n} y{n}))" for t, n in names.items() if t.batch in view.mapped)
+    lines += (f"(assert (not {name}))" for t, name in names.items() if t.batch in view.mapped)
     lines.append("; What it receives is the same.")
     for number in inbox:
-        terms = plan.messages[number].terms
-        x, y = (_apply("xor", [side + names[term] for term in terms]) for side in "xy")
-        lines.append(f"(assert (= {x} {y})) ; message {number}")
+        message = _apply("xor", [names[term] for term in plan.messages[number].terms])
+        lines.append(f"(assert (not {message})) ; message {number}")
     lines.append("; Yet something that it must know differs.")
-    differences = [f"(distinct x{names[term]} y{names[term]})" for term in wanted]
-    return "\n".join([*lines, f"(assert {_apply('or', differences)})\n"])
+    return "\n".join([*lines, f"(assert {_apply('or', [names[term] for term in wanted])})\n"])
 
 
 def _name(term: Term) -> str:
-    return f"_{term.batch}_{term.function}" + (f"_{term.part}" if term.parts > 1 else "")
+    return f"d_{term.batch}_{term.function}" + (f"_{term.part}" if term.parts > 1 else "")
 
 
 def _apply(operator: str, operands: Sequence[str]) -> str:

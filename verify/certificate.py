@@ -54,8 +54,7 @@ class Certificate:
 def certify(shape: Shape, solver: Solver) -> Certificate:
     """Decide every wanted variable of the shape, or raise `Undecided`."""
     found = eliminate(shape, solver.check_time)
-    solved = {v: row.line for v, row in found.pivots.items() if row.variables == {v}}
-    decoders = {v: solved[v] for v in shape.wanted if v in solved}
+    decoders = {v: found.solved[v] for v in shape.wanted if v in found.solved}
     if decoders:
         check_decoders(shape, found.program, decoders, solver)
     witnesses = _witnesses(shape, found, set(shape.wanted) - set(decoders), solver)
@@ -81,14 +80,14 @@ def _witnesses(
     """Ask z3 for inputs that look like all zeros, until each lost variable is 1 in one of them."""
     if not lost:
         return
-    # The reduced rows say the same as the rows, in a form that a SAT search can solve.
+    # The echelon form says the same as the rows, in a way that a SAT search can solve.
     script = _declare("x", range(shape.variables)) + "".join(
-        f"(assert (= x{pivot} {_xor('x', row.variables - {pivot})}))"
-        for pivot, row in found.pivots.items()
+        f"(assert (= x{pivot} {_xor('x', others)}))" for pivot, others in found.pivots.items()
     )
+    free = [v for v in range(shape.variables) if v not in found.pivots]
     while lost:
         goal = " ".join(f"(= x{v} #b1)" for v in sorted(lost))
-        spread = _spread(shape, found, min(lost)) if len(lost) > _FEW else ""
+        spread = _spread(found.samples, free, min(lost)) if len(free) > _FEW else ""
         model = solver.ones(f"{script}{spread}(assert (or {goal}))")
         ones = [v for v in range(shape.variables) if f"x{v}" in model]
         if lost.isdisjoint(ones):
@@ -97,17 +96,14 @@ def _witnesses(
         yield ones
 
 
-def _spread(shape: Shape, found: Elimination, target: int) -> str:
-    """Set the free variables at random, but for one that can flip `target`.
+def _spread(samples: Sequence[int], free: Iterable[int], target: int) -> str:
+    """Set the free variables as in the first sample that flips `target`.
 
-    Left alone, z3 flips few variables, which reads well but can take a query for each. A random
-    witness flips half of what is left.
+    Left alone, z3 flips few variables, which reads well but can take a query for each free one.
+    A random witness flips half of what is left.
     """
-    # A reduced row's pivot is its highest variable, and the others are free.
-    spare = min(found.pivots[target].variables) if target in found.pivots else target
-    free = (v for v in range(shape.variables) if v not in found.pivots and v != spare)
-    rng = random.Random(target)
-    return "".join(f"(assert (= x{v} #b{rng.getrandbits(1)}))" for v in free)
+    first = samples[target] & -samples[target]
+    return "".join(f"(assert (= x{v} #b{bool(samples[v] & first):d}))" for v in free)
 
 
 def _declare(prefix: str, numbers: Iterable[int]) -> str:

@@ -1,9 +1,10 @@
-"""Search for a shape's decoders by Gauss-Jordan elimination. z3 checks what this proposes.
+"""Search for a shape's decoders by Gaussian elimination. z3 checks what this proposes.
 
 The result is a straight-line program. Its first lines are the shape's rows, and each later line
 is the XOR of earlier ones. Decoders share lines, so a chain of n messages costs n, not n².
 """
 
+import random
 from collections.abc import Callable, Hashable, Iterable
 from typing import NamedTuple, TypeVar
 
@@ -20,10 +21,16 @@ class Row(NamedTuple):
 
 
 class Elimination(NamedTuple):
-    """The operands of each line after the rows, and the reduced row of each pivot variable."""
+    """What the search found."""
 
     program: list[list[int]]
-    pivots: dict[int, Row]
+    """The operands of each line after the rows."""
+    solved: dict[int, int]
+    """The line that equals each variable that the rows determine."""
+    pivots: dict[int, set[int]]
+    """The rows in echelon form: when they are all zero, a pivot is the XOR of these variables."""
+    samples: list[int]
+    """For each variable, its bit in each of 128 random inputs that make all rows zero."""
 
 
 def odd(items: Iterable[T]) -> list[T]:
@@ -38,33 +45,47 @@ def odd(items: Iterable[T]) -> list[T]:
 
 
 def eliminate(shape: Shape, check_time: Callable[[], object]) -> Elimination:
-    """Bring the rows to reduced echelon form, each pivot being its row's highest variable."""
+    """Bring the rows to echelon form, and substitute back.
+
+    Substituting sets of free variables would take n² on a chain that has many, so random values
+    stand in for them: a variable that is 0 in every sample is determined.
+    """
     program: list[list[int]] = []
-    pivots: dict[int, Row] = {}
 
-    def record(operands: list[int], variables: set[int]) -> Row:
+    def record(operands: list[int]) -> int:
         if len(operands) == 1:
-            return Row(operands[0], variables)
+            return operands[0]
         program.append(operands)
-        return Row(len(shape.rows) + len(program) - 1, variables)
+        return len(shape.rows) + len(program) - 1
 
+    rows = _echelon(shape, record, check_time)
+    pivots = {pivot: rows[pivot].variables - {pivot} for pivot in sorted(rows)}
+    rng = random.Random(0)
+    samples = [0 if v in pivots else rng.getrandbits(128) for v in range(shape.variables)]
+    lines: dict[int, int] = {}
+    for pivot, others in pivots.items():
+        lines[pivot] = record([rows[pivot].line, *(lines[v] for v in others if v in lines)])
+        for v in others:
+            samples[pivot] ^= samples[v]
+    solved = {v: line for v, line in lines.items() if not samples[v]}
+    return Elimination(program, solved, pivots, samples)
+
+
+def _echelon(
+    shape: Shape, record: Callable[[list[int]], int], check_time: Callable[[], object]
+) -> dict[int, Row]:
+    """Independent rows, each under its highest variable."""
+    rows: dict[int, Row] = {}
     # Short rows first: mapped terms are stripped at once, and nothing long is used needlessly.
     for line in sorted(range(len(shape.rows)), key=lambda line: len(shape.rows[line])):
         operands, variables = [line], set(odd(shape.rows[line]))
-        solved = [v for v in variables if v in pivots and len(pivots[v].variables) == 1]
-        operands += (pivots[v].line for v in solved)
-        variables.difference_update(solved)
-        while variables and (row := pivots.get(max(variables))):
+        alone = [v for v in variables if v in rows and len(rows[v].variables) == 1]
+        operands += (rows[v].line for v in alone)
+        variables.difference_update(alone)
+        while variables and (row := rows.get(max(variables))):
             check_time()
             operands.append(row.line)
             variables ^= row.variables
         if variables:
-            pivots[max(variables)] = record(operands, variables)
-    for pivot in sorted(pivots):
-        check_time()
-        rows = [pivots[v] for v in sorted(pivots[pivot].variables) if v in pivots]
-        variables = set()
-        for row in rows:
-            variables ^= row.variables
-        pivots[pivot] = record([row.line for row in rows], variables)
-    return Elimination(program, pivots)
+            rows[max(variables)] = Row(record(operands), variables)
+    return rows

@@ -6,7 +6,7 @@ import pytest
 
 from tests.verify import plans
 from verify import certificate, prove
-from verify.elimination import Elimination, Row
+from verify.elimination import Elimination
 from verify.reduction import Shape
 from verify.solver import Solver, Undecided
 
@@ -39,19 +39,19 @@ def test_z3_is_stopped_at_the_deadline():
 
 
 @pytest.mark.parametrize(
-    ("rows", "pivots", "caught"),
+    ("rows", "solved", "caught"),
     [
-        ([(0, 1)], {0: Row(0, {0}), 1: Row(0, {1})}, "z3 rejected"),
+        ([(0, 1)], {0: 0, 1: 0}, "z3 rejected"),
         ([(0, 1), (0, 1, 2), (0, 2)], {}, "replay"),
     ],
     ids=["false decoder", "false witness"],
 )
-def test_a_lying_search_gives_unknown(monkeypatch, rows, pivots, caught):
+def test_a_lying_search_gives_unknown(monkeypatch, rows, solved, caught):
     honest = certificate.eliminate
 
     def lying(shape, check_time):
         sending = all(len(row) == 1 for row in shape.rows)
-        return honest(shape, check_time) if sending else Elimination([], pivots)
+        return honest(shape, check_time) if sending else Elimination([], solved, {}, [])
 
     monkeypatch.setattr(certificate, "eliminate", lying)
     proof = prove(plans.one_receiver(max(map(len, rows)), rows))

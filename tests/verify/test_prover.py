@@ -183,8 +183,15 @@ def test_repeated_terms_cancel(rows, failed):
 
 @pytest.mark.parametrize(
     "plan",
-    [plans.chain(150), plans.chain(150, anchored=False), plans.dense(60, 70), plans.dense(60, 50)],
-    ids=["chain", "loose chain", "dense", "dense, too few"],
+    [
+        plans.chain(150),
+        plans.chain(150, anchored=False),
+        plans.dense(60, 70),
+        plans.dense(60, 50),
+        plans.dense(60, 30),
+        plans.one_receiver(81, [(0, 1), *((b, b + 1, b + 2) for b in range(0, 80, 2))]),
+    ],
+    ids=["chain", "loose chain", "dense", "dense, too few", "many free", "one decodes"],
 )
 def test_one_large_component(plan):
     judge(plan, random.Random(6))

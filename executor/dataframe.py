@@ -1,0 +1,69 @@
+"""A coded shuffle of a Dask DataFrame."""
+
+from collections.abc import Callable, Hashable
+from importlib.util import find_spec
+from typing import Any, Unpack
+
+from distributed import Client, wait
+
+from design import InputError, Plan
+from design.cli import PlanChoice
+from executor.api import current_client, execute
+from executor.report import Report
+from executor.settings import Options, Settings
+from executor.state import Request, new_name
+
+
+def shuffle(
+    frame: Any,
+    on: Hashable | list[Hashable],
+    *,
+    plan: Plan | None = None,
+    client: Client | None = None,
+    on_report: Callable[[Report], object] | None = None,
+    **options: Unpack[Options],
+) -> Any:
+    """A Dask DataFrame of the same rows, in which equal keys are in one partition.
+
+    It runs at once, and leaves one partition for each of the plan's functions on the cluster.
+    Frames shuffled into as many partitions have equal keys at the same partition number.
+    `on_report` is called with the run's `Report`. The other arguments are those of `run`.
+    """
+    if not (find_spec("pandas") and find_spec("pyarrow")):
+        raise ImportError("shuffle needs pandas and pyarrow: install the `dataframe` extra")
+    import dask.dataframe as dd
+
+    from executor.jobs.frames import Regroup
+    from executor.partitions import Partitions
+
+    if not isinstance(frame, dd.DataFrame):
+        raise InputError(f"frame must be a Dask DataFrame; got {type(frame).__name__}")
+    meta, settings = dd.utils.make_meta(frame), Settings(**options)
+    job = Regroup(meta, _keys(meta, on))
+    client = client or current_client()
+    if client is None:
+        raise InputError("shuffle needs a Client, on whose cluster the result stays")
+    request = Request(new_name(), job, Partitions(frame, client), settings, stay=True)
+    report = execute(request, PlanChoice() if plan is None else plan, client)
+    assert report.results
+    parts = client.map(_only, report.results, key=f"coded-partition-{request.name}")
+    wait(parts)
+    report.results.clear()
+    if on_report:
+        on_report(report)
+    return dd.from_delayed(parts, meta=meta, verify_meta=False)
+
+
+def _keys(meta: Any, on: Hashable | list[Hashable]) -> list[Hashable]:
+    keys = on if isinstance(on, list) else [on]
+    known = [*meta.columns, *(name for name in meta.index.names if name is not None)]
+    if not keys:
+        raise InputError("on must name at least one column")
+    for key in keys:
+        if key not in known or list(meta.columns).count(key) > 1:
+            raise InputError(f"on must name single columns among {known}; got {key!r}")
+    return keys
+
+
+def _only(results: list[Any]) -> Any:
+    return results[0]

@@ -1,0 +1,94 @@
+"""What a job is: a function from blocks to values, and one from values to results."""
+
+import json
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, Protocol
+
+
+class Value(Protocol):
+    """The bytes that one block gave one function. They may be on disk: slice to read."""
+
+    def __len__(self) -> int: ...
+
+    def __getitem__(self, span: slice, /) -> memoryview: ...
+
+
+class Block:
+    """Consecutive whole records of the input, as `BlockJob.map` receives them.
+
+    `data` is a `str` of lines that each end in "\\n", or a `memoryview` if the job has a
+    `record_size`. `functions` is N. This server needs only the values of `wanted`.
+    """
+
+    def __init__(
+        self,
+        data: Any,
+        functions: int,
+        wanted: frozenset[int],
+        locate: Callable[[int | None], str] = lambda line: "a block",
+    ) -> None:
+        self.data = data
+        self.functions = functions
+        self.wanted = wanted
+        self._locate = locate
+        self._line: int | None = None
+
+    def lines(self) -> Iterator[str]:
+        """The lines without their ends. An error in the loop is reported with its line."""
+        for number, line in enumerate(self.data.split("\n")[:-1]):
+            self._line = number
+            yield line
+        self._line = None
+
+    def __str__(self) -> str:
+        return self._locate(self._line)
+
+
+class BlockJob(ABC):
+    """A job that handles a block of records at a time, so numpy can do the work.
+
+    Several servers map each block, and XOR decoding needs them all to give the same bytes.
+    """
+
+    #: Bytes in a binary record, or None for lines of text.
+    record_size: int | None = None
+    #: About how much input `sample` should see, over all servers. With 0 it is not called.
+    sample_bytes: int = 0
+
+    @abstractmethod
+    def map(self, block: Block) -> Mapping[int, Any]:
+        """Each function's value, as bytes or a contiguous array. One left out is empty."""
+
+    @abstractmethod
+    def reduce(self, values: Sequence[Value]) -> Iterable[Any]:
+        """The results of one function, from its non-empty values in input order."""
+
+    def format(self, result: Any) -> Any:
+        """The bytes that stand for one result in an output file: by default a line of JSON."""
+        return json.dumps(result, default=_jsonable).encode() + b"\n"
+
+    def sample(self, block: Block) -> Any:
+        """A small summary of records taken evenly from one server's share of the input."""
+        return None
+
+    def prepare(self, samples: Sequence[Any], functions: int) -> "BlockJob":
+        """The job to run, given every server's summary."""
+        return self
+
+
+def _jsonable(value: Any) -> Any:
+    if isinstance(value, bytes):
+        return value.hex()
+    if isinstance(value, set | frozenset):
+        try:
+            return sorted(value)
+        except TypeError:
+            return sorted(value, key=repr)
+    if hasattr(value, "isoformat"):
+        return value.isoformat()
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    if hasattr(value, "as_integer_ratio"):  # a Decimal or Fraction, which a float would round
+        return str(value)
+    raise TypeError(f"a result of type {type(value).__name__} cannot be written as JSON")

@@ -1,0 +1,107 @@
+"""A job made of a per-line mapper and a per-key reducer."""
+
+import heapq
+import struct
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import groupby
+from operator import itemgetter
+from typing import Any
+
+from msgspec import msgpack
+from xxhash import xxh3_64_intdigest
+
+from executor.job import Block, BlockJob, Value
+from executor.jobs import canonical
+
+# A value is pages of (key bytes, encoded key and values), sorted by key bytes. A reducer merges
+# all its values at once, and holds only one page of each.
+Entry = tuple[bytes, bytes]
+PAGE_ENTRIES = 32
+_LENGTH = struct.Struct("<Q")
+
+
+class MapReduce(BlockJob):
+    """`mapper(line)` yields (key, value) pairs; `reducer(key, values)` returns the result.
+
+    `combiner(key, values)` may fold a key's values within a block into one. Results are
+    (key, result) pairs. A reducer sees values in the order of their lines; those that one line
+    gives one key come in ascending order, since a mapper may have drawn them from a set.
+    """
+
+    def __init__(
+        self,
+        mapper: Callable[[str], Iterable[tuple[Any, Any]] | None],
+        reducer: Callable[[Any, list[Any]], Any],
+        combiner: Callable[[Any, list[Any]], Any] | None = None,
+    ) -> None:
+        self.mapper = mapper
+        self.reducer = reducer
+        self.combiner = combiner
+
+    def map(self, block: Block) -> dict[int, bytes]:
+        entries: dict[int, list[Entry]] = defaultdict(list)
+        for key, values in self._grouped(block.lines()).items():
+            name = canonical.key_bytes(key)
+            combined = [self.combiner(key, values)] if self.combiner else values
+            spelling = None if type(key) is str else key  # a str is whole in its name
+            entry = name, canonical.dumps([spelling, combined])
+            entries[xxh3_64_intdigest(name) % block.functions].append(entry)
+        return {f: _paged(sorted(entries[f])) for f in range(block.functions)}
+
+    def reduce(self, values: Sequence[Value]) -> Iterator[tuple[Any, Any]]:
+        merged = heapq.merge(*map(_entries, values), key=itemgetter(0))
+        for name, group in groupby(merged, itemgetter(0)):
+            blocks = [canonical.loads(encoded) for _, encoded in group]
+            key = blocks[0][0]
+            if name.startswith(b"\xff"):
+                key = name[1:].decode("utf-8", "surrogatepass")
+            try:
+                result = self.reducer(key, [value for _, some in blocks for value in some])
+            except Exception as error:
+                error.add_note(f"The key was {key!r:.200}.")
+                raise
+            yield key, result
+
+    def _grouped(self, lines: Iterable[str]) -> dict[Any, list[Any]]:
+        groups: dict[Any, list[Any]] = defaultdict(list)
+        for line in lines:
+            pairs = list(self.mapper(line) or ())
+            if len(pairs) > 1 and len(dict(pairs)) < len(pairs):
+                pairs = _in_fixed_order(pairs)
+            for key, value in pairs:
+                groups[key].append(value)
+        return groups
+
+
+def _in_fixed_order(pairs: list[tuple[Any, Any]]) -> list[tuple[Any, Any]]:
+    """One line's pairs, with each key's values in an order that no hash seed changes."""
+    by_key: dict[Any, list[tuple[Any, Any]]] = defaultdict(list)
+    for key, value in pairs:
+        by_key[key].append((key, value))
+    return [pair for same in by_key.values() for pair in _ascending(same)]
+
+
+def _ascending(pairs: list[tuple[Any, Any]]) -> list[tuple[Any, Any]]:
+    kinds = {(type(key), type(value)) for key, value in pairs}
+    if len(pairs) > 1 and kinds not in ({(str, int)}, {(str, str)}):
+        # Equal values may differ in type, and some do not compare: settle those first.
+        pairs.sort(key=lambda pair: canonical.dumps([pair[1], pair[0]]))
+    try:
+        return sorted(pairs, key=itemgetter(1))
+    except (TypeError, ValueError):
+        return pairs
+
+
+def _paged(entries: list[Entry]) -> bytes:
+    starts = range(0, len(entries), PAGE_ENTRIES)
+    pages = (msgpack.encode(entries[start : start + PAGE_ENTRIES]) for start in starts)
+    return b"".join(_LENGTH.pack(len(page)) + page for page in pages)
+
+
+def _entries(value: Value) -> Iterator[Entry]:
+    stop = 0
+    while stop < len(value):
+        start = stop + _LENGTH.size
+        stop = start + _LENGTH.unpack(value[stop:start])[0]
+        yield from msgpack.decode(value[start:stop])

@@ -1,0 +1,96 @@
+"""Sort 100-byte records in unsigned byte order."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from executor.job import Block, BlockJob, Value
+
+Records = NDArray[np.bytes_]
+
+SIZE = 100
+RECORD = np.dtype(f"S{SIZE}")  # numpy compares these as unsigned bytes
+QUANTILES = 16  # in a sample's summary, for each function
+MERGE_RECORDS = 80_000  # sorted at once in the reduce; small enough to stay in the cache
+MIN_PAGE = 16
+
+
+class Sort(BlockJob):
+    """Function f gets the f-th range of records. Each value is a sorted run."""
+
+    record_size = SIZE
+    sample_bytes = 8_000_000
+
+    def __init__(self, boundaries: Records | None = None) -> None:
+        self.boundaries = np.empty(0, RECORD) if boundaries is None else boundaries
+
+    def sample(self, block: Block) -> tuple[int, Records]:
+        records = np.frombuffer(block.data, RECORD)
+        steps = QUANTILES * block.functions
+        return len(records), records[argsort(records)[np.arange(1, steps) * len(records) // steps]]
+
+    def prepare(self, samples: Sequence[tuple[int, Records]], functions: int) -> "Sort":
+        if not samples:
+            return self
+        points = np.concatenate([points for _, points in samples])
+        weights = np.concatenate([np.full(len(points), count) for count, points in samples])
+        order = argsort(points)
+        below = np.cumsum(weights[order])
+        # Each summary has one point fewer than it has intervals: centre it on the missing one.
+        interval = sum(count for count, _ in samples)
+        targets = (np.arange(1, functions) * QUANTILES - 0.5) * interval
+        return Sort(points[order[np.searchsorted(below, targets)]])
+
+    def map(self, block: Block) -> dict[int, Records]:
+        records = np.frombuffer(block.data, RECORD)
+        order = argsort(records)
+        ranges = np.split(order, np.searchsorted(records, self.boundaries, sorter=order))
+        return {f: records.take(rows) for f, rows in enumerate(ranges) if f in block.wanted}
+
+    def reduce(self, values: Sequence[Value]) -> Iterator[Records]:
+        """Merge the runs in bounded memory, however the keys are skewed.
+
+        Pages of the runs are read in the order of their first records. Whatever sorts at or
+        before the next unread page is final, and at most one page a run is carried over.
+        """
+        page = SIZE * max(MIN_PAGE, MERGE_RECORDS // (8 * len(values) or 1))
+        pages = [(value, at) for value in values for at in range(0, len(value), page)]
+        firsts = np.frombuffer(b"".join(value[at : at + SIZE] for value, at in pages), RECORD)
+        queue = argsort(firsts)
+        step = max(MERGE_RECORDS * SIZE // page, 2 * len(values))
+        carried: Records = np.empty(0, RECORD)
+        for start in range(0, len(pages), step):
+            chosen = (pages[number] for number in queue[start : start + step].tolist())
+            loaded = [np.frombuffer(value[at : at + page], RECORD) for value, at in chosen]
+            records = np.concatenate([carried, *loaded])
+            records = records.take(argsort(records))
+            limit = firsts[queue[start + step : start + step + 1]]
+            final = np.searchsorted(records, limit, "right")[0] if len(limit) else len(records)
+            yield records[:final]
+            carried = records[final:]
+
+    def format(self, result: Records) -> Any:
+        return result
+
+
+def argsort(records: Records) -> NDArray[np.int64]:
+    """The order of the records.
+
+    Sorting words of (leading bits, position) is several times as fast as numpy's argsort.
+    Only records that tie on those bits are compared whole.
+    """
+    position = np.uint64((1 << len(records).bit_length()) - 1)
+    words = records.view(np.uint8).reshape(-1, SIZE)[:, :8].view(">u8")[:, 0] & ~position
+    words |= np.arange(len(records), dtype=np.uint64)
+    words.sort()
+    ties = np.flatnonzero((words[1:] ^ words[:-1]) <= position)
+    words &= position
+    order: NDArray[np.int64] = words.view(np.int64)
+    if len(ties):
+        tied = np.zeros(len(records), bool)
+        tied[ties] = tied[ties + 1] = True
+        rows = order[tied]
+        order[tied] = rows[np.argsort(records.take(rows), kind="stable")]
+    return order

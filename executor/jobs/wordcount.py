@@ -1,0 +1,28 @@
+"""Count words, as `str.split()` gives them."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from zlib import crc32
+
+from msgspec import msgpack
+
+from executor.job import Block, BlockJob, Value
+
+
+class WordCount(BlockJob):
+    """Results are (word, count) pairs, sorted by word within each function."""
+
+    def map(self, block: Block) -> dict[int, bytes]:
+        counts: list[dict[str, int]] = [{} for _ in range(block.functions)]
+        for word, count in Counter(block.data.split()).items():
+            counts[crc32(word.encode()) % block.functions][word] = count
+        return {function: msgpack.encode(words) for function, words in enumerate(counts) if words}
+
+    def reduce(self, values: Sequence[Value]) -> Iterator[tuple[str, int]]:
+        totals: Counter[str] = Counter()
+        for value in values:
+            totals.update(msgpack.decode(value[:]))
+        return ((word, totals[word]) for word in sorted(totals))
+
+    def format(self, result: tuple[str, int]) -> bytes:
+        return f"{result[0]}\t{result[1]}\n".encode()

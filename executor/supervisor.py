@@ -1,0 +1,65 @@
+"""Notice servers that are dead, frozen or far too slow."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Collection
+from typing import NoReturn
+
+from executor.errors import RunFailed, ServerLost
+from executor.state import Loss, Run
+from executor.watch import Watch
+
+POLL = 0.2  # seconds between looks at the list of workers
+HEARTBEAT_POLLS = 3  # heartbeats are dearer to fetch
+
+
+class Supervisor:
+    def __init__(self, run: Run, watch: Watch, can_spare: Callable[[str], Awaitable[bool]]) -> None:
+        #: The servers that still have work to do. The loss of any other is only noted.
+        self.needed: Collection[str] = run.servers
+        self._run, self._watch, self._can_spare = run, watch, can_spare
+
+    async def guard(self, work: Awaitable[None]) -> None:
+        """Await the work, unless a server is lost first."""
+        tasks = asyncio.ensure_future(work), asyncio.ensure_future(self._patrol())
+        try:
+            await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+            next(task for task in tasks if task.done()).result()
+        finally:
+            for task in tasks:
+                task.cancel()
+            await asyncio.gather(*tasks, return_exceptions=True)
+
+    async def _patrol(self) -> NoReturn:
+        while True:
+            for _ in range(HEARTBEAT_POLLS):
+                await asyncio.sleep(POLL)
+                await self._find_dead()
+                await self._find_late({})
+            await self._find_late(await self._from_scheduler(self._run.crew.silence()))
+
+    async def _from_scheduler(self, answer: Awaitable[dict[str, float]]) -> dict[str, float]:
+        try:
+            return await asyncio.wait_for(answer, self._run.request.settings.dead_after)
+        except OSError:
+            raise RunFailed("the scheduler does not answer") from None
+
+    async def _find_dead(self) -> None:
+        run = self._run
+        alive = await self._from_scheduler(run.crew.threads())
+        for server in run.servers:
+            if server not in alive and server not in run.journal.losses:
+                if server in self.needed:
+                    raise ServerLost(server, "died")
+                worker = run.crew.workers[server].name
+                run.journal.losses[server] = Loss(server, worker, "died", run.journal.now(), None)
+
+    async def _find_late(self, silence: dict[str, float]) -> None:
+        silence = {server: silence[server] for server in self.needed if server in silence}
+        for server, seconds in silence.items():
+            if seconds > self._run.request.settings.dead_after:
+                raise ServerLost(server, f"was silent for {seconds:.0f} s")
+        self._watch.advance(self._run.journal.now())
+        # A suspect may yet finish, so it is dropped only if the job can go on without it.
+        for suspect in list(self._watch.suspects(silence)):
+            if suspect.server in self.needed and await self._can_spare(suspect.server):
+                raise suspect

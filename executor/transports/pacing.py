@@ -1,0 +1,112 @@
+"""How fast a sender may go: at a rate that the user gave, or one that its receivers show."""
+
+import threading
+import time
+from collections import Counter, deque
+from collections.abc import Callable, Sequence
+from concurrent.futures import CancelledError, Future, wait
+from dataclasses import dataclass
+
+CATCH_UP = 0.04  # seconds of lateness that a sender may make up for, after a busy CPU
+
+
+class FixedRate:
+    """At most `rate` bytes a second, or no limit for None."""
+
+    def __init__(self, rate: float | None) -> None:
+        self._rate = rate or float("inf")
+        self._free_at = 0.0
+        self._lock = threading.Lock()
+        self._closed = threading.Event()
+
+    @property
+    def burst(self) -> float:
+        """The bytes that may go out at once without filling a switch's queue."""
+        return self._rate * 0.02
+
+    def charge(self, size: int) -> float:
+        """Book time on the link, and return how long it is until that time begins."""
+        with self._lock:
+            now = time.monotonic()
+            start = max(self._free_at, now - CATCH_UP)
+            self._free_at = start + size / self._rate
+        return start - now
+
+    def wait(self, size: int, receivers: Sequence[str] = ()) -> None:
+        if self._closed.wait(max(self.charge(size), 0)):
+            raise CancelledError
+
+    def close(self) -> None:
+        self._closed.set()
+
+
+@dataclass
+class _Poll:
+    receiver: str
+    sent: int
+    answer: Future[int]
+    asked_at: float
+    answered_at: float | None = None
+
+    def stamp(self, _: object) -> None:
+        self.answered_at = time.monotonic()
+
+
+class Feedback(FixedRate):
+    """Keep two slices of data in flight, and size them by what the receivers say.
+
+    After each slice a receiver is asked how many bytes it has had. The question queues behind
+    the data, so its answers clock the sender to the slowest link. A slice shrinks with loss or
+    a long queue and grows otherwise. Random loss only keeps it small, which on a short round
+    trip still fills the link.
+    """
+
+    SMALLEST, LARGEST = 32_000, 2_000_000
+    TARGET_DELAY = 0.06
+    TOLERATED_LOSS = 0.05
+    PATIENCE = 1.0  # seconds to wait for an answer: a frozen receiver must not stop the others
+
+    def __init__(self, ask: Callable[[str], Future[int]]) -> None:
+        super().__init__(None)
+        self.slice: float = 2 * self.SMALLEST
+        self._ask = ask
+        self._in_slice = 0
+        self._latest: Sequence[str] = ()
+        self._polls: deque[_Poll] = deque()
+        self._sent: Counter[str] = Counter()
+        self._seen: dict[str, tuple[int, int]] = {}  # bytes sent and lost, at the last answer
+
+    @property
+    def burst(self) -> float:
+        return self.slice
+
+    def wait(self, size: int, receivers: Sequence[str] = ()) -> None:
+        super().wait(size)
+        if self._in_slice + size > self.slice and self._latest:
+            self._poll()
+            if len(self._polls) > 1:
+                self._adapt(self._polls.popleft())
+        self._in_slice += size
+        self._latest = receivers
+        self._sent.update(dict.fromkeys(receivers, size))
+
+    def _poll(self) -> None:
+        receiver = max(self._latest, key=lambda r: self._sent[r] - self._seen.get(r, (0, 0))[0])
+        poll = _Poll(receiver, self._sent[receiver], self._ask(receiver), time.monotonic())
+        poll.answer.add_done_callback(poll.stamp)
+        self._polls.append(poll)
+        self._in_slice = 0
+
+    def _adapt(self, poll: _Poll) -> None:
+        loss = self._loss(poll) if wait([poll.answer], self.PATIENCE).done else 1.0
+        delay = (poll.answered_at or time.monotonic()) - poll.asked_at
+        factor = min(1.25, (self.TARGET_DELAY / max(delay, 1e-6)) ** 0.5)
+        if loss > self.TOLERATED_LOSS:
+            factor = min(factor, 1 - loss)
+        self.slice = min(max(self.slice * max(factor, 0.5), self.SMALLEST), self.LARGEST)
+
+    def _loss(self, poll: _Poll) -> float:
+        sent_before, lost_before = self._seen.get(poll.receiver, (0, 0))
+        lost = max(poll.sent - poll.answer.result(), lost_before)
+        self._seen[poll.receiver] = poll.sent, lost
+        return (lost - lost_before) / max(poll.sent - sent_before, 1)

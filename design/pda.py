@@ -13,7 +13,7 @@ from design.builder import assemble
 from design.errors import InputError
 from design.exact import Number
 from design.parameters import notice, read_K, read_N_and_M
-from design.pdafile import Table, read_table
+from design.pdafile import Table, counts_up, read_table
 from design.plan import Plan
 from design.scheme import Array, Cell, Count, Scheme
 from design.setting import Setting
@@ -57,13 +57,13 @@ def from_pda(path: StrPath, K: Number, *, M: Number | None = None, N: Number | N
     servers, table = read_K(K), read_table(path)
     if numbering := _numbering(table):
         notice(f"{path}: {numbering} but is read as part of the array; if it is not, delete it")
-    if broken := list(islice(violations(table), _MOST_FOUND)):
-        raise InvalidArray(broken)
     a, F, Z = len(table[0]), len(table), sum(row[0] is None for row in table)
     if servers <= a:
         raise InputError(
             f"K must be above the array's {a} columns, to leave a slow server to send; got {K}"
         )
+    if broken := list(islice(violations(table), _MOST_FOUND)):
+        raise InvalidArray(broken)
     array = Array(_stars(table), list(_cliques(table).values()))
     S = len(array.cliques)
     plan = assemble(array_setting(a, servers - a, F, Z, S, *read_N_and_M(N, M), array))
@@ -146,9 +146,6 @@ def _from_one(cells: Sequence[Cell]) -> tuple[Cell, ...]:
 
 def _numbering(table: Table) -> str | None:
     """Say so if the table could be a valid array beside its own row or column numbers."""
-
-    def counts_up(cells: list[int | None]) -> bool:
-        return len(cells) > 1 and any(cells == [*range(n, n + len(cells))] for n in (0, 1))
 
     def is_array(rest: Table) -> bool:
         return any(None in row for row in rest) and not any(violations(rest))

@@ -36,6 +36,21 @@ FORMS = {
     "pmatrix": "\\begin{pmatrix}\n" + typed(" & ", "{} \\\\\n", star="{\\star}") + "\\end{pmatrix}",
     "markdown": "| f1 | f2 | f3 | f4 |\n|--|:-:|--|--|\n" + typed(" | ", "| {} |\n", star="\\*"),
     "brackets": typed(", ", "[{}],\n"),
+    "named matrix": "$\\mathbf{P} = \\begin{pmatrix}"
+    + typed(" & ", "{} \\\\ ", star="{*}").removesuffix("\\\\ ")
+    + "\\end{pmatrix}.$",
+    "nested lists": "[" + typed(", ", "[{}], ", star='"*"') + "]",
+    "sets for labels": "\\begin{tabular}{@{}c|cccc@{}}\n & 1 & 2 & 3 & 4 \\\\\n"
+    + typed(" & ", "$\\{{{1}, 7\\}}$ & {0} \\\\\n")
+    + "\\end{tabular}",
+    "quoted sets": typed(",", '"{{{1},7}}",{0}\n'),
+    "numbered rows and columns": ",0,1,2,3\n" + typed(",", "{1},{0}\n"),
+    "numbered, with a corner": "Array\nrow 1 2 3 4\n" + typed(" ", "{1} {0}\n"),
+    "numbered rows beneath names": "row;f1;f2;f3;f4\n" + typed(";", "{1};{0}\n"),
+    "assigned": "P = [" + typed(" ", "{};\n") + "];",
+    "copied from a PDF": re.sub(r" ?\* ?", "∗", ARRAY),
+    "blocks": re.sub(r"(?m)^. .", r"\g<0> |", ARRAY),
+    "parameters for a title": "(4,6,3,4) PDA\n" + ARRAY,
     "title and note": "Table 2: a (4, 6, 3, 4) PDA\n\n" + ARRAY + "\nA * means mapped\n",
     "header and labels": "batch,f1,f2,f3,f4\n" + typed(",", "W{1},{0}\n"),
 }
@@ -54,6 +69,7 @@ def test_tables_as_people_have_them(write, form):
         (ARRAY.replace("* * 1 2", "* x 1 2"), "line 1: 'x' is neither"),
         (ARRAY.replace("3 4 * *", "3 4 * 1.5"), "line 6: '1.5' is neither"),
         (ARRAY.replace("* 2 3 *", "* 2 3"), "line 3 has 3 cells"),
+        (typed(" & ").replace("4", "4,5"), "line 4: '4,5' is neither"),
         (typed(",", star=""), "empty cell"),
         (typed("\t", star=""), "empty cell"),
     ],

@@ -13,6 +13,7 @@ Number = int | float | Fraction | str
 _LONGEST = 200
 _DECIMAL = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)(e[+-]?\d{1,2})?", re.IGNORECASE)
 _RATIO = re.compile(r"([+-]?\d+) *[/⁄] *(\d*[1-9]\d*)")
+_FLOAT_DECIMALS, _SIMPLE = 12, 100_000
 _THOUSANDS = re.compile(r"[1-9]\d{0,2}([.,]\d{3})+")
 
 
@@ -28,6 +29,16 @@ class Typed(NamedTuple):
 
 
 def read(number: object, name: str) -> Typed:
+    """Read a parameter. The float nearest to a simple fraction, such as `2 / 3`, means it."""
+    typed = literal(number, name)
+    if typed.decimals >= _FLOAT_DECIMALS and abs(typed.value) < _SIMPLE:
+        simple = typed.value.limit_denominator(_SIMPLE)
+        if float(simple) == float(typed.value):
+            return Typed(simple)
+    return typed
+
+
+def literal(number: object, name: str) -> Typed:
     """Read `0.6`, `3/5`, `60%` or `0,6`. A float means the decimal that it prints as."""
     if isinstance(number, int | Fraction) and not isinstance(number, bool):
         if max(abs(number.numerator), number.denominator) >= 10**_LONGEST:
@@ -48,7 +59,7 @@ def whole(number: object, name: str, most: int, least: int = 1) -> int:
     """Read a count from `least` to `most`."""
     if isinstance(number, str) and _THOUSANDS.fullmatch(number.strip()):
         raise InputError(f"{name} = {number} is ambiguous: type it with no separator")
-    value = read(number, name).value
+    value = literal(number, name).value
     if value.denominator != 1 or not least <= value <= most:
         raise InputError(f"{name} must be a whole number from {least} to {most:,}; got {number}")
     return int(value)

@@ -15,10 +15,22 @@ from design.storage import StrPath, read_text, replacing
 from design.validate import validate, validate_typed
 
 
+class _Server(msgspec.Struct, forbid_unknown_fields=True):
+    """A server whose role may be typed in any letter case."""
+
+    name: str
+    role: Any
+    reduces: tuple[int, ...] = ()
+
+    def tidied(self) -> Server:
+        role: Any = self.role.strip().lower() if isinstance(self.role, str) else self.role
+        return Server(self.name, role, self.reduces)
+
+
 class _File(msgspec.Struct, forbid_unknown_fields=True):
     format: Literal["coded-shuffle-plan"]
     version: Literal[1]
-    servers: tuple[Server, ...]
+    servers: tuple[_Server, ...]
     batches: tuple[Batch, ...]
     messages: tuple[Message, ...]
     scheme: Any = None
@@ -26,7 +38,7 @@ class _File(msgspec.Struct, forbid_unknown_fields=True):
 
 @lru_cache(maxsize=1024, typed=True)
 def _share(written: int | str) -> Fraction:
-    return exact.read(written, "A share").value
+    return exact.literal(written, "A share").value
 
 
 def _decode_share(_: type, written: object) -> Fraction:
@@ -45,11 +57,11 @@ def _encode_share(share: object) -> str:
 _HINTS = {
     "$.format`": '; it must be "coded-shuffle-plan"',
     "$.version`": "; this release reads version 1",
-    ".role`": '; a role is "fast" or "slow"',
 }
 
 # Decimals stay text until they are read as fractions: 0.1 as a float is not a tenth.
 _DECODER = msgspec.json.Decoder(_File, dec_hook=_decode_share, float_hook=str)
+_FIRST_PART = re.compile(rb'("function": \d+), "parts"')
 _ENCODER = msgspec.json.Encoder(enc_hook=_encode_share)
 
 
@@ -59,7 +71,8 @@ def load(path: StrPath) -> Plan:
     try:
         file = _DECODER.decode(text)
         scheme = file.scheme if isinstance(file.scheme, dict) else None
-        plan = Plan(file.servers, file.batches, file.messages, scheme)
+        servers = tuple(server.tidied() for server in file.servers)
+        plan = Plan(servers, file.batches, file.messages, scheme)
         validate_typed(plan)
     except (InputError, msgspec.ValidationError) as error:
         hint = "".join(text for place, text in _HINTS.items() if str(error).endswith(place))
@@ -74,9 +87,16 @@ def load(path: StrPath) -> Plan:
 def _with_line(problem: str, text: str) -> str:
     """Turn msgspec's byte offset into the line and column that an editor shows."""
     found = re.search(r" \(byte (\d+)\)", problem)
-    before = text.encode()[: int(found[1])].decode(errors="ignore") if found else text
+    if found:
+        before = text.encode()[: int(found[1])].decode(errors="ignore")
+        there = text[len(before) : len(before) + 20].partition("\n")[0].rstrip()
+        problem = f"{problem[: found.start()]}, near {there!r}"
+    elif text.strip():
+        before = text
+    else:
+        return "the file is empty"
     line, column = before.count("\n") + 1, len(before) - before.rfind("\n")
-    return f"{problem[: found.start()] if found else problem} - at line {line}, column {column}"
+    return f"{problem} - at line {line}, column {column}"
 
 
 def save(plan: Plan, path: StrPath) -> None:
@@ -93,9 +113,14 @@ def _chunks(plan: Plan) -> Iterator[bytes]:
     for key in ("servers", "batches", "messages"):
         yield b',\n  "%s": [' % key.encode()
         for i, item in enumerate(getattr(plan, key)):
-            yield (b",\n    " if i else b"\n    ") + _line(item)
+            yield (b",\n    " if i else b"\n    ") + _with_first_parts(_line(item))
         yield b"\n  ]"
     yield b"\n}\n"
+
+
+def _with_first_parts(line: bytes) -> bytes:
+    """Spell out `"part": 0` in a cut value: msgspec leaves it out, as a default."""
+    return _FIRST_PART.sub(rb'\1, "part": 0, "parts"', line) if b'"parts"' in line else line
 
 
 def _line(item: object) -> bytes:

@@ -44,8 +44,8 @@ def _check_types(plan: Plan) -> None:
     for field, kind in (("servers", Server), ("batches", Batch), ("messages", Message)):
         _check_tuple(getattr(plan, field), kind, field)
     for i, server in enumerate(plan.servers):
-        if not isinstance(server.name, str) or server.role not in ("fast", "slow"):
-            _fail(f"servers[{i}]", "A server has a name, and the role 'fast' or 'slow'")
+        if not isinstance(server.name, str):
+            _fail(f"servers[{i}].name", f"Expected a name, got {server.name!r}")
         _check_tuple(server.reduces, int, f"servers[{i}].reduces")
     for i, batch in enumerate(plan.batches):
         if type(batch.share) not in (Fraction, int):
@@ -78,6 +78,8 @@ def _check_servers(servers: Sequence[Server]) -> set[str]:
             _fail(f"servers[{i}].name", f"A name must be printable text, got {server.name!r}")
         if server.name in names:
             _fail(f"servers[{i}].name", f"Two servers are named {server.name!r}")
+        if server.role not in ("fast", "slow"):
+            _fail(f"servers[{i}].role", f'A role is "fast" or "slow", got {server.role!r:.40}')
         names.add(server.name)
     return names
 
@@ -108,10 +110,16 @@ def _check_size(plan: Plan) -> None:
         raise InputError(f"The plan has {size}; the limit is {limits.MAX_SIZE}; {limits.SMALLER}")
 
 
+def _refuse_name(name: str, names: set[str], place: str) -> NoReturn:
+    alike = sorted(n for n in names if n.strip().casefold() == name.strip().casefold())
+    hint = f" (letter case and spaces count: there is {alike[0]!r})" if alike else ""
+    _fail(place, f"No server is named {name!r}{hint}")
+
+
 def _refuse_names(listed: Sequence[str], names: set[str], place: str) -> None:
     for j, name in enumerate(listed):
         if name not in names:
-            _fail(f"{place}[{j}]", f"No server is named {name!r}")
+            _refuse_name(name, names, f"{place}[{j}]")
     _fail(place, f"{Counter(listed).most_common(1)[0][0]!r} is listed twice")
 
 
@@ -138,7 +146,7 @@ def _check_shares(batches: Sequence[Batch]) -> None:
 def _check_addresses(messages: Sequence[Message], names: set[str]) -> None:
     for i, message in enumerate(messages):
         if message.sender not in names:
-            _fail(f"messages[{i}].sender", f"No server is named {message.sender!r}")
+            _refuse_name(message.sender, names, f"messages[{i}].sender")
         if len(names.intersection(message.receivers)) != len(message.receivers):
             _refuse_names(message.receivers, names, f"messages[{i}].receivers")
         if not message.terms:

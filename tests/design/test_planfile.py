@@ -1,6 +1,7 @@
 import json
 import re
 from fractions import Fraction
+from pathlib import Path
 
 import pytest
 from hypothesis import given, settings
@@ -8,7 +9,8 @@ from hypothesis import strategies as st
 from msgspec.structs import replace
 
 import design
-from design import Batch, InputError, Message, Term, limits
+import verify
+from design import Batch, InputError, Message, Plan, Server, Term, limits
 from design.validate import validate
 from tests.design.cases import K5, named, small_plans
 
@@ -48,6 +50,29 @@ def test_a_byte_order_mark_and_crlf_change_nothing(k5, write):
     assert design.load(write("\ufeff" + K5.read_text().replace("\n", "\r\n"))) == k5
 
 
+def test_a_role_may_be_in_any_letter_case(k5, write):
+    assert design.load(write(K5.read_text().replace('"fast"', '"Fast "'))) == k5
+
+
+def test_a_saved_version_1_plan_opens_whole(tmp_path):
+    """The file stays as it is for good: it stands for the plans that users have saved."""
+    saved = Path(__file__).with_name("version1.plan.json")
+    plan = design.load(saved)
+    assert plan == Plan(
+        (Server("α", "fast", (2, 0)), Server("node 2", "fast", (1,)), Server("s", "slow")),
+        (Batch(Fraction(1, 3), ("α", "s")), Batch(Fraction(2, 3), ("node 2", "s"))),
+        (
+            Message("s", ("α", "node 2"), (Term(0, 1), Term(1, 0, 0, 2))),
+            Message("node 2", ("α",), (Term(1, 0, 1, 2),)),
+            Message("s", ("α",), (Term(1, 2),)),
+        ),
+        {"name": "by hand", "source": {"pages": [3, 4]}},
+    )
+    assert (plan.load, verify.prove(plan).verdict) == (Fraction(4, 9), "proved")
+    design.save(plan, tmp_path / "again")
+    assert json.loads((tmp_path / "again").read_bytes()) == json.loads(saved.read_bytes())
+
+
 def test_shares_are_read_exactly(write):
     shares = iter(
         ["0.1", "1e-1", '"10%"', '"1/5"', "0.3000000000000000000001", "0.1999999999999999999999"]
@@ -77,7 +102,8 @@ def test_shares_are_read_exactly(write):
         ("batches[2].mappers[1]", "f9", "No server is named 'f9'"),
         ("batches[2].mappers", ["f1", "f1"], "listed twice"),
         ("messages[1].sender", "s3", "No server"),
-        ("messages[1].receivers[2]", "F1", "No server"),
+        ("messages[1].receivers[2]", "F1", "there is 'f1'"),
+        ("servers[1].role", None, '"fast" or "slow"'),
         ("messages[1].terms", [], "at least one term"),
         ("messages[1].terms[2].batch", 6, "from 0 to 5"),
         ("messages[1].terms[2].batch", -1, "from 0 to 5"),
@@ -102,8 +128,10 @@ def test_shares_must_sum_to_one(write):
 
 
 def test_broken_json_gives_the_line(write):
-    with pytest.raises(InputError, match="line 7, column 5"):
+    with pytest.raises(InputError, match=r'near .{"name": "f3".*line 7, column 5'):
         design.load(write(K5.read_text().replace("[1]},", "[1]}")))
+    with pytest.raises(InputError, match="is empty"):
+        design.load(write("\n"))
 
 
 def test_unreadable_files_are_bad_input(tmp_path, write):

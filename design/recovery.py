@@ -23,7 +23,7 @@ from typing import NamedTuple
 from design.coding import exchange, part_of
 from design.errors import InputError, Unrecoverable
 from design.hypergraph import placement
-from design.limits import MAX_PARTS
+from design.limits import MAX_PARTS, Size
 from design.plan import Batch, Message, Plan, Server, Term
 from design.validate import validate
 
@@ -197,7 +197,7 @@ def _as_sums(xor: _Unsent, holders: Holders, sent: Counter[str]) -> Iterator[Mes
 
 
 def _cuts(messages: list[Message], cliques: list[_Unsent]) -> dict[Value, int] | None:
-    """How many times finer each value is cut, or None if that makes too many parts.
+    """How many times finer each value is cut, or None if that passes the limits.
 
     A value is cut the same way wherever it appears, so an exchange's cut spreads to every value
     that shares a message with one of its own.
@@ -220,7 +220,11 @@ def _cuts(messages: list[Message], cliques: list[_Unsent]) -> dict[Value, int] |
         cut[root] = lcm(cut.get(root, 1), len(members) - 1)
     cuts = {value: cut[root] for value in linked if (root := linked[value]) in cut}
     finest = max(t.parts * cuts.get(_value(t), 1) for terms in every for t in terms)
-    return cuts if finest <= MAX_PARTS else None
+    # A sum cut in n becomes n messages. So does an exchange of g terms, but g/(g − 1) times over.
+    sums = [(cuts.get(_value(m.terms[0]), 1), len(m.terms)) for m in messages]
+    sums += [(cuts[_value(ts[0])] * len(ts) // (len(ts) - 1), len(ts) - 1) for _, ts in cliques]
+    size = Size(0, sum(n for n, _ in sums), sum(n * length for n, length in sums), 0)
+    return cuts if finest <= MAX_PARTS and size.fits() else None
 
 
 def _value(term: Term) -> Value:

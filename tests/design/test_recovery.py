@@ -15,6 +15,7 @@ from design import (
     Term,
     Unrecoverable,
     build,
+    limits,
     recover,
     recovery,
 )
@@ -122,6 +123,19 @@ def test_values_are_not_cut_past_the_limit(k5, monkeypatch):
     monkeypatch.setattr(recovery, "MAX_PARTS", 1)
     assert check(k5, ["s1"])
     assert {term.parts for m in recover(k5, ["s1"]).messages for term in m.terms} == {1}
+
+
+def test_values_are_not_cut_if_the_plan_would_grow_past_the_limit(monkeypatch):
+    plan = build(7, r=4, scheme="conventional")
+    coded = recover(plan, ["f1"])
+    terms = sum(len(message.terms) for message in coded.messages)
+    size = limits.MAX_SIZE._replace(messages=len(coded.messages), terms=terms)
+    monkeypatch.setattr(limits, "MAX_SIZE", size)
+    assert recover(plan, ["f1"]) == coded
+    for field in ("messages", "terms"):
+        monkeypatch.setattr(limits, "MAX_SIZE", size._replace(**{field: getattr(size, field) - 1}))
+        assert check(plan, ["f1"])
+        assert recover(plan, ["f1"]).load > coded.load
 
 
 def test_a_recovery_plan_can_be_recovered_again():

@@ -3,7 +3,7 @@
 from design.builder import build
 from design.errors import InputError, Unrecoverable
 from design.hypergraph import placement
-from design.pda import from_pda
+from design.pda import InvalidArray, from_pda
 from design.plan import Batch, Message, Plan, Server, Term
 from design.planfile import load, save
 from design.recovery import recover
@@ -11,6 +11,7 @@ from design.recovery import recover
 __all__ = [
     "Batch",
     "InputError",
+    "InvalidArray",
     "Message",
     "Plan",
     "Server",

@@ -14,7 +14,7 @@ from design.storage import replacing
 _json = click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
 
 
-@click.group()
+@click.group(context_settings={"help_option_names": ["-h", "--help"]})
 def commands() -> None:
     """Design coded shuffles."""
 
@@ -36,7 +36,7 @@ def compare_command(
     as_csv: bool,
     as_json: bool,
 ) -> None:
-    """Tabulate the schemes from their formulas, at every r or at one r*."""
+    """Tabulate the schemes' loads and sizes, at each r or one r*."""
     if as_csv and as_json:
         raise InputError("give one of --csv and --json, not both")
     servers = parameters.read_K(K)
@@ -44,7 +44,8 @@ def compare_command(
     b, one_r = servers - a, beta is not None or r_star is not None
     r = None
     if one_r or plot is not None:
-        parameters.leaving_a_sender(servers, a)
+        if not b:
+            raise InputError("λ = 1 leaves no slow server, which --beta, --r-star and --plot need")
         chosen = parameters.choose_r_star(schemes.named("asymmetric"), a, b, beta, r_star)
         r = chosen + 1 if one_r else None
     if plot is not None:
@@ -63,7 +64,14 @@ def compare_command(
 @click.option("--rows", type=int, required=True, help="Batches for each slow server.")
 @click.option("--stars", type=int, required=True, help="Rows that each fast server maps.")
 @click.option("--messages", type=int, help="Accept no array with more messages than this.")
-@click.option("--timeout", type=float, default=60, show_default=True, metavar="SECONDS")
+@click.option(
+    "--timeout",
+    type=float,
+    default=60,
+    show_default=True,
+    metavar="SECONDS",
+    help="Stop after this long.",
+)
 @click.option("--output", metavar="FILE", help="Save the array, for --pda.")
 @_json
 def search_command(
@@ -103,6 +111,7 @@ def draw_command(choice: PlanChoice, output: str, as_json: bool) -> None:
     from design import draw, pictures
 
     pictures.picture_format(output)
+    choice.refuse_overwriting(output)
     plan = choice.plan()
     pictures.save_figure(draw.figure(plan), output)
     _report(plan, output, as_json)
@@ -116,6 +125,7 @@ def draw_command(choice: PlanChoice, output: str, as_json: bool) -> None:
 def export_command(choice: PlanChoice, output: str, kind: str | None, as_json: bool) -> None:
     """Write the placement as GraphML or HIF, or the whole plan."""
     write = export.WRITERS[kind or export.format_of(output)]
+    choice.refuse_overwriting(output)
     plan = choice.plan()
     write(plan, output)
     _report(plan, output, as_json)

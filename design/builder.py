@@ -56,7 +56,9 @@ def assemble(setting: Setting) -> Plan:
         mappers = [tuple(reducers[k].name for k in row) for row in array.rows]
         groups = list(_groups(array, reducers))
         for sender in senders:
-            messages += _messages(groups, sender, first=len(batches))
+            # Terms share these integers, which would otherwise be a third of a plan's memory.
+            numbers = list(range(len(batches), len(batches) + len(mappers)))
+            messages += _messages(groups, sender, numbers)
             batches += [Batch(share, names + sender) for names in mappers]
     plan = Plan(servers, tuple(batches), tuple(messages), setting.record())
     return plan if setting.M is None else deal_files(plan, setting.M)
@@ -86,9 +88,9 @@ def _groups(array: Array, reducers: Sequence[Server]) -> Iterator[_Group]:
             )
 
 
-def _messages(groups: list[_Group], sender: tuple[str, ...], first: int) -> Iterator[Message]:
+def _messages(groups: list[_Group], sender: tuple[str, ...], batch: list[int]) -> Iterator[Message]:
     for receivers, wanted, idle in groups:
-        terms = tuple([Term(first + row, function) for row, function in wanted])
+        terms = tuple([Term(batch[row], function) for row, function in wanted])
         # A member that wants nothing holds every term, as a slow server does.
         if holders := sender or idle:
             yield Message(holders[0], receivers, terms)
@@ -112,5 +114,5 @@ def _smaller(setting: Setting) -> str:
     best = min(fitting, key=lambda option: (abs(option.level - setting.level), option.size))
     return (
         f"--scheme {best.scheme.name} {best.scheme.level_option} {best.level} would have "
-        f"{best.size.batches:,} batches and {best.size.messages:,} messages"
+        f"{best.size.batches:,} batches and {best.size.messages:,} messages, with L = {best.load}"
     )

@@ -1,5 +1,6 @@
 """What the commands share: the options that choose a plan, and how errors end a command."""
 
+import os
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass, fields
@@ -15,6 +16,7 @@ from design.parameters import fast_servers
 from design.pda import InvalidArray, from_pda
 from design.plan import Plan
 from design.planfile import load
+from design.storage import StrPath
 
 
 @dataclass(frozen=True)
@@ -53,6 +55,12 @@ class PlanChoice:
             N=self.N,
             scheme=self.scheme or "asymmetric",
         )
+
+    def refuse_overwriting(self, output: StrPath) -> None:
+        """Raise InputError if `output` is the file that the plan comes from."""
+        source = self.plan_file or self.pda
+        if source and os.path.realpath(source) == os.path.realpath(output):
+            raise InputError(f"the output would overwrite the input, {source}")
 
     def _allow(self, source: str, *others: str) -> None:
         for name, (flag, _, _) in _OPTIONS.items():

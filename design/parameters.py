@@ -5,6 +5,7 @@ from fractions import Fraction
 from math import ceil, floor
 
 from design import exact, limits, schemes
+from design.describe import counted
 from design.errors import InputError
 from design.exact import Number
 from design.scheme import Scheme
@@ -29,13 +30,15 @@ def resolve(
     a = None if lam is None else fast_servers(servers, lam)
     chosen = schemes.named(scheme, peers=r is not None or a == servers)
     if chosen.senders == "peers":
-        if r is None or beta is not None or r_star is not None:
+        if r is None and beta is None and r_star is None:
+            raise InputError(f"the {scheme} scheme on all K servers needs --r")
+        if beta is not None or r_star is not None:
             raise InputError(f"the {scheme} scheme on all K servers takes --r, not r* or β")
         a, level = a or servers, check_level(chosen, servers, exact.read(r, "r").value)
     else:
         if r is not None:
             raise InputError(f"the {scheme} scheme takes --r-star, which is r − 1, and not --r")
-        a = leaving_a_sender(servers, a)
+        a = _leaving_a_sender(servers, a)
         level = choose_r_star(chosen, a, servers - a, beta, r_star)
     return Setting(chosen, a, servers - a, level, *read_N_and_M(N, M))
 
@@ -63,14 +66,14 @@ def fast_servers(K: int, lam: Number) -> int:
         notice(f"λ = {lam} is taken as {Fraction(a, K)}, which makes {a} of {K} servers fast")
         return a
     below = max(1, min(floor(typed.value * K), K - 2))
-    nearest = " and ".join(f"{Fraction(n, K)} ({n / K:.4g})" for n in (below, below + 1) if n <= K)
+    valid = [f"{Fraction(n, K)} ({n / K:.4g})" for n in (below, below + 1) if n <= K]
     raise InputError(
         f"λK must be whole, but λ = {lam} of K = {K} is {float(typed.value * K):.6g} servers; "
-        f"the nearest valid λ are {nearest}"
+        f"the nearest valid λ {'are' if valid[1:] else 'is'} {' and '.join(valid)}"
     )
 
 
-def leaving_a_sender(K: int, a: int | None) -> int:
+def _leaving_a_sender(K: int, a: int | None) -> int:
     if a is None:
         raise InputError("give --lambda, the share of the servers that are fast")
     if a == K:
@@ -114,12 +117,15 @@ def check_level(scheme: Scheme, n: int, level: Fraction) -> Fraction:
     levels = list(scheme.levels(n))
     if floor(level) in levels and ceil(level) in levels:
         return level
+    server = "fast server" if scheme.senders == "slow" else "server"
+    servers = counted(n, server, f"{server}s")
+    if not levels:
+        raise InputError(f"there is no {scheme.name} scheme on {servers}")
     if len(levels) > 2 and levels[-1] - levels[0] == len(levels) - 1:
         valid = f"from {levels[0]} to {levels[-1]}"
     else:
-        valid = "one of " + (", ".join(map(str, levels)) or "none")
-    servers = "fast servers" if scheme.senders == "slow" else "servers"
+        valid = ("one of " if levels[1:] else "") + ", ".join(map(str, levels))
     raise InputError(
-        f"{scheme.level_name} must be {valid} for the {scheme.name} scheme on {n} {servers}; "
+        f"{scheme.level_name} must be {valid} for the {scheme.name} scheme on {servers}; "
         f"got {level}"
     )

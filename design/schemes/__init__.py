@@ -20,7 +20,7 @@ def names() -> list[str]:
 
 def named(name: object, *, peers: bool = False) -> Scheme:
     """The scheme of that name. Where it has two forms, `peers` asks for the one that takes r."""
-    forms = [scheme for scheme in every() if scheme.name == name]
+    forms = [scheme for scheme in every() if scheme.name == str(name).lower()]
     if not forms:
         raise InputError(f"the scheme must be one of {', '.join(names())}; got {name!r}")
     return max(forms, key=lambda scheme: (scheme.senders == "peers") == peers)

@@ -39,11 +39,11 @@ def best_known(fast: int, rows: int, stars: int) -> Table:
 def _tilings(fast: int, rows: int, stars: int) -> Iterator[Table]:
     """The schemes' arrays that fill this shape when repeated across and down."""
     for scheme, width in product(schemes.every(), range(1, fast + 1)):
-        t = Fraction(width * stars, rows)
-        if scheme.senders == "slow" and fast % width == 0 and t in scheme.levels(width):
-            height = Setting(scheme, width, 1, t).size.batches
+        t, rest = divmod(width * stars, rows)
+        if scheme.senders == "slow" and not (rest or fast % width) and t in scheme.levels(width):
+            height = Setting(scheme, width, 1, Fraction(t)).size.batches
             if rows % height == 0:
-                table = _tiled(scheme.array(width, int(t)), width, fast, rows)
+                table = _tiled(scheme.array(width, t), width, fast, rows)
                 if not any(violations(table)):
                     yield table
 

@@ -30,13 +30,15 @@ def test_the_options_choose_the_same_plan_as_python(run, tmp_path):
         ("export --K 5 --lambda 0.6 --output nowhere/x.hif", "cannot write nowhere/x.hif"),
         ("draw --K 5 --lambda 0.6 --output x.gif", ".png, .svg or .pdf"),
         ("compare --K 5 --lambda 0.6 --csv --json", "not both"),
+        ("export --pda input --K 6 --format hif --output ./input", "overwrite the input"),
+        ("compare --K 5 --lambda 1 --r-star 2", "no slow server"),
         ("compare --K 5", "Missing option '--lambda'"),
     ],
 )
 def test_a_mistake_is_a_message_and_status_2(run, write, line, message):
-    write(ARRAY)
+    array = write(ARRAY)
     status, out, err = run(line)
-    assert (status, out) == (2, "")
+    assert (status, out, array.read_text()) == (2, "", ARRAY)
     assert message in err
 
 

@@ -15,6 +15,16 @@ def test_numbers_as_people_type_them(lam, caplog):
     assert not caplog.text
 
 
+def test_a_float_means_the_simple_fraction_that_it_is_nearest_to(caplog):
+    for K in range(2, 40):
+        for a in range(1, K):
+            setting = resolve(K, a / K, beta=str((K - a) / a))
+            assert (setting.a, setting.level) == (a, 1)
+    assert resolve(5, 0.6, r_star=4 / 3).level == Fraction(4, 3)
+    assert resolve(5, 0.6, r_star="1.333333333333").level == Fraction("1.333333333333")
+    assert not caplog.text
+
+
 @pytest.mark.parametrize(
     ("arguments", "a", "r_star", "notice"),
     [
@@ -61,7 +71,9 @@ def test_what_is_chosen_is_said(arguments, a, r_star, notice, caplog):
         ({"beta": 1, "r_star": 1}, "not both"),
         ({"r_star": 4}, "from 0 to 3"),
         ({"r": 2}, "takes --r-star"),
-        ({"scheme": "conventional"}, "takes --r"),
+        ({"scheme": "Conventional"}, "needs --r"),
+        ({"scheme": "conventional", "r_star": 2}, "takes --r"),
+        ({"scheme": "resolvable", "K": 1, "lam": 1, "r": 1}, "no resolvable scheme on 1 server"),
         ({"scheme": "conventional", "r": 6}, "from 1 to 5"),
         ({"scheme": "resolvable", "r_star": 2}, "one of 1, 3"),
         ({"scheme": "best"}, "one of asymmetric, conventional"),

@@ -2,7 +2,7 @@
 
 import gc
 import json
-import os
+import sys
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -10,7 +10,6 @@ import click
 
 import design
 from design.cli import PlanChoice, main, plan_options
-from design.pda import InvalidArray
 from verify import answers, document, losses, report, smtlib
 from verify.proof import Proof
 from verify.solver import DEFAULT_TIMEOUT, Solver
@@ -85,25 +84,25 @@ def command(
             "--latex": latex,
         }
     )
-    _refuse_overwriting(choice, export)
+    if export:
+        choice.refuse_overwriting(export)
     answer: answers.Answer
     try:
         if theorem:
             answer = _theorem(timeout, folder)
         elif tolerate is not None:
-            plan = choice.plan()
-            worst, tried = losses.worst_loss(plan, tolerate, Solver(timeout))
-            answer = answers.OfTolerance(plan, worst, tolerate, tried)
+            answer = _every_loss(choice.plan(), tolerate, timeout)
         else:
             answer = _one_plan(choice.plan(), without, timeout, export, folder)
-    except InvalidArray as error:
+    except design.InvalidArray as error:
         answer = answers.OfArray(error.violations)
+        _say_unwritten(export, folder)
     if as_json:
         click.echo(json.dumps(answer.data()))
     elif latex:
         click.echo(document.as_latex(answer.paragraphs(_LATEX_ROWS)))
     else:
-        document.print_text(answer.paragraphs(report.SCREEN_ROWS))
+        click.echo(document.as_text(answer.paragraphs(report.SCREEN_ROWS)))
     return _STATUS[answer.verdict]
 
 
@@ -112,12 +111,6 @@ def _refuse_clashes(given: dict[str, object]) -> None:
         for other in others:
             if given[flag] and given[other]:
                 raise design.InputError(f"{flag} cannot be used with {other}")
-
-
-def _refuse_overwriting(choice: PlanChoice, export: Path | None) -> None:
-    source = choice.plan_file or choice.pda
-    if source and export and os.path.realpath(source) == os.path.realpath(export):
-        raise design.InputError(f"--export would overwrite the input, {source}")
 
 
 def _theorem(timeout: float, folder: Path | None) -> answers.Answer:
@@ -143,9 +136,21 @@ def _one_plan(
             smtlib.write_queries(smtlib.plan_queries(loss.outcome.plan), folder)
         if not without:
             return answers.OfPlan(loss.outcome)
-    elif export or folder:
-        click.echo("There is no plan, so nothing was written.", err=True)
+    else:
+        _say_unwritten(export, folder)
     return answers.OfLoss(plan, loss)
+
+
+def _every_loss(plan: design.Plan, most: int, timeout: float) -> answers.Answer:
+    cases, hidden = losses.deciding_losses(plan, most), not sys.stderr.isatty()
+    with click.progressbar(cases, label="Losses", file=sys.stderr, hidden=hidden) as bar:
+        worst, tried = losses.worst_loss(plan, bar, Solver(timeout))
+    return answers.OfTolerance(plan, worst, most, tried)
+
+
+def _say_unwritten(*outputs: Path | None) -> None:
+    if any(outputs):
+        click.echo("There is no plan, so nothing was written.", err=True)
 
 
 def _names(plan: design.Plan, typed: Sequence[str]) -> list[str]:

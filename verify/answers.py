@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
+from design.describe import counted
 from design.errors import Unrecoverable
 from design.pda import Violation
 from design.plan import Plan
@@ -84,7 +85,9 @@ class OfLoss:
             yield [report.verdict_line("refuted", f"There is no recovery plan: {outcome}.")]
             return
         if lost:
-            yield [note(f"The recovery plan without {', '.join(lost)}:")]
+            title = f"The recovery plan without {', '.join(lost)}. With no loss, L is "
+            batches = counted(len(self.plan.batches), "batch", "batches")
+            yield [note(title, self.plan.load, f" on {batches}.")]
         yield from report.paragraphs(outcome, most)
 
     def _orphan(self) -> int | None:
@@ -108,7 +111,7 @@ class OfTolerance(OfLoss):
 
     def paragraphs(self, most: int) -> Iterator[Paragraph]:
         lost, outcome = self.loss
-        loss = f"loss of up to {report.counted(self.servers, 'server')}"
+        loss = f"loss of up to {counted(self.servers, 'server', 'servers')}"
         case = f"without {', '.join(lost)}" if lost else "with no loss"
         if isinstance(outcome, Unrecoverable):
             yield [report.verdict_line("refuted", f"Not every {loss} is survived: {outcome}.")]
@@ -119,7 +122,7 @@ class OfTolerance(OfLoss):
             plans = {"No loss": self.plan, f"Worst: {case}": outcome.plan}
             rows = [(name, plan.load, len(plan.batches)) for name, plan in plans.items()]
             yield [Table(("Case", "Load L", "Batches"), rows)]
-            cases = report.counted(self.tried, "case")
+            cases = counted(self.tried, "case", "cases")
             yield [report.verdict_line("proved", f"Every {loss} is survived ({cases}).")]
 
 
@@ -162,6 +165,6 @@ class OfTheorem:
         why = (
             "It is correct for all a, b, h and r*."
             if self.verdict == "proved"
-            else "See the lemmas."
+            else "Not every lemma is proved."
         )
         yield [report.verdict_line(self.verdict, why)]

@@ -1,6 +1,7 @@
 """A report as notes and tables, set as terminal text, HTML or LaTeX. Strings are never markup."""
 
 import html
+import re
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from fractions import Fraction
@@ -45,8 +46,8 @@ def _text(*cells: Cell) -> str:
     )
 
 
-def print_text(paragraphs: Iterable[Paragraph]) -> None:
-    """Print for a terminal. In a pipe or a file, lines are not wrapped."""
+def as_text(paragraphs: Iterable[Paragraph]) -> str:
+    """Text for stdout. In a pipe or a file, lines are not wrapped."""
     # rich is slow to import, and --json does without it.
     from rich import console, table, text
 
@@ -63,7 +64,7 @@ def print_text(paragraphs: Iterable[Paragraph]) -> None:
     with screen.capture() as captured:
         for paragraph in filter(None, paragraphs):
             screen.print(*map(drawn, paragraph), "", sep="\n")
-    print("\n".join(line.rstrip() for line in captured.get().rstrip().split("\n")))
+    return "\n".join(line.rstrip() for line in captured.get().rstrip().split("\n"))
 
 
 def as_html(paragraphs: Iterable[Paragraph]) -> str:
@@ -98,7 +99,7 @@ _LATEX = str.maketrans(
         "|": r"\textbar{}",
         "⊕": r"$\oplus$",
         "…": r"\dots{}",
-        "–": "--",
+        "–": r"\textendash{}",
     }
 )
 
@@ -123,4 +124,5 @@ def _latex(cell: Cell) -> str:
         return f"${cell.latex}$"
     if isinstance(cell, Fraction) and cell.denominator > 1:
         return rf"$\frac{{{cell.numerator}}}{{{cell.denominator}}}$"
-    return _text(cell).translate(_LATEX)
+    # Braces keep two hyphens from joining into a dash.
+    return re.sub("-(?=-)", "-{}", _text(cell).translate(_LATEX))

@@ -39,9 +39,3 @@ class Waste(Struct, frozen=True, gc=False):
     message: int
     receivers: tuple[str, ...]
     whole: bool
-
-
-def describe(term: Term) -> str:
-    """A term as `v(batch,function)`, with `[part/parts]` if it is cut."""
-    cut = f"[{term.part}/{term.parts}]" if term.parts > 1 else ""
-    return f"v({term.batch},{term.function}){cut}"

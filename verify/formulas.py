@@ -6,8 +6,9 @@ from typing import Any, NamedTuple
 
 import sympy
 
-from design import derivation
-from design.derivation import Derivation, K, a, b, h, r, r_star
+from design import derivation, exact
+from design.derivation import Derivation, F, K, S, a, b, h, r, r_star
+from design.files import batch_files
 from design.plan import Plan
 from verify.document import Cell, Math, Note, Paragraph, Table, note
 from verify.figures import parameters
@@ -40,18 +41,23 @@ def compare() -> Comparison:
 def borne_out(plan: Plan) -> Derivation | None:
     """The derivation for the scheme that the plan names, unless the plan's data contradict it."""
     found = derivation.derive(plan)
-    if found is None or not found.exact:
+    # Dealing files unevenly moves every figure, which leaves nothing to hold against the formula.
+    if found is None or (not found.exact and batch_files(plan)):
         return found
     measured, claimed = parameters(plan), derivation.figures(plan)
     checks: list[tuple[Any, Any]] = [
         (measured[key], claimed[key]) for key in measured.keys() & claimed.keys()
     ]
     values = _values(plan, found)
-    if all(value.denominator == 1 for value in values.values()):
-        steps = {label: sympy.sympify(count).subs(values) for label, count in found.steps}
-        counts = {"batches": len(plan.batches), "messages": len(plan.messages)}
-        checks += ((n, steps[label]) for label, n in counts.items() if steps[label].is_number)
-    return found if found.value == plan.load and all(x == y for x, y in checks) else None
+    for label, count in found.steps:
+        # A count holds only at whole values: not for a mix of plans, nor for an uneven N.
+        formula = sympy.sympify(count)
+        whole = all(values[symbol].denominator == 1 for symbol in formula.free_symbols)
+        if whole and label in ("batches", "messages"):
+            checks.append((len(getattr(plan, label)), formula.subs(values)))
+    if found.exact:
+        checks.append((plan.load, found.value))
+    return found if all(x == y for x, y in checks) else None
 
 
 def _values(plan: Plan, found: Derivation) -> dict[Any, Fraction]:
@@ -69,6 +75,9 @@ def _values(plan: Plan, found: Derivation) -> dict[Any, Fraction]:
     else:
         values = {K: servers, h: Fraction(plan.functions, servers), r: claimed["mu1"] * servers}
     used = sympy.Tuple(*(count for _, count in found.steps)).free_symbols
+    values |= {
+        s: exact.read((plan.scheme or {})[s.name], s.name).value for s in (F, S) if s in used
+    }
     return {symbol: Fraction(value) for symbol, value in values.items() if symbol in used}
 
 

@@ -1,6 +1,7 @@
 """Prove the recovery plan for one loss of servers, or for every loss up to a size."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from itertools import combinations
 from math import comb
 from typing import NamedTuple
@@ -28,36 +29,55 @@ class Loss(NamedTuple):
 def prove_loss(plan: Plan, lost: Sequence[str], solver: Solver, known: Certificates) -> Loss:
     """Build the plan for the survivors, and judge it like any other."""
     try:
-        return Loss(lost, prove_with(recover(plan, lost), solver, known))
+        recovery = recover(plan, lost)
     except Unrecoverable as error:
         return Loss(lost, error)
+    proof = prove_with(recovery, solver, known)
+    if lost and not _is_for_survivors(recovery, plan, set(lost)):
+        why = "the recovery plan is for other servers or another job, which is a bug in its builder"
+        proof = replace(proof, verdict="unknown", failures=(), undecided=why)
+    return Loss(lost, proof)
 
 
-def worst_loss(plan: Plan, most: int, solver: Solver) -> tuple[Loss, int]:
+def _is_for_survivors(recovery: Plan, plan: Plan, lost: set[str]) -> bool:
+    """A correct plan recovers nothing if it uses a lost server, maps anew or leaves work out."""
+    alive = {(server.name, server.role) for server in plan.servers if server.name not in lost}
+    return (
+        {(server.name, server.role) for server in recovery.servers} == alive
+        and any(role == "fast" for _, role in alive)
+        and (recovery.functions, len(recovery.batches)) == (plan.functions, len(plan.batches))
+        and all(
+            new.share == old.share and set(new.mappers).issubset(old.mappers)
+            for new, old in zip(recovery.batches, plan.batches, strict=True)
+        )
+    )
+
+
+def worst_loss(plan: Plan, losses: Iterable[Sequence[str]], solver: Solver) -> tuple[Loss, int]:
     """The first loss that is not proved, or else the costliest; and how many were tried."""
     known: Certificates = {}
     worst, highest = None, None
-    for tried, lost in enumerate(_losses(plan, most), 1):
+    for tried, lost in enumerate(losses, 1):
         loss = prove_loss(plan, lost, solver, known)
         if isinstance(loss.outcome, Unrecoverable) or not loss.outcome:
             return loss, tried
         if highest is None or loss.outcome.plan.load > highest:
             worst, highest = loss, loss.outcome.plan.load
-    assert worst is not None  # The empty loss is always tried.
+    assert worst is not None  # `deciding_losses` is never empty.
     return worst, tried
 
 
-def _losses(plan: Plan, most: int) -> Iterator[Sequence[str]]:
-    """Every set of up to `most` servers, after the smallest fatal one, which saves the search."""
-    fast = tuple(server.name for server in plan.servers if server.role == "fast")
-    fatal = min([fast, *(batch.mappers for batch in plan.batches)], key=len)
-    if len(fatal) <= most:
-        yield fatal
+def deciding_losses(plan: Plan, most: int) -> list[Sequence[str]]:
+    """Every set of up to `most` servers, or one such set that is sure to be fatal."""
     names = [server.name for server in plan.servers]
-    sizes = range(min(most, len(names)) + 1)
-    _refuse_too_many(plan, sum(comb(len(names), size) for size in sizes))
-    for size in sizes:
-        yield from combinations(names, size)
+    # With no fast server to begin with, any one loss leaves none alive.
+    fast = [server.name for server in plan.servers if server.role == "fast"] or names[:1]
+    holders: list[Sequence[str]] = [batch.mappers for batch in plan.batches]
+    fatal = min([*holders, fast], key=len)
+    if len(fatal) <= most:
+        return [fatal]
+    _refuse_too_many(plan, sum(comb(len(names), size) for size in range(most + 1)))
+    return [lost for size in range(most + 1) for lost in combinations(names, size)]
 
 
 def _refuse_too_many(plan: Plan, losses: int) -> None:

@@ -4,9 +4,10 @@ from collections import defaultdict
 from collections.abc import Iterator
 from functools import cached_property
 
+from design import describe
 from design.plan import Plan, Term
 from verify.certificate import Certificate
-from verify.evidence import Failure, Witness, describe
+from verify.evidence import Failure, Witness
 from verify.reduction import Component
 from verify.solver import Undecided
 
@@ -67,7 +68,7 @@ class Refuter:
             for other in self._plan.messages[number].terms:
                 if other != term and other in flipped:
                     return (
-                        f"needs it, but message {number} mixes {it} with {describe(other)}, "
+                        f"needs it, but message {number} mixes {it} with {describe.term(other)}, "
                         "which the server has not mapped and cannot decode"
                     )
         return f"needs it, but message {heard[0]} XORs {it} with itself"

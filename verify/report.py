@@ -5,12 +5,13 @@ from fractions import Fraction
 from itertools import groupby, islice
 from typing import TYPE_CHECKING
 
+from design import describe
 from design.exact import readable
 from design.files import batch_files
 from design.plan import Plan
 from verify import figures
 from verify.document import Cell, Math, Note, Paragraph, Table, note
-from verify.evidence import Failure, Verdict, Waste, describe
+from verify.evidence import Failure, Verdict, Waste
 
 if TYPE_CHECKING:
     from verify.proof import Proof
@@ -58,10 +59,6 @@ def cut_table(
     return [Table(header, list(islice(rows, most))), *more] if total else []
 
 
-def counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"
-
-
 def _listed(items: Iterable[str], most: int, separator: str = ", ") -> str:
     first = list(islice(items, most + 1))
     return separator.join(first[:most] + ["…"] * (len(first) > most)) or "none"
@@ -93,17 +90,17 @@ def _placement(plan: Plan, most: int) -> Table:
 
 
 def _messages(plan: Plan, most: int) -> Table:
-    rows = [
-        (n, m.sender, _listed(m.receivers, most), _listed(map(describe, m.terms), most, " ⊕ "))
-        for n, m in enumerate(plan.messages)
-    ]
-    return Table(("Message", "Sender", "Receivers", "XOR of v(batch,function)"), rows)
+    rows: list[Sequence[Cell]] = []
+    for number, message in enumerate(plan.messages):
+        xor = _listed(map(describe.term, message.terms), most, " ⊕ ")
+        rows.append((number, message.sender, _listed(message.receivers, most), xor))
+    return Table(("Message", "Sender", "Receivers", "XOR of v(batch, function)"), rows)
 
 
 def _files(plan: Plan, most: int) -> Paragraph:
     files = batch_files(plan) or []
     rows = (
-        (str(n), f"{held[0]}–{held[-1]}" if len(held) > 1 else str(held[0]), ", ".join(b.mappers))
+        (str(n), describe.span(held), _listed(b.mappers, most))
         for n, (held, b) in enumerate(zip(files, plan.batches, strict=False))
     )
     return cut_table(("Batch", "Files (from 0)", "Mappers"), rows, len(files), most)
@@ -141,7 +138,7 @@ def _failures(failures: Sequence[Failure], most: int) -> Paragraph:
 
 
 def _witness(failure: Failure, most: int) -> Note:
-    flipped = _listed(map(describe, failure.witness.flipped), most)
+    flipped = _listed(map(describe.term, failure.witness.flipped), most)
     return note(
         f"Witness for the first failure, found by z3 and replayed: {failure.server} cannot tell "
         f"the input whose values are all 0 from the one with 1 in {flipped}."
@@ -154,11 +151,12 @@ def _conclusion(proof: "Proof") -> Iterator[Note]:
         yield verdict_line("unknown", f"Nothing is proved: {proof.undecided}.")
     elif proof.verdict == "refuted":
         rest = f" There may be more: {proof.undecided}." if proof.undecided else ""
-        yield verdict_line("refuted", f"{counted(len(proof.failures), 'failure')}.{rest}")
+        failures = describe.counted(len(proof.failures), "failure", "failures")
+        yield verdict_line("refuted", f"{failures}.{rest}")
     else:
         if gap := plan.load - plan.lower_bound:
             yield note("The gap to the lower bound for this placement is ", gap, ".")
         else:
             yield note("The load meets the lower bound: optimal for this placement.")
-        sent = counted(len(plan.messages), "message")
+        sent = describe.counted(len(plan.messages), "message", "messages")
         yield verdict_line("proved", f"With {sent}, every reducer decodes, for all contents.")

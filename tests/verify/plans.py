@@ -10,6 +10,7 @@ from design import Batch, Message, Plan, Server, Term
 
 CASES = Path(__file__).parent.parent / "cases"
 K5 = CASES / "k5.plan.json"
+REFERENCE = "--K 5 --lambda 0.6"
 
 
 def one_receiver(batches, rows, mapped=()):
@@ -148,3 +149,14 @@ def xor(terms, contents):
 def sees(plan, server, contents):
     mapped = [c for t, c in contents.items() if server in plan.batches[t.batch].mappers]
     return mapped, [xor(m.terms, contents) for m in plan.messages if server in m.receivers]
+
+
+def renamed(plan, names):
+    def new(old):
+        return tuple(names.get(name, name) for name in old)
+
+    return Plan(
+        tuple(replace(s, name=names.get(s.name, s.name)) for s in plan.servers),
+        tuple(replace(b, mappers=new(b.mappers)) for b in plan.batches),
+        tuple(Message(*new([m.sender]), new(m.receivers), m.terms) for m in plan.messages),
+    )

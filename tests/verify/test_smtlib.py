@@ -1,0 +1,86 @@
+"""cvc5 rechecks the exported queries."""
+
+import random
+from pathlib import Path
+
+import cvc5
+import pytest
+from msgspec.structs import replace
+
+import design
+from tests.verify import plans
+from verify import smtlib
+from verify.theorem import LEMMAS
+
+
+def check(script):
+    """What cvc5 prints for a script."""
+    solver = cvc5.Solver(cvc5.TermManager())
+    solver.setOption("strict-parsing", "true")
+    parser = cvc5.InputParser(solver)
+    parser.setStringInput(cvc5.InputLanguage.SMT_LIB_2_6, script, "query")
+    printed = ""
+    while not (command := parser.nextCommand()).isNull():
+        printed += command.invoke(solver, parser.getSymbolManager())
+    return printed.strip()
+
+
+def answers(folder="proof"):
+    return {path.stem: check(path.read_text()) for path in Path(folder).iterdir()}
+
+
+def test_right_plan_is_all_unsat(run, k5):
+    assert run("--smtlib proof", plan=k5).status == 0
+    names = ["receiver-0-f1", "receiver-1-f2", "receiver-2-f3", "sender-3-s1", "sender-4-s2"]
+    assert answers() == dict.fromkeys(names, "unsat")
+
+
+@pytest.mark.parametrize(
+    ("change", "failing"),
+    [({"receivers": ("f1", "f3")}, "receiver-1-f2"), ({"sender": "s2"}, "sender-4-s2")],
+)
+def test_wrong_plan_is_sat_where_it_fails(run, k5, change, failing):
+    assert run("--smtlib proof", plan=plans.with_message(k5, 0, **change)).status == 1
+    assert {k: v for k, v in answers().items() if v != "unsat"} == {failing: "sat"}
+
+
+def test_random_plans_fail_at_the_same_servers_as_by_gf2_rank():
+    rng, wrong = random.Random(7), 0
+    for plan in (plans.random_plan(rng) for _ in range(60)):
+        found = {name: check(f"{query}(check-sat)") for name, query in smtlib.plan_queries(plan)}
+        assert set(found.values()) <= {"sat", "unsat"}
+        failing = {name.split("-")[2] for name, answer in found.items() if answer == "sat"}
+        assert failing == {server for server, _, _ in plans.expected_failures(plan)}
+        wrong += bool(failing)
+    assert 15 < wrong < 45
+
+
+def test_theorem_is_rechecked(run):
+    assert run("--theorem --smtlib proof").status == 0
+    assert list(answers().values()) == ["unsat"] * len(LEMMAS)
+
+
+def test_names_stay_text(run, k5):
+    names = {"f1": "../../x", "f2": '|"(assert false)', "f3": "é" * 300}
+    plan = plans.renamed(replace(k5, messages=k5.messages[1:]), names)
+    assert run("--smtlib proof", plan=plan).status == 1
+    assert sorted(answers().values()) == ["sat", "sat", "sat", "unsat"]
+    assert sorted(path.name for path in Path().iterdir()) == ["given.json", "proof"]
+
+
+def test_a_rerun_replaces_only_its_own_files(run, k5, caplog):
+    run("--smtlib proof", plan=design.build(8, "1/2", r_star=2))
+    Path("proof/mine.smt2").write_text("(set-logic QF_UF)(check-sat)")
+    run("--smtlib proof", plan=k5)
+    assert sorted(answers().values()) == ["sat", *["unsat"] * 5]
+    assert "mine.smt2" in caplog.text
+
+
+def test_an_edited_query_is_not_lost(run, k5):
+    run("--smtlib proof", plan=k5)
+    with Path("proof/sender-3-s1.smt2").open("a") as file:
+        file.write("; my note\n")
+    before = {path: path.read_bytes() for path in Path("proof").iterdir()}
+    result = run("--smtlib proof", plan=k5)
+    assert (result.status, "sender-3-s1.smt2 was edited" in result.err) == (2, True)
+    assert {path: path.read_bytes() for path in Path("proof").iterdir()} == before

@@ -91,10 +91,10 @@ def choose_r_star(
     if beta is not None:
         return check_level(scheme, a, _from_beta(a, b, beta))
     levels = [t for t in scheme.levels(a) if t < a] or [a]
-    chosen = next((t for t in levels if t * b > a), levels[-1])
+    chosen = check_level(scheme, a, Fraction(next((t for t in levels if t * b > a), levels[-1])))
     why = "smallest with β > 1" if chosen * b > a else "largest that leaves something to shuffle"
     notice(f"no β or r* given: chose r* = {chosen} (β = {Fraction(chosen * b, a)}), the {why}")
-    return Fraction(chosen)
+    return chosen
 
 
 def _from_beta(a: int, b: int, beta: Number) -> Fraction:

@@ -29,7 +29,8 @@ def test_text_csv_and_json_agree(run):
     rows = json.loads(run(f"{line} --json")[1])["schemes"]
     as_text = [{key: str(value) for key, value in row.items()} for row in rows]
     assert list(csv.DictReader(run(f"{line} --csv")[1].splitlines())) == as_text
-    assert [row["batches"] for row in rows[:2]] == [96_900, 2_500]
+    batches = {row["scheme"]: row["batches"] for row in rows if row["senders"] == "slow"}
+    assert (batches["asymmetric"], batches["resolvable"]) == (96_900, 2_500)
     assert all(f"{row['batches']:,}" in run(line)[1] for row in rows)
 
 

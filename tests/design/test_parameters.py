@@ -1,12 +1,13 @@
 import re
+from dataclasses import replace
 from fractions import Fraction
 
 import pytest
 
-from design import InputError, build
+from design import InputError, build, schemes
 from design.derivation import derive
 from design.files import batch_files
-from design.parameters import resolve
+from design.parameters import choose_r_star, resolve
 
 
 @pytest.mark.parametrize("lam", [0.6, Fraction(3, 5), "0.6", "3/5", "60%", "0,6", " 60 % ", ".60"])
@@ -82,6 +83,12 @@ def test_what_is_chosen_is_said(arguments, a, r_star, notice, caplog):
 def test_refusals_name_the_cause(arguments, message):
     with pytest.raises(InputError, match=re.escape(message)):
         build(**{"K": 5, "lam": 0.6, **arguments})
+
+
+def test_no_r_star_is_chosen_for_a_scheme_that_has_none():
+    scheme = replace(schemes.named("asymmetric"), levels=lambda a: ())
+    with pytest.raises(InputError, match="no asymmetric scheme on 3 fast servers"):
+        choose_r_star(scheme, 3, 2, None, None)
 
 
 def test_a_plan_past_the_limit_is_refused_with_its_size_and_a_smaller_scheme():

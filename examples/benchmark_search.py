@@ -3,14 +3,15 @@
 python examples/benchmark_search.py [SECONDS]
 """
 
-import sys
+import argparse
 import time
 
 from design.search import search
 from design.search.bounds import best_known, count_messages, counting_bound
 
 # (fast servers, rows, stars a column)
-SHAPES = [(6, 4, 2), (5, 5, 2), (6, 8, 4), (7, 7, 3), (8, 8, 4), (8, 8, 3), (10, 10, 5)]
+SHAPES = [(4, 6, 3), (6, 4, 2), (5, 5, 2), (6, 6, 3), (6, 8, 4), (7, 7, 3), (8, 8, 4)]
+SHAPES += [(8, 8, 3), (8, 9, 4), (9, 9, 4), (10, 10, 5)]
 
 
 def main(seconds: float) -> None:
@@ -30,4 +31,6 @@ def main(seconds: float) -> None:
 
 
 if __name__ == "__main__":
-    main(float(sys.argv[1]) if sys.argv[1:] else 60)
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("seconds", nargs="?", type=float, default=60, help="for each shape")
+    main(parser.parse_args().seconds)

@@ -54,7 +54,10 @@ def test_uneven_and_fractional_plans_are_proved():
     exact = set()
     for arguments in rng.sample(list(every_small_setting()), 120):
         level = "r" if "r" in arguments else "r_star"
-        if arguments["scheme"] in ("asymmetric", "conventional", "uncoded") and arguments[level] > 1:
+        if (
+            arguments["scheme"] in ("asymmetric", "conventional", "uncoded")
+            and arguments[level] > 1
+        ):
             arguments[level] -= rng.choice([0, Fraction(1, 2), Fraction(1, 3)])
         M, N = rng.choice([None, 1, 7, 60, 1001]), rng.choice([None, 1, 5, 12])
         plan = build(**arguments, M=M, N=N)

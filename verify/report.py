@@ -55,7 +55,7 @@ def cut_table(
     header: Sequence[Cell], rows: Iterable[Sequence[Cell]], total: int, most: int
 ) -> Paragraph:
     """The first rows of a table, or nothing if it has none."""
-    more = [note("… and ", total - most, " more; --json has them all.")] if total > most else []
+    more = [note("… and ", total - most, " more; see --json.")] if total > most else []
     return [Table(header, list(islice(rows, most))), *more] if total else []
 
 

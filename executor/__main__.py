@@ -110,7 +110,8 @@ def run_command(
     memory = None if memory_limit is None else units.size(memory_limit, "--memory-limit")
     if memory and (given["scheduler"] or given["scheduler_file"]):
         raise InputError("--memory-limit is for a local cluster; give it to `dask worker` instead")
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    for number in (signal.SIGINT, signal.SIGTERM):  # both clean up, even in a background job
+        signal.signal(number, signal.default_int_handler)
     try:
         with redirect_stdout(sys.stderr):  # whatever the job prints is not the result
             request = file_request(job, inputs, output, overwrite, encoding, settings)

@@ -1,14 +1,20 @@
 """Start or reach a cluster, and run a coroutine on its client's event loop."""
 
 import asyncio
+import json
 import logging
 import os
+import signal
+import sys
 import threading
 from collections.abc import Coroutine, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from importlib.util import find_spec
+from multiprocessing import resource_tracker
+from pathlib import Path
 from typing import Any, TypeVar
 
+import dask.config
 from distributed import Client, Nanny, Scheduler, Security, SpecCluster
 from distributed.system import MEMORY_LIMIT
 
@@ -21,6 +27,10 @@ T = TypeVar("T")
 SMALLEST_MEMORY = 1 << 30
 CONNECT = 10  # seconds
 LOOPBACK = "127.0.0.1"
+# Workers are forked from one process that has imported Dask, rather than each importing it.
+_STARTING = (
+    {"distributed.worker.multiprocessing-method": "forkserver"} if sys.platform == "linux" else {}
+)
 
 
 @contextmanager
@@ -40,17 +50,34 @@ def local_client(names: Sequence[str], memory_limit: float | None = None) -> Ite
         "dashboard": bool(find_spec("bokeh")),
         "dashboard_address": f"{LOOPBACK}:0",
     }
-    with (
-        SpecCluster(
-            {name: {"cls": Nanny, "options": worker} for name in names},
-            {"cls": Scheduler, "options": scheduler},
-            silence_logs=quiet,
-        ) as cluster,
-        Client(cluster, set_as_default=False) as client,
-    ):
+    with ExitStack() as stack:
+        with _children_deaf_to_ctrl_c(), dask.config.set(_STARTING):
+            workers = {name: {"cls": Nanny, "options": worker} for name in names}
+            cluster = SpecCluster(
+                workers, {"cls": Scheduler, "options": scheduler}, silence_logs=quiet
+            )
+            stack.enter_context(cluster)
+        client = stack.enter_context(Client(cluster, set_as_default=False))
         if scheduler["dashboard"]:
             notice(f"dashboard: {client.dashboard_link}")
         yield client
+
+
+@contextmanager
+def _children_deaf_to_ctrl_c() -> Iterator[None]:
+    """A terminal signals the workers too, and they must live until the client has cleaned up.
+
+    Threads started here inherit the blocked signal, and so do the processes that they start.
+    """
+    if sys.platform == "win32":
+        yield
+        return
+    resource_tracker.ensure_running()  # its first start would unblock the signal
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
 
 @contextmanager
@@ -62,14 +89,13 @@ def remote_client(
     if not (address or file):
         raise InputError("the scheduler's address or file is the empty string")
     for path in filter(None, (file, ca, cert, key)):
-        if not os.path.isfile(path):  # Dask would wait for a scheduler file to appear
+        if not os.path.isfile(path):
             raise InputError(f"{path} does not exist")
     try:
         paths = {"tls_ca_file": ca, "tls_client_cert": cert, "tls_client_key": key}
         security = Security(require_encryption=True, **paths) if ca or cert or key else None
-        client = Client(
-            address, scheduler_file=file, security=security, timeout=CONNECT, set_as_default=False
-        )
+        where = json.loads(Path(file).read_bytes())["address"] if file else address
+        client = Client(where, security=security, timeout=CONNECT, set_as_default=False)
     except (OSError, ValueError, KeyError, TypeError, RuntimeError) as error:
         raise InputError(f"cannot connect to the scheduler at {address or file}: {error}") from None
     with client:
@@ -99,6 +125,8 @@ def on_loop(client: Client, work: Coroutine[Any, Any, T]) -> T:
     loop: Any = client.loop
     future = asyncio.run_coroutine_threadsafe(signalling(), loop.asyncio_loop)
     try:
+        while not ended.wait(0.1):  # z3 leaves Ctrl-C unable to break a wait that has no end
+            pass
         return future.result()
     finally:
         future.cancel()

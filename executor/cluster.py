@@ -3,16 +3,14 @@
 import asyncio
 import re
 import time
-from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import Any
 
 from distributed import Client
 
 from design import InputError
 from executor.errors import RunFailed, ServerLost
-
-T = TypeVar("T")
 
 JOINING = 3.0  # seconds to wait for workers that are just starting
 
@@ -79,17 +77,6 @@ async def call(client: Client, worker: Member, function: Callable[..., Any], *ar
     if isinstance(outcome, BaseException):
         raise outcome
     return outcome
-
-
-async def together(awaitables: Iterable[Awaitable[T]]) -> list[T]:
-    """Like `asyncio.gather`, but the first failure cancels the rest."""
-    tasks = [asyncio.ensure_future(awaitable) for awaitable in awaitables]
-    try:
-        return await asyncio.gather(*tasks)
-    finally:
-        for task in tasks:
-            task.cancel()
-        await asyncio.gather(*tasks, return_exceptions=True)
 
 
 @dataclass

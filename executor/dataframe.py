@@ -4,14 +4,17 @@ from collections.abc import Callable, Hashable
 from importlib.util import find_spec
 from typing import Any, Unpack
 
-from distributed import Client, wait
+from distributed import Client
 
 from design import InputError, Plan
 from design.cli import PlanChoice
 from executor.api import current_client, execute
+from executor.clients import on_loop
+from executor.futures import finished
 from executor.report import Report
 from executor.settings import Options, Settings
 from executor.state import Request, new_name
+from executor.waiting import together
 
 
 def shuffle(
@@ -32,13 +35,14 @@ def shuffle(
     if not (find_spec("pandas") and find_spec("pyarrow")):
         raise ImportError("shuffle needs pandas and pyarrow: install the `dataframe` extra")
     import dask.dataframe as dd
+    from dask.dataframe.dispatch import make_meta
 
     from executor.jobs.frames import Regroup
     from executor.partitions import Partitions
 
     if not isinstance(frame, dd.DataFrame):
         raise InputError(f"frame must be a Dask DataFrame; got {type(frame).__name__}")
-    meta, settings = dd.utils.make_meta(frame), Settings(**options)
+    meta, settings = make_meta(frame), Settings(**options)
     job = Regroup(meta, _keys(meta, on))
     client = client or current_client()
     if client is None:
@@ -47,7 +51,7 @@ def shuffle(
     report = execute(request, PlanChoice() if plan is None else plan, client)
     assert report.results
     parts = client.map(_only, report.results, key=f"coded-partition-{request.name}")
-    wait(parts)
+    on_loop(client, together(map(finished, parts)))
     report.results.clear()
     if on_report:
         on_report(report)

@@ -24,8 +24,9 @@ from executor.proving import proved
 from executor.reducing import Reduces
 from executor.replicas import Replicas
 from executor.rounds import Rounds
-from executor.state import Loss, Run
+from executor.state import Run
 from executor.supervisor import Supervisor
+from executor.waiting import together, within
 from executor.watch import Watch
 
 if TYPE_CHECKING:
@@ -118,7 +119,7 @@ class Driver:
         return lost not in self._unspared
 
     async def _recover(self, loss: ServerLost) -> None:
-        run, noticed = self._run, self._run.journal.now()
+        run = self._run
         what = f"{run.crew.name(loss.server)} {loss.reason}"
         self._anchors.pop(loss.server).release()  # if it is only slow, this makes it stop
         try:
@@ -126,27 +127,27 @@ class Driver:
         except Unrecoverable as error:
             raise RunFailed(f"{what}, and the job cannot go on: {error}") from None
         self._proof = await asyncio.to_thread(proved, run.plan, "the recovery plan")
-        worker = run.crew.workers[loss.server].name
-        run.journal.losses[loss.server] = Loss(
-            loss.server, worker, loss.reason, noticed, run.plan.load
-        )
+        run.note_loss(loss, run.plan.load)
         notice(f"{what}; going on with a proved recovery plan, L = {run.plan.load}")
 
     async def _close(self) -> None:
         """Releasing the anchors is enough to clean up. Asking first brings back the tallies."""
-        run = self._run
         self._reduces.release()
-
-        async def close(server: str) -> None:
-            with suppress(ServerLost, RunFailed, OSError):
-                asking = run.ask(server, ShufflePlugin.close)
-                run.journal.tallies[server] = await asyncio.wait_for(asking, CLOSING)
-
         try:
-            if self._layout:
-                await asyncio.gather(
-                    *(close(s) for s in self._anchors if s not in run.journal.losses)
-                )
+            with suppress(RunFailed, OSError):  # the scheduler is gone
+                alive = await within(CLOSING, self._run.crew.threads())
+                await together(self._dismiss(s, s in alive) for s in self._anchors)
         finally:
             for anchor in self._anchors.values():
                 anchor.release()
+
+    async def _dismiss(self, server: str, alive: bool) -> None:
+        run = self._run
+        if not alive:
+            run.note_loss(ServerLost(server, "died"))
+        elif self._layout:
+            try:
+                asking = run.ask(server, ShufflePlugin.close)
+                run.journal.tallies[server] = await within(CLOSING, asking)
+            except (ServerLost, TimeoutError):
+                run.note_loss(ServerLost(server, "did not answer at the end"))

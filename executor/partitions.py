@@ -9,19 +9,22 @@ from functools import partial
 from typing import Any
 
 import cloudpickle
-import dask
+from dask.local import get_sync
 from dask.optimization import cull
 from dask.task_spec import DataNode
-from distributed import Client, futures_of, get_worker, wait
+from distributed import Client, futures_of, get_worker
 from distributed.utils_comm import gather_from_workers
 
 from design import Plan
+from executor.clients import on_loop
 from executor.errors import RunFailed, users_code
+from executor.futures import finished
 from executor.intake import Intake
 from executor.jobs.frames import concat
 from executor.listing import Listing
 from executor.progress import notice
 from executor.source import Chunk, Piece, Pieces, Reader, Source
+from executor.waiting import together
 
 #: What a partition is taken to weigh, since its size is known only once it is computed.
 PARTITION_BYTES = 32_000_000
@@ -39,10 +42,7 @@ class Partitions(Intake):
                 "partitions over the network, which costs more than coding saves"
             )
             self._held = client.persist(frame)
-            wait(self._held)
-            for future in futures_of(self._held):
-                if future.status == "error":
-                    future.result()
+            on_loop(client, together(map(finished, futures_of(self._held))))
             keys = sorted((future.key for future in futures_of(self._held)), key=_last)
             recipes = [partial(_fetch, key) for key in keys]
         self._recipes = {f"partition {n}": cloudpickle.dumps(r) for n, r in enumerate(recipes)}
@@ -74,7 +74,7 @@ def _independent(frame: Any) -> list[Callable[[], Any]] | None:
             uses[name] += not isinstance(task, DataNode)
             if uses[name] > 1 or str(name).startswith("shuffle-barrier"):
                 return None
-        recipes.append(partial(dask.get, tasks, key))
+        recipes.append(partial(get_sync, tasks, key))
     return list(recipes)
 
 

@@ -4,12 +4,13 @@ from typing import Any
 
 from distributed import Future
 
-from executor.cluster import scheduler_of, together
+from executor.cluster import scheduler_of
 from executor.futures import fetch, finished
 from executor.graph import Graph
 from executor.output import OutputFolder
 from executor.plugin import ShufflePlugin
 from executor.state import Run
+from executor.waiting import together
 from executor.watch import Watch
 
 

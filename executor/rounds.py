@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, Any
 from distributed import Future
 
 from executor.attempt import Orders
-from executor.cluster import together
 from executor.errors import DigestMismatch
 from executor.futures import fetch, finished
 from executor.graph import Graph
@@ -19,6 +18,7 @@ from executor.schedule import Schedule, Servers, audiences, schedule
 from executor.start import Layout
 from executor.state import Run
 from executor.transports.base import Network
+from executor.waiting import together
 from executor.watch import Watch
 
 if TYPE_CHECKING:

@@ -1,10 +1,14 @@
 """Pickle a job so that workers need none of the user's own modules."""
 
+import io
+import marshal
 import site
 import sys
 import sysconfig
 import threading
 from collections.abc import Iterable
+from types import CodeType
+from typing import Any
 
 import cloudpickle
 
@@ -31,6 +35,15 @@ def _top_level() -> list[tuple[str, object]]:
     ]
 
 
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """Keeps the file names of code, which cloudpickle drops and a traceback needs."""
+
+    def reducer_override(self, item: Any) -> Any:
+        if isinstance(item, CodeType):
+            return marshal.loads, (marshal.dumps(item),)
+        return super().reducer_override(item)
+
+
 def pack(job: BlockJob, modules: Iterable[str]) -> bytes:
     """The job, with whatever it uses of these modules."""
     with _registry:
@@ -38,7 +51,8 @@ def pack(job: BlockJob, modules: Iterable[str]) -> bytes:
         for name in added:
             cloudpickle.register_pickle_by_value(sys.modules[name])
         try:
-            return bytes(cloudpickle.dumps(job))
+            _Pickler(file := io.BytesIO()).dump(job)
+            return file.getvalue()
         except Exception as error:
             raise InputError(f"the job cannot be sent to the workers: {error}") from error
         finally:

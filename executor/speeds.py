@@ -14,7 +14,8 @@ from statistics import median
 from distributed import Client
 from distributed.comm.addressing import get_address_host
 
-from executor.cluster import Member, call, together
+from executor.cluster import Member, call
+from executor.waiting import together, within
 
 DURATION = 0.05  # seconds on each worker
 TIMEOUT = 5.0
@@ -29,7 +30,7 @@ async def measure(client: Client, workers: Sequence[Member]) -> dict[Member, flo
     async def one(worker: Member) -> float:
         async with turns[get_address_host(worker.address)]:  # or they would time each other
             try:
-                return float(await asyncio.wait_for(call(client, worker, _speed), TIMEOUT))
+                return float(await within(TIMEOUT, call(client, worker, _speed)))
             except OSError:
                 return 0.0
 

@@ -6,11 +6,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from executor import plugin, shipping, sizing, survey
-from executor.cluster import together
 from executor.errors import users_code
 from executor.plugin import ShufflePlugin, Spec
 from executor.source import Source
 from executor.state import Run
+from executor.waiting import together
 
 
 @dataclass(frozen=True)

@@ -11,12 +11,14 @@ from typing import Any
 
 from design import Plan
 from executor import plugin
-from executor.cluster import Crew, together
+from executor.cluster import Crew
+from executor.errors import ServerLost
 from executor.intake import Intake
 from executor.job import BlockJob
 from executor.output import OutputFolder
 from executor.progress import Progress
 from executor.settings import Settings
+from executor.waiting import together
 
 
 def new_name() -> str:
@@ -41,7 +43,7 @@ class Loss:
     server: str
     worker: str
     reason: str
-    #: When it was noticed, from the start of the run.
+    #: When the job went on without it, from the start of the run.
     seconds: float
     #: The load of the recovery plan, or None if the job no longer needed the server.
     load: Fraction | None
@@ -85,6 +87,11 @@ class Run:
     @property
     def reducers(self) -> dict[int, str]:
         return {f: server.name for server in self.plan.servers for f in server.reduces}
+
+    def note_loss(self, loss: ServerLost, load: Fraction | None = None) -> None:
+        worker, now = self.crew.workers[loss.server].name, self.journal.now()
+        noted = Loss(loss.server, worker, loss.reason, now, load)
+        self.journal.losses.setdefault(loss.server, noted)
 
     async def ask(self, server: str, method: Callable[..., Any], *args: Any) -> Any:
         """Call a method of the server's plugin."""

@@ -5,7 +5,8 @@ from collections.abc import Awaitable, Callable, Collection
 from typing import NoReturn
 
 from executor.errors import RunFailed, ServerLost
-from executor.state import Loss, Run
+from executor.state import Run
+from executor.waiting import first, within
 from executor.watch import Watch
 
 POLL = 0.2  # seconds between looks at the list of workers
@@ -20,14 +21,7 @@ class Supervisor:
 
     async def guard(self, work: Awaitable[None]) -> None:
         """Await the work, unless a server is lost first."""
-        tasks = asyncio.ensure_future(work), asyncio.ensure_future(self._patrol())
-        try:
-            await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
-            next(task for task in tasks if task.done()).result()
-        finally:
-            for task in tasks:
-                task.cancel()
-            await asyncio.gather(*tasks, return_exceptions=True)
+        await first(work, self._patrol())
 
     async def _patrol(self) -> NoReturn:
         while True:
@@ -39,7 +33,7 @@ class Supervisor:
 
     async def _from_scheduler(self, answer: Awaitable[dict[str, float]]) -> dict[str, float]:
         try:
-            return await asyncio.wait_for(answer, self._run.request.settings.dead_after)
+            return await within(self._run.request.settings.dead_after, answer)
         except OSError:
             raise RunFailed("the scheduler does not answer") from None
 
@@ -47,11 +41,10 @@ class Supervisor:
         run = self._run
         alive = await self._from_scheduler(run.crew.threads())
         for server in run.servers:
-            if server not in alive and server not in run.journal.losses:
+            if server not in alive:
                 if server in self.needed:
                     raise ServerLost(server, "died")
-                worker = run.crew.workers[server].name
-                run.journal.losses[server] = Loss(server, worker, "died", run.journal.now(), None)
+                run.note_loss(ServerLost(server, "died"))
 
     async def _find_late(self, silence: dict[str, float]) -> None:
         silence = {server: silence[server] for server in self.needed if server in silence}

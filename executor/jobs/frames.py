@@ -44,9 +44,22 @@ class Regroup(BlockJob):
 
 def concat(frames: list[pd.DataFrame]) -> pd.DataFrame:
     """Unlike pandas' own, Dask's keeps a categorical whose categories differ between frames."""
-    from dask.dataframe import methods  # too slow to import on a worker's event loop
+    from dask.dataframe.dispatch import concat  # too slow to import on a worker's event loop
 
-    return methods.concat(frames, uniform=True) if len(frames) > 1 else frames[0]
+    if len(frames) == 1:
+        return frames[0]
+    # A column of nulls has no categories, and so not the others' type of category.
+    typed = {name: dtype for frame in frames for name, dtype in _categoricals(frame, empty=False)}
+    fixes = [{n: typed.get(n, own) for n, own in _categoricals(f, empty=True)} for f in frames]
+    return concat(
+        [f.astype(fix) if fix else f for f, fix in zip(frames, fixes, strict=True)], uniform=True
+    )
+
+
+def _categoricals(frame: pd.DataFrame, *, empty: bool) -> Iterator[tuple[Hashable, Any]]:
+    for name, dtype in frame.dtypes.items():
+        if isinstance(dtype, pd.CategoricalDtype) and dtype.categories.empty == empty:
+            yield name, dtype
 
 
 def _columns(frame: pd.DataFrame) -> list[pd.Series]:
@@ -90,7 +103,7 @@ def key_hashes(frame: pd.DataFrame, on: Sequence[Hashable]) -> Hashes:
     for name in on:
         key = frame[name] if name in frame.columns else frame.index.get_level_values(name)
         codes, distinct = pd.factorize(key)  # a null's code is -1
-        hashes = np.append(_distinct_hashes(pd.Index(distinct)), np.uint64(0))[codes]
+        hashes = np.append(_distinct_hashes(pd.Index(distinct)), np.uint64(1))[codes]
         combined = pd.util.hash_array(combined ^ hashes)
     return combined
 

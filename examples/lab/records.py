@@ -1,0 +1,45 @@
+"""Input for the sort, and a check of its output that shares no code with it."""
+
+import hashlib
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+import numpy as np
+
+SIZE = 100
+CHUNK = 200_000  # records
+
+
+def write_records(folder: Path, size: int, files: int = 8, seed: int = 0) -> None:
+    folder.mkdir(parents=True)
+    random = np.random.default_rng(seed)
+    for number in range(files):
+        (folder / f"{number:03}.bin").write_bytes(random.bytes(size // SIZE // files * SIZE))
+
+
+def _chunks(files: Iterable[Path]) -> Iterator[bytes]:
+    for path in sorted(files):
+        with path.open("rb") as file:
+            yield from iter(lambda: file.read(CHUNK * SIZE), b"")
+
+
+def fingerprint(files: Iterable[Path]) -> tuple[int, int]:
+    """The count of records, and a sum of their hashes that their order does not change."""
+    weights = np.frombuffer(hashlib.shake_128().digest(2 * SIZE), np.uint64) | np.uint64(1)
+    count = total = 0
+    for chunk in _chunks(files):
+        hashes = np.frombuffer(chunk, np.uint32).reshape(-1, SIZE // 4) @ weights
+        count += len(hashes)
+        total += int(((hashes ^ hashes >> np.uint64(29)) * hashes).sum())
+    return count, total % 2**64
+
+
+def check_sorted(output: Path, expected: tuple[int, int]) -> None:
+    parts, last = list(output.glob("part-*")), b""
+    for chunk in _chunks(parts):
+        records = np.frombuffer(last + chunk, f"S{SIZE}")
+        if (records[1:] < records[:-1]).any():
+            raise AssertionError(f"{output} is out of order")
+        last = chunk[-SIZE:]
+    if fingerprint(parts) != expected:
+        raise AssertionError(f"{output} does not hold the input's records")

@@ -1,0 +1,58 @@
+"""One real cluster for the whole suite. Every test must leave it as it found it."""
+
+import os
+import signal
+import time
+
+import pytest
+from distributed import Client
+
+from examples.lab.cluster import dask_cluster
+
+WORKERS = 5
+
+
+@pytest.fixture(scope="session")
+def cluster():
+    with dask_cluster(WORKERS, worker_options=["--no-nanny"]) as started:
+        yield started
+
+
+@pytest.fixture
+def client(cluster):
+    with Client(cluster.address, set_as_default=False) as connected:
+        eventually(lambda: len(connected.nthreads()) == len(running(cluster)))
+        cluster.start_workers([n for n in range(1, WORKERS + 1) if n not in running(cluster)])
+        yield connected
+        for number in running(cluster):
+            cluster.signal(number, signal.SIGCONT)
+        eventually(lambda: len(connected.nthreads()) == len(running(cluster)))
+        eventually(lambda: not leftovers(connected), lambda: leftovers(connected))
+
+
+def running(cluster):
+    return [n for n, process in cluster.processes.items() if n and process.poll() is None]
+
+
+def eventually(condition, describe=lambda: "", seconds=20):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, describe()
+        time.sleep(0.02)
+
+
+def leftovers(client):
+    """Tasks, plugins, threads and datagram sockets of ours, anywhere on the cluster."""
+
+    def on_worker(dask_worker):
+        import threading
+
+        import psutil
+
+        threads = [thread.name for thread in threading.enumerate()]
+        names = [*dask_worker.plugins, *dask_worker.handlers, *dask_worker.state.tasks, *threads]
+        sockets = psutil.Process(os.getpid()).net_connections("udp")
+        return [name for name in map(str, names) if "coded-" in name] + list(map(str, sockets))
+
+    tasks = client.run_on_scheduler(lambda dask_scheduler: list(map(str, dask_scheduler.tasks)))
+    return tasks + [name for names in client.run(on_worker).values() for name in names]

@@ -1,0 +1,125 @@
+"""The coded shuffle of a DataFrame, against Dask's own."""
+
+import gc
+
+import dask.dataframe as dd
+import numpy as np
+import pandas as pd
+import pytest
+from dask.dataframe.dispatch import concat
+
+import executor
+from design import InputError
+from executor.jobs.frames import key_hashes
+from tests.executor.data import FAST, K5
+
+
+def table(rows=600):
+    chance = np.random.default_rng(0)
+
+    def some(values, dtype=None):
+        return pd.Series([values[n] for n in chance.integers(len(values), size=rows)], dtype=dtype)
+
+    days = [*pd.date_range("2024-01-01", periods=9, tz="Europe/Paris"), pd.NaT]
+    return pd.DataFrame(
+        {
+            "row": range(rows),
+            "name": some(["ann", "bo", "", "é", "😀", None, "x", "y"]),
+            "kind": some(["a", "b", "c", "d", "e", None], "category"),
+            "when": some(days),
+            "count": some([1, 2, 3, 2**60, None], "Int64"),
+            "level": some([0.0, -0.0, 1.5, 2.5, np.nan]),
+            "flag": some([True, False]),
+        }
+    )
+
+
+@pytest.fixture
+def shuffle(client):
+    """The partitions of the coded shuffle, computed."""
+
+    def shuffle(frame, on, **options):
+        result = executor.shuffle(frame, on, plan=K5, client=client, fast=FAST, **options)
+        return client.gather(client.compute(result.to_delayed()))
+
+    yield shuffle
+    gc.collect()  # Dask's expressions hold their futures in cycles
+
+
+def in_order(frame):
+    return frame.sort_values("row")
+
+
+@pytest.mark.parametrize(
+    "on", ["name", "kind", "when", "count", "level", ["flag", "name"]], ids=str
+)
+def test_the_rows_are_those_of_dasks_shuffle(on, shuffle, tmp_path):
+    whole = table()
+    for number, rows in enumerate([whole[:250], whole[:0], whole[250:251], whole[251:]]):
+        rows.to_parquet(tmp_path / f"{number}.parquet")
+    frame = dd.read_parquet(tmp_path)
+    parts = shuffle(frame, on)
+    theirs = frame.shuffle(on, shuffle_method="tasks").compute(scheduler="sync")
+    pd.testing.assert_frame_equal(
+        in_order(concat(parts)), in_order(theirs), check_categorical=False
+    )
+    groups = [part.groupby(on, dropna=False, observed=True).ngroups for part in parts]
+    assert sum(groups) == whole.groupby(on, dropna=False, observed=True).ngroups > max(groups)
+
+
+def test_csv_whose_partitions_have_different_categories(shuffle, tmp_path):
+    table(3000).sort_values("kind").to_csv(tmp_path / "t.csv", index=False)
+    frame = dd.read_csv(
+        tmp_path / "t.csv", blocksize=9000, dtype={"kind": "category", "count": "Int64"}
+    )
+    reports = []
+    parts = shuffle(frame[frame.row > 5], "kind", on_report=reports.append, transport="relay")
+    counts = [part.kind.astype(object).fillna("none").value_counts() for part in parts]
+    expected = table(3000)[6:].kind.astype(object).fillna("none").value_counts()
+    assert sorted(pd.concat(counts).items()) == sorted(expected.items())
+    assert {str(part.kind.dtype) for part in parts} == {"category"}
+    assert reports[0].to_json()["rounds"] > 1
+
+
+def test_two_shuffled_frames_merge_partition_by_partition(shuffle):
+    left = pd.DataFrame({"key": range(50), 7: range(50)})
+    right = pd.DataFrame({"value": range(50)}, pd.Index(np.arange(50.0), name="key"))
+    pairs = zip(*(shuffle(dd.from_pandas(side, 4), "key") for side in (left, right)), strict=True)
+    merged = pd.concat(a.merge(b.reset_index().astype(int), on="key") for a, b in pairs)
+    assert sorted(merged["value"]) == sorted(merged[7]) == list(range(50))
+
+
+@pytest.mark.parametrize("origin", ["persisted", "shuffled", "empty"])
+def test_frames_that_no_mapper_can_compute_alone(origin, client, shuffle):
+    frame = dd.from_pandas(table(), 3)
+    with client.as_current():
+        if origin == "persisted":
+            frame = client.persist(frame)
+        elif origin == "shuffled":
+            frame = frame.shuffle("flag", shuffle_method="p2p")
+        else:
+            frame = frame[frame.row < 0]
+        parts = shuffle(frame, "name")
+    assert sorted(pd.concat(parts).row) == list(range(0 if origin == "empty" else 600))
+    assert {tuple(part.columns) for part in parts} == {tuple(table().columns)}
+
+
+@pytest.mark.parametrize(
+    ("values", "dtypes"),
+    [
+        ([0, 1, None], ["float64", "Int8", "object", "category", "int32[pyarrow]"]),
+        (["a", "é", None], ["object", "string[python]", "string[pyarrow]", "category"]),
+        (["2020-01-01", "1999-05-05", None], ["datetime64[s]", "datetime64[ns]"]),
+    ],
+)
+def test_a_key_hashes_alike_in_every_dtype(values, dtypes):
+    frames = (pd.DataFrame({"key": pd.Series(values, dtype=dtype)}) for dtype in dtypes)
+    (hashes,) = {tuple(key_hashes(frame, ["key"])) for frame in frames}
+    assert len(set(hashes)) == 3
+
+
+def test_mistakes_are_named(shuffle):
+    with pytest.raises(InputError, match="got 'nmae'"):
+        shuffle(dd.from_pandas(table(), 2), "nmae")
+    with pytest.raises(InputError, match="must be a Dask DataFrame; got DataFrame"):
+        shuffle(table(), "name")

@@ -1,0 +1,85 @@
+"""Rebuilding bundles from a hostile stream of datagrams. No socket is opened here."""
+
+import random
+from concurrent.futures import Future
+
+import numpy as np
+import pytest
+
+from executor.transports.datagrams import HEADER, Assembly, Inbox, frame, unpadded
+from executor.transports.pacing import Feedback, FixedRate
+
+TAG, SIZE, SEED = 77, 200, 5
+
+
+def datagrams_of(data):
+    rows, label = frame(TAG, 0, np.frombuffer(data, np.uint8), SIZE, SEED)
+    wire = bytes(unpadded(rows, label))
+    return rows, label, [wire[at : at + SIZE] for at in range(0, len(wire), SIZE)]
+
+
+def new_inbox(limit=1 << 20):
+    return Inbox(SIZE, limit, {TAG: "s1"}.get)
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_repairs_undo_loss_repeats_disorder_strays_and_corruption(seed):
+    chance = random.Random(seed)
+    data = chance.randbytes(chance.choice([0, 1, 184, 30_000]))
+    rows, label, sent = datagrams_of(data)
+    arriving = [one for one in sent for _ in range(chance.choice([0, 1, 1, 1, 2]))]
+    arriving += [chance.randbytes(chance.randrange(300)) for _ in range(20)]
+    arriving += [HEADER.pack(TAG, chance.choice([0, 9]), n) + b"forged" for n in (0, 50, 2**31)]
+    chance.shuffle(arriving)
+    inbox = new_inbox()
+    for datagram in arriving:
+        inbox.add(datagram, len(datagram))
+    bundle = Assembly(label, SIZE, SEED, inbox.take(TAG).get(0, ()))
+    for needs in (bundle.missing, bundle.damaged):
+        wanted = needs()
+        bundle.fill(wanted, rows[wanted])
+    assert not len(bundle.damaged())
+    assert bundle.data().tobytes() == data
+
+
+def test_a_clean_stream_needs_no_repair():
+    _, label, sent = datagrams_of(bytes(range(256)) * 40)
+    inbox = new_inbox()
+    inbox.add(b"".join(sent), SIZE)
+    assert inbox.is_complete(TAG, [label])
+    bundle = Assembly(label, SIZE, SEED, inbox.take(TAG)[0])
+    assert len(bundle.missing()) == len(bundle.damaged()) == 0
+
+
+def test_a_flood_is_held_only_up_to_the_limit():
+    inbox = new_inbox(limit=10 * SIZE)
+    for index in range(1000):
+        inbox.add(HEADER.pack(TAG, index, index) + b"x", 17)
+    assert inbox.held == 10 * SIZE
+    inbox.take(TAG)
+    inbox.add(HEADER.pack(TAG, 0, 0) + b"late", 20)
+    assert inbox.held == 0
+
+
+def test_a_fixed_rate_books_time_by_size(monkeypatch):
+    monkeypatch.setattr("time.monotonic", lambda: 100.0)
+    pacer = FixedRate(1000)
+    waits = [pacer.charge(500) for _ in range(3)]
+    assert np.diff(waits) == pytest.approx([0.5, 0.5])
+
+
+@pytest.mark.parametrize(("arrives", "size"), [(1.0, Feedback.LARGEST), (0.7, Feedback.SMALLEST)])
+def test_feedback_grows_without_loss_and_backs_off_with_it(arrives, size, monkeypatch):
+    monkeypatch.setattr("time.monotonic", lambda: 100.0)
+    sent = 0
+
+    def ask(receiver):
+        answer = Future()
+        answer.set_result(int(sent * arrives))
+        return answer
+
+    pacer = Feedback(ask)
+    for _ in range(2000):
+        pacer.wait(30_000, ["f1"])
+        sent += 30_000
+    assert pacer.slice == size

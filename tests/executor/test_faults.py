@@ -1,0 +1,108 @@
+"""Kill, freeze and slow down real workers. The `client` fixture checks that nothing is left."""
+
+import os
+import signal
+import time
+
+import pytest
+from distributed import SchedulerPlugin, get_worker
+
+import executor
+from executor import RunFailed
+from executor.jobs.sort import Sort
+from tests.executor.data import FAST, K5, joined, read_output, sorted_records
+
+WORKER = {"f1": 1, "f2": 2, "f3": 3, "s1": 4, "s2": 5}
+ROUNDS = 8
+
+
+class Strike(SchedulerPlugin):
+    """Signal our worker processes when a phase reaches the middle round."""
+
+    name = "strike"
+
+    def __init__(self, phase, pids, number):
+        self.phase, self.pids, self.number = phase, pids, number
+
+    def transition(self, key, start, finish, *args, **kwargs):
+        due = self.phase == "reduce" or key[-2] == ROUNDS // 2
+        if finish == "processing" and key[0].startswith(f"coded-{self.phase}-") and due:
+            while self.pids:
+                os.kill(self.pids.pop(), self.number)
+
+
+@pytest.fixture
+def strike(cluster, client):
+    def strike(phase, servers, number):
+        pids = [cluster.worker(WORKER[server]).pid for server in servers]
+        client.register_plugin(Strike(phase, pids, number))
+
+    yield strike
+    client.unregister_scheduler_plugin("strike")
+
+
+@pytest.fixture
+def sort(client, records, out):
+    def sort(job="sort", **options):
+        report = executor.run(
+            job, records, out, plan=K5, client=client, fast=FAST, rounds=ROUNDS, **options
+        )
+        assert read_output(out) == sorted_records(joined(records))
+        return report
+
+    return sort
+
+
+@pytest.mark.parametrize("phase", ["map", "encode", "send", "decode", "reduce"])
+@pytest.mark.parametrize("server", ["s1", "f2"])
+def test_a_killed_server(server, phase, strike, sort):
+    strike(phase, [server], signal.SIGKILL)
+    report = sort(transport="relay" if phase == "encode" else "unicast")
+    assert report.lost == [server]
+    if server == "s1" and phase != "reduce":
+        assert report.to_json()["losses"][0]["L_recovery"] == "5/36"
+        assert "s1 (worker w4)" in repr(report)
+
+
+def test_two_killed_at_once(strike, sort):
+    strike("decode", ["s2", "f1"], signal.SIGKILL)
+    assert sorted(sort().lost) == ["f1", "s2"]
+
+
+@pytest.mark.parametrize(("server", "phase"), [("s1", "send"), ("f3", "map"), ("f1", "reduce")])
+def test_a_frozen_server(server, phase, strike, sort):
+    strike(phase, [server], signal.SIGSTOP)
+    assert sort().lost == [server]
+
+
+def test_a_server_frozen_before_the_start(cluster, sort):
+    cluster.signal(WORKER["s2"], signal.SIGSTOP)
+    assert sort().lost == ["s2"]
+
+
+class Dawdling(Sort):
+    def map(self, block):
+        time.sleep(0.5 if get_worker().name == "w4" else 0)
+        return super().map(block)
+
+    def prepare(self, samples, functions):
+        return Dawdling(super().prepare(samples, functions).boundaries)
+
+
+def test_a_straggler_is_left_behind(sort):
+    (loss,) = sort(Dawdling()).to_json()["losses"]
+    assert (loss["server"], loss["reason"]) == ("s1", "was far slower to map than its peers")
+
+
+def test_past_what_the_plan_tolerates(strike, sort, out):
+    strike("decode", K5.batches[0].mappers, signal.SIGKILL)
+    with pytest.raises(RunFailed, match=r"cannot go on: without .*batch 0 has no holder"):
+        sort()
+    assert not out.exists()
+
+
+def test_freezing_past_what_the_plan_tolerates_does_not_hang(strike, sort, out):
+    strike("decode", K5.batches[0].mappers, signal.SIGSTOP)
+    with pytest.raises(RunFailed, match=r"was silent .* cannot go on"):
+        sort(dead_after=2)
+    assert not out.exists()

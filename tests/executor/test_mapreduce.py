@@ -1,0 +1,92 @@
+"""Per-line jobs give a plain loop's results."""
+
+import datetime as dt
+from collections import Counter
+from decimal import Decimal
+from fractions import Fraction
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from executor import MapReduce, RunFailed
+from executor.jobs import canonical
+from tests.executor.data import K5, lines, plain_loop
+from tests.executor.simulation import simulate
+
+KEYS = [
+    *(1, 1.0, True, np.int64(1), Decimal(1), 0.0, -0.0, False, 0.5, Fraction(1, 2), 2**70, 2.0**70),
+    *(
+        None,
+        "",
+        "1",
+        b"1",
+        "é",
+        "e\u0301",
+        "😀",
+        "\ud800",
+        (),
+        (1, "a"),
+        (1.0, "a"),
+        (None, (b"",)),
+    ),
+    *(float("inf"), frozenset("ab"), dt.date(2020, 1, 1), dt.datetime(2020, 1, 1)),
+]
+SEEDED = settings(derandomize=True, deadline=None, max_examples=150, database=None)
+atoms = st.none() | st.integers() | st.floats(allow_nan=False) | st.text() | st.binary()
+keys = st.recursive(atoms | st.sampled_from(KEYS), lambda k: st.tuples(k, k), max_leaves=3)
+
+
+def test_equal_keys_meet_and_values_keep_the_order_of_lines(tmp_path):
+    text = [str(number) for number in range(500)]
+    (tmp_path / "in").write_text("\n".join(text))
+
+    def mapper(line):
+        yield KEYS[int(line) * 7 % len(KEYS)], line
+
+    results = simulate(K5, MapReduce(mapper, lambda key, values: values), tmp_path, rounds=3)
+    expected = plain_loop(mapper, lambda key, values: values, text)
+    assert len(results) == len(expected)
+    assert {(type(k), k): v for k, v in results} == {(type(k), k): v for k, v in expected.items()}
+
+
+def test_a_combiner_changes_no_result(text):
+    def mapper(line):
+        return ((word[0], len(word)) for word in line.split())
+
+    def total(key, values):
+        return sum(values)
+
+    expected = plain_loop(mapper, total, lines(text))
+    assert dict(simulate(K5, MapReduce(mapper, total, total), text)) == expected
+
+
+@SEEDED
+@given(keys, keys)
+def test_key_bytes_are_equal_exactly_when_keys_are(one, other):
+    assert (canonical.key_bytes(one) == canonical.key_bytes(other)) == (len({one, other}) == 1)
+
+
+@pytest.mark.parametrize(
+    "value",
+    [[1, (2.0, [True])], {"b": {1, "x"}, 2: None}, Counter("aab"), -0.0, 1j, "\ud800", b"", 2**200],
+    ids=ascii,
+)
+def test_values_keep_their_types(value):
+    copy = canonical.loads(canonical.dumps(value))
+    assert (copy, type(copy), canonical.dumps(copy)) == (value, type(value), canonical.dumps(value))
+
+
+@pytest.mark.parametrize(
+    ("pair", "message"),
+    [
+        ((object(), 1), "key of type object"),
+        (([1], 1), "unhashable type: 'list'"),
+        ((float("nan"), 1), "NaN cannot be a key"),
+        (("key", range(3)), "value of type range"),
+    ],
+)
+def test_an_unsupported_key_or_value_is_named(pair, message, text):
+    with pytest.raises(RunFailed, match=message):
+        simulate(K5, MapReduce(lambda line: [pair], lambda key, values: 0), text)

@@ -1,0 +1,204 @@
+"""Real multicast, inside a closed network of namespaces, judged by the kernel's counters."""
+
+import json
+import shlex
+import shutil
+import signal
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+
+import pytest
+from distributed import Security
+
+from examples.lab import bench
+from examples.lab.cluster import dask_cluster, environment
+from examples.lab.network import closed_network, unavailable
+from tests.executor import data
+
+pytestmark = pytest.mark.skipif(bool(REASON := unavailable()), reason=REASON or "")
+
+PLAN = "--K 8 --lambda 0.5 --r-star 2 --fast w1,w2,w3,w4"
+MULTICAST = f"{PLAN} --transport multicast"
+PACED = f"{MULTICAST} --link-rate 400mbit"
+L = 1 / 6
+
+
+@pytest.fixture(scope="module")
+def lab():
+    with closed_network(9) as network:
+        network.share_medium("400mbit")
+        with dask_cluster(8, network, ["--no-nanny"]) as cluster:
+            yield cluster
+
+
+@pytest.fixture(scope="module")
+def large():
+    with bench.random_records(120_000_000) as made:
+        yield made
+
+
+@pytest.fixture(scope="module")
+def small():
+    with bench.random_records(12_000_000) as made:
+        yield made
+
+
+def python(cluster, *words):
+    command = [*cluster.python(), *map(str, words)]
+    return subprocess.run(command, env=environment(), capture_output=True, text=True)
+
+
+def run(cluster, job, source, out, options):
+    where = ["--output", out, "--scheduler-file", cluster.scheduler_file, "--json"]
+    return python(cluster, "-m", "executor", "run", job, source, *where, *options.split())
+
+
+def finished(ended):
+    assert ended.returncode == 0, ended.stderr
+    return json.loads(ended.stdout)
+
+
+@contextmanager
+def mischief(cluster, name):
+    python(cluster, "-m", "tests.executor.mischief", cluster.address, name).check_returncode()
+    yield
+    python(cluster, "-m", "tests.executor.mischief", cluster.address, "restore").check_returncode()
+
+
+def test_the_kernel_counts_little_more_than_the_load(lab, large):
+    result = bench.sort(lab, large, PACED)
+    assert result.report["transport"] == "multicast"
+    assert L * large.size < result.report["wire_bytes"] < sum(result.sent) <= 1.10 * L * large.size
+    assert max(result.sent[1:5]) < 0.05 * min(result.sent[5:])
+
+
+def test_feedback_finds_a_rate_that_loses_little(lab, large):
+    result = bench.sort(lab, large, MULTICAST)
+    assert sum(result.sent) <= 1.2 * L * large.size
+
+
+def test_relay_spares_the_slow_servers(lab, large):
+    result = bench.sort(lab, large, f"{PLAN} --transport relay")
+    assert L * large.size < sum(result.sent[5:]) <= 1.15 * L * large.size
+
+
+def test_two_percent_loss_costs_little(lab, large):
+    # Single datagrams, or the kernel would drop them forty at a time and the count would swing.
+    with mischief(lab, "portable"), lab.network.impaired("numgen random mod 100 < 2 drop"):
+        result = bench.sort(lab, large, f"{MULTICAST} --link-rate 100mbit")
+    assert result.report["repair_bytes"] > 0.03 * L * large.size
+    assert result.report["wire_bytes"] <= 1.2 * L * large.size
+
+
+@pytest.mark.parametrize("options", [PACED, MULTICAST], ids=["paced", "feedback"])
+def test_twenty_percent_loss_changes_no_output(options, lab, small):
+    with lab.network.impaired("numgen random mod 100 < 20 drop"):
+        report = bench.sort(lab, small, options).report
+    assert report["transport"] == "multicast"
+    assert report["repair_bytes"]
+
+
+def test_bad_datagrams_change_no_output(lab, small):
+    with mischief(lab, "garble"):
+        assert bench.sort(lab, small, PACED).report["repair_bytes"]
+
+
+def test_blocked_multicast_is_finished_by_unicast(lab, text, out):
+    with lab.network.impaired("drop"):
+        ended = run(lab, "wordcount", text, out, MULTICAST)
+    assert "multicast does not get through" in ended.stderr
+    assert finished(ended)["transport"] == "unicast"
+    assert data.read_counts(out, 4) == data.word_counts(text)
+
+
+def test_two_jobs_at_once(lab, large, text, out):
+    peers = "--K 8 --scheme conventional --r 2 --transport multicast --rounds 5"
+    with ThreadPoolExecutor() as pool:
+        sorting = pool.submit(bench.sort, lab, large, f"{MULTICAST} --link-rate 100mbit")
+        counting = finished(run(lab, "wordcount", text, out, peers))
+    assert data.read_counts(out, 8) == data.word_counts(text)
+    assert counting["transport"] == sorting.result().report["transport"] == "multicast"
+    assert counting["lost"] == sorting.result().report["lost"] == []
+
+
+def test_a_sender_killed_while_it_multicasts(lab, large):
+    before = lab.network.sent()[8]
+
+    def kill_midway():
+        if 8 in lab.processes and lab.network.sent()[8] > before + 1_500_000:
+            lab.signal(8, signal.SIGKILL)
+            lab.stop(8)
+
+    report = bench.sort(lab, large, f"{MULTICAST} --link-rate 100mbit", kill_midway).report
+    assert (report["lost"], report["transport"]) == (["s4"], "multicast")
+    lab.start_workers([8])
+
+
+@pytest.mark.parametrize("tls", [False, True])
+def test_payloads_are_encrypted_on_a_tls_cluster(tls, tmp_path, out):
+    (tmp_path / "in").write_text("confidential\n" * 100)
+    security, options = Security.temporary(), []
+    for flag, content in (
+        ("ca-file", security.tls_ca_file),
+        ("cert", security.tls_client_cert),
+        ("key", security.tls_client_key),
+    ):
+        (tmp_path / flag).write_text(content)
+        options += [f"--tls-{flag}", str(tmp_path / flag)] * tls
+    recording = ["--no-nanny", "--preload", "tests.executor.mischief"]
+    with (
+        closed_network(3) as network,
+        dask_cluster(2, network, recording, options + ["--protocol", "tls"] * tls) as cluster,
+    ):
+        plain = f"--lambda 0.5 --r-star 0 --transport multicast {' '.join(options)}"
+        assert finished(run(cluster, "wordcount", tmp_path / "in", out, plain))["repair_bytes"] == 0
+        assert (b"confidential" in (cluster.folder / "wire").read_bytes()) != tls
+    assert data.read_counts(out, 1) == {"confidential": 100}
+
+
+def test_multicast_on_a_local_cluster(text, out):
+    with closed_network(1) as network:
+        command = f"-m executor run wordcount {text} --output {out} --K 3 --lambda 2/3 --json"
+        ended = subprocess.run(
+            [*network.prefix(0), sys.executable, *command.split(), "--transport", "multicast"],
+            env=environment(),
+            capture_output=True,
+            text=True,
+        )
+    assert finished(ended)["transport"] == "multicast"
+    assert data.read_counts(out, 2) == data.word_counts(text)
+
+
+@pytest.mark.skipif(not shutil.which("rsync"), reason="rsync is not installed")
+def test_each_worker_holds_only_its_own_files(command, tmp_path, out):
+    """Each worker sees its own copy of the folder, mounted over the real one."""
+    source, plan = tmp_path / "données 1", "--K 3 --lambda 2/3 --r-star 1"
+    source.mkdir()
+    for number in range(10):
+        (source / f"{number}.txt").write_text(f"word{number} shared\n")
+    expected = data.word_counts(source)
+    with dask_cluster(0, worker_options=["--no-nanny"]) as cluster:
+        for number, server in enumerate(["f1", "f2", "s1"], 1):
+            listed = command("files wordcount", source, plan, "--server", server).out
+            rsync = ["rsync", "-a", "--files-from=-", "/", tmp_path / server]
+            subprocess.run(rsync, input=listed, text=True, check=True)
+            mount = shlex.join(["mount", "--bind", f"{tmp_path / server}{source}", str(source)])
+            cluster.start_workers(
+                [number], ["unshare", "-m", "sh", "-c", f'{mount} && exec "$@"', "-"]
+            )
+        assert len(list((tmp_path / "f1").rglob("*.txt"))) == 5
+        for path in source.iterdir():  # the client holds none
+            path.unlink()
+
+        finished(run(cluster, "wordcount", source, out, f"{plan} --fast w1,w2"))
+        assert data.read_counts(out, 2) == expected
+        swapped = run(cluster, "wordcount", source, tmp_path / "a", f"{plan} --fast w2,w1")
+        assert swapped.returncode == 2
+        assert f"worker w2 (f1) cannot read {source}" in swapped.stderr
+        min((tmp_path / "f1").rglob("*.txt")).write_text("wordX shared\n")
+        differing = run(cluster, "wordcount", source, tmp_path / "b", f"{plan} --fast w1,w2")
+        assert differing.returncode == 1
+        for part in ("batch 0", "worker w1", "worker w3", "copies of its input differ"):
+            assert part in differing.stderr

@@ -1,0 +1,50 @@
+"""Who counts as a straggler, on a made-up clock."""
+
+from executor.watch import Watch
+from tests.executor.data import K5
+
+SERVERS = [server.name for server in K5.servers]
+
+
+def after(kind, took, now, servers=SERVERS, silence=None, patience=3):
+    """The suspects at `now`, when all began at 0 and some have finished."""
+    watch = Watch(K5, patience)
+    for server in servers:
+        watch.started(kind, server, 0, 0)
+    for server in sorted(took, key=took.get):
+        watch.finished(kind, server, 0, took[server])
+    watch.advance(now)
+    return {suspect.server for suspect in watch.suspects(silence or {})}
+
+
+def all_but(late, seconds):
+    return {server: seconds for server in SERVERS if server != late}
+
+
+def test_a_long_map_everywhere_is_no_failure():
+    assert after("map", {}, now=3600, silence=dict.fromkeys(SERVERS, 30)) == set()
+
+
+def test_a_mapper_far_behind_its_peers_is_late():
+    assert after("map", all_but("s1", 1), now=4) == set()
+    assert after("map", all_but("s1", 1), now=6) == {"s1"}
+    assert after("map", all_but("s1", 1), now=1e6, patience=float("inf")) == set()
+
+
+def test_a_hard_batch_excuses_all_who_map_it():
+    hard = K5.batches[0].mappers
+    assert after("map", {server: 1 for server in SERVERS if server not in hard}, now=600) == set()
+
+
+def test_slow_servers_are_judged_against_slow_servers():
+    assert after("map", {"f1": 1, "f2": 1, "f3": 1, "s2": 20}, now=30) == set()
+
+
+def test_a_sender_far_behind_its_peers_is_late():
+    assert after("send", {"s2": 1}, now=6, servers=["s1", "s2"]) == {"s1"}
+    assert after("send", {}, now=600, servers=["s1", "s2"]) == set()
+
+
+def test_silence_counts_only_against_peers_that_are_heard():
+    assert after("send", {}, 9, servers=[], silence={"s1": 8, "s2": 0.1}) == {"s1"}
+    assert after("send", {}, 9, servers=[], silence={"s1": 8, "s2": 7}) == set()

@@ -19,6 +19,7 @@ from fsspec.core import url_to_fs
 from xxhash import xxh3_64
 
 from design import InputError
+from executor import buffers
 from executor.coding import digest
 from executor.listing import is_url
 from executor.source import Chunk, Piece, Pieces, Reader, length, split
@@ -111,7 +112,7 @@ class RecordReader(FileReader):
 
     def _read(self, pieces: Pieces, share: float) -> Chunk:
         arrays = [self._records(piece, share) for piece in pieces]
-        data = arrays[0] if len(arrays) == 1 else np.concatenate([np.empty(0, np.uint8), *arrays])
+        data = arrays[0] if len(arrays) == 1 else buffers.join(arrays)
         return Chunk(data.data, digest(data), lambda line: describe(pieces))
 
     def _records(self, piece: Piece, share: float) -> Any:
@@ -120,7 +121,7 @@ class RecordReader(FileReader):
                 data = file.read(self._up(ceil(piece.size * share)) if share < 1 else -1)
                 self._check_whole(piece.name, len(data))
                 return np.frombuffer(data, np.uint8)
-            records = np.empty(self._up(piece.stop) - self._up(piece.start), np.uint8)
+            records = buffers.empty(self._up(piece.stop) - self._up(piece.start))
             file.seek(self._up(piece.start))
             if file.readinto(records.data) != len(records):
                 raise EOFError("it has shrunk since the job began")

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from executor import buffers
 from executor.coding import Bytes, TermKey, as_bytes, digest, part_of, part_span, xor_into
 from executor.errors import DigestMismatch, ServerLost, users_code
 from executor.job import Block, BlockJob
@@ -106,7 +107,7 @@ class Node:
     def encode(self, round: int, duties: Duties, reducers: Mapping[int, str]) -> Encoded:
         """XOR the round's messages, end to end in one buffer for each set of receivers."""
         values, lengths = self.store.values(round), self.message_lengths(round, duties)
-        buffer = np.empty(sum(lengths.values()), np.uint8)
+        buffer = buffers.empty(sum(lengths.values()))
         bundles, at, padding = {}, 0, 0.0
         layouts: dict[str, list[NDArray[np.uint64]]] = defaultdict(list)
         facts: dict[str, list[tuple[int, ...]]] = defaultdict(list)
@@ -152,7 +153,7 @@ class Node:
         for target, numbers, known in steps:
             size, expected = facts[target[:3]]
             terms = [part_of(values[b, f], part, parts) for b, f, part, parts in known]
-            data = xor_into(np.empty(size, np.uint8), [*(messages[n] for n in numbers), *terms])
+            data = xor_into(buffers.empty(size), [*(messages[n] for n in numbers), *terms])
             if digest(data) != expected:
                 raise DigestMismatch(
                     f"{self.name} decoded batch {target[0]}, function {target[1]}, "
@@ -189,6 +190,7 @@ class Node:
     def close(self) -> None:
         self.closed = True
         self.store.close()
+        buffers.release()
 
     def _check_open(self) -> None:
         if self.closed:

@@ -11,7 +11,7 @@ STORE_SHARE = 0.2
 ROUND_BYTES = 24_000_000  # input that the busiest server maps in a round
 SMALLEST_BLOCK = 256_000  # below this, padding and Python's overhead begin to tell
 FEWEST_ROUNDS = 4  # for mapping, sending and decoding to overlap
-WIDEST_WINDOW = 6
+WIDEST_WINDOW = 4
 MAX_ROUNDS = 1_000_000
 
 

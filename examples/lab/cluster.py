@@ -99,6 +99,7 @@ class Cluster:
 def environment(**extra: str) -> dict[str, str]:
     """For a process that imports this checkout's packages, and nobody's Dask settings."""
     kept = {name: value for name, value in os.environ.items() if not name.startswith("DASK_")}
+    kept.pop("PYTHONDONTWRITEBYTECODE", None)  # installed packages are not compiled at each start
     return {**kept, "PYTHONPATH": str(ROOT), **extra}
 
 

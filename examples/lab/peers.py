@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 from distributed import Client
 
+from executor import buffers
 from executor.jobs.sort import RECORD, SIZE, argsort
 
 BLOCKS_A_WORKER = 4
@@ -29,7 +30,11 @@ def blocks(folder: Path, count: int) -> list[tuple[Path, int, int]]:
 
 
 def read(path: Path, first: int, count: int) -> Any:
-    return np.fromfile(path, RECORD, count, offset=first * SIZE)
+    records = buffers.empty(count, RECORD)
+    with path.open("rb") as file:
+        file.seek(first * SIZE)
+        file.readinto(records)
+    return records
 
 
 def split(block: tuple[Path, int, int], boundaries: Any) -> list[Any]:
@@ -49,7 +54,7 @@ def merge(path: Path, *pieces: Any) -> None:
 
 
 def numpy_sort(client: Client, folder: Path, output: Path) -> None:
-    """An all-to-all over every worker, with our own sorting kernel.
+    """An all-to-all over every worker, with our own sorting kernel and read buffers.
 
     Each piece crosses the network once. Pins are loose, so that Dask can work round a loss.
     """

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from executor import buffers
 from executor.job import Block, BlockJob, Value
 
 Records = NDArray[np.bytes_]
@@ -47,7 +48,7 @@ class Sort(BlockJob):
         records = np.frombuffer(block.data, RECORD)
         order = argsort(records)
         ranges = np.split(order, np.searchsorted(records, self.boundaries, sorter=order))
-        return {f: records.take(rows) for f, rows in enumerate(ranges) if f in block.wanted}
+        return {f: buffers.take(records, ranges[f]) for f in block.wanted if f < len(ranges)}
 
     def reduce(self, values: Sequence[Value]) -> Iterator[Records]:
         """Merge the runs in bounded memory, however the keys are skewed.
@@ -55,7 +56,7 @@ class Sort(BlockJob):
         Pages of the runs are read in the order of their first records. Whatever sorts at or
         before the next unread page is final, and at most one page a run is carried over.
         """
-        page = SIZE * max(MIN_PAGE, MERGE_RECORDS // (8 * len(values) or 1))
+        page = SIZE * max(MIN_PAGE, MERGE_RECORDS // (4 * len(values) or 1))
         pages = [(value, at) for value in values for at in range(0, len(value), page)]
         firsts = np.frombuffer(b"".join(value[at : at + SIZE] for value, at in pages), RECORD)
         queue = argsort(firsts)
@@ -63,9 +64,9 @@ class Sort(BlockJob):
         carried: Records = np.empty(0, RECORD)
         for start in range(0, len(pages), step):
             chosen = (pages[number] for number in queue[start : start + step].tolist())
-            loaded = [np.frombuffer(value[at : at + page], RECORD) for value, at in chosen]
-            records = np.concatenate([carried, *loaded])
-            records = records.take(argsort(records))
+            loaded = [carried.view(np.uint8), *(value[at : at + page] for value, at in chosen)]
+            records = buffers.join(loaded).view(RECORD)
+            records = buffers.take(records, argsort(records))
             limit = firsts[queue[start + step : start + step + 1]]
             final = np.searchsorted(records, limit, "right")[0] if len(limit) else len(records)
             yield records[:final]

@@ -9,12 +9,13 @@ claims to belong: its content counts once it matches a digest that came over Das
 import struct
 import threading
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from executor import buffers
 from executor.coding import Bytes, digest
 
 HEADER = struct.Struct("<QII")
@@ -41,6 +42,10 @@ def _count(length: int, size: int) -> int:
     return -(-length // (size - HEADER.size))
 
 
+def _rows(count: int, size: int) -> Bytes:
+    return buffers.empty(count * size).reshape(count, size)
+
+
 def _digests(rows: Bytes, seed: int) -> NDArray[np.uint64]:
     blocks = range(0, len(rows), BLOCK)
     return np.array([digest(rows[at : at + BLOCK], seed) for at in blocks], np.uint64)
@@ -49,7 +54,7 @@ def _digests(rows: Bytes, seed: int) -> NDArray[np.uint64]:
 def frame(tag: int, bundle: int, data: Bytes, size: int, seed: int) -> tuple[Bytes, Label]:
     """The datagrams as rows of `size` bytes, the last padded with zeros, and their label."""
     payload = size - HEADER.size
-    rows = np.empty((_count(len(data), size), size), np.uint8)
+    rows = _rows(_count(len(data), size), size)
     headers = _headers(rows)
     headers["tag"], headers["bundle"], headers["index"] = tag, bundle, np.arange(len(rows))
     whole, rest = divmod(len(data), payload)
@@ -67,17 +72,17 @@ def unpadded(rows: Bytes, label: Label) -> memoryview:
 class Assembly:
     """One bundle at a receiver."""
 
-    def __init__(self, label: Label, size: int, seed: int, reads: Iterable[bytes]) -> None:
+    def __init__(self, label: Label, size: int, seed: int, reads: Sequence[bytes]) -> None:
         self._label, self._seed = label, seed
-        self.rows = np.empty((_count(label.length, size), size), np.uint8)
-        self._present = np.zeros(len(self.rows), bool)
-        arrived = np.frombuffer(bytearray().join(reads), np.uint8).reshape(-1, size)
+        count = _count(label.length, size)
+        self._present = np.zeros(count, bool)
+        arrived = buffers.join(reads).reshape(-1, size)
         indices = _headers(arrived)["index"]
-        if np.array_equal(indices, np.arange(len(self.rows))):
+        if np.array_equal(indices, np.arange(count)):
             self.rows = arrived
             self._present[:] = True
         else:
-            valid = indices < len(self.rows)
+            self.rows, valid = _rows(count, size), indices < count
             self.fill(indices[valid], arrived[valid])
 
     def fill(self, indices: NDArray[Any], rows: Bytes) -> None:
@@ -93,7 +98,10 @@ class Assembly:
         return np.flatnonzero(wrong.repeat(BLOCK)[: len(self.rows)]).astype(np.uint32)
 
     def data(self) -> Bytes:
-        return self.rows[:, HEADER.size :].reshape(-1)[: self._label.length]
+        payloads = self.rows[:, HEADER.size :]
+        data = _rows(*payloads.shape)
+        data[:] = payloads
+        return data.reshape(-1)[: self._label.length]
 
 
 class Inbox:

@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 
+from executor import buffers
 from executor.coding import Bytes
 from executor.schedule import Servers
 from executor.transports.base import Link, Transport, by_receiver
@@ -64,9 +65,7 @@ class Relay(Transport):
 
     def collect(self, sender: str, round: int, ticket: list[Servers]) -> list[Bytes]:
         held = self._held.pop((sender, round))
-        return [
-            np.concatenate([held[audience, first] for first in audience]) for audience in ticket
-        ]
+        return [buffers.join([held[audience, first] for first in audience]) for audience in ticket]
 
     def close(self) -> None:
         self._pacer.close()

@@ -1,0 +1,64 @@
+"""Large buffers, used again once nothing refers to them.
+
+Dask's nannies make malloc hand every large block back to the kernel, so each new array is faulted
+in page by page. That costs a sort more than its sorting does.
+"""
+
+import weakref
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+SMALLEST = 64 << 10  # below this, malloc recycles
+MOST_IDLE = 48 << 20
+
+Shelves = dict[int, list[memoryview]]
+_shelves: Shelves = defaultdict(list)
+
+
+def empty(count: int, dtype: DTypeLike = np.uint8) -> NDArray[Any]:
+    """Like `numpy.empty`, for a flat array."""
+    size = int(count) * np.dtype(dtype).itemsize
+    if not SMALLEST <= size <= MOST_IDLE // 2:
+        return np.empty(count, dtype)
+    step = 1 << (size.bit_length() - 2)  # two sizes for each power of two
+    capacity = -(-size // step) * step
+    try:
+        memory = _shelves[capacity].pop()
+    except IndexError:
+        memory = np.empty(capacity, np.uint8).data
+    # Every view of this array refers to it, and not to the memory, so it is the last to go.
+    array = np.frombuffer(memory, dtype, count)
+    weakref.finalize(array, _shelve, _shelves, memory).atexit = False
+    return array
+
+
+def join(pieces: Sequence[Any]) -> NDArray[np.uint8]:
+    """Flat buffers of bytes, end to end."""
+    out = empty(sum(map(len, pieces)))
+    view, at = out.data, 0
+    for piece in filter(len, pieces):
+        view[at : at + len(piece)] = piece
+        at += len(piece)
+    return out
+
+
+def take(array: NDArray[Any], rows: NDArray[Any]) -> NDArray[Any]:
+    """Like `array.take`, for rows that are known to exist."""
+    return array.take(rows, out=empty(len(rows), array.dtype), mode="clip")
+
+
+def release() -> None:
+    """Free the idle buffers. Those still in use are freed when they are done with."""
+    global _shelves
+    old, _shelves = _shelves, defaultdict(list)
+    old.clear()
+
+
+def _shelve(shelves: Shelves, memory: memoryview) -> None:
+    idle = sum(capacity * len(shelf) for capacity, shelf in shelves.copy().items())
+    if shelves is _shelves and idle + len(memory) <= MOST_IDLE:
+        shelves[len(memory)].append(memory)

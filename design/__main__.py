@@ -1,10 +1,12 @@
-"""`python -m design`: compare schemes, search for arrays, and draw or export plans."""
+"""`python -m design`: compare schemes, advise, search for arrays, and draw or export plans."""
 
 import json
+from collections.abc import Callable
+from dataclasses import replace
 
 import click
 
-from design import cli, compare, describe, export, parameters, schemes
+from design import advice, cli, compare, describe, export, parameters, schemes, timing, units
 from design.cli import PlanChoice
 from design.errors import InputError
 from design.pdafile import format_table
@@ -57,6 +59,44 @@ def compare_command(
         click.echo(json.dumps(compare.as_json(table)))
     else:
         click.echo(compare.as_csv(table) if as_csv else compare.as_text(table), nl=False)
+
+
+@commands.command("advise")
+@click.option("--speeds", metavar="LIST", required=True, help="Of mapping: 4x200MB/s,4x50MB/s.")
+@click.option("--link-rate", metavar="RATE", required=True, help="Of the medium, or of each link.")
+@click.option(
+    "--network", type=click.Choice(["shared", "switched"], case_sensitive=False), required=True
+)
+@click.option("--input-size", metavar="SIZE", required=True, help="All the input: 400MB.")
+@click.option("--value-size", metavar="SIZE", help="All that is mapped.  [default: as the input]")
+@click.option(
+    "--reduce-speed", metavar="RATE", help="Of the fastest server.  [default: as it maps]"
+)
+@cli.option("lam")
+@click.option("--slow-link-rate", metavar="RATE", help="Of each slow server's link, with --lambda.")
+@click.option("--storage", metavar="SIZE", help="The most input that one server can hold.")
+@click.option("--no-multicast", is_flag=True, help="The network carries none, as in a cloud.")
+@_json
+def advise_command(network: str, no_multicast: bool, as_json: bool, **given: str | None) -> None:
+    """Predict each scheme's time and plain Dask's, and recommend one."""
+
+    def read(name: str, reader: Callable[[object, str], float]) -> float | None:
+        text = given[name]
+        return None if text is None else reader(text, "--" + name.replace("_", "-"))
+
+    speeds = advice.read_speeds(given["speeds"] or "")
+    fast = None if given["lam"] is None else parameters.fast_servers(len(speeds), given["lam"])
+    rate = units.rate(given["link_rate"], "--link-rate")
+    cluster = timing.Cluster(speeds, rate, network == "shared", not no_multicast)
+    if thin_rate := read("slow_link_rate", units.rate):
+        if fast is None:
+            raise InputError("--slow-link-rate needs --lambda, to say which servers are slow")
+        cluster = replace(cluster, thin=len(speeds) - fast, thin_rate=thin_rate)
+    size = units.size(given["input_size"], "--input-size")
+    ratio = (read("reduce_speed", units.rate) or speeds[0]) / speeds[0]
+    job = timing.Job(size, read("value_size", units.size) or size, ratio)
+    found = advice.advise(cluster, job, fast, read("storage", units.size))
+    click.echo(json.dumps(advice.as_json(found)) if as_json else advice.as_text(found))
 
 
 @commands.command("search")

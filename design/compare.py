@@ -4,10 +4,11 @@ import csv
 import io
 from collections.abc import Iterator, Sequence
 from fractions import Fraction
-from itertools import groupby
+from itertools import groupby, islice
 from math import ceil, floor
 
 from design import exact, schemes
+from design.describe import aligned
 from design.setting import Setting
 
 _MOST_R_SHOWN = 12
@@ -75,9 +76,8 @@ def as_text(table: Sequence[Setting]) -> str:
     header = ("r", "scheme", "senders", "L", "≈", "batches", "messages", "μ₁", "μ₂")
     blocks = [[_cells(s) for s in group] for group in groups[:_MOST_R_SHOWN]]
     blocks[0].insert(0, header)
-    columns = zip(*(cells for block in blocks for cells in block), strict=True)
-    widths = [max(map(len, column)) for column in columns]
-    parts = ["\n".join(_aligned(cells, widths) for cells in block) for block in blocks]
+    lines = iter(aligned([cells for block in blocks for cells in block], left=(1, 2)))
+    parts = ["\n".join(islice(lines, len(block))) for block in blocks]
     if len(groups) > _MOST_R_SHOWN:
         parts.append(f"Up to r = {table[-1].r}: choose one with --r-star, or use --csv or --json.")
     if table[0].b:
@@ -96,13 +96,6 @@ def _cells(s: Setting) -> tuple[str, ...]:
         *counts,
         str(s.mu1),
         str(s.mu2 or "-"),
-    )
-
-
-def _aligned(cells: Sequence[str], widths: Sequence[int]) -> str:
-    return "  ".join(
-        cell.ljust(width) if column in (1, 2) else cell.rjust(width)
-        for column, (cell, width) in enumerate(zip(cells, widths, strict=True))
     )
 
 

@@ -1,5 +1,7 @@
 """Short words for a plan and its parts, for pictures, notebooks and the terminal."""
 
+from collections.abc import Collection, Sequence
+
 from design.plan import Plan, Term
 
 
@@ -27,3 +29,15 @@ def span(files: range) -> str:
 
 def shortened(text: str, most: int) -> str:
     return text if len(text) <= most else text[: most - 1] + "…"
+
+
+def aligned(rows: Sequence[Sequence[str]], left: Collection[int]) -> list[str]:
+    """A line for each row. Columns are set to the right, but for those numbered in `left`."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return [
+        "  ".join(
+            cell.ljust(width) if column in left else cell.rjust(width)
+            for column, (cell, width) in enumerate(zip(cells, widths, strict=True))
+        ).rstrip()
+        for cells in rows
+    ]

@@ -4,13 +4,11 @@ from collections import defaultdict
 from math import ceil
 
 from design import Plan
+from design.timing import overlapping_rounds
 
 #: Of a worker's memory limit, for each of: its own values, values for coding, and datagrams.
 STORE_SHARE = 0.2
 
-ROUND_BYTES = 24_000_000  # input that the busiest server maps in a round
-SMALLEST_BLOCK = 256_000  # below this, padding and Python's overhead begin to tell
-FEWEST_ROUNDS = 4  # for mapping, sending and decoding to overlap
 WIDEST_WINDOW = 4
 MAX_ROUNDS = 1_000_000
 
@@ -27,8 +25,8 @@ def count_rounds(plan: Plan, size: int, memory: int) -> int:
     """Enough that three rounds fit in memory, and more while blocks stay large."""
     busiest = size * max(mapped_shares(plan).values())
     needed = ceil(3 * busiest / (memory * STORE_SHARE))
-    wished = max(FEWEST_ROUNDS, ceil(busiest / ROUND_BYTES))
-    return max(1, needed, min(wished, size // (len(plan.batches) * SMALLEST_BLOCK)))
+    pairs = {(message.sender, to) for message in plan.messages for to in message.receivers}
+    return max(needed, overlapping_rounds(busiest, size, len(plan.batches), len(pairs)))
 
 
 def window(plan: Plan, size: int, memory: int, rounds: int) -> int:

@@ -5,7 +5,7 @@ import shutil
 import subprocess
 import tempfile
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,7 +13,8 @@ from typing import Any
 
 import psutil
 
-from examples.lab.cluster import Cluster, environment
+from examples.lab.cluster import Cluster, dask_cluster, environment
+from examples.lab.network import Network, closed_network
 from examples.lab.records import check_sorted, fingerprint, write_records
 
 PEERS = ("numpy", "dataframe")
@@ -46,7 +47,8 @@ class Result:
 
     def phases(self) -> str:
         times = self.report.get("seconds", {})
-        return " ".join(f"{p} {t:.2f}" for p, t in times.items() if t and p != "total")
+        shown = ("prove", "start", "shuffle", "recover", "reduce")
+        return ", ".join(f"{phase} {times[phase]:.1f}" for phase in shown if times.get(phase))
 
 
 def sort(
@@ -94,9 +96,54 @@ def _peak(worker: psutil.Process) -> int:
     return 0
 
 
-def median_run(cluster: Cluster, data: Data, how: str, repeats: int) -> Result:
-    results = sorted((sort(cluster, data, how) for _ in range(repeats)), key=lambda r: r.seconds)
-    return results[len(results) // 2]
+def side_by_side(
+    cluster: Cluster, data: Data, contenders: Mapping[str, str], repeats: int
+) -> dict[str, list[Result]]:
+    """Each contender's results, quickest first. They take turns, so noise falls on all alike."""
+    results: dict[str, list[Result]] = {name: [] for name in contenders}
+    for _ in range(repeats):
+        for name, how in contenders.items():
+            results[name].append(sort(cluster, data, how))
+    return {name: sorted(runs, key=lambda run: run.seconds) for name, runs in results.items()}
+
+
+def median(runs: Sequence[Result]) -> Result:
+    return sorted(runs, key=lambda run: run.seconds)[len(runs) // 2]
+
+
+def timing(runs: Sequence[Result]) -> str:
+    seconds = [run.seconds for run in runs]
+    spread = f" ({min(seconds):.1f}–{max(seconds):.1f})" * (len(runs) > 1)
+    return f"{median(runs).seconds:.1f}{spread}"
+
+
+def print_row(*cells: object, header: bool = False) -> None:
+    """A line of a Markdown table."""
+    print("|", " | ".join(map(str, cells)), "|", flush=True)
+    if header:
+        print("|---" * len(cells) + "|")
+
+
+@contextmanager
+def warm_cluster(
+    K: int, limit: Callable[[Network], None], options: Sequence[str] = ()
+) -> Iterator[Cluster]:
+    """Workers that have imported what the contenders need, on a network that `limit` slows."""
+    with closed_network(K + 1) as network, dask_cluster(K, network, options) as cluster:
+        warm_up(cluster)
+        limit(network)
+        yield cluster
+
+
+def warm_up(cluster: Cluster) -> None:
+    with random_records(4_000_000) as little:
+        for how in (*PEERS, f"--K {len(cluster.processes) - 1} --scheme conventional --r 1"):
+            sort(cluster, little, how)
+
+
+def asymmetric(K: int, r_star: int, transport: str = "multicast") -> str:
+    """The options for half of the K servers fast."""
+    return f"--K {K} --lambda 0.5 --r-star {r_star} --transport {transport} {fast_workers(K // 2)}"
 
 
 def fast_workers(count: int) -> str:

@@ -19,6 +19,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from design.timing import MAX_GROUPS
 from executor.coding import Bytes
 from executor.errors import RunFailed, TransportUnusable
 from executor.schedule import Servers
@@ -28,7 +29,6 @@ from executor.transports.datagrams import HEADER, Assembly, Inbox, Label, frame,
 from executor.transports.pacing import Feedback, FixedRate
 
 FIRST_GROUP = IPv4Address("239.192.0.0")  # the organisation-local scope
-MAX_GROUPS = 256  # switches track few; with more audiences than this, all share one group
 PORTS = range(20_000, 32_000)  # below the ephemeral ports
 IP_AND_UDP, ETHERNET = 28, 14  # header bytes
 PROBE_ROUND = 2**32 - 1

@@ -51,7 +51,7 @@ def killed(cluster: Cluster, data: Data, how: str, worker: int, usual: float) ->
 
     result = bench.sort(cluster, data, how, kill)
     cluster.start_workers([worker])
-    bench.warm_up(cluster)
+    bench.warm_up(cluster, [how])
     return result
 
 
@@ -70,10 +70,12 @@ FAULTS: dict[str, tuple[Callable[[Cluster, Data, str, int, float], Result], int]
 def main(size: int, rate: str, repeats: int) -> None:
     if reason := unavailable():
         sys.exit(reason)
-    contenders = {"coded": f"{bench.asymmetric(8, 2)} --link-rate {rate}", "plain": "numpy"}
+    contenders = {"coded": f"{bench.asymmetric(8, 2)} --link-rate {rate}", "plain": "loose"}
     with (
         bench.random_records(size * 10**6) as data,
-        bench.warm_cluster(8, lambda network: network.share_medium(rate)) as cluster,
+        bench.warm_cluster(
+            8, lambda network: network.share_medium(rate), contenders.values()
+        ) as cluster,
     ):
         calm = bench.side_by_side(cluster, data, contenders, repeats)
         print_row("Fault", "Coded", "Ratio", "Lost", "Plain Dask", "Ratio", header=True)

@@ -146,7 +146,7 @@ def run(case: Case, size: int, repeats: int) -> dict[str, list[Result]]:
     limits = ["--memory-limit", str(int(case.memory * size))] if case.memory else []
     with (
         bench.random_records(size * case.scale) as data,
-        bench.warm_cluster(case.K, case.limit, limits) as cluster,
+        bench.warm_cluster(case.K, case.limit, contenders.values(), limits) as cluster,
     ):
         predict = predictor(case, cluster, data)
         results = bench.side_by_side(cluster, data, contenders, repeats)

@@ -5,7 +5,7 @@ import shutil
 import subprocess
 import tempfile
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,7 +17,7 @@ from examples.lab.cluster import Cluster, dask_cluster, environment
 from examples.lab.network import Network, closed_network
 from examples.lab.records import check_sorted, fingerprint, write_records
 
-PEERS = ("numpy", "dataframe")
+PEERS = ("numpy", "loose", "dataframe")
 
 
 @dataclass(frozen=True)
@@ -126,18 +126,18 @@ def print_row(*cells: object, header: bool = False) -> None:
 
 @contextmanager
 def warm_cluster(
-    K: int, limit: Callable[[Network], None], options: Sequence[str] = ()
+    K: int, limit: Callable[[Network], None], hows: Iterable[str], options: Sequence[str] = ()
 ) -> Iterator[Cluster]:
     """Workers that have imported what the contenders need, on a network that `limit` slows."""
     with closed_network(K + 1) as network, dask_cluster(K, network, options) as cluster:
-        warm_up(cluster)
+        warm_up(cluster, hows)
         limit(network)
         yield cluster
 
 
-def warm_up(cluster: Cluster) -> None:
+def warm_up(cluster: Cluster, hows: Iterable[str]) -> None:
     with random_records(4_000_000) as little:
-        for how in (*PEERS, f"--K {len(cluster.processes) - 1} --scheme conventional --r 1"):
+        for how in hows:
             sort(cluster, little, how)
 
 

@@ -1,11 +1,12 @@
 """The sorts that ours is measured against.
 
-    python -m examples.lab.peers numpy|dataframe SCHEDULER INPUT OUTPUT
+    python -m examples.lab.peers numpy|loose|dataframe SCHEDULER INPUT OUTPUT
 
-Both read the input and write the output on the workers, as ours does.
+They read the input and write the output on the workers, as ours does.
 """
 
 import sys
+from functools import partial
 from operator import getitem
 from pathlib import Path
 from typing import Any
@@ -53,10 +54,11 @@ def merge(path: Path, *pieces: Any) -> None:
     records.take(argsort(records)).tofile(path)
 
 
-def numpy_sort(client: Client, folder: Path, output: Path) -> None:
+def numpy_sort(client: Client, folder: Path, output: Path, loose: bool = False) -> None:
     """An all-to-all over every worker, with our own sorting kernel and read buffers.
 
-    Each piece crosses the network once. Pins are loose, so that Dask can work round a loss.
+    Each piece crosses the network once. With `loose` pins Dask can work round a fault, but it
+    also moves tasks, and their data, when there is none.
     """
     workers = sorted(client.nthreads())
     ranges = blocks(folder, BLOCKS_A_WORKER * len(workers))
@@ -65,11 +67,11 @@ def numpy_sort(client: Client, folder: Path, output: Path) -> None:
     boundaries = np.sort(leading_words(sample))[quantiles]
     pieces = []
     for number, block in enumerate(ranges):
-        here = {"workers": [workers[number % len(workers)]], "allow_other_workers": True}
+        here = {"workers": [workers[number % len(workers)]], "allow_other_workers": loose}
         parts = client.submit(split, block, boundaries, pure=False, **here)
         pieces.append(client.map(getitem, [parts] * len(workers), range(len(workers)), **here))
     done = [
-        client.submit(merge, output / f"part-{n:05}", *own, workers=[w], allow_other_workers=True)
+        client.submit(merge, output / f"part-{n:05}", *own, workers=[w], allow_other_workers=loose)
         for n, (w, own) in enumerate(zip(workers, zip(*pieces, strict=True), strict=True))
     ]
     client.gather(done)
@@ -109,7 +111,10 @@ def dataframe_sort(client: Client, folder: Path, output: Path) -> None:
 if __name__ == "__main__":
     kind, scheduler, source, target = sys.argv[1:]
     Path(target).mkdir()
+    sorts = {
+        "numpy": numpy_sort,
+        "loose": partial(numpy_sort, loose=True),
+        "dataframe": dataframe_sort,
+    }
     with Client(scheduler) as connection:
-        {"numpy": numpy_sort, "dataframe": dataframe_sort}[kind](
-            connection, Path(source), Path(target)
-        )
+        sorts[kind](connection, Path(source), Path(target))

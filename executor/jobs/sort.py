@@ -15,7 +15,7 @@ SIZE = 100
 RECORD = np.dtype(f"S{SIZE}")  # numpy compares these as unsigned bytes
 QUANTILES = 16  # in a sample's summary, for each function
 MERGE_RECORDS = 80_000  # sorted at once in the reduce; small enough to stay in the cache
-MIN_PAGE = 16
+MIN_PAGE = 64  # records: fewer would cost more in calls than they save in memory
 
 
 class Sort(BlockJob):
@@ -57,14 +57,17 @@ class Sort(BlockJob):
         before the next unread page is final, and at most one page a run is carried over.
         """
         page = SIZE * max(MIN_PAGE, MERGE_RECORDS // (4 * len(values) or 1))
-        pages = [(value, at) for value in values for at in range(0, len(value), page)]
-        firsts = np.frombuffer(b"".join(value[at : at + SIZE] for value, at in pages), RECORD)
+        counts = [-(-len(value) // page) for value in values]
+        runs = np.repeat(np.arange(len(values)), counts)
+        offsets = (np.arange(len(runs)) - (np.cumsum(counts, dtype=int) - counts)[runs]) * page
+        firsts = np.frombuffer(b"".join(_firsts(value, page) for value in values), RECORD)
         queue = argsort(firsts)
-        step = max(MERGE_RECORDS * SIZE // page, 2 * len(values))
+        step = max(MERGE_RECORDS * SIZE // page, len(values))
         carried: Records = np.empty(0, RECORD)
-        for start in range(0, len(pages), step):
-            chosen = (pages[number] for number in queue[start : start + step].tolist())
-            loaded = [carried.view(np.uint8), *(value[at : at + page] for value, at in chosen)]
+        for start in range(0, len(queue), step):
+            pages = queue[start : start + step]
+            chosen = zip(runs[pages].tolist(), offsets[pages].tolist(), strict=True)
+            loaded = [carried.view(np.uint8), *(values[run][at : at + page] for run, at in chosen)]
             records = buffers.join(loaded).view(RECORD)
             records = buffers.take(records, argsort(records))
             limit = firsts[queue[start + step : start + step + 1]]
@@ -74,6 +77,10 @@ class Sort(BlockJob):
 
     def format(self, result: Records) -> Any:
         return result
+
+
+def _firsts(value: Value, page: int) -> bytes:
+    return np.frombuffer(value[:], RECORD)[:: page // SIZE].tobytes()
 
 
 def argsort(records: Records) -> NDArray[np.int64]:

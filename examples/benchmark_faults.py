@@ -19,11 +19,11 @@ from examples.lab.cluster import Cluster
 from examples.lab.network import unavailable
 
 SLOWDOWN = 10
-TURN = 0.02  # seconds for which a straggler runs at a time
+TURN = 0.01  # seconds for which a straggler runs at a time
 
 
 def straggling(cluster: Cluster, data: Data, how: str, worker: int, usual: float) -> Result:
-    """The worker is stopped for nine tenths of the time."""
+    """The worker is stopped for 90 ms in every 100, as a container at its CPU quota is."""
     done = threading.Event()
 
     def throttle() -> None:

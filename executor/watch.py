@@ -136,8 +136,11 @@ class Watch:
         times = list(_scaled(tracks, item, done.intersection(peers), self._shares, server))
         if 2 * len(times) < len(peers):
             return None
-        holders = done & frozenset().union(*self._partners[server])
-        return max([median(times or [0]), *_scaled(tracks, item, holders, self._shares, server)])
+        quickest_holders = (
+            min(_scaled(tracks, item, partners & done, self._shares, server))
+            for partners in self._partners[server]
+        )
+        return max([median(times or [0]), *quickest_holders])
 
 
 def _scaled(

@@ -10,6 +10,7 @@ sender                                    receiver
 import hashlib
 import struct
 import time
+from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
@@ -51,6 +52,7 @@ class Multicast(Transport):
         self._first_group = FIRST_GROUP + group
         self._inbox = Inbox(self._size, link.buffer_limit, self._sender_of)
         self._kept: dict[int, list[Bytes]] = {}
+        self._waiting: deque[int] = deque()  # the rounds that are not yet sent
         self._pacer = FixedRate(link.rate) if link.rate else Feedback(self._ask_progress)
         self._open(PORTS[port % len(PORTS)])
 
@@ -123,6 +125,7 @@ class Multicast(Transport):
         }
         self._kept[round] = [rows for rows, _ in framed.values()]
         self.link.idle()
+        self._waiting.append(round)
         self._line.submit(self._transmit, framed).result()
         return by_receiver({audience: label for audience, (_, label) in framed.items()})
 
@@ -135,6 +138,9 @@ class Multicast(Transport):
                 self._pacer.wait(len(burst), audience)
                 self._pacer.charge(-(-len(burst) // self._size) * (IP_AND_UDP + ETHERNET))
                 self.link.tally.add(wire=self._out.send(burst, address))
+                self._pacer.backlog = True
+        self._waiting.popleft()
+        self._pacer.backlog = bool(self._waiting)
 
     def collect(self, sender: str, round: int, ticket: Sequence[Label]) -> list[Bytes]:
         tag = self._tag(sender, round)

@@ -7,13 +7,17 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import CancelledError, Future, wait
 from dataclasses import dataclass
 
-CATCH_UP = 0.04  # seconds of lateness that a sender may make up for, after a busy CPU
+# Seconds that a sender may make up for in a burst: of having had nothing to send, and of having
+# been kept off the CPU. A container at its CPU quota is stopped for a tenth of a second at a time.
+IDLENESS, LATENESS = 0.04, 0.25
 
 
 class FixedRate:
     """At most `rate` bytes a second, or no limit for None."""
 
     def __init__(self, rate: float | None) -> None:
+        #: Whether the sender has had data waiting since it last sent.
+        self.backlog = False
         self._rate = rate or float("inf")
         self._free_at = 0.0
         self._lock = threading.Lock()
@@ -28,7 +32,7 @@ class FixedRate:
         """Book time on the link, and return how long it is until that time begins."""
         with self._lock:
             now = time.monotonic()
-            start = max(self._free_at, now - CATCH_UP)
+            start = max(self._free_at, now - (LATENESS if self.backlog else IDLENESS))
             self._free_at = start + size / self._rate
         return start - now
 

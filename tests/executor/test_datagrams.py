@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from executor.transports.datagrams import HEADER, Assembly, Inbox, frame, unpadded
-from executor.transports.pacing import Feedback, FixedRate
+from executor.transports.pacing import IDLENESS, LATENESS, Feedback, FixedRate
 
 TAG, SIZE, SEED = 77, 200, 5
 
@@ -83,3 +83,10 @@ def test_feedback_grows_without_loss_and_backs_off_with_it(arrives, size, monkey
         pacer.wait(30_000, ["f1"])
         sent += 30_000
     assert pacer.slice == size
+
+
+@pytest.mark.parametrize(("backlog", "credit"), [(False, IDLENESS), (True, LATENESS)])
+def test_only_a_sender_that_was_held_up_makes_up_much_time(backlog, credit):
+    pacer = FixedRate(1000)
+    pacer.backlog = backlog
+    assert pacer.charge(1) == pytest.approx(-credit, abs=1e-6)

@@ -29,6 +29,9 @@ class Track:
     debt: float = 0.0
     settled: int = 0  # the items below this are in `debt`
 
+    def mean(self) -> float:
+        return sum(self.took.values()) / len(self.took)
+
 
 class Watch:
     """Tracks are "map", "send" (from mapped until decoded everywhere) and "reduce"."""
@@ -130,7 +133,10 @@ class Watch:
         if kind == "send":
             sizes = {name: tracks[name].work[item] for name in (server, *peers)}
             times = list(_scaled(tracks, item, done.intersection(peers), sizes, server))
-            return median(times) if times and 2 * len(times) >= len(peers) else None
+            if not times or 2 * len(times) < len(peers):
+                return None
+            # Rounds that share a link end together, so one of them may seem to have taken no time.
+            return max(median(times), median(tracks[n].mean() for n in done.intersection(peers)))
         if not all(partners & done for partners in self._partners[server]):
             return None  # nobody has shown that its batches can be mapped faster
         times = list(_scaled(tracks, item, done.intersection(peers), self._shares, server))

@@ -45,6 +45,19 @@ def test_a_sender_far_behind_its_peers_is_late():
     assert after("send", {}, now=600, servers=["s1", "s2"]) == set()
 
 
+def test_rounds_that_a_peer_ends_together_are_not_taken_as_instant():
+    watch = Watch(K5, 3)
+    for server in ("s1", "s2"):
+        for round in (0, 1):
+            watch.started("send", server, round, 0)
+    for server, round in (("s2", 0), ("s2", 1), ("s1", 0)):
+        watch.finished("send", server, round, 4)
+    watch.advance(8)
+    assert not list(watch.suspects({}))
+    watch.advance(13)
+    assert [suspect.server for suspect in watch.suspects({})] == ["s1"]
+
+
 def test_silence_counts_only_against_peers_that_are_heard():
     assert after("send", {}, 9, servers=[], silence={"s1": 8, "s2": 0.1}) == {"s1"}
     assert after("send", {}, 9, servers=[], silence={"s1": 8, "s2": 7}) == set()

@@ -10,7 +10,7 @@ import pytest
 
 import design
 import executor
-from design import InputError
+from design import InputError, parameters, timing
 from executor import MapReduce, RunFailed
 from tests.executor import data
 from tests.executor.data import FAST, K5, joined, read_counts, read_output, sorted_records
@@ -83,6 +83,15 @@ def test_tasks_do_not_follow_the_count_of_messages(run, records, out):
     assert many["messages"] == 100 * few["messages"]
     assert many["tasks"] - 300 == few["tasks"] - 3
     assert read_output(out, 300) == sorted_records(joined(records))
+
+
+def test_advice_predicts_the_rounds_and_tasks_of_a_run(run, tmp_path):
+    records = data.write_records(tmp_path / "large", counts=[50_000])
+    facts = run("sort", records, tmp_path / "out").to_json()
+    cluster, job = timing.Cluster([1e8] * 5, 1e8, shared=True), timing.Job(5e6, 5e6)
+    predicted = timing.coded(cluster, job, parameters.resolve(5, 0.6, r_star=2), "unicast")
+    assert (facts["rounds"], facts["tasks"]) == (predicted.rounds, predicted.tasks)
+    assert facts["rounds"] > 1
 
 
 def test_a_refuted_plan_is_not_run(run, text, out):

@@ -3,6 +3,7 @@
     python -m examples.benchmark_faults [--size MB] [--rate RATE] [--repeats N]
 
 K = 8, λ = 0.5 and r* = 2 on a shared medium. Worker w1 is a fast server, and w8 a slow one.
+With N = 12 each reducer has three functions, so all the others share a lost reducer's work.
 """
 
 import signal
@@ -70,7 +71,8 @@ FAULTS: dict[str, tuple[Callable[[Cluster, Data, str, int, float], Result], int]
 def main(size: int, rate: str, repeats: int) -> None:
     if reason := unavailable():
         sys.exit(reason)
-    contenders = {"coded": f"{bench.asymmetric(8, 2)} --link-rate {rate}", "plain": "loose"}
+    coded = f"{bench.asymmetric(8, 2)} --link-rate {rate}"
+    contenders = {"Coded": coded, "Coded, N = 12": f"{coded} --N 12", "Plain Dask": "loose"}
     with (
         bench.random_records(size * 10**6) as data,
         bench.warm_cluster(
@@ -78,16 +80,16 @@ def main(size: int, rate: str, repeats: int) -> None:
         ) as cluster,
     ):
         calm = bench.side_by_side(cluster, data, contenders, repeats)
-        print_row("Fault", "Coded", "Ratio", "Lost", "Plain Dask", "Ratio", header=True)
-        print_row("None", bench.timing(calm["coded"]), "", "", bench.timing(calm["plain"]), "")
+        print_row("Fault", *contenders, header=True)
+        print_row("None", *map(bench.timing, calm.values()))
         for fault, (disturbed, worker) in FAULTS.items():
             cells = [fault]
             for name, how in contenders.items():
                 usual = median(calm[name]).seconds
                 runs = [disturbed(cluster, data, how, worker, usual) for _ in range(repeats)]
-                cells += [bench.timing(runs), f"{median(runs).seconds / usual:.2f}×"]
-                if report := median(runs).report:
-                    cells.append(", ".join(report["lost"]) or "none")
+                lost = ", ".join(median(runs).report.get("lost", ()))
+                ratio = f"{median(runs).seconds / usual:.2f}×"
+                cells.append(f"{bench.timing(runs)}, {ratio}" + f", without {lost}" * bool(lost))
             print_row(*cells)
 
 

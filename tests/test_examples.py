@@ -1,0 +1,49 @@
+"""The example programs, run as a user runs them, against results worked out in one process."""
+
+import re
+import subprocess
+import sys
+from pathlib import Path
+from pydoc_data.topics import topics
+
+import pytest
+
+from examples import log_aggregation
+from examples.lab.network import unavailable
+
+ROOT = Path(__file__).parents[1]
+needs_network = pytest.mark.skipif(bool(REASON := unavailable()), reason=REASON or "")
+
+
+def python(line):
+    command = [sys.executable, *line.split()]
+    ended = subprocess.run(command, cwd=ROOT, capture_output=True, encoding="utf-8")
+    assert ended.returncode == 0, ended.stderr
+    return ended.stdout.splitlines()
+
+
+def test_inverted_index():
+    words = {title: set(re.findall(r"\w+", text.casefold())) for title, text in topics.items()}
+    *_, count, one, other = python("examples/inverted_index.py")
+    assert count == f"{len(set().union(*words.values()))} words in {len(topics)} topics"
+    for word, titles in (line.split(": ") for line in (one, other)):
+        assert titles.split(", ") == sorted(title for title in words if word in words[title])
+
+
+def test_log_aggregation():
+    slowest = log_aggregation.medians(log_aggregation.make_log()).nlargest(3)
+    expected = [f"{page}: {time:.2f} ms" for page, time in slowest.items()]
+    assert python("examples/log_aggregation.py")[-3:] == expected
+
+
+def test_matrix_vector():
+    assert float(python("examples/matrix_vector.py")[-1].split()[-1]) < 1e-9
+
+
+@needs_network
+def test_the_sort_benchmark(tmp_path):
+    chart = tmp_path / "chart.png"
+    table = python(f"-m examples.benchmark_sort relay --size 4 --repeats 1 --chart {chart}")
+    names = [row.split("|")[1].strip() for row in table[-4:]]
+    assert names == ["tuned numpy", "unicast", "relay", "multicast"]
+    assert chart.read_bytes().startswith(b"\x89PNG")

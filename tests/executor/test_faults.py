@@ -5,9 +5,10 @@ import signal
 import time
 
 import pytest
-from distributed import SchedulerPlugin, get_worker
+from distributed import Client, SchedulerPlugin, get_worker
 
 import executor
+from examples.lab.cluster import dask_cluster
 from executor import RunFailed
 from executor.jobs.sort import Sort
 from tests.executor.data import FAST, K5, joined, read_output, sorted_records
@@ -105,4 +106,16 @@ def test_freezing_past_what_the_plan_tolerates_does_not_hang(strike, sort, out):
     strike("decode", K5.batches[0].mappers, signal.SIGSTOP)
     with pytest.raises(RunFailed, match=r"was silent .* cannot go on"):
         sort(dead_after=2)
+    assert not out.exists()
+
+
+def test_a_lost_scheduler_ends_the_job(text, out):
+    with (
+        dask_cluster(2, worker_options=["--no-nanny"]) as own,
+        Client(own.address, set_as_default=False, timeout=2) as client,
+    ):
+        scheduler = own.processes[0].pid
+        job = executor.MapReduce(lambda line: os.kill(scheduler, signal.SIGKILL), max)
+        with pytest.raises(RunFailed, match="scheduler"):
+            executor.run(job, text, out, client=client, dead_after=2)
     assert not out.exists()

@@ -4,6 +4,7 @@ from collections.abc import Callable, Hashable
 from importlib.util import find_spec
 from typing import Any, Unpack
 
+import dask.config
 from distributed import Client
 
 from design import InputError, Plan
@@ -55,7 +56,8 @@ def shuffle(
     report.results.clear()
     if on_report:
         on_report(report)
-    return dd.from_delayed(parts, meta=meta, verify_meta=False)
+    with dask.config.set({"dataframe.convert-string": False}):  # or every object becomes a string
+        return dd.from_delayed(parts, meta=meta, verify_meta=False)
 
 
 def _keys(meta: Any, on: Hashable | list[Hashable]) -> list[Hashable]:

@@ -44,6 +44,8 @@ def _normal(key: Any) -> Any:
         return kind(map(_normal, key))
     if kind is dt.datetime:
         return key.replace(fold=0) if key.utcoffset() is None else key.astimezone(dt.UTC)
+    if kind is dt.time and key.utcoffset() is None:
+        return key
     if kind not in (bool, float, Decimal, Fraction):
         raise TypeError(f"a key of type {kind.__name__} is not supported")
     if key != key:
@@ -73,9 +75,17 @@ def _paired(flat: list[Any]) -> dict[Any, Any]:
 
 
 def _array(array: Any) -> list[Any]:
-    if array.dtype.kind in "OVT":
+    if array.dtype.kind in "VT":
         raise TypeError(f"a value of type ndarray with dtype {array.dtype} is not supported")
-    return [array.dtype.str, list(array.shape), array.tobytes()]
+    content = list(array.flat) if array.dtype == object else array.tobytes()
+    return [array.dtype.str, list(array.shape), content]
+
+
+def _as_array(form: list[Any]) -> Any:
+    dtype, shape, content = form
+    if isinstance(content, list):
+        return np.fromiter(content, object).reshape(shape)
+    return np.frombuffer(content, dtype).reshape(shape).copy()
 
 
 # For each type: how to make a list of it, and how to make it of that list.
@@ -95,8 +105,9 @@ _FORMS: dict[type, tuple[Callable[[Any], list[Any]], Callable[[list[Any]], Any]]
     Fraction: (lambda f: [f.numerator, f.denominator], lambda x: Fraction(*x)),
     dt.date: (lambda d: [d.toordinal()], lambda x: dt.date.fromordinal(x[0])),
     dt.datetime: (lambda d: [d.isoformat()], lambda x: dt.datetime.fromisoformat(x[0])),
+    dt.time: (lambda t: [t.isoformat()], lambda x: dt.time.fromisoformat(x[0])),
     dt.timedelta: (lambda d: [d.days, d.seconds, d.microseconds], lambda x: dt.timedelta(*x)),
-    np.ndarray: (_array, lambda x: np.frombuffer(x[2], x[0]).reshape(x[1]).copy()),
+    np.ndarray: (_array, _as_array),
 }
 _TAGS = {kind: tag for tag, kind in enumerate(_FORMS, _FIRST_TAG)}
 _BUILDERS = {tag: _FORMS[kind][1] for kind, tag in _TAGS.items()}

@@ -9,6 +9,7 @@ import pandas as pd
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from design import InputError
 from executor.coding import digest
 from executor.job import Block, BlockJob, Value
 from executor.jobs import canonical
@@ -69,7 +70,10 @@ def _columns(frame: pd.DataFrame) -> list[pd.Series]:
 
 def _to_arrow(column: pd.Series) -> Any:
     if column.dtype == object:  # Arrow would give the values one type, or refuse them
-        return pa.array([_object_bytes(value) for value in column], pa.large_binary())
+        try:
+            return pa.array([_object_bytes(value) for value in column], pa.large_binary())
+        except TypeError as error:
+            raise InputError(f"column {column.name!r} cannot be shuffled: {error}") from None
     return pa.array(column, from_pandas=True)
 
 

@@ -1,7 +1,9 @@
 """The coded shuffle of a DataFrame, against Dask's own."""
 
+import datetime
 import gc
 
+import dask
 import dask.dataframe as dd
 import numpy as np
 import pandas as pd
@@ -116,6 +118,19 @@ def test_a_key_hashes_alike_in_every_dtype(values, dtypes):
     frames = (pd.DataFrame({"key": pd.Series(values, dtype=dtype)}) for dtype in dtypes)
     (hashes,) = {tuple(key_hashes(frame, ["key"])) for frame in frames}
     assert len(set(hashes)) == 3
+
+
+def test_objects_stay_what_they_are(shuffle, tmp_path):
+    table().assign(tags=[["a", "b"][: n % 3] for n in range(600)]).to_parquet(tmp_path / "t")
+    with dask.config.set({"dataframe.convert-string": False}):
+        frame = dd.read_parquet(tmp_path / "t").dropna(subset="when")[["row", "tags", "when"]]
+    frame = frame.assign(day=frame.when.dt.date, time=frame.when.dt.time)
+    for on in ("day", "time"):
+        ours = in_order(pd.concat(shuffle(frame, on)))
+        pd.testing.assert_frame_equal(ours, frame.compute(scheduler="sync"))
+    assert {type(day) for day in ours.day} == {datetime.date}
+    with pytest.raises(InputError, match=r"column 'odd' .* type range"):
+        shuffle(frame.assign(odd=frame.row.map(range, meta=("odd", object))), "row")
 
 
 def test_mistakes_are_named(shuffle):

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from weakref import WeakKeyDictionary
 
 from distributed import Client
 
@@ -12,6 +13,10 @@ from executor.cluster import Crew, Member, members, named
 from executor.progress import notice
 
 MOST_LOCAL_WORKERS = 128
+
+# Timings are noisy. Keeping them gives a client's jobs the same plan on the same workers, without
+# which two shuffled frames could not be merged.
+_KNOWN_SPEEDS: WeakKeyDictionary[Client, Mapping[Member, float]] = WeakKeyDictionary()
 
 
 def is_whole(choice: PlanChoice) -> bool:
@@ -33,7 +38,7 @@ def for_local_cluster(choice: PlanChoice) -> PlanChoice:
 class Casting:
     def __init__(self, client: Client, fast: Sequence[str]) -> None:
         self._client, self._fast = client, fast
-        self._speeds: Mapping[Member, float] = {}
+        self._speeds = _KNOWN_SPEEDS.get(client, {})
 
     async def complete(self, choice: PlanChoice) -> PlanChoice:
         """K is the cluster's size, and λ follows from the fast workers, named or measured."""
@@ -50,8 +55,8 @@ class Casting:
         if not (choice.beta or choice.r_star) and choice.scheme != "resolvable":
             choice = replace(choice, r_star=str(found.r_star))
         notice(
-            f"measured the workers: λ = {found.lam} and β = {found.beta:.2g}, which suggest "
-            f"r* = {found.r_star}; the fast ones are {', '.join(w.name for w in found.fast)}"
+            f"by their speeds, the fast workers are {', '.join(w.name for w in found.fast)}: "
+            f"λ = {found.lam} and β = {round(found.beta, 1):g}, which suggest r* = {found.r_star}"
         )
         return choice
 
@@ -75,4 +80,6 @@ class Casting:
     async def _measured(self, workers: Sequence[Member]) -> Mapping[Member, float]:
         if list(self._speeds) != list(workers):
             self._speeds = await speeds.measure(self._client, workers)
+            if all(self._speeds.values()):  # one that did not answer is asked again next time
+                _KNOWN_SPEEDS[self._client] = self._speeds
         return self._speeds

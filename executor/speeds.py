@@ -97,7 +97,8 @@ def as_text(speeds: Mapping[Member, float], found: Suggestion) -> str:
     return "\n".join(
         [
             *lines,
-            f"λ = {found.lam}, β = {found.beta:.2g}" + " (they are alike)" * (found.beta == 1),
+            f"λ = {found.lam}, β = {round(found.beta, 1):g}"
+            + " (they are alike)" * (found.beta == 1),
             f"Suggested: --K {len(speeds)} --lambda {found.lam} --r-star {found.r_star} "
             f"--fast {fast}",
         ]

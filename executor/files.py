@@ -15,16 +15,16 @@ from math import ceil
 from typing import Any
 
 import numpy as np
-from fsspec.core import url_to_fs
 from xxhash import xxh3_64
 
 from design import InputError
 from executor import buffers
 from executor.coding import digest
-from executor.listing import is_url
+from executor.listing import file_system, is_url
 from executor.source import Chunk, Piece, Pieces, Reader, length, split
 
 COMPRESSIONS = {".gz": "gzip", ".bz2": "bz2", ".xz": "xz"}
+ARCHIVES = (".zip", ".tar", ".tgz", *(".tar" + ending for ending in COMPRESSIONS))
 SAMPLE_WINDOW = 32_000  # bytes read in one place
 
 
@@ -42,14 +42,19 @@ def file_reader(record_size: int | None, encoding: str) -> "FileReader":
 
 
 def compression(path: str) -> str | None:
-    return COMPRESSIONS.get(os.path.splitext(path.partition("::")[0])[1].lower())
+    return COMPRESSIONS.get(os.path.splitext(_own_name(path))[1])
+
+
+def _own_name(path: str) -> str:
+    """In lower case, and without the archive or cache that a URL finds it in."""
+    return (path.partition("::")[0] if is_url(path) else path).lower()
 
 
 @contextmanager
 def opened(path: str) -> Iterator[Any]:
     try:
         if is_url(path) or compression(path):
-            fs, inner = url_to_fs(path)
+            fs, inner = file_system(path)
             with fs.open(inner, "rb", compression=compression(path)) as file:
                 yield file
         else:  # fsspec's wrapper costs more than a small read does
@@ -70,7 +75,9 @@ class FileReader(Reader):
         return tuple(p for p in pieces if p.start == 0 or self.splittable(p.name))
 
     def check_size(self, path: str, size: int) -> None:
-        """Raise InputError if no valid file has that size."""
+        """Raise InputError if no valid file has that name and size."""
+        if _own_name(path).endswith(ARCHIVES):  # its headers would be mapped as data
+            raise InputError(f"{path} is an archive: unpack it first")
 
     def check(self, pieces: Iterable[Piece]) -> None:
         for path in dict.fromkeys(piece.name for piece in self.needed(pieces)):
@@ -103,6 +110,7 @@ class RecordReader(FileReader):
     size: int
 
     def check_size(self, path: str, size: int) -> None:
+        super().check_size(path, size)
         if self.splittable(path):
             self._check_whole(path, size)
 

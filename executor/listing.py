@@ -3,9 +3,11 @@
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from glob import escape
-from pathlib import PurePosixPath
+from pathlib import PurePath, PurePosixPath
+from typing import Any
 
 from fsspec.core import url_to_fs
+from fsspec.implementations.local import LocalFileSystem
 
 from design import InputError
 
@@ -15,6 +17,11 @@ Listing = list[dict[str, int]]
 
 def is_url(path: str) -> bool:
     return "://" in path
+
+
+def file_system(path: str) -> Any:
+    """fsspec's file system, and the path within it. Only in a URL does `::` chain two."""
+    return url_to_fs(path) if is_url(path) else (LocalFileSystem(), PurePath(path).as_posix())
 
 
 def anchored(pattern: str | os.PathLike[str]) -> str:
@@ -40,7 +47,7 @@ def list_files(patterns: Iterable[str]) -> Listing:
 
 
 def _matches(pattern: str) -> dict[str, int]:
-    fs, path = url_to_fs(pattern)
+    fs, path = file_system(pattern)
     if fs.exists(path):
         roots = [path]
     else:  # as in a shell, a wildcard passes over hidden files

@@ -78,6 +78,8 @@ def test_globs_folders_and_urls(tmp_path, monkeypatch):
     assert read("**/*.txt") == "a.txt\nsub/c.txt\n"
     assert read("b.log", ".") == "b.log\na.txt\nsub/c.txt\n"
     assert read(f"file://{tmp_path}/sub") == "sub/c.txt\n"
+    (tmp_path / "a::b.gz").write_bytes(gzip.compress(TEXT.encode()))
+    assert read("a::b.gz") == TEXT
     with zipfile.ZipFile("all.zip", "w") as archive:
         archive.writestr("x.txt", TEXT)
     assert read(f"zip://*.txt::{tmp_path}/all.zip") == TEXT
@@ -99,6 +101,7 @@ def test_compressed_records(records):
         ("latin.txt", TEXT.encode("latin-1"), r"latin.txt is not utf-8 text near byte 5"),
         ("wide.txt", TEXT.encode("utf-16"), r"wide.txt is not utf-8 text"),
         ("cut.gz", gzip.compress(TEXT.encode())[:-20], r"cannot read .*cut.gz"),
+        ("all.TAR.gz", gzip.compress(TEXT.encode()), r"all.TAR.gz is an archive"),
         ("plain.gz", TEXT.encode(), r"cannot read .*plain.gz"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

@@ -12,10 +12,13 @@ from contextlib import ExitStack, contextmanager, suppress
 from importlib.util import find_spec
 from multiprocessing import resource_tracker
 from pathlib import Path
+from types import ModuleType
 from typing import Any, TypeVar
 
 import dask.config
 from distributed import Client, Nanny, Scheduler, Security, SpecCluster
+from distributed.comm.addressing import get_address_host_port
+from distributed.core import Status
 from distributed.system import MEMORY_LIMIT
 
 from design import InputError
@@ -51,8 +54,8 @@ def local_client(names: Sequence[str], memory_limit: float | None = None) -> Ite
         "dashboard_address": f"{LOOPBACK}:0",
     }
     with ExitStack() as stack:
-        with _children_deaf_to_ctrl_c(), dask.config.set(_STARTING):
-            workers = {name: {"cls": Nanny, "options": worker} for name in names}
+        with _children_deaf_to_ctrl_c(), _script_hidden(), dask.config.set(_STARTING):
+            workers = {name: {"cls": _OneLife, "options": worker} for name in names}
             cluster = SpecCluster(
                 workers, {"cls": Scheduler, "options": scheduler}, silence_logs=quiet
             )
@@ -61,6 +64,23 @@ def local_client(names: Sequence[str], memory_limit: float | None = None) -> Ite
         if scheduler["dashboard"]:
             notice(f"dashboard: {client.dashboard_link}")
         yield client
+
+
+class _OneLife(Nanny):
+    """Never restarts its worker: the job has no use for a newcomer."""
+
+    async def instantiate(self) -> Status:
+        return await super().instantiate() if self.process is None else self.status
+
+
+@contextmanager
+def _script_hidden() -> Iterator[None]:
+    """Or each worker would import the user's script, and so run it. Jobs travel by value."""
+    script, sys.modules["__main__"] = sys.modules["__main__"], ModuleType("__main__")
+    try:
+        yield
+    finally:
+        sys.modules["__main__"] = script
 
 
 @contextmanager
@@ -88,6 +108,8 @@ def remote_client(
         raise InputError("give one of --scheduler and --scheduler-file, not both")
     if not (address or file):
         raise InputError("the scheduler's address or file is the empty string")
+    if address and os.path.isfile(address):
+        raise InputError(f"{address} is a file: give it as --scheduler-file")
     for path in filter(None, (file, ca, cert, key)):
         if not os.path.isfile(path):
             raise InputError(f"{path} does not exist")
@@ -95,6 +117,7 @@ def remote_client(
         paths = {"tls_ca_file": ca, "tls_client_cert": cert, "tls_client_key": key}
         security = Security(require_encryption=True, **paths) if ca or cert or key else None
         where = json.loads(Path(file).read_bytes())["address"] if file else address
+        get_address_host_port(str(where))  # a Client that fails on this is slow to close
         client = Client(where, security=security, timeout=CONNECT, set_as_default=False)
     except (OSError, ValueError, KeyError, TypeError, RuntimeError) as error:
         raise InputError(f"cannot connect to the scheduler at {address or file}: {error}") from None

@@ -32,6 +32,10 @@ class ServerLost(Exception):
         self.server = server
         self.reason = reason
 
+    def __str__(self) -> str:
+        """Users meet this only in a shuffled frame that has lost a partition since."""
+        return f"server {self.server} {self.reason}; run the shuffle again"
+
 
 class TransportUnusable(Exception):
     """The transport does not work on this network, and unicast must take over."""
@@ -45,6 +49,8 @@ def users_code(failure: str, place: object) -> Iterator[None]:
     except (InputError, ServerLost):
         raise
     except (Exception, SystemExit) as error:
+        if isinstance(error, ModuleNotFoundError):
+            error.add_note("Install it on the workers or, if it is yours, import it at the top.")
         report = traceback.TracebackException.from_exception(error)
         ours = os.path.dirname(__file__) + os.sep
         report.stack[:] = [frame for frame in report.stack if not frame.filename.startswith(ours)]

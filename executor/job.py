@@ -66,7 +66,10 @@ class BlockJob(ABC):
 
     def format(self, result: Any) -> Any:
         """The bytes that stand for one result in an output file: by default a line of JSON."""
-        return json.dumps(result, default=_jsonable).encode() + b"\n"
+        try:
+            return json.dumps(result, default=_jsonable).encode() + b"\n"
+        except TypeError as error:
+            raise TypeError(f"cannot write {result!r:.200} as JSON: {error}") from None
 
     def sample(self, block: Block) -> Any:
         """A small summary of records taken evenly from one server's share of the input."""
@@ -91,4 +94,4 @@ def _jsonable(value: Any) -> Any:
         return value.tolist()
     if hasattr(value, "as_integer_ratio"):  # a Decimal or Fraction, which a float would round
         return str(value)
-    raise TypeError(f"a result of type {type(value).__name__} cannot be written as JSON")
+    raise TypeError(f"the type {type(value).__name__} is not supported")

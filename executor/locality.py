@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterable, Mapping
 
 from design import InputError, Plan
+from design.describe import counted
 from design.units import readable_size
 from design.validate import validate
 from executor.files import file_reader
@@ -37,6 +38,7 @@ def as_rsync_list(paths: Iterable[str], null: bool) -> bytes:
 def as_text(needs: Mapping[str, Mapping[str, int]]) -> str:
     lines = []
     for server, files in needs.items():
-        lines.append(f"{server}: {len(files):,} files, {readable_size(sum(files.values()))}")
+        size = readable_size(sum(files.values()))
+        lines.append(f"{server}: {counted(len(files), 'file', 'files')}, {size}")
         lines += (f"  {path}" for path in files)
     return "\n".join(lines)

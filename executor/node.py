@@ -179,7 +179,10 @@ class Node:
         values = [held[batch, function] for batch in range(self.batches) for held in rounds]
         results = []
         with self.tally.timing("reduce"), self._users_code("reducing", f"function {function}"):
-            for result in self.job.reduce([value for value in values if len(value)]):
+            reduced = self.job.reduce([value for value in values if len(value)])
+            if isinstance(reduced, dict | str | bytes):  # iterating would take it apart
+                raise TypeError(f"reduce must yield its results; got a {type(reduced).__name__}")
+            for result in reduced:
                 self._check_open()
                 if write:
                     write(self.job.format(result))

@@ -7,6 +7,7 @@ from html import escape
 from typing import TYPE_CHECKING, Any
 
 from design import Plan
+from design.describe import counted
 from design.units import readable_size
 
 if TYPE_CHECKING:
@@ -124,8 +125,9 @@ def _rows(facts: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
     yield (
         "Plan",
         (
-            f"proved; K = {len(facts['workers'])}, r = {facts['r']}, {facts['batches']:,} batches, "
-            f"{facts['messages']:,} messages"
+            f"proved; K = {len(facts['workers'])}, r = {facts['r']}, "
+            f"{counted(facts['batches'], 'batch', 'batches')}, "
+            f"{counted(facts['messages'], 'message', 'messages')}"
         ),
     )
     yield (

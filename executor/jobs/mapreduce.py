@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import groupby
 from operator import itemgetter
+from types import GeneratorType
 from typing import Any
 
 from msgspec import msgpack
@@ -18,6 +19,7 @@ from executor.jobs import canonical
 # all its values at once, and holds only one page of each.
 Entry = tuple[bytes, bytes]
 PAGE_ENTRIES = 32
+_PAIRS = tuple, list
 _LENGTH = struct.Struct("<Q")
 
 
@@ -58,6 +60,8 @@ class MapReduce(BlockJob):
                 key = name[1:].decode("utf-8", "surrogatepass")
             try:
                 result = self.reducer(key, [value for _, some in blocks for value in some])
+                if isinstance(result, GeneratorType):
+                    raise TypeError("a reducer must return its result, not yield it")
             except Exception as error:
                 error.add_note(f"The key was {key!r:.200}.")
                 raise
@@ -67,6 +71,9 @@ class MapReduce(BlockJob):
         groups: dict[Any, list[Any]] = defaultdict(list)
         for line in lines:
             pairs = list(self.mapper(line) or ())
+            for pair in pairs:
+                if not isinstance(pair, _PAIRS) or len(pair) != 2:
+                    raise TypeError(f"a mapper must yield (key, value) pairs; got {pair!r:.80}")
             if len(pairs) > 1 and len(dict(pairs)) < len(pairs):
                 pairs = _in_fixed_order(pairs)
             for key, value in pairs:

@@ -108,6 +108,36 @@ def test_a_job_file_and_its_own_modules_need_not_be_on_the_cluster(command, remo
     assert sorted(rows, key=str) == [[["é", "ff"], ["été", "épée"]], [[None, "ff"], [""]]]
 
 
+def test_cached_functions_and_plain_folders_travel(command, remote, tmp_path, out):
+    (tmp_path / "my_tools").mkdir()
+    (tmp_path / "my_tools" / "series.py").write_text(
+        "from functools import cache\n"
+        "@cache\ndef fibonacci(n):\n"
+        "    return n if n < 2 else fibonacci(n - 1) + fibonacci(n - 2)\n"
+    )
+    (tmp_path / "job.py").write_text(
+        "from functools import lru_cache\nfrom my_tools.series import fibonacci\n"
+        "@lru_cache(2)\ndef mapper(line):\n    return [(line, fibonacci(int(line)))]\n"
+        "def reducer(key, values):\n    return values\n"
+    )
+    (tmp_path / "in").write_text("80\n")
+    command(
+        "run", tmp_path / "job.py", tmp_path / "in", PLAN, remote, "--json --output", out
+    ).json()
+    assert json.loads(data.read_output(out)) == ["80", [23416728348467685]]
+
+
+def test_a_script_that_starts_a_local_cluster_runs_once(text, tmp_path):
+    script = tmp_path / "script.py"
+    script.write_text(
+        "import sys, design, executor\nprint('began')\n"
+        "report = executor.run('wordcount', sys.argv[1], plan=design.build(2, 0.5))\n"
+        "print(len(report.results))\n"
+    )
+    printed = subprocess.check_output([sys.executable, script, text], env=environment(), text=True)
+    assert printed.split() == ["began", str(len(data.word_counts(text)))]
+
+
 def test_a_scheduler_file_and_the_clusters_size(command, cluster, client, records, out):
     ended = command(
         "run sort",
@@ -159,6 +189,8 @@ def test_an_undecided_plan_exits_with_3(command, text, out, monkeypatch):
         ("wordcount text --patience 0", "patience must be at least 1"),
         ("wordcount text --scheduler-file missing.json", "missing.json does not exist"),
         ("wordcount text --scheduler-file latin.txt", "cannot connect"),
+        ("wordcount text --scheduler latin.txt", "give it as --scheduler-file"),
+        ("wordcount text --scheduler 127.0.0.1", "missing port"),
         ("wordcount text --output latin.txt", "cannot use"),
         ("wordcount text --output text", "is not empty"),
     ],

@@ -16,7 +16,8 @@ from tests.executor.data import K5, lines, plain_loop
 from tests.executor.simulation import simulate
 
 KEYS = [
-    *(1, 1.0, True, np.int64(1), Decimal(1), 0.0, -0.0, False, 0.5, Fraction(1, 2), 2**70, 2.0**70),
+    *(1, 1.0, True, np.int64(1), 0.0, -0.0, False, 0.5, Fraction(1, 2), Decimal("0.5")),
+    *(2**70, 2.0**70),
     *(
         None,
         "",
@@ -32,6 +33,7 @@ KEYS = [
         (None, (b"",)),
     ),
     *(float("inf"), frozenset("ab"), dt.date(2020, 1, 1), dt.datetime(2020, 1, 1)),
+    *(dt.time(1), dt.time(1, fold=1)),
 ]
 SEEDED = settings(derandomize=True, deadline=None, max_examples=150, database=None)
 atoms = st.none() | st.integers() | st.floats(allow_nan=False) | st.text() | st.binary()
@@ -85,8 +87,31 @@ def test_values_keep_their_types(value):
         (([1], 1), "unhashable type: 'list'"),
         ((float("nan"), 1), "NaN cannot be a key"),
         (("key", range(3)), "value of type range"),
+        ("ab", r"must yield \(key, value\) pairs; got 'ab'"),
     ],
 )
 def test_an_unsupported_key_or_value_is_named(pair, message, text):
     with pytest.raises(RunFailed, match=message):
         simulate(K5, MapReduce(lambda line: [pair], lambda key, values: 0), text)
+
+
+class Returning(MapReduce):
+    def reduce(self, values):
+        return dict(super().reduce(values))
+
+
+@pytest.mark.parametrize(
+    ("kind", "reducer", "message"),
+    [
+        (MapReduce, lambda key, values: (v for v in values), "not yield it\nThe key was 'k'"),
+        (Returning, lambda key, values: 0, "must yield its results; got a dict"),
+    ],
+)
+def test_a_reducers_mistake_is_named(kind, reducer, message, text):
+    with pytest.raises(RunFailed, match=message):
+        simulate(K5, kind(lambda line: [("k", 1)], reducer), text)
+
+
+def test_a_result_that_is_not_json_is_shown():
+    with pytest.raises(TypeError, match=r"cannot write \('k', \{\(1,\): 2\}\) as JSON"):
+        MapReduce(list, max).format(("k", {(1,): 2}))

@@ -34,7 +34,7 @@ class Option:
     @property
     def flags(self) -> str:
         s = self.setting
-        split = f" --lambda {Fraction(s.a, s.K)}" * s.has_helpers
+        split = f" --lambda {s.lam}" * s.has_helpers
         level = f"{s.scheme.level_option} {s.level}"
         return f"--K {s.K}{split} --scheme {s.scheme.name} {level} --transport {self.transport}"
 
@@ -87,7 +87,7 @@ def advise(
     best: dict[tuple[int, int], Option] = {}
     for number, scheme in enumerate(schemes.every()):
         for setting in _settings(scheme, cluster, fast):
-            if storage is None or max(setting.mu1, setting.mu2 or 0) * job.input_bytes <= storage:
+            if storage is None or setting.largest_share * job.input_bytes <= storage:
                 key, option = (int(setting.r), number), _option(cluster, job, setting)
                 best[key] = min(best.get(key, option), option, key=_seconds)
     return Advice(timing.plain(cluster, job), [best[key] for key in sorted(best)])
@@ -132,7 +132,7 @@ def _row(option: Option) -> dict[str, object]:
     return {
         "scheme": s.scheme.name,
         "senders": s.scheme.senders,
-        "lambda": str(Fraction(s.a, s.K)),
+        "lambda": str(s.lam),
         "r": str(s.r),
         "r_star": str(s.level) if s.has_helpers else None,
         "L": str(s.load),
@@ -167,7 +167,7 @@ def as_text(advice: Advice) -> str:
 def _cells(option: Option) -> list[str]:
     s = option.setting
     counts = map(exact.readable, (s.size.batches, timing.count_groups(s)))
-    shares = (f"{float(x):.3g}" for x in (Fraction(s.a, s.K), s.mu1, s.load))
+    shares = (f"{float(x):.3g}" for x in (s.lam, s.mu1, s.load))
     times = _time_cells(option.prediction) if option.prediction else ["", "", "too large"]
     return [str(s.r), s.scheme.name, *shares, *counts, option.transport or "", *times]
 
@@ -185,7 +185,7 @@ def _verdict(advice: Advice) -> str:
             f"Recommended: plain Dask, {plain:,.1f} s. The best plan takes {best.seconds:,.1f} s, "
             f"and coding is advised only where it is {WORTHWHILE} times as fast."
         )
-    share = max(best.setting.mu1, best.setting.mu2 or 0)
+    share = best.setting.largest_share
     return (
         f"Recommended: {best.flags}\n"
         f"It takes {best.seconds:,.1f} s, {plain / best.seconds:.1f} times as fast as plain Dask, "

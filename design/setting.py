@@ -30,6 +30,10 @@ class Setting:
         return self.a + self.b
 
     @property
+    def lam(self) -> Fraction:
+        return Fraction(self.a, self.K)
+
+    @property
     def has_helpers(self) -> bool:
         """Whether slow servers send and only fast servers reduce."""
         return self.scheme.senders == "slow"
@@ -37,6 +41,10 @@ class Setting:
     @property
     def reducers(self) -> int:
         return self.a if self.has_helpers else self.K
+
+    @property
+    def senders(self) -> int:
+        return self.b if self.has_helpers else self.K
 
     @property
     def functions(self) -> int:
@@ -55,6 +63,11 @@ class Setting:
         if not self.b:
             return None
         return Fraction(1, self.b) if self.has_helpers else self.mu1
+
+    @property
+    def largest_share(self) -> Fraction:
+        """Of the input, on any one server."""
+        return max(self.mu1, self.mu2 or self.mu1)
 
     @property
     def mix(self) -> dict[int, Fraction]:
@@ -98,7 +111,7 @@ class Setting:
         fields = {
             "name": self.scheme.name,
             "K": self.K,
-            "lambda": Fraction(self.a, self.K),
+            "lambda": self.lam,
             "r_star" if self.has_helpers else "r": self.level,
             "N": self.functions,
             "M": self.M,

@@ -104,13 +104,12 @@ def coded(cluster: Cluster, job: Job, setting: Setting, transport: str) -> Predi
     size, n = setting.size, setting.reducers
     # The slowest reducer and the slowest server of all, with their shares of the input.
     mappers = [(cluster.speeds[n - 1], setting.mu1), (cluster.speeds[-1], setting.mu2 or 0)]
-    busiest = job.input_bytes * max(share for _, share in mappers)
-    senders = setting.b if setting.has_helpers else setting.K
-    pairs = senders * (n - (not setting.has_helpers))  # at most
+    busiest = job.input_bytes * setting.largest_share
+    pairs = setting.senders * (n - (not setting.has_helpers))  # at most
     rounds = overlapping_rounds(busiest, job.input_bytes, size.batches, pairs)
     blocks = rounds * size.batches * BLOCK
     # A round has maps and encodes, and a send and a decode for each pair.
-    tasks = rounds * (setting.K + senders + 2 * pairs) + setting.functions
+    tasks = rounds * (setting.K + setting.senders + 2 * pairs) + setting.functions
     return Prediction(
         start=START + size.terms * TERM,
         map=max(share * (job.input_bytes / speed + blocks) for speed, share in mappers),
@@ -129,10 +128,9 @@ def _seconds_a_byte(cluster: Cluster, setting: Setting, transport: str) -> float
     passed_on = lacking - load if transport == "relay" else 0
     floods = transport == "multicast" and count_groups(setting) > MAX_GROUPS
     heard = load if floods else lacking / n
-    senders = setting.b if setting.has_helpers else setting.K
     return max(
         (sent if setting.has_helpers else sent + passed_on)
-        / (senders * cluster.slowest_link(setting.K)),
+        / (setting.senders * cluster.slowest_link(setting.K)),
         heard / cluster.slowest_link(n),
         cluster.shared * (sent + passed_on) / cluster.rate,
     )

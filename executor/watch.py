@@ -130,18 +130,19 @@ class Watch:
             if name != server and item in track.work and self._roles[name] == self._roles[server]
         ]
         done = {name for name, track in tracks.items() if item in track.took} - {server}
+        ahead = done.intersection(peers)
+        if 2 * len(ahead) < len(peers):
+            return None
         if kind == "send":
-            sizes = {name: tracks[name].work[item] for name in (server, *peers)}
-            times = list(_scaled(tracks, item, done.intersection(peers), sizes, server))
-            if not times or 2 * len(times) < len(peers):
+            if not ahead:
                 return None
+            sizes = {name: tracks[name].work[item] for name in (server, *peers)}
+            this_round = median(_scaled(tracks, item, ahead, sizes, server))
             # Rounds that share a link end together, so one of them may seem to have taken no time.
-            return max(median(times), median(tracks[n].mean() for n in done.intersection(peers)))
+            return max(this_round, median(tracks[name].mean() for name in ahead))
         if not all(partners & done for partners in self._partners[server]):
             return None  # nobody has shown that its batches can be mapped faster
-        times = list(_scaled(tracks, item, done.intersection(peers), self._shares, server))
-        if 2 * len(times) < len(peers):
-            return None
+        times = list(_scaled(tracks, item, ahead, self._shares, server))
         quickest_holders = (
             min(_scaled(tracks, item, partners & done, self._shares, server))
             for partners in self._partners[server]

@@ -3,15 +3,14 @@
 import re
 import subprocess
 import sys
-from pathlib import Path
 from pydoc_data.topics import topics
 
 import pytest
 
 from examples import log_aggregation
+from examples.lab.cluster import ROOT
 from examples.lab.network import unavailable
 
-ROOT = Path(__file__).parents[1]
 needs_network = pytest.mark.skipif(bool(REASON := unavailable()), reason=REASON or "")
 
 

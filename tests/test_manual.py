@@ -11,9 +11,9 @@ from pathlib import Path
 
 import pytest
 
+from examples.lab.cluster import ROOT, environment
 from tests.executor import data
 
-ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
@@ -25,10 +25,10 @@ def read(page):
 def shell(tmp_path):
     shutil.copytree(ROOT / "docs", tmp_path / "docs", ignore=shutil.ignore_patterns("images"))
     path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
-    environment = {**os.environ, "PATH": path, "PYTHONPATH": str(ROOT)}
+    env = environment(PATH=path)
 
     def shell(line):
-        return subprocess.check_output(line, shell=True, cwd=tmp_path, env=environment).decode()
+        return subprocess.check_output(line, shell=True, cwd=tmp_path, env=env).decode()
 
     return shell
 

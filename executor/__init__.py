@@ -4,24 +4,24 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from executor.api import run
-    from executor.dataframe import shuffle
+    from executor.client.api import run
+    from executor.client.report import Report
+    from executor.dataframe.api import shuffle
     from executor.errors import RunFailed
-    from executor.job import Block, BlockJob
+    from executor.jobs.base import Block, BlockJob
     from executor.jobs.mapreduce import MapReduce
-    from executor.report import Report
 
 __all__ = ["Block", "BlockJob", "MapReduce", "Report", "RunFailed", "run", "shuffle"]
 
 # Loaded on first use: pandas is optional, and a worker needs only a few modules.
 _HOMES = {
-    "Block": "job",
-    "BlockJob": "job",
+    "Block": "jobs.base",
+    "BlockJob": "jobs.base",
     "MapReduce": "jobs.mapreduce",
-    "Report": "report",
+    "Report": "client.report",
     "RunFailed": "errors",
-    "run": "api",
-    "shuffle": "dataframe",
+    "run": "client.api",
+    "shuffle": "dataframe.api",
 }
 
 

@@ -40,7 +40,7 @@ def _cluster_options(command: Callable[..., Any]) -> Callable[..., Any]:
 @contextmanager
 def _cluster(given: dict[str, Any]) -> Iterator["Client | None"]:
     """The client that the options name, if any. Takes those options out of `given`."""
-    from executor.clients import remote_client
+    from executor.client.connect import remote_client
 
     address, file, *tls = (given.pop(name) for name in _CLUSTER)
     if address is None and file is None:
@@ -104,7 +104,7 @@ def run_command(
 
     With no scheduler, a local cluster of K workers is started.
     """
-    from executor.api import execute, file_request
+    from executor.client.api import execute, file_request
 
     settings = Settings(**{name: given[name] for name in given.keys() - _CLUSTER})
     memory = None if memory_limit is None else units.size(memory_limit, "--memory-limit")
@@ -147,7 +147,7 @@ def files_command(
     python -m executor files sort /data --K 5 --lambda 0.6 --server f1 |
         rsync -a --files-from=- / host1:/
     """
-    from executor import locality
+    from executor.client.planning import locality
 
     needs = locality.files_by_server(job, inputs, choice.plan(), encoding, server)
     if as_json:
@@ -163,9 +163,9 @@ def files_command(
 @_json
 def measure_command(as_json: bool, **given: Any) -> None:
     """Measure the workers' speeds, and suggest the fast servers, λ and β."""
-    from executor import speeds
-    from executor.clients import on_loop
-    from executor.cluster import members
+    from executor.client.cluster import members
+    from executor.client.connect import on_loop
+    from executor.client.planning import speeds
 
     with _cluster(given) as client:
         if client is None:

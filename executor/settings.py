@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import TypedDict
 
 from design import InputError, exact, units
-from executor.sizing import MAX_ROUNDS
+from executor.client.sizing import MAX_ROUNDS
 
 TRANSPORT_NAMES = ("unicast", "multicast", "relay")
 

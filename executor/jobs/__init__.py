@@ -4,7 +4,7 @@ from collections.abc import Callable
 from os import PathLike, fspath
 
 from design import InputError
-from executor.job import BlockJob
+from executor.jobs.base import BlockJob
 from executor.jobs.script import load_script
 from executor.jobs.sort import Sort
 from executor.jobs.wordcount import WordCount

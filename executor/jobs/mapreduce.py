@@ -12,8 +12,8 @@ from typing import Any
 from msgspec import msgpack
 from xxhash import xxh3_64_intdigest
 
-from executor.job import Block, BlockJob, Value
 from executor.jobs import canonical
+from executor.jobs.base import Block, BlockJob, Value
 
 # A value is pages of (key bytes, encoded key and values), sorted by key bytes. A reducer merges
 # all its values at once, and holds only one page of each.

@@ -6,7 +6,7 @@ import traceback
 from pathlib import Path
 
 from design import InputError
-from executor.job import BlockJob
+from executor.jobs.base import BlockJob
 from executor.jobs.mapreduce import MapReduce
 
 

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from executor import buffers
-from executor.job import Block, BlockJob, Value
+from executor.jobs.base import Block, BlockJob, Value
 
 Records = NDArray[np.bytes_]
 

@@ -6,7 +6,7 @@ from zlib import crc32
 
 from msgspec import msgpack
 
-from executor.job import Block, BlockJob, Value
+from executor.jobs.base import Block, BlockJob, Value
 
 
 class WordCount(BlockJob):

@@ -6,9 +6,9 @@ from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any
 
-from executor.coding import Bytes
-from executor.schedule import Servers
-from executor.tally import Tally
+from executor.client.schedule import Servers
+from executor.worker.tally import Tally
+from executor.worker.xor import Bytes
 
 
 @dataclass(frozen=True)

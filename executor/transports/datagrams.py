@@ -16,7 +16,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from executor import buffers
-from executor.coding import Bytes, digest
+from executor.worker.xor import Bytes, digest
 
 HEADER = struct.Struct("<QII")
 BLOCK = 32  # datagrams under one digest

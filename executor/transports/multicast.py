@@ -21,13 +21,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from design.timing import MAX_GROUPS
-from executor.coding import Bytes
+from executor.client.schedule import Servers
 from executor.errors import RunFailed, TransportUnusable
-from executor.schedule import Servers
 from executor.transports import udp
 from executor.transports.base import Link, Transport, by_receiver
 from executor.transports.datagrams import HEADER, Assembly, Inbox, Label, frame, unpadded
 from executor.transports.pacing import Feedback, FixedRate
+from executor.worker.xor import Bytes
 
 FIRST_GROUP = IPv4Address("239.192.0.0")  # the organisation-local scope
 PORTS = range(20_000, 32_000)  # below the ephemeral ports

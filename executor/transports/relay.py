@@ -14,10 +14,10 @@ from typing import Any
 import numpy as np
 
 from executor import buffers
-from executor.coding import Bytes
-from executor.schedule import Servers
+from executor.client.schedule import Servers
 from executor.transports.base import Link, Transport, by_receiver
 from executor.transports.pacing import FixedRate
+from executor.worker.xor import Bytes
 
 #: By audience, and by the receiver that had it from the sender.
 Stripes = dict[tuple[Servers, str], Bytes]

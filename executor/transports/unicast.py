@@ -2,10 +2,10 @@
 
 from collections.abc import Mapping
 
-from executor.coding import Bytes
-from executor.schedule import Servers
+from executor.client.schedule import Servers
 from executor.transports.base import Link, Transport, by_receiver
 from executor.transports.pacing import FixedRate
+from executor.worker.xor import Bytes
 
 
 class Unicast(Transport):

@@ -1,11 +1,11 @@
 """Run a plan's nodes in one process, handing bundles over directly."""
 
-from executor.files import file_reader
-from executor.intake import Files
-from executor.node import Node
-from executor.schedule import schedule
-from executor.store import Store
+from executor.client.schedule import schedule
+from executor.io.inputs import Files
+from executor.io.readers import file_reader
 from executor.transports.base import by_receiver
+from executor.worker.node import Node
+from executor.worker.store import Store
 from verify import prove
 
 

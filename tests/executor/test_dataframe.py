@@ -12,7 +12,7 @@ from dask.dataframe.dispatch import concat
 
 import executor
 from design import InputError
-from executor.jobs.frames import key_hashes
+from executor.dataframe.regroup import key_hashes
 from tests.executor.data import FAST, K5
 
 

@@ -11,10 +11,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from design import InputError
-from executor.files import file_reader
-from executor.intake import Files
+from executor.io.inputs import Files
+from executor.io.listing import anchored
+from executor.io.readers import file_reader
 from executor.jobs.sort import Sort
-from executor.listing import anchored
 from tests.executor.data import K5, joined, sorted_records
 from tests.executor.simulation import simulate
 

@@ -182,7 +182,7 @@ def test_a_clients_jobs_are_fitted_alike_whatever_the_noise(run, text, monkeypat
     async def measure(client, workers):
         return dict(zip(workers, next(timings), strict=True))
 
-    monkeypatch.setattr("executor.speeds.measure", measure)
+    monkeypatch.setattr("executor.client.planning.speeds.measure", measure)
     first, second = (run("wordcount", text, plan=None, fast=None).to_json() for _ in range(2))
     assert first["workers"] == second["workers"]
     assert first["workers"]["f3"] == "w3"
@@ -198,13 +198,13 @@ def test_a_clients_jobs_are_fitted_alike_whatever_the_noise(run, text, monkeypat
     ],
 )
 def test_a_cluster_that_does_not_fit_is_refused(options, message, run, text, monkeypatch):
-    monkeypatch.setattr("executor.cluster.JOINING", 0)
+    monkeypatch.setattr("executor.client.cluster.JOINING", 0)
     with pytest.raises(InputError, match=message):
         run("wordcount", text, **options)
 
 
 def test_another_version_is_refused(run, text, monkeypatch):
-    monkeypatch.setattr("executor.survey.__version__", "9.9")
+    monkeypatch.setattr("executor.worker.survey.__version__", "9.9")
     with pytest.raises(InputError, match=r"worker w1 \(f1\) has coded-shuffle .*client has 9.9"):
         run("wordcount", text)
 

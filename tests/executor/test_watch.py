@@ -1,6 +1,6 @@
 """Who counts as a straggler, on a made-up clock."""
 
-from executor.watch import Watch
+from executor.client.watch import Watch
 from tests.executor.data import K5
 
 SERVERS = [server.name for server in K5.servers]

@@ -1,0 +1,1 @@
+"""Code that runs in the user's process: the API, supervision and the report."""

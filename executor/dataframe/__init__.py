@@ -1,0 +1,1 @@
+"""Coded shuffles of Dask DataFrames."""

@@ -1,0 +1,106 @@
+"""Where input comes from, and how it is cut into batches and rounds."""
+
+from abc import ABC, abstractmethod
+from bisect import bisect_right
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from fractions import Fraction
+from itertools import accumulate, pairwise
+from typing import Any, NamedTuple
+
+from design import Plan
+
+
+class Piece(NamedTuple):
+    """A range of one file. It owns the records whose first byte lies in the range."""
+
+    name: str
+    size: int
+    start: int
+    stop: int
+
+
+Pieces = tuple[Piece, ...]
+
+
+class Chunk(NamedTuple):
+    """The records of some pieces. `locate` names a line of them, or all, for an error."""
+
+    data: Any
+    digest: int
+    locate: Callable[[int | None], str]
+    #: Bytes that came from other workers to make this chunk.
+    fetched: int = 0
+
+
+class Reader(ABC):
+    """Turns pieces into records, on a worker."""
+
+    @abstractmethod
+    def read(self, pieces: Pieces) -> Chunk:
+        """The records that the pieces own."""
+
+    def sample(self, pieces: Iterable[Pieces], share: float) -> Chunk:
+        """About that share of the records, from all over each batch."""
+        return self.read(tuple(piece for batch in pieces for piece in batch))
+
+    def check(self, pieces: Iterable[Piece]) -> None:  # noqa: B027 (optional)
+        """Raise InputError if this machine cannot read the pieces."""
+
+    def only(self, pieces: Iterable[Piece]) -> "Reader":
+        """A reader of these pieces alone, if that is less to send."""
+        return self
+
+
+@dataclass(frozen=True)
+class Source:
+    """The input, cut into a plan's batches. Each batch is contiguous, so it needs few files."""
+
+    reader: Reader
+    batches: Mapping[int, Pieces]
+
+    @classmethod
+    def cut(cls, reader: Reader, sizes: Mapping[str, int], plan: Plan) -> "Source":
+        files = tuple(Piece(name, size, 0, size) for name, size in sizes.items() if size)
+        ends = accumulate((batch.share for batch in plan.batches), initial=Fraction())
+        return cls(reader, dict(enumerate(split(files, list(pairwise(ends))))))
+
+    @property
+    def size(self) -> int:
+        return sum(map(length, self.batches.values()))
+
+    def pieces(self) -> Iterable[Piece]:
+        return (piece for pieces in self.batches.values() for piece in pieces)
+
+    def held_by(self, server: str, plan: Plan) -> "Source":
+        held = {n: self.batches[n] for n, b in enumerate(plan.batches) if server in b.mappers}
+        return Source(self.reader.only(p for pieces in held.values() for p in pieces), held)
+
+    def read(self, batch: int, round: int, rounds: int) -> Chunk:
+        (pieces,) = split(
+            self.batches[batch], [(Fraction(round, rounds), Fraction(round + 1, rounds))]
+        )
+        return self.reader.read(pieces)
+
+
+def length(pieces: Iterable[Piece]) -> int:
+    return sum(piece.stop - piece.start for piece in pieces)
+
+
+def split(pieces: Pieces, spans: Sequence[tuple[Fraction, Fraction]]) -> list[Pieces]:
+    """For each span, given as shares of the pieces laid end to end, the pieces that fill it."""
+    starts = list(accumulate((piece.stop - piece.start for piece in pieces), initial=0))
+    result = []
+    for span in spans:
+        low, high = (starts[-1] * share.numerator // share.denominator for share in span)
+        inside = []
+        number = bisect_right(starts, low) - 1
+        while low < high:
+            piece = pieces[number]
+            shift = piece.start - starts[number]
+            number += 1
+            stop = min(high, starts[number])
+            inside.append(Piece(piece.name, piece.size, low + shift, stop + shift))
+            low = stop
+        result.append(tuple(inside))
+    return result

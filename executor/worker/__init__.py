@@ -1,0 +1,1 @@
+"""Code that runs on a Dask worker: map, encode, decode, store and reduce."""

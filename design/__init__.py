@@ -2,10 +2,10 @@
 
 from design.builder import build
 from design.errors import InputError, Unrecoverable
-from design.hypergraph import placement
-from design.pda import InvalidArray, from_pda
+from design.formats.hypergraph import placement
+from design.formats.pda import InvalidArray, from_pda
 from design.plan import Batch, Message, Plan, Server, Term
-from design.planfile import load, save
+from design.plan.planfile import load, save
 from design.recovery import recover
 
 __all__ = [

@@ -6,11 +6,14 @@ from dataclasses import replace
 
 import click
 
-from design import advice, cli, compare, describe, export, parameters, schemes, timing, units
+from design import cli, describe, parameters, schemes, units
+from design.analysis import compare
 from design.cli import PlanChoice
 from design.errors import InputError
-from design.pdafile import format_table
+from design.formats import export
+from design.formats.pdafile import format_table
 from design.plan import Plan
+from design.planner import advice, timing
 from design.storage import replacing
 
 _json = click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
@@ -51,7 +54,8 @@ def compare_command(
         chosen = parameters.choose_r_star(schemes.named("asymmetric"), a, b, beta, r_star)
         r = chosen + 1 if one_r else None
     if plot is not None:
-        from design import charts, pictures
+        from design import pictures
+        from design.analysis import charts
 
         pictures.save_figure(charts.figure(a, b, chosen), plot)
     table = compare.settings(a, b, r)

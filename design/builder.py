@@ -6,14 +6,14 @@ from fractions import Fraction
 from itertools import islice
 
 from design import limits, schemes
-from design.coding import exchange
 from design.errors import InputError
 from design.exact import Number
-from design.files import deal_files
+from design.exchange import exchange
 from design.parameters import resolve
 from design.plan import Batch, Message, Plan, Server, Term
 from design.scheme import Array, Cell
 from design.setting import Setting
+from design.wholefiles import deal_files
 
 
 def build(

@@ -12,10 +12,10 @@ import click
 from design import schemes
 from design.builder import build
 from design.errors import InputError
+from design.formats.pda import InvalidArray, from_pda
 from design.parameters import fast_servers
-from design.pda import InvalidArray, from_pda
 from design.plan import Plan
-from design.planfile import load
+from design.plan.planfile import load
 from design.storage import StrPath
 
 

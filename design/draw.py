@@ -14,11 +14,11 @@ from matplotlib.patches import Patch, Rectangle
 from matplotlib.ticker import MaxNLocator, StrMethodFormatter
 
 from design import describe
-from design.files import batch_files
-from design.hypergraph import placement
+from design.formats.hypergraph import placement
 from design.pictures import GREEN, GREY, ROLE_COLOUR
 from design.plan import Message, Plan
-from design.validate import validate
+from design.plan.validate import validate
+from design.wholefiles import batch_files
 
 # The most that is drawn one by one, and the most cells along a side of a density.
 _SERVERS, _COLUMNS, _BINS = 24, 56, 200

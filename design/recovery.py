@@ -20,12 +20,12 @@ from itertools import zip_longest
 from math import lcm
 from typing import NamedTuple
 
-from design.coding import exchange, part_of
 from design.errors import InputError, Unrecoverable
-from design.hypergraph import placement
+from design.exchange import exchange, part_of
+from design.formats.hypergraph import placement
 from design.limits import MAX_PARTS, Size
 from design.plan import Batch, Message, Plan, Server, Term
-from design.validate import validate
+from design.plan.validate import validate
 
 Holders = Sequence[frozenset[str]]
 Value = tuple[int, int]

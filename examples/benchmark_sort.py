@@ -11,7 +11,8 @@ from dataclasses import dataclass, field
 
 import click
 
-from design import parameters, timing, units
+from design import parameters, units
+from design.planner import timing
 from examples.lab import bench, chart
 from examples.lab.bench import Data, Result, asymmetric, median, print_row
 from examples.lab.cluster import Cluster

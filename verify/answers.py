@@ -6,7 +6,7 @@ from typing import Any, Protocol
 
 from design.describe import counted
 from design.errors import Unrecoverable
-from design.pda import Violation
+from design.formats.pda import Violation
 from design.plan import Plan
 from verify import report, summary
 from verify.document import Paragraph, Table, note

@@ -6,10 +6,11 @@ from typing import Any, NamedTuple
 
 import sympy
 
-from design import derivation, exact
-from design.derivation import Derivation, F, K, S, a, b, h, r, r_star
-from design.files import batch_files
+from design import exact
+from design.analysis import derivation
+from design.analysis.derivation import Derivation, F, K, S, a, b, h, r, r_star
 from design.plan import Plan
+from design.wholefiles import batch_files
 from verify.document import Cell, Math, Note, Paragraph, Table, note
 from verify.figures import parameters
 

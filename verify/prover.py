@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
 from design.plan import Plan
-from design.validate import validate
+from design.plan.validate import validate
 from verify.certificate import Certificate, certify
 from verify.direct import scan
 from verify.elimination import odd

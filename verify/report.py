@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING
 
 from design import describe
 from design.exact import readable
-from design.files import batch_files
 from design.plan import Plan
+from design.wholefiles import batch_files
 from verify import figures
 from verify.document import Cell, Math, Note, Paragraph, Table, note
 from verify.evidence import Failure, Verdict, Waste

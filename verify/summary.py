@@ -4,8 +4,8 @@ from typing import Any
 
 from msgspec import to_builtins
 
-from design.files import batch_files
 from design.plan import Plan
+from design.wholefiles import batch_files
 from verify import figures
 from verify.evidence import Failure
 from verify.proof import Proof

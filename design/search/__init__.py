@@ -8,7 +8,7 @@ from fractions import Fraction
 
 from design.describe import counted
 from design.errors import InputError
-from design.pdafile import Table, format_table
+from design.formats.pdafile import Table, format_table
 from design.search.bounds import best_known, count_messages, counting_bound
 from design.search.encoding import Answer, decide
 

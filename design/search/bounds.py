@@ -6,8 +6,8 @@ from itertools import count, product
 from math import ceil
 
 from design import schemes
-from design.pda import violations
-from design.pdafile import Table
+from design.formats.pda import violations
+from design.formats.pdafile import Table
 from design.scheme import Array
 from design.setting import Setting
 

@@ -7,8 +7,8 @@ from typing import Literal
 
 import z3
 
-from design.pda import violations
-from design.pdafile import Table
+from design.formats.pda import violations
+from design.formats.pdafile import Table
 
 Answer = Literal["found", "impossible", "unknown"]
 

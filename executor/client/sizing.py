@@ -4,7 +4,7 @@ from collections import defaultdict
 from math import ceil
 
 from design import Plan
-from design.timing import overlapping_rounds
+from design.planner.timing import overlapping_rounds
 
 #: Of a worker's memory limit, for each of: its own values, values for coding, and datagrams.
 STORE_SHARE = 0.2

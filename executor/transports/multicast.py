@@ -20,7 +20,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from design.timing import MAX_GROUPS
+from design.planner.timing import MAX_GROUPS
 from executor.client.schedule import Servers
 from executor.errors import RunFailed, TransportUnusable
 from executor.transports import udp

@@ -5,7 +5,8 @@ import pytest
 
 import design
 import verify.__main__
-from design import advice, limits, parameters, timing
+from design import limits, parameters
+from design.planner import advice, timing
 
 SLOW = "advise --speeds 4x200MB/s,4x100MB/s --input-size 4GB --link-rate 100mbit"
 

@@ -4,7 +4,8 @@ from fractions import Fraction
 
 import pytest
 
-from design import build, charts, compare
+from design import build
+from design.analysis import charts, compare
 
 
 def test_the_table_is_what_the_plans_have():

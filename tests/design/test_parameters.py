@@ -5,9 +5,9 @@ from fractions import Fraction
 import pytest
 
 from design import InputError, build, schemes
-from design.derivation import derive
-from design.files import batch_files
+from design.analysis.derivation import derive
 from design.parameters import choose_r_star, resolve
+from design.wholefiles import batch_files
 
 
 @pytest.mark.parametrize("lam", [0.6, Fraction(3, 5), "0.6", "3/5", "60%", "0,6", " 60 % ", ".60"])

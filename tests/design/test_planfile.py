@@ -11,7 +11,7 @@ from msgspec.structs import replace
 import design
 import verify
 from design import Batch, InputError, Message, Plan, Server, Term, limits
-from design.validate import validate
+from design.plan.validate import validate
 from tests.design.cases import K5, named, small_plans
 
 

@@ -8,8 +8,9 @@ import sympy
 from msgspec.structs import replace
 
 import verify
-from design import build, derivation, placement
-from design.derivation import K, a, derive, figures, r, r_star, symbolic
+from design import build, placement
+from design.analysis import derivation
+from design.analysis.derivation import K, a, derive, figures, r, r_star, symbolic
 from design.parameters import resolve
 from design.schemes import asymmetric
 from tests.design.cases import CASES, every_small_setting

@@ -6,7 +6,7 @@ import pytest
 
 import design
 import verify
-from design.pda import violations
+from design.formats.pda import violations
 from design.search import search
 from design.search.bounds import best_known, count_messages, counting_bound
 from design.search.encoding import decide

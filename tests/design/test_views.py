@@ -7,7 +7,8 @@ import xgi
 from matplotlib.colors import to_hex
 
 import design
-from design import draw, export, pictures
+from design import draw, pictures
+from design.formats import export
 from tests.design.cases import named
 
 AWKWARD = named("<b>&$\\x{$", "b0")

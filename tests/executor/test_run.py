@@ -10,7 +10,8 @@ import pytest
 
 import design
 import executor
-from design import InputError, parameters, timing
+from design import InputError, parameters
+from design.planner import timing
 from executor import MapReduce, RunFailed
 from tests.executor import data
 from tests.executor.data import FAST, K5, joined, read_counts, read_output, sorted_records

@@ -5,8 +5,8 @@ from collections.abc import Iterable, Mapping
 
 from design import InputError, Plan
 from design.describe import counted
+from design.plan.validate import validate
 from design.units import readable_size
-from design.validate import validate
 from executor.io.inputs import Files
 from executor.io.listing import anchored
 from executor.io.readers import file_reader

@@ -9,8 +9,8 @@ import sympy
 
 from design import exact, limits, schemes
 from design.errors import InputError
+from design.formats.pda import array_setting
 from design.parameters import check_level, read_N_and_M
-from design.pda import array_setting
 from design.plan import Plan
 from design.scheme import Count, Scheme, Tally, tally
 from design.setting import Setting

@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 
 from design import limits
 from design.errors import InputError
-from design.plan import Batch, Message, Plan, Server, Term
+from design.plan.model import Batch, Message, Plan, Server, Term
 
 _CHECKED = "_well_formed"
 

@@ -10,9 +10,9 @@ import msgspec
 
 from design import exact, limits
 from design.errors import InputError
-from design.plan import Batch, Message, Plan, Server
+from design.plan.model import Batch, Message, Plan, Server
+from design.plan.validate import validate, validate_typed
 from design.storage import StrPath, read_text, replacing
-from design.validate import validate, validate_typed
 
 
 class _Server(msgspec.Struct, forbid_unknown_fields=True):

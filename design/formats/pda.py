@@ -12,8 +12,8 @@ from msgspec.structs import replace
 from design.builder import assemble
 from design.errors import InputError
 from design.exact import Number
+from design.formats.pdafile import Table, counts_up, read_table
 from design.parameters import notice, read_K, read_N_and_M
-from design.pdafile import Table, counts_up, read_table
 from design.plan import Plan
 from design.scheme import Array, Cell, Count, Scheme
 from design.setting import Setting

@@ -6,12 +6,12 @@ from typing import Any
 
 import msgspec
 
-from design import describe, planfile
+from design import describe
 from design.errors import InputError
-from design.files import batch_files
-from design.hypergraph import placement
-from design.plan import Plan
+from design.formats.hypergraph import placement
+from design.plan import Plan, planfile
 from design.storage import StrPath, replacing
+from design.wholefiles import batch_files
 
 
 def _plain_placement(plan: Plan) -> Any:

@@ -9,7 +9,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, StrMethodFormatter
 
-from design import compare
+from design.analysis import compare
 from design.pictures import BLUE, GREEN, GREY, ORANGE, PINK
 from design.setting import Setting
 

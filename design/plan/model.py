@@ -109,6 +109,6 @@ class Plan(Struct, frozen=True, dict=True):
         )
 
     def _repr_html_(self) -> str:
-        from design.notebook import plan_html
+        from design.plan.notebook import plan_html
 
         return plan_html(self)

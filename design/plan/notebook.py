@@ -4,9 +4,9 @@ from collections.abc import Iterable, Sequence
 from html import escape
 
 from design import describe
-from design.files import batch_files
-from design.plan import Plan
-from design.validate import validate
+from design.plan.model import Plan
+from design.plan.validate import validate
+from design.wholefiles import batch_files
 
 _ROWS = 12
 _ITEMS = 8

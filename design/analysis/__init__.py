@@ -1,0 +1,1 @@
+"""What the schemes' formulas say, with no plan built."""

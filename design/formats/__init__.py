@@ -1,0 +1,1 @@
+"""Other people's formats: placement delivery arrays in, graphs and hypergraphs out."""

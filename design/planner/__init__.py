@@ -1,0 +1,1 @@
+"""Predicting what a plan costs on a cluster, and choosing one."""

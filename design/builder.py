@@ -17,7 +17,7 @@ from design.wholefiles import deal_files
 
 
 def build(
-    K: Number,
+    K: Number | None = None,
     lam: Number | None = None,
     *,
     beta: Number | None = None,
@@ -113,6 +113,6 @@ def _smaller(setting: Setting) -> str:
         return "use fewer servers or functions"
     best = min(fitting, key=lambda option: (abs(option.level - setting.level), option.size))
     return (
-        f"--scheme {best.scheme.name} {best.scheme.level_option} {best.level} would have "
+        f'`scheme="{best.scheme.name}", {best.scheme.level_argument}={best.level}` would have '
         f"{best.size.batches:,} batches and {best.size.messages:,} messages, with L = {best.load}"
     )

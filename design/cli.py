@@ -1,8 +1,11 @@
 """What the commands share: the options that choose a plan, and how errors end a command."""
 
+import logging
 import os
+import re
+import shlex
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, fields
 from functools import wraps
 from typing import Any, NoReturn
@@ -34,27 +37,24 @@ class PlanChoice:
     scheme: str | None = None
     pda: str | None = None
 
-    def plan(self) -> Plan:
-        """Load or build the plan."""
+    def given(self) -> Plan | dict[str, Any]:
+        """The plan, if it comes from a file; or else the arguments given for `design.build`."""
         if self.plan_file is not None:
             self._allow("plan_file")
             return load(self.plan_file)
-        if self.K is None:
-            wanted = "--pda needs --K" if self.pda else "give --plan FILE, or --K and --lambda"
-            raise InputError(wanted)
         if self.pda is not None:
             self._allow("pda", "K", "lam", "M", "N")
+            if self.K is None:
+                raise InputError("--pda needs --K")
             return self._agreeing_with_lambda(from_pda(self.pda, self.K, M=self.M, N=self.N))
-        return build(
-            self.K,
-            self.lam,
-            beta=self.beta,
-            r_star=self.r_star,
-            r=self.r,
-            M=self.M,
-            N=self.N,
-            scheme=self.scheme or "asymmetric",
-        )
+        return {name: value for name, value in vars(self).items() if value is not None}
+
+    def plan(self) -> Plan:
+        """Load or build the plan."""
+        given = self.given()
+        if not given:
+            raise InputError("give --plan FILE, or --K and --lambda")
+        return given if isinstance(given, Plan) else build(**given)
 
     def refuse_overwriting(self, output: StrPath) -> None:
         """Raise InputError if `output` is the file that the plan comes from."""
@@ -110,23 +110,68 @@ def plan_options(command: Callable[..., Any]) -> Callable[..., Any]:
     return decorated
 
 
-def main(command: click.Command) -> NoReturn:
-    """Run a command, and end a user's mistake with a message and its exit status."""
+# The library's messages put arguments in backticks: `lam`, or `scheme="resolvable", r_star=3`.
+_ARGUMENT = r'(\w+)(?:=("[^"`]*"|[\w./]+))?'
+_ARGUMENTS = re.compile(rf"`({_ARGUMENT}(?:, {_ARGUMENT})*)`")
+_flags: dict[str, str] = {}
+
+
+def with_flags(text: str) -> str:
+    """Spell the arguments that a message names as the running program's flags."""
+
+    def spelled(match: re.Match[str]) -> str:
+        arguments = re.findall(_ARGUMENT, match[1])
+        typed_by_user = any(match[0] in word for word in sys.argv)
+        if typed_by_user or any(name not in _flags for name, _ in arguments):
+            return match[0]
+        words = []
+        for name, value in arguments:
+            words += [_flags[name]] if value in ("", "True") else [_flags[name], value.strip('"')]
+        return shlex.join(words)
+
+    return _ARGUMENTS.sub(spelled, text)
+
+
+def _flags_of(command: click.Command) -> Iterator[tuple[str, str]]:
+    """Each flag, under its parameter's name and under its own."""
+    for parameter in command.params:
+        if isinstance(parameter, click.Option):
+            flag = max(parameter.opts, key=len)
+            yield str(parameter.name), flag
+            yield flag.lstrip("-").replace("-", "_"), flag
+    for subcommand in getattr(command, "commands", {}).values():
+        yield from _flags_of(subcommand)
+
+
+def _notice_with_flags(record: logging.LogRecord) -> bool:
+    record.msg, record.args = with_flags(record.getMessage()), None
+    return True
+
+
+def main(command: click.Command, **flags: str) -> NoReturn:
+    """Run a command, and end a user's mistake with a message and its exit status.
+
+    `flags` gives the flag for each of the library's arguments that has no option of its name.
+    """
     for stream in (sys.stdout, sys.stderr):
         # A terminal that cannot show λ should not stop the command.
         if hasattr(stream, "reconfigure"):
             stream.reconfigure(errors="backslashreplace")
+    _flags.update(_flags_of(command), **flags)
+    logging.getLogger("coded_shuffle").addFilter(_notice_with_flags)
     try:
         status = command.main(standalone_mode=False)
     except click.ClickException as error:
         error.show()
         sys.exit(error.exit_code)
     except InputError as error:
-        _stop(f"Error: {error}", 2)
+        _stop(f"Error: {with_flags(str(error))}", 2)
     except InvalidArray as error:
         _stop(f"Refuted: {error}", 1)
     except (click.Abort, KeyboardInterrupt):
         _stop("Interrupted.", 130)
+    finally:
+        _flags.clear()
     sys.exit(status if isinstance(status, int) else 0)
 
 

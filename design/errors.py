@@ -2,7 +2,11 @@
 
 
 class InputError(ValueError):
-    """Bad arguments or input. The message names the cause; commands exit with status 2."""
+    """Bad arguments or input. The message names the cause; commands exit with status 2.
+
+    A message puts a Python argument in backticks, as `lam` or `overwrite=True`, and the commands
+    print its flag in that place.
+    """
 
 
 class Unrecoverable(Exception):

@@ -1,8 +1,10 @@
 """From the parameters that a user gives to an exact setting, or to the reason there is none."""
 
 import logging
+from collections.abc import Mapping
 from fractions import Fraction
 from math import ceil, floor
+from typing import Any
 
 from design import exact, limits, schemes
 from design.describe import counted
@@ -15,7 +17,7 @@ notice = logging.getLogger("coded_shuffle").warning
 
 
 def resolve(
-    K: Number,
+    K: Number | None = None,
     lam: Number | None = None,
     *,
     beta: Number | None = None,
@@ -26,21 +28,38 @@ def resolve(
     scheme: str = "asymmetric",
 ) -> Setting:
     """The setting for `design.build`'s arguments. It builds nothing, so any size will do."""
+    if K is None:
+        raise InputError("give `K`, the number of servers")
     servers = read_K(K)
     a = None if lam is None else fast_servers(servers, lam)
     chosen = schemes.named(scheme, peers=r is not None or a == servers)
     if chosen.senders == "peers":
         if r is None and beta is None and r_star is None:
-            raise InputError(f"the {scheme} scheme on all K servers needs --r")
+            raise InputError(f"the {scheme} scheme on all K servers needs `r`")
         if beta is not None or r_star is not None:
-            raise InputError(f"the {scheme} scheme on all K servers takes --r, not r* or β")
+            raise InputError(f"the {scheme} scheme on all K servers takes `r`, not r* or β")
         a, level = a or servers, check_level(chosen, servers, exact.read(r, "r").value)
     else:
         if r is not None:
-            raise InputError(f"the {scheme} scheme takes --r-star, which is r − 1, and not --r")
+            raise InputError(f"the {scheme} scheme takes `r_star`, which is r − 1, and not `r`")
         a = _leaving_a_sender(servers, a)
         level = choose_r_star(chosen, a, servers - a, beta, r_star)
     return Setting(chosen, a, servers - a, level, *read_N_and_M(N, M))
+
+
+def missing(given: Mapping[str, Any]) -> list[str]:
+    """The arguments that `design.build` still needs beside these."""
+    needed = ("K", "r" if "r" in takes(given) else "lam")
+    return [name for name in needed if given.get(name) is None]
+
+
+def takes(given: Mapping[str, Any]) -> set[str]:
+    """The arguments of `design.build` that the scheme among these accepts."""
+    lam = given.get("lam")
+    peers = given.get("r") is not None or (lam is not None and exact.read(lam, "λ").value == 1)
+    scheme = schemes.named(given.get("scheme", "asymmetric"), peers=peers)
+    level = {"r"} if scheme.senders == "peers" else {"beta", "r_star"}
+    return {"scheme", "K", "lam", "M", "N", *level}
 
 
 def read_K(K: object) -> int:
@@ -75,9 +94,11 @@ def fast_servers(K: int, lam: Number) -> int:
 
 def _leaving_a_sender(K: int, a: int | None) -> int:
     if a is None:
-        raise InputError("give --lambda, the share of the servers that are fast")
+        raise InputError("give `lam`, the share of the servers that are fast")
     if a == K:
-        raise InputError("λ = 1 leaves no slow server to send: use --scheme conventional with --r")
+        raise InputError(
+            'λ = 1 leaves no slow server to send: use `scheme="conventional"` with `r`'
+        )
     return a
 
 
@@ -85,7 +106,7 @@ def choose_r_star(
     scheme: Scheme, a: int, b: int, beta: Number | None, r_star: Number | None
 ) -> Fraction:
     if beta is not None and r_star is not None:
-        raise InputError("give one of --beta and --r-star, not both: r* = βa/b")
+        raise InputError("give one of `beta` and `r_star`, not both: r* = βa/b")
     if r_star is not None:
         return check_level(scheme, a, exact.read(r_star, "r*").value)
     if beta is not None:

@@ -52,11 +52,15 @@ class Scheme:
         return "r*" if self.senders == "slow" else "r"
 
     @property
+    def level_argument(self) -> str:
+        return "r_star" if self.senders == "slow" else "r"
+
+    @property
     def level_option(self) -> str:
         return "--r-star" if self.senders == "slow" else "--r"
 
 
-class Tally(NamedTuple):
+class Totals(NamedTuple):
     """The size of a plan, and the load that follows from it."""
 
     batches: Quantity
@@ -71,9 +75,9 @@ class Tally(NamedTuple):
         return self.messages * self.message_size / self.values
 
 
-def tally(scheme: Scheme, count: Count, n: Quantity, b: Quantity, h: Quantity) -> Tally:
+def totals(scheme: Scheme, count: Count, n: Quantity, b: Quantity, h: Quantity) -> Totals:
     """Count the plan with n reducers of h functions each, and b slow servers."""
     rows, cliques, g = count
     if scheme.senders == "slow":
-        return Tally(b * rows, b * h * cliques, b * h * cliques * g, 1, b * rows * h * n)
-    return Tally(rows, h * cliques * g, h * cliques * g * (g - 1), 1 / (g - 1), rows * h * n)
+        return Totals(b * rows, b * h * cliques, b * h * cliques * g, 1, b * rows * h * n)
+    return Totals(rows, h * cliques * g, h * cliques * g * (g - 1), 1 / (g - 1), rows * h * n)

@@ -6,7 +6,7 @@ from functools import cached_property, lru_cache
 from math import ceil, comb, floor
 
 from design.limits import Size
-from design.scheme import Scheme, Tally, tally
+from design.scheme import Scheme, Totals, totals
 
 
 @lru_cache(maxsize=4096)
@@ -77,21 +77,21 @@ class Setting:
         return {level: share for level, share in shares.items() if share}
 
     @cached_property
-    def tallies(self) -> dict[int, Tally]:
+    def totals(self) -> dict[int, Totals]:
         """The count for each whole level. With uneven N, it is for N rounded up."""
         n, h = Fraction(self.reducers), ceil(Fraction(self.functions, self.reducers))
         return {
-            t: tally(self.scheme, self.scheme.count(n, Fraction(t), _binomial), n, self.b, h)
+            t: totals(self.scheme, self.scheme.count(n, Fraction(t), _binomial), n, self.b, h)
             for t in self.mix
         }
 
     @property
     def load(self) -> Fraction:
-        return sum((share * self.tallies[t].load for t, share in self.mix.items()), Fraction())
+        return sum((share * self.totals[t].load for t, share in self.mix.items()), Fraction())
 
     @property
     def size(self) -> Size:
-        counts = self.tallies
+        counts = self.totals
         return Size(
             batches=int(sum(count.batches for count in counts.values())),
             messages=int(sum(count.messages for count in counts.values())),
@@ -102,7 +102,7 @@ class Setting:
     @property
     def is_even(self) -> bool:
         """Whether functions and files divide evenly, so that the formula's load is the plan's."""
-        shares = (share / self.tallies[t].batches for t, share in self.mix.items())
+        shares = (share / self.totals[t].batches for t, share in self.mix.items())
         whole_files = self.M is None or all(self.M * share % 1 == 0 for share in shares)
         return whole_files and self.functions % self.reducers == 0
 
@@ -112,7 +112,7 @@ class Setting:
             "name": self.scheme.name,
             "K": self.K,
             "lambda": self.lam,
-            "r_star" if self.has_helpers else "r": self.level,
+            self.scheme.level_argument: self.level,
             "N": self.functions,
             "M": self.M,
         }

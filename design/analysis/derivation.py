@@ -12,7 +12,7 @@ from design.errors import InputError
 from design.formats.pda import array_setting
 from design.parameters import check_level, read_N_and_M
 from design.plan import Plan
-from design.scheme import Count, Scheme, Tally, tally
+from design.scheme import Count, Scheme, Totals, totals
 from design.setting import Setting
 
 a, b, h, K, r, F, S = sympy.symbols("a b h K r F S", integer=True, positive=True)
@@ -47,7 +47,7 @@ def derive(plan: Plan) -> Derivation | None:
     if setting.scheme.name == "pda":
         count = setting.scheme.count(a, r_star, sympy.binomial)
         numbers |= {F: count.rows, S: count.cliques}
-        general = _simplified(tally(setting.scheme, Count(F, S, count.clique_size), a, b, h))
+        general = _simplified(totals(setting.scheme, Count(F, S, count.clique_size), a, b, h))
     else:
         general = _of_scheme(setting.scheme)
     value = sum(
@@ -72,10 +72,10 @@ def figures(plan: Plan) -> dict[str, Fraction]:
 @cache
 def _of_scheme(scheme: Scheme) -> Derivation:
     n, t = (a, r_star) if scheme.senders == "slow" else (K, r)
-    return _simplified(tally(scheme, scheme.count(n, t, sympy.binomial), n, b, h))
+    return _simplified(totals(scheme, scheme.count(n, t, sympy.binomial), n, b, h))
 
 
-def _simplified(count: Tally) -> Derivation:
+def _simplified(count: Totals) -> Derivation:
     steps = {
         "batches": count.batches,
         "values": count.values,

@@ -7,6 +7,7 @@ import pytest
 
 import design
 from design import builder
+from design.parameters import notice
 from tests.design.cases import ARRAY
 
 
@@ -32,6 +33,13 @@ def test_the_options_choose_the_same_plan_as_python(run, tmp_path):
         ("compare --K 5 --lambda 0.6 --csv --json", "not both"),
         ("export --pda input --K 6 --format hif --output ./input", "overwrite the input"),
         ("compare --K 5 --lambda 1 --r-star 2", "no slow server"),
+        ("export --K 5 --output x.hif", "give --lambda, the share"),
+        ("export --K 5 --lambda 1 --output x.hif", "use --scheme conventional with --r\n"),
+        (
+            "export --K 40 --lambda .5 --r-star 10 --output x.hif",
+            "--scheme resolvable --r-star 10",
+        ),
+        ("export --plan `K` --output x.hif", "cannot read `K`"),
         ("compare --K 5", "Missing option '--lambda'"),
     ],
 )
@@ -47,6 +55,22 @@ def test_an_invalid_array_is_refuted_with_status_1(run, write):
     status, _, err = run("export --pda input --K 3 --output x.hif")
     assert status == 1
     assert "(1, 1) and (1, 2)" in err
+
+
+def test_errors_and_notices_name_flags_only_while_a_command_runs(run, caplog):
+    message = "pass `overwrite=True` or `link_rate`, to `dask worker` or `client`"
+
+    @click.command()
+    @click.option("--overwrite", is_flag=True)
+    @click.option("--link-rate", "rate")
+    def failing(overwrite, rate):
+        notice(message)
+        raise design.InputError(message)
+
+    spelled = "pass --overwrite or --link-rate, to `dask worker` or `client`"
+    assert run("", failing) == (2, "", f"Error: {spelled}\n")
+    notice(message)
+    assert caplog.messages == [spelled, message]
 
 
 def test_ctrl_c_is_status_130(run):

@@ -6,7 +6,7 @@ import pytest
 
 from design import InputError, build, schemes
 from design.analysis.derivation import derive
-from design.parameters import choose_r_star, resolve
+from design.parameters import choose_r_star, missing, resolve, takes
 from design.wholefiles import batch_files
 
 
@@ -56,8 +56,8 @@ def test_what_is_chosen_is_said(arguments, a, r_star, notice, caplog):
         ({"lam": 0.5}, "2/5 (0.4) and 3/5 (0.6)"),
         ({"K": 6, "lam": 0.3}, "1/6 (0.1667) and 1/3"),
         ({"lam": 0.01}, "1/5 (0.2) and 2/5"),
-        ({"lam": 1}, "--scheme conventional"),
-        ({"lam": None}, "give --lambda"),
+        ({"lam": 1}, '`scheme="conventional"` with `r`'),
+        ({"lam": None}, "give `lam`"),
         ({"lam": 0}, "above 0"),
         ({"lam": 60}, "at most 1"),
         ({"lam": "nan"}, "must be a number"),
@@ -71,9 +71,9 @@ def test_what_is_chosen_is_said(arguments, a, r_star, notice, caplog):
         ({"beta": -1}, "at least 0"),
         ({"beta": 1, "r_star": 1}, "not both"),
         ({"r_star": 4}, "from 0 to 3"),
-        ({"r": 2}, "takes --r-star"),
-        ({"scheme": "Conventional"}, "needs --r"),
-        ({"scheme": "conventional", "r_star": 2}, "takes --r"),
+        ({"r": 2}, "takes `r_star`"),
+        ({"scheme": "Conventional"}, "needs `r`"),
+        ({"scheme": "conventional", "r_star": 2}, "takes `r`"),
         ({"scheme": "resolvable", "K": 1, "lam": 1, "r": 1}, "no resolvable scheme on 1 server"),
         ({"scheme": "conventional", "r": 6}, "from 1 to 5"),
         ({"scheme": "resolvable", "r_star": 2}, "one of 1, 3"),
@@ -85,6 +85,23 @@ def test_refusals_name_the_cause(arguments, message):
         build(**{"K": 5, "lam": 0.6, **arguments})
 
 
+@pytest.mark.parametrize(
+    ("given", "needed", "has_r_star"),
+    [
+        ({}, ["K", "lam"], True),
+        ({"K": "8", "beta": "2"}, ["lam"], True),
+        ({"K": 8, "lam": "1/2"}, [], True),
+        ({"scheme": "conventional"}, ["K", "r"], False),
+        ({"scheme": "resolvable", "K": 8}, ["lam"], True),
+        ({"scheme": "resolvable", "K": 8, "r": 2}, [], False),
+        ({"scheme": "resolvable", "K": 8, "lam": 1}, ["r"], False),
+    ],
+)
+def test_partly_given_arguments_say_what_they_lack(given, needed, has_r_star):
+    assert missing(given) == needed
+    assert ("r_star" in takes(given)) == has_r_star
+
+
 def test_no_r_star_is_chosen_for_a_scheme_that_has_none():
     scheme = replace(schemes.named("asymmetric"), levels=lambda a: ())
     with pytest.raises(InputError, match="no asymmetric scheme on 3 fast servers"):
@@ -92,7 +109,7 @@ def test_no_r_star_is_chosen_for_a_scheme_that_has_none():
 
 
 def test_a_plan_past_the_limit_is_refused_with_its_size_and_a_smaller_scheme():
-    with pytest.raises(InputError, match=r"3,695,120 batches.*--scheme resolvable --r-star 10 "):
+    with pytest.raises(InputError, match=r'3,695,120 batches.*`scheme="resolvable", r_star=10` '):
         build(40, 0.5, r_star=10)
     with pytest.raises(InputError, match=r"e\+\d+ batches"):
         build(10_000, 0.5, r_star=2500)

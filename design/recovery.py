@@ -23,7 +23,7 @@ from typing import NamedTuple
 from design.errors import InputError, Unrecoverable
 from design.exchange import exchange, part_of
 from design.formats.hypergraph import placement
-from design.limits import MAX_PARTS, Size
+from design.limits import MAX_VERSION_1_PARTS, Size
 from design.plan import Batch, Message, Plan, Server, Term
 from design.plan.validate import validate
 
@@ -224,7 +224,7 @@ def _cuts(messages: list[Message], cliques: list[_Unsent]) -> dict[Value, int] |
     sums = [(cuts.get(_value(m.terms[0]), 1), len(m.terms)) for m in messages]
     sums += [(cuts[_value(ts[0])] * len(ts) // (len(ts) - 1), len(ts) - 1) for _, ts in cliques]
     size = Size(0, sum(n for n, _ in sums), sum(n * length for n, length in sums), 0)
-    return cuts if finest <= MAX_PARTS and size.fits() else None
+    return cuts if finest <= MAX_VERSION_1_PARTS and size.fits() else None
 
 
 def _value(term: Term) -> Value:

@@ -1,106 +1,155 @@
-"""A plan: who maps what, who sends which XOR to whom, and who reduces. Frozen plain data."""
+"""A plan: who maps what, who sends which XOR to whom, and who reduces."""
 
-from collections import Counter
+from collections.abc import Iterable
 from fractions import Fraction
 from functools import cached_property
-from typing import Any, Literal
+from typing import Any
 
 from msgspec import Struct
 
-
-class Server(Struct, frozen=True, gc=False, forbid_unknown_fields=True):
-    """A server, and the numbers of the functions that it reduces."""
-
-    name: str
-    role: Literal["fast", "slow"]
-    reduces: tuple[int, ...] = ()
-
-
-class Batch(Struct, frozen=True, gc=False, forbid_unknown_fields=True):
-    """A share of the input, and the servers that each map all of it."""
-
-    share: Fraction
-    mappers: tuple[str, ...]
-
-
-class Term(
-    Struct, frozen=True, order=True, gc=False, omit_defaults=True, forbid_unknown_fields=True
-):
-    """The value of one function on one batch, or one of its equal parts."""
-
-    batch: int
-    function: int
-    part: int = 0
-    parts: int = 1
-
-
-class Message(Struct, frozen=True, gc=False, forbid_unknown_fields=True):
-    """One multicast: the XOR of its terms, each padded with zeros to the longest."""
-
-    sender: str
-    receivers: tuple[str, ...]
-    terms: tuple[Term, ...]
+from design.plan import loads
+from design.plan.elements import Batch, Message, Server
 
 
 class Plan(Struct, frozen=True, dict=True):
-    """Any XOR shuffle. `scheme` says how it was built, and nothing trusts it."""
+    """Any XOR shuffle. Messages are sent in the order listed.
+
+    `scheme` says how it was built, and nothing trusts it. With `sums`, a reducer needs only the
+    total of each job's values, and a sum is as large as one value. With `forwarding`, a sender
+    may use earlier messages addressed to it; without, it must have mapped all that it sends.
+    """
 
     servers: tuple[Server, ...]
     batches: tuple[Batch, ...]
     messages: tuple[Message, ...]
     scheme: dict[str, Any] | None = None
+    sums: bool = False
+    forwarding: bool = False
 
-    @property
+    @cached_property
     def functions(self) -> int:
         """N, the number of reduce functions."""
-        return sum(len(server.reduces) for server in self.servers)
+        return len({function for server in self.servers for function in server.reduces})
+
+    @cached_property
+    def jobs(self) -> int:
+        """J, the number of jobs that run together. Only a plan with sums has more than one."""
+        return len({batch.job for batch in self.batches})
+
+    @cached_property
+    def reducers(self) -> tuple[tuple[str, ...], ...]:
+        """For each function, the servers that reduce it."""
+        names: list[list[str]] = [[] for _ in range(self.functions)]
+        for server in self.servers:
+            for function in server.reduces:
+                names[function].append(server.name)
+        return tuple(map(tuple, names))
+
+    @cached_property
+    def mapped(self) -> dict[str, tuple[int, ...]]:
+        """For each server, the batches that it maps."""
+        numbers: dict[str, list[int]] = {server.name: [] for server in self.servers}
+        for number, batch in enumerate(self.batches):
+            for name in batch.mappers:
+                numbers[name].append(number)
+        return {name: tuple(batches) for name, batches in numbers.items()}
+
+    @cached_property
+    def senders(self) -> tuple[str, ...]:
+        """The servers that send something."""
+        sending = {message.sender for message in self.messages}
+        return tuple(server.name for server in self.servers if server.name in sending)
+
+    @property
+    def fast(self) -> tuple[str, ...]:
+        """The servers whose role is fast."""
+        return tuple(server.name for server in self.servers if server.role == "fast")
 
     @cached_property
     def load(self) -> Fraction:
         """L, the size of all messages over the size of all values."""
-        # Fractions are slow and messages are alike, so count first and divide last.
-        shares = [batch.share.as_integer_ratio() for batch in self.batches]
-        kinds: dict[tuple[int, int], int] = {}
-        kind = [kinds.setdefault(share, len(kinds)) for share in shares]
-        sizes = [Fraction(*share) for share in kinds]
-        shapes = Counter(
-            frozenset({(kind[term.batch], term.parts) for term in message.terms})
-            for message in self.messages
-        )
-        sent = sum(n * max(sizes[k] / parts for k, parts in shape) for shape, n in shapes.items())
-        return Fraction(sent, self.functions)
+        return self._share(loads.total(self._sizes))
+
+    @cached_property
+    def sent(self) -> dict[str, Fraction]:
+        """The part of L that each server sends."""
+        return self._by_server((message.sender,) for message in self.messages)
+
+    @cached_property
+    def received(self) -> dict[str, Fraction]:
+        """The part of L that is addressed to each server."""
+        return self._by_server(message.receivers for message in self.messages)
+
+    @cached_property
+    def load_across_racks(self) -> Fraction | None:
+        """The part of L that has a receiver outside its sender's rack. None without racks."""
+        rack = {server.name: server.rack for server in self.servers}
+        if None in rack.values():
+            return None
+        crosses = (any(rack[to] != rack[m.sender] for to in m.receivers) for m in self.messages)
+        return self._share(loads.totals(zip(crosses, self._sizes, strict=True))[True])
+
+    @property
+    def load_inside_racks(self) -> Fraction | None:
+        """The rest of L. None without racks."""
+        across = self.load_across_racks
+        return None if across is None else self.load - across
 
     @property
     def uncoded_load(self) -> Fraction:
-        """L for the same placement when each needed value is sent alone."""
-        return sum((lacked for _, _, lacked in self._replication), Fraction())
+        """L for the same placement when each needed value is multicast alone, once."""
+        return self._share(sum(self._lacked.values(), Fraction()))
 
     @property
     def lower_bound(self) -> Fraction:
-        """The L below which no shuffle for this placement can go: Σ w(s)/s.
-
-        w(s) is the share of all values that their reducer lacks and s other servers hold.
-        """
-        return sum((lacked / s for s, _, lacked in self._replication if s), Fraction())
-
-    @property
-    def computation_load(self) -> Fraction:
-        """r, how many times the input is mapped."""
-        return sum((s * share for s, share, _ in self._replication), Fraction())
+        """An L below which no shuffle for this placement can go: the greater of the next two."""
+        return max(self.counting_bound, self.receiving_bound)
 
     @cached_property
-    def _replication(self) -> list[tuple[int, Fraction, Fraction]]:
-        """For each kind of batch: its mappers' count, share of the input, and values lacked."""
-        reduces = {server.name: len(server.reduces) for server in self.servers}.__getitem__
-        kinds = Counter(
-            (len(batch.mappers), batch.share.as_integer_ratio(), sum(map(reduces, batch.mappers)))
-            for batch in self.batches
-        )
-        N = self.functions
-        return [
-            (s, Fraction(n * top, bottom), Fraction(n * top * (N - held), bottom * N))
-            for (s, (top, bottom), held), n in kinds.items()
-        ]
+    def counting_bound(self) -> Fraction:
+        """The bound Σ size·d/(t + d − 1), over values that t servers hold and d reducers lack.
+
+        With sums, only the costliest value of each sum is counted.
+        """
+        if self.sums:
+            return self._share(loads.least_sent_for_sums(self.reducers, self.batches))
+        least = (size * loads.least_sent(t, d) for (t, d), size in self._lacked.items())
+        return self._share(sum(least, Fraction()))
+
+    @cached_property
+    def receiving_bound(self) -> Fraction:
+        """The bound that a server must receive what it lacks."""
+        return self._share(loads.most_lacked(self.servers, self.batches, self.sums))
+
+    @cached_property
+    def computation_load(self) -> Fraction:
+        """r, how many times the input is stored and mapped."""
+        copies = ((len(b.mappers) * b.share.numerator, b.share.denominator) for b in self.batches)
+        return loads.total(copies) / self.jobs
+
+    @cached_property
+    def needed_computation(self) -> Fraction:
+        """c ≤ r: the same, if a server computes only values that it reduces, sends or cancels."""
+        return self._share(loads.computed(self.servers, self.reducers, self.batches, self.messages))
+
+    @cached_property
+    def _sizes(self) -> list[loads.Ratio]:
+        return loads.message_sizes(self.messages, loads.value_sizes(self.batches, self.sums))
+
+    @cached_property
+    def _lacked(self) -> dict[tuple[int, int], Fraction]:
+        return loads.lacked(self.reducers, self.batches, loads.value_sizes(self.batches, self.sums))
+
+    def _share(self, size: Fraction) -> Fraction:
+        return size / (self.jobs * self.functions)
+
+    def _by_server(self, parties: Iterable[tuple[str, ...]]) -> dict[str, Fraction]:
+        messages = zip(parties, self._sizes, strict=True)
+        sizes = loads.totals((name, size) for names, size in messages for name in names)
+        return {server.name: self._share(sizes[server.name]) for server in self.servers}
+
+    def __hash__(self) -> int:
+        return hash((self.servers, self.batches, self.messages))
 
     def __repr__(self) -> str:
         return (

@@ -1,39 +1,66 @@
 """The plan file: JSON, with one server, batch or message a line."""
 
+import json
 import re
 from collections.abc import Iterator
 from fractions import Fraction
 from functools import lru_cache
+from math import lcm
 from typing import Any, Literal
 
 import msgspec
+from msgspec import UNSET, Struct, UnsetType, field
 
 from design import exact, limits
 from design.errors import InputError
-from design.plan.model import Batch, Message, Plan, Server
-from design.plan.validate import validate, validate_typed
+from design.plan.elements import Batch, Message, Server, Term, Value
+from design.plan.model import Plan
+from design.plan.validate import fail, validate, validate_typed
 from design.storage import StrPath, read_text, replacing
 
 
-class _Server(msgspec.Struct, forbid_unknown_fields=True):
-    """A server whose role may be typed in any letter case."""
+class _Written(Struct, gc=False, forbid_unknown_fields=True):
+    """An object as it stands in the file. Encoding it gives back just the keys that it had."""
 
+
+class _Server(_Written):
     name: str
-    role: Any
-    reduces: tuple[int, ...] = ()
-
-    def tidied(self) -> Server:
-        role: Any = self.role.strip().lower() if isinstance(self.role, str) else self.role
-        return Server(self.name, role, self.reduces)
+    role: Any = UNSET
+    reduces: tuple[int, ...] | UnsetType = UNSET
+    rack: str | int | UnsetType = UNSET
 
 
-class _File(msgspec.Struct, forbid_unknown_fields=True):
+class _Batch(_Written):
+    share: Fraction
+    mappers: tuple[str, ...]
+    job: int | UnsetType = UNSET
+
+
+class _Term(_Written):
+    batch: int | tuple[int, ...]
+    function: int
+    part: int | UnsetType = UNSET
+    parts: int | UnsetType = UNSET
+    span: int | UnsetType = UNSET
+    start: int | str | UnsetType = field(default=UNSET, name="from")
+    stop: int | str | UnsetType = field(default=UNSET, name="to")
+
+
+class _Message(_Written):
+    sender: str
+    receivers: tuple[str, ...]
+    terms: tuple[_Term, ...]
+
+
+class _File(_Written):
     format: Literal["coded-shuffle-plan"]
-    version: Literal[1]
+    version: Literal[1, 2]
     servers: tuple[_Server, ...]
-    batches: tuple[Batch, ...]
-    messages: tuple[Message, ...]
-    scheme: Any = None
+    batches: tuple[_Batch, ...]
+    messages: tuple[_Message, ...]
+    scheme: Any = UNSET
+    sums: bool | UnsetType = UNSET
+    forwarding: bool | UnsetType = UNSET
 
 
 @lru_cache(maxsize=1024, typed=True)
@@ -53,27 +80,22 @@ def _encode_share(share: object) -> str:
     return str(share)
 
 
+# Decimals stay text until they are read as fractions: 0.1 as a float is not a tenth.
+_DECODER = msgspec.json.Decoder(_File, dec_hook=_decode_share, float_hook=str)
+_ENCODER = msgspec.json.Encoder(enc_hook=_encode_share)
+
 # msgspec says that a value is not allowed, but not which are.
 _HINTS = {
     "$.format`": '; it must be "coded-shuffle-plan"',
-    "$.version`": "; this release reads version 1",
+    "$.version`": "; this release reads version 1 and version 2",
 }
-
-# Decimals stay text until they are read as fractions: 0.1 as a float is not a tenth.
-_DECODER = msgspec.json.Decoder(_File, dec_hook=_decode_share, float_hook=str)
-_FIRST_PART = re.compile(rb'("function": \d+), "parts"')
-_ENCODER = msgspec.json.Encoder(enc_hook=_encode_share)
 
 
 def load(path: StrPath) -> Plan:
     """Read a plan file. A malformed one raises InputError, with the place."""
     text = read_text(path, limits.MAX_FILE_BYTES, limits.SMALLER)
     try:
-        file = _DECODER.decode(text)
-        scheme = file.scheme if isinstance(file.scheme, dict) else None
-        servers = tuple(server.tidied() for server in file.servers)
-        plan = Plan(servers, file.batches, file.messages, scheme)
-        validate_typed(plan)
+        return _parse(text)
     except (InputError, msgspec.ValidationError) as error:
         hint = "".join(text for place, text in _HINTS.items() if str(error).endswith(place))
         raise InputError(f"{path}: {error}{hint}") from None
@@ -81,7 +103,143 @@ def load(path: StrPath) -> Plan:
         raise InputError(f"{path}: {_with_line(str(error), text)}") from None
     except RecursionError:
         raise InputError(f"{path}: JSON is nested too deeply") from None
+
+
+def _parse(text: str) -> Plan:
+    file = _DECODER.decode(text)
+    written, file.messages = file.messages, ()
+    body = _ENCODER.encode(written)
+    _check_keys(text, kept=_ENCODER.encode(file).count(b":") + body.count(b":"))
+    if file.version == 1:
+        _check_version_1(file, body)
+    if any(key in body for key in (b'"batch":[', b'"from":', b'"to":')):
+        messages = _translated(written)
+    else:
+        # These terms have Term's own fields, and msgspec builds them much faster than we could.
+        del written
+        messages = msgspec.json.decode(body, type=tuple[Message, ...])
+    plan = Plan(
+        tuple(map(_server, file.servers)),
+        tuple([Batch(batch.share, batch.mappers, batch.job or 0) for batch in file.batches]),
+        messages,
+        file.scheme if isinstance(file.scheme, dict) else None,
+        sums=file.sums is True,
+    )
+    validate_typed(plan, limits.MAX_PARTS if file.version == 2 else limits.MAX_VERSION_1_PARTS)
+    if file.version == 2 and file.forwarding is not False and _forwards(plan):
+        msgspec.structs.force_setattr(plan, "forwarding", True)
     return plan
+
+
+def _check_keys(text: str, kept: int) -> None:
+    """Refuse a key that an object gives twice. `kept` counts the colons in what was decoded.
+
+    A decoder drops the first copy and its colon, so the slow search is needed only when a colon
+    is missing, or when one may have been written as an escape.
+    """
+    if text.count(":") == kept and "\\u003" not in text:
+        return
+
+    def inside(value: object) -> tuple[str, ...] | None:
+        if isinstance(value, list):
+            for i, item in enumerate(value):
+                if path := inside(item):
+                    return f"[{i}]", *path
+        return value if isinstance(value, tuple) else None
+
+    def repeated(pairs: list[tuple[str, object]]) -> tuple[str, ...] | None:
+        seen = set()
+        for key, value in pairs:
+            if (path := () if key in seen else inside(value)) is not None:
+                return f".{key}", *path
+            seen.add(key)
+        return None
+
+    if path := json.loads(text, object_pairs_hook=repeated, parse_int=str):
+        fail("".join(path)[1:], f"The key {path[-1][1:]!r} is given twice")
+
+
+def _check_version_1(file: _File, messages: bytes) -> None:
+    advice = 'needs "version": 2'
+    rest = _ENCODER.encode(msgspec.structs.replace(file, scheme=UNSET))
+    for keys, part in (("sums forwarding rack job", rest), ("span from to", messages)):
+        for key in keys.split():
+            if f'"{key}":'.encode() in part:
+                raise InputError(f"The key {key!r} {advice}")
+    if b'"batch":[' in messages:
+        raise InputError(f"A term with a list of batches {advice}")
+    reducer: dict[int, str] = {}
+    for i, server in enumerate(file.servers):
+        if server.role is UNSET:
+            fail(f"servers[{i}]", f"A server with no `role` {advice}")
+        for j, function in enumerate(server.reduces or ()):
+            if (first := reducer.setdefault(function, server.name)) != server.name:
+                problem = f"Function {function} is already reduced by {first!r}"
+                fail(f"servers[{i}].reduces[{j}]", f"{problem}; a second reducer {advice}")
+
+
+def _server(written: _Server) -> Server:
+    role: Any = "fast" if written.role is UNSET else written.role
+    role = role.strip().lower() if isinstance(role, str) else role
+    rack = None if written.rack is UNSET else str(written.rack)
+    return Server(written.name, role, written.reduces or (), rack)
+
+
+def _translated(messages: tuple[_Message, ...]) -> tuple[Message, ...]:
+    """Read lists of batches, and put the stretches of each value over one denominator."""
+    terms = [
+        [_term(term, f"messages[{i}].terms[{j}]") for j, term in enumerate(message.terms)]
+        for i, message in enumerate(messages)
+    ]
+    cuts: dict[Value, int] = {}
+    for term, stretch in (pair for pairs in terms for pair in pairs):
+        if stretch and (parts := cuts.get(term.value, 1)) <= limits.MAX_PARTS:
+            cuts[term.value] = lcm(parts, term.parts)
+
+    def recut(term: Term, stretch: bool) -> Term:
+        return term.finer(max(cuts[term.value] // term.parts, 1)) if stretch else term
+
+    return tuple(
+        Message(message.sender, message.receivers, tuple([recut(*pair) for pair in pairs]))
+        for message, pairs in zip(messages, terms, strict=True)
+    )
+
+
+def _term(t: _Term, place: str) -> tuple[Term, bool]:
+    """The term, and whether it was written as a stretch, with `from` or `to`."""
+    batches = [t.batch] if isinstance(t.batch, int) else sorted(t.batch)
+    if not batches:
+        fail(f"{place}.batch", "A sum needs at least one batch")
+    if stretch := t.start is not UNSET or t.stop is not UNSET:
+        part, parts, span = _stretch(t, place)
+    else:
+        part = t.part or 0
+        parts = 1 if t.parts is UNSET else t.parts
+        span = 1 if t.span is UNSET else t.span
+    return Term(batches[0], t.function, part, parts, span, tuple(batches[1:])), stretch
+
+
+def _stretch(t: _Term, place: str) -> tuple[int, int, int]:
+    if not t.part is t.parts is t.span is UNSET:
+        fail(place, "Give a piece by `from` and `to`, or by `part` and `parts`, but not both")
+    try:
+        start, stop = _share(t.start or 0), _share(1 if t.stop is UNSET else t.stop)
+    except InputError as error:
+        fail(place, str(error))
+    if not 0 <= start < stop <= 1:
+        fail(place, f"A piece needs 0 ≤ `from` < `to` ≤ 1, got {start} and {stop}")
+    parts = lcm(start.denominator, stop.denominator)
+    return int(start * parts), parts, int((stop - start) * parts)
+
+
+def _forwards(plan: Plan) -> bool:
+    """Whether some sender has not mapped one of its terms."""
+    mapped = {name: set(batches) for name, batches in plan.mapped.items()}
+    return any(
+        term.batch not in mapped[message.sender] or not mapped[message.sender].issuperset(term.plus)
+        for message in plan.messages
+        for term in message.terms
+    )
 
 
 def _with_line(problem: str, text: str) -> str:
@@ -106,21 +264,45 @@ def save(plan: Plan, path: StrPath) -> None:
         file.writelines(_chunks(plan))
 
 
+def _needs_version_2(plan: Plan) -> bool:
+    terms = (term for message in plan.messages for term in message.terms)
+    return (
+        plan.sums
+        or plan.servers[0].rack is not None
+        or any(len(names) > 1 for names in plan.reducers)
+        or (plan.forwarding and _forwards(plan))
+        or any(term.span > 1 or term.parts > limits.MAX_VERSION_1_PARTS for term in terms)
+    )
+
+
 def _chunks(plan: Plan) -> Iterator[bytes]:
-    yield b'{\n  "format": "coded-shuffle-plan",\n  "version": 1'
+    version = 2 if _needs_version_2(plan) else 1
+    yield b'{\n  "format": "coded-shuffle-plan",\n  "version": %d' % version
+    if plan.sums:
+        yield b',\n  "sums": true'
+    if version == 2 and not plan.forwarding and _forwards(plan):
+        yield b',\n  "forwarding": false'
     if plan.scheme is not None:
         yield b',\n  "scheme": ' + _line(plan.scheme)
     for key in ("servers", "batches", "messages"):
         yield b',\n  "%s": [' % key.encode()
         for i, item in enumerate(getattr(plan, key)):
-            yield (b",\n    " if i else b"\n    ") + _with_first_parts(_line(item))
+            yield (b",\n    " if i else b"\n    ") + _respelt(_line(item))
         yield b"\n  ]"
     yield b"\n}\n"
 
 
-def _with_first_parts(line: bytes) -> bytes:
-    """Spell out `"part": 0` in a cut value: msgspec leaves it out, as a default."""
-    return _FIRST_PART.sub(rb'\1, "part": 0, "parts"', line) if b'"parts"' in line else line
+_FIRST_PART = re.compile(rb'("function": \d+), "parts"')
+_SUM = re.compile(rb'"batch": (\d+)([^{}]*), "plus": \[([\d, ]+)\]')
+
+
+def _respelt(line: bytes) -> bytes:
+    """From msgspec's spelling to the file's: `"part": 0` is shown, and a sum's batches listed."""
+    if b'"parts"' in line:
+        line = _FIRST_PART.sub(rb'\1, "part": 0, "parts"', line)
+    if b'"plus"' in line:
+        line = _SUM.sub(rb'"batch": [\1, \3]\2', line)
+    return line.replace(b', "rack": null', b"")
 
 
 def _line(item: object) -> bytes:

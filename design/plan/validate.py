@@ -1,14 +1,17 @@
 """The rules of the plan format. Whether a well-formed plan works is for the prover to say."""
 
-from collections import Counter
-from collections.abc import Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
 from fractions import Fraction
+from itertools import pairwise
 from math import lcm
 from typing import Any, NoReturn
 
 from design import limits
 from design.errors import InputError
-from design.plan.model import Batch, Message, Plan, Server, Term
+from design.exact import readable
+from design.plan.elements import Batch, Message, Server, Term, Value
+from design.plan.model import Plan
 
 _CHECKED = "_well_formed"
 
@@ -22,20 +25,21 @@ def validate(plan: Plan) -> None:
         validate_typed(plan)
 
 
-def validate_typed(plan: Plan) -> None:
+def validate_typed(plan: Plan, most_parts: int = limits.MAX_PARTS) -> None:
     """`validate` for a plan whose fields are known to have their declared, immutable types."""
     names = _check_servers(plan.servers)
     _check_functions(plan)
     _check_size(plan)
     _check_batches(plan.batches, names)
-    _check_shares(plan.batches)
+    _check_jobs(plan)
+    _check_shares(plan)
     _check_addresses(plan.messages, names)
-    _check_terms(plan)
+    _check_terms(plan, most_parts)
     _check_needs(plan)
     vars(plan)[_CHECKED] = True
 
 
-def _fail(place: str, problem: str) -> NoReturn:
+def fail(place: str, problem: str) -> NoReturn:
     raise InputError(f"{problem} - at `$.{place}`")
 
 
@@ -43,43 +47,61 @@ def _check_types(plan: Plan) -> None:
     """What msgspec checks in a file, for a plan that was made in Python."""
     for field, kind in (("servers", Server), ("batches", Batch), ("messages", Message)):
         _check_tuple(getattr(plan, field), kind, field)
+    for field in ("sums", "forwarding"):
+        if not isinstance(flag := getattr(plan, field), bool):
+            fail(field, f"Expected True or False, got {flag!r}")
     for i, server in enumerate(plan.servers):
         if not isinstance(server.name, str):
-            _fail(f"servers[{i}].name", f"Expected a name, got {server.name!r}")
+            fail(f"servers[{i}].name", f"Expected a name, got {server.name!r}")
+        if not isinstance(server.rack, str | None):
+            fail(f"servers[{i}].rack", f"Expected a name, got {server.rack!r}")
         _check_tuple(server.reduces, int, f"servers[{i}].reduces")
     for i, batch in enumerate(plan.batches):
         if type(batch.share) not in (Fraction, int):
-            _fail(f"batches[{i}].share", f"Expected a Fraction, got {batch.share!r}")
+            fail(f"batches[{i}].share", f"Expected a Fraction, got {batch.share!r}")
+        if type(batch.job) is not int:
+            fail(f"batches[{i}].job", f"Expected an integer, got {batch.job!r}")
         _check_tuple(batch.mappers, str, f"batches[{i}].mappers")
     for i, message in enumerate(plan.messages):
-        if not isinstance(message.sender, str):
-            _fail(f"messages[{i}].sender", f"Expected a name, got {message.sender!r}")
-        _check_tuple(message.receivers, str, f"messages[{i}].receivers")
-        _check_tuple(message.terms, Term, f"messages[{i}].terms")
-        for j, t in enumerate(message.terms):
-            if not type(t.batch) is type(t.function) is type(t.part) is type(t.parts) is int:
-                _fail(f"messages[{i}].terms[{j}]", f"Expected integers, got {t!r}")
+        _check_message_types(message, f"messages[{i}]")
+
+
+def _check_message_types(message: Message, place: str) -> None:
+    if not isinstance(message.sender, str):
+        fail(f"{place}.sender", f"Expected a name, got {message.sender!r}")
+    _check_tuple(message.receivers, str, f"{place}.receivers")
+    _check_tuple(message.terms, Term, f"{place}.terms")
+    for j, t in enumerate(message.terms):
+        numbers = type(t.batch) is type(t.function) is type(t.part) is type(t.parts) is int
+        if not numbers or type(t.span) is not int:
+            fail(f"{place}.terms[{j}]", f"Expected integers, got {t!r}")
+        if t.plus != ():
+            _check_tuple(t.plus, int, f"{place}.terms[{j}].plus")
 
 
 def _check_tuple(items: Any, kind: type, place: str) -> None:
     if not isinstance(items, tuple):
-        _fail(place, f"Expected a tuple, got {type(items).__name__}")
+        fail(place, f"Expected a tuple, got {type(items).__name__}")
     for i, item in enumerate(items):
         if type(item) is not kind:
-            _fail(f"{place}[{i}]", f"Expected {kind.__name__}, got {type(item).__name__}")
+            fail(f"{place}[{i}]", f"Expected {kind.__name__}, got {type(item).__name__}")
 
 
 def _check_servers(servers: Sequence[Server]) -> set[str]:
     if not 1 <= len(servers) <= limits.MAX_SERVERS:
-        _fail("servers", f"A plan has 1 to {limits.MAX_SERVERS:,} servers, not {len(servers):,}")
+        fail("servers", f"A plan has 1 to {limits.MAX_SERVERS:,} servers, not {len(servers):,}")
     names: set[str] = set()
     for i, server in enumerate(servers):
         if not server.name.strip() or not server.name.isprintable():
-            _fail(f"servers[{i}].name", f"A name must be printable text, got {server.name!r}")
+            fail(f"servers[{i}].name", f"A name must be printable text, got {server.name!r}")
         if server.name in names:
-            _fail(f"servers[{i}].name", f"Two servers are named {server.name!r}")
+            fail(f"servers[{i}].name", f"Two servers are named {server.name!r}")
         if server.role not in ("fast", "slow"):
-            _fail(f"servers[{i}].role", f'A role is "fast" or "slow", got {server.role!r:.40}')
+            fail(f"servers[{i}].role", f'A role is "fast" or "slow", got {server.role!r:.40}')
+        if (server.rack is None) != (servers[0].rack is None):
+            fail(f"servers[{i}].rack", "Give every server a rack, or none")
+        if server.rack is not None and not (server.rack.strip() and server.rack.isprintable()):
+            fail(f"servers[{i}].rack", f"A name must be printable text, got {server.rack!r}")
         names.add(server.name)
     return names
 
@@ -87,25 +109,24 @@ def _check_servers(servers: Sequence[Server]) -> set[str]:
 def _check_functions(plan: Plan) -> None:
     N = plan.functions
     if not 1 <= N <= limits.MAX_FUNCTIONS:
-        _fail("servers", f"A plan reduces 1 to {limits.MAX_FUNCTIONS:,} functions, not {N:,}")
-    reducer: dict[int, str] = {}
+        fail("servers", f"A plan reduces 1 to {limits.MAX_FUNCTIONS:,} functions, not {N:,}")
     for i, server in enumerate(plan.servers):
+        seen = set()
         for j, function in enumerate(server.reduces):
             place = f"servers[{i}].reduces[{j}]"
-            if function in reducer:
-                _fail(place, f"Function {function} is already reduced by {reducer[function]!r}")
+            if function in seen:
+                fail(place, f"Function {function} is already reduced by {server.name!r}")
             if not 0 <= function < N:
-                _fail(place, f"The {N} functions must be numbered 0 to {N - 1}, got {function}")
-            reducer[function] = server.name
+                fail(place, f"The {N} functions must be numbered 0 to {N - 1}, got {function}")
+            seen.add(function)
 
 
 def _check_size(plan: Plan) -> None:
-    size = limits.Size(
-        len(plan.batches),
-        len(plan.messages),
-        sum(len(message.terms) for message in plan.messages),
-        sum(len(batch.mappers) for batch in plan.batches),
-    )
+    terms = sum(len(message.terms) for message in plan.messages)
+    if plan.sums:
+        terms += sum(len(term.plus) for message in plan.messages for term in message.terms)
+    mappings = sum(len(batch.mappers) for batch in plan.batches)
+    size = limits.Size(len(plan.batches), len(plan.messages), terms, mappings)
     if not size.fits():
         raise InputError(f"The plan has {size}; the limit is {limits.MAX_SIZE}; {limits.SMALLER}")
 
@@ -113,34 +134,55 @@ def _check_size(plan: Plan) -> None:
 def _refuse_name(name: str, names: set[str], place: str) -> NoReturn:
     alike = sorted(n for n in names if n.strip().casefold() == name.strip().casefold())
     hint = f" (letter case and spaces count: there is {alike[0]!r})" if alike else ""
-    _fail(place, f"No server is named {name!r}{hint}")
+    fail(place, f"No server is named {name!r}{hint}")
 
 
 def _refuse_names(listed: Sequence[str], names: set[str], place: str) -> None:
     for j, name in enumerate(listed):
         if name not in names:
             _refuse_name(name, names, f"{place}[{j}]")
-    _fail(place, f"{Counter(listed).most_common(1)[0][0]!r} is listed twice")
+    fail(place, f"{Counter(listed).most_common(1)[0][0]!r} is listed twice")
 
 
 def _check_batches(batches: Sequence[Batch], names: set[str]) -> None:
     for i, batch in enumerate(batches):
         if batch.share.numerator <= 0:
-            _fail(f"batches[{i}].share", f"A share must be above 0, got {batch.share}")
+            fail(f"batches[{i}].share", f"A share must be above 0, got {batch.share}")
         if len(names.intersection(batch.mappers)) != len(batch.mappers):
             _refuse_names(batch.mappers, names, f"batches[{i}].mappers")
 
 
-def _check_shares(batches: Sequence[Batch]) -> None:
-    shares = Counter(batch.share.as_integer_ratio() for batch in batches)
-    common, digits = 1, limits.MAX_SHARE_DIGITS
-    for _, denominator in shares:
+def _check_jobs(plan: Plan) -> None:
+    J = plan.jobs
+    for i, batch in enumerate(plan.batches):
+        if batch.job and not plan.sums:
+            fail(f"batches[{i}].job", "Only a plan with `sums` has several jobs")
+        if not 0 <= batch.job < J:
+            problem = f"The {J} jobs must be numbered 0 to {J - 1}, got {batch.job}"
+            fail(f"batches[{i}].job", problem)
+
+
+def _check_shares(plan: Plan) -> None:
+    shares = Counter((batch.job, *batch.share.as_integer_ratio()) for batch in plan.batches)
+    lows = {low for _, _, low in shares}
+    common = _common_denominator(lows, limits.MAX_SHARE_DIGITS, "batches", "shares")
+    totals = [0] * max(plan.jobs, 1)
+    for (job, top, low), n in shares.items():
+        totals[job] += n * top * (common // low)
+    for job, total in enumerate(totals):
+        if total != common:
+            whose = f"Job {job}'s" if plan.jobs > 1 else "The"
+            got = Fraction(total, common)
+            fail("batches", f'{whose} shares sum to {got}, not 1 (write a third as "1/3")')
+
+
+def _common_denominator(denominators: Iterable[int], digits: int, place: str, what: str) -> int:
+    common, most = 1, 10**digits
+    for denominator in denominators:
         common = lcm(common, denominator)
-        if common >= 10**digits:
-            _fail("batches", f"The shares' common denominator has over {digits} digits")
-    total = Fraction(sum(n * top * (common // low) for (top, low), n in shares.items()), common)
-    if total != 1:
-        _fail("batches", f'The shares sum to {total}, not 1 (write a third as "1/3")')
+        if common >= most:
+            fail(place, f"The {what}' common denominator has over {digits} digits")
+    return common
 
 
 def _check_addresses(messages: Sequence[Message], names: set[str]) -> None:
@@ -150,53 +192,103 @@ def _check_addresses(messages: Sequence[Message], names: set[str]) -> None:
         if len(names.intersection(message.receivers)) != len(message.receivers):
             _refuse_names(message.receivers, names, f"messages[{i}].receivers")
         if not message.terms:
-            _fail(f"messages[{i}].terms", "A message needs at least one term")
+            fail(f"messages[{i}].terms", "A message needs at least one term")
 
 
-def _check_terms(plan: Plan) -> None:
-    batches, N, most = len(plan.batches), plan.functions, limits.MAX_PARTS
+def _check_terms(plan: Plan, most_parts: int) -> None:
+    batches, N = len(plan.batches), plan.functions
     any_cut = False
     for i, message in enumerate(plan.messages):
         for t in message.terms:
-            if not (0 <= t.batch < batches and 0 <= t.function < N and 0 <= t.part < t.parts):
-                _refuse_term(plan, i, t)
-            if t.parts != 1:
+            if not (0 <= t.batch < batches and 0 <= t.function < N):
+                _refuse_term(plan, i, t, most_parts)
+            if t.parts != 1 or t.part or t.span != 1:
                 any_cut = True
-                if t.parts > most:
-                    _refuse_term(plan, i, t)
+                if not 0 <= t.part < t.part + t.span <= t.parts <= most_parts:
+                    _refuse_term(plan, i, t, most_parts)
+            if t.plus:
+                _check_sum(plan, i, t)
     if any_cut:
         _check_cuts(plan)
 
 
-def _refuse_term(plan: Plan, i: int, term: Term) -> None:
-    place = f"messages[{i}].terms[{plan.messages[i].terms.index(term)}]"
+def _place(plan: Plan, i: int, term: Term) -> str:
+    return f"messages[{i}].terms[{plan.messages[i].terms.index(term)}]"
+
+
+def _refuse_term(plan: Plan, i: int, term: Term, most_parts: int) -> None:
     for field, low, high in (
         ("batch", 0, len(plan.batches) - 1),
         ("function", 0, plan.functions - 1),
-        ("parts", 1, limits.MAX_PARTS),
+        ("parts", 1, most_parts),
         ("part", 0, term.parts - 1),
+        ("span", 1, term.parts - term.part),
     ):
         if not low <= (got := getattr(term, field)) <= high:
-            _fail(f"{place}.{field}", f"`{field}` must be from {low} to {high}, got {got}")
+            rule = f"`{field}` must be from {low} to {high if high < 10**12 else readable(high)}"
+            fail(f"{_place(plan, i, term)}.{field}", f"{rule}, got {got}")
+
+
+def _check_sum(plan: Plan, i: int, term: Term) -> None:
+    job, last = plan.batches[term.batch].job, len(plan.batches) - 1
+    for before, batch in pairwise(term.batches):
+        if not plan.sums:
+            problem = "Only a plan with `sums` has terms that are sums"
+        elif batch <= before:
+            problem = f"A sum lists each batch once, in rising order, got {batch} after {before}"
+        elif batch > last:
+            problem = f"A batch must be from 0 to {last}, got {batch}"
+        elif plan.batches[batch].job != job:
+            problem = f"Batches {term.batch} and {batch} are of different jobs, and have no sum"
+        else:
+            continue
+        fail(_place(plan, i, term), problem)
 
 
 def _check_cuts(plan: Plan) -> None:
-    cuts: dict[tuple[int, int], int] = {}
+    first: dict[tuple[int, int, tuple[int, ...]], int] = {}
+    uneven = False
     for i, message in enumerate(plan.messages):
-        for j, t in enumerate(message.terms):
-            if (before := cuts.setdefault((t.batch, t.function), t.parts)) != t.parts:
-                _fail(
-                    f"messages[{i}].terms[{j}].parts",
-                    f"The value of function {t.function} on batch {t.batch} is cut in "
-                    f"{t.parts} here and in {before} earlier",
-                )
+        for t in message.terms:
+            if (before := first.setdefault((t.batch, t.function, t.plus), t.parts)) != t.parts:
+                problem = f"{_value_of(t)} is cut in {t.parts} here and in {before} earlier"
+                fail(f"{_place(plan, i, t)}.parts", problem)
+            if t.span != 1 or t.parts > limits.MAX_VERSION_1_PARTS:
+                uneven = True
+    if uneven:
+        _check_pieces(plan)
+
+
+def _check_pieces(plan: Plan) -> None:
+    """A piece is one unknown to the prover, so two pieces must be the same or share nothing."""
+    values: dict[Value, dict[Term, int]] = defaultdict(dict)
+    for i, message in enumerate(plan.messages):
+        for term in message.terms:
+            values[term.value].setdefault(term, i)
+    for pieces in values.values():
+        for a, b in pairwise(sorted(pieces)):
+            if b.part < a.part + a.span:
+                problem = f"{_value_of(b)} has pieces that overlap: {_stretch(a)} and {_stretch(b)}"
+                fail(_place(plan, pieces[b], b), f"{problem}; cut them where either ends")
+    cuts = {(t.batch, t.parts) for t, *_ in values.values() if t.parts > limits.MAX_VERSION_1_PARTS}
+    lows = (Fraction(1 if plan.sums else plan.batches[b].share, n).denominator for b, n in cuts)
+    _common_denominator(lows, limits.MAX_PIECE_DIGITS, "messages", "pieces")
+
+
+def _value_of(term: Term) -> str:
+    batches = " + ".join(map(str, term.batches))
+    return f"The value of function {term.function} on batch {batches}"
+
+
+def _stretch(t: Term) -> str:
+    return f"{Fraction(t.part, t.parts)} to {Fraction(t.part + t.span, t.parts)}"
 
 
 def _check_needs(plan: Plan) -> None:
     """A short plan with no messages can still need more values than any plan may send."""
-    needed = len(plan.batches) * plan.functions
+    reduces = {server.name: len(server.reduces) for server in plan.servers}
+    needed = len(plan.batches) * sum(reduces.values())
     if needed > limits.MAX_SIZE.terms:
-        reduces = {server.name: len(server.reduces) for server in plan.servers}
         needed -= sum(reduces[name] for batch in plan.batches for name in batch.mappers)
     if needed > limits.MAX_SIZE.terms:
         raise InputError(

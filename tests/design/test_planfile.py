@@ -86,7 +86,7 @@ def test_shares_are_read_exactly(write):
     ("place", "value", "message"),
     [
         ("format", "plan", '"coded-shuffle-plan"'),
-        ("version", 2, "version 1"),
+        ("version", 3, "version 1 and version 2"),
         ("servers", [], "1 to 10,000 servers"),
         ("servers[1].name", "f1", "Two servers"),
         ("servers[1].name", "f\n2", "printable"),

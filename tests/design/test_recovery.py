@@ -120,7 +120,7 @@ def test_a_cut_spreads_to_the_messages_that_share_its_values(k5):
 
 
 def test_values_are_not_cut_past_the_limit(k5, monkeypatch):
-    monkeypatch.setattr(recovery, "MAX_PARTS", 1)
+    monkeypatch.setattr(recovery, "MAX_VERSION_1_PARTS", 1)
     assert check(k5, ["s1"])
     assert {term.parts for m in recover(k5, ["s1"]).messages for term in m.terms} == {1}
 

@@ -1,7 +1,6 @@
 """Prove or refute any coded shuffle plan, however it was made."""
 
-from verify.evidence import Failure, Step
-from verify.proof import Proof
-from verify.prover import prove
+from verify.kernel.evidence import Add, Failure, Send, Step
+from verify.proof import Proof, prove
 
-__all__ = ["Failure", "Proof", "Step", "prove"]
+__all__ = ["Add", "Failure", "Proof", "Send", "Step", "prove"]

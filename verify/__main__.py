@@ -10,10 +10,11 @@ import click
 
 import design
 from design.cli import PlanChoice, main, plan_options
-from verify import answers, document, losses, report, smtlib
-from verify.proof import Proof
-from verify.solver import DEFAULT_TIMEOUT, Solver
-from verify.theorem import LEMMAS, prove_lemma
+from verify.kernel import losses
+from verify.kernel.evidence import Judgement
+from verify.kernel.solver import DEFAULT_TIMEOUT, Solver
+from verify.kernel.theorem import LEMMAS, prove_lemma
+from verify.report import answers, document, sections, smtlib
 
 _STATUS = {"proved": 0, "refuted": 1, "unknown": 3}
 _LATEX_ROWS = 100
@@ -102,7 +103,7 @@ def command(
     elif latex:
         click.echo(document.as_latex(answer.paragraphs(_LATEX_ROWS)))
     else:
-        click.echo(document.as_text(answer.paragraphs(report.SCREEN_ROWS)))
+        click.echo(document.as_text(answer.paragraphs(sections.SCREEN_ROWS)))
     return _STATUS[answer.verdict]
 
 
@@ -129,7 +130,7 @@ def _one_plan(
     folder: Path | None,
 ) -> answers.Answer:
     loss = losses.prove_loss(plan, _names(plan, without), Solver(timeout), {})
-    if isinstance(loss.outcome, Proof):
+    if isinstance(loss.outcome, Judgement):
         if export:
             design.save(loss.outcome.plan, export)
         if folder:

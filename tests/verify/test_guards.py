@@ -5,10 +5,11 @@ from itertools import combinations
 import pytest
 
 from tests.verify import plans
-from verify import certificate, prove
-from verify.elimination import Elimination
-from verify.reduction import Shape
-from verify.solver import Solver, Undecided
+from verify import prove
+from verify.kernel import certificate
+from verify.kernel.elimination import Elimination
+from verify.kernel.reduction import Shape
+from verify.kernel.solver import Solver, Undecided
 
 # One message, x0 ^ x1 ^ x2, to a server that has mapped x1 and x2.
 DIRECT = Shape(3, ((0, 1, 2), (1,), (2,)), (0,))

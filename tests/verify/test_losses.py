@@ -7,7 +7,7 @@ from msgspec.structs import replace
 import design
 from tests.verify import plans
 from tests.verify.plans import REFERENCE
-from verify import losses
+from verify.kernel import losses
 
 
 @pytest.mark.parametrize(("lost", "load"), [("s1", "5/36"), ("s1,s2", "1/6")])

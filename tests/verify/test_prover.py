@@ -13,8 +13,9 @@ import design
 from design import InputError, Message, Term
 from tests.verify import plans
 from tests.verify.judge import judge, named
-from verify import Step, prove, prover
-from verify.direct import scan
+from verify import Step, prove
+from verify.kernel import prover
+from verify.kernel.reduction import scan
 
 
 def test_reference_plan_decodes_as_in_the_paper(k5):

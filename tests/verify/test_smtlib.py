@@ -9,8 +9,8 @@ from msgspec.structs import replace
 
 import design
 from tests.verify import plans
-from verify import smtlib
-from verify.theorem import LEMMAS
+from verify.kernel.theorem import LEMMAS
+from verify.report import smtlib
 
 
 def check(script):

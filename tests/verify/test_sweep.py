@@ -9,7 +9,8 @@ import pytest
 import design
 from design import schemes
 from tests.verify.judge import judge
-from verify import formulas, prove
+from verify import prove
+from verify.report import formulas
 
 
 def settings(scheme):

@@ -4,8 +4,8 @@ from itertools import combinations, product
 import pytest
 
 import design
-from verify.solver import Solver
-from verify.theorem import LEMMAS, RULE, prove_lemma
+from verify.kernel.solver import Solver
+from verify.kernel.theorem import LEMMAS, RULE, prove_lemma
 
 
 def refuted(rule):

@@ -14,7 +14,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from fractions import Fraction
-from functools import cached_property
+from functools import cache, cached_property
 from itertools import count, product
 from operator import attrgetter
 from typing import NamedTuple
@@ -135,3 +135,35 @@ class Reduction:
         rows = tuple((v,) for v, term in enumerate(message.terms) if term.batch in mapped)
         width = len(message.terms)
         return Component(Shape(width, rows, tuple(range(width))), message.terms, ())
+
+
+class Scan(NamedTuple):
+    """Each server's direct terms with a message for each, and the messages with a bad sender."""
+
+    direct: dict[str, dict[Term, int]]
+    unsendable: list[int]
+
+
+def scan(plan: Plan) -> Scan:
+    """Find the direct terms: those whose reducer receives a message and lacks only them in it."""
+    bit = {server.name: 1 << place for place, server in enumerate(plan.servers)}
+    # A valid plan lists no server twice, so a sum of bits is their union.
+    mask = cache(lambda names: sum(map(bit.__getitem__, names)))
+    everyone = mask(tuple(bit))
+    lacks = [everyone ^ mask(batch.mappers) for batch in plan.batches]
+    result = Scan({name: {} for name in bit}, [])
+    reducer = {f: bit[server.name] for server in plan.servers for f in server.reduces}
+    found = {f: result.direct[server.name] for server in plan.servers for f in server.reduces}
+    for number, message in enumerate(plan.messages):
+        lack_any = lack_several = 0
+        for term in message.terms:
+            lacking = lacks[term.batch]
+            lack_several |= lack_any & lacking
+            lack_any |= lacking
+        if lack_any & bit[message.sender]:
+            result.unsendable.append(number)
+        able = mask(message.receivers) & ~lack_several
+        for term in message.terms:
+            if able & reducer[term.function] & lacks[term.batch]:
+                found[term.function].setdefault(term, number)
+    return result

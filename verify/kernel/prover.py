@@ -5,29 +5,18 @@ from collections.abc import Iterable, Iterator
 
 from design.plan import Plan
 from design.plan.validate import validate
-from verify.certificate import Certificate, certify
-from verify.direct import scan
-from verify.elimination import odd
-from verify.evidence import Failure, Step, Waste
-from verify.proof import Proof
-from verify.reduction import Component, Reduction, Shape, View
-from verify.refutation import Refuter
-from verify.solver import DEFAULT_TIMEOUT, Solver, Undecided
+from verify.kernel.certificate import Certificate, certify
+from verify.kernel.elimination import odd
+from verify.kernel.evidence import Failure, Judgement, Step, Waste
+from verify.kernel.reduction import Component, Reduction, Shape, View, scan
+from verify.kernel.refutation import Refuter
+from verify.kernel.solver import Solver, Undecided
 
 Certificates = dict[Shape, Certificate]
 
 
-def prove(plan: Plan, *, timeout: float | None = DEFAULT_TIMEOUT) -> Proof:
-    """Decide whether every sender has its terms and every reducer decodes, for all contents.
-
-    `timeout` is in seconds, for the whole proof; None means no limit. A malformed plan raises
-    `InputError`.
-    """
-    return prove_with(plan, Solver(timeout), {})
-
-
-def prove_with(plan: Plan, solver: Solver, certificates: Certificates) -> Proof:
-    """As `prove`, for several plans that share a deadline and the shapes settled so far."""
+def prove_with(plan: Plan, solver: Solver, certificates: Certificates) -> Judgement:
+    """Judge a plan. Several plans may share a deadline and the shapes settled so far."""
     validate(plan)
     work = _Work(plan, certificates)
     undecided = None
@@ -37,7 +26,7 @@ def prove_with(plan: Plan, solver: Solver, certificates: Certificates) -> Proof:
             work.check_receiver(view, solver)
     except Undecided as error:
         undecided = str(error)
-    return Proof(
+    return Judgement(
         plan,
         "refuted" if work.failures else "unknown" if undecided else "proved",
         tuple(work.failures.values()),
@@ -49,7 +38,7 @@ def prove_with(plan: Plan, solver: Solver, certificates: Certificates) -> Proof:
 
 
 class _Work:
-    """One plan's proof as it grows. It keeps nothing of z3, so a `Proof` can cross threads."""
+    """One plan's proof as it grows. It keeps nothing of z3, so a `Judgement` can cross threads."""
 
     def __init__(self, plan: Plan, certificates: Certificates) -> None:
         self.plan = plan

@@ -3,18 +3,14 @@
 from collections.abc import Iterable, Iterator, Sequence
 from fractions import Fraction
 from itertools import groupby, islice
-from typing import TYPE_CHECKING
 
 from design import describe
 from design.exact import readable
 from design.plan import Plan
 from design.wholefiles import batch_files
-from verify import figures
-from verify.document import Cell, Math, Note, Paragraph, Table, note
-from verify.evidence import Failure, Verdict, Waste
-
-if TYPE_CHECKING:
-    from verify.proof import Proof
+from verify.kernel.evidence import Failure, Judgement, Verdict, Waste
+from verify.report import figures
+from verify.report.document import Cell, Math, Note, Paragraph, Table, note
 
 SCREEN_ROWS = 12
 
@@ -28,7 +24,7 @@ _SYMBOLS = {
 }
 
 
-def paragraphs(proof: "Proof", most: int = SCREEN_ROWS) -> Iterator[Paragraph]:
+def paragraphs(proof: Judgement, most: int = SCREEN_ROWS) -> Iterator[Paragraph]:
     """The plan, its load, and last of all the verdict, where a terminal leaves it in sight."""
     plan = proof.plan
     yield [_parameters(plan)]
@@ -37,7 +33,7 @@ def paragraphs(proof: "Proof", most: int = SCREEN_ROWS) -> Iterator[Paragraph]:
         yield [_messages(plan, most)] if plan.messages else []
     yield _files(plan, 2 * most)
     if plan.scheme and plan.scheme.get("name") != "recovery":
-        from verify.formulas import for_plan
+        from verify.report.formulas import for_plan
 
         yield for_plan(plan)
     yield [_loads(plan)]
@@ -145,7 +141,7 @@ def _witness(failure: Failure, most: int) -> Note:
     )
 
 
-def _conclusion(proof: "Proof") -> Iterator[Note]:
+def _conclusion(proof: Judgement) -> Iterator[Note]:
     plan = proof.plan
     if proof.verdict == "unknown":
         yield verdict_line("unknown", f"Nothing is proved: {proof.undecided}.")

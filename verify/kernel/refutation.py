@@ -6,10 +6,10 @@ from functools import cached_property
 
 from design import describe
 from design.plan import Plan, Term
-from verify.certificate import Certificate
-from verify.evidence import Failure, Witness
-from verify.reduction import Component
-from verify.solver import Undecided
+from verify.kernel.certificate import Certificate
+from verify.kernel.evidence import Failure, Witness
+from verify.kernel.reduction import Component
+from verify.kernel.solver import Undecided
 
 
 class Refuter:

@@ -5,9 +5,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-from verify.elimination import Elimination, eliminate
-from verify.reduction import Shape
-from verify.solver import Solver, Undecided
+from verify.kernel.elimination import Elimination, eliminate
+from verify.kernel.reduction import Shape
+from verify.kernel.solver import Solver, Undecided
 
 _FEW = 16
 

@@ -6,12 +6,11 @@ from msgspec import to_builtins
 
 from design.plan import Plan
 from design.wholefiles import batch_files
-from verify import figures
-from verify.evidence import Failure
-from verify.proof import Proof
+from verify.kernel.evidence import Failure, Judgement
+from verify.report import figures
 
 
-def of_proof(proof: Proof) -> dict[str, Any]:
+def of_proof(proof: Judgement) -> dict[str, Any]:
     """Failures give their witness by its place in `witnesses`, since many may share one."""
     plan = proof.plan
     places = {
@@ -47,7 +46,7 @@ def _figures(plan: Plan) -> dict[str, Any]:
     if conventional := figures.conventional(plan):
         exact["L_conventional"] = conventional.L
     if plan.scheme:
-        from verify.formulas import borne_out
+        from verify.report.formulas import borne_out
 
         if (found := borne_out(plan)) and found.value is not None:
             exact["L_formula"] = found.value

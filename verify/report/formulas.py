@@ -11,8 +11,8 @@ from design.analysis import derivation
 from design.analysis.derivation import Derivation, F, K, S, a, b, h, r, r_star
 from design.plan import Plan
 from design.wholefiles import batch_files
-from verify.document import Cell, Math, Note, Paragraph, Table, note
-from verify.figures import parameters
+from verify.report.document import Cell, Math, Note, Paragraph, Table, note
+from verify.report.figures import parameters
 
 L, lam = sympy.symbols("L lambda", positive=True)
 

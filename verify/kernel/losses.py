@@ -10,33 +10,33 @@ from design import recover
 from design.errors import InputError, Unrecoverable
 from design.exact import readable
 from design.plan import Plan
-from verify.proof import Proof
-from verify.prover import Certificates, prove_with
-from verify.solver import Solver
+from verify.kernel.evidence import Judgement
+from verify.kernel.prover import Certificates, prove_with
+from verify.kernel.solver import Solver
 
 MAX_LOSSES = 20_000
 MAX_WORK = 30_000_000
 """Losses times the plan's terms and mappings."""
 
 
-class Loss(NamedTuple):
+class Recovery(NamedTuple):
     """The proof of the survivors' plan, or the reason that they can have none."""
 
     lost: Sequence[str]
-    outcome: Proof | Unrecoverable
+    outcome: Judgement | Unrecoverable
 
 
-def prove_loss(plan: Plan, lost: Sequence[str], solver: Solver, known: Certificates) -> Loss:
+def prove_loss(plan: Plan, lost: Sequence[str], solver: Solver, known: Certificates) -> Recovery:
     """Build the plan for the survivors, and judge it like any other."""
     try:
         recovery = recover(plan, lost)
     except Unrecoverable as error:
-        return Loss(lost, error)
+        return Recovery(lost, error)
     proof = prove_with(recovery, solver, known)
     if lost and not _is_for_survivors(recovery, plan, set(lost)):
         why = "the recovery plan is for other servers or another job, which is a bug in its builder"
         proof = replace(proof, verdict="unknown", failures=(), undecided=why)
-    return Loss(lost, proof)
+    return Recovery(lost, proof)
 
 
 def _is_for_survivors(recovery: Plan, plan: Plan, lost: set[str]) -> bool:
@@ -53,7 +53,7 @@ def _is_for_survivors(recovery: Plan, plan: Plan, lost: set[str]) -> bool:
     )
 
 
-def worst_loss(plan: Plan, losses: Iterable[Sequence[str]], solver: Solver) -> tuple[Loss, int]:
+def worst_loss(plan: Plan, losses: Iterable[Sequence[str]], solver: Solver) -> tuple[Recovery, int]:
     """The first loss that is not proved, or else the costliest; and how many were tried."""
     known: Certificates = {}
     worst, highest = None, None

@@ -8,12 +8,11 @@ from design.describe import counted
 from design.errors import Unrecoverable
 from design.formats.pda import Violation
 from design.plan import Plan
-from verify import report, summary
-from verify.document import Paragraph, Table, note
-from verify.evidence import Verdict
-from verify.losses import Loss
-from verify.proof import Proof
-from verify.theorem import Lemma
+from verify.kernel.evidence import Judgement, Verdict
+from verify.kernel.losses import Recovery
+from verify.kernel.theorem import Lemma
+from verify.report import sections, summary
+from verify.report.document import Paragraph, Table, note
 
 
 class Answer(Protocol):
@@ -27,7 +26,7 @@ class Answer(Protocol):
 class OfPlan:
     """One plan's proof."""
 
-    proof: Proof
+    proof: Judgement
 
     @property
     def verdict(self) -> Verdict:
@@ -37,7 +36,7 @@ class OfPlan:
         return summary.of_proof(self.proof)
 
     def paragraphs(self, most: int) -> Iterator[Paragraph]:
-        return report.paragraphs(self.proof, most)
+        return sections.paragraphs(self.proof, most)
 
 
 @dataclass(frozen=True)
@@ -55,8 +54,8 @@ class OfArray:
     def paragraphs(self, most: int) -> Iterator[Paragraph]:
         rows = ((violation.reason,) for violation in self.violations)
         header = "Broken rule; cells are (row, column), from 1"
-        yield report.cut_table((header,), rows, len(self.violations), most)
-        yield [report.verdict_line("refuted", "This is not a placement delivery array.")]
+        yield sections.cut_table((header,), rows, len(self.violations), most)
+        yield [sections.verdict_line("refuted", "This is not a placement delivery array.")]
 
 
 @dataclass(frozen=True)
@@ -64,7 +63,7 @@ class OfLoss:
     """What is left of `plan` after one loss."""
 
     plan: Plan
-    loss: Loss
+    loss: Recovery
 
     @property
     def verdict(self) -> Verdict:
@@ -82,13 +81,13 @@ class OfLoss:
     def paragraphs(self, most: int) -> Iterator[Paragraph]:
         lost, outcome = self.loss
         if isinstance(outcome, Unrecoverable):
-            yield [report.verdict_line("refuted", f"There is no recovery plan: {outcome}.")]
+            yield [sections.verdict_line("refuted", f"There is no recovery plan: {outcome}.")]
             return
         if lost:
             title = f"The recovery plan without {', '.join(lost)}. With no loss, L is "
             batches = counted(len(self.plan.batches), "batch", "batches")
             yield [note(title, self.plan.load, f" on {batches}.")]
-        yield from report.paragraphs(outcome, most)
+        yield from sections.paragraphs(outcome, most)
 
     def _orphan(self) -> int | None:
         gone = set(self.loss.lost)
@@ -114,7 +113,7 @@ class OfTolerance(OfLoss):
         loss = f"loss of up to {counted(self.servers, 'server', 'servers')}"
         case = f"without {', '.join(lost)}" if lost else "with no loss"
         if isinstance(outcome, Unrecoverable):
-            yield [report.verdict_line("refuted", f"Not every {loss} is survived: {outcome}.")]
+            yield [sections.verdict_line("refuted", f"Not every {loss} is survived: {outcome}.")]
         elif not outcome:
             yield from super().paragraphs(most)
             yield [note(f"So not every {loss} is proved: case {self.tried:,}, {case}, is not.")]
@@ -123,7 +122,7 @@ class OfTolerance(OfLoss):
             rows = [(name, plan.load, len(plan.batches)) for name, plan in plans.items()]
             yield [Table(("Case", "Load L", "Batches"), rows)]
             cases = counted(self.tried, "case", "cases")
-            yield [report.verdict_line("proved", f"Every {loss} is survived ({cases}).")]
+            yield [sections.verdict_line("proved", f"Every {loss} is survived ({cases}).")]
 
 
 @dataclass(frozen=True)
@@ -140,7 +139,7 @@ class OfTheorem:
         )
 
     def data(self) -> dict[str, Any]:
-        from verify import formulas
+        from verify.report import formulas
 
         return {
             "verdict": self.verdict,
@@ -157,7 +156,7 @@ class OfTheorem:
         }
 
     def paragraphs(self, most: int) -> Iterator[Paragraph]:
-        from verify import formulas
+        from verify.report import formulas
 
         yield [note("The asymmetric scheme: a fast servers of h functions each, b slow, any r*.")]
         yield [Table(("Lemma", "z3"), [(k.statement, v) for k, v in self.lemmas.items()])]
@@ -167,4 +166,4 @@ class OfTheorem:
             if self.verdict == "proved"
             else "Not every lemma is proved."
         )
-        yield [report.verdict_line(self.verdict, why)]
+        yield [sections.verdict_line(self.verdict, why)]

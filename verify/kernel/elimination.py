@@ -8,7 +8,7 @@ import random
 from collections.abc import Callable, Hashable, Iterable
 from typing import NamedTuple, TypeVar
 
-from verify.reduction import Shape
+from verify.kernel.reduction import Shape
 
 T = TypeVar("T", bound=Hashable)
 

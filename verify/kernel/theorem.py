@@ -3,8 +3,8 @@
 from pathlib import Path
 from typing import NamedTuple
 
-from verify.evidence import Verdict
-from verify.solver import Solver, Undecided
+from verify.kernel.evidence import Verdict
+from verify.kernel.solver import Solver, Undecided
 
 RULE = Path(__file__).with_name("asymmetric.smt2").read_text(encoding="utf-8")
 

@@ -11,8 +11,8 @@ from pathlib import Path
 from design.errors import InputError
 from design.plan import Plan, Term
 from design.storage import replacing
-from verify.reduction import Reduction, View
-from verify.theorem import LEMMAS
+from verify.kernel.reduction import Reduction, View
+from verify.kernel.theorem import LEMMAS
 
 _OUR_NAME = re.compile(r"(receiver|sender|theorem)-\d+-[\w-]*\.smt2")
 _PREAMBLE = """\

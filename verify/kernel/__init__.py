@@ -1,0 +1,1 @@
+"""All that a verdict trusts. It knows nothing of reports."""

@@ -3,10 +3,11 @@
 import json
 from collections.abc import Callable
 from dataclasses import replace
+from fractions import Fraction
 
 import click
 
-from design import cli, describe, parameters, schemes, units
+from design import cli, describe, exact, parameters, schemes, units
 from design.analysis import compare
 from design.cli import PlanChoice
 from design.errors import InputError
@@ -26,43 +27,68 @@ def commands() -> None:
 
 @commands.command("compare")
 @cli.option("K", required=True)
-@cli.option("lam", required=True)
+@cli.option("lam")
 @cli.option("beta")
 @cli.option("r_star")
+@cli.option("r")
+@click.option("--s", metavar="COUNT", help="Compare schemes with this many reducers a function.")
+@click.option("--sums", is_flag=True, help="Compare schemes whose reducers need only sums.")
 @click.option("--plot", metavar="FILE", help="Plot L against r and λ, as PNG, SVG or PDF.")
 @click.option("--csv", "as_csv", is_flag=True, help="Print CSV.")
 @_json
 def compare_command(
     K: str,
-    lam: str,
-    beta: str | None,
-    r_star: str | None,
+    lam: str | None,
+    s: str | None,
+    sums: bool,
     plot: str | None,
     as_csv: bool,
     as_json: bool,
+    **level: str | None,
 ) -> None:
-    """Tabulate the schemes' loads and sizes, at each r or one r*."""
+    """Tabulate the schemes' loads and sizes, at each r or at one."""
     if as_csv and as_json:
         raise InputError("give one of --csv and --json, not both")
+    if lam is None and not (s or sums or level["r"]):
+        raise click.MissingParameter(param_type="option", param_hint="'--lambda'")
+    if plot is not None and (s or sums):
+        raise InputError("--plot cannot be used with --s or --sums")
     servers = parameters.read_K(K)
-    a = parameters.fast_servers(servers, lam)
-    b, one_r = servers - a, beta is not None or r_star is not None
-    r = None
-    if one_r or plot is not None:
-        if not b:
-            raise InputError("λ = 1 leaves no slow server, which --beta, --r-star and --plot need")
-        chosen = parameters.choose_r_star(schemes.named("asymmetric"), a, b, beta, r_star)
-        r = chosen + 1 if one_r else None
+    a = parameters.fast_servers(servers, lam or 1)
+    r = _one_r(a, servers - a, **level)
+    reducers = exact.whole(s or 1, "s", servers)
+    table = compare.settings(a, servers - a, r, s=reducers, sums=sums)
+    if not table:
+        raise InputError("no scheme has a plan for these options, within the limit on functions")
     if plot is not None:
         from design import pictures
         from design.analysis import charts
 
-        pictures.save_figure(charts.figure(a, b, chosen), plot)
-    table = compare.settings(a, b, r)
+        r_star = _r_star(a, servers - a, None, None if r is None else r - 1)
+        pictures.save_figure(charts.figure(a, servers - a, r_star), plot)
     if as_json:
         click.echo(json.dumps(compare.as_json(table)))
     else:
-        click.echo(compare.as_csv(table) if as_csv else compare.as_text(table), nl=False)
+        text = compare.as_csv(table) if as_csv else cli.with_flags(compare.as_text(table))
+        click.echo(text, nl=False)
+
+
+def _one_r(a: int, b: int, r: str | None, beta: str | None, r_star: str | None) -> Fraction | None:
+    if beta is None and r_star is None:
+        if r is None:
+            return None
+        return parameters.check_level(
+            schemes.named("conventional"), a + b, exact.read(r, "r").value
+        )
+    if r is not None:
+        raise InputError("give only one of --r, --r-star and --beta")
+    return _r_star(a, b, beta, r_star) + 1
+
+
+def _r_star(a: int, b: int, beta: str | None, r_star: exact.Number | None) -> Fraction:
+    if not b:
+        raise InputError("λ = 1 leaves no slow server, which --beta, --r-star and --plot need")
+    return parameters.choose_r_star(schemes.named("asymmetric"), a, b, beta, r_star)
 
 
 @commands.command("advise")

@@ -1,18 +1,20 @@
 """From a setting to its plan."""
 
+import dataclasses
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from fractions import Fraction
 from itertools import islice
 
+from msgspec.structs import replace
+
 from design import limits, schemes
 from design.errors import InputError
-from design.exact import Number
+from design.exact import Number, readable
 from design.exchange import exchange
 from design.parameters import resolve
 from design.plan import Batch, Message, Plan, Server, Term
 from design.scheme import Array, Cell
-from design.setting import Setting
+from design.setting import AnySetting, FamilySetting, Record, Setting
 from design.wholefiles import deal_files
 
 
@@ -26,26 +28,66 @@ def build(
     M: Number | None = None,
     N: Number | None = None,
     scheme: str = "asymmetric",
+    **own: Number | Sequence[Number] | None,
 ) -> Plan:
     """The plan for K servers, of which the share `lam` are fast, M files and N functions.
 
     Schemes whose slow servers send take `beta` or `r_star`, or choose r* themselves. Schemes in
-    which all servers reduce take `r`. Numbers may be text: "0.6", "3/5", "60%" or "0,6".
+    which all servers reduce take `r`. Some have arguments of their `own`: `s` for "cascaded", and
+    `groups` for "hypercuboid". Numbers may be text: "0.6", "3/5", "60%" or "0,6".
 
     >>> build(5, 0.6, r_star=2).load
     Fraction(1, 9)
+    >>> build(scheme="hypercuboid", groups=[2, 2, 3]).load
+    Fraction(3, 11)
     """
-    return assemble(resolve(K, lam, beta=beta, r_star=r_star, r=r, M=M, N=N, scheme=scheme))
+    return assemble(resolve(K, lam, beta=beta, r_star=r_star, r=r, M=M, N=N, scheme=scheme, **own))
 
 
-def assemble(setting: Setting) -> Plan:
-    """Lay the setting's arrays on its servers, unless the plan would be too large."""
+def assemble(setting: AnySetting) -> Plan:
+    """The setting's plan, unless it would be too large."""
     if not setting.size.fits():
         raise InputError(
             f"this plan would have {setting.size}; the limit is {limits.MAX_SIZE}; "
             f"{_smaller(setting)}"
         )
-    servers = _servers(setting)
+    fast = [Server(f"f{k + 1}", "fast") for k in range(setting.a)]
+    servers = fast + [Server(f"s{k + 1}", "slow") for k in range(setting.b)]
+    if isinstance(setting, Setting):
+        plan = _from_arrays(setting, _with_functions(servers, setting))
+    else:
+        plan = _from_family(setting, servers)
+    plan = replace(plan, scheme=Record(setting))
+    return plan if setting.M is None else deal_files(plan, setting.M)
+
+
+def _from_family(setting: FamilySetting, blank: Sequence[Server]) -> Plan:
+    """The family's own plan, with each function repeated until there are N."""
+    N, most = setting.functions, limits.MAX_SIZE.terms
+    if N > limits.MAX_FUNCTIONS or setting.lacked > most:
+        raise InputError(
+            f"this plan would have {readable(N)} functions, and its reducers would lack "
+            f"{readable(setting.lacked)} values; "
+            f"the limits are {limits.MAX_FUNCTIONS:,} and {most:,}"
+        )
+    plan = setting.scheme.plan([server.name for server in blank], **setting.arguments)
+    shifts = range(0, N, setting.shape.functions)
+    servers = []
+    for server, named in zip(plan.servers, blank, strict=True):
+        reduces = tuple(function + shift for shift in shifts for function in server.reduces)
+        servers.append(replace(server, role=named.role, reduces=reduces))
+    messages = (_shifted(message, shift) for message in plan.messages for shift in shifts)
+    return replace(plan, servers=tuple(servers), messages=tuple(messages))
+
+
+def _shifted(message: Message, shift: int) -> Message:
+    if not shift:
+        return message
+    terms = [replace(term, function=term.function + shift) for term in message.terms]
+    return replace(message, terms=tuple(terms))
+
+
+def _from_arrays(setting: Setting, servers: tuple[Server, ...]) -> Plan:
     reducers = servers[: setting.reducers]
     senders: list[tuple[str, ...]] = [(s.name,) for s in servers[setting.reducers :]] or [()]
     batches: list[Batch] = []
@@ -60,20 +102,21 @@ def assemble(setting: Setting) -> Plan:
             numbers = list(range(len(batches), len(batches) + len(mappers)))
             messages += _messages(groups, sender, numbers)
             batches += [Batch(share, names + sender) for names in mappers]
-    plan = Plan(servers, tuple(batches), tuple(messages), setting.record())
-    return plan if setting.M is None else deal_files(plan, setting.M)
+    return Plan(servers, tuple(batches), tuple(messages))
 
 
-def _servers(setting: Setting) -> tuple[Server, ...]:
+def _with_functions(servers: Sequence[Server], setting: Setting) -> tuple[Server, ...]:
+    """Deal the functions evenly to the reducers, which come first."""
     h, extra = divmod(setting.functions, setting.reducers)
     functions = iter(range(setting.functions))
-    dealt = (tuple(islice(functions, h + (k < extra))) for k in range(setting.K))
-    fast = [Server(f"f{k + 1}", "fast", next(dealt)) for k in range(setting.a)]
-    slow = [Server(f"s{k + 1}", "slow", next(dealt)) for k in range(setting.b)]
-    return (*fast, *slow)
+    return tuple(
+        replace(server, reduces=tuple(islice(functions, h + (k < extra))))
+        for k, server in enumerate(servers)
+    )
 
 
-# A clique's j-th functions: who wants a value, which (row, function), and who wants none.
+# One XOR of a clique: its receivers, the (row, function) that each wants, and the members that
+# want nothing, because they have fewer functions than the rest.
 _Group = tuple[tuple[str, ...], list[Cell], tuple[str, ...]]
 
 
@@ -98,11 +141,13 @@ def _messages(groups: list[_Group], sender: tuple[str, ...], batch: list[int]) -
             yield from exchange(receivers, terms)
 
 
-def _smaller(setting: Setting) -> str:
+def _smaller(setting: AnySetting) -> str:
     """Name the plan nearest in computation load that is within the limits."""
-    # Above the lowest few levels, only schemes that have few levels stay small.
+    if isinstance(setting, FamilySetting):
+        return "use fewer servers or functions, or a lower r"
+    # Only a scheme with few levels stays small at a high one, so the first 64 are enough to try.
     options = [
-        replace(setting, scheme=scheme, level=Fraction(level))
+        dataclasses.replace(setting, scheme=scheme, level=Fraction(level))
         for scheme in schemes.every()
         if scheme.senders == setting.scheme.senders
         for level in islice(scheme.levels(setting.reducers), 64)

@@ -6,7 +6,7 @@ import re
 import shlex
 import sys
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field
 from functools import wraps
 from typing import Any, NoReturn
 
@@ -36,6 +36,7 @@ class PlanChoice:
     N: str | None = None
     scheme: str | None = None
     pda: str | None = None
+    own: dict[str, str] = field(default_factory=dict)
 
     def given(self) -> Plan | dict[str, Any]:
         """The plan, if it comes from a file; or else the arguments given for `design.build`."""
@@ -47,7 +48,7 @@ class PlanChoice:
             if self.K is None:
                 raise InputError("--pda needs --K")
             return self._agreeing_with_lambda(from_pda(self.pda, self.K, M=self.M, N=self.N))
-        return {name: value for name, value in vars(self).items() if value is not None}
+        return self._options
 
     def plan(self) -> Plan:
         """Load or build the plan."""
@@ -62,9 +63,14 @@ class PlanChoice:
         if source and os.path.realpath(source) == os.path.realpath(output):
             raise InputError(f"the output would overwrite the input, {source}")
 
+    @property
+    def _options(self) -> dict[str, Any]:
+        typed = vars(self) | self.own
+        return {name: typed[name] for name in _OPTIONS if typed.get(name) is not None}
+
     def _allow(self, source: str, *others: str) -> None:
         for name, (flag, _, _) in _OPTIONS.items():
-            if name not in (source, *others) and getattr(self, name) is not None:
+            if name not in (source, *others) and name in self._options:
                 raise InputError(
                     f"{flag} cannot be used with {_OPTIONS[source][0]}, which fixes it"
                 )
@@ -88,6 +94,13 @@ _OPTIONS = {
     "scheme": ("--scheme", "NAME", f"{', '.join(schemes.names())}.  [default: asymmetric]"),
     "pda": ("--pda", "FILE", "Put this placement delivery array on the fast servers."),
 }
+_OWN = {
+    name: ("--" + name.replace("_", "-"), "LIST" if many else "COUNT", f"{text} ({family.name}).")
+    for family in schemes.families().values()
+    for name, text, many in family.parameters
+    if name not in _OPTIONS
+}
+_OPTIONS |= _OWN
 
 
 def option(name: str, **settings: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
@@ -101,7 +114,8 @@ def plan_options(command: Callable[..., Any]) -> Callable[..., Any]:
 
     @wraps(command)
     def with_choice(*args: Any, **given: Any) -> Any:
-        choice = PlanChoice(**{field.name: given.pop(field.name) for field in fields(PlanChoice)})
+        own = {name: value for name in _OWN if (value := given.pop(name)) is not None}
+        choice = PlanChoice(**{name: given.pop(name) for name in _OPTIONS.keys() - _OWN}, own=own)
         return command(*args, choice=choice, **given)
 
     decorated: Callable[..., Any] = with_choice

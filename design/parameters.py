@@ -1,7 +1,8 @@
 """From the parameters that a user gives to an exact setting, or to the reason there is none."""
 
 import logging
-from collections.abc import Mapping
+import re
+from collections.abc import Mapping, Sequence
 from fractions import Fraction
 from math import ceil, floor
 from typing import Any
@@ -10,34 +11,71 @@ from design import exact, limits, schemes
 from design.describe import counted
 from design.errors import InputError
 from design.exact import Number
-from design.scheme import Scheme
-from design.setting import Setting
+from design.scheme import Family, Parameter, Scheme
+from design.setting import AnySetting, FamilySetting, Setting
 
 notice = logging.getLogger("coded_shuffle").warning
 
 
 def resolve(
+    K: Number | None = None, lam: Number | None = None, *, scheme: str = "asymmetric", **others: Any
+) -> AnySetting:
+    """The setting for `design.build`'s arguments. It builds nothing, so any size will do."""
+    arguments = {"scheme": scheme, "K": K, "lam": lam, **others}
+    given = {name: value for name, value in arguments.items() if value is not None}
+    chosen = schemes.family(scheme) or schemes.named(scheme)
+    if isinstance(chosen, Family):
+        _refuse_others(chosen, given, takes(given))
+        return family_setting(chosen, given)
+    _refuse_others(chosen, given, takes(given) | {"r", "r_star", "beta"})
+    return _array_setting(**given)
+
+
+def missing(given: Mapping[str, Any]) -> list[str]:
+    """The arguments that `design.build` still needs beside these."""
+    family = schemes.family(given.get("scheme"))
+    needed = family.arguments if family else ["K", "r" if "r" in takes(given) else "lam"]
+    return [name for name in needed if given.get(name) is None]
+
+
+def takes(given: Mapping[str, Any]) -> set[str]:
+    """The arguments of `design.build` that the scheme among these accepts."""
+    common = {"scheme", "K", "lam", "M", "N"}
+    if family := schemes.family(given.get("scheme")):
+        # A sum is as large as one value, so whole files would change nothing.
+        return {*common, "r", *family.arguments} - ({"M"} if family.sums else set())
+    lam = given.get("lam")
+    peers = given.get("r") is not None or (lam is not None and exact.read(lam, "λ").value == 1)
+    scheme = schemes.named(given.get("scheme", "asymmetric"), peers=peers)
+    return common | ({"r"} if scheme.senders == "peers" else {"beta", "r_star"})
+
+
+def _refuse_others(scheme: Scheme | Family, given: Mapping[str, Any], accepted: set[str]) -> None:
+    for name in given:
+        if name not in accepted:
+            raise InputError(f"the {scheme.name} scheme takes no `{name}`")
+
+
+def _array_setting(
+    scheme: str,
     K: Number | None = None,
     lam: Number | None = None,
-    *,
     beta: Number | None = None,
     r_star: Number | None = None,
     r: Number | None = None,
     M: Number | None = None,
     N: Number | None = None,
-    scheme: str = "asymmetric",
 ) -> Setting:
-    """The setting for `design.build`'s arguments. It builds nothing, so any size will do."""
     if K is None:
         raise InputError("give `K`, the number of servers")
     servers = read_K(K)
     a = None if lam is None else fast_servers(servers, lam)
     chosen = schemes.named(scheme, peers=r is not None or a == servers)
     if chosen.senders == "peers":
-        if r is None and beta is None and r_star is None:
-            raise InputError(f"the {scheme} scheme on all K servers needs `r`")
         if beta is not None or r_star is not None:
             raise InputError(f"the {scheme} scheme on all K servers takes `r`, not r* or β")
+        if r is None:
+            raise InputError(f"the {scheme} scheme on all K servers needs `r`")
         a, level = a or servers, check_level(chosen, servers, exact.read(r, "r").value)
     else:
         if r is not None:
@@ -47,19 +85,29 @@ def resolve(
     return Setting(chosen, a, servers - a, level, *read_N_and_M(N, M))
 
 
-def missing(given: Mapping[str, Any]) -> list[str]:
-    """The arguments that `design.build` still needs beside these."""
-    needed = ("K", "r" if "r" in takes(given) else "lam")
-    return [name for name in needed if given.get(name) is None]
+def family_setting(family: Family, given: Mapping[str, Any]) -> FamilySetting:
+    """Read a family's own arguments. K and r may follow from them, and must then agree."""
+    if absent := [f"`{name}`" for name in family.arguments if given.get(name) is None]:
+        raise InputError(f"the {family.name} scheme needs {' and '.join(absent)}")
+    arguments = {own.name: _read(own, given[own.name]) for own in family.parameters}
+    shape = family.shape(**arguments)
+    for name, value in (("K", read_K(shape.K)), ("r", shape.r)):
+        if name in given and exact.read(given[name], name).value != value:
+            raise InputError(f"this {family.name} scheme has {name} = {value}; got {given[name]}")
+    a = fast_servers(shape.K, given.get("lam", 1))
+    N, M = read_N_and_M(given.get("N"), given.get("M"))
+    if N and N % shape.functions:
+        least = exact.readable(shape.functions)
+        raise InputError(f"N must be a multiple of {least} in this {family.name} scheme; got {N}")
+    return FamilySetting(family, arguments, shape, a, N or shape.functions, M)
 
 
-def takes(given: Mapping[str, Any]) -> set[str]:
-    """The arguments of `design.build` that the scheme among these accepts."""
-    lam = given.get("lam")
-    peers = given.get("r") is not None or (lam is not None and exact.read(lam, "λ").value == 1)
-    scheme = schemes.named(given.get("scheme", "asymmetric"), peers=peers)
-    level = {"r"} if scheme.senders == "peers" else {"beta", "r_star"}
-    return {"scheme", "K", "lam", "M", "N", *level}
+def _read(parameter: Parameter, typed: Any) -> int | tuple[int, ...]:
+    if not parameter.many:
+        return exact.whole(typed, parameter.name, limits.MAX_SERVERS)
+    if isinstance(typed, str) or not isinstance(typed, Sequence):
+        typed = re.split(r"\s*[,;x×]\s*|\s+", str(typed).strip(" ()[],"))
+    return tuple(exact.whole(n, f"each of `{parameter.name}`", limits.MAX_SERVERS) for n in typed)
 
 
 def read_K(K: object) -> int:
@@ -138,7 +186,7 @@ def check_level(scheme: Scheme, n: int, level: Fraction) -> Fraction:
     levels = list(scheme.levels(n))
     if floor(level) in levels and ceil(level) in levels:
         return level
-    server = "fast server" if scheme.senders == "slow" else "server"
+    symbol, server = ("r*", "fast server") if scheme.senders == "slow" else ("r", "server")
     servers = counted(n, server, f"{server}s")
     if not levels:
         raise InputError(f"there is no {scheme.name} scheme on {servers}")
@@ -147,6 +195,5 @@ def check_level(scheme: Scheme, n: int, level: Fraction) -> Fraction:
     else:
         valid = ("one of " if levels[1:] else "") + ", ".join(map(str, levels))
     raise InputError(
-        f"{scheme.level_name} must be {valid} for the {scheme.name} scheme on {servers}; "
-        f"got {level}"
+        f"{symbol} must be {valid} for the {scheme.name} scheme on {servers}; got {level}"
     )

@@ -1,13 +1,30 @@
-"""What a scheme is: an array that says who maps and who decodes together, and a count of it."""
+"""The two forms of a scheme: an array that the builder codes, or a family that writes its plan."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple
+from fractions import Fraction
+from typing import Any, ClassVar, Literal, NamedTuple
+
+from design.plan import Plan
 
 # A Fraction when a plan is sized or compared, and a sympy expression when its load is derived.
 Quantity = Any
 
 Cell = tuple[int, int]
+
+
+class Totals(NamedTuple):
+    """The size of a plan. `sent` and `values` count whole values, and L is their ratio."""
+
+    batches: Quantity
+    messages: Quantity
+    terms: Quantity
+    sent: Quantity
+    values: Quantity
+
+    @property
+    def load(self) -> Quantity:
+        return self.sent / self.values
 
 
 class Array(NamedTuple):
@@ -31,7 +48,7 @@ class Count(NamedTuple):
 
 @dataclass(frozen=True)
 class Scheme:
-    """A family of arrays with n columns and t stars a row.
+    """Arrays with n columns and t stars a row.
 
     With `senders="slow"` the columns are the fast servers, t is r*, and each slow server sends
     one copy of the array. With `senders="peers"` the columns are all K servers, t is r, and the
@@ -48,10 +65,6 @@ class Scheme:
     """Its size from n, t and a binomial function, in arithmetic that symbols can do too."""
 
     @property
-    def level_name(self) -> str:
-        return "r*" if self.senders == "slow" else "r"
-
-    @property
     def level_argument(self) -> str:
         return "r_star" if self.senders == "slow" else "r"
 
@@ -59,25 +72,66 @@ class Scheme:
     def level_option(self) -> str:
         return "--r-star" if self.senders == "slow" else "--r"
 
+    def totals(self, count: Count, n: Quantity, b: Quantity, h: Quantity) -> Totals:
+        """Count the plan with n reducers of h functions each, and b slow servers."""
+        rows, cliques, g = count
+        if self.senders == "slow":
+            messages = b * h * cliques
+            return Totals(b * rows, messages, messages * g, messages, b * rows * h * n)
+        messages = h * cliques * g
+        return Totals(rows, messages, messages * (g - 1), messages / (g - 1), rows * h * n)
 
-class Totals(NamedTuple):
-    """The size of a plan, and the load that follows from it."""
 
-    batches: Quantity
-    messages: Quantity
-    terms: Quantity
-    message_size: Quantity
-    """In values."""
-    values: Quantity
+class Parameter(NamedTuple):
+    """A family's argument of `design.build`: a whole number from 1, or with `many` a list."""
+
+    name: str
+    help: str = ""
+    many: bool = False
+
+
+class Shape(NamedTuple):
+    """A family's servers and functions at given parameters."""
+
+    K: int
+    r: int
+    functions: int
+    """The least N. Any multiple of it repeats the messages."""
+    reducers: int = 1
+    """Of each function."""
+    jobs: int = 1
+    storage: Sequence[Fraction] = ()
+    """The share of the input that each server maps, where that is not r/K."""
+
+
+class Algebra(NamedTuple):
+    """What a family's count may use beside arithmetic. `sum(f, low, high)` includes both ends."""
+
+    binomial: Callable[[Quantity, Quantity], Quantity]
+    sum: Callable[[Callable[[Quantity], Quantity], Quantity, Quantity], Quantity]
+    min: Callable[[Quantity, Quantity], Quantity]
+    max: Callable[[Quantity, Quantity], Quantity]
+
+
+@dataclass(frozen=True)
+class Family:
+    """Plans of any form, with parameters of their own. Each function gets those as keywords."""
+
+    name: str
+    parameters: tuple[Parameter, ...]
+    shape: Callable[..., Shape]
+    """Raises InputError for parameters that have no plan."""
+    plan: Callable[..., Plan]
+    """The plan with the least N, from the servers' names. The builder gives them their roles."""
+    count: Callable[..., Totals]
+    """Its size from an `Algebra` and N, in arithmetic that symbols can do too."""
+    sums: bool = False
+    """Whether reducers need only sums."""
+    compared: Callable[[int, int], Mapping[str, Any]] = lambda K, r: {"K": K, "r": r}
+    """The parameters with which `compare` shows it at K and r."""
+
+    senders: ClassVar[str] = "peers"
 
     @property
-    def load(self) -> Quantity:
-        return self.messages * self.message_size / self.values
-
-
-def totals(scheme: Scheme, count: Count, n: Quantity, b: Quantity, h: Quantity) -> Totals:
-    """Count the plan with n reducers of h functions each, and b slow servers."""
-    rows, cliques, g = count
-    if scheme.senders == "slow":
-        return Totals(b * rows, b * h * cliques, b * h * cliques * g, 1, b * rows * h * n)
-    return Totals(rows, h * cliques * g, h * cliques * g * (g - 1), 1 / (g - 1), rows * h * n)
+    def arguments(self) -> list[str]:
+        return [parameter.name for parameter in self.parameters]

@@ -3,10 +3,12 @@
 from fractions import Fraction
 from itertools import accumulate, pairwise
 
+from msgspec.structs import replace
+
 from design import exact, limits
 from design.errors import InputError
 from design.parameters import notice
-from design.plan import Batch, Message, Plan, Term
+from design.plan import Batch, Message, Plan
 
 
 def deal_files(plan: Plan, M: int) -> Plan:
@@ -16,15 +18,15 @@ def deal_files(plan: Plan, M: int) -> Plan:
     kept = [number for number, count in enumerate(counts) if count]
     batches = tuple(Batch(shares[counts[i]], plan.batches[i].mappers) for i in kept)
     if len(kept) == len(counts):
-        return Plan(plan.servers, batches, plan.messages, plan.scheme)
+        return replace(plan, batches=batches)
     notice(
         f"M = {M} files fill only {len(kept):,} of {len(counts):,} batches; the rest are left out"
     )
-    return Plan(plan.servers, batches, _restricted(plan, kept), plan.scheme)
+    return replace(plan, batches=batches, messages=_restricted(plan, kept))
 
 
 def _apportion(shares: list[Fraction], M: int) -> list[int]:
-    """Largest remainders first. Ties go to neighbours, which share messages and so padding."""
+    """Largest remainders first. Ties go to adjacent batches: they share messages, so pad less."""
     quota = {share: divmod(share * M, 1) for share in set(shares)}
     counts = [int(quota[share][0]) for share in shares]
     by_remainder = sorted(range(len(shares)), key=lambda i: quota[shares[i]][1], reverse=True)
@@ -34,19 +36,15 @@ def _apportion(shares: list[Fraction], M: int) -> list[int]:
 
 
 def _restricted(plan: Plan, kept: list[int]) -> tuple[Message, ...]:
+    """The messages with only the kept batches' terms, to those who lack one of them."""
     number = {old: new for new, old in enumerate(kept)}
-    reducer = {function: server.name for server in plan.servers for function in server.reduces}
     messages = []
     for message in plan.messages:
-        terms = tuple(
-            Term(number[t.batch], t.function, t.part, t.parts)
-            for t in message.terms
-            if t.batch in number
-        )
-        if terms:
-            messages.append(
-                Message(message.sender, tuple(reducer[t.function] for t in terms), terms)
-            )
+        if terms := [term for term in message.terms if term.batch in number]:
+            hold_all = set.intersection(*(set(plan.batches[term.batch].mappers) for term in terms))
+            receivers = tuple(name for name in message.receivers if name not in hold_all)
+            renumbered = tuple(replace(term, batch=number[term.batch]) for term in terms)
+            messages.append(Message(message.sender, receivers, renumbered))
     return tuple(messages)
 
 

@@ -11,7 +11,7 @@ from matplotlib.ticker import MaxNLocator, StrMethodFormatter
 
 from design.analysis import compare
 from design.pictures import BLUE, GREEN, GREY, ORANGE, PINK
-from design.setting import Setting
+from design.setting import AnySetting
 
 _STYLE = {
     ("asymmetric", "slow"): (BLUE, "o-"),
@@ -19,6 +19,7 @@ _STYLE = {
     ("uncoded", "slow"): (GREY, ".--"),
     ("resolvable", "slow"): (GREEN, "^"),
     ("resolvable", "peers"): (PINK, "v"),
+    ("hypercuboid", "peers"): ("black", "+"),
 }
 _MOST_POINTS = 200
 _MOST_MARKERS = 40
@@ -35,7 +36,7 @@ def figure(a: int, b: int, r_star: Fraction) -> Figure:
         for ax in (left, right)
         for handle, label in zip(*ax.get_legend_handles_labels(), strict=True)
     }
-    picture.legend(legend.values(), legend, loc="outside lower center", ncols=6, frameon=False)
+    picture.legend(legend.values(), legend, loc="outside lower center", ncols=4, frameon=False)
     return picture
 
 
@@ -67,7 +68,7 @@ def load_against_lambda(K: int, r_star: Fraction, ax: Axes) -> Axes:
     return ax
 
 
-def _curves(ax: Axes, points: Sequence[tuple[Fraction, Setting]]) -> None:
+def _curves(ax: Axes, points: Sequence[tuple[Fraction, AnySetting]]) -> None:
     curves = defaultdict(list)
     for x, setting in points:
         curves[setting.scheme.name, setting.scheme.senders].append((float(x), float(setting.load)))

@@ -91,4 +91,4 @@ def test_building_a_plan_imports_nothing_heavy_and_notices_reach_stderr():
 
 
 def test_the_example_in_the_docstring_runs():
-    assert doctest.testmod(builder) == (0, 1)
+    assert doctest.testmod(builder) == (0, 2)

@@ -8,15 +8,30 @@ from design import build
 from design.analysis import charts, compare
 
 
-def test_the_table_is_what_the_plans_have():
-    for setting in compare.settings(4, 2):
-        level = {"r_star" if setting.has_helpers else "r": setting.level}
-        plan, row = build(6, "2/3", scheme=setting.scheme.name, **level), compare.row(setting)
+@pytest.mark.parametrize(
+    ("a", "b", "task", "names"),
+    [
+        (4, 2, {}, "asymmetric conventional hypercuboid resolvable uncoded"),
+        (4, 3, {}, "asymmetric conventional hypercuboid resolvable uncoded"),
+        (3, 2, {"s": 2}, "cascaded"),
+        (4, 2, {"sums": True}, "camr compressed"),
+    ],
+)
+def test_the_table_is_what_the_plans_have(a, b, task, names):
+    table = compare.settings(a, b, **task)
+    assert {setting.scheme.name for setting in table} == set(names.split())
+    for setting in table:
+        plan = build(
+            **{"K": a + b, **setting.arguments}, lam=f"{a}/{a + b}", scheme=setting.scheme.name
+        )
+        row = compare.row(setting)
+        assert row.get("jobs", 1) == plan.jobs
+        assert {len(names) for names in plan.reducers} == {task.get("s", 1)}
         assert (row["r"], row["L"]) == (str(plan.computation_load), str(plan.load))
         assert (row["batches"], row["messages"]) == (len(plan.batches), len(plan.messages))
-        for key, letter, count in (("mu1", "f", 4), ("mu2", "s", 2)):
+        for key, letter, count in (("mu1", "f", a), ("mu2", "s", b)):
             mapped = sum(b.share for b in plan.batches for name in b.mappers if name[0] == letter)
-            assert row[key] == str(Fraction(mapped, count))
+            assert row[key] == str(Fraction(mapped, count * plan.jobs))
 
 
 @pytest.mark.parametrize(("a", "b"), [(3, 2), (4, 4), (8, 2), (20, 3)])
@@ -45,6 +60,14 @@ def test_a_thousand_servers_fit_a_screen_or_two(run):
 def test_with_no_slow_servers_only_peers_send(run):
     rows = json.loads(run("compare --K 4 --lambda 1 --json")[1])["schemes"]
     assert {(row["senders"], row["mu2"]) for row in rows} == {("peers", None)}
+
+
+def test_camr_has_the_compressed_load_with_fewer_jobs(run):
+    rows = json.loads(run("compare --K 12 --r 2 --sums --json")[1])["schemes"]
+    assert [(row["scheme"], row["L"], row["jobs"]) for row in rows] == [
+        ("camr", "5/4", 16),
+        ("compressed", "5/4", 220),
+    ]
 
 
 def test_the_charts_shade_the_wins():

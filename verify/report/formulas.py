@@ -6,9 +6,8 @@ from typing import Any, NamedTuple
 
 import sympy
 
-from design import exact
 from design.analysis import derivation
-from design.analysis.derivation import Derivation, F, K, S, a, b, h, r, r_star
+from design.analysis.derivation import Derivation, K, a, r, r_star
 from design.plan import Plan
 from design.wholefiles import batch_files
 from verify.report.document import Cell, Math, Note, Paragraph, Table, note
@@ -49,43 +48,22 @@ def borne_out(plan: Plan) -> Derivation | None:
     checks: list[tuple[Any, Any]] = [
         (measured[key], claimed[key]) for key in measured.keys() & claimed.keys()
     ]
-    values = _values(plan, found)
     for label, count in found.steps:
         # A count holds only at whole values: not for a mix of plans, nor for an uneven N.
-        formula = sympy.sympify(count)
-        whole = all(values[symbol].denominator == 1 for symbol in formula.free_symbols)
+        symbols = sympy.sympify(count).free_symbols
+        whole = all(found.numbers[symbol].denominator == 1 for symbol in symbols)
         if whole and label in ("batches", "messages"):
-            checks.append((len(getattr(plan, label)), formula.subs(values)))
+            checks.append((len(getattr(plan, label)), derivation.evaluate(count, found.numbers)))
     if found.exact:
         checks.append((plan.load, found.value))
     return found if all(x == y for x, y in checks) else None
-
-
-def _values(plan: Plan, found: Derivation) -> dict[Any, Fraction]:
-    """The derivation's symbols, at the parameters that the plan claims."""
-    fast = sum(server.role == "fast" for server in plan.servers)
-    servers, claimed = len(plan.servers), derivation.figures(plan)
-    values: dict[Any, int | Fraction]
-    if "r_star" in claimed:
-        values = {
-            a: fast,
-            b: servers - fast,
-            h: Fraction(plan.functions, fast),
-            r_star: claimed["r_star"],
-        }
-    else:
-        values = {K: servers, h: Fraction(plan.functions, servers), r: claimed["mu1"] * servers}
-    used = sympy.Tuple(*(count for _, count in found.steps)).free_symbols
-    values |= {
-        s: exact.read((plan.scheme or {})[s.name], s.name).value for s in (F, S) if s in used
-    }
-    return {symbol: Fraction(value) for symbol, value in values.items() if symbol in used}
 
 
 def math(expression: Any) -> Math:
     """An expression as the papers write it."""
     plain = sympy.sstr(sympy.sympify(expression).subs(r_star, sympy.Symbol("r_star")))
     signs = {"**": "^", "*": "·", "r_star": "r*", "binomial": "C", "lambda": "λ"}
+    signs |= {"Sum": "Σ", "Min": "min", "Max": "max"}
     for python, written in signs.items():
         plain = plain.replace(python, written)
     return Math(plain, sympy.latex(expression, symbol_names={r_star: "{r^*}"}))
@@ -117,7 +95,7 @@ def for_plan(plan: Plan) -> Paragraph:
     found = borne_out(plan)
     if found is None or found.value is None:
         return [note("No formula is shown: the plan's scheme field gives none that fits it.")]
-    values = _values(plan, found)
+    values = found.numbers
     line: list[Cell] = ["At "]
     for symbol, value in values.items():
         line += math(symbol), f" = {value}, "

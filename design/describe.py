@@ -1,26 +1,18 @@
-"""Short words for a plan and its parts, for pictures, notebooks and the terminal."""
+"""Short texts for pictures, notebooks and the terminal."""
 
 from collections.abc import Collection, Sequence
+from typing import Any
 
-from design.plan import Plan, Term
 
-
-def summary(plan: Plan) -> str:
-    """The loads, beside the counts that decide whether a plan scales."""
-    return (
-        f"K = {len(plan.servers):,}, r = {plan.computation_load}, L = {plan.load} "
-        f"(uncoded {plan.uncoded_load}), {counted(len(plan.batches), 'batch', 'batches')}, "
-        f"{counted(len(plan.messages), 'message', 'messages')}"
-    )
+def summary(plan: Any) -> str:
+    return str(plan.summary)
 
 
 def counted(n: int, one: str, many: str) -> str:
     return f"{n:,} {one if n == 1 else many}"
 
 
-def term(t: Term) -> str:
-    """v(batch, function), and which part of it."""
-    return f"v({t.batch}, {t.function})" + (f"[{t.part} of {t.parts}]" if t.parts > 1 else "")
+term = str
 
 
 def span(files: range) -> str:

@@ -32,4 +32,4 @@ class Size(NamedTuple):
 
 MAX_SIZE = Size(batches=5_000_000, messages=5_000_000, terms=30_000_000, mappings=30_000_000)
 
-SMALLER = "a resolvable design (--scheme resolvable) or a lower r* would be smaller"
+SMALLER = 'a resolvable design (`scheme="resolvable"`) or a lower r* would be smaller'

@@ -11,12 +11,11 @@ from design.errors import InputError
 from design.formats.hypergraph import placement
 from design.plan import Plan, planfile
 from design.storage import StrPath, replacing
-from design.wholefiles import batch_files
 
 
 def _plain_placement(plan: Plan) -> Any:
     """The placement with only text and numbers for attributes."""
-    graph, files = placement(plan), batch_files(plan)
+    graph, files = placement(plan), plan.files
     for node, data in graph.nodes(data=True):
         if data["bipartite"]:
             data.update(share=str(data["share"]), weight=float(data["share"]))
@@ -50,7 +49,7 @@ def write_hif(plan: Plan, path: StrPath) -> None:
 
     document = {
         "network-type": "undirected",
-        "metadata": {"description": describe.summary(plan)},
+        "metadata": {"description": plan.summary},
         "nodes": [{"node": s.name, "attrs": attributes(s.name)} for s in plan.servers],
         "edges": [{"edge": batch, "attrs": attributes(batch)} for batch in batches],
         "incidences": [{"edge": batch, "node": name} for batch in batches for name in graph[batch]],
@@ -72,6 +71,6 @@ def format_of(path: str) -> str:
     if ending not in WRITERS:
         raise InputError(
             f"cannot tell the format of {path}: end it in .graphml, .hif.json or .plan.json, "
-            "or give --format"
+            "or give `format`"
         )
     return ending

@@ -4,22 +4,24 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
-from itertools import combinations, islice
+from itertools import chain, combinations, islice
 from math import ceil
 
 from msgspec.structs import replace
 
+from design import limits
 from design.builder import assemble
 from design.errors import InputError
 from design.exact import Number
+from design.exchange import exchange
 from design.formats.pdafile import Table, counts_up, read_table
 from design.parameters import notice, read_K, read_N_and_M
-from design.plan import Plan
+from design.plan import Message, Plan
 from design.scheme import Array, Cell, Count, Scheme
 from design.setting import Setting
 from design.storage import StrPath
 
-# A table of one repeated integer breaks the rules in every pair of its cells.
+# A table of one repeated label breaks the rules in every pair of its cells.
 _MOST_FOUND = 1000
 _MOST_SHOWN = 20
 _NO_CELLS = Array((), ())
@@ -48,26 +50,61 @@ class InvalidArray(Exception):
         return "\n  ".join(lines)
 
 
-def from_pda(path: StrPath, K: Number, *, M: Number | None = None, N: Number | None = None) -> Plan:
+def from_pda(
+    path: StrPath, K: Number | None = None, *, M: Number | None = None, N: Number | None = None
+) -> Plan:
     """The plan that puts the array in a file on the fast servers, one for each column.
 
-    The rest of the K servers are slow, and each sends one copy. Raises InvalidArray for a table
-    that breaks the rules.
+    The rest of the K servers are slow, and each sends one copy. If there are no others, the
+    columns send to each other. Raises InvalidArray for a table that breaks the rules.
     """
-    servers, table = read_K(K), read_table(path)
+    table = read_table(path)
+    a, F = len(table[0]), len(table)
+    b = read_K(a if K is None else K) - a
+    if b < 0:
+        raise InputError(f"`K` must be at least the array's {a} columns; got {K}")
     if numbering := _numbering(table):
         notice(f"{path}: {numbering} but is read as part of the array; if it is not, delete it")
-    a, F, Z = len(table[0]), len(table), sum(row[0] is None for row in table)
-    if servers <= a:
-        raise InputError(
-            f"K must be above the array's {a} columns, to leave a slow server to send; got {K}"
-        )
-    if broken := list(islice(violations(table), _MOST_FOUND)):
-        raise InvalidArray(broken)
+    _check(table, path, peers=not b)
     array = Array(_stars(table), list(_cliques(table).values()))
-    S = len(array.cliques)
-    plan = assemble(array_setting(a, servers - a, F, Z, S, *read_N_and_M(N, M), array))
-    return replace(plan, scheme={**(plan.scheme or {}), "F": str(F), "Z": str(Z), "S": str(S)})
+    Z, S = Fraction(sum(map(len, array.rows)), a), len(array.cliques)
+    plan = assemble(array_setting(a, b or 1, F, Z, S, *read_N_and_M(N, M), array))
+    record = {**(plan.scheme or {}), "F": str(F), "Z": str(Z), "S": str(S)}
+    if b:
+        return replace(plan, scheme=record)
+    sizes = Counter(map(len, array.cliques))
+    record = {key: record[key] for key in ("name", "N", "M", "F", "Z", "S") if key in record}
+    record |= {"K": str(a), "senders": "peers", "g": {str(g): sizes[g] for g in sorted(sizes)}}
+    return replace(_among_peers(plan), scheme=record)
+
+
+def _check(table: Table, path: StrPath, peers: bool) -> None:
+    found = chain(_unmapped_rows(table) if peers else (), violations(table))
+    broken = list(islice(found, _MOST_FOUND))
+    if not any(None in row for row in table):
+        starless = f"{path} has no star: if its stars are empty cells, write each as *"
+        if broken:
+            raise InputError(starless)
+        notice(starless)
+    if broken:
+        raise InvalidArray(broken)
+
+
+def _among_peers(plan: Plan) -> Plan:
+    """The plan without its one slow server: the receivers of each XOR exchange its terms."""
+    batches = tuple(replace(batch, mappers=batch.mappers[:-1]) for batch in plan.batches)
+    sizes = [len(message.terms) for message in plan.messages]
+    mappings = sum(len(batch.mappers) for batch in batches)
+    size = limits.Size(len(batches), sum(sizes), sum(g * (g - 1) or 1 for g in sizes), mappings)
+    if not size.fits():
+        raise InputError(f"this plan would have {size}; the limit is {limits.MAX_SIZE}")
+    messages: list[Message] = []
+    for message in plan.messages:
+        if len(message.terms) > 1:
+            messages += exchange(message.receivers, message.terms)
+        else:
+            messages.append(replace(message, sender=batches[message.terms[0].batch].mappers[0]))
+    return Plan(plan.servers[:-1], batches, tuple(messages))
 
 
 class _OneArray(Setting):
@@ -79,9 +116,16 @@ class _OneArray(Setting):
 
 
 def array_setting(
-    a: int, b: int, F: int, Z: int, S: int, N: int | None, M: int | None, array: Array = _NO_CELLS
+    a: int,
+    b: int,
+    F: int,
+    Z: Fraction | int,
+    S: int,
+    N: int | None,
+    M: int | None,
+    array: Array = _NO_CELLS,
 ) -> Setting:
-    """The setting of an F × a array with Z stars a column and S integers.
+    """The setting of an F × a array with a mean of Z stars a column, and S labels.
 
     Its formulas need only those counts; building its plan needs the `array` too.
     """
@@ -94,31 +138,30 @@ def _stars(table: Table) -> list[list[int]]:
     return [[k for k, entry in enumerate(row) if entry is None] for row in table]
 
 
-def _cliques(table: Table) -> dict[int, list[Cell]]:
+def _cliques(table: Table) -> dict[int | str, list[Cell]]:
     cells = defaultdict(list)
     for i, row in enumerate(table):
         for k, entry in enumerate(row):
             if entry is not None:
                 cells[entry].append((i, k))
-    return dict(sorted(cells.items()))
+    return dict(sorted(cells.items(), key=lambda item: (isinstance(item[0], str), item[0])))
 
 
 def violations(table: Table) -> Iterator[Violation]:
     """Every way in which a table breaks the rules."""
-    yield from _uneven_columns(table)
     stars = [sum(1 << k for k in row) for row in _stars(table)]
-    for integer, cells in _cliques(table).items():
-        # Bit sets clear a sound integer in one pass; only a faulty one is taken pair by pair.
+    for label, cells in _cliques(table).items():
+        # Bit sets clear a sound label in one pass; only a faulty one is taken pair by pair.
         columns = sum({1 << k for _, k in cells})
         if columns.bit_count() < len(cells) or any(columns & ~stars[i] != 1 << k for i, k in cells):
-            yield from _clashes(table, integer, cells)
+            yield from _clashes(table, label, cells)
 
 
-def _clashes(table: Table, integer: int, cells: list[Cell]) -> Iterator[Violation]:
+def _clashes(table: Table, label: int | str, cells: list[Cell]) -> Iterator[Violation]:
     for (i, k), (j, m) in combinations(cells, 2):
         if corners := _from_one([(x, y) for x, y in ((i, m), (j, k)) if table[x][y] is not None]):
             pair = _from_one([(i, k), (j, m)])
-            where = f"{integer} is at {pair[0]} and {pair[1]}"
+            where = f"{label} is at {pair[0]} and {pair[1]}"
             if i == j or k == m:
                 yield Violation(pair, f"{where}, in the same {'row' if i == j else 'column'}")
             else:
@@ -126,18 +169,11 @@ def _clashes(table: Table, integer: int, cells: list[Cell]) -> Iterator[Violatio
                 yield Violation(pair + corners, f"{where}, so {must} must be *")
 
 
-def _uneven_columns(table: Table) -> Iterator[Violation]:
-    counts = [column.count(None) for column in zip(*table, strict=True)]
-    Z = Counter(counts).most_common(1)[0][0]
-    for k, count in enumerate(counts):
-        if count != Z:
-            # The suspects are the stars if there are too many, and the integers if too few.
-            cells = [(i, k) for i, row in enumerate(table) if (row[k] is None) == (count > Z)]
-            yield Violation(
-                _from_one(cells),
-                f"columns must have equally many stars, but column {k + 1} has {count} "
-                f"and column {counts.index(Z) + 1} has {Z}",
-            )
+def _unmapped_rows(table: Table) -> Iterator[Violation]:
+    for i, row in enumerate(table):
+        if None not in row:
+            cells = _from_one([(i, k) for k in range(len(row))])
+            yield Violation(cells, f"row {i + 1} has no star, so no column can send its values")
 
 
 def _from_one(cells: Sequence[Cell]) -> tuple[Cell, ...]:
@@ -145,13 +181,15 @@ def _from_one(cells: Sequence[Cell]) -> tuple[Cell, ...]:
 
 
 def _numbering(table: Table) -> str | None:
-    """Say so if the table could be a valid array beside its own row or column numbers."""
+    """Say so if the table could be a valid array beside its own header or row numbers."""
 
     def is_array(rest: Table) -> bool:
         return any(None in row for row in rest) and not any(violations(rest))
 
     if counts_up(table[0]) and is_array(table[1:]):
         return "the first row looks like column numbers"
+    if len(table) > 1 and all(isinstance(entry, str) for entry in table[0]):
+        return "the first row has no star and may be a header,"
     if counts_up([row[0] for row in table]) and is_array([row[1:] for row in table]):
         return "the first column looks like row numbers"
     return None

@@ -1,9 +1,9 @@
-"""A table of stars and integers, as pasted from a paper or saved from a spreadsheet."""
+"""A table of stars and labels, as pasted from a paper or saved from a spreadsheet."""
 
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import zip_longest
 from typing import NamedTuple
 
@@ -12,8 +12,9 @@ from design.errors import InputError
 from design.parameters import notice
 from design.storage import StrPath, read_text
 
-# A star is None.
-Table = list[list[int | None]]
+# A star is None. A label is an integer, or the text of a letter, a set or a tuple.
+Entry = int | str | None
+Table = list[list[Entry]]
 
 MAX_BYTES = 10_000_000
 
@@ -25,8 +26,12 @@ _ROW_END = re.compile(
     r"|\\(?:begin|end)\{[^}]{0,30}\}(?:\[[\w!]{0,9}\])?"
     r"|\] ?,? ?\["
 )
-# Papers label a row with the set of servers that map it, and its commas separate no cells.
-_SET = re.compile(r"\\?\{(\d{1,4}(?:, ?\d{1,4}){0,40})\\?\}(?=.{0,40}[*\d])")
+# A set or a tuple is one label. It is respelt in wide signs, which separate no cells.
+_MEMBER = r"[\w｛｝（），]{1,80}"
+_GROUP = re.compile(rf"\\?([{{(]) ?({_MEMBER}(?: ?, ?{_MEMBER}){{1,40}}) ?\\?[}})]")
+_SUBSCRIPT = re.compile(r"(?<=_)\{(\w{1,20})\}")
+_PRIME = re.compile(r"(?<!['\w])(\w{1,20})('{1,3})")
+_LABEL = re.compile(r"(?!.*dots)(?:\\[A-Za-z]{2,10})?(?!.*[^\W\d_]{4})[\w｛｝（），′]{0,200}")
 _LAYOUT = re.compile(
     r"\\(?:cline|label|color|textcolor|cellcolor)\{[^}]{0,60}\}"
     r"|\\(?:hline|hdashline|\w{1,6}rule|left|right|centering|quad)\b"
@@ -41,9 +46,14 @@ _SEPARATOR = re.compile(r"[,;&|]")
 _INTEGER = re.compile(r"(-?\d{1,18})(?:\.0*)?")
 
 
+class _Cell(str):
+    """A field that can be an entry of this table."""
+
+
 class _Line(NamedTuple):
     number: int
     fields: list[str]
+    tabbed: bool = False
 
     @property
     def filled(self) -> list[str]:
@@ -54,6 +64,8 @@ def read_table(path: StrPath) -> Table:
     """Read a table. Titles, headers, row labels and notes around it are left out, with a notice."""
     lines = list(_lines(read_text(path, MAX_BYTES, "use a smaller array")))
     try:
+        lines = _with_cells_marked(_without_alignment(lines))
+        _check_named_columns(lines)
         return _table(_body(_without_labels(lines)))
     except InputError as error:
         raise InputError(f"{path}: {error}") from None
@@ -69,31 +81,82 @@ def format_table(table: Table) -> str:
 def _lines(text: str) -> Iterator[_Line]:
     for number, line in enumerate(unicodedata.normalize("NFKC", text).splitlines(), 1):
         for row in _ROW_END.split(_COMMENT.sub("", line)):
-            plain = _LAYOUT.sub(" ", _SET.sub(_as_word, _STAR.sub(" * ", _NAME.sub("", row))))
+            plain = _LAYOUT.sub(" ", _with_labels_joined(_STAR.sub(" * ", _NAME.sub("", row))))
             if not _RULE.fullmatch(plain):
-                yield _Line(number, _fields(plain))
+                yield _Line(number, _fields(plain), "\t" in plain and not _SEPARATOR.search(plain))
 
 
-def _as_word(members: re.Match[str]) -> str:
-    return re.sub(", ?", "_", members[0])
+def _with_labels_joined(row: str) -> str:
+    """Respell labels such as {1, 2}, (a, {1, 2}), s_{12} and a' so that each is one word."""
+    row = _PRIME.sub(lambda found: found[1] + "′" * len(found[2]), _SUBSCRIPT.sub(r"\1", row))
+    if _GROUP.fullmatch(row.strip(" \t,;")):
+        return row  # The brackets are around a whole row.
+    return _GROUP.sub(_as_word, _GROUP.sub(_as_word, row))
+
+
+def _as_word(group: re.Match[str]) -> str:
+    members = re.split(" ?, ?", group[2])
+    if group[1] == "(":
+        return f"（{'，'.join(members)}）"
+    return f"｛{'，'.join(sorted(members, key=lambda member: (len(member), member)))}｝"
+
+
+def _plain(field: str) -> str:
+    return unicodedata.normalize("NFKC", field)
 
 
 def _fields(row: str) -> list[str]:
-    fields = [field.strip() for field in (row.split("&") if "&" in row else _SEPARATOR.split(row))]
-    if len(fields) == 1:
-        fields = [field.strip() for field in row.split("\t")]
-        if "*" in fields:
-            # Beside real stars, a run of tabs is alignment and not a blank cell.
-            fields = [field for field in fields if field]
+    fields = row.split("&") if "&" in row else _SEPARATOR.split(row)
+    fields = [field.strip() for field in (fields if len(fields) > 1 else row.split("\t"))]
     filled = [field for field in fields if field]
-    cells = " ".join(filled).split()
+    words = " ".join(filled).split()
     # Bars may also just divide a row of spaced cells into blocks.
-    blocks = "|" in row and len(cells) > len(filled) and all(map(_is_cell, cells))
-    return cells if len(filled) == 1 or blocks else fields
+    blocks = "|" in row and all(word == "*" or _LABEL.fullmatch(word) for word in words)
+    return words if len(words) > len(filled) and (len(filled) == 1 or blocks) else fields
+
+
+def _without_alignment(lines: list[_Line]) -> list[_Line]:
+    """Drop the blanks in runs of tabs, unless they are a spreadsheet's empty cells.
+
+    A spreadsheet gives every row as many fields, and does not double every tab.
+    """
+    rows = [line for line in lines if line.tabbed and "*" in line.fields]
+    gaps = {len(gap) for row in rows for gap in re.findall("\t+", "\t".join(row.fields).strip())}
+    if len({len(row.fields) for row in rows}) <= 1 and gaps != {2}:
+        return lines
+    return [line._replace(fields=line.filled) if line.tabbed else line for line in lines]
+
+
+def _with_cells_marked(lines: list[_Line]) -> list[_Line]:
+    """Labels are all integers, or else they look like those beside the stars."""
+    rows = [line.filled for line in lines if "*" in line.fields]
+    inner = [field for row in rows for field in row[1:] if field != "*"]
+    if any(row[0] == "*" for row in rows):
+        inner += [row[0] for row in rows if row[0] != "*"]
+    labels = [field for field in inner if _LABEL.fullmatch(field) and not _INTEGER.fullmatch(field)]
+    forms = set(map(_form, labels)) if 2 * len(labels) > len(inner) else set()
+    # A set of one member has lost its braces with the markup.
+    if any(form.startswith("｛") for form in forms):
+        forms |= {_form(field) for field in inner if field.isdigit()}
+
+    def marked(field: str) -> str:
+        label = (
+            _LABEL.fullmatch(field) and _form(field) in forms
+            if forms
+            else _INTEGER.fullmatch(field)
+        )
+        return _Cell(field) if label or field == "*" else field
+
+    return [line._replace(fields=list(map(marked, line.fields))) for line in lines]
+
+
+def _form(label: str) -> str:
+    """What a label looks like: W12 like f3, and {1,2} like {2,4} but not like {1,2,3}."""
+    return re.sub(r"\d+", "0", re.sub(r"\\?[^\W\d_]+′*", "a", label))
 
 
 def _is_cell(field: str) -> bool:
-    return field == "*" or _INTEGER.fullmatch(field) is not None
+    return isinstance(field, _Cell)
 
 
 def _width(lines: list[_Line]) -> int:
@@ -102,9 +165,9 @@ def _width(lines: list[_Line]) -> int:
     return Counter(len(line.filled) for line in rows).most_common(1)[0][0] if rows else 0
 
 
-def counts_up(entries: list[int | None]) -> bool:
+def counts_up(entries: Sequence[Entry]) -> bool:
     """Whether these could be row or column numbers."""
-    return len(entries) > 1 and any(entries == [*range(n, n + len(entries))] for n in (0, 1))
+    return len(entries) > 1 and any([*entries] == [*range(n, n + len(entries))] for n in (0, 1))
 
 
 def _without_labels(lines: list[_Line]) -> list[_Line]:
@@ -112,7 +175,8 @@ def _without_labels(lines: list[_Line]) -> list[_Line]:
     starred = [line for line in lines if "*" in line.fields and len(line.filled) == width]
     if len(starred) < 2:
         return lines
-    named = not any(_is_cell(line.filled[0]) for line in starred)
+    firsts = [line.filled[0] for line in starred]
+    named = not any(_is_cell(first) and not isinstance(_entry(first), str) for first in firsts)
     rows = [ln for ln in lines if len(ln.filled) == width and (named or _is_cell(ln.filled[0]))]
     top = lines.index(rows[0])
     header = lines[top - 1].filled if top and "*" not in lines[top - 1].fields else []
@@ -120,12 +184,12 @@ def _without_labels(lines: list[_Line]) -> list[_Line]:
     # Numbers could be entries, so they are labels only beneath a header.
     if not named and not (has_header and counts_up([_entry(row.filled[0]) for row in rows])):
         return lines
-    notice(f"the first column ({starred[0].filled[0][:20]!r}, …) is taken as row labels")
+    notice(f"the first column ({_plain(firsts[0])[:20]!r}, …) is taken as row labels")
     if has_header and counts_up([_entry(field) for field in header[1 - width :]]):
         notice(f"line {lines[top - 1].number} is taken as column numbers")
         lines = [*lines[: top - 1], *lines[top:]]
     return [
-        _Line(line.number, line.fields[line.fields.index(line.filled[0]) + 1 :])
+        line._replace(fields=line.fields[line.fields.index(line.filled[0]) + 1 :])
         if len(line.filled) == width
         else line
         for line in lines
@@ -138,7 +202,7 @@ def _body(lines: list[_Line]) -> list[_Line]:
     rows = [i for i, line in enumerate(lines) if _is_row(line.filled, width)]
     if not rows:
         raise InputError(
-            "found no table: write each cell as * or an integer, with a space, tab, comma, "
+            "found no table: write each cell as * or a label, with a space, tab, comma, "
             "semicolon or & between cells, and one row a line"
         )
     if around := [*lines[: rows[0]], *lines[rows[-1] + 1 :]]:
@@ -158,9 +222,13 @@ def _is_row(fields: list[str], width: int) -> bool:
 
 def _table(rows: list[_Line]) -> Table:
     width = _width(rows)
+    if len({len(row.fields) for row in rows}) == 1:
+        _check_no_gaps(rows)
     for row in rows:
         if bad := [field for field in row.filled if not _is_cell(field)]:
-            raise InputError(f"line {row.number}: {bad[0][:30]!r} is neither * nor an integer")
+            raise InputError(
+                f"line {row.number}: {_plain(bad[0])[:30]!r} is neither * nor a label like the rest"
+            )
         if len(row.filled) != width:
             cells = counted(len(row.filled), "cell", "cells")
             raise InputError(f"line {row.number} has {cells}, where other rows have {width}")
@@ -170,12 +238,33 @@ def _table(rows: list[_Line]) -> Table:
 
 def _check_no_gaps(rows: list[_Line]) -> None:
     """Skipping a blank would shift the cells after it into other columns."""
-    for column in zip_longest(*(row.fields for row in rows)):
-        if any(column) and not all(column):
+    columns = list(zip_longest(*(row.fields for row in rows)))
+    used = [k for k, column in enumerate(columns) if any(column)]
+    for column in columns[used[0] : used[-1] + 1]:
+        if not all(column):
             number = next(row.number for row, f in zip(rows, column, strict=True) if not f)
-            raise InputError(f"line {number} has an empty cell: write each star as *")
+            advice = "write each star as *" + ("" if any(column) else ", or delete that column")
+            raise InputError(f"line {number} has an empty cell: {advice}")
 
 
-def _entry(field: str) -> int | None:
-    integer = _INTEGER.fullmatch(field)
-    return int(integer[1]) if integer else None
+def _check_named_columns(lines: list[_Line]) -> None:
+    """A blank column at the edge is a margin, unless the header names it."""
+    starred = [i for i, line in enumerate(lines) if "*" in line.fields]
+    if not starred or not starred[0]:
+        return
+    header = lines[starred[0] - 1]
+    columns = [any(cells) for cells in zip_longest(*(lines[i].fields for i in starred))]
+    pairs = list(zip_longest(header.fields, columns))
+    if all(name for name, used in pairs if used):
+        for name, used in pairs:
+            if name and used is False:
+                raise InputError(
+                    f"the column under {_plain(name)[:20]!r} on line {header.number} is empty: "
+                    "write each star as *, or delete that column"
+                )
+
+
+def _entry(field: str) -> Entry:
+    if integer := _INTEGER.fullmatch(field):
+        return int(integer[1])
+    return None if field == "*" else _plain(field)

@@ -52,6 +52,16 @@ class Term(_Element, frozen=True, order=True, omit_defaults=True, repr_omit_defa
     def value(self) -> Value:
         return self.function, (self.batch, *self.plus)
 
+    def __str__(self) -> str:
+        """Such as v(3, 1), v(3 + 4, 1)[0 of 2] or v(3, 1)[1/4 to 2/3]."""
+        value = f"v({' + '.join(map(str, self.batches))}, {self.function})"
+        if self.span == self.parts:
+            return value
+        if self.span == 1:
+            return f"{value}[{self.part} of {self.parts}]"
+        start, stop = Fraction(self.part, self.parts), Fraction(self.part + self.span, self.parts)
+        return f"{value}[{start} to {stop}]"
+
     def finer(self, n: int) -> "Term":
         """The same piece, of the value cut n times finer."""
         part, parts, span = self.part * n, self.parts * n, self.span * n

@@ -3,12 +3,17 @@
 from collections.abc import Iterable
 from fractions import Fraction
 from functools import cached_property
+from itertools import accumulate, pairwise
 from typing import Any
 
 from msgspec import Struct
 
+from design import exact, limits
+from design.describe import counted
+from design.errors import InputError
 from design.plan import loads
 from design.plan.elements import Batch, Message, Server
+from design.plan.notebook import plan_html
 
 
 class Plan(Struct, frozen=True, dict=True):
@@ -64,6 +69,30 @@ class Plan(Struct, frozen=True, dict=True):
     def fast(self) -> tuple[str, ...]:
         """The servers whose role is fast."""
         return tuple(server.name for server in self.servers if server.role == "fast")
+
+    @property
+    def files(self) -> list[range] | None:
+        """The files of each batch, numbered from 0, if `scheme` gives their number, M."""
+        try:
+            M = exact.whole((self.scheme or {}).get("M"), "M", limits.MAX_FILES)
+        except InputError:
+            return None
+        counts = [divmod(b.share.numerator * M, b.share.denominator) for b in self.batches]
+        if any(rest for _, rest in counts):
+            return None
+        ends = accumulate((count for count, _ in counts), initial=0)
+        return [range(start, stop) for start, stop in pairwise(ends)]
+
+    @property
+    def summary(self) -> str:
+        """The loads, beside the counts that decide whether a plan scales."""
+        jobs = f"{counted(self.jobs, 'job', 'jobs')} of sums, " if self.sums else ""
+        return (
+            f"K = {len(self.servers):,}, r = {self.computation_load}, L = {self.load} "
+            f"(uncoded {self.uncoded_load}), {jobs}"
+            f"{counted(len(self.batches), 'batch', 'batches')}, "
+            f"{counted(len(self.messages), 'message', 'messages')}"
+        )
 
     @cached_property
     def load(self) -> Fraction:
@@ -158,6 +187,4 @@ class Plan(Struct, frozen=True, dict=True):
         )
 
     def _repr_html_(self) -> str:
-        from design.plan.notebook import plan_html
-
-        return plan_html(self)
+        return plan_html(self.summary, self.servers, self.batches, self.messages, self.files or ())

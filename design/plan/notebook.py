@@ -1,42 +1,47 @@
-"""A plan as HTML for a notebook: escaped, and of bounded size."""
+"""A plan's parts as HTML for a notebook: escaped, and of bounded size."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Mapping, Sequence
 from html import escape
 
 from design import describe
-from design.plan.model import Plan
-from design.plan.validate import validate
-from design.wholefiles import batch_files
+from design.plan.elements import Batch, Message, Server
+from design.tables import html_table
 
 _ROWS = 12
 _ITEMS = 8
 
 
-def plan_html(plan: Plan) -> str:
-    validate(plan)
-    files = batch_files(plan)
-    servers = [
-        (describe.shortened(s.name, 40), s.role, _listed(s.reduces)) for s in plan.servers[:_ROWS]
-    ]
-    batches = [
-        (i, batch.share, _listed(batch.mappers), *([describe.span(files[i])] if files else []))
-        for i, batch in enumerate(plan.batches[:_ROWS])
-    ]
-    messages = [
-        (_listed([m.sender]), _listed(m.receivers), _listed([*map(describe.term, m.terms)], " ⊕ "))
-        for m in plan.messages[:_ROWS]
-    ]
-    tables = (
-        _table(("server", "role", "reduces"), servers, len(plan.servers)),
-        _table(
-            ("batch", "share", "mappers", "files")[: len(batches[0])], batches, len(plan.batches)
-        ),
-        _table(("sender", "receivers", "XOR of v(batch, function)"), messages, len(plan.messages)),
-    )
+def plan_html(
+    summary: str,
+    servers: Sequence[Server],
+    batches: Sequence[Batch],
+    messages: Sequence[Message],
+    files: Sequence[range],
+) -> str:
+    first, some, jobs = servers[:_ROWS], batches[:_ROWS], any(batch.job for batch in batches)
+    of_servers = {
+        "server": [_listed([server.name]) for server in first],
+        "role": [server.role for server in first],
+        "rack": [_listed([server.rack]) for server in first if server.rack],
+        "reduces": [_listed(server.reduces) for server in first],
+    }
+    of_batches: dict[str, Sequence[object]] = {
+        "batch": range(len(some)),
+        "job": [batch.job for batch in some if jobs],
+        "share": [batch.share for batch in some],
+        "mappers": [_listed(batch.mappers) for batch in some],
+        "files": [describe.span(span) for span in files[:_ROWS]],
+    }
+    of_messages = {
+        "sender": [_listed([message.sender]) for message in messages[:_ROWS]],
+        "receivers": [_listed(message.receivers) for message in messages[:_ROWS]],
+        "XOR of v(batch, function)": [_listed(m.terms, " ⊕ ") for m in messages[:_ROWS]],
+    }
     return (
-        f"<div><p><b>Plan</b>: {escape(describe.summary(plan))}</p>"
+        f"<div><p><b>Plan</b>: {escape(summary)}</p>"
         '<div style="display:flex;flex-wrap:wrap;gap:2em;align-items:start">'
-        f"{''.join(tables)}</div></div>"
+        f"{_table(of_servers, len(servers))}{_table(of_batches, len(batches))}"
+        f"{_table(of_messages, len(messages))}</div></div>"
     )
 
 
@@ -45,13 +50,6 @@ def _listed(items: Sequence[object], between: str = ", ") -> str:
     return between.join(shown + ["…"] * (len(items) > _ITEMS))
 
 
-def _table(header: Sequence[str], rows: Sequence[Sequence[object]], total: int) -> str:
-    body = [_row("th", header), *(_row("td", row) for row in rows)]
-    if total > len(rows):
-        body.append(f'<tr><td colspan="{len(header)}">and {total - len(rows):,} more</td></tr>')
-    # The classes keep MathJax from reading a $ in a name as mathematics.
-    return f'<table class="tex2jax_ignore mathjax_ignore">{"".join(body)}</table>'
-
-
-def _row(tag: str, cells: Iterable[object]) -> str:
-    return "<tr>" + "".join(f"<{tag}>{escape(str(cell))}</{tag}>" for cell in cells) + "</tr>"
+def _table(columns: Mapping[str, Sequence[object]], total: int) -> str:
+    filled = {name: cells for name, cells in columns.items() if cells}
+    return html_table(list(filled), list(zip(*filled.values(), strict=True)), total)

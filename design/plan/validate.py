@@ -268,7 +268,7 @@ def _check_pieces(plan: Plan) -> None:
     for pieces in values.values():
         for a, b in pairwise(sorted(pieces)):
             if b.part < a.part + a.span:
-                problem = f"{_value_of(b)} has pieces that overlap: {_stretch(a)} and {_stretch(b)}"
+                problem = f"The pieces {a} and {b} overlap"
                 fail(_place(plan, pieces[b], b), f"{problem}; cut them where either ends")
     cuts = {(t.batch, t.parts) for t, *_ in values.values() if t.parts > limits.MAX_VERSION_1_PARTS}
     lows = (Fraction(1 if plan.sums else plan.batches[b].share, n).denominator for b, n in cuts)
@@ -278,10 +278,6 @@ def _check_pieces(plan: Plan) -> None:
 def _value_of(term: Term) -> str:
     batches = " + ".join(map(str, term.batches))
     return f"The value of function {term.function} on batch {batches}"
-
-
-def _stretch(t: Term) -> str:
-    return f"{Fraction(t.part, t.parts)} to {Fraction(t.part + t.span, t.parts)}"
 
 
 def _check_needs(plan: Plan) -> None:

@@ -44,7 +44,8 @@ def _tilings(fast: int, rows: int, stars: int) -> Iterator[Table]:
             height = Setting(scheme, width, 1, Fraction(t)).size.batches
             if rows % height == 0:
                 table = _tiled(scheme.array(width, t), width, fast, rows)
-                if not any(violations(table)):
+                even = all(column.count(None) == stars for column in zip(*table, strict=True))
+                if even and not any(violations(table)):
                     yield table
 
 

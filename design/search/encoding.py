@@ -35,7 +35,8 @@ def decide(
         if kind == "is" and z3.is_true(model[variable]):
             i, k, s = map(int, place)
             table[i][k] = s + 1
-    if any(violations(table)) or sum(row[0] is None for row in table) != stars:
+    uneven = any(column.count(None) != stars for column in zip(*table, strict=True))
+    if uneven or any(violations(table)):
         raise AssertionError(f"z3's model is not an array: {table}")
     return "found", table
 

@@ -24,6 +24,8 @@ def typed(between, line="{}\n", cell="{}", star="*"):
 FORMS = {
     "tabs": typed("\t"),
     "commas": typed(", "),
+    "two tabs": typed("\t\t"),
+    "tabs that align": typed("\t").replace("1\t", "1\t\t"),
     "semicolons": typed(";", "{};;\r\n;;;\r\n"),
     "no-break spaces": typed("\u00a0"),
     "spreadsheet": "\ufeffsep=;\r\n" + typed(";", ";{}\r\n", cell='"{}"'),
@@ -72,6 +74,14 @@ def test_tables_as_people_have_them(write, form):
         (typed(" & ").replace("4", "4,5"), "line 4: '4,5' is neither"),
         (typed(",", star=""), "empty cell"),
         (typed("\t", star=""), "empty cell"),
+        (typed(" ", star=" "), "no star.*empty cells"),
+        (",1\n1,\n", "empty cell"),
+        ("\t1\n1\t\n", "empty cell"),
+        (re.sub(r"(?m)^(.),.", r"\1,", typed(",")), "empty cell.*delete that column"),
+        (re.sub(r"(?m)^(.)\t.", "\\1\t", typed("\t")), "empty cell.*delete that column"),
+        ("W1,W2,W3,W4\n" + re.sub(r"(?m)^.", "", typed(",")), "under 'W1' on line 1 is empty"),
+        ("W1,W2,W3,W4\n" + re.sub(r"(?m).$", "", typed(",")), "under 'W4' on line 1 is empty"),
+        ("* a b\na * c\nb 3 *\n", "line 3: '3' is neither"),
     ],
 )
 def test_unclear_tables_are_bad_input(write, text, message):
@@ -111,7 +121,7 @@ def test_irregular_arrays_are_proved(write, text):
         ("1 1\n* *", ((1, 1), (1, 2)), "same row"),
         ("1 2\n1 3\n* *", ((1, 1), (2, 1)), "same column"),
         ("1 2\n* 1\n3 *", ((1, 1), (2, 2), (1, 2)), "(1, 2) must be *"),
-        ("* * *\n1 2 *", ((1, 3), (2, 3)), "column 3 has 2"),
+        ("a a *\n* * b", ((1, 1), (1, 2)), "a is at"),
     ],
 )
 def test_an_invalid_array_names_its_cells(write, text, cells, reason):
@@ -122,7 +132,7 @@ def test_an_invalid_array_names_its_cells(write, text, cells, reason):
 
 def by_definition(table):
     cells = list(product(range(len(table)), range(len(table[0]))))
-    return len({column.count(None) for column in zip(*table, strict=True)}) == 1 and all(
+    return all(
         i != j and k != m and table[i][m] is None and table[j][k] is None
         for (i, k), (j, m) in combinations(cells, 2)
         if table[i][k] is not None and table[i][k] == table[j][m]
@@ -136,9 +146,75 @@ def test_the_checker_agrees_with_the_definition():
     ]
     verdicts = [by_definition(table) for table in tables]
     assert [not any(violations(table)) for table in tables] == verdicts
-    assert 20 < sum(verdicts) < 2000
+    assert 20 < sum(verdicts) < 2900
 
 
-def test_an_array_needs_a_slow_server(write):
-    with pytest.raises(InputError, match="above the array's 4 columns"):
-        from_pda(write(ARRAY), 4)
+def test_an_array_needs_a_server_for_each_column(write):
+    with pytest.raises(InputError, match="at least the array's 4 columns"):
+        from_pda(write(ARRAY), 3)
+
+
+@pytest.mark.parametrize(
+    ("text", "load"),
+    [
+        (ARRAY, Fraction(1, 4)),
+        ("* 1 * 2 * 0\n0 * * 3 1 *\n* 3 0 * 2 *\n2 * 1 * * 3\n", Fraction(1, 4)),
+        (ARRAY.removesuffix("3 4 * *\n"), Fraction(7, 20)),
+        ("* 1 2\n1 * 3\n", Fraction(4, 6)),
+        # The last column holds both terms of the XOR, but the array gives it no part in it.
+        ("* 1 *\n1 * *\n", Fraction(2, 6)),
+    ],
+)
+def test_columns_send_to_each_other(write, text, load):
+    plan = from_pda(write(text))
+    assert (plan.load, verify.prove(plan).verdict) == (load, "proved")
+    assert from_pda(write(text), len(plan.servers)) == plan
+    assert plan.fast == tuple(server.name for server in plan.servers)
+    assert verify.prove(from_pda(write(text), M=2, N=7)).verdict == "proved"
+
+
+def test_columns_may_have_unequal_stars_beside_slow_servers(write):
+    plan = from_pda(write(ARRAY.removesuffix("3 4 * *\n")), 6)
+    assert (plan.load, verify.prove(plan).verdict) == (Fraction(4, 20), "proved")
+
+
+def test_columns_cannot_send_a_row_that_none_maps(write):
+    with pytest.raises(InvalidArray, match="row 3 has no star"):
+        from_pda(write("* 1\n1 *\n2 3\n"))
+
+
+@pytest.mark.parametrize(
+    "labels",
+    [
+        "a b c d",
+        "a a' b A",
+        r"\alpha \beta γ \delta",
+        "s_1 s_{2} s_{12} s_{1,2}",
+        r"\{1,2,3\} \{1,2,4\} \{1,3,4\} \{2,3,4\}",
+        "{1} {1,2} {1,3} {1,2,3}",
+        "(1,2) (2,1) (1,1) (2,2)",
+        "({1,2},1) ({1,2},2) ({1,3},1) ({1,3},2)",
+    ],
+)
+@pytest.mark.parametrize(
+    "text",
+    [
+        ARRAY,
+        typed(","),
+        typed(" & ", "{} \\\\\n", cell="${}$"),
+        "batch,Server1,Server2,Server3,Server4\n" + typed(",", "Z,{0}\n"),
+    ],
+)
+def test_labels_may_be_letters_sets_or_tuples(write, labels, text):
+    spelt = re.sub(r"(?<!r)\d", lambda digit: labels.split()[int(digit[0]) - 1], text)
+    plan, plain = from_pda(write(spelt)), from_pda(write(ARRAY))
+    assert (plan.batches, set(plan.messages)) == (plain.batches, set(plain.messages))
+
+
+def test_a_set_is_the_same_in_any_order_and_row_labels_are_not_entries(write):
+    text = "& 1 & 2 & 3\n{1} & * & {1,2} & {1,3}\n{2} & {2, 1} & * & {2,3}\n{3} & {3,1} & {3,2} & *"
+    assert read_table(write(text)) == [
+        [None, "{1,2}", "{1,3}"],
+        ["{1,2}", None, "{2,3}"],
+        ["{1,3}", "{2,3}", None],
+    ]

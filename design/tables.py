@@ -1,0 +1,23 @@
+"""Tables for notebooks."""
+
+from collections.abc import Iterable, Sequence
+from html import escape
+
+# These classes keep MathJax from reading a $ in a name as mathematics.
+NO_MATHJAX = 'class="tex2jax_ignore mathjax_ignore"'
+
+
+def html_table(
+    header: Sequence[object], rows: Sequence[Sequence[object]], total: int | None = None
+) -> str:
+    """Escaped HTML. The header may be empty. If `rows` are the first of `total`, it says so."""
+    head = f"<thead>{_row('th', header)}</thead>" if header else ""
+    body = "".join(_row("td", row) for row in rows)
+    if total is not None and total > len(rows):
+        body += f'<tr><td colspan="{len(header) or 1}">and {total - len(rows):,} more</td></tr>'
+    return f"<table {NO_MATHJAX}>{head}<tbody>{body}</tbody></table>"
+
+
+def _row(tag: str, cells: Iterable[object]) -> str:
+    items = "".join(f"<{tag}>{escape(str(cell))}</{tag}>" for cell in cells)
+    return f'<tr style="text-align:left">{items}</tr>'

@@ -78,7 +78,7 @@ def count(_: Algebra, N: Quantity, groups: Sequence[Quantity]) -> Totals:
 
 def _nearly_equal(K: int, r: int) -> dict[str, list[int]]:
     size, larger = divmod(K, r)
-    return {"groups": [size] * (r - larger) + [size + 1] * larger}
+    return {"groups": [size] * (r - larger) + [size + 1] * larger} if r <= _MOST_GROUPS else {}
 
 
 PARAMETERS = (Parameter("groups", "Sizes of the groups of servers, as 2,2,3", many=True),)

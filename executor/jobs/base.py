@@ -1,9 +1,10 @@
 """What a job is: a function from blocks to values, and one from values to results."""
 
-import json
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Protocol
+
+from executor.io.jsonlines import json_line
 
 
 class Value(Protocol):
@@ -66,10 +67,7 @@ class BlockJob(ABC):
 
     def format(self, result: Any) -> Any:
         """The bytes that stand for one result in an output file: by default a line of JSON."""
-        try:
-            return json.dumps(result, default=_jsonable).encode() + b"\n"
-        except TypeError as error:
-            raise TypeError(f"cannot write {result!r:.200} as JSON: {error}") from None
+        return json_line(result)
 
     def sample(self, block: Block) -> Any:
         """A small summary of records taken evenly from one server's share of the input."""
@@ -78,20 +76,3 @@ class BlockJob(ABC):
     def prepare(self, samples: Sequence[Any], functions: int) -> "BlockJob":
         """The job to run, given every server's summary."""
         return self
-
-
-def _jsonable(value: Any) -> Any:
-    if isinstance(value, bytes):
-        return value.hex()
-    if isinstance(value, set | frozenset):
-        try:
-            return sorted(value)
-        except TypeError:
-            return sorted(value, key=repr)
-    if hasattr(value, "isoformat"):
-        return value.isoformat()
-    if hasattr(value, "tolist"):
-        return value.tolist()
-    if hasattr(value, "as_integer_ratio"):  # a Decimal or Fraction, which a float would round
-        return str(value)
-    raise TypeError(f"the type {type(value).__name__} is not supported")

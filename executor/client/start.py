@@ -39,7 +39,8 @@ async def lay_out(run: Run) -> Layout:
     copies = {server: found.listing for server, found in zip(run.servers, surveys, strict=True)}
     source = await asyncio.to_thread(intake.source, run.plan, copies, run.crew.name)
     memory = min(found.memory for found in surveys)
-    fitting = min(sizing.count_rounds(run.plan, source.size, memory), intake.most_rounds(run.plan))
+    most = intake.most_rounds(run.plan) or sizing.MAX_ROUNDS
+    fitting = min(sizing.count_rounds(run.plan, source.size, memory), most)
     rounds = run.request.settings.rounds or fitting
     return Layout(
         source,

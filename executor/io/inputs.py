@@ -4,9 +4,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from design import InputError, Plan
-from executor.client.sizing import MAX_ROUNDS
 from executor.errors import RunFailed
-from executor.io.listing import Listing, list_files, merge
+from executor.io.listing import Listing, list_files, local_files, merge
 from executor.io.readers import FileReader
 from executor.io.source import Source
 
@@ -25,8 +24,9 @@ class Intake(ABC):
     ) -> Source:
         """The batches, given what each server found. `name` names a server's worker."""
 
-    def most_rounds(self, plan: Plan) -> int:
-        return MAX_ROUNDS
+    def most_rounds(self, plan: Plan) -> int | None:
+        """The most rounds that the input is worth cutting into, or None for no limit."""
+        return None
 
     def check_here(self) -> None:  # noqa: B027 (optional)
         """Raise InputError for what is plainly wrong, given that the workers will be local."""
@@ -40,7 +40,7 @@ class Files(Intake):
         self._here = list_files(patterns)
 
     def paths_here(self) -> Iterator[str]:
-        return (path for found in self._here for path in found)
+        return iter(local_files(self.patterns))
 
     def check_here(self) -> None:
         self.sizes()

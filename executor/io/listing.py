@@ -93,3 +93,9 @@ def merge(patterns: Sequence[str], listings: Iterable[Listing]) -> dict[str, int
         if not merged:
             raise InputError(f"no input file matches {pattern}")
     return {path: merged[path] for merged in matches for path in sorted(merged)}
+
+
+def local_files(patterns: Iterable[str]) -> list[str]:
+    """The files on this machine that the patterns match."""
+    paths = [p.removeprefix("file://") for p in patterns]
+    return [path for found in list_files(p for p in paths if not is_url(p)) for path in found]

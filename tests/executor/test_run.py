@@ -104,7 +104,7 @@ def test_a_refuted_plan_is_not_run(run, text, out):
 def test_output_is_replaced_only_when_asked(run, text, out):
     run("wordcount", text, out, plan=design.build(5, 0.6, r_star=2, N=6))
     before = joined(out)
-    with pytest.raises(InputError, match="--overwrite"):
+    with pytest.raises(InputError, match="overwrite=True"):
         run("wordcount", text, out)
     with pytest.raises(RunFailed):
         run(MapReduce(lambda line: 1 / 0, max), text, out, overwrite=True)

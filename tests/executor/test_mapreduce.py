@@ -4,8 +4,11 @@ import datetime as dt
 from collections import Counter
 from decimal import Decimal
 from fractions import Fraction
+from itertools import product
+from zoneinfo import ZoneInfo
 
 import numpy as np
+import pandas as pd
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -13,6 +16,7 @@ from hypothesis import strategies as st
 from executor import MapReduce, RunFailed
 from executor.jobs import canonical
 from tests.executor.data import K5, lines, plain_loop
+from tests.executor.dataframe.samples import OBJECTS, PARIS
 from tests.executor.simulation import simulate
 
 KEYS = [
@@ -34,6 +38,16 @@ KEYS = [
     ),
     *(float("inf"), frozenset("ab"), dt.date(2020, 1, 1), dt.datetime(2020, 1, 1)),
     *(dt.time(1), dt.time(1, fold=1)),
+]
+NOON = dt.datetime(2024, 3, 30, 12, tzinfo=PARIS)  # the clocks change that night
+REPEATED = dt.datetime(2024, 10, 27, 2, 30, tzinfo=PARIS)
+RICH_KEYS = [
+    *("fig", np.str_("fig"), np.str_("fig\0"), b"fig", np.bytes_(b"fig"), True, np.True_),
+    *(NOON, NOON.astimezone(dt.UTC), NOON.astimezone(ZoneInfo("Asia/Tokyo")), pd.Timestamp(NOON)),
+    *(REPEATED, REPEATED.replace(fold=1), REPEATED.astimezone(dt.UTC), NOON.replace(tzinfo=None)),
+    *(pd.Timestamp(NOON) + pd.Timedelta(1), pd.Timedelta(1), pd.Timedelta(-1000), pd.NaT, None),
+    *(dt.timedelta(microseconds=-1), pd.Interval(0, 1), pd.Interval(0.0, 1.0), (0, 1, "right")),
+    *(pd.Period("2024-01"), pd.Period("2024-01-01")),
 ]
 SEEDED = settings(derandomize=True, deadline=None, max_examples=150, database=None)
 atoms = st.none() | st.integers() | st.floats(allow_nan=False) | st.text() | st.binary()
@@ -68,6 +82,27 @@ def test_a_combiner_changes_no_result(text):
 @given(keys, keys)
 def test_key_bytes_are_equal_exactly_when_keys_are(one, other):
     assert (canonical.key_bytes(one) == canonical.key_bytes(other)) == (len({one, other}) == 1)
+
+
+def test_keys_of_numpy_and_pandas_meet_those_of_python_that_they_equal():
+    for one, other in product(RICH_KEYS, repeat=2):
+        same = canonical.key_bytes(one) == canonical.key_bytes(other)
+        assert same == (len({one, other}) == 1), (one, other)
+
+
+@pytest.mark.parametrize("value", OBJECTS, ids=ascii)
+def test_values_keep_their_zones_and_nanoseconds(value):
+    copy = canonical.loads(canonical.dumps(value))
+    assert (type(copy), repr(copy)) == (type(value), repr(value))
+
+
+def test_a_zone_keeps_its_rules():
+    next_day = canonical.loads(canonical.dumps(NOON)) + dt.timedelta(days=1)
+    assert next_day.isoformat() == "2024-03-31T12:00:00+02:00"
+
+
+def test_a_dicts_keys_come_back_sorted():
+    assert list(canonical.loads(canonical.dumps({"b": 1, "c": 2, "aa": 3}))) == ["aa", "b", "c"]
 
 
 @pytest.mark.parametrize(

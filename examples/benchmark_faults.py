@@ -1,21 +1,23 @@
 """Sort with a straggler and with a killed worker, beside plain Dask. Needs root.
 
-    python -m examples.benchmark_faults [--size MB] [--rate RATE] [--repeats N]
+    python -m examples.benchmark_faults [--K 8|64] [--fault NAME]... [--only NAME[=RUNS]]...
 
-K = 8, λ = 0.5 and r* = 2 on a shared medium. Worker w1 is a fast server, and w8 a slow one.
-With N = 12 each reducer has three functions, so all the others share a lost reducer's work.
+The medium is a shared 100 Mbit/s, and each worker holds only its share of the input. Worker w1
+is a fast server, and the last worker a slow one. K = 8 has λ = 0.5 and r* = 2, and K = 64 the sort
+benchmark's resolvable plan.
 """
 
 import signal
 import sys
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import click
 
+from examples.benchmark_sort import HALVES, SIXTY_FOUR, SLOW, TWENTIETHS
 from examples.lab import bench
-from examples.lab.bench import Data, Result, median, print_row
+from examples.lab.bench import Contender, Data, Result, median, print_row
 from examples.lab.cluster import Cluster
 from examples.lab.network import unavailable
 
@@ -43,53 +45,80 @@ def straggling(cluster: Cluster, data: Data, how: str, worker: int, usual: float
 
 
 def killed(cluster: Cluster, data: Data, how: str, worker: int, usual: float) -> Result:
-    """The worker and its nanny are killed halfway through the undisturbed time."""
+    """The worker is killed halfway through the undisturbed time."""
     due = time.monotonic() + usual / 2
 
     def kill() -> None:
         if time.monotonic() > due:
             cluster.stop(worker)
 
-    result = bench.sort(cluster, data, how, kill)
-    cluster.start_workers([worker])
-    bench.warm_up(cluster, [how])
-    return result
+    return bench.sort(cluster, data, how, kill)
 
 
-FAULTS: dict[str, tuple[Callable[[Cluster, Data, str, int, float], Result], int]] = {
-    "w8 (slow) ten times slower": (straggling, 8),
-    "w1 (fast) ten times slower": (straggling, 1),
-    "w8 (slow) killed": (killed, 8),
-    "w1 (fast) killed": (killed, 1),
+Fault = Callable[[Cluster, Data, str, int, float], Result]
+
+#: What happens, and whether to a fast server.
+FAULTS: dict[str, tuple[Fault, bool]] = {
+    "slow-straggles": (straggling, False),
+    "fast-straggles": (straggling, True),
+    "slow-killed": (killed, False),
+    "fast-killed": (killed, True),
+}
+CODED = f"{bench.asymmetric(8, 2)} {SLOW}"
+CONTENDERS = {
+    8: {
+        "Coded": Contender(CODED, HALVES),
+        "Coded, N = 12": Contender(f"{CODED} --N 12", HALVES),
+        "Plain Dask": Contender("numpy --loose", HALVES, 1),
+    },
+    64: {"Coded": Contender(SIXTY_FOUR, TWENTIETHS)},
 }
 
 
+def disturbed(
+    cluster: Cluster, data: Data, contender: Contender, fault: Fault, worker: int, usual: float
+) -> Result:
+    if dead := [n for n in range(1, cluster.network.hosts) if n not in cluster.processes]:
+        cluster.start_workers(dead)
+        bench.warm_up(cluster, [contender.how])
+    bench.lay_out(cluster, data, contender.layout)
+    return fault(cluster, data, contender.how, worker, usual)
+
+
+def cell(runs: Sequence[Result], usual: float) -> str:
+    lost = ", ".join(median(runs).report.get("lost", ()))
+    ratio = f"{median(runs).seconds / usual:.2f}×"
+    return f"{bench.timing(runs)}, {ratio}" + f", without {lost}" * bool(lost)
+
+
 @click.command(help=__doc__)
+@click.option("--K", "K", default=8, show_default=True, type=click.Choice(CONTENDERS))
 @click.option("--size", default=400, show_default=True, help="Megabytes of input.")
-@click.option("--rate", default="100mbit", show_default=True, help="Of the medium, as for tc.")
-@click.option("--repeats", default=3, show_default=True, type=click.IntRange(1))
-def main(size: int, rate: str, repeats: int) -> None:
+@click.option("--fault", "faults", multiple=True, type=click.Choice(FAULTS), help="[default: all]")
+@bench.choice_options
+def main(K: int, size: int, faults: tuple[str, ...], repeats: int, only: tuple[str, ...]) -> None:
     if reason := unavailable():
         sys.exit(reason)
-    coded = f"{bench.asymmetric(8, 2)} --link-rate {rate}"
-    contenders = {"Coded": coded, "Coded, N = 12": f"{coded} --N 12", "Plain Dask": "loose"}
+    contenders = bench.choose(CONTENDERS[K], only, repeats)
+    layout = CONTENDERS[K]["Coded"].layout
     with (
-        bench.random_records(size * 10**6) as data,
-        bench.warm_cluster(
-            8, lambda network: network.share_medium(rate), contenders.values()
-        ) as cluster,
+        bench.random_records(size * 10**6, layout.files) as data,
+        bench.lab_cluster(K, lambda network: network.share_medium("100mbit")) as cluster,
     ):
-        calm = bench.side_by_side(cluster, data, contenders, repeats)
+        bench.warm_up(cluster, (contender.how for contender in contenders.values()))
+        calm = bench.side_by_side(cluster, size * 10**6, contenders)
         print_row("Fault", *contenders, header=True)
-        print_row("None", *map(bench.timing, calm.values()))
-        for fault, (disturbed, worker) in FAULTS.items():
-            cells = [fault]
-            for name, how in contenders.items():
-                usual = median(calm[name]).seconds
-                runs = [disturbed(cluster, data, how, worker, usual) for _ in range(repeats)]
-                lost = ", ".join(median(runs).report.get("lost", ()))
-                ratio = f"{median(runs).seconds / usual:.2f}×"
-                cells.append(f"{bench.timing(runs)}, {ratio}" + f", without {lost}" * bool(lost))
+        print_row("none", *map(bench.timing, calm.values()))
+        for title in faults or FAULTS:
+            fault, is_fast = FAULTS[title]
+            cells = [title]
+            for name, contender in contenders.items():
+                usual, worker = median(calm[name]).seconds, 1 if is_fast else K
+                runs = [
+                    disturbed(cluster, data, contender, fault, worker, usual)
+                    for _ in range(contender.runs or 1)
+                ]
+                cells.append(cell(runs, usual))
             print_row(*cells)
 
 

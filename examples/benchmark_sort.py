@@ -1,25 +1,25 @@
-"""Sort on a closed network, beside Dask's own sorts. Needs root, iproute2 and nftables.
+"""Sort on a closed network, beside plain Dask on the same disks. Needs root and iproute2.
 
-    python -m examples.benchmark_sort [--size MB] [--repeats N] [--chart FILE] [CASE...]
+    python -m examples.benchmark_sort [--size MB] [--repeats N] [--only NAME[=RUNS]]... [CASE]...
 
 Every output is checked. Times are of the whole client process, and bytes are the kernels' counts.
 """
 
 import sys
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 
 import click
 
-from design import parameters, units
-from design.planner import timing
-from examples.lab import bench, chart
-from examples.lab.bench import Data, Result, asymmetric, median, print_row
-from examples.lab.cluster import Cluster
+from examples.lab import bench, disks
+from examples.lab.bench import Contender, Result, asymmetric, median, print_row
+from examples.lab.disks import Layout
 from examples.lab.network import Network, unavailable
 
-PEER = "tuned numpy"
-PLAIN = {"dask.dataframe": "dataframe", PEER: "numpy"}
+BASELINE = "Dask all-to-all"
+EVERYTHING = disks.everywhere(24)
+SLOW, QUICK = "--link-rate 100mbit", "--link-rate 1gbit"
+THIN = "w5,w6,w7,w8"
 
 
 @dataclass(frozen=True)
@@ -27,13 +27,15 @@ class Case:
     title: str
     rate: str
     shared: bool
-    contenders: Mapping[str, str]
+    contenders: Mapping[str, Contender]
     K: int = 8
+    #: Of the links of the second half of the workers.
     thin_rate: str | None = None
     #: Input and memory limit, as multiples of --size.
     scale: int = 1
     memory: float | None = None
-    extra: Mapping[str, str] = field(default_factory=dict)
+    #: Start each worker as a user does. Forks start far sooner.
+    nannies: bool = False
 
     def limit(self, network: Network) -> None:
         if self.shared:
@@ -44,141 +46,189 @@ class Case:
             network.limit_links({n: self.rate if n <= self.K // 2 else slow for n in hosts})
 
 
-def schemes(rate: str = "") -> dict[str, str]:
-    """Our three plans at r = 3."""
-    ours = {
-        "uncoded": f"{asymmetric(8, 2, 'unicast')} --scheme uncoded",
-        "conventional": f"--K 8 --scheme conventional --r 3 --transport multicast {rate}",
-        "asymmetric": f"{asymmetric(8, 2)} {rate}",
+def shares(K: int, r_star: int, files: int) -> Layout:
+    return disks.planned(f"r* = {r_star}", f"--K {K} --lambda 0.5 --r-star {r_star}", files)
+
+
+def peers(
+    layout: Layout, reducers: int, tuning: str = "", runs: int | None = None
+) -> dict[str, Contender]:
+    """Dask with each file mapped once, and Dask with the fullest workers using their copies."""
+    return {
+        BASELINE: Contender(f"numpy {tuning}", layout, runs),
+        "Dask using copies": using_copies(layout, reducers, tuning, runs),
     }
-    return {**PLAIN, **ours}
 
 
-SLOW, QUICK = "--link-rate 100mbit", "--link-rate 1gbit"
+def using_copies(layout: Layout, reducers: int, tuning: str, runs: int | None) -> Contender:
+    return Contender(f"numpy --keep-own --reducers {reducers} {tuning}", layout, runs)
+
+
+HALVES, THREE_QUARTERS = shares(8, 2, 24), shares(8, 3, 16)
+CONVENTIONAL = "--K 8 --scheme conventional --r 3"
+EIGHTHS = disks.planned("r = 3", CONVENTIONAL, 56)
+RESOLVABLE = "--K 64 --lambda 60/64 --scheme resolvable --r-star 3"
+TWENTIETHS = disks.planned("resolvable", RESOLVABLE, 1600)
+SIXTY_FOUR = f"{RESOLVABLE} {bench.fast_workers(60)} --transport multicast {SLOW}"
+
+
+def eight(rate: str = "", runs: int | None = None) -> dict[str, Contender]:
+    """Our plans at r = 3, each beside the best plain Dask on its disks."""
+    conventional = f"{CONVENTIONAL} {bench.fast_workers(8)} --transport multicast {rate}"
+    return {
+        **peers(HALVES, 4, runs=runs),
+        "uncoded": Contender(f"{asymmetric(8, 2, 'unicast')} --scheme uncoded", HALVES, runs),
+        "asymmetric": Contender(f"{asymmetric(8, 2)} {rate}", HALVES),
+        "Dask using copies, r = 3": using_copies(EIGHTHS, 4 if rate else 8, "", runs),
+        "conventional": Contender(conventional, EIGHTHS),
+        "dask.dataframe": Contender("dataframe", EVERYTHING, runs),
+        "Dask reading everything": using_copies(EVERYTHING, 2, "", None),
+    }
+
+
+def more_copies(rate: str, runs: int | None = None) -> dict[str, Contender]:
+    return {
+        "Dask using copies, r* = 3": using_copies(THREE_QUARTERS, 4, "", runs),
+        "asymmetric, r* = 3": Contender(f"{asymmetric(8, 3)} {rate}", THREE_QUARTERS),
+    }
+
+
 CASES = {
     "shared-100": Case(
         "Shared 100 Mbit/s",
         "100mbit",
         True,
-        schemes(SLOW),
-        extra={
-            "asymmetric, no rate given": asymmetric(8, 2),
-            "asymmetric, r* = 3": f"{asymmetric(8, 3)} {SLOW}",
-            "asymmetric, unicast": asymmetric(8, 2, "unicast"),
+        {
+            **eight(SLOW, runs=1),
+            **more_copies(SLOW, runs=1),
+            "asymmetric, no rate given": Contender(asymmetric(8, 2), HALVES),
+            "asymmetric, unicast": Contender(asymmetric(8, 2, "unicast"), HALVES, 1),
         },
+        nannies=True,
     ),
-    "shared-1000": Case(
-        "Shared 1 Gbit/s",
+    "shared-1000": Case("Shared 1 Gbit/s", "1gbit", True, {**eight(QUICK), **more_copies(QUICK)}),
+    "switched-100": Case("Switched 100 Mbit/s", "100mbit", False, eight()),
+    "switched-1000": Case("Switched 1 Gbit/s", "1gbit", False, eight()),
+    "relay": Case(
+        "Slow servers on 25 Mbit/s links, fast ones on 1 Gbit/s",
         "1gbit",
-        True,
-        schemes(QUICK),
-        extra={
-            "asymmetric, no rate given": asymmetric(8, 2),
-            "asymmetric, r* = 3": f"{asymmetric(8, 3)} {QUICK}",
+        False,
+        {
+            BASELINE: Contender("numpy", HALVES, 1),
+            "Dask without the thin links": Contender(f"numpy --keep-own --spare {THIN}", HALVES),
+            "unicast": Contender(asymmetric(8, 2, "unicast"), HALVES, 1),
+            "relay": Contender(asymmetric(8, 2, "relay"), HALVES),
+            "multicast": Contender(asymmetric(8, 2), HALVES),
         },
+        thin_rate="25mbit",
     ),
-    "switched-100": Case("Switched 100 Mbit/s", "100mbit", False, schemes()),
-    "switched-1000": Case("Switched 1 Gbit/s", "1gbit", False, schemes()),
     "sixteen": Case(
         "K = 16, shared 100 Mbit/s",
         "100mbit",
         True,
         {
-            PEER: "numpy",
-            "asymmetric, r* = 2": f"{asymmetric(16, 2)} {SLOW}",
-            "asymmetric, r* = 4, 560 batches": f"{asymmetric(16, 4)} {SLOW}",
+            **peers(shares(16, 4, 560), 2, "--fetches 2", runs=1),
+            "asymmetric": Contender(f"{asymmetric(16, 4)} {SLOW}", shares(16, 4, 560)),
         },
         K=16,
     ),
-    "batches": Case(
+    "twenty": Case(
         "K = 20, shared 100 Mbit/s",
         "100mbit",
         True,
-        {PEER: "numpy", "asymmetric, r* = 5, 2,520 batches": f"{asymmetric(20, 5)} {SLOW}"},
+        {
+            **peers(shares(20, 5, 2520), 2, "--fetches 2", runs=1),
+            "asymmetric": Contender(f"{asymmetric(20, 5)} {SLOW}", shares(20, 5, 2520)),
+        },
         K=20,
     ),
-    "relay": Case(
-        "Slow servers on 25 Mbit/s links, fast ones on 1 Gbit/s",
+    "sixty-four": Case(
+        "K = 64, shared 100 Mbit/s",
+        "100mbit",
+        True,
+        {
+            **peers(TWENTIETHS, 2, "--fetches 2", runs=1),
+            "resolvable": Contender(SIXTY_FOUR, TWENTIETHS),
+        },
+        K=64,
+    ),
+    "tasks": Case(
+        "One round on 48 workers",
         "1gbit",
         False,
-        {PEER: "numpy", **{t: asymmetric(8, 2, t) for t in ("unicast", "relay", "multicast")}},
-        thin_rate="25mbit",
+        {
+            "asymmetric": Contender(
+                f"{asymmetric(48, 1, 'unicast')} --rounds 1", shares(48, 1, 576), 1
+            )
+        },
+        K=48,
     ),
     "memory": Case(
         "Ten times the input with 1 GB limits, shared 100 Mbit/s",
         "100mbit",
         True,
-        {"asymmetric": f"{asymmetric(8, 2)} {SLOW}"},
+        {"asymmetric": Contender(f"{asymmetric(8, 2)} {SLOW}", HALVES, 1)},
         scale=10,
         memory=2.5,
+        nannies=True,
     ),
 }
 CHARTED = list(CASES)[:4]
+COLUMNS = (
+    *("Sort", "Disks", "Seconds", "Over all-to-all", "Over the best Dask"),
+    *("Sent / input", "Tasks", "Peak MB", "Phases"),
+)
 
 
-def predictor(case: Case, cluster: Cluster, data: Data) -> Callable[[str], float | None]:
-    """What `design advise` predicts, given speeds from one run's report, as a user would."""
-    with bench.random_records(min(data.size, 400_000_000)) as trial:
-        busy = bench.sort(cluster, trial, asymmetric(case.K, case.K // 2 - 1)).report["seconds"]
-    fast = case.K // 2
-    maps, reduces = trial.size * (1 - 1 / fast) / busy["map"], trial.size / fast / busy["reduce"]
-    thin = (fast, units.rate(case.thin_rate, "rate")) if case.thin_rate else ()
-    model = timing.Cluster([maps] * case.K, units.rate(case.rate, "rate"), case.shared, True, *thin)
-    job = timing.Job(data.size, data.size, reduces / maps)
-
-    def predict(how: str) -> float | None:
-        if how in bench.PEERS:
-            return timing.plain(model, job).seconds if how == "numpy" else None
-        given = dict(zip(how.split()[::2], how.split()[1::2], strict=True))
-        setting = parameters.resolve(
-            case.K,
-            given.get("--lambda"),
-            r_star=given.get("--r-star"),
-            r=given.get("--r"),
-            scheme=given.get("--scheme", "asymmetric"),
-        )
-        return timing.coded(model, job, setting, given["--transport"]).seconds
-
-    return predict
-
-
-def run(case: Case, size: int, repeats: int) -> dict[str, list[Result]]:
-    contenders = {**case.contenders, **case.extra}
+def run(case: Case, chosen: Mapping[str, Contender], size: int) -> dict[str, list[Result]]:
     limits = ["--memory-limit", str(int(case.memory * size))] if case.memory else []
-    with (
-        bench.random_records(size * case.scale) as data,
-        bench.warm_cluster(case.K, case.limit, contenders.values(), limits) as cluster,
-    ):
-        predict = predictor(case, cluster, data)
-        results = bench.side_by_side(cluster, data, contenders, repeats)
+    with bench.lab_cluster(case.K, case.limit, limits, case.nannies) as cluster:
+        bench.warm_up(cluster, (contender.how for contender in chosen.values()))
+        return bench.side_by_side(cluster, size * case.scale, chosen)
+
+
+def print_table(case: Case, results: Mapping[str, Sequence[Result]], size: int) -> None:
+    seconds = {name: median(runs).seconds for name, runs in results.items()}
+    best: dict[Layout, float] = {}
+    for name in sorted(seconds, key=seconds.__getitem__):
+        if bench.is_peer(case.contenders[name].how):
+            best.setdefault(case.contenders[name].layout, seconds[name])
     print(f"\n### {case.title}\n")
-    columns = "Sort", "Seconds", "Speed-up", "Advised", "Sent / input", "Peak MB", "Phases"
-    print_row(*columns, header=True)
+    print_row(*COLUMNS, header=True)
     for name, runs in results.items():
-        typical, advised = median(runs), predict(contenders[name])
-        sent = f"{sum(typical.sent) / data.size:.3f}"
+        typical, layout = median(runs), case.contenders[name].layout
+        gains = (
+            f"{peer / typical.seconds:.2f}×" if peer else ""
+            for peer in (seconds.get(BASELINE), best.get(layout))
+        )
+        sent = f"{sum(typical.sent) / size:.3f}"
         if case.thin_rate:
-            sent += f", slow servers {sum(typical.sent[case.K // 2 + 1 :]) / data.size:.3f}"
-        gain = f"{median(results[PEER]).seconds / typical.seconds:.2f}×" if PEER in results else ""
+            sent += f", slow servers {sum(typical.sent[case.K // 2 + 1 :]) / size:.3f}"
         peak = max(run.peak_memory for run in runs) // 10**6
-        advice = f"{advised:.1f}" if advised else ""
-        print_row(name, bench.timing(runs), gain, advice, sent, peak, typical.phases())
-    return results
+        tasks = typical.report.get("tasks", "")
+        print_row(
+            name, layout.title, bench.timing(runs), *gains, sent, tasks, peak, typical.phases()
+        )
 
 
 @click.command(help=__doc__)
 @click.argument("cases", nargs=-1, type=click.Choice(CASES))
 @click.option("--size", default=400, show_default=True, help="Megabytes of input.")
-@click.option("--repeats", default=3, show_default=True, type=click.IntRange(1))
+@bench.choice_options
 @click.option("--chart", "picture", metavar="FILE", help="Draw the median times.")
-def main(cases: tuple[str, ...], size: int, repeats: int, picture: str | None) -> None:
+def main(
+    cases: tuple[str, ...], size: int, repeats: int, only: tuple[str, ...], picture: str | None
+) -> None:
     if reason := unavailable():
         sys.exit(reason)
     times = {}
     for case in (CASES[name] for name in cases or CHARTED):
-        results = run(case, size * 10**6, repeats)
-        times[case.title] = {name: median(results[name]).seconds for name in case.contenders}
+        results = run(case, bench.choose(case.contenders, only, repeats), size * 10**6)
+        print_table(case, results, size * 10**6 * case.scale)
+        times[case.title] = {name: median(runs).seconds for name, runs in results.items()}
     if picture:
+        from examples.lab import chart
+
         chart.bars(times, f"Seconds to sort {size} MB: shorter is better").savefig(picture, dpi=110)
 
 

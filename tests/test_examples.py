@@ -43,6 +43,7 @@ def test_matrix_vector():
 def test_the_sort_benchmark(tmp_path):
     chart = tmp_path / "chart.png"
     table = python(f"-m examples.benchmark_sort relay --size 4 --repeats 1 --chart {chart}")
-    names = [row.split("|")[1].strip() for row in table[-4:]]
-    assert names == ["tuned numpy", "unicast", "relay", "multicast"]
+    names = [row.split("|")[1].strip() for row in table[-5:]]
+    assert names[:2] == ["Dask all-to-all", "Dask without the thin links"]
+    assert names[2:] == ["unicast", "relay", "multicast"]
     assert chart.read_bytes().startswith(b"\x89PNG")

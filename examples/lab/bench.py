@@ -1,23 +1,26 @@
 """Time whole client processes on a cluster, check their output, and measure what they used."""
 
+import fnmatch
 import json
+import re
 import shutil
+import signal
 import subprocess
 import tempfile
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import click
 import psutil
 
 from examples.lab.cluster import Cluster, dask_cluster, environment
+from examples.lab.disks import Layout, everywhere
 from examples.lab.network import Network, closed_network
 from examples.lab.records import check_sorted, fingerprint, write_records
-
-PEERS = ("numpy", "loose", "dataframe")
 
 
 @dataclass(frozen=True)
@@ -51,30 +54,43 @@ class Result:
         return ", ".join(f"{phase} {times[phase]:.1f}" for phase in shown if times.get(phase))
 
 
+def is_peer(how: str) -> bool:
+    return how[:1].isalpha()
+
+
+def lay_out(cluster: Cluster, data: Data, layout: Layout) -> None:
+    """Give each worker its files. The client gets none."""
+    cluster.lay_out(data.folder, layout.holdings(max(cluster.processes)))
+
+
 def sort(
     cluster: Cluster, data: Data, how: str, meanwhile: Callable[[], object] = lambda: None
 ) -> Result:
-    """`how` is a peer's name, or our command's options. `meanwhile` is called every 20 ms."""
+    """`how` is a peer's name and options, or our command's options.
+
+    With private disks, `lay_out` the data first. `meanwhile` is called every 20 ms.
+    """
     assert cluster.network
     output = data.folder.with_name("output")
     shutil.rmtree(output, ignore_errors=True)
-    paths = str(data.folder), str(output)
-    command = ["-m", "examples.lab.peers", how, cluster.address, *paths]
-    if how not in PEERS:
+    paths = str(cluster.input if cluster.private_disks else data.folder), str(output)
+    command = ["-m", "examples.lab.peers", *how.split(), cluster.address, *paths]
+    if not is_peer(how):
         command = ["-m", "executor", "run", "sort", paths[0], "--output", paths[1], "--json"]
         command += ["--scheduler", cluster.address, *how.split()]
     workers = [cluster.worker(n) for n in cluster.processes if n]
     for worker in workers:  # resets the kernel's high-water mark
         Path(f"/proc/{worker.pid}/clear_refs").write_text("5")
     before, start = cluster.network.sent(), time.perf_counter()
-    printed = _follow([*cluster.python(), *command], meanwhile)
+    printed = follow([*cluster.python(), *command], meanwhile)
     seconds = time.perf_counter() - start
     sent = [now - then for now, then in zip(cluster.network.sent(), before, strict=True)]
     check_sorted(output, data.fingerprint)
+    shutil.rmtree(output)  # before the kernel writes it to disk, during the next run
     return Result(seconds, sent, max(map(_peak, workers)), json.loads(printed or "{}"))
 
 
-def _follow(command: Sequence[str], meanwhile: Callable[[], object]) -> str:
+def follow(command: Sequence[str], meanwhile: Callable[[], object]) -> str:
     pipe = subprocess.PIPE
     with subprocess.Popen(
         command, env=environment(), stdout=pipe, stderr=pipe, text=True
@@ -96,14 +112,60 @@ def _peak(worker: psutil.Process) -> int:
     return 0
 
 
+@dataclass(frozen=True)
+class Contender:
+    #: As for `sort`.
+    how: str
+    layout: Layout
+    #: How often to run it, if that is fixed. A sort that only waits for the network hardly varies.
+    runs: int | None = None
+
+
+def choice_options(command: Callable[..., None]) -> Callable[..., None]:
+    """The flags that `choose` takes."""
+    repeats = click.option(
+        "--repeats",
+        default=3,
+        show_default=True,
+        type=click.IntRange(1),
+        help="Runs of each contender. Those that only wait for the network run once.",
+    )
+    only = click.option(
+        "--only", multiple=True, metavar="NAME[=RUNS]", help="Run just these. NAME may be a glob."
+    )
+    return repeats(only(command))
+
+
+def choose(
+    contenders: Mapping[str, Contender], only: Sequence[str], repeats: int
+) -> dict[str, Contender]:
+    """Those that match a NAME or NAME=RUNS in `only`, or else all, with their runs filled in."""
+    chosen = {}
+    for wish in only or ["*"]:
+        pattern, runs = re.fullmatch(r"(.*?)(?:(?<! )=(\d+))?", wish).groups()
+        names = fnmatch.filter(contenders, pattern)
+        if not names:
+            raise click.UsageError(f"{pattern!r} matches none of: {'; '.join(contenders)}")
+        for name in names:
+            contender = contenders[name]
+            chosen[name] = replace(contender, runs=int(runs or contender.runs or repeats))
+    return chosen
+
+
 def side_by_side(
-    cluster: Cluster, data: Data, contenders: Mapping[str, str], repeats: int
+    cluster: Cluster, size: int, contenders: Mapping[str, Contender]
 ) -> dict[str, list[Result]]:
     """Each contender's results, quickest first. They take turns, so noise falls on all alike."""
     results: dict[str, list[Result]] = {name: [] for name in contenders}
-    for _ in range(repeats):
-        for name, how in contenders.items():
-            results[name].append(sort(cluster, data, how))
+    with ExitStack() as stack:
+        counts = {contender.layout.files for contender in contenders.values()}
+        inputs = {files: stack.enter_context(random_records(size, files)) for files in counts}
+        for turn in range(max(contender.runs or 1 for contender in contenders.values())):
+            for name, contender in contenders.items():
+                if turn < (contender.runs or 1):
+                    data = inputs[contender.layout.files]
+                    lay_out(cluster, data, contender.layout)
+                    results[name].append(sort(cluster, data, contender.how))
     return {name: sorted(runs, key=lambda run: run.seconds) for name, runs in results.items()}
 
 
@@ -125,20 +187,28 @@ def print_row(*cells: object, header: bool = False) -> None:
 
 
 @contextmanager
-def warm_cluster(
-    K: int, limit: Callable[[Network], None], hows: Iterable[str], options: Sequence[str] = ()
+def lab_cluster(
+    K: int, limit: Callable[[Network], None], options: Sequence[str] = (), nannies: bool = False
 ) -> Iterator[Cluster]:
-    """Workers that have imported what the contenders need, on a network that `limit` slows."""
-    with closed_network(K + 1) as network, dask_cluster(K, network, options) as cluster:
-        warm_up(cluster, hows)
+    """Workers with private disks, on a network that `limit` slows."""
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that it, too, cleans up
+    with (
+        closed_network(K + 1) as network,
+        dask_cluster(K, network, options, private_disks=True, forked=not nannies) as cluster,
+    ):
         limit(network)
         yield cluster
 
 
 def warm_up(cluster: Cluster, hows: Iterable[str]) -> None:
-    with random_records(4_000_000) as little:
-        for how in hows:
-            sort(cluster, little, how)
+    """Have the workers import what these sorts need, with a small run of each kind."""
+    K = max(cluster.processes)
+    cheapest = f"--K {K} --lambda 1/{K} --r-star 0 --fast w1"
+    kinds = {how.split()[0] if is_peer(how) else cheapest for how in hows}
+    with random_records(1_000_000, K) as little:
+        lay_out(cluster, little, everywhere(K))
+        for how in sorted(kinds):
+            sort(cluster, little, f"{how} --reducers 2" if how == "numpy" else how)
 
 
 def asymmetric(K: int, r_star: int, transport: str = "multicast") -> str:

@@ -5,6 +5,7 @@ multicast frame as sent once, however many hosts receive it.
 """
 
 import os
+import re
 import secrets
 import shutil
 import subprocess
@@ -35,9 +36,12 @@ class Network:
     def address(self, host: int) -> str:
         return f"10.77.0.{host + 1}"
 
+    def namespace(self, host: int | str) -> str:
+        return f"{self.name}-{host}"
+
     def prefix(self, host: int | str) -> list[str]:
         """The words that run a command on that host."""
-        return ["ip", "netns", "exec", f"{self.name}-{host}"]
+        return ["ip", "netns", "exec", self.namespace(host)]
 
     def run(self, host: int | str, program: str, script: str) -> None:
         """Give `ip`, `tc` or `nft` a script, one command a line."""
@@ -47,8 +51,9 @@ class Network:
 
     def sent(self) -> list[int]:
         """The bytes that each host's kernel has sent."""
-        counter = ["cat", "/sys/class/net/eth0/statistics/tx_bytes"]
-        return [int(subprocess.check_output(self.prefix(h) + counter)) for h in range(self.hosts)]
+        table = subprocess.check_output([*self.prefix("switch"), "cat", "/proc/net/dev"], text=True)
+        received = dict(re.findall(r"port(\d+): *(\d+)", table))  # from the host at the other end
+        return [int(received[str(host)]) for host in range(self.hosts)]
 
     @contextmanager
     def impaired(self, rule: str) -> Iterator[None]:
@@ -92,8 +97,8 @@ def closed_network(hosts: int) -> Iterator[Network]:
     made = []
     try:
         for place in ("switch", *range(hosts)):
-            subprocess.run(["ip", "netns", "add", f"{network.name}-{place}"], check=True)
-            made.append(f"{network.name}-{place}")
+            subprocess.run(["ip", "netns", "add", network.namespace(place)], check=True)
+            made.append(network.namespace(place))
         _wire(network)
         yield network
     finally:
@@ -110,7 +115,8 @@ def _wire(network: Network) -> None:
     ]
     for host in range(network.hosts):
         script += [
-            f"link add port{host} type veth peer name eth0 netns {network.name}-{host}",
+            f"link add port{host} type veth peer name eth0 address {_mac(host)} "
+            f"netns {network.namespace(host)}",
             f"link set port{host} master br0 up",
         ]
     network.run("switch", "ip", "\n".join(script))
@@ -121,4 +127,14 @@ def _wire(network: Network) -> None:
             "link set eth0 up",
             "route add 224.0.0.0/4 dev eth0",
         ]
+        # All namespaces share one ARP table of 1,024 entries, but fixed entries do not count.
+        script += (
+            f"neighbour add {network.address(other)} lladdr {_mac(other)} dev eth0 nud permanent"
+            for other in range(network.hosts)
+            if other != host
+        )
         network.run(host, "ip", "\n".join(script))
+
+
+def _mac(host: int) -> str:
+    return f"02:77:00:00:00:{host + 1:02x}"

@@ -1,87 +1,269 @@
-"""The sorts that ours is measured against.
+"""The plain Dask sorts that ours is measured against.
 
-    python -m examples.lab.peers numpy|loose|dataframe SCHEDULER INPUT OUTPUT
-
-They read the input and write the output on the workers, as ours does.
+As in ours, each worker reads only its own disk, and the reducers write the output.
 """
 
-import sys
-from functools import partial
-from operator import getitem
+import json
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+import click
 import numpy as np
-from distributed import Client
+from dask.highlevelgraph import HighLevelGraph, MaterializedLayer
+from dask.task_spec import List, Task, TaskRef
+from distributed import Client, Future
 
-from executor import buffers
-from executor.jobs.sort import RECORD, SIZE, argsort
+from executor import Block, buffers
+from executor.jobs.sort import RECORD, SIZE, Sort
 
-BLOCKS_A_WORKER = 4
-
-
-def blocks(folder: Path, count: int) -> list[tuple[Path, int, int]]:
-    """About `count` ranges of records, as (file, first, how many)."""
-    files = sorted(folder.iterdir())
-    cuts = max(count // len(files), 1)
-    ends = {
-        path: np.linspace(0, path.stat().st_size // SIZE, cuts + 1, dtype=int) for path in files
-    }
-    return [(path, at[n], at[n + 1] - at[n]) for path, at in ends.items() for n in range(cuts)]
+RUN = 4_000_000  # bytes that are sorted at once
+TASKS = 32  # that map for others: enough for the first transfers to start early
+SAMPLE = 40_000  # records
 
 
-def read(path: Path, first: int, count: int) -> Any:
-    records = buffers.empty(count, RECORD)
-    with path.open("rb") as file:
-        file.seek(first * SIZE)
-        file.readinto(records)
-    return records
+class Stretch(NamedTuple):
+    path: Path
+    start: int
+    stop: int
 
 
-def split(block: tuple[Path, int, int], boundaries: Any) -> list[Any]:
-    records = read(*block)
-    ranges = np.searchsorted(boundaries, leading_words(records)).astype(np.uint8)
-    records = records.take(np.argsort(ranges, kind="stable"))
-    return np.split(records, np.cumsum(np.bincount(ranges, minlength=len(boundaries) + 1))[:-1])
+@dataclass(frozen=True)
+class Survey:
+    #: The workers' addresses, by name.
+    workers: dict[str, str]
+    #: The whole input, with the names of the workers that hold each stretch.
+    holders: dict[Stretch, list[str]]
+    sample: Any
+
+    def held(self, worker: str) -> list[Stretch]:
+        return [stretch for stretch, names in self.holders.items() if worker in names]
+
+
+def look(folder: Path, records: int, dask_worker: Any) -> tuple[str, list[Stretch], bytes]:
+    """A worker's name, what it holds, and about that many of its records."""
+    sizes = {path: path.stat().st_size for path in folder.iterdir()}
+    held = [
+        Stretch(path, at, min(at + RUN, size))
+        for path, size in sizes.items()
+        for at in range(0, size, RUN)
+    ]
+    some = held[:: len(held) // 16 + 1]
+    each = records // max(len(some), 1) * SIZE
+    sample = read([Stretch(path, start, min(start + each, stop)) for path, start, stop in some])
+    return dask_worker.name, held, leading_words(sample).tobytes()
+
+
+def survey(client: Client, folder: Path) -> Survey:
+    answers = client.run(look, folder, SAMPLE // len(client.nthreads()))
+    workers, holders = {}, defaultdict(list)
+    for address, (name, held, _) in sorted(answers.items(), key=lambda item: item[1][0]):
+        workers[name] = address
+        for stretch in held:
+            holders[stretch].append(name)
+    sample = np.frombuffer(b"".join(words for _, _, words in answers.values()), np.uint64)
+    return Survey(workers, dict(sorted(holders.items())), np.sort(sample))
+
+
+def length(stretches: Sequence[Stretch]) -> int:
+    return sum(stop - start for _, start, stop in stretches)
+
+
+def bundles(stretches: Sequence[Stretch], most: int) -> Iterator[list[Stretch]]:
+    """The stretches in lists of about `most` bytes."""
+    bundle, size = [], 0
+    for stretch in stretches:
+        bundle.append(stretch)
+        size += length([stretch])
+        if size >= most:
+            yield bundle
+            bundle, size = [], 0
+    if bundle:
+        yield bundle
+
+
+def read(stretches: Sequence[Stretch]) -> Any:
+    data, at = buffers.empty(length(stretches)), 0
+    for path, start, stop in stretches:
+        with path.open("rb", buffering=0) as file:
+            file.seek(start)
+            at += file.readinto(data[at : at + stop - start])
+    return data.view(RECORD)
 
 
 def leading_words(records: Any) -> Any:
     return records.view(np.uint8).reshape(-1, SIZE)[:, :8].view(">u8")[:, 0].astype(np.uint64)
 
 
-def merge(path: Path, *pieces: Any) -> None:
-    records = np.concatenate(pieces)
-    records.take(argsort(records)).tofile(path)
+#: What one task maps: for each set of reducers, the stretches that just those need from it.
+Work = Mapping[frozenset[int], Sequence[Stretch]]
 
 
-def numpy_sort(client: Client, folder: Path, output: Path, loose: bool = False) -> None:
-    """An all-to-all over every worker, with our own sorting kernel and read buffers.
+def split(job: Sort, work: Work) -> dict[int, list[Any]]:
+    """Each reducer's sorted runs, made by our own job's kernel."""
+    runs = defaultdict(list)
+    for wanted, stretches in work.items():
+        for bundle in bundles(stretches, RUN):
+            block = Block(read(bundle).view(np.uint8).data, len(job.boundaries) + 1, wanted)
+            for reducer, run in job.map(block).items():
+                runs[reducer].append(run.view(np.uint8))
+    return runs
 
-    Each piece crosses the network once. With `loose` pins Dask can work round a fault, but it
-    also moves tasks, and their data, when there is none.
+
+def piece(runs: Mapping[int, list[Any]], reducer: int) -> list[Any]:
+    return runs.get(reducer, [])
+
+
+def merge(job: Sort, path: Path, pieces: Sequence[list[Any]]) -> None:
+    runs = [run.data for run in chain.from_iterable(pieces) if len(run)]
+    with path.open("wb") as file:
+        file.writelines(job.reduce(runs))
+
+
+def share_out(
+    found: Survey, reducers: Sequence[str], spared: Collection[str], keep_own: bool
+) -> dict[str, dict[Stretch, frozenset[int]]]:
+    """For each worker, the stretches that it maps and the reducers that it maps them for."""
+    duties: dict[str, dict[Stretch, frozenset[int]]] = {name: {} for name in found.workers}
+    sent = dict.fromkeys(found.workers, 0)
+    for stretch, holders in found.holders.items():
+        keepers = {n for n, name in enumerate(reducers) if keep_own and name in holders}
+        for n in keepers:
+            duties[reducers[n]][stretch] = frozenset({n})
+        if others := frozenset(range(len(reducers))) - keepers:
+            sender = min(holders, key=lambda name: (name in spared, sent[name]))
+            sent[sender] += len(others) * length([stretch])
+            duties[sender][stretch] = duties[sender].get(stretch, others) | others
+    return duties
+
+
+def map_tasks(duties: Mapping[Stretch, frozenset[int]], count: int) -> Iterator[Work]:
+    """One worker's duties as about `count` tasks. What it has to send comes first."""
+    order = sorted(duties, key=lambda stretch: (-len(duties[stretch]), sorted(duties[stretch])))
+    for bundle in bundles(order, length(order) // count):
+        work = defaultdict(list)
+        for stretch in bundle:
+            work[duties[stretch]].append(stretch)
+        yield work
+
+
+def set_fetches(count: int, dask_worker: Any) -> int:
+    """Change what `distributed.worker.connections.outgoing` set, and return the old value."""
+    state = dask_worker.state
+    old, state.transfer_incoming_count_limit = state.transfer_incoming_count_limit, count
+    return int(old)
+
+
+class Graph:
+    """Tasks that each run on one of some workers, sooner the earlier they were added."""
+
+    def __init__(self, addresses: Mapping[str, str]) -> None:
+        self.addresses = addresses
+        self.tasks: dict[Any, Task] = {}
+        self.where: dict[Any, list[str]] = {}
+
+    def add(self, workers: Sequence[str], function: Any, *arguments: Any) -> TaskRef:
+        key = (function.__name__, len(self.tasks))
+        self.tasks[key] = Task(key, function, *arguments)
+        self.where[key] = [self.addresses[name] for name in workers]
+        return TaskRef(key)
+
+    def submit(self, client: Client, results: Sequence[TaskRef], loose: bool) -> list[Future]:
+        """With `loose`, the results may be made elsewhere if their workers are gone."""
+        last = [result.key for result in results]
+        annotations = {
+            "workers": self.where.__getitem__,
+            "priority": lambda key: -key[1],
+            "allow_other_workers": lambda key: loose and key[0] == "merge",
+        }
+        graph = HighLevelGraph(
+            {"sort": MaterializedLayer(self.tasks, annotations)}, {"sort": set()}
+        )
+        return list(client.get(graph, last, sync=False))
+
+
+def placed_maps(
+    found: Survey, reducers: Sequence[str], spared: Collection[str], keep_own: bool
+) -> Iterator[tuple[list[str], Work]]:
+    count = max(TASKS // len(found.workers), 1)
+    for name, duties in share_out(found, reducers, spared, keep_own).items():
+        yield from (([name], work) for work in map_tasks(duties, count))
+
+
+def movable_maps(found: Survey, reducers: int) -> Iterator[tuple[list[str], Work]]:
+    """Tasks that any holder of their files can run, so that Dask can run them again."""
+    alike = defaultdict(list)
+    for stretch, holders in found.holders.items():
+        alike[tuple(holders)].append(stretch)
+    for holders, stretches in alike.items():
+        yield list(holders), {frozenset(range(reducers)): stretches}
+
+
+@click.group(help=__doc__)
+def main() -> None:
+    pass
+
+
+def places(command: Any) -> Any:
+    for name in ("output", "folder"):
+        command = click.argument(name, type=Path)(command)
+    return click.argument("scheduler")(command)
+
+
+@main.command("numpy")
+@click.option("--keep-own", is_flag=True, help="A reducer maps all it holds, for its own keys.")
+@click.option("--reducers", "most", type=int, help="Only this many reduce: those that hold most.")
+@click.option("--spare", default="", help="Workers that map only what no other holds: w5,w6.")
+@click.option("--fetches", type=int, help="Transfers that a reducer may have open at once.")
+@click.option("--loose", is_flag=True, help="Let Dask move tasks, and so survive a lost worker.")
+@places
+def numpy_sort(
+    keep_own: bool,
+    most: int | None,
+    spare: str,
+    fetches: int | None,
+    loose: bool,
+    scheduler: str,
+    folder: Path,
+    output: Path,
+) -> None:
+    """An all-to-all of pinned tasks, with our sort's own kernels and buffers.
+
+    Each piece crosses the network at most once, and with --keep-own only if its reducer does not
+    hold its file. Where the reducers hold everything, nothing is sent.
     """
-    workers = sorted(client.nthreads())
-    ranges = blocks(folder, BLOCKS_A_WORKER * len(workers))
-    sample = np.concatenate([read(path, first, min(count, 2000)) for path, first, count in ranges])
-    quantiles = np.arange(1, len(workers)) * len(sample) // len(workers)
-    boundaries = np.sort(leading_words(sample))[quantiles]
-    pieces = []
-    for number, block in enumerate(ranges):
-        here = {"workers": [workers[number % len(workers)]], "allow_other_workers": loose}
-        parts = client.submit(split, block, boundaries, pure=False, **here)
-        pieces.append(client.map(getitem, [parts] * len(workers), range(len(workers)), **here))
-    done = [
-        client.submit(merge, output / f"part-{n:05}", *own, workers=[w], allow_other_workers=loose)
-        for n, (w, own) in enumerate(zip(workers, zip(*pieces, strict=True), strict=True))
-    ]
-    client.gather(done)
+    output.mkdir()
+    with Client(scheduler) as client:
+        found, spared = survey(client, folder), spare.split(",")
+        able = [name for name in found.workers if name not in spared]
+        reducers = sorted(able, key=lambda name: -length(found.held(name)))[:most]
+        cuts = found.sample[np.arange(1, len(reducers)) * len(found.sample) // len(reducers)]
+        job = Sort(cuts.astype(">u8").view("S8").astype(RECORD))
+        maps = placed_maps(found, reducers, spared, keep_own)
+        graph, pieces = Graph(found.workers), defaultdict(list)
+        for where, work in movable_maps(found, len(reducers)) if loose else maps:
+            runs = graph.add(where, split, job, work)
+            for n in sorted(frozenset().union(*work)):
+                pieces[n].append(graph.add(where, piece, runs, n))
+        parts = [
+            graph.add([name], merge, job, output / f"part-{n:05}", List(*pieces[n]))
+            for n, name in enumerate(reducers)
+        ]
+        usual = client.run(set_fetches, fetches) if fetches else {}
+        client.gather(graph.submit(client, parts, loose))
+        if usual:
+            client.run(set_fetches, max(usual.values()))
+    print(json.dumps({"tasks": len(graph.tasks)}))
 
 
-def as_frame(block: tuple[Path, int, int]) -> Any:
+def as_frame(stretches: Sequence[Stretch]) -> Any:
     import pandas as pd
     import pyarrow as pa
 
-    records = read(*block)
+    records = read(stretches)
     column = pa.Array.from_buffers(pa.binary(SIZE), len(records), [None, pa.py_buffer(records)])
     column = column.cast(pa.binary())  # the P2P shuffle cannot carry a fixed-size type
     return pd.DataFrame(
@@ -98,23 +280,23 @@ def write_frame(frame: Any, output: Path, partition_info: Any = None) -> int:
     return len(frame)
 
 
-def dataframe_sort(client: Client, folder: Path, output: Path) -> None:
-    """`sort_values` with the P2P shuffle, on the leading 8 bytes. Random records never tie."""
+@main.command("dataframe")
+@places
+def dataframe_sort(scheduler: str, folder: Path, output: Path) -> None:
+    """`sort_values` with the P2P shuffle, on the leading 8 bytes. Random records never tie.
+
+    Dask may read any file on any worker, so every worker must hold everything.
+    """
     import dask.dataframe as dd
 
-    ranges = blocks(folder, BLOCKS_A_WORKER * len(client.nthreads()))
-    frame = dd.from_map(as_frame, ranges, meta=as_frame((ranges[0][0], 0, 0)))
-    ordered = frame.sort_values("key", shuffle_method="p2p")
-    ordered.map_partitions(write_frame, output, meta=(None, int)).compute()
+    output.mkdir()
+    with Client(scheduler) as client:
+        stretches = list(survey(client, folder).holders)
+        blocks = list(bundles(stretches, length(stretches) // TASKS))
+        frame = dd.from_map(as_frame, blocks, meta=as_frame([]))
+        ordered = frame.sort_values("key", shuffle_method="p2p")
+        ordered.map_partitions(write_frame, output, meta=(None, int)).compute()
 
 
 if __name__ == "__main__":
-    kind, scheduler, source, target = sys.argv[1:]
-    Path(target).mkdir()
-    sorts = {
-        "numpy": numpy_sort,
-        "loose": partial(numpy_sort, loose=True),
-        "dataframe": dataframe_sort,
-    }
-    with Client(scheduler) as connection:
-        sorts[kind](connection, Path(source), Path(target))
+    main()

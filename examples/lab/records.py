@@ -7,14 +7,20 @@ from pathlib import Path
 import numpy as np
 
 SIZE = 100
-CHUNK = 200_000  # records
+CHUNK = 10_000  # records: few enough to stay in the cache
+
+
+def file_name(number: int) -> str:
+    return f"{number:04}.bin"
 
 
 def write_records(folder: Path, size: int, files: int = 8, seed: int = 0) -> None:
     folder.mkdir(parents=True)
     random = np.random.default_rng(seed)
     for number in range(files):
-        (folder / f"{number:03}.bin").write_bytes(random.bytes(size // SIZE // files * SIZE))
+        length = size // SIZE // files * SIZE
+        words = random.bit_generator.random_raw(-(-length // 8))
+        words.view(np.uint8)[:length].tofile(folder / file_name(number))
 
 
 def _chunks(files: Iterable[Path]) -> Iterator[bytes]:
@@ -28,7 +34,7 @@ def fingerprint(files: Iterable[Path]) -> tuple[int, int]:
     weights = np.frombuffer(hashlib.shake_128().digest(2 * SIZE), np.uint64) | np.uint64(1)
     count = total = 0
     for chunk in _chunks(files):
-        hashes = np.frombuffer(chunk, np.uint32).reshape(-1, SIZE // 4) @ weights
+        hashes = np.frombuffer(chunk, np.uint32).reshape(-1, SIZE // 4).astype(np.uint64) @ weights
         count += len(hashes)
         total += int(((hashes ^ hashes >> np.uint64(29)) * hashes).sum())
     return count, total % 2**64

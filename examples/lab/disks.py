@@ -1,0 +1,72 @@
+"""Which input files lie on which worker's disk."""
+
+import json
+import random
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+
+from examples.lab.cluster import environment
+from examples.lab.records import SIZE, file_name, write_records
+
+#: The names of the files that each worker holds, by the worker's number.
+Holdings = dict[int, list[str]]
+
+
+@dataclass(frozen=True)
+class Layout:
+    """The input is cut into `files` equal files. `holdings` puts them on K workers."""
+
+    title: str
+    files: int
+    holdings: Callable[[int], Holdings]
+
+
+@cache
+def planned(title: str, options: str, files: int) -> Layout:
+    """What `python -m executor files` lists for a plan. Its n-th server is worker n.
+
+    With a multiple of the plan's batches for `files`, nobody holds a byte more than they map.
+    """
+
+    @cache
+    def holdings(K: int) -> Holdings:
+        with tempfile.TemporaryDirectory(prefix="coded-names-") as scratch:
+            write_records(folder := Path(scratch) / "input", files * SIZE, files)
+            command = [sys.executable, "-m", "executor", "files", "sort", str(folder), "--json"]
+            printed = subprocess.check_output([*command, *options.split()], env=environment())
+        needs = json.loads(printed).values()
+        return {n: [Path(path).name for path in paths] for n, paths in enumerate(needs, 1)}
+
+    return Layout(title, files, holdings)
+
+
+@cache
+def scattered(copies: int, files: int = 80, seed: int = 0) -> Layout:
+    """Each file on that many workers at random, as HDFS or Ceph leave them."""
+
+    def holdings(K: int) -> Holdings:
+        draw, held = random.Random(seed), Holdings({n: [] for n in range(1, K + 1)})
+        for number in range(files):
+            for worker in draw.sample(list(held), copies):
+                held[worker].append(file_name(number))
+        return held
+
+    return Layout(f"{copies} at random", files, holdings)
+
+
+@cache
+def one_copy(files: int = 80) -> Layout:
+    """The files dealt out evenly."""
+    names = list(map(file_name, range(files)))
+    return Layout("one copy", files, lambda K: {n + 1: names[n::K] for n in range(K)})
+
+
+@cache
+def everywhere(files: int = 80) -> Layout:
+    names = list(map(file_name, range(files)))
+    return Layout("everything", files, lambda K: dict.fromkeys(range(1, K + 1), names))

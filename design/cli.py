@@ -45,8 +45,6 @@ class PlanChoice:
             return load(self.plan_file)
         if self.pda is not None:
             self._allow("pda", "K", "lam", "M", "N")
-            if self.K is None:
-                raise InputError("--pda needs --K")
             return self._agreeing_with_lambda(from_pda(self.pda, self.K, M=self.M, N=self.N))
         return self._options
 
@@ -76,7 +74,7 @@ class PlanChoice:
                 )
 
     def _agreeing_with_lambda(self, plan: Plan) -> Plan:
-        a, K = sum(server.role == "fast" for server in plan.servers), len(plan.servers)
+        a, K = len(plan.fast), len(plan.servers)
         if self.lam is not None and fast_servers(K, self.lam) != a:
             raise InputError(f"the array has {a} columns, so λ is {a}/{K}; got {self.lam}")
         return plan
@@ -92,7 +90,11 @@ _OPTIONS = {
     "M": ("--M", "COUNT", "Input files, if batches must be whole files."),
     "N": ("--N", "COUNT", "Reduce functions.  [default: one a reducer]"),
     "scheme": ("--scheme", "NAME", f"{', '.join(schemes.names())}.  [default: asymmetric]"),
-    "pda": ("--pda", "FILE", "Put this placement delivery array on the fast servers."),
+    "pda": (
+        "--pda",
+        "FILE",
+        "A placement delivery array, for the fast servers. With no --K, they send.",
+    ),
 }
 _OWN = {
     name: ("--" + name.replace("_", "-"), "LIST" if many else "COUNT", f"{text} ({family.name}).")

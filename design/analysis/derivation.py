@@ -49,7 +49,7 @@ def derive(plan: Plan) -> Derivation | None:
     """The derivation for the scheme that the plan claims, or None if the claim makes no sense."""
     setting = _claim(plan)
     if setting is None:
-        return None
+        return _of_columns_that_send(plan)
     found = _of_family(setting) if isinstance(setting, FamilySetting) else _of_arrays(setting)
     used = sympy.Tuple(*(count for _, count in found.steps)).free_symbols
     numbers = {symbol: Fraction(n) for symbol, n in found.numbers.items() if symbol in used}
@@ -86,6 +86,31 @@ def _of_arrays(setting: Setting) -> Derivation:
         general = _of_scheme(scheme)
     loads = (w * evaluate(general.formula, numbers | {level: t}) for t, w in setting.mix.items())
     return replace(general, numbers=numbers, value=sum(loads, Fraction()))
+
+
+def _of_columns_that_send(plan: Plan) -> Derivation | None:
+    """For a user's array with no slow server, of whose labels S2 occur twice, S3 thrice…"""
+    record, servers = plan.scheme, len(plan.servers)
+    if not isinstance(record, dict) or not isinstance(record.get("g"), dict):
+        return None
+    try:
+        rows = exact.whole(record.get("F"), "F", limits.MAX_SIZE.batches)
+        files = read_N_and_M(None, record.get("M"))[1] or rows
+        labels = {
+            exact.whole(g, "g", servers): exact.whole(n, "S", limits.MAX_SIZE.messages)
+            for g, n in record["g"].items()
+        }
+    except InputError:
+        return None
+    S_of = {g: _symbol(f"S{g}") for g in labels}
+    messages = h * sum(g * S_of[g] for g in labels)
+    sent = h * sum(Fraction(g, g - 1 or 1) * S_of[g] for g in labels)
+    totals = Totals(F, messages, None, sent, values=F * K * h)
+    numbers = {K: Fraction(servers), F: Fraction(rows), h: Fraction(plan.functions, servers)}
+    numbers |= {S_of[g]: Fraction(n) for g, n in labels.items()}
+    is_even = files % rows == plan.functions % servers == 0
+    steps = _steps(totals, ("values sent", sent))
+    return Derivation(steps, totals.load, numbers, evaluate(totals.load, numbers), is_even)
 
 
 @cache
@@ -163,7 +188,9 @@ def _read(record: dict[str, Any], fast: int, slow: int, functions: int) -> AnySe
     N, M = read_N_and_M(functions, record.get("M"))
     if record.get("name") == "pda":
         rows = exact.whole(record.get("F"), "F", limits.MAX_SIZE.batches)
-        stars = exact.whole(record.get("Z"), "Z", rows, least=0)
+        stars = exact.read(record.get("Z"), "Z").value
+        if not 0 <= stars <= rows:
+            raise InputError("Z must be from 0 to F")
         integers = exact.whole(record.get("S"), "S", limits.MAX_SIZE.messages, least=0)
         return array_setting(fast, slow, rows, stars, integers, N, M)
     scheme = schemes.named(record.get("name"), peers="r" in record)

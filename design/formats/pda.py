@@ -5,7 +5,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 from itertools import chain, combinations, islice
-from math import ceil
+from math import ceil, comb
+from typing import Any
 
 from msgspec.structs import replace
 
@@ -69,9 +70,9 @@ def from_pda(
     array = Array(_stars(table), list(_cliques(table).values()))
     Z, S = Fraction(sum(map(len, array.rows)), a), len(array.cliques)
     plan = assemble(array_setting(a, b or 1, F, Z, S, *read_N_and_M(N, M), array))
-    record = {**(plan.scheme or {}), "F": str(F), "Z": str(Z), "S": str(S)}
     if b:
-        return replace(plan, scheme=record)
+        return plan
+    record = plan.scheme or {}
     sizes = Counter(map(len, array.cliques))
     record = {key: record[key] for key in ("name", "N", "M", "F", "Z", "S") if key in record}
     record |= {"K": str(a), "senders": "peers", "g": {str(g): sizes[g] for g in sorted(sizes)}}
@@ -109,6 +110,11 @@ def _among_peers(plan: Plan) -> Plan:
 
 class _OneArray(Setting):
     """An array's r* is the mean over its rows: it is no mix of two arrays, even if fractional."""
+
+    @property
+    def arguments(self) -> dict[str, Any]:
+        F, S, _ = self.scheme.count(self.a, self.level, comb)
+        return {"r_star": self.level, "F": F, "Z": self.mu1 * F, "S": S}
 
     @property
     def mix(self) -> dict[int, Fraction]:

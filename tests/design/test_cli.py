@@ -1,12 +1,14 @@
 import doctest
 import subprocess
 import sys
+from fractions import Fraction
 
 import click
 import pytest
 
 import design
 from design import builder
+from design.analysis.derivation import derive
 from design.parameters import notice
 from tests.design.cases import ARRAY
 
@@ -24,7 +26,7 @@ def test_the_options_choose_the_same_plan_as_python(run, tmp_path):
     [
         ("export --output x.hif", "give --plan FILE, or --K"),
         ("export --plan x --K 5 --output x.hif", "--K cannot be used with --plan"),
-        ("export --pda input --output x.hif", "--pda needs --K"),
+        ("export --pda input --K 3 --output x.hif", "--K must be at least the array's 4 columns"),
         ("export --pda input --K 6 --beta 1 --output x.hif", "--beta cannot be used with --pda"),
         ("export --pda input --K 6 --lambda 0.5 --output x.hif", "4 columns, so λ is 4/6"),
         ("export --K 5 --lambda 0.6 --output x.json", "cannot tell the format"),
@@ -48,6 +50,15 @@ def test_a_mistake_is_a_message_and_status_2(run, write, line, message):
     status, out, err = run(line)
     assert (status, out, array.read_text()) == (2, "", ARRAY)
     assert message in err
+
+
+@pytest.mark.parametrize("servers", ["", "--K 4"])
+def test_with_no_other_servers_an_arrays_columns_send(run, write, tmp_path, servers):
+    write(ARRAY.removesuffix("3 4 * *\n"))
+    assert run(f"export --pda input {servers} --output x.plan.json")[0] == 0
+    plan = design.load(tmp_path / "x.plan.json")
+    assert plan.senders == plan.fast == ("f1", "f2", "f3", "f4")
+    assert plan.load == derive(plan).value == Fraction(7, 20)
 
 
 def test_an_invalid_array_is_refuted_with_status_1(run, write):

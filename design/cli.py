@@ -93,7 +93,7 @@ _OPTIONS = {
     "pda": (
         "--pda",
         "FILE",
-        "A placement delivery array, for the fast servers. With no --K, they send.",
+        "An array for the fast servers. With no --K, they send to each other.",
     ),
 }
 _OWN = {

@@ -7,7 +7,7 @@ from fractions import Fraction
 
 import click
 
-from design import cli, describe, exact, parameters, schemes, units
+from design import cli, exact, parameters, schemes, units
 from design.analysis import compare
 from design.cli import PlanChoice
 from design.errors import InputError
@@ -207,7 +207,7 @@ def _report(plan: Plan, output: str, as_json: bool) -> None:
         counts = {"batches": len(plan.batches), "messages": len(plan.messages)}
         click.echo(json.dumps({"output": output, **loads, **counts}))
     else:
-        click.echo(f"{output}: {describe.summary(plan)}")
+        click.echo(f"{output}: {plan.summary}")
 
 
 if __name__ == "__main__":

@@ -3,6 +3,9 @@
 A small plan shows each batch and message. A large one shows the same two things as densities.
 """
 
+from collections.abc import Sequence
+from fractions import Fraction
+from itertools import groupby
 from typing import Any
 
 import numpy as np
@@ -16,14 +19,15 @@ from matplotlib.ticker import MaxNLocator, StrMethodFormatter
 from design import describe
 from design.formats.hypergraph import placement
 from design.pictures import GREEN, GREY, ROLE_COLOUR
-from design.plan import Message, Plan
+from design.plan import Message, Plan, loads
 from design.plan.validate import validate
-from design.wholefiles import batch_files
 
 # The most that is drawn one by one, and the most cells along a side of a density.
 _SERVERS, _COLUMNS, _BINS = 24, 56, 200
-_FORMULAS, _TERMS = 6, 5
+_FORMULAS, _FORMULA_WIDTH = 6, 60
 _INCH = 0.42
+_FAINT = "#EEEEEE"
+_MARKS = {"+": "+: several", "Σ": "Σ: a sum"}
 
 
 def figure(plan: Plan) -> Figure:
@@ -39,8 +43,8 @@ def figure(plan: Plan) -> Figure:
     left, right = picture.subplots(1, 2, width_ratios=widths)
     draw_placement(plan, left)
     draw_shuffle(plan, right)
-    picture.suptitle(describe.summary(plan), fontweight="bold")
-    picture.legend(handles=_legend(plan), loc="outside lower center", ncols=4, frameon=False)
+    picture.suptitle(plan.summary, fontweight="bold", wrap=True)
+    picture.legend(handles=_legend(plan), loc="outside lower center", ncols=5, frameon=False)
     return picture
 
 
@@ -48,6 +52,8 @@ def draw_placement(plan: Plan, ax: Axes) -> Axes:
     """Servers against batches."""
     (_batches if _is_small(plan) else _batch_density)(plan, ax)
     _name_servers(plan, ax.yaxis, functions=_is_small(plan))
+    _mark_racks(plan, ax, named=True)
+    _mark_jobs(plan, ax)
     ax.set(title="Map", xlim=(-0.5, len(plan.batches) - 0.5), ylim=(len(plan.servers) - 0.5, -0.5))
     return ax
 
@@ -56,6 +62,7 @@ def draw_shuffle(plan: Plan, ax: Axes) -> Axes:
     """The multicasts, or for a large plan the traffic from each sender to each receiver."""
     (_multicasts if _is_small(plan) else _traffic)(plan, ax)
     _name_servers(plan, ax.yaxis)
+    _mark_racks(plan, ax, named=False)
     ax.set(title="Shuffle", ylim=(len(plan.servers) - 0.5, -0.5))
     return ax
 
@@ -71,9 +78,64 @@ def _legend(plan: Plan) -> list[Any]:
         mark: dict[str, Any] = {"color": GREY, "linestyle": "", "markersize": 9}
         handles += [
             Line2D([], [], marker="D", label="sends", **mark),
-            Line2D([], [], marker="o", mfc="white", label="decodes a value of this batch", **mark),
+            Line2D([], [], marker="o", mfc="white", label=_lacks_label(plan), **mark),
         ]
+        if plan.forwarding:
+            handles.append(Line2D([], [], marker="D", mfc="white", label="forwards", **mark))
     return handles
+
+
+def _lacks_label(plan: Plan) -> str:
+    marks = {_lacks(plan, name, m) for m in plan.messages for name in m.receivers}
+    meanings = [text for mark, text in _MARKS.items() if mark in marks]
+    if not meanings:
+        return "decodes a value of this batch"
+    return f"receives, and lacks this batch ({'; '.join(meanings)})"
+
+
+def _lacks(plan: Plan, name: str, message: Message) -> str:
+    """The batch of the message that a server has not mapped, or one of `_MARKS`."""
+    mapped = set(plan.mapped[name])
+    lacked = {term.batches for term in message.terms if not mapped.issuperset(term.batches)}
+    if len(lacked) != 1:
+        return "+" if lacked else ""
+    (batches,) = lacked
+    return "Σ" if batches[1:] else str(batches[0])
+
+
+def _runs(keys: Sequence[Any]) -> list[tuple[Any, int, int]]:
+    """Each run of equal keys, with its first place and the one after its last."""
+    runs, start = [], 0
+    for key, run in groupby(keys):
+        runs.append((key, start, start := start + len(list(run))))
+    return runs
+
+
+def _mark_racks(plan: Plan, ax: Axes, *, named: bool) -> None:
+    racks = _runs([server.rack for server in plan.servers])
+    if plan.servers[0].rack is None or len(racks) > _SERVERS:
+        return
+    for _, start, _ in racks[1:]:
+        ax.axhline(start - 0.5, color=GREY, lw=0.8, ls="--")
+    if named:
+        side = ax.secondary_yaxis("right")
+        middles = [(start + stop - 1) / 2 for _, start, stop in racks]
+        names = [describe.shortened(rack, 12) for rack, _, _ in racks]
+        side.set_ticks(middles, names, parse_math=False, color=GREY)
+        _bare(side)
+
+
+def _mark_jobs(plan: Plan, ax: Axes) -> None:
+    jobs = _runs([batch.job for batch in plan.batches])
+    if plan.jobs == 1 or len(jobs) > _SERVERS:
+        return
+    for _, start, _ in jobs[1:]:
+        ax.axvline(start - 0.5, color=GREY, lw=0.8, ls="--")
+    top = ax.secondary_xaxis("top")
+    word = "job " if len(jobs) <= 6 else ""
+    top.set_ticks([(i + j - 1) / 2 for _, i, j in jobs], [f"{word}{job}" for job, _, _ in jobs])
+    top.set_xlabel("" if word else "job")
+    _bare(top)
 
 
 def _name_servers(plan: Plan, axis: Any, *, functions: bool = False) -> None:
@@ -87,30 +149,18 @@ def _name_servers(plan: Plan, axis: Any, *, functions: bool = False) -> None:
     axis.set_ticks(shown, labels, parse_math=False)
 
 
-def _bare(ax: Axes) -> None:
+def _bare(ax: Any) -> None:
     ax.spines[:].set_visible(False)
     ax.tick_params(length=0)
 
 
 def _batches(plan: Plan, ax: Axes) -> None:
-    graph, files = placement(plan), batch_files(plan)
-    columns = range(len(plan.batches))
+    graph, columns = placement(plan), range(len(plan.batches))
     for row, server in enumerate(plan.servers):
         for batch in columns:
-            colour = ROLE_COLOUR[server.role] if graph.has_edge(server.name, batch) else "#EEEEEE"
+            colour = ROLE_COLOUR[server.role] if graph.has_edge(server.name, batch) else _FAINT
             ax.add_patch(Rectangle((batch - 0.45, row - 0.43), 0.9, 0.86, color=colour, lw=0))
-    if files:
-        labels, caption = (
-            [f"{i}\n{describe.span(files[i])}" for i in columns],
-            "batch, and its files",
-        )
-    elif len({batch.share for batch in plan.batches}) > 1:
-        labels, caption = [f"{i}\n{plan.batches[i].share}" for i in columns], "batch, and its share"
-    else:
-        labels, caption = (
-            [str(i) for i in columns],
-            f"batch, each {plan.batches[0].share} of the input",
-        )
+    labels, caption = _batch_labels(plan)
     longest = max(len(line) for label in labels for line in label.split("\n"))
     if longest > (5 if len(plan.batches) + len(plan.messages) <= 26 else 2):
         ax.set_xticks(columns, [label.replace("\n", ": ") for label in labels], rotation=90)
@@ -120,19 +170,35 @@ def _batches(plan: Plan, ax: Axes) -> None:
     _bare(ax)
 
 
+def _batch_labels(plan: Plan) -> tuple[list[str], str]:
+    if files := plan.files:
+        return [
+            f"{i}\n{describe.span(held)}" for i, held in enumerate(files)
+        ], "batch, and its files"
+    shares = [_legible(batch.share) for batch in plan.batches]
+    if len({batch.share for batch in plan.batches}) > 1:
+        return [f"{i}\n{share}" for i, share in enumerate(shares)], "batch, and its share"
+    whole = "its job's input" if plan.jobs > 1 else "the input"
+    return list(map(str, range(len(shares)))), f"batch, each {shares[0]} of {whole}"
+
+
+def _legible(share: Fraction) -> str:
+    return str(share) if share.denominator < 10**5 else f"{float(share):.3g}"
+
+
 def _multicasts(plan: Plan, ax: Axes) -> None:
-    graph = placement(plan)
     row = {server.name: i for i, server in enumerate(plan.servers)}
     colour = {server.name: ROLE_COLOUR[server.role] for server in plan.servers}
-    ax.hlines(range(len(row)), -0.5, max(len(plan.messages), 1) - 0.5, color="#EEEEEE", zorder=0)
+    ax.hlines(range(len(row)), -0.5, max(len(plan.messages), 1) - 0.5, color=_FAINT, zorder=0)
     for x, message in enumerate(plan.messages):
         reach = [row[name] for name in (message.sender, *message.receivers)]
         ax.vlines(x, min(reach), max(reach), color=colour[message.sender], lw=2, zorder=1)
-        ax.plot(x, row[message.sender], "D", color=colour[message.sender], markersize=10)
+        forwards = plan.forwarding and _lacks(plan, message.sender, message)
+        style = {"color": colour[message.sender], "mfc": "white" if forwards else None}
+        ax.plot(x, row[message.sender], "D", markersize=10, **style)
         for name in message.receivers:
-            lacks = {term.batch for term in message.terms if not graph.has_edge(name, term.batch)}
             ax.plot(x, row[name], "o", mfc="white", mec=colour[name], mew=1.5, markersize=16)
-            text = "+" if len(lacks) > 1 else "".join(map(str, lacks))
+            text = _lacks(plan, name, message)
             ax.text(x, row[name], text, ha="center", va="center_baseline", fontsize=9)
     ax.set_xticks(range(len(plan.messages)))
     ax.set_xlim(-0.5, max(len(plan.messages), 1) - 0.5)
@@ -143,10 +209,10 @@ def _multicasts(plan: Plan, ax: Axes) -> None:
 def _message_caption(messages: tuple[Message, ...]) -> str:
     if not messages:
         return "no messages"
-    if len(messages) > _FORMULAS or any(len(message.terms) > _TERMS for message in messages):
+    lines = [f"{i}:  {' ⊕ '.join(map(str, m.terms))}" for i, m in enumerate(messages)]
+    if len(lines) > _FORMULAS or max(map(len, lines)) > _FORMULA_WIDTH:
         return "message"
-    sums = (f"{i}:  {' ⊕ '.join(map(describe.term, m.terms))}" for i, m in enumerate(messages))
-    return "\n".join(["message, an XOR of v(batch, function)", *sums])
+    return "\n".join(["message, an XOR of v(batch, function)", *lines])
 
 
 def _bins(n: int) -> Any:
@@ -174,11 +240,10 @@ def _batch_density(plan: Plan, ax: Axes) -> None:
 def _traffic(plan: Plan, ax: Axes) -> None:
     K, bins = len(plan.servers), _bins(len(plan.servers))
     cell = {server.name: int(at) for server, at in zip(plan.servers, bins, strict=True)}
-    N = plan.functions
-    shares = [float(batch.share) / N for batch in plan.batches]
+    sizes = loads.message_sizes(plan.messages, loads.value_sizes(plan.batches, plan.sums))
     traffic = [[0.0] * (bins[-1] + 1) for _ in range(bins[-1] + 1)]
-    for message in plan.messages:
-        size = max(shares[term.batch] / term.parts for term in message.terms)
+    for message, (top, bottom) in zip(plan.messages, sizes, strict=True):
+        size = top / (bottom * plan.jobs * plan.functions)
         for name in message.receivers:
             traffic[cell[name]][cell[message.sender]] += size
     mean = np.array(traffic) / np.outer(np.bincount(bins), np.bincount(bins))
@@ -187,13 +252,13 @@ def _traffic(plan: Plan, ax: Axes) -> None:
     ax.figure.colorbar(image, ax=ax, label="share of all values heard from the sender", shrink=0.8)
     _name_servers(plan, ax.xaxis)
     ax.tick_params(axis="x", rotation=90, labelsize=8)
-    ax.set(xlabel=f"sender\n{_audiences(plan)}", ylabel="receiver")
+    ax.set(xlabel=f"sender\n{_multicast_groups(plan)}", ylabel="receiver")
     if K <= _BINS // 2:
         for lines in (ax.hlines, ax.vlines):
-            lines(np.arange(K - 1) + 0.5, -0.5, K - 0.5, color="#EEEEEE", lw=0.6)
+            lines(np.arange(K - 1) + 0.5, -0.5, K - 0.5, color=_FAINT, lw=0.6)
 
 
-def _audiences(plan: Plan) -> str:
+def _multicast_groups(plan: Plan) -> str:
     sizes = {len(message.receivers) for message in plan.messages}
     if not sizes:
         return "no messages"

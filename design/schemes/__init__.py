@@ -8,17 +8,18 @@ from design.errors import InputError
 from design.scheme import Family, Scheme
 
 
-@cache
 def _found() -> tuple[Scheme | Family, ...]:
     modules = (import_module(f"{__name__}.{found.name}") for found in iter_modules(__path__))
     return tuple(scheme for module in modules for scheme in module.SCHEMES)
 
 
-def every() -> list[Scheme]:
+@cache
+def every() -> tuple[Scheme, ...]:
     """The schemes that are arrays: each has one job, and one reducer for a function."""
-    return [scheme for scheme in _found() if isinstance(scheme, Scheme)]
+    return tuple(scheme for scheme in _found() if isinstance(scheme, Scheme))
 
 
+@cache
 def families() -> dict[str, Family]:
     return {scheme.name: scheme for scheme in _found() if isinstance(scheme, Family)}
 

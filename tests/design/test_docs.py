@@ -22,10 +22,16 @@ SLOW = "draw --K 24"
 def added_schemes(tmp_path, monkeypatch):
     """Let the scratch folder's design/schemes stand for the package's."""
     monkeypatch.setattr(schemes, "__path__", [*schemes.__path__, str(tmp_path / "design/schemes")])
-    schemes.every.cache_clear()
+    forget_schemes()
     yield
+    forget_schemes()
+
+
+def forget_schemes():
     schemes.every.cache_clear()
-    sys.modules.pop("design.schemes.halves", None)
+    schemes.families.cache_clear()
+    for name in ("halves", "combining"):
+        sys.modules.pop(f"design.schemes.{name}", None)
 
 
 @pytest.mark.usefixtures("added_schemes")

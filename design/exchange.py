@@ -1,4 +1,4 @@
-"""The coding that schemes and recovery plans share."""
+"""The exchange within a group, which schemes and recovery plans share."""
 
 from collections.abc import Iterator, Sequence
 
@@ -21,5 +21,6 @@ def exchange(members: Sequence[str], wanted: Sequence[Term]) -> Iterator[Message
 
 
 def part_of(term: Term, part: int, parts: int) -> Term:
-    """One of the equal parts of a term, which may itself be a part."""
-    return Term(term.batch, term.function, term.part * parts + part, term.parts * parts)
+    """One of the equal parts of a term, which may itself be a piece."""
+    first = term.part * parts + part * term.span
+    return Term(term.batch, term.function, first, term.parts * parts, term.span, term.plus)

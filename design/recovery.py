@@ -1,34 +1,34 @@
 """The plan for the survivors, from any plan's data alone.
 
-    every message ── less lost receivers and moved functions ─┬─ sender alive: keep it
+    every message ── less lost receivers and needless terms ──┬─ sender alive: keep it
                                                               └─ sender lost ──┐
     values of moved functions ── grouped into XORs by who holds them ──────────┤
                                                                                │
         one survivor holds all the terms: it sends the XOR ◄───────────────────┤
         the receivers hold each other's terms: they exchange parts ◄───────────┤
-        otherwise: the XOR is sent as a few shorter sums ◄─────────────────────┘
+        otherwise: it is sent as a few shorter XORs ◄──────────────────────────┘
 
-Taking a function out of every message is the same as setting its values to zero, and each of the
-three replacements tells a receiver at least what the XOR would have. So a receiver decodes what
-it did before, however many messages it had to combine.
+Taking a value out of every message is the same as setting it to zero, and each of the three
+replacements tells a receiver at least what the XOR would have. So a receiver decodes and forwards
+what it did before, however many messages it had to combine.
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Sequence
-from hashlib import blake2b
-from itertools import zip_longest
+from collections.abc import Callable, Iterable, Iterator, Sequence, Set
+from functools import cache, reduce
+from itertools import islice
 from math import lcm
+from operator import and_
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
+from design.cliques import Want, bits, cliques
 from design.errors import InputError, Unrecoverable
 from design.exchange import exchange, part_of
-from design.formats.hypergraph import placement
-from design.limits import MAX_VERSION_1_PARTS, Size
-from design.plan import Batch, Message, Plan, Server, Term
+from design.limits import MAX_PARTS, Size
+from design.plan import Batch, Message, Plan, Server, Term, Value
 from design.plan.validate import validate
-
-Holders = Sequence[frozenset[str]]
-Value = tuple[int, int]
 
 
 class _Unsent(NamedTuple):
@@ -41,58 +41,62 @@ class _Unsent(NamedTuple):
 def recover(plan: Plan, lost: Iterable[str]) -> Plan:
     """The plan for the servers that are left, with no new mapping.
 
-    Batches and functions keep their numbers. A lost reducer's functions move to fast servers.
-    Raises Unrecoverable when a batch has no holder left or no fast server is alive.
+    Batches and functions keep their numbers. Functions with no reducer left are spread evenly over
+    the fast servers, in the order of `lost`: adding a server to its end moves only what that server
+    reduced. Raises Unrecoverable when a batch has no holder left or no fast server is alive.
     """
     validate(plan)
-    gone = {lost} if isinstance(lost, str) else set(lost)
+    in_turn = [lost] if isinstance(lost, str) else list(dict.fromkeys(lost))
+    gone = set(in_turn)
     if unknown := gone.difference(server.name for server in plan.servers):
         raise InputError(f"the plan has no server named {', '.join(sorted(map(repr, unknown)))}")
     if not gone:
         return plan
     names = [server.name for server in plan.servers if server.name in gone]
-    batches = _surviving_batches(plan, names)
-    holders = [frozenset(batch.mappers) for batch in batches]
-    heirs = _heirs(plan, gone)
-    kept, unsent = _trim(plan.messages, gone, heirs, holders)
-    messages = _resend(kept, [*unsent, *_inherited(heirs, holders)], holders)
+    batches = _surviving_batches(plan, gone, f"without {', '.join(names)}")
+    heirs = _heirs(plan, names if isinstance(lost, Set) else in_turn)
     scheme = {"name": "recovery", "without": names}
-    return Plan(_surviving_servers(plan, gone, heirs), batches, messages, scheme)
+    servers = _surviving_servers(plan, gone, heirs)
+    left = Plan(servers, batches, (), scheme, plan.sums, plan.forwarding)
+    return replace(left, messages=_Survivors(left, moved=heirs).shuffle(plan.messages))
 
 
-def _surviving_batches(plan: Plan, lost: list[str]) -> tuple[Batch, ...]:
-    graph = placement(plan)
-    graph.remove_nodes_from(lost)
-    without = f"without {', '.join(lost)}"
-    if not any(role == "fast" for _, role in graph.nodes(data="role")):
+def _surviving_batches(plan: Plan, gone: set[str], without: str) -> tuple[Batch, ...]:
+    if gone.issuperset(plan.fast):
         raise Unrecoverable(f"{without}, no fast server is alive")
-    batches = tuple(Batch(batch.share, tuple(graph[i])) for i, batch in enumerate(plan.batches))
-    for number, batch in enumerate(batches):
-        if not batch.mappers:
+    batches = []
+    for number, batch in enumerate(plan.batches):
+        if not (mappers := tuple([name for name in batch.mappers if name not in gone])):
             raise Unrecoverable(f"{without}, batch {number} has no holder")
-    return batches
+        batches.append(Batch(batch.share, mappers, batch.job))
+    return tuple(batches)
 
 
-def _heirs(plan: Plan, gone: set[str]) -> dict[int, str]:
-    """The new reducer of each function that has lost its own.
-
-    A function's order of preference does not depend on who is lost, so it stays put when another
-    server goes. First choices are dealt in turn, which spreads one loss evenly.
-    """
-    fast = [server.name for server in plan.servers if server.role == "fast"]
-    alive = [name for name in fast if name not in gone]
-    heirs = {}
-    for position, server in enumerate(plan.servers):
-        if server.name in gone:
-            others = [name for name in fast if name != server.name]
-            for turn, function in enumerate(server.reduces, position):
-                first = others[turn % len(others)]
-                heirs[function] = _by_lot(function, alive) if first in gone else first
-    return heirs
+def _heirs(plan: Plan, lost: list[str]) -> dict[int, str]:
+    """The new reducer of each function that has lost all of its own, one loss after another."""
+    servers = {server.name: (i, server.reduces) for i, server in enumerate(plan.servers)}
+    reducers = [len(names) for names in plan.reducers]
+    inherited: dict[str, list[int]] = {name: [] for name in plan.fast}
+    for name in lost:
+        position, own = servers[name]
+        for function in own:
+            reducers[function] -= 1
+        if orphans := [f for f in own if not reducers[f]] + inherited.pop(name, []):
+            _deal(orphans, inherited, position, lambda heir: len(servers[heir][1]))
+    return {function: name for name, functions in inherited.items() for function in functions}
 
 
-def _by_lot(function: int, names: list[str]) -> str:
-    return max(names, key=lambda name: blake2b(f"{function} {name}".encode()).digest())
+def _deal(
+    orphans: list[int], inherited: dict[str, list[int]], start: int, own: Callable[[str], int]
+) -> None:
+    """Even out what the heirs inherit. Odd functions go to those with the fewest of their `own`."""
+    heirs = [*inherited]
+    heirs = heirs[start % len(heirs) :] + heirs[: start % len(heirs)]
+    each, odd = divmod(len(orphans) + sum(map(len, inherited.values())), len(heirs))
+    more = set(sorted(heirs, key=lambda name: (-len(inherited[name]), own(name)))[:odd])
+    functions = iter(orphans)
+    for name in heirs:
+        inherited[name] += islice(functions, each + (name in more) - len(inherited[name]))
 
 
 def _surviving_servers(plan: Plan, gone: set[str], heirs: dict[int, str]) -> tuple[Server, ...]:
@@ -100,142 +104,237 @@ def _surviving_servers(plan: Plan, gone: set[str], heirs: dict[int, str]) -> tup
     for function, name in heirs.items():
         gained[name].append(function)
     return tuple(
-        Server(server.name, server.role, (*server.reduces, *gained[server.name]))
+        replace(server, reduces=(*server.reduces, *gained[server.name]))
         for server in plan.servers
         if server.name not in gone
     )
 
 
-def _lacking(names: Iterable[str], terms: Sequence[Term], holders: Holders) -> tuple[str, ...]:
-    """Those of `names` to whom the XOR of these terms is news."""
-    know_all = frozenset.intersection(*(holders[term.batch] for term in terms))
-    return tuple(name for name in names if name not in know_all)
+class _Survivors:
+    """Finds the messages for a plan that has none yet. Sets of servers are bit masks."""
 
+    def __init__(self, plan: Plan, moved: Iterable[int]) -> None:
+        self.plan = plan
+        self.bit = {server.name: 1 << i for i, server in enumerate(plan.servers)}
+        self.mask = cache(lambda names: sum(self.bit.get(name, 0) for name in names))
+        self.names = cache(
+            lambda mask: tuple(plan.servers[bit.bit_length() - 1].name for bit in bits(mask))
+        )
+        self.mappers: list[int] = [self.mask(batch.mappers) for batch in plan.batches]
+        self.reducers: list[int] = [self.mask(names) for names in plan.reducers]
+        # For each job, the functions whose values leave the old messages and are delivered anew.
+        self.anew = [set(moved) for _ in range(plan.jobs)]
+        self.sent: Counter[str] = Counter()
 
-def _trim(
-    messages: Iterable[Message], gone: set[str], heirs: dict[int, str], holders: Holders
-) -> tuple[list[Message], list[_Unsent]]:
-    """What is left of the messages: those that have a sender, and those that need one."""
-    kept, unsent = [], []
-    for message in messages:
-        terms = tuple([term for term in message.terms if term.function not in heirs])
-        alive = [name for name in message.receivers if name not in gone]
-        if terms and (receivers := _lacking(alive, terms, holders)):
-            if message.sender in gone:
-                unsent.append(_Unsent(receivers, terms))
+    def shuffle(self, old: Sequence[Message]) -> tuple[Message, ...]:
+        if self.plan.sums:
+            self._give_up_lost_sums(old)
+        kept, unsent = self._trim(old)
+        for clique in cliques(self._wants()):
+            receivers = tuple([self.names(want.receiver)[0] for want in clique])
+            unsent.append(_Unsent(receivers, tuple([want.term for want in clique])))
+        return self._resend(kept, unsent)
+
+    def _holders(self, term: Term) -> int:
+        if term.plus:
+            return reduce(and_, [self.mappers[batch] for batch in term.batches])
+        return self.mappers[term.batch]
+
+    def _hold_all(self, terms: Iterable[Term]) -> int:
+        holders = -1
+        for term in terms:
+            holders &= self._holders(term) if term.plus else self.mappers[term.batch]
+        return holders
+
+    def _lacking(self, names: tuple[str, ...], terms: Sequence[Term]) -> tuple[str, ...]:
+        """The survivors among `names` to whom the XOR of these terms is news."""
+        lacking = ~self._hold_all(terms)
+        if (self.mask(names) & lacking).bit_count() == len(names):
+            return names
+        return tuple([name for name in names if self.bit.get(name, 0) & lacking])
+
+    def _give_up_lost_sums(self, old: Sequence[Message]) -> None:
+        """A lost sender's sum may span batches that no one survivor has mapped."""
+        for message in old:
+            if message.sender not in self.bit:
+                for term in message.terms:
+                    if not self._holders(term):
+                        self.anew[self.plan.batches[term.batch].job].add(term.function)
+
+    def _needed(self, terms: tuple[Term, ...]) -> tuple[Term, ...]:
+        if self.plan.sums:
+            batches = self.plan.batches
+            return tuple([t for t in terms if t.function not in self.anew[batches[t.batch].job]])
+        (anew,), reducers, mappers = self.anew, self.reducers, self.mappers
+        return tuple(
+            [
+                t
+                for t in terms
+                if t.function not in anew and reducers[t.function] & ~mappers[t.batch]
+            ]
+        )
+
+    def _trim(self, old: Sequence[Message]) -> tuple[list[Message], list[_Unsent]]:
+        """What is left of the messages: those that have a sender, and those that need one."""
+        kept, unsent = [], []
+        for message in old:
+            terms = self._needed(message.terms)
+            if terms and (receivers := self._lacking(message.receivers, terms)):
+                if message.sender in self.bit:
+                    kept.append(Message(message.sender, receivers, terms))
+                else:
+                    unsent.append(_Unsent(receivers, terms))
+        # A plan may send the same XOR from two servers. A forwarded copy may rest on the lost one.
+        if unsent and not self.plan.forwarding:
+            sent = {(message.receivers, message.terms) for message in kept}
+            unsent = [xor for xor in unsent if xor not in sent]
+        return kept, unsent
+
+    def _wants(self) -> Iterator[Want]:
+        """What is delivered anew. Large batches come first, so that like sizes share an XOR."""
+        batches = self.plan.batches
+        jobs = defaultdict(list)
+        for number in sorted(range(len(batches)), key=lambda i: -float(batches[i].share)):
+            jobs[batches[number].job].append(number)
+        for job, numbers in jobs.items():
+            for function in sorted(self.anew[job]):
+                for reducer in bits(self.reducers[function]):
+                    lacked = [number for number in numbers if not self.mappers[number] & reducer]
+                    for term in self._terms(lacked, function):
+                        yield Want(reducer, self._holders(term), term)
+
+    def _terms(self, batches: list[int], function: int) -> Iterator[Term]:
+        """Terms for these batches: with sums, few of them, each of which one server can add up."""
+        if not self.plan.sums:
+            yield from (Term(batch, function) for batch in batches)
+            return
+        for _, group in self._by_sender([Term(batch, function) for batch in sorted(batches)]):
+            yield Term(group[0].batch, function, plus=tuple(term.batch for term in group[1:]))
+
+    def _by_sender(self, terms: Sequence[Term]) -> Iterator[tuple[str, tuple[Term, ...]]]:
+        """Give terms to the server that holds the most, and has sent least, until none is left."""
+        while terms:
+            if senders := self._hold_all(terms):
+                yield min(self.names(senders), key=self.sent.__getitem__), tuple(terms)
+                return
+            held = Counter(name for term in terms for name in self.names(self._holders(term)))
+            sender = min(held, key=lambda name: (-held[name], self.sent[name]))
+            yield sender, tuple(term for term in terms if self._holders(term) & self.bit[sender])
+            terms = [term for term in terms if not self._holders(term) & self.bit[sender]]
+
+    def _from_holders(self, xor: _Unsent) -> Iterator[Message]:
+        for sender, terms in self._by_sender(xor.terms):
+            if receivers := self._lacking(xor.receivers, terms):
+                self.sent[sender] += 1
+                yield Message(sender, receivers, terms)
+
+    def _as_exchange(self, xor: _Unsent) -> _Unsent | None:
+        """The XOR with each receiver beside the one term that it lacks, if an exchange is best."""
+        if self._hold_all(xor.terms):
+            return None
+        receivers = self.mask(xor.receivers)
+        lacking = [receivers & ~self._holders(term) for term in xor.terms]
+        if len(set(lacking)) < len(lacking) or any(who.bit_count() != 1 for who in lacking):
+            return None
+        return _Unsent(tuple([self.names(who)[0] for who in lacking]), xor.terms)
+
+    def _resend(self, kept: list[Message], unsent: list[_Unsent]) -> tuple[Message, ...]:
+        """All the messages of the new plan."""
+        direct: list[Message] = []
+        exchanges: list[_Unsent] = []
+        for xor in dict.fromkeys(unsent):
+            if among := self._as_exchange(xor):
+                exchanges.append(among)
             else:
-                kept.append(Message(message.sender, receivers, terms))
-    if unsent:
-        # A plan may send the same XOR from two servers, for just this case.
-        sent = {(message.receivers, message.terms) for message in kept}
-        unsent = [xor for xor in unsent if xor not in sent]
-    return kept, unsent
+                direct += self._from_holders(xor)
+        cuts = _cuts([*kept, *direct], exchanges)
+        if cuts is None:
+            direct += (message for xor in exchanges for message in self._from_holders(xor))
+            exchanges, cuts = [], {}
+        new = _sliced(_joined(direct), cuts)
+        for members, wanted in exchanges:
+            for terms in _slices(wanted, cuts, leaving=len(members) - 1):
+                new += exchange(members, terms)
+        # The new messages are all sent by mappers, and one that is kept may forward them.
+        kept = _sliced(kept, cuts)
+        return (*new, *kept) if self.plan.forwarding else (*kept, *new)
 
 
-def _inherited(heirs: dict[int, str], holders: Holders) -> Iterator[_Unsent]:
-    """The values that heirs lack. Heirs that complete the same set of holders share XORs."""
-    wants: dict[frozenset[str], dict[str, list[Term]]] = defaultdict(lambda: defaultdict(list))
-    for function, heir in heirs.items():
-        for batch, mappers in enumerate(holders):
-            if heir not in mappers:
-                wants[mappers | {heir}][heir].append(Term(batch, function))
-    for group in wants.values():
-        for terms in zip_longest(*group.values()):
-            wanted = {heir: term for heir, term in zip(group, terms, strict=True) if term}
-            yield _Unsent(tuple(wanted), tuple(wanted.values()))
+def _joined(messages: list[Message]) -> list[Message]:
+    """Two XORs can leave the same shorter one, and one multicast of it is enough."""
+    first: dict[tuple[Term, ...], Message] = {}
+    for message in messages:
+        if (same := first.setdefault(message.terms, message)) is not message:
+            receivers = tuple(dict.fromkeys(same.receivers + message.receivers))
+            first[message.terms] = replace(same, receivers=receivers)
+    return list(first.values())
 
 
-def _resend(kept: list[Message], unsent: list[_Unsent], holders: Holders) -> tuple[Message, ...]:
-    """All the messages of the new plan."""
-    sums: list[Message] = []
-    cliques: list[_Unsent] = []
-    sent: Counter[str] = Counter()
-    for xor in dict.fromkeys(unsent):
-        if clique := _as_clique(xor, holders):
-            cliques.append(clique)
-        else:
-            sums += _as_sums(xor, holders, sent)
-    cuts = _cuts([*kept, *sums], cliques)
-    if cuts is None:
-        sums += (message for xor in cliques for message in _as_sums(xor, holders, sent))
-        cliques, cuts = [], {}
-    # Two XORs can leave the same sum, and once is enough.
-    whole = [*kept, *{(message.receivers, message.terms): message for message in sums}.values()]
-    messages = [
-        Message(message.sender, message.receivers, terms)
-        for message in whole
-        for terms in _slices(message.terms, cuts, leaving=1)
-    ]
-    for members, wanted in cliques:
-        for terms in _slices(wanted, cuts, leaving=len(members) - 1):
-            messages += exchange(members, terms)
-    return tuple(messages)
-
-
-def _as_clique(xor: _Unsent, holders: Holders) -> _Unsent | None:
-    """The XOR with each receiver beside the one term that it lacks, if an exchange is best."""
-    if frozenset.intersection(*(holders[term.batch] for term in xor.terms)):
-        return None
-    members = [name for t in xor.terms for name in xor.receivers if name not in holders[t.batch]]
-    clique = len(members) == len(set(members)) == len(xor.terms) and all(
-        name not in holders[term.batch] for name, term in zip(members, xor.terms, strict=True)
-    )
-    return _Unsent(tuple(members), xor.terms) if clique else None
-
-
-def _as_sums(xor: _Unsent, holders: Holders, sent: Counter[str]) -> Iterator[Message]:
-    """Have the server that holds the most terms send their sum, until no term is left."""
-    left = xor.terms
-    while left:
-        held = Counter(name for term in left for name in holders[term.batch])
-        sender = min(held, key=lambda name: (-held[name], sent[name], name))
-        terms = tuple(term for term in left if sender in holders[term.batch])
-        left = tuple(term for term in left if sender not in holders[term.batch])
-        if receivers := _lacking(xor.receivers, terms, holders):
-            sent[sender] += 1
-            yield Message(sender, receivers, terms)
-
-
-def _cuts(messages: list[Message], cliques: list[_Unsent]) -> dict[Value, int] | None:
+def _cuts(messages: list[Message], exchanges: list[_Unsent]) -> dict[Value, int] | None:
     """How many times finer each value is cut, or None if that passes the limits.
 
     A value is cut the same way wherever it appears, so an exchange's cut spreads to every value
     that shares a message with one of its own.
     """
-    if not cliques:
+    if not exchanges:
         return {}
-    from networkx.utils import UnionFind
-
-    every = [xor.terms for xor in cliques]
-    exchanged = {_value(term) for terms in every for term in terms}
-    # In most plans no other message has one of these values, and need not be followed.
-    if any((t.batch, t.function) in exchanged for message in messages for t in message.terms):
-        every += [message.terms for message in messages]
-    linked = UnionFind()
-    for terms in every:
-        linked.union(*map(_value, terms))
-    cut: dict[Value, int] = {}
-    for members, terms in cliques:
-        root = linked[_value(terms[0])]
-        cut[root] = lcm(cut.get(root, 1), len(members) - 1)
-    cuts = {value: cut[root] for value in linked if (root := linked[value]) in cut}
-    finest = max(t.parts * cuts.get(_value(t), 1) for terms in every for t in terms)
-    # A sum cut in n becomes n messages. So does an exchange of g terms, but g/(g − 1) times over.
-    sums = [(cuts.get(_value(m.terms[0]), 1), len(m.terms)) for m in messages]
-    sums += [(cuts[_value(ts[0])] * len(ts) // (len(ts) - 1), len(ts) - 1) for _, ts in cliques]
-    size = Size(0, sum(n for n, _ in sums), sum(n * length for n, length in sums), 0)
-    return cuts if finest <= MAX_VERSION_1_PARTS and size.fits() else None
+    xors = [terms for _, terms in exchanges]
+    # Most messages are on other batches altogether, and then need not be followed.
+    exchanged = {term.batch for xor in xors for term in xor}
+    if any(term.batch in exchanged for message in messages for term in message.terms):
+        xors += [message.terms for message in messages]
+    cuts: dict[Value, int] = {}
+    count, terms = len(messages), sum(len(message.terms) for message in messages)
+    for linked, values in _linked(xors, range(len(exchanges))):
+        cut = lcm(*(len(xors[i]) - 1 for i in linked if i < len(exchanges)))
+        if cut * max(term.parts for i in linked for term in xors[i]) > MAX_PARTS:
+            return None
+        cuts.update(dict.fromkeys(values, cut))
+        for i in linked:
+            # A message becomes `cut` messages, and an exchange of g terms g/(g − 1) times as many.
+            g, is_exchange = len(xors[i]), i < len(exchanges)
+            count += cut * g // (g - 1) if is_exchange else cut - 1
+            terms += g * (cut if is_exchange else cut - 1)
+    return cuts if Size(0, count, terms, 0).fits() else None
 
 
-def _value(term: Term) -> Value:
-    return term.batch, term.function
+def _linked(
+    xors: list[tuple[Term, ...]], starts: Iterable[int]
+) -> Iterator[tuple[list[int], list[Value]]]:
+    """The groups of XORs that shared values link to the starting ones, each with its values."""
+    having = defaultdict(list)
+    for i, xor in enumerate(xors):
+        for term in xor:
+            having[term.value].append(i)
+    seen: set[int] = set()
+    for start in starts:
+        if start not in seen:
+            seen.add(start)
+            group, values = [start], []
+            for i in group:
+                for term in xors[i]:
+                    if others := having.pop(term.value, None):
+                        values.append(term.value)
+                        group += set(others) - seen
+                        seen.update(others)
+            yield group, values
+
+
+def _sliced(messages: list[Message], cuts: dict[Value, int]) -> list[Message]:
+    if not cuts:
+        return messages
+    return [
+        Message(message.sender, message.receivers, terms)
+        for message in messages
+        for terms in _slices(message.terms, cuts, leaving=1)
+    ]
 
 
 def _slices(
     terms: tuple[Term, ...], cuts: dict[Value, int], leaving: int
 ) -> list[tuple[Term, ...]]:
     """The XOR as parallel XORs of parts, so cut that `leaving` more parts complete the cut."""
-    parts = cuts.get(_value(terms[0]), 1) // leaving
+    parts = cuts.get(terms[0].value, 1) // leaving
     if parts == 1:
         return [terms]
-    return [tuple(part_of(term, part, parts) for term in terms) for part in range(parts)]
+    return [tuple([part_of(term, part, parts) for term in terms]) for part in range(parts)]

@@ -1,6 +1,7 @@
 import random
 from fractions import Fraction
-from itertools import combinations
+from itertools import combinations, permutations
+from math import comb, lcm
 
 import pytest
 from msgspec.structs import replace
@@ -22,8 +23,11 @@ from design import (
 from tests.design.cases import small_plans
 
 
-def reducers(plan):
-    return {function: server for server in plan.servers for function in server.reduces}
+def split(plan, name, functions):
+    """The plan in which a server has further functions, which no message mentions."""
+    extra = tuple(range(plan.functions, plan.functions + functions))
+    servers = (replace(s, reduces=s.reduces + extra) if s.name == name else s for s in plan.servers)
+    return replace(plan, servers=tuple(servers))
 
 
 def check(plan, lost):
@@ -36,11 +40,10 @@ def check(plan, lost):
     after = recover(plan, lost)
     assert verify.prove(after).verdict == "proved", (plan.scheme, lost)
     for old, new in zip(plan.batches, after.batches, strict=True):
-        assert new == Batch(old.share, tuple(name for name in old.mappers if name not in lost))
-    now = reducers(after)
-    for function, server in reducers(plan).items():
-        heir = now[function]
-        assert heir.role == "fast" if server.name in lost else heir.name == server.name
+        assert new == replace(old, mappers=tuple(name for name in old.mappers if name not in lost))
+    for before, now in zip(plan.reducers, after.reducers, strict=True):
+        alive = tuple(name for name in before if name not in lost)
+        assert now == alive if alive else len(now) == 1 and now[0] in plan.fast
     return True
 
 
@@ -120,7 +123,7 @@ def test_a_cut_spreads_to_the_messages_that_share_its_values(k5):
 
 
 def test_values_are_not_cut_past_the_limit(k5, monkeypatch):
-    monkeypatch.setattr(recovery, "MAX_VERSION_1_PARTS", 1)
+    monkeypatch.setattr(recovery, "MAX_PARTS", 1)
     assert check(k5, ["s1"])
     assert {term.parts for m in recover(k5, ["s1"]).messages for term in m.terms} == {1}
 
@@ -147,14 +150,68 @@ def test_a_wrong_plan_is_not_mended_by_the_way(k5):
     assert verify.prove(recover(broken, ["s1"])).verdict == "refuted"
 
 
-def test_a_moved_function_stays_put_when_another_server_is_lost():
-    plan = build(6, "5/6", r_star=3, N=10)
-    fast = [f"f{k}" for k in range(1, 6)]
-    for lost in (*combinations(fast, 1), *combinations(fast, 2)):
-        before = reducers(recover(plan, lost))
-        for extra in set(fast).difference(lost):
-            after = reducers(recover(plan, [extra, *lost]))
-            assert all(server.name in (extra, after[f].name) for f, server in before.items())
+@pytest.mark.parametrize("N", [3, 7, 10, 23])
+def test_functions_are_spread_evenly_and_stay_put_when_another_server_is_lost(N):
+    plan = build(6, "5/6", r_star=3, N=N)
+    for lost in permutations(plan.fast, 3):
+        before = plan
+        for count, name in enumerate(lost, 1):
+            after = recover(plan, lost[:count])
+            pairs = zip(before.reducers, after.reducers, strict=True)
+            assert all(old in (new, (name,)) for old, new in pairs)
+            counts = [len(server.reduces) for server in after.servers if server.role == "fast"]
+            assert max(counts) - min(counts) <= 1
+            before = after
+
+
+def test_a_set_of_losses_is_taken_in_the_order_of_the_servers():
+    plan = build(6, "5/6", r_star=3)
+    assert recover(plan, {"f4", "f1", "f2"}) == recover(plan, ["f1", "f2", "f4"])
+
+
+@pytest.mark.parametrize(("K", "r", "A"), [(4, 2, 3), (5, 3, 3), (6, 4, 4), (6, 3, 5)])
+def test_survivors_of_the_conventional_scheme_reach_the_optimum(K, r, A):
+    """The formula is that of Yan, Wigger, Yang and Tang."""
+    optimum = (1 - Fraction(r, K)) * sum(
+        Fraction(comb(r, t) * comb(K - r - 1, A - t - 1), t * comb(K - 1, A - 1))
+        for t in range(r + A - K, min(r, A - 1) + 1)
+    )
+    plan = build(K, r=r, scheme="conventional", N=lcm(K, A))
+    assert {recover(plan, lost).load for lost in combinations(plan.fast, K - A)} == {optimum}
+
+
+def test_a_split_function_is_coded_as_well_as_it_can_be():
+    plan = split(build(8, 0.5, r_star=2), "f1", 2)
+    assert check(plan, ["f1"])
+    after = recover(plan, ["f1"])
+    assert after.load == after.lower_bound == Fraction(2, 9)
+    again = recover(split(plan, "f2", 1), ["f1", "f2"])
+    pairs = zip(after.reducers, again.reducers, strict=False)
+    assert all(old in (new, ("f2",)) for old, new in pairs)
+
+
+def test_values_are_coded_when_batches_have_further_holders():
+    plan = split(build(8, 0.5, r_star=2), "f1", 2)
+    rng = random.Random(8)
+    batches = []
+    for batch in plan.batches:
+        extra = rng.choice(["s1", "s2", "s3", "s4"])
+        batches.append(replace(batch, mappers=tuple(dict.fromkeys((*batch.mappers, extra)))))
+    held = replace(plan, batches=tuple(batches))
+    assert check(held, ["f1"])
+    assert recover(held, ["f1"]).load < recover(held, ["f1"]).uncoded_load / 2
+
+
+def test_a_value_that_its_reducer_has_come_to_hold_is_not_sent(k5):
+    batches = tuple(replace(b, mappers=tuple({*b.mappers, "f1"})) for b in k5.batches)
+    after = recover(replace(k5, batches=batches), ["s1"])
+    assert {term.function for message in after.messages for term in message.terms} == {1, 2}
+
+
+def test_moved_functions_are_coded_in_a_resolvable_design():
+    plan = split(build(7, "6/7", r_star=3, scheme="resolvable"), "f1", 4)
+    assert check(plan, ["f1"])
+    assert recover(plan, ["f1"]).load < recover(plan, ["f1"]).uncoded_load / 2
 
 
 def test_refusals_name_the_set_and_the_cause(k5):

@@ -127,8 +127,9 @@ def plan_options(command: Callable[..., Any]) -> Callable[..., Any]:
 
 
 # The library's messages put arguments in backticks: `lam`, or `scheme="resolvable", r_star=3`.
+# msgspec puts a file's keys in them too, but after the word "field".
 _ARGUMENT = r'(\w+)(?:=("[^"`]*"|[\w./]+))?'
-_ARGUMENTS = re.compile(rf"`({_ARGUMENT}(?:, {_ARGUMENT})*)`")
+_ARGUMENTS = re.compile(rf"(?<!field )`({_ARGUMENT}(?:, {_ARGUMENT})*)`")
 _flags: dict[str, str] = {}
 
 
@@ -149,14 +150,15 @@ def with_flags(text: str) -> str:
 
 
 def _flags_of(command: click.Command) -> Iterator[tuple[str, str]]:
-    """Each flag, under its parameter's name and under its own."""
+    """The plan options, and the running command's flags, by parameter name and by their own."""
+    yield from ((name, flag) for name, (flag, _, _) in _OPTIONS.items())
+    if isinstance(command, click.Group) and sys.argv[1:]:
+        command = command.commands.get(sys.argv[1], command)
     for parameter in command.params:
         if isinstance(parameter, click.Option):
             flag = max(parameter.opts, key=len)
             yield str(parameter.name), flag
             yield flag.lstrip("-").replace("-", "_"), flag
-    for subcommand in getattr(command, "commands", {}).values():
-        yield from _flags_of(subcommand)
 
 
 def _notice_with_flags(record: logging.LogRecord) -> bool:

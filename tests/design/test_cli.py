@@ -10,7 +10,7 @@ import design
 from design import builder
 from design.analysis.derivation import derive
 from design.parameters import notice
-from tests.design.cases import ARRAY
+from tests.design.cases import ARRAY, K5
 
 
 def test_the_options_choose_the_same_plan_as_python(run, tmp_path):
@@ -82,6 +82,18 @@ def test_errors_and_notices_name_flags_only_while_a_command_runs(run, caplog):
     assert run("", failing) == (2, "", f"Error: {spelled}\n")
     notice(message)
     assert caplog.messages == [spelled, message]
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ('"messages"', '"K"', "field `K`"),
+        ('"share"', '"job": 1, "share"', "`sums`"),
+    ],
+)
+def test_a_files_keys_are_not_taken_for_arguments(run, write, old, new, message):
+    write(K5.read_text().replace('"version": 1', '"version": 2').replace(old, new))
+    assert message in run("export --plan input --output x.hif")[2]
 
 
 def test_ctrl_c_is_status_130(run):

@@ -1,18 +1,16 @@
-"""Read whole records from byte ranges of files."""
+"""Read whole records from byte ranges of files. The client makes a reader; workers use it."""
 
 import codecs
 import io
-import lzma
 import os
-import zlib
-from collections.abc import Iterable, Iterator, Sequence
+from abc import abstractmethod
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from fractions import Fraction
 from functools import partial
-from itertools import islice
 from math import ceil
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from xxhash import xxh3_64
@@ -20,12 +18,13 @@ from xxhash import xxh3_64_intdigest as digest
 
 from design import InputError
 from executor import buffers
-from executor.io.listing import file_system, is_url
+from executor.io.compression import codec, must_be_unpacked
 from executor.io.source import Chunk, Piece, Pieces, Reader, length, split
+from executor.io.storage import open_input
 
-COMPRESSIONS = {".gz": "gzip", ".bz2": "bz2", ".xz": "xz"}
-ARCHIVES = (".zip", ".tar", ".tgz", *(".tar" + ending for ending in COMPRESSIONS))
 SAMPLE_WINDOW = 32_000  # bytes read in one place
+# Bytes fetched from a URL beyond what is asked for: within a file, and when it is read whole.
+SHORT_READ_AHEAD, LONG_READ_AHEAD = 64 << 10, 8 << 20
 
 
 def file_reader(record_size: int | None, encoding: str) -> "FileReader":
@@ -37,38 +36,22 @@ def file_reader(record_size: int | None, encoding: str) -> "FileReader":
     try:
         "".encode(encoding)
     except LookupError:
-        raise InputError(f"encoding must be a text encoding; got {encoding!r}") from None
+        raise InputError(f"`encoding` must be a text encoding; got {encoding!r}") from None
     return LineReader(codecs.lookup(encoding).name.removesuffix("-sig"))
 
 
-def compression(path: str) -> str | None:
-    return COMPRESSIONS.get(os.path.splitext(_own_name(path))[1])
-
-
-def _own_name(path: str) -> str:
-    """In lower case, and without the archive or cache that a URL finds it in."""
-    return (path.partition("::")[0] if is_url(path) else path).lower()
-
-
-@contextmanager
-def opened(path: str) -> Iterator[Any]:
-    try:
-        if is_url(path) or compression(path):
-            fs, inner = file_system(path)
-            with fs.open(inner, "rb", compression=compression(path)) as file:
-                yield file
-        else:  # fsspec's wrapper costs more than a small read does
-            with open(path, "rb") as file:
-                yield file
-    except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
-        raise InputError(f"cannot read {path}: {error}") from error
-
-
+@dataclass(frozen=True)
 class FileReader(Reader):
     """A file that cannot be entered in the middle belongs to the piece with its first byte."""
 
+    #: The version of each file that this worker listed. Any other is refused.
+    stamps: Mapping[str, str] = field(default_factory=dict, kw_only=True)
+
+    def expecting(self, stamps: Mapping[str, str]) -> Self:
+        return replace(self, stamps=stamps)
+
     def splittable(self, path: str) -> bool:
-        return compression(path) is None
+        return codec(path) is None
 
     def needed(self, pieces: Iterable[Piece]) -> Pieces:
         """The pieces for which a file must be opened."""
@@ -76,13 +59,21 @@ class FileReader(Reader):
 
     def check_size(self, path: str, size: int) -> None:
         """Raise InputError if no valid file has that name and size."""
-        if _own_name(path).endswith(ARCHIVES):  # its headers would be mapped as data
-            raise InputError(f"{path} is an archive: unpack it first")
+        if reason := must_be_unpacked(path):
+            raise InputError(f"{path} {reason}: unpack it first")
 
     def check(self, pieces: Iterable[Piece]) -> None:
-        for path in dict.fromkeys(piece.name for piece in self.needed(pieces)):
-            with opened(path):
+        for piece in {piece.name: piece for piece in self.needed(pieces)}.values():
+            with self._open(piece):
                 pass
+
+    @contextmanager
+    def _open(self, piece: Piece) -> Iterator[Any]:
+        """The file's content, decompressed if need be."""
+        decompress = codec(piece.name)
+        ahead = LONG_READ_AHEAD if decompress else SHORT_READ_AHEAD
+        with open_input(piece.name, piece.size, self.stamps.get(piece.name), ahead) as file:
+            yield decompress(file) if decompress else file
 
     def sample(self, pieces: Iterable[Pieces], share: float) -> Chunk:
         chosen: list[Piece] = []
@@ -98,9 +89,9 @@ class FileReader(Reader):
     def read(self, pieces: Pieces) -> Chunk:
         return self._read(self.needed(pieces), 1)
 
+    @abstractmethod
     def _read(self, pieces: Pieces, share: float) -> Chunk:
         """Of a compressed file, only about the first `share` is read."""
-        raise NotImplementedError
 
 
 @dataclass(frozen=True)
@@ -121,21 +112,21 @@ class RecordReader(FileReader):
     def _read(self, pieces: Pieces, share: float) -> Chunk:
         arrays = [self._records(piece, share) for piece in pieces]
         data = arrays[0] if len(arrays) == 1 else buffers.join(arrays)
-        return Chunk(data.data, digest(data), lambda line: describe(pieces))
+        return Chunk(data.data, digest(data), lambda line: _describe(pieces))
 
     def _records(self, piece: Piece, share: float) -> Any:
-        with opened(piece.name) as file:
+        with self._open(piece) as file:
             if not self.splittable(piece.name):
-                data = file.read(self._up(ceil(piece.size * share)) if share < 1 else -1)
+                data = file.read(self._round_up(ceil(piece.size * share)) if share < 1 else -1)
                 self._check_whole(piece.name, len(data))
                 return np.frombuffer(data, np.uint8)
-            records = buffers.empty(self._up(piece.stop) - self._up(piece.start))
-            file.seek(self._up(piece.start))
+            records = buffers.empty(self._round_up(piece.stop) - self._round_up(piece.start))
+            file.seek(self._round_up(piece.start))
             if file.readinto(records.data) != len(records):
-                raise EOFError("it has shrunk since the job began")
+                raise EOFError("it is shorter than its listed size")
             return records
 
-    def _up(self, offset: int) -> int:
+    def _round_up(self, offset: int) -> int:
         return -(-offset // self.size) * self.size
 
 
@@ -146,7 +137,11 @@ class LineReader(FileReader):
     encoding: str
 
     def splittable(self, path: str) -> bool:
-        return super().splittable(path) and "\n".encode(self.encoding) == b"\n"
+        return super().splittable(path) and self._has_plain_line_ends()
+
+    def _has_plain_line_ends(self) -> bool:
+        """Whether the byte 0A always ends a line, as it does not in UTF-16."""
+        return "\n".encode(self.encoding) == b"\n"
 
     def _read(self, pieces: Pieces, share: float) -> Chunk:
         hasher, texts, offsets = xxh3_64(), [], []
@@ -159,9 +154,9 @@ class LineReader(FileReader):
         return Chunk("".join(texts), hasher.intdigest(), locate)
 
     def _lines(self, piece: Piece, share: float) -> tuple[int, bytes]:
-        with opened(piece.name) as file:
+        with self._open(piece) as file:
             if not self.splittable(piece.name):
-                if share < 1 and self.splittable(""):
+                if share < 1 and self._has_plain_line_ends():
                     return 0, file.read(ceil(piece.size * share)) + file.readline()
                 return 0, file.read()
             if piece.start:  # the line under way belongs to an earlier piece
@@ -172,15 +167,20 @@ class LineReader(FileReader):
             return offset, raw + file.readline() if raw and raw[-1:] != b"\n" else raw
 
     def _decoded(self, raw: bytes, path: str, offset: int) -> str:
-        encoding = "utf-8-sig" if self.encoding == "utf-8" and offset == 0 else self.encoding
         try:
-            text = io.TextIOWrapper(io.BytesIO(raw), encoding).read()
+            text = io.TextIOWrapper(io.BytesIO(raw), self.encoding).read()
         except UnicodeError as error:
-            near = offset + getattr(error, "start", 0)
-            raise InputError(
-                f"{path} is not {self.encoding} text near byte {near}; give its --encoding"
-            ) from None
+            raise self._not_text(path, offset + getattr(error, "start", 0)) from None
+        if offset == 0:
+            if text.startswith("\ufffe"):  # a byte-order mark, in the other byte order
+                raise self._not_text(path, 0)
+            text = text.removeprefix("\ufeff")
         return text + "\n" if text and text[-1] != "\n" else text
+
+    def _not_text(self, path: str, near: int) -> InputError:
+        return InputError(
+            f"{path} is not {self.encoding} text near byte {near}; give its `encoding`"
+        )
 
     def _locate(
         self, pieces: Pieces, offsets: Sequence[int], texts: Sequence[str], line: int | None
@@ -188,9 +188,14 @@ class LineReader(FileReader):
         if line is not None:
             for piece, offset, text in zip(pieces, offsets, texts, strict=True):
                 if line < text.count("\n"):
-                    return f"{piece.name}, line {_lines_before(piece.name, offset) + line + 1}"
+                    return f"{piece.name}, line {self._lines_before(piece, offset) + line + 1}"
                 line -= text.count("\n")
-        return describe(pieces)
+        return _describe(pieces)
+
+    def _lines_before(self, piece: Piece, offset: int) -> int:
+        with self._open(piece) as file:
+            sizes = (min(1 << 20, offset - start) for start in range(0, offset, 1 << 20))
+            return sum(file.read(size).count(b"\n") for size in sizes)
 
 
 def _skip_line(file: Any, stop: int) -> None:
@@ -201,12 +206,6 @@ def _skip_line(file: Any, stop: int) -> None:
             return
 
 
-def _lines_before(path: str, offset: int) -> int:
-    with opened(path) as file:
-        sizes = (min(1 << 20, offset - start) for start in range(0, offset, 1 << 20))
-        return sum(file.read(size).count(b"\n") for size in sizes)
-
-
-def describe(pieces: Pieces) -> str:
-    shown = [f"{p.name}, bytes {p.start} to {p.stop}" for p in islice(pieces, 3)]
+def _describe(pieces: Pieces) -> str:
+    shown = [f"{p.name}, bytes {p.start} to {p.stop}" for p in pieces[:3]]
     return "; ".join(shown + [f"{len(pieces) - 3} more files"] * (len(pieces) > 3))

@@ -1,9 +1,9 @@
-"""Where input comes from, and how it is cut into batches and rounds."""
+"""The input, cut into batches and rounds. The client cuts it, and workers read it."""
 
 from abc import ABC, abstractmethod
 from bisect import bisect_right
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from fractions import Fraction
 from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
@@ -51,19 +51,24 @@ class Reader(ABC):
         """A reader of these pieces alone, if that is less to send."""
         return self
 
+    def expecting(self, stamps: Mapping[str, str]) -> "Reader":
+        """A reader that refuses any other version of these files."""
+        return self
+
 
 @dataclass(frozen=True)
 class Source:
-    """The input, cut into a plan's batches. Each batch is contiguous, so it needs few files."""
+    """The pieces of each of a plan's batches, and what reads them."""
 
     reader: Reader
     batches: Mapping[int, Pieces]
+    #: For each server, the version of each file that it listed.
+    stamps: Mapping[str, Mapping[str, str]] = field(default_factory=dict)
 
     @classmethod
     def cut(cls, reader: Reader, sizes: Mapping[str, int], plan: Plan) -> "Source":
-        files = tuple(Piece(name, size, 0, size) for name, size in sizes.items() if size)
-        ends = accumulate((batch.share for batch in plan.batches), initial=Fraction())
-        return cls(reader, dict(enumerate(split(files, list(pairwise(ends))))))
+        """Batches that follow each other through the input, so that each needs few files."""
+        return cls(reader, cut_by_shares(equal_slices(whole_files(sizes), plan.jobs), plan))
 
     @property
     def size(self) -> int:
@@ -74,13 +79,41 @@ class Source:
 
     def held_by(self, server: str, plan: Plan) -> "Source":
         held = {n: self.batches[n] for n, b in enumerate(plan.batches) if server in b.mappers}
-        return Source(self.reader.only(p for pieces in held.values() for p in pieces), held)
+        pieces = [piece for batch in held.values() for piece in batch]
+        reader = self.reader.only(pieces)
+        if listed := self.stamps.get(server):
+            reader = reader.expecting({p.name: listed[p.name] for p in pieces if p.name in listed})
+        return Source(reader, held)
 
     def read(self, batch: int, round: int, rounds: int) -> Chunk:
         (pieces,) = split(
             self.batches[batch], [(Fraction(round, rounds), Fraction(round + 1, rounds))]
         )
         return self.reader.read(pieces)
+
+
+def whole_files(sizes: Mapping[str, int]) -> Pieces:
+    return tuple(Piece(name, size, 0, size) for name, size in sizes.items() if size)
+
+
+def equal_slices(pieces: Pieces, count: int) -> list[Pieces]:
+    return split(pieces, [(Fraction(n, count), Fraction(n + 1, count)) for n in range(count)])
+
+
+def batches_by_job(plan: Plan) -> list[list[int]]:
+    numbers: list[list[int]] = [[] for _ in range(plan.jobs)]
+    for number, batch in enumerate(plan.batches):
+        numbers[batch.job].append(number)
+    return numbers
+
+
+def cut_by_shares(inputs: Sequence[Pieces], plan: Plan) -> dict[int, Pieces]:
+    """Cut each job's input among that job's batches."""
+    batches: dict[int, Pieces] = {}
+    for pieces, numbers in zip(inputs, batches_by_job(plan), strict=True):
+        ends = accumulate((plan.batches[n].share for n in numbers), initial=Fraction())
+        batches.update(zip(numbers, split(pieces, list(pairwise(ends))), strict=True))
+    return dict(sorted(batches.items()))
 
 
 def length(pieces: Iterable[Piece]) -> int:

@@ -1,0 +1,107 @@
+"""Decompress input on a worker. Any damage, in any stream of a file, is an error."""
+
+import io
+import os
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from executor.io.storage import is_url, split_url
+
+_ARCHIVES = (".zip", ".7z", ".rar", ".tar", ".tgz", ".tbz2", ".txz", ".tzst")
+_OTHER_CODECS = (".snappy", ".lzo", ".deflate")
+
+
+def _gzip(file: Any) -> Any:
+    import gzip
+
+    return gzip.open(file)
+
+
+def _bz2(file: Any) -> Any:
+    import bz2
+
+    return io.BufferedReader(_Streams(file, bz2.BZ2Decompressor))
+
+
+def _xz(file: Any) -> Any:
+    import lzma
+
+    return io.BufferedReader(_Streams(file, lzma.LZMADecompressor))
+
+
+def _zstd(file: Any) -> Any:
+    # Not the `zstandard` package, whose reader takes a truncated file for a whole one.
+    if sys.version_info >= (3, 14):
+        from compression import zstd
+    else:
+        from backports import zstd
+
+    return zstd.open(file)
+
+
+def _lz4(file: Any) -> Any:
+    import lz4.frame
+
+    return lz4.frame.open(file)
+
+
+_CODECS: dict[str, Callable[[Any], Any]] = {
+    **dict.fromkeys((".gz", ".gzip"), _gzip),
+    ".bz2": _bz2,
+    **dict.fromkeys((".xz", ".lzma"), _xz),
+    **dict.fromkeys((".zst", ".zstd"), _zstd),
+    ".lz4": _lz4,
+}
+
+
+def _own_name(path: str) -> str:
+    return (split_url(path)[1] if is_url(path) else path).lower()
+
+
+def codec(path: str) -> Callable[[Any], Any] | None:
+    """What turns the open file into one of its content, if its name says that it is compressed."""
+    return _CODECS.get(os.path.splitext(_own_name(path))[1])
+
+
+def must_be_unpacked(path: str) -> str | None:
+    """Why the file cannot be read as it is, if so. An archive's headers would pass for data."""
+    name = _own_name(path)
+    if name.endswith(_ARCHIVES) or (codec(path) and os.path.splitext(name)[0].endswith(".tar")):
+        return "is an archive"
+    return (
+        "is compressed in a format that is not supported" if name.endswith(_OTHER_CODECS) else None
+    )
+
+
+class _Streams(io.RawIOBase):
+    """Compressed streams end to end. `bz2.open` and `lzma.open` drop a damaged later one."""
+
+    def __init__(self, file: Any, decompressor: Callable[[], Any]) -> None:
+        self._file, self._decompressor = file, decompressor
+        self._stream = decompressor()
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any, /) -> int:
+        content = b""
+        while not content:
+            if self._stream.eof:
+                if not (data := self._next_start()):
+                    return 0
+                self._stream = self._decompressor()
+            elif not self._stream.needs_input:
+                data = b""
+            elif not (data := self._file.read(1 << 16)):
+                raise EOFError("the compressed file ends too soon")
+            content = self._stream.decompress(data, len(buffer))
+        buffer[: len(content)] = content
+        return len(content)
+
+    def _next_start(self) -> bytes:
+        """The first bytes of the next stream. Zeros after a stream are padding."""
+        data: bytes = self._stream.unused_data.lstrip(b"\0")
+        while not data and (more := self._file.read(1 << 16)):
+            data = more.lstrip(b"\0")
+        return data

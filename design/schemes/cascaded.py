@@ -6,7 +6,6 @@ The paper combines the parts over a larger field. XORs reach the same load, but 
 have to combine several messages.
 """
 
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from fractions import Fraction
 from itertools import combinations
@@ -19,6 +18,8 @@ from design.plan import Batch, Message, Plan, Server, Term
 from design.scheme import Algebra, Family, Parameter, Quantity, Shape, Totals
 
 Servers = tuple[int, ...]
+# For each set T, as bits: its batch, and the functions whose values are shuffled within S.
+_Values = dict[int, tuple[int, list[int]]]
 
 
 def shape(K: int, r: int, s: int) -> Shape:
@@ -44,26 +45,29 @@ def plan(names: Sequence[str], K: int, r: int, s: int) -> Plan:
     servers = (Server(name, "fast", tuple(own)) for name, own in zip(names, reduces, strict=True))
     share = Fraction(1, len(mappers))
     batches = (Batch(share, tuple(names[k] for k in T)) for T in mappers)
-    groups = _groups(mappers, reducers)
-    messages = (m for S in sorted(groups, key=len) for m in _messages(names, S, groups[S], r))
+    numbers = [{_bits(each): n for n, each in enumerate(sets)} for sets in (mappers, reducers)]
+    messages: list[Message] = []
+    for size in range(max(r + 1, s), min(r + s, K) + 1):
+        for S in combinations(range(K), size):
+            messages += _messages(names, S, r, _values(S, r, s, *numbers))
     return Plan(tuple(servers), tuple(batches), tuple(messages))
 
 
-# The values that are shuffled within one set S, as (batch, function), under their mappers T.
-_Values = dict[Servers, list[tuple[int, int]]]
+def _bits(servers: Servers) -> int:
+    return sum(1 << k for k in servers)
 
 
-def _groups(mappers: list[Servers], reducers: list[Servers]) -> dict[Servers, _Values]:
-    groups: dict[Servers, _Values] = defaultdict(lambda: defaultdict(list))
-    for batch, T in enumerate(mappers):
-        for function, D in enumerate(reducers):
-            if len(S := {*T, *D}) > len(T):
-                groups[tuple(sorted(S))][T].append((batch, function))
-    return groups
+def _values(S: Servers, r: int, s: int, batch: dict[int, int], function: dict[int, int]) -> _Values:
+    """The values with T ∪ D = S. Their D is all of S but some members of T."""
+    values, whole = {}, _bits(S)
+    for T in combinations(S, r):
+        functions = [function[whole - _bits(out)] for out in combinations(T, len(S) - s)]
+        values[_bits(T)] = batch[_bits(T)], functions
+    return values
 
 
-def _messages(names: Sequence[str], S: Servers, values: _Values, r: int) -> Iterator[Message]:
-    """Sender k sends, for each set B of r others, an XOR over the sets B − j + k with j in B.
+def _messages(names: Sequence[str], S: Servers, r: int, values: _Values) -> Iterator[Message]:
+    """Sender k sends, for each set B of r others, an XOR over the sets T = B − j + k with j in B.
 
     The XORs for the B that contain one fixed server span all the rest, so only those are sent.
     """
@@ -71,9 +75,12 @@ def _messages(names: Sequence[str], S: Servers, values: _Values, r: int) -> Iter
         fixed, *rest = others = [j for j in S if j != k]
         receivers = tuple(names[j] for j in others)
         for chosen in combinations(rest, r - 1):
-            B = {fixed, *chosen}
-            sets = [tuple(sorted(B - {j} | {k})) for j in sorted(B)]
-            parts = [[Term(*value, T.index(k), r) for value in values[T]] for T in sets]
+            with_k, parts = _bits((k, fixed, *chosen)), []
+            for j in (fixed, *chosen):
+                T = with_k - (1 << j)
+                batch, functions = values[T]
+                place = (T & ((1 << k) - 1)).bit_count()  # of k in T
+                parts.append([Term(batch, function, place, r) for function in functions])
             for terms in zip(*parts, strict=True):
                 yield Message(names[k], receivers, terms)
 

@@ -1,6 +1,7 @@
 """`python -m executor`: run jobs, measure workers, and list the files that each server needs."""
 
 import json
+import logging
 import signal
 import sys
 from collections.abc import Callable, Iterator
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
 
 # Each command imports Dask itself, so that --help and a typing mistake are answered at once.
 
+_LOGGERS = "distributed", "distributed.client", "asyncio", "tornado"
 _json = click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
 _encoding = click.option("--encoding", default="utf-8", show_default=True, help="Of text input.")
 _CLUSTER = {
@@ -88,6 +90,26 @@ def commands() -> None:
 )
 @click.option("--ttl", default=Settings.ttl, show_default=True, help="Of multicast datagrams.")
 @click.option("--rounds", type=int, help="Slices to work in.  [default: by size and memory]")
+@click.option(
+    "--multicast-groups",
+    metavar="RANGE",
+    default=Settings.multicast_groups,
+    show_default=True,
+    help="The addresses to draw multicast groups from.",
+)
+@click.option(
+    "--compress/--no-compress",
+    default=None,
+    help="Compress values before coding them.  [default: if the link is slow]",
+)
+@click.option(
+    "--proof-timeout",
+    "--timeout",
+    "proof_timeout",
+    type=float,
+    metavar="SECONDS",
+    help="For the proof.",
+)
 @_json
 def run_command(
     job: str,
@@ -104,7 +126,7 @@ def run_command(
 
     With no scheduler, a local cluster of K workers is started.
     """
-    from executor.client.api import execute, file_request
+    from executor.client.api import execute, file_submission
 
     settings = Settings(**{name: given[name] for name in given.keys() - _CLUSTER})
     memory = None if memory_limit is None else units.size(memory_limit, "--memory-limit")
@@ -112,13 +134,15 @@ def run_command(
         raise InputError("--memory-limit is for a local cluster; give it to `dask worker` instead")
     for number in (signal.SIGINT, signal.SIGTERM):  # both clean up, even in a background job
         signal.signal(number, signal.default_int_handler)
+    for name in _LOGGERS:  # a failure reaches the user once, from us
+        logging.getLogger(name).setLevel(logging.CRITICAL)
     try:
         with redirect_stdout(sys.stderr):  # whatever the job prints is not the result
-            request = file_request(job, inputs, output, overwrite, encoding, settings)
+            submission = file_submission(job, inputs, output, overwrite, encoding, settings)
             with _cluster(given) as client:
-                report = execute(request, choice, client, memory)
+                report = execute(submission, choice.given(), client, memory)
     except RunFailed as error:
-        click.echo(f"Failed: {error}", err=True)
+        click.echo(f"Failed: {cli.with_flags(str(error))}", err=True)
         return 3 if isinstance(error, NotProved) and error.verdict == "unknown" else 1
     click.echo(json.dumps(report.to_json()) if as_json else repr(report))
     return 0

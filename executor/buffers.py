@@ -15,14 +15,16 @@ from numpy.typing import DTypeLike, NDArray
 SMALLEST = 64 << 10  # below this, malloc recycles
 MOST_IDLE = 48 << 20
 
+Bytes = NDArray[np.uint8]
 Shelves = dict[int, list[memoryview]]
 _shelves: Shelves = defaultdict(list)
+_most_idle = MOST_IDLE
 
 
 def empty(count: int, dtype: DTypeLike = np.uint8) -> NDArray[Any]:
     """Like `numpy.empty`, for a flat array."""
     size = int(count) * np.dtype(dtype).itemsize
-    if not SMALLEST <= size <= MOST_IDLE // 2:
+    if not SMALLEST <= size <= _most_idle // 2:
         return np.empty(count, dtype)
     step = 1 << (size.bit_length() - 2)  # two sizes for each power of two
     capacity = -(-size // step) * step
@@ -51,6 +53,14 @@ def take(array: NDArray[Any], rows: NDArray[Any]) -> NDArray[Any]:
     return array.take(rows, out=empty(len(rows), array.dtype), mode="clip")
 
 
+def keep_at_most(size: int) -> None:
+    """Limit the bytes of idle buffers, for a worker that has little memory."""
+    global _most_idle
+    if size < _most_idle:
+        release()
+    _most_idle = min(size, MOST_IDLE)
+
+
 def release() -> None:
     """Free the idle buffers. Those still in use are freed when they are done with."""
     global _shelves
@@ -60,5 +70,5 @@ def release() -> None:
 
 def _shelve(shelves: Shelves, memory: memoryview) -> None:
     idle = sum(capacity * len(shelf) for capacity, shelf in shelves.copy().items())
-    if shelves is _shelves and idle + len(memory) <= MOST_IDLE:
+    if shelves is _shelves and idle + len(memory) <= _most_idle:
         shelves[len(memory)].append(memory)

@@ -2,10 +2,11 @@
 
 import os
 import traceback
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from design import InputError
+from executor.protocol.duties import Fingerprints
 
 
 class RunFailed(RuntimeError):
@@ -20,8 +21,28 @@ class NotProved(RunFailed):
         self.verdict = verdict
 
 
-class DigestMismatch(RunFailed):
-    """A decoded value is not the one that its sender mapped."""
+class ReplicasDisagree(RunFailed):
+    """Two mappers of a batch differ. XOR decoding would be silently wrong."""
+
+    def __init__(self, batch: int, servers: Sequence[str], same_input: bool) -> None:
+        super().__init__(batch, servers, same_input)
+
+    def __str__(self) -> str:
+        batch, servers, same_input = self.args
+        cause = (
+            "the same input gave different values, so the mapper is not deterministic"
+            if same_input
+            else "their copies of its input differ"
+        )
+        return f"replicas of batch {batch} disagree on {' and '.join(servers)}: {cause}"
+
+
+def check_replicas(known: Fingerprints, new: Fingerprints) -> None:
+    """Add the new fingerprints to those known, which must agree with them."""
+    for block, theirs in new.items():
+        first = known.setdefault(block, theirs)
+        if first[:2] != theirs[:2]:
+            raise ReplicasDisagree(block[1], (first[2], theirs[2]), first[0] == theirs[0])
 
 
 class ServerLost(Exception):

@@ -1,28 +1,28 @@
 """Run a job: prove the plan, find a cluster, drive the run and report."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Unpack
+from typing import Any, Unpack
 
 from distributed import Client, default_client
 
 from design import InputError, Plan
-from design.cli import PlanChoice
 from executor.client.connect import local_client, on_loop
 from executor.client.driver import Driver
-from executor.client.planning.assignment import Casting, for_local_cluster, is_whole
-from executor.client.progress import progress_bars
-from executor.client.proving import proved
+from executor.client.planning.assignment import assign, for_local_cluster
+from executor.client.progress import Progress, progress_bars
 from executor.client.report import Report, report
-from executor.client.state import Journal, Request, Run, new_name
+from executor.client.start import Surveys
+from executor.client.state import Journal, Run, Submission, new_name
 from executor.io.inputs import Files
 from executor.io.listing import anchored, is_url
 from executor.io.output import OutputFolder
 from executor.io.readers import file_reader
 from executor.jobs import find_job
 from executor.jobs.base import BlockJob
+from executor.protocol.duties import Function
 from executor.settings import Options, Settings
 
 PathLike = str | os.PathLike[str]
@@ -45,11 +45,12 @@ def run(
     `output` folder, the results come back in `Report.results`. With no `client`, Dask's default
     client is used, or else a local cluster. With no `plan`, one is fitted to the cluster.
 
-    The options are `transport`, `fast`, `link_rate`, `patience`, `dead_after`, `ttl` and
-    `rounds`, as on the command line. Raises `design.InputError` or `RunFailed`.
+    The options are `transport`, `fast`, `link_rate`, `patience`, `dead_after`, `ttl`, `rounds`,
+    `multicast_groups`, `compress` and `proof_timeout`, as on the command line.
+    Raises `design.InputError` or `RunFailed`.
     """
-    request = file_request(job, inputs, output, overwrite, encoding, Settings(**options))
-    return execute(request, PlanChoice() if plan is None else plan, client or current_client())
+    submission = file_submission(job, inputs, output, overwrite, encoding, Settings(**options))
+    return execute(submission, given_plan(plan), client or current_client())
 
 
 def current_client() -> Client | None:
@@ -60,26 +61,27 @@ def current_client() -> Client | None:
     return client
 
 
-def file_request(
+def file_submission(
     job: BlockJob | PathLike,
     inputs: PathLike | Iterable[PathLike],
     output: PathLike | None,
     overwrite: bool,
     encoding: str,
     settings: Settings,
-) -> Request:
+) -> Submission:
     found, name = find_job(job), new_name()
     patterns = [
         anchored(p) for p in ([inputs] if isinstance(inputs, str | os.PathLike) else inputs)
     ]
     if not patterns:
         raise InputError("give at least one input")
-    folder = None if output is None else OutputFolder(_output_path(output), overwrite, name)
+    folder = (
+        None if output is None else OutputFolder(_output_path(output), overwrite, name, patterns)
+    )
     files = Files(patterns, file_reader(found.record_size, encoding))
     if folder:
         folder.check()
-        folder.check_apart(files.paths_here())
-    return Request(name, found, files, settings, folder)
+    return Submission(name, found, files, settings, folder)
 
 
 def _output_path(output: PathLike) -> Path:
@@ -89,34 +91,46 @@ def _output_path(output: PathLike) -> Path:
 
 
 def execute(
-    request: Request,
-    choice: Plan | PlanChoice,
+    submission: Submission,
+    given: Plan | Mapping[str, Any],
     client: Client | None,
     memory_limit: float | None = None,
 ) -> Report:
-    journal, fast = Journal(), request.settings.fast_names()
-    if not isinstance(choice, Plan | PlanChoice):
-        raise InputError(f"plan must come from design.build or design.load; got {choice!r:.80}")
-    casting = client and Casting(client, fast)
-    if isinstance(choice, PlanChoice):
-        if not (client and casting):
-            choice = for_local_cluster(choice)
-        elif not is_whole(choice):
-            choice = on_loop(client, casting.complete(choice))
-        choice = choice.plan()
+    """`given` is a plan, or those arguments of `design.build` that the user has fixed."""
+    journal = Journal()
     with ExitStack() as stack:
-        if request.folder:  # a lost worker cannot remove its own staging folder
-            stack.callback(request.folder.close)
+        if submission.folder:  # a lost worker cannot remove its own staging folder
+            stack.callback(submission.folder.close)
         progress = stack.enter_context(progress_bars())
-        progress("prove", 0, 1)
-        with journal.timing("prove"):
-            proof = proved(choice)
-        progress("prove", 1, 1)
-        with journal.timing("start"):
-            if client is None:
-                request.intake.check_here()
-                names = [server.name for server in choice.servers]
+        if client is None:
+            with journal.timing("start"):
+                given, names = for_local_cluster(given)
+                submission.intake.check_here()
                 client = stack.enter_context(local_client(names, memory_limit))
-            crew = on_loop(client, (casting or Casting(client, fast)).crew(choice))
-        state = Run(request, choice, crew, journal, progress)
-        return report(choice, state, on_loop(client, Driver(state, proof).drive()))
+        running = _run(submission, given, client, journal, progress)
+        return on_loop(client, running, submission.cancel)
+
+
+async def _run(
+    submission: Submission,
+    given: Plan | Mapping[str, Any],
+    client: Client,
+    journal: Journal,
+    progress: Progress,
+) -> Report:
+    surveys = Surveys(client, submission)
+    with journal.timing("start"):
+        chosen = await assign(client, submission, given, surveys)
+    plan, workers = chosen.plan, dict(chosen.workers)
+    functions: list[Function] = list(range(plan.functions))
+    run = Run(submission, client, journal, progress, workers, chosen.transport, plan, functions)
+    driver = Driver(run, chosen, surveys)
+    results = await driver.drive()
+    assert driver.layout
+    return report(run, chosen, driver.layout, results)
+
+
+def given_plan(plan: Plan | None) -> Plan | Mapping[str, Any]:
+    if not isinstance(plan, Plan | None):
+        raise InputError(f"`plan` must come from design.build or design.load; got {plan!r:.80}")
+    return {} if plan is None else plan

@@ -1,16 +1,17 @@
-"""The workers that stand for a plan's servers: who they are, and whether they are still there."""
+"""The workers of a cluster, and calling a function on one."""
 
 import asyncio
 import re
 import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from distributed import Client
 
 from design import InputError
-from executor.errors import RunFailed, ServerLost
+from executor.errors import RunFailed
+from executor.io.output import OutputError
 
 JOINING = 3.0  # seconds to wait for workers that are just starting
 
@@ -21,6 +22,9 @@ class Member:
 
     name: str
     address: str
+    #: Whether Dask has stopped giving it tasks, because it is short of memory.
+    paused: bool = field(default=False, compare=False)
+    threads: int = field(default=1, compare=False)
 
 
 async def members(client: Client, at_least: int) -> list[Member]:
@@ -33,7 +37,10 @@ async def members(client: Client, at_least: int) -> list[Member]:
         await asyncio.sleep(0.1)
     if len(workers) < at_least:
         raise InputError(f"the plan needs {at_least} workers, and the cluster has {len(workers)}")
-    found = (Member(str(info["name"]), address) for address, info in workers.items())
+    found = (
+        Member(str(info["name"]), address, info["status"] == "paused", info["nthreads"])
+        for address, info in workers.items()
+    )
     return sorted(found, key=lambda member: _natural(member.name))
 
 
@@ -72,52 +79,10 @@ async def call(client: Client, worker: Member, function: Callable[..., Any], *ar
     outcome = (await running)[worker.address]
     if isinstance(outcome, InputError):
         raise InputError(f"worker {worker.name}: {outcome}")
+    if isinstance(outcome, OutputError):
+        raise RunFailed(f"worker {worker.name}: {outcome}")
     if isinstance(outcome, ImportError):
         raise InputError(f"worker {worker.name} lacks a package that the client has: {outcome}")
     if isinstance(outcome, BaseException):
         raise outcome
     return outcome
-
-
-@dataclass
-class Crew:
-    """The worker of each server."""
-
-    client: Client
-    workers: Mapping[str, Member]
-    _beats: dict[str, tuple[float, float]] = field(default_factory=dict)
-
-    @property
-    def addresses(self) -> dict[str, str]:
-        return {server: worker.address for server, worker in self.workers.items()}
-
-    def name(self, server: str) -> str:
-        worker = self.workers[server].name
-        return f"worker {worker}" if worker == server else f"worker {worker} ({server})"
-
-    async def call(self, server: str, function: Callable[..., Any], *args: Any) -> Any:
-        try:
-            return await call(self.client, self.workers[server], function, *args)
-        except OSError as error:
-            if error.filename:
-                raise RunFailed(f"{self.name(server)}: {error}") from None
-            raise ServerLost(server, "could not be reached") from None
-
-    async def threads(self) -> dict[str, float]:
-        """The thread count of each server whose worker is still in the cluster."""
-        alive = await scheduler_of(self.client).ncores()
-        return {server: alive[at] for server, at in self.addresses.items() if at in alive}
-
-    async def silence(self) -> dict[str, float]:
-        """Seconds since each worker's heartbeat, without trusting the clocks to agree."""
-        workers, now = await _workers(self.client), time.monotonic()
-        latest = max((info["last_seen"] for info in workers.values()), default=0)
-        slack = max(len(workers) / 100, 0) + (len(workers) > 10)  # large clusters beat slowly
-        seconds = {}
-        for server, address in self.addresses.items():
-            if address in workers:
-                beat = workers[address]["last_seen"]
-                if self._beats.get(server, (None,))[0] != beat:
-                    self._beats[server] = beat, now
-                seconds[server] = max(latest - beat, now - self._beats[server][1]) - slack
-        return seconds

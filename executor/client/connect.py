@@ -24,6 +24,7 @@ from distributed.system import MEMORY_LIMIT
 from design import InputError
 from executor.client.planning.assignment import MOST_LOCAL_WORKERS
 from executor.client.progress import notice
+from executor.errors import RunFailed
 
 T = TypeVar("T")
 
@@ -127,8 +128,10 @@ def remote_client(
         yield client
 
 
-def on_loop(client: Client, work: Coroutine[Any, Any, T]) -> T:
-    """Wait for the work. On Ctrl-C, cancel it and wait until it has cleaned up."""
+def on_loop(
+    client: Client, work: Coroutine[Any, Any, T], cancel: threading.Event | None = None
+) -> T:
+    """Wait for the work. On Ctrl-C or `cancel`, cancel it and wait until it has cleaned up."""
     if client.status != "running" or client.asynchronous:
         work.close()
         raise InputError(
@@ -149,8 +152,9 @@ def on_loop(client: Client, work: Coroutine[Any, Any, T]) -> T:
     future = asyncio.run_coroutine_threadsafe(signalling(), loop.asyncio_loop)
     try:
         while not ended.wait(0.1):  # z3 leaves Ctrl-C unable to break a wait that has no end
-            pass
+            if cancel and cancel.is_set():
+                raise RunFailed("the job was cancelled")
         return future.result()
     finally:
         future.cancel()
-        ended.wait(10)
+        ended.wait(20)

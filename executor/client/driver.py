@@ -1,112 +1,166 @@
 """Drive a run to its end, on the client's event loop.
 
-    survey -> install -> sample -> begin -> rounds -> reduce -> commit
-       ^                                                          |
-       +--- prove the recovery plan <--- a server is lost, at any point
+    assign -> survey -> join -> sample -> begin -> rounds -> reduce -> commit
+                 ^      (prove, meanwhile)                               |
+                 +------- the recovery plan <--- a server is lost, at any point
 
 A new attempt skips what is already done: survivors keep what they have mapped and decoded.
 """
 
 import asyncio
 from contextlib import suppress
-from dataclasses import dataclass
-from functools import cache
 from itertools import count
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from design import Plan, Unrecoverable, recover
-from executor.client import start
-from executor.client.graph import Graph
+from design import Plan, Unrecoverable
+from executor.client import recovery, schedule, start
+from executor.client.attempt import Attempt
+from executor.client.planning.assignment import Assignment
 from executor.client.progress import notice
-from executor.client.proving import proved
 from executor.client.reducing import Reduces
-from executor.client.replicas import Replicas
-from executor.client.rounds import Rounds
 from executor.client.state import Run
+from executor.client.stragglers import Stragglers
 from executor.client.supervisor import Supervisor
-from executor.client.waiting import together, within
-from executor.client.watch import Watch
-from executor.errors import RunFailed, ServerLost, TransportUnusable
-from executor.worker.plugin import ShufflePlugin
-
-if TYPE_CHECKING:
-    from verify import Proof
-
-CLOSING = 3.0  # seconds to wait for a worker's last tally
+from executor.errors import NotProved, ReplicasDisagree, RunFailed, ServerLost, TransportUnusable
+from executor.protocol.requests import Close
+from executor.waiting import in_thread, together
+from verify import prove
 
 
-@dataclass(frozen=True)
-class Outcome:
-    results: list[Any] | None
-    transport: str
-    input_bytes: int
-    value_bytes: int
-    rounds: int
+def proved(plan: Plan, timeout: float | None, what: str = "the plan") -> schedule.Programs:
+    """Each server's proved program. No plan runs without them."""
+    proof = prove(plan, whole=False, **({"timeout": timeout} if timeout else {}))
+    if proof.verdict == "refuted":
+        first, more = proof.failures[0], len(proof.failures) - 1
+        raise NotProved(
+            f"{what} is refuted, so it was not run: server {first.server}, batch {first.batch}, "
+            f"function {first.function}: {first.reason}"
+            + f" (`python -m verify` shows {more} more)"
+            * bool(more)
+        )
+    if proof.verdict != "proved":
+        raise NotProved(
+            f"{what} was not proved, so it was not run: {proof.undecided}; "
+            "`proof_timeout` gives the prover longer",
+            "unknown",
+        )
+    return {server.name: proof.program(server.name) for server in plan.servers}
 
 
 class Driver:
-    def __init__(self, run: Run, proof: "Proof") -> None:
-        self._run, self._proof = run, proof
-        original = run.plan
-        self._without = cache(lambda lost: recover(original, lost))
-        self._transport = run.request.settings.transport
-        self._watch = Watch(run.plan, run.request.settings.patience)
-        self._supervisor = Supervisor(run, self._watch, self._can_spare)
-        self._reduces = Reduces(run, self._watch)
-        shape = len(run.plan.batches), run.plan.functions
-        self._replicas = Replicas(run.servers, *shape, run.crew.name)
-        self._layout: start.Layout | None = None
-        self._ready = False
-        self._job: bytes | None = None
+    def __init__(self, run: Run, assignment: Assignment, surveys: start.Surveys) -> None:
+        self.layout: start.Layout | None = None
+        self._run, self._assignment, self._surveys = run, assignment, surveys
+        self._stragglers = Stragglers(run.plan, run.submission.settings.patience)
+        self._supervisor = Supervisor(run, self._stragglers, self._can_spare)
+        self._reduces = Reduces(run, self._stragglers)
+        self._lineage = recovery.Lineage(run.plan, run.functions)
+        self._recoveries: dict[frozenset[str], tuple[recovery.Lineage, Plan]] = {}
         self._unspared: set[frozenset[str]] = set()
+        self._joined: dict[str, tuple[int, ...]] = {}  # the batches that each server has been given
+        self._prepared: tuple[bytes | None, bool] | None = None
+        self._background: list[asyncio.Future[Any]] = []
 
-    async def drive(self) -> Outcome:
-        run = self._run
-        graph = Graph(run.request.name, run.crew.addresses)
-        self._anchors = graph.submit(run.crew.client, {s: graph.anchor(s) for s in run.servers})
+    async def drive(self) -> list[Any] | None:
+        """Returns the results, if there is no output folder."""
         try:
+            self._programs = self._meanwhile(self._prove(self._run.plan, "the plan"))
+            await self._supervisor.start()
             await self._attempts()
-            results = await self._reduces.results()
+            return await self._reduces.results()
+        except ReplicasDisagree as error:
+            batch, servers, same_input = error.args
+            raise ReplicasDisagree(batch, [*map(self._run.name, servers)], same_input) from None
         finally:
             await self._close()
-        assert self._layout
-        sizes = self._layout.source.size, self._replicas.value_bytes
-        return Outcome(results, self._transport, *sizes, self._layout.rounds)
+
+    def _meanwhile(self, work: Any) -> asyncio.Future[Any]:
+        self._background.append(asyncio.ensure_future(work))
+        return self._background[-1]
+
+    async def _prove(self, plan: Plan, what: str) -> schedule.Programs:
+        run = self._run
+        run.progress("prove", 0, 1)
+        with run.journal.timing("prove"):
+            programs = await in_thread(proved, plan, run.submission.settings.proof_timeout, what)
+        run.progress("prove", 1, 1)
+        return programs
 
     async def _attempts(self) -> None:
+        run = self._run
         for number in count():
+            run.needed = set(run.servers)
+            self._stragglers.restart(run.plan)
             try:
                 return await self._supervisor.guard(self._attempt(number))
             except TransportUnusable as error:
-                notice(f"{self._transport} does not get through ({error}); going on by unicast")
-                self._transport = "unicast"
+                notice(f"{run.transport} does not get through ({error}); going on by unicast")
+                run.transport = "unicast"
             except ServerLost as loss:
-                with self._run.journal.timing("recover"):
-                    await self._recover(loss)
+                with run.journal.timing("recover"):
+                    await self._recover(self._supervisor.explained(loss))
         return None
 
     async def _attempt(self, number: int) -> None:
-        run, timing = self._run, self._run.journal.timing
-        self._supervisor.needed = run.servers
-        self._watch.restart(run.plan)
-        with timing("recover" if run.journal.losses else "start"):
-            layout = self._layout = self._layout or await start.lay_out(run)
-            if not self._ready:
-                await start.install(run, layout)
-                self._job = await start.prepare(run, layout)
-                self._ready = True
-            await start.open_output(run)
-            rounds = Rounds(run, layout, number, self._watch, self._replicas)
-            await rounds.begin(self._proof, self._transport, self._job)
-        with timing("shuffle"):
-            await rounds.shuffle()
-        self._supervisor.needed = set(run.reducers.values())
-        with timing("reduce"):
-            await self._reduces.run(number)
+        run = self._run
+        with run.journal.timing("recover" if run.journal.losses else "start"):
+            programs, (layout, prepared) = await together(
+                [asyncio.shield(self._programs), self._start()]
+            )
+            attempt = Attempt(run, layout, number, self._stragglers)
+            await attempt.begin(programs, *prepared)
+        *early, last = range(layout.shape.waves)
 
-    async def _plan_without(self, server: str) -> Plan:
-        lost = frozenset({*self._run.journal.losses, server})
-        return await asyncio.to_thread(self._without, lost)
+        async def reduce_early() -> None:
+            for wave in early:
+                await attempt.decoded(wave)
+                await self._reduces.run(number, wave)
+
+        reducing = asyncio.ensure_future(reduce_early())
+        await together([reducing, self._shuffle(attempt, reducing)])
+        with run.journal.timing("reduce"):
+            await self._reduces.run(number, last)
+            await self._reduces.commit()
+
+    async def _shuffle(self, attempt: Attempt, reducing: asyncio.Future[None]) -> None:
+        with self._run.journal.timing("shuffle"):
+            await attempt.shuffle()
+        self._run.needed = set(self._reduces.writers)
+        with self._run.journal.timing("reduce"):
+            await asyncio.wait([reducing])
+
+    async def _start(self) -> Any:
+        """Do whatever part of the start an earlier attempt has not."""
+        run = self._run
+        start.lease(run, run.servers)
+        self.layout = self.layout or await start.lay_out(
+            run, self._surveys, self._assignment.source
+        )
+        await start.survey(run, self._surveys)
+        changed = {s: own for s, own in run.plan.mapped.items() if self._joined.get(s) != own}
+        joining = [start.join(run, self.layout, changed)]
+        if run.submission.folder and not self._joined:
+            joining.append(start.join_the_others(run))
+        await together(joining)
+        self._joined.update(changed)
+        await together([self._reduces.open(), self._prepare(self.layout)])
+        return self.layout, self._prepared
+
+    async def _prepare(self, layout: start.Layout) -> None:
+        if self._prepared is None:
+            self._prepared = await start.prepare(self._run, layout, self._assignment.link_rate)
+
+    async def _plan_without(self, server: str) -> tuple[recovery.Lineage, Plan]:
+        run = self._run
+        lost = frozenset({*run.journal.losses, server})
+        if lost not in self._recoveries:
+            heirs = [name for name in run.plan.fast if name not in lost]
+            spread = bool(self.layout and self.layout.has_sections)
+            spread = spread and self._reduces.share_a_disk(heirs)
+            self._recoveries[lost] = await in_thread(
+                recovery.without, self._lineage, lost, self._assignment.standbys, spread
+            )
+        return self._recoveries[lost]
 
     async def _can_spare(self, server: str) -> bool:
         lost = frozenset({*self._run.journal.losses, server})
@@ -115,39 +169,56 @@ class Driver:
                 await self._plan_without(server)
             except Unrecoverable as error:
                 self._unspared.add(lost)
-                notice(f"{self._run.crew.name(server)} is late; waiting, because {error}")
+                notice(f"{self._run.name(server)} is late; waiting, because {error}")
         return lost not in self._unspared
 
     async def _recover(self, loss: ServerLost) -> None:
         run = self._run
-        what = f"{run.crew.name(loss.server)} {loss.reason}"
-        self._anchors.pop(loss.server).release()  # if it is only slow, this makes it stop
+        what = f"{run.name(loss.server)} {loss.reason}"
+        await self._programs  # the first plan may be refuted
         try:
-            run.plan = await self._plan_without(loss.server)
+            self._lineage, run.plan = await self._plan_without(loss.server)
         except Unrecoverable as error:
             raise RunFailed(f"{what}, and the job cannot go on: {error}") from None
-        self._proof = await asyncio.to_thread(proved, run.plan, "the recovery plan")
-        run.note_loss(loss, run.plan.load)
-        notice(f"{what}; going on with a proved recovery plan, L = {run.plan.load}")
+        run.functions, run.needed = self._lineage.functions, set(run.servers)
+        self._give_up(loss.server)
+        self._programs = self._meanwhile(self._prove(run.plan, "the recovery plan"))
+        load = schedule.load(run.plan, run.functions)
+        run.note_loss(loss, load)
+        notice(f"{what}; going on with a recovery plan, L = {load}")
+
+    def _give_up(self, server: str) -> None:
+        """Stop a server that is only slow. It stays in the run if its disk may hold old output."""
+        run = self._run
+        shared = any(self._reduces.share_a_disk([server, other]) for other in run.servers)
+        if shared or server not in self._joined:
+            run.leases.pop(server).release()
+        else:
+            self._meanwhile(start.join_idle(run, server))
 
     async def _close(self) -> None:
-        """Releasing the anchors is enough to clean up. Asking first brings back the tallies."""
-        self._reduces.release()
-        try:
-            with suppress(RunFailed, OSError):  # the scheduler is gone
-                alive = await within(CLOSING, self._run.crew.threads())
-                await together(self._dismiss(s, s in alive) for s in self._anchors)
-        finally:
-            for anchor in self._anchors.values():
-                anchor.release()
-
-    async def _dismiss(self, server: str, alive: bool) -> None:
+        """Releasing the leases is enough to clean up. Asking first brings back the counts."""
         run = self._run
-        if not alive:
-            run.note_loss(ServerLost(server, "died"))
-        elif self._layout:
-            try:
-                asking = run.ask(server, ShufflePlugin.close)
-                run.journal.tallies[server] = await within(CLOSING, asking)
-            except (ServerLost, TimeoutError):
-                run.note_loss(ServerLost(server, "did not answer at the end"))
+        self._reduces.release()
+        run.needed = ()
+        try:
+            for work in self._background:
+                work.cancel()
+            await asyncio.gather(*self._background, return_exceptions=True)
+            with suppress(RunFailed, OSError):  # the scheduler is gone
+                await self._dismiss(set(await self._supervisor.alive(end=True)))
+        finally:
+            for lease in run.leases.values():
+                lease.release()
+
+    async def _dismiss(self, alive: set[str]) -> None:
+        run = self._run
+        totals = await run.ask_each({name: Close() for name in run.present if name in alive})
+        for server, found in totals.items():
+            run.journal.counts[server] = found.counts
+            if server not in run.journal.losses:
+                run.journal.reduced.update(found.reduced)
+        for server in run.servers:
+            if server not in totals:
+                reason = "did not answer at the end" if server in alive else "died"
+                run.note_loss(ServerLost(server, reason))

@@ -1,91 +1,127 @@
 """The task graph of a round, with every task pinned to its server's worker.
 
-    sender:     map --> encode --> send (one for each receiver)
-                                     |       the only edges between workers
-    receiver:   map -------------> decode             ... and after all rounds: reduce
+    sender:     map --> send --+
+                               +--> barrier --> decode        ... and after a wave: reduce
+    receiver:   map ------------------------------^
 
-Values stay in the worker's plugin; the graph carries order and parcels. A parcel has its own key
-and one consumer, or Dask would let receivers fetch it from each other.
+The graph carries only order. Values stay in the workers' plugins, which push messages straight to
+each other. Where a plan forwards, a server's decode is followed by the next stage's send.
 """
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 from dask.highlevelgraph import HighLevelGraph, MaterializedLayer
 from dask.task_spec import Task, TaskRef
-from distributed import Client, Future, get_worker
+from distributed import Client, Future
 
-from executor.client.schedule import Schedule, Servers
-from executor.worker.attempt import Attempt
-from executor.worker.plugin import anchor_key, find
+from executor.client.cluster import scheduler_of
+from executor.client.schedule import Schedule
+from executor.errors import RunFailed, ServerLost
+from executor.protocol import requests
+from executor.protocol.duties import Stage
 
 Key = tuple[Any, ...]
 
 
-@dataclass
+class Role(NamedTuple):
+    """What a task of a round is."""
+
+    phase: str
+    server: str
+    stage: int = 0
+
+
 class Graph:
-    """Tasks of one run. Equal keys run once, so each key has the attempt and the server."""
+    """Tasks of one run. Equal keys run once, so each key has the server and the attempt."""
 
-    run: str
-    addresses: Mapping[str, str]
-    tasks: dict[Key, Task] = field(default_factory=dict)
-    pins: dict[Key, list[str]] = field(default_factory=dict)
-
-    def add(self, key: Key, server: str, function: Callable[..., Any], *args: Any) -> Key:
-        self.tasks[key] = Task(key, function, *args)
-        self.pins[key] = [self.addresses[server]]
-        return key
+    def __init__(self, run: str, addresses: Mapping[str, str]) -> None:
+        self.tasks: dict[Key, Task] = {}
+        self._run, self._addresses = run, addresses
+        self._pins: dict[Key, list[str]] = {}
 
     def submit(self, client: Client, keys: Mapping[Any, Key]) -> dict[Any, Future[Any]]:
         """Send the graph as it is: any optimisation would drop the pins."""
-        layer = MaterializedLayer(self.tasks, annotations={"workers": self.pins.get})
-        graph = HighLevelGraph({self.run: layer}, {self.run: set()})
+        if not keys:
+            return {}
+        layer = MaterializedLayer(self.tasks, annotations={"workers": self._pins.get})
+        graph = HighLevelGraph({self._run: layer}, {self._run: set()})
         futures = client.get(graph, list(keys.values()), sync=False, fifo_timeout="0ms")
         return dict(zip(keys, futures, strict=True))
 
-    def anchor(self, server: str) -> Key:
-        return self.add(anchor_key(self.run, server), server, bool)
+    def lease(self, server: str) -> Key:
+        return self._add(requests.lease_key(self._run, self._addresses[server]), server, bool)
 
-    def reduce(self, attempt: int, server: str, function: int) -> Key:
-        key = f"coded-reduce-{self.run}", server, function, attempt
-        return self.add(key, server, _reduce, self.run, server, attempt, function)
+    def reduce(self, attempt: int, server: str, number: int, request: requests.Reduce) -> Key:
+        key = f"coded-reduce-{self._run}", server, number, request.wave, attempt
+        return self._request(key, request)
 
     def round(
-        self, schedule: Schedule, attempt: int, round: int, finished: int
-    ) -> dict[tuple[str, str, Servers], Key]:
-        """Add a round. Returns the keys to wait for, by (phase, server, senders)."""
+        self, attempt: int, rounds: range, schedules: Sequence[Schedule], hub: str
+    ) -> dict[Role, Key]:
+        """Add the tasks of these rounds. Barriers run on `hub`."""
+        keys: dict[Role, Key] = {}
+        latest: dict[str, Key] = {}  # each server's last map or decode
 
-        def key(phase: str, server: str, *others: str) -> Key:
-            return f"coded-{phase}-{self.run}", server, *others, round, attempt
+        def add(role: Role, request: requests.Request[Any], *after: Key | None) -> Key:
+            key = f"coded-{role.phase}-{self._run}", role.server, role.stage, rounds[0], attempt
+            keys[role] = self._request(key, request, *filter(None, after))
+            return key
 
-        def add(key: Key, method: str, after: list[Key], *args: Any) -> Key:
-            where, waits = (self.run, key[1], attempt, method), map(TaskRef, after)
-            return self.add(key, key[1], _step, where, len(after), *waits, round, *args)
+        for server in schedules[0]:
+            if any(one[server].wanted or one[server].stages for one in schedules):
+                latest[server] = add(Role("map", server), requests.Map(attempt, rounds))
+        barrier: Key | None = None
+        for number, stages in enumerate(_stages(schedules)):
+            send, decode = (
+                kind(attempt, rounds, number) for kind in (requests.Send, requests.Decode)
+            )
+            senders = tuple(s for s in stages if any(stage.contents for stage in stages[s]))
+            sends = [add(Role("send", s, number), send, latest[s], barrier) for s in senders]
+            barrier = f"coded-barrier-{self._run}", hub, number, rounds[0], attempt
+            self._add(barrier, hub, requests.barrier, senders, *map(TaskRef, sends))
+            keys[Role("barrier", hub, number)] = barrier
+            for server, own in stages.items():
+                if any(stage.steps for stage in own):
+                    role = Role("decode", server, number)
+                    latest[server] = add(role, decode, latest[server], barrier)
+        return keys
 
-        ends: dict[tuple[str, str, Servers], Key] = {}
-        for server, duties in schedule.items():
-            mapped = []
-            if duties.wanted:
-                ends["map", server, ()] = add(key("map", server), "map", [], finished)
-                mapped = [key("map", server)]
-            if duties.bundles:
-                ends["encode", server, ()] = add(key("encode", server), "encode", mapped)
-            for senders in duties.steps:
-                parcels = [
-                    TaskRef(add(key("send", s, server), "send", [key("encode", s)], server))
-                    for s in senders
-                ]
-                decode = add(key("decode", server, senders[0]), "decode", mapped, senders, *parcels)
-                ends["decode", server, senders] = decode
-        return ends
+    def _request(self, key: Key, request: requests.Request[Any], *after: Key) -> Key:
+        arguments = self._run, key[1], request, *map(TaskRef, after)
+        return self._add(key, key[1], requests.perform, *arguments)
+
+    def _add(self, key: Key, server: str, function: Callable[..., Any], *args: Any) -> Key:
+        self.tasks[key] = Task(key, function, *args)
+        self._pins[key] = [self._addresses[server]]
+        return key
 
 
-def _step(where: tuple[str, str, int, str], waits: int, *args: Any) -> Any:
-    run, server, number, method = where
-    attempt: Attempt = find(get_worker(), run, server).attempt(number)
-    return getattr(attempt, method)(*args[waits:])
+def _stages(schedules: Sequence[Schedule]) -> list[dict[str, list[Stage]]]:
+    """For each stage, each server's parts in it."""
+    stages: list[dict[str, list[Stage]]] = []
+    for one in schedules:
+        for server, duties in one.items():
+            stages += [{} for _ in duties.stages[len(stages) :]]
+            for servers, stage in zip(stages, duties.stages, strict=False):
+                servers.setdefault(server, []).append(stage)
+    return stages
 
 
-def _reduce(run: str, server: str, attempt: int, function: int) -> list[Any]:
-    return find(get_worker(), run, server).reduce(attempt, function)
+async def finished(future: Future[Any]) -> None:
+    """Raise what the task raised."""
+    if error := await future.exception():
+        raise error
+    if future.cancelled():
+        raise RunFailed("the scheduler cancelled the job's tasks: it may have closed or restarted")
+
+
+async def fetch(future: Future[Any], server: str) -> Any:
+    """A finished task's result.
+
+    `Client.gather` batches its requests, so one frozen worker would hold up all the others.
+    """
+    reply = await scheduler_of(future.client).gather(keys=[future.key])
+    if reply["status"] != "OK":
+        raise ServerLost(server, "died")
+    return reply["data"][future.key]

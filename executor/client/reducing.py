@@ -1,65 +1,125 @@
 """Reduce every function, and commit the output."""
 
-from typing import Any
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 from distributed import Future
 
 from executor.client.cluster import scheduler_of
-from executor.client.futures import fetch, finished
-from executor.client.graph import Graph
+from executor.client.graph import Graph, fetch, finished
 from executor.client.state import Run
-from executor.client.waiting import together
-from executor.client.watch import Watch
-from executor.io.commit import commit
+from executor.client.stragglers import Stragglers
+from executor.errors import RunFailed
+from executor.io import commit
+from executor.io.output import OutputError
+from executor.protocol.duties import Function, as_section
+from executor.protocol.requests import Reduce
+from executor.waiting import together
+
+MOST_TASKS = 4  # in which one server writes its parts
+
+
+class _Task(NamedTuple):
+    server: str
+    wave: int
+    functions: tuple[Function, ...]
 
 
 class Reduces:
     """A function's reduce lasts through later attempts, for as long as its server does."""
 
-    def __init__(self, run: Run, watch: Watch) -> None:
-        self._run, self._watch = run, watch
-        self._futures: dict[tuple[int, str], Future[Any]] = {}
-        self._done: set[tuple[int, str]] = set()
-        self._results: dict[int, list[Any]] = {}
+    def __init__(self, run: Run, stragglers: Stragglers) -> None:
+        #: For each server that has opened the output folder, the disk that it is on.
+        self.disks: dict[str, str] = {}
+        #: The functions that each server is to write or return.
+        self.writers: dict[str, list[Function]] = {}
+        self._run, self._stragglers = run, stragglers
+        self._futures: dict[_Task, Future[Any]] = {}
+        self._results: dict[_Task, list[Any]] = {}
 
-    async def run(self, attempt: int) -> None:
+    async def open(self) -> None:
+        """Open the output on the reducers, and choose who writes each function."""
         run = self._run
-        wanted = set(run.reducers.items())
-        for lost in self._futures.keys() - wanted:
-            self._futures.pop(lost).release()
-        graph = Graph(run.request.name, run.crew.addresses)
-        keys = {(f, s): graph.reduce(attempt, s, f) for f, s in sorted(wanted - {*self._futures})}
-        self._futures.update(graph.submit(run.crew.client, keys))
+        if run.submission.folder:
+            reducers = [server.name for server in run.plan.servers if server.reduces]
+            others = [name for name in run.present if name not in reducers]
+            self.disks = await commit.open_output(run.on_folders, reducers, others)
+        self.writers = self._choose_writers()
+        for task in [task for task in self._futures if task.server not in run.servers]:
+            self._futures.pop(task).release()
+
+    def _choose_writers(self) -> dict[str, list[Function]]:
+        """Of a function's reducers, one on each disk."""
+        run, writers = self._run, defaultdict[str, list[Function]](list)
+        for function, reducers in zip(run.functions, run.plan.reducers, strict=True):
+            by_disk = defaultdict(list)
+            for name in reducers:
+                by_disk[name if run.submission.every_reducer else self.disks.get(name)].append(name)
+            for able in by_disk.values():
+                kept = [name for name in able if function in self.writers.get(name, ())]
+                writers[min(kept or able, key=lambda name: len(writers[name]))].append(function)
+        return {server: functions for server, functions in writers.items() if functions}
+
+    def share_a_disk(self, servers: Sequence[str]) -> bool:
+        """Whether sections that these servers write can be joined."""
+        disks = {self.disks.get(server) for server in servers}
+        return not self._run.submission.folder or (len(disks) == 1 and None not in disks)
+
+    async def run(self, attempt: int, wave: int) -> None:
+        run = self._run
+        graph, keys = Graph(run.submission.name, run.addresses), {}
+        for number, task in enumerate(self._new_tasks(wave)):
+            keys[task] = graph.reduce(attempt, task.server, number, Reduce(task.functions, wave))
+        self._futures.update(graph.submit(run.client, keys))
         run.journal.tasks += len(keys)
-        self._done &= wanted
-        await together(self._follow(*one) for one in sorted(wanted - self._done))
-        if run.request.folder:
-            await self._commit()
+        tasks = [task for task in self._futures if task.wave == wave]
+        await together(self._follow(task) for task in tasks if task not in self._results)
 
-    async def _follow(self, function: int, server: str) -> None:
-        run, future = self._run, self._futures[function, server]
-        self._watch.started("reduce", server, function, run.journal.now())
-        await finished(future)
-        self._watch.finished("reduce", server, function, run.journal.now())
-        if not (run.request.folder or run.request.stay):
-            self._results[function] = await fetch(future, server)
-        self._done.add((function, server))
-        run.progress("reduce", len(self._done), len(self._futures))
+    def _new_tasks(self, wave: int) -> list[_Task]:
+        begun = {(t.server, f) for t in self._futures if t.wave == wave for f in t.functions}
+        tasks = []
+        for server, functions in self.writers.items():
+            left = tuple(function for function in functions if (server, function) not in begun)
+            count = len(left)
+            if self._run.submission.folder:
+                count = min(count, self._run.workers[server].threads, MOST_TASKS)
+            tasks += [_Task(server, wave, left[start::count]) for start in range(count)]
+        return tasks
 
-    async def _commit(self) -> None:
-        written = {s.name: [(f, 0) for f in s.reduces] for s in self._run.plan.servers}
-        await commit(self._run.on_folders, written)
+    async def _follow(self, task: _Task) -> None:
+        run, future, item = self._run, self._futures[task], hash(task)
+        self._stragglers.started("reduce", task.server, item, run.journal.now())
+        try:
+            await finished(future)
+        except OutputError as error:
+            raise RunFailed(f"{run.name(task.server)}: {error}") from None
+        self._stragglers.finished("reduce", task.server, item, run.journal.now())
+        comes_back = not (run.submission.folder or run.submission.stay)
+        self._results[task] = await fetch(future, task.server) if comes_back else []
+        run.progress("reduce", len(self._results), len(self._futures))
+
+    async def commit(self) -> None:
+        run = self._run
+        if run.submission.folder:
+            written = {
+                server: [as_section(function)[:2] for function in self.writers.get(server, ())]
+                for server in run.present
+            }
+            await commit.commit(run.on_folders, written)
 
     async def results(self) -> list[Any] | None:
         """The results in the order of their functions, or a future for each function's."""
-        if self._run.request.folder:
+        if self._run.submission.folder:
             return None
-        if not self._run.request.stay:
-            return [result for _, some in sorted(self._results.items()) for result in some]
-        futures = [self._futures.pop(one) for one in sorted(self._futures)]
+        tasks = [t for t in self._futures if t.functions[0] in self.writers.get(t.server, ())]
+        tasks.sort(key=lambda task: (as_section(task.functions[0]), task.server, task.wave))
+        if not self._run.submission.stay:
+            return [result for task in tasks for result in self._results[task]]
+        futures = [self._futures.pop(task) for task in tasks]
         # A pinned task would wait for ever if its worker died later. Unpinned, it fails.
         unpinned = {future.key: () for future in futures}
-        await scheduler_of(self._run.crew.client).set_restrictions(worker=unpinned)
+        await scheduler_of(self._run.client).set_restrictions(worker=unpinned)
         return futures
 
     def release(self) -> None:

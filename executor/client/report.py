@@ -3,16 +3,15 @@
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from fractions import Fraction
-from html import escape
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from design import Plan
 from design.describe import counted
+from design.tables import html_table
 from design.units import readable_size
-
-if TYPE_CHECKING:
-    from executor.client.driver import Outcome
-    from executor.client.state import Run
+from executor import transports
+from executor.client.planning.assignment import Assignment
+from executor.client.start import Layout
+from executor.client.state import LostServer, Run
 
 WALL = ("prove", "start", "shuffle", "recover", "reduce")
 WORK = ("map", "encode", "decode")
@@ -46,71 +45,63 @@ class Report:
         return "\n".join(f"{label:9}{text}" for label, text in _rows(self.to_json()))
 
     def _repr_html_(self) -> str:
-        rows = "".join(
-            f'<tr><th>{label}</th><td style="text-align:left">{escape(text)}</td></tr>'
-            for label, text in _rows(self.to_json())
-        )
-        return f'<table class="tex2jax_ignore mathjax_ignore">{rows}</table>'
+        return html_table((), list(_rows(self.to_json())))
 
 
-def report(plan: Plan, run: "Run", outcome: "Outcome") -> Report:
-    journal = run.journal
-    tallies = journal.tallies
+def report(run: Run, chosen: Assignment, layout: Layout, results: list[Any] | None) -> Report:
+    plan, journal, folder = chosen.plan, run.journal, run.submission.folder
+    counts, value_bytes = journal.counts, sum(journal.reduced.values())
+    servers = dict.fromkeys([*(server.name for server in plan.servers), *run.servers])
 
     def total(key: str) -> int:
-        return round(sum(tally.get(key, 0) for tally in tallies.values()))
+        return round(sum(own.get(key, 0) for own in counts.values()))
 
-    busiest = {phase: max((t.get(phase, 0) for t in tallies.values()), default=0) for phase in WORK}
+    busiest = {
+        phase: max((own.get(phase, 0) for own in counts.values()), default=0) for phase in WORK
+    }
     seconds = {**{p: journal.seconds[p] for p in WALL}, **busiest, "total": journal.now()}
-    losses = [
-        {
-            "server": loss.server,
-            "worker": loss.worker,
-            "reason": loss.reason,
-            "at_seconds": round(loss.seconds, 3),
-            "L_recovery": None if loss.load is None else str(loss.load),
-        }
-        for loss in journal.losses.values()
-    ]
     details = {
         "L_uncoded": str(plan.uncoded_load),
         "r": str(plan.computation_load),
         "batches": len(plan.batches),
         "messages": len(plan.messages),
-        "transport": outcome.transport,
-        "rounds": outcome.rounds,
+        "transport": run.transport,
+        "rounds": layout.shape.slices,
         "tasks": journal.tasks,
-        "input_bytes": outcome.input_bytes if run.request.intake.sized else None,
-        "value_bytes": outcome.value_bytes,
+        "input_bytes": layout.source.size if run.submission.intake.sized else None,
+        "value_bytes": value_bytes,
         "message_bytes": total("messages"),
+        "compressed_bytes": total("compressed"),
         "padding_bytes": total("padding"),
         "repair_bytes": total("repair"),
         "spilled_bytes": total("spilled"),
-        "sent_by": {s: round(tallies.get(s, {}).get("wire", 0)) for s in run.crew.workers},
-        "workers": {server: worker.name for server, worker in run.crew.workers.items()},
-        "losses": losses,
-        "output": run.request.folder and str(run.request.folder.path),
-        "note": NOTES[outcome.transport],
+        "sent_by": {server: round(counts.get(server, {}).get("wire", 0)) for server in servers},
+        "workers": {server: run.workers[server].name for server in servers},
+        "losses": [_loss(server, loss) for server, loss in journal.losses.items()],
+        "output": folder and str(folder.path),
+        "note": transports.find(run.transport).NOTE,
+        "why": chosen.why,
+        "predicted_seconds": chosen.predicted and round(chosen.predicted, 3),
     }
     return Report(
         plan.load,
-        total("messages") / max(outcome.value_bytes, 1),
+        total("messages") / max(value_bytes, 1),
         total("wire"),
         {phase: round(float(time), 3) for phase, time in seconds.items()},
         list(journal.losses),
-        outcome.results,
+        results,
         _details=details,
     )
 
 
-NOTES = {
-    "unicast": "Unicast sends a copy to each receiver, so it saves no bytes over the same "
-    "placement uncoded.",
-    "multicast": "Multicast sends each message once. That saves time only where senders share a "
-    "medium, or their links are the bottleneck.",
-    "relay": "A sender sends each message once and its receivers pass it on. That spares the "
-    "senders' links, and saves no bytes in all.",
-}
+def _loss(server: str, loss: LostServer) -> dict[str, Any]:
+    return {
+        "server": server,
+        "worker": loss.worker,
+        "reason": loss.reason,
+        "at_seconds": round(loss.seconds, 3),
+        "L_recovery": None if loss.load is None else str(loss.load),
+    }
 
 
 def _rows(facts: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
@@ -120,41 +111,29 @@ def _rows(facts: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
     def times(phases: Sequence[str]) -> str:
         return ", ".join(f"{p} {facts['seconds'][p]:.2f}" for p in phases if facts["seconds"][p])
 
+    batches = counted(facts["batches"], "batch", "batches")
+    messages = counted(facts["messages"], "message", "messages")
+    yield "Plan", f"proved; K = {len(facts['workers'])}, r = {facts['r']}, {batches}, {messages}"
+    if facts.get("why"):
+        yield "", facts["why"]
     source = "the input" if facts["input_bytes"] is None else f"{size('input')} of input"
-    planned, values = Fraction(facts["L_planned"]), max(facts["value_bytes"], 1)
-    yield (
-        "Plan",
-        (
-            f"proved; K = {len(facts['workers'])}, r = {facts['r']}, "
-            f"{counted(facts['batches'], 'batch', 'batches')}, "
-            f"{counted(facts['messages'], 'message', 'messages')}"
-        ),
-    )
-    yield (
-        "Data",
-        (
-            f"{source} gave {size('value')} of values, in {facts['rounds']} "
-            f"round{'s' * (facts['rounds'] != 1)}"
-            + f"; {size('spilled')} went to disk"
-            * bool(facts["spilled_bytes"])
-        ),
-    )
+    rounds = counted(facts["rounds"], "round", "rounds")
+    spilled = f"; {size('spilled')} went to disk" * bool(facts["spilled_bytes"])
+    yield "Data", f"{source} gave {size('value')} of values, in {rounds}{spilled}"
+    planned = Fraction(facts["L_planned"])
+    padding = facts["padding_bytes"] / max(facts["value_bytes"], 1)
+    measured = f"measured {facts['L_measured']:.4f} (padding {padding:.4f})"
     yield (
         "Load",
-        (
-            f"planned {planned} = {float(planned):.4f}, measured {facts['L_measured']:.4f} "
-            f"(padding {facts['padding_bytes'] / values:.4f}), uncoded {facts['L_uncoded']}"
-        ),
+        f"planned {planned} = {float(planned):.4f}, {measured}, uncoded {facts['L_uncoded']}",
     )
-    yield (
-        "Sent",
-        (
-            f"{size('wire')} by {facts['transport']}, for {size('message')} of messages"
-            + f"; {size('repair')} was repairs" * bool(facts["repair_bytes"])
-        ),
-    )
+    sent = f"{size('wire')} by {facts['transport']}, for {size('message')} of messages"
+    if facts["compressed_bytes"] < 0.99 * facts["message_bytes"]:
+        sent += f" compressed to {size('compressed')}"
+    yield "Sent", sent + f"; {size('repair')} was repairs" * bool(facts["repair_bytes"])
     yield "", facts["note"]
-    yield "Seconds", f"{facts['seconds']['total']:.2f}: {times(WALL)}"
+    predicted = f" (predicted {guess:.2f})" if (guess := facts.get("predicted_seconds")) else ""
+    yield "Seconds", f"{facts['seconds']['total']:.2f}{predicted}: {times(WALL)}"
     yield "", f"within the shuffle, on the busiest server: {times(WORK) or 'none'}"
     for loss in facts["losses"]:
         cost = f"recovery plan L = {loss['L_recovery']}" if loss["L_recovery"] else "no cost"

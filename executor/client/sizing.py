@@ -1,35 +1,49 @@
-"""How many rounds a job takes, and how many may be under way at once."""
+"""How a job is cut into rounds, and how many may be under way at once."""
 
 from collections import defaultdict
 from math import ceil
 
 from design import Plan
-from design.planner.timing import overlapping_rounds
+from executor.protocol.requests import LAST_WAVE, Shape
 
-#: Of a worker's memory limit, for each of: its own values, values for coding, and datagrams.
-STORE_SHARE = 0.2
-
-WIDEST_WINDOW = 4
-MAX_ROUNDS = 1_000_000
+ROUND_BYTES = 24_000_000  # input that the busiest server maps in a round
+FEWEST_ROUNDS = 4  # for mapping, sending and decoding to overlap
+WINDOW = 3  # rounds under way at once
+# Below these sizes in a round, padding and Python's overhead begin to tell.
+SMALLEST_BLOCK = 256_000
+SMALLEST_VALUE = 16_000
+PAIR_BYTES = 1_000_000  # of input, for each sender and receiver
 
 
 def mapped_shares(plan: Plan) -> dict[str, float]:
     shares: dict[str, float] = defaultdict(float)
     for batch in plan.batches:
         for name in batch.mappers:
-            shares[name] += float(batch.share)
+            shares[name] += float(batch.share) / plan.jobs
     return shares
 
 
-def count_rounds(plan: Plan, size: int, memory: int) -> int:
-    """Enough that three rounds fit in memory, and more while blocks stay large."""
+def count_slices(plan: Plan, size: int, budget: int) -> int:
+    """Enough that a window of rounds fits in memory, and more while blocks stay large."""
     busiest = size * max(mapped_shares(plan).values())
-    needed = ceil(3 * busiest / (memory * STORE_SHARE))
     pairs = {(message.sender, to) for message in plan.messages for to in message.receivers}
-    return max(needed, overlapping_rounds(busiest, size, len(plan.batches), len(pairs)))
+    wished = min(ceil(busiest / ROUND_BYTES), size // (max(len(pairs), 1) * PAIR_BYTES))
+    most = size // len(plan.batches) // max(SMALLEST_BLOCK, plan.functions * SMALLEST_VALUE)
+    return max(1, ceil(WINDOW * busiest / budget), min(max(wished, FEWEST_ROUNDS), most))
 
 
-def window(plan: Plan, size: int, memory: int, rounds: int) -> int:
-    """The back-pressure: a round starts only when the one this far before it is decoded."""
-    a_round = max(size * max(mapped_shares(plan).values()) / rounds, 1)
-    return max(2, min(WIDEST_WINDOW, int(memory * STORE_SHARE / a_round) - 1))
+def shape(plan: Plan, size: int, budget: int, slices: int, has_sections: bool) -> Shape:
+    jobs = [batch.job for batch in plan.batches]
+    if plan.sums:  # each round would send a whole sum again
+        return Shape(plan.functions, jobs, True, slices=1, blocks=slices)
+    last_value = LAST_WAVE * size / (len(plan.batches) * plan.functions * slices)
+    last_wave = LAST_WAVE * size * max(mapped_shares(plan).values())  # it waits in memory
+    pays = plan.messages and slices > 1 and last_value >= SMALLEST_VALUE and last_wave < budget / 2
+    return Shape(plan.functions, jobs, False, slices, waves=2 if has_sections and pays else 1)
+
+
+def steps(shape: Shape) -> list[range]:
+    """The rounds that each task graph covers. Those of the last wave are small, and share one."""
+    later, count = range(shape.slices, shape.rounds), ceil(2 / LAST_WAVE)
+    first = [range(round, round + 1) for round in range(shape.slices)]
+    return first + [later[start : start + count] for start in range(0, len(later), count)]

@@ -1,18 +1,41 @@
-"""Before the shuffle: check the workers, install the run on them, and sample the input."""
+"""Before the shuffle: check the workers, have them join the run, and sample the input."""
 
 import asyncio
 from collections import defaultdict
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 
+from distributed import Client
+
+from design import InputError
 from executor.client import shipping, sizing
-from executor.client.state import Run
-from executor.client.waiting import together
-from executor.errors import users_code
-from executor.io import commit
+from executor.client.cluster import Member, call, members
+from executor.client.graph import Graph
+from executor.client.state import Run, Submission
+from executor.errors import ServerLost, users_code
 from executor.io.source import Source
-from executor.worker import plugin, survey
-from executor.worker.plugin import ShufflePlugin, Spec
+from executor.protocol import requests
+from executor.protocol.versions import versions
+from executor.waiting import together
+
+#: Bytes a second. On a faster link, compressing every replica takes longer than it saves.
+SLOW_LINK = 32e6
+
+
+class Surveys:
+    """What each worker has. Each is asked once, whether for the planner or for the run."""
+
+    def __init__(self, client: Client, submission: Submission) -> None:
+        intake = submission.intake
+        self._client, self._run = client, submission.name
+        self._request = requests.Survey(intake.patterns, intake.packages, shipping.own_modules())
+        self._found: dict[Member, requests.Findings] = {}
+
+    async def __call__(self, worker: Member) -> requests.Findings:
+        if worker not in self._found:
+            found = await call(self._client, worker, requests.serve, self._run, self._request)
+            self._found[worker] = found
+        return self._found[worker]
 
 
 @dataclass(frozen=True)
@@ -20,70 +43,107 @@ class Layout:
     """What the survey settles for the whole run."""
 
     source: Source
+    shape: requests.Shape
     #: The user's modules that must travel with the job.
     modules: Sequence[str]
-    rounds: int
-    window: int
     mtu: int
+    #: Whether a function can be cut in sections.
+    has_sections: bool
 
 
-async def lay_out(run: Run) -> Layout:
-    intake, modules = run.request.intake, shipping.own_modules()
-    packages = (*survey.PACKAGES, *intake.packages)
-    surveys: list[survey.Survey] = await together(
-        run.crew.call(server, survey.survey, intake.patterns, packages, modules)
-        for server in run.servers
+async def survey(run: Run, surveys: Surveys) -> dict[str, requests.Findings]:
+    ours = versions(run.submission.intake.packages)
+
+    async def one(server: str) -> requests.Findings:
+        try:
+            found = await surveys(run.workers[server])
+        except OSError:
+            raise ServerLost(server, "could not be reached") from None
+        for package, version in ours.items():
+            if (theirs := found.versions[package]) != version:
+                raise InputError(
+                    f"{run.name(server)} has {package} {theirs}; the client has {version}"
+                )
+        return found
+
+    return dict(zip(run.servers, await together(map(one, run.servers)), strict=True))
+
+
+async def lay_out(run: Run, surveys: Surveys, source: Source | None) -> Layout:
+    submission, plan, found = run.submission, run.plan, await survey(run, surveys)
+    if plan.sums and not submission.job._has("combine"):
+        raise InputError("this plan sends sums of values, so the job needs a combiner")
+    if source is None:
+        copies = {server: findings.listing for server, findings in found.items()}
+        source = await asyncio.to_thread(submission.intake.source, plan, copies, run.name)
+    budget = min(findings.budget for findings in found.values())
+    slices = sizing.count_slices(plan, source.size, budget)
+    slices = submission.settings.rounds or min(
+        slices, submission.intake.most_rounds(plan) or slices
     )
-    for server, found in zip(run.servers, surveys, strict=True):
-        survey.check_versions(survey.versions(packages), found.versions, run.crew.name(server))
-    copies = {server: found.listing for server, found in zip(run.servers, surveys, strict=True)}
-    source = await asyncio.to_thread(intake.source, run.plan, copies, run.crew.name)
-    memory = min(found.memory for found in surveys)
-    most = intake.most_rounds(run.plan) or sizing.MAX_ROUNDS
-    fitting = min(sizing.count_rounds(run.plan, source.size, memory), most)
-    rounds = run.request.settings.rounds or fitting
+    has_sections = submission.job._has("_section") and not (submission.stay or plan.sums)
     return Layout(
         source,
-        sorted({name for found in surveys for name in found.missing_modules}),
-        rounds,
-        sizing.window(run.plan, source.size, memory, rounds),
-        min(found.mtu for found in surveys),
+        sizing.shape(plan, source.size, budget, slices, has_sections),
+        sorted({name for findings in found.values() for name in findings.missing_modules}),
+        min(findings.mtu for findings in found.values()),
+        has_sections,
     )
 
 
-async def install(run: Run, layout: Layout) -> None:
-    """Each worker also checks that it can read its input and write its output."""
-    request, plan = run.request, run.plan
-    job = shipping.pack(request.job, layout.modules)
-    writers = list(run.crew.workers)
-
-    def spec(server: str) -> Spec:
-        folder = request.folder and replace(request.folder, writer=writers.index(server))
-        held = layout.source.held_by(server, plan)
-        counts = len(plan.batches), plan.functions, layout.rounds
-        return Spec(request.name, server, job, held, *counts, folder)
-
-    await together(run.crew.call(server, plugin.install, spec(server)) for server in run.servers)
+def lease(run: Run, names: Iterable[str]) -> None:
+    graph = Graph(run.submission.name, run.addresses)
+    keys = {name: graph.lease(name) for name in names if name not in run.leases}
+    run.leases.update(graph.submit(run.client, keys))
+    run.journal.tasks += len(keys)
 
 
-async def open_output(run: Run) -> None:
-    """Any server may inherit a function, but only those that have one must be able to write."""
-    if run.request.folder:
-        await commit.open_output(run.on_folders, sorted({*run.reducers.values()}))
+async def join(run: Run, layout: Layout, servers: Iterable[str]) -> None:
+    """Each worker also checks that it can read its input."""
+    job, joins = shipping.pack(run.submission.job, layout.modules), {}
+    for server in servers:
+        work = requests.Work(job, layout.source.held_by(server, run.plan), layout.shape)
+        joins[server] = requests.Join(server, run.submission.folder, work)
+    await run.ask_each(joins)
 
 
-async def prepare(run: Run, layout: Layout) -> bytes | None:
-    """The job as its samples make it, if it takes any."""
-    job = run.request.job
-    if not job.sample_bytes:
-        return None
-    fast = {server.name for server in run.plan.servers if server.role == "fast"}
+async def join_the_others(run: Run) -> None:
+    """The cluster's other workers join too, since their disks may hold output to be replaced."""
+    names = {worker: name for name, worker in run.workers.items()}
+    found = {names.get(w, w.address): w for w in await members(run.client, 0) if not w.paused}
+    others = [name for name in found if name not in run.servers]
+    run.workers.update(found)
+    lease(run, others)
+    await together(join_idle(run, name) for name in others)
+
+
+async def join_idle(run: Run, name: str) -> None:
+    """Have a worker join with no work, or drop the work that it has."""
+    try:
+        await run.ask_each({name: requests.Join(name, run.submission.folder, None)})
+    except InputError:  # it lacks this package
+        run.absent.add(name)
+
+
+async def prepare(run: Run, layout: Layout, link_rate: float | None) -> tuple[bytes | None, bool]:
+    """The job as its samples make it, if it takes any; and whether to compress its values."""
+    job, settings, packed = run.submission.job, run.submission.settings, None
+    compress = (settings.rate() or link_rate or float("inf")) <= SLOW_LINK
+    if job.sample_bytes:
+        samples = await _samples(run, min(job.sample_bytes / max(layout.source.size, 1), 1))
+        with users_code("the job failed while preparing", "from its samples"):
+            summaries = [summary for sample in samples for summary in sample.summaries]
+            job = job.prepare(summaries, layout.shape.functions)
+        packed = shipping.pack(job, layout.modules)
+        compress = compress and any(sample.compressible for sample in samples)
+    return packed, compress if settings.compress is None else settings.compress
+
+
+async def _samples(run: Run, share: float) -> list[requests.Sampled]:
+    fast = set(run.plan.fast)
     batches: dict[str, list[int]] = defaultdict(list)
     for number, batch in enumerate(run.plan.batches):
         able = [name for name in batch.mappers if name in fast] or batch.mappers
         batches[min(able, key=lambda name: len(batches[name]))].append(number)
-    share = min(job.sample_bytes / max(layout.source.size, 1), 1)
-    samples = await run.ask_each(ShufflePlugin.sample, {s: (batches[s], share) for s in batches})
-    with users_code("the job failed while preparing", "from its samples"):
-        job = job.prepare([one for some in samples.values() for one in some], run.plan.functions)
-    return shipping.pack(job, layout.modules)
+    asked = {server: requests.Sample(some, share) for server, some in batches.items() if some}
+    return list((await run.ask_each(asked)).values())

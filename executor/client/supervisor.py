@@ -1,58 +1,101 @@
-"""Notice servers that are dead, frozen or far too slow."""
+"""Notice servers that are dead, frozen, out of memory or far too slow."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Collection
+from collections.abc import Awaitable, Callable, Mapping
+from contextlib import suppress
 from typing import NoReturn
 
-from executor.client.state import Run
-from executor.client.waiting import first, within
-from executor.client.watch import Watch
+from executor.client.cluster import scheduler_of
+from executor.client.state import BRIEF_WAIT, Run
+from executor.client.stragglers import Stragglers
 from executor.errors import RunFailed, ServerLost
+from executor.protocol.requests import plugin_name
+from executor.scheduler import RunPlugin, Vitals
+from executor.waiting import first, within
 
-POLL = 0.2  # seconds between looks at the list of workers
-HEARTBEAT_POLLS = 3  # heartbeats are dearer to fetch
+POLL = 0.2  # seconds between looks at the workers
+#: Seconds for which a worker may be paused: if the job can go on without it, and if not.
+BRIEF_PAUSE, LONGEST_PAUSE = 3.0, 15.0
+NEARLY_FULL = 0.7  # of a worker's memory limit
 
 
 class Supervisor:
-    def __init__(self, run: Run, watch: Watch, can_spare: Callable[[str], Awaitable[bool]]) -> None:
-        #: The servers that still have work to do. The loss of any other is only noted.
-        self.needed: Collection[str] = run.servers
-        self._run, self._watch, self._can_spare = run, watch, can_spare
+    def __init__(
+        self, run: Run, stragglers: Stragglers, can_spare: Callable[[str], Awaitable[bool]]
+    ) -> None:
+        #: The latest of each worker that is in the cluster, or was.
+        self.vitals: dict[str, Vitals] = {}
+        self._run, self._stragglers, self._can_spare = run, stragglers, can_spare
+        self._paused_at: dict[str, float] = {}
+
+    async def start(self) -> None:
+        client = self._run.client
+        registering: Awaitable[None] = client.register_plugin(
+            RunPlugin(self._run.submission.name, client.id)
+        )
+        await registering
+
+    async def alive(self, end: bool = False) -> dict[str, Vitals]:
+        """The vitals of those still in the cluster. With `end`, the scheduler's plugin goes."""
+        run = self._run
+        handler = getattr(scheduler_of(run.client), plugin_name(run.submission.name))
+        try:
+            found = await within(3 if end else run.submission.settings.dead_after, handler(end=end))
+        except OSError:
+            raise RunFailed("the scheduler does not answer") from None
+        alive = {server: Vitals(*found[at]) for server, at in run.addresses.items() if at in found}
+        self.vitals.update(alive)
+        return alive
 
     async def guard(self, work: Awaitable[None]) -> None:
         """Await the work, unless a server is lost first."""
         await first(work, self._patrol())
 
+    def explained(self, loss: ServerLost) -> ServerLost:
+        """A nanny kills a worker that passes its memory limit, and tells nobody why."""
+        with suppress(KeyError):
+            if (used := self.vitals[loss.server].memory) > NEARLY_FULL:
+                return ServerLost(loss.server, f"{loss.reason}, at {used:.0%} of its memory limit")
+        return loss
+
     async def _patrol(self) -> NoReturn:
         while True:
-            for _ in range(HEARTBEAT_POLLS):
-                await asyncio.sleep(POLL)
-                await self._find_dead()
-                await self._find_late({})
-            await self._find_late(await self._from_scheduler(self._run.crew.silence()))
+            await asyncio.sleep(POLL)
+            alive = await self.alive()
+            self._find_dead(alive)
+            needed = {server: alive[server] for server in self._run.needed}
+            await self._find_paused(needed)
+            await self._find_late(needed, heartbeat=len(alive) / 100 + (len(alive) > 10))
 
-    async def _from_scheduler(self, answer: Awaitable[dict[str, float]]) -> dict[str, float]:
-        try:
-            return await within(self._run.request.settings.dead_after, answer)
-        except OSError:
-            raise RunFailed("the scheduler does not answer") from None
-
-    async def _find_dead(self) -> None:
+    def _find_dead(self, alive: Mapping[str, Vitals]) -> None:
         run = self._run
-        alive = await self._from_scheduler(run.crew.threads())
+        for name in run.leases.keys() - {*run.needed}:
+            if name not in alive or alive[name].silence > BRIEF_WAIT + len(alive) / 50:
+                run.absent.add(name)
         for server in run.servers:
             if server not in alive:
-                if server in self.needed:
+                if server in run.needed:
                     raise ServerLost(server, "died")
                 run.note_loss(ServerLost(server, "died"))
 
-    async def _find_late(self, silence: dict[str, float]) -> None:
-        silence = {server: silence[server] for server in self.needed if server in silence}
+    async def _find_paused(self, needed: Mapping[str, Vitals]) -> None:
+        settings, now = self._run.submission.settings, self._run.journal.now()
+        stalled = [server for server, vitals in needed.items() if vitals.stalled]
+        self._paused_at = {server: self._paused_at.get(server, now) for server in stalled}
+        for server, since in self._paused_at.items():
+            hopeless = now - since > min(LONGEST_PAUSE, settings.dead_after)
+            late = now - since > BRIEF_PAUSE and settings.patience < float("inf")
+            if hopeless or (late and await self._can_spare(server)):
+                raise ServerLost(server, "was paused by Dask for lack of memory")
+
+    async def _find_late(self, needed: Mapping[str, Vitals], heartbeat: float) -> None:
+        """`heartbeat` is how much longer than usual Dask's are apart, in a large cluster."""
+        silence = {server: vitals.silence - heartbeat for server, vitals in needed.items()}
         for server, seconds in silence.items():
-            if seconds > self._run.request.settings.dead_after:
+            if seconds > self._run.submission.settings.dead_after:
                 raise ServerLost(server, f"was silent for {seconds:.0f} s")
-        self._watch.advance(self._run.journal.now())
+        self._stragglers.advance(self._run.journal.now())
         # A suspect may yet finish, so it is dropped only if the job can go on without it.
-        for suspect in list(self._watch.suspects(silence)):
-            if suspect.server in self.needed and await self._can_spare(suspect.server):
+        for suspect in list(self._stragglers.suspects(silence)):
+            if suspect.server in self._run.needed and await self._can_spare(suspect.server):
                 raise suspect

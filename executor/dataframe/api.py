@@ -8,14 +8,13 @@ import dask.config
 from distributed import Client
 
 from design import InputError, Plan
-from design.cli import PlanChoice
-from executor.client.api import current_client, execute
+from executor.client.api import current_client, execute, given_plan
 from executor.client.connect import on_loop
-from executor.client.futures import finished
+from executor.client.graph import finished
 from executor.client.report import Report
-from executor.client.state import Request, new_name
-from executor.client.waiting import together
+from executor.client.state import Submission, new_name
 from executor.settings import Options, Settings
+from executor.waiting import together
 
 
 def shuffle(
@@ -48,8 +47,8 @@ def shuffle(
     client = client or current_client()
     if client is None:
         raise InputError("shuffle needs a Client, on whose cluster the result stays")
-    request = Request(new_name(), job, Partitions(frame, client), settings, stay=True)
-    report = execute(request, PlanChoice() if plan is None else plan, client)
+    request = Submission(new_name(), job, Partitions(frame, client), settings, stay=True)
+    report = execute(request, given_plan(plan), client)
     assert report.results
     parts = client.map(_only, report.results, key=f"coded-partition-{request.name}")
     on_loop(client, together(map(finished, parts)))

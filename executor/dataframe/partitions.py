@@ -17,14 +17,14 @@ from distributed.utils_comm import gather_from_workers
 
 from design import Plan
 from executor.client.connect import on_loop
-from executor.client.futures import finished
+from executor.client.graph import finished
 from executor.client.progress import notice
-from executor.client.waiting import together
 from executor.dataframe.regroup import concat
 from executor.errors import RunFailed, users_code
 from executor.io.inputs import Intake
 from executor.io.listing import Listing
 from executor.io.source import Chunk, Piece, Pieces, Reader, Source
+from executor.waiting import together
 
 #: What a partition is taken to weigh, since its size is known only once it is computed.
 PARTITION_BYTES = 32_000_000

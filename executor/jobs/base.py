@@ -19,7 +19,8 @@ class Block:
     """Consecutive whole records of the input, as `BlockJob.map` receives them.
 
     `data` is a `str` of lines that each end in "\\n", or a `memoryview` if the job has a
-    `record_size`. `functions` is N. This server needs only the values of `wanted`.
+    `record_size`. `functions` is N. This server needs only the values of `wanted`. In a plan of
+    sums, `job` is the number of the job that the block belongs to.
     """
 
     def __init__(
@@ -28,10 +29,12 @@ class Block:
         functions: int,
         wanted: frozenset[int],
         locate: Callable[[int | None], str] = lambda line: "a block",
+        job: int = 0,
     ) -> None:
         self.data = data
         self.functions = functions
         self.wanted = wanted
+        self.job = job
         self._locate = locate
         self._line: int | None = None
 
@@ -56,6 +59,9 @@ class BlockJob(ABC):
     record_size: int | None = None
     #: About how much input `sample` should see, over all servers. With 0 it is not called.
     sample_bytes: int = 0
+    #: A promise that `map` gives the same values for the same block. Replicas then compute only
+    #: the values that they need, and compare only their input.
+    deterministic: bool = False
 
     @abstractmethod
     def map(self, block: Block) -> Mapping[int, Any]:
@@ -69,6 +75,10 @@ class BlockJob(ABC):
         """The bytes that stand for one result in an output file: by default a line of JSON."""
         return json_line(result)
 
+    def combine(self, values: Sequence[memoryview]) -> Any:
+        """One value that stands for several of one function. Only a plan of sums needs it."""
+        raise NotImplementedError
+
     def sample(self, block: Block) -> Any:
         """A small summary of records taken evenly from one server's share of the input."""
         return None
@@ -76,3 +86,15 @@ class BlockJob(ABC):
     def prepare(self, samples: Sequence[Any], functions: int) -> "BlockJob":
         """The job to run, given every server's summary."""
         return self
+
+    def _section(self, value: memoryview, function: int, low: float, high: float) -> Any:
+        """The records of a value whose keys lie between these shares of the function's range.
+
+        Reducing the sections in turn must give the function's results. A job that can do this is
+        reduced while its last keys still travel, and a lost server's function is shared out.
+        """
+        raise NotImplementedError
+
+    def _has(self, method: str) -> bool:
+        """Whether the job defines `combine` or `_section`."""
+        return getattr(type(self), method) is not getattr(BlockJob, method)

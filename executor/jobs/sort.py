@@ -14,6 +14,7 @@ Records = NDArray[np.bytes_]
 SIZE = 100
 RECORD = np.dtype(f"S{SIZE}")  # numpy compares these as unsigned bytes
 QUANTILES = 16  # in a sample's summary, for each function
+STEPS, MOST_CUT_FUNCTIONS = 48, 100
 MERGE_RECORDS = 80_000  # sorted at once in the reduce; small enough to stay in the cache
 MIN_PAGE = 64  # records: fewer would cost more in calls than they save in memory
 
@@ -23,8 +24,11 @@ class Sort(BlockJob):
 
     record_size = SIZE
     sample_bytes = 8_000_000
+    deterministic = True
 
-    def __init__(self, boundaries: Records | None = None) -> None:
+    def __init__(self, boundaries: Records | None = None, cuts: Records | None = None) -> None:
+        #: Records that cut every function's range in STEPS even steps.
+        self.cuts = cuts
         self.boundaries = np.empty(0, RECORD) if boundaries is None else boundaries
 
     def sample(self, block: Block) -> tuple[int, Records]:
@@ -41,14 +45,27 @@ class Sort(BlockJob):
         below = np.cumsum(weights[order])
         # Each summary has one point fewer than it has intervals: centre it on the missing one.
         interval = sum(count for count, _ in samples)
-        targets = (np.arange(1, functions) * QUANTILES - 0.5) * interval
-        return Sort(points[order[np.searchsorted(below, targets)]])
+        steps = STEPS if functions <= MOST_CUT_FUNCTIONS else 1
+        targets = (np.arange(functions * steps) * QUANTILES / steps - 0.5) * interval
+        cuts = points[order[np.searchsorted(below[:-1], targets)]]
+        return Sort(cuts[steps::steps], cuts if steps > 1 else None)
 
     def map(self, block: Block) -> dict[int, Records]:
         records = np.frombuffer(block.data, RECORD)
         order = argsort(records)
         ranges = np.split(order, np.searchsorted(records, self.boundaries, sorter=order))
         return {f: buffers.take(records, ranges[f]) for f in block.wanted if f < len(ranges)}
+
+    def _section(self, value: memoryview, function: int, low: float, high: float) -> Records:
+        records = np.frombuffer(value, RECORD)
+
+        def position(share: float) -> int:
+            step = round(share * STEPS)
+            if step in (0, STEPS) or self.cuts is None:
+                return len(records) if step else 0
+            return int(records.searchsorted(self.cuts[function * STEPS + step]))
+
+        return records[position(low) : position(high)]
 
     def reduce(self, values: Sequence[Value]) -> Iterator[Records]:
         """Merge the runs in bounded memory, however the keys are skewed.

@@ -19,10 +19,18 @@ class WordCount(BlockJob):
         return {function: msgpack.encode(words) for function, words in enumerate(counts) if words}
 
     def reduce(self, values: Sequence[Value]) -> Iterator[tuple[str, int]]:
-        totals: Counter[str] = Counter()
-        for value in values:
-            totals.update(msgpack.decode(value[:]))
+        totals = _totals(values)
         return ((word, totals[word]) for word in sorted(totals))
+
+    def combine(self, values: Sequence[memoryview]) -> bytes:
+        return msgpack.encode(_totals(values), order="sorted")
 
     def format(self, result: tuple[str, int]) -> bytes:
         return f"{result[0]}\t{result[1]}\n".encode()
+
+
+def _totals(values: Sequence[Value]) -> dict[str, int]:
+    totals: Counter[str] = Counter()
+    for value in values:
+        totals.update(msgpack.decode(value[:]))
+    return totals

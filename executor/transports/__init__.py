@@ -1,12 +1,83 @@
-"""The ways to move messages between servers."""
+"""The ways to move messages between servers.
 
-from executor.transports.base import Transport
-from executor.transports.multicast import Multicast
-from executor.transports.relay import Relay
-from executor.transports.unicast import Unicast
+A transport is one module here, under the name that users give it, with one `Transport` class.
+"""
 
-TRANSPORTS: dict[str, type[Transport]] = {
-    "unicast": Unicast,
-    "multicast": Multicast,
-    "relay": Relay,
-}
+from abc import ABC, abstractmethod
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from dataclasses import dataclass
+from importlib import import_module
+from pkgutil import iter_modules
+from typing import TYPE_CHECKING, Any, ClassVar
+
+if TYPE_CHECKING:  # the command line lists the names before it loads numpy
+    from executor.buffers import Bytes
+    from executor.counters import Counters
+    from executor.protocol.duties import Servers
+    from executor.protocol.requests import Network
+
+
+@dataclass(frozen=True)
+class Link:
+    """One server's end of the network."""
+
+    network: "Network"
+    server: str
+    host: str
+    #: The sets of receivers that this server sends to.
+    receiver_sets: Sequence["Servers"]
+    #: The bytes a second that it may send, if the user has said.
+    rate: float | None
+    #: The bytes that it may hold for others before they are checked.
+    buffer_limit: int
+    #: call(server, method, *args) awaits an async method of that server's transport.
+    call: Callable[..., Awaitable[Any]]
+    #: A transport adds what it really sends to `wire`.
+    counters: "Counters"
+
+
+class Transport(ABC):
+    """Moves one attempt's bundles of messages. Its methods run on the worker's event loop."""
+
+    #: What the report says that it saves.
+    NOTE: ClassVar[str]
+    #: How many distinct sets of receivers it can address. Past that, sets are merged.
+    MOST_SETS: ClassVar[int | None] = None
+
+    def __init__(self, link: Link) -> None:
+        self.link = link
+
+    @abstractmethod
+    async def send(self, transfer: int, bundles: Mapping["Servers", "Bytes"]) -> Mapping[str, Any]:
+        """Send the bundles. Returns each receiver's payload, which Dask's connections carry."""
+
+    @abstractmethod
+    async def collect(self, sender: str, payload: Any) -> "Bytes":
+        """The sender's bundles for this server, end to end in the order that it gave them."""
+
+    async def probe(self) -> None:  # noqa: B027 (optional)
+        """Raise TransportUnusable if what this server sends would not arrive."""
+
+    def forget(self, transfer: int) -> None:  # noqa: B027 (optional)
+        """Every receiver has collected the transfer."""
+
+    def close(self) -> None:  # noqa: B027 (optional)
+        """Stop sending, and free sockets and threads."""
+
+
+def names() -> list[str]:
+    return [module.name for module in iter_modules(__path__) if not module.name.startswith("_")]
+
+
+def find(name: str) -> type[Transport]:
+    module = import_module(f"{__name__}.{name}")
+    return next(kind for kind in Transport.__subclasses__() if kind.__module__ == module.__name__)
+
+
+def by_receiver(items: Mapping["Servers", Any]) -> dict[str, list[Any]]:
+    """For each receiver, the items of the sets that it is in."""
+    result: dict[str, list[Any]] = {}
+    for receivers, item in items.items():
+        for receiver in receivers:
+            result.setdefault(receiver, []).append(item)
+    return result

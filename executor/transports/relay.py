@@ -8,66 +8,71 @@ sender --- stripe 1 ---> receiver 1 <---+
 import asyncio
 from collections import defaultdict
 from collections.abc import Mapping
-from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any
 
 import numpy as np
 
 from executor import buffers
-from executor.client.schedule import Servers
-from executor.transports.base import Link, Transport, by_receiver
-from executor.transports.pacing import FixedRate
-from executor.worker.xor import Bytes
+from executor.buffers import Bytes
+from executor.protocol.duties import Servers
+from executor.transports import Link, Transport, by_receiver
+from executor.transports._pacing import FixedRate
+from executor.waiting import together
 
-#: By audience, and by the receiver that had it from the sender.
+#: By the bundle's receivers, and by the one that had the stripe from the sender.
 Stripes = dict[tuple[Servers, str], Bytes]
+#: The transfer, and the receivers of each bundle.
+Payload = tuple[int, list[Servers]]
 
 
 class Relay(Transport):
+    NOTE = (
+        "A sender sends each message once and its receivers pass it on. That spares the senders' "
+        "links, and saves no bytes in all."
+    )
+
     def __init__(self, link: Link) -> None:
         super().__init__(link)
         self._held: dict[tuple[str, int], Stripes] = defaultdict(dict)
         self._pacer = FixedRate(link.rate)
-        # One round at a time on the sender's link, so that the first is decoded early.
-        self._line = ThreadPoolExecutor(1, "coded-shuffle-send")
+        self._turn = asyncio.Lock()
 
-    def post(self, round: int, bundles: Mapping[Servers, Bytes]) -> dict[str, list[Servers]]:
-        self.link.idle()
-        stripes: dict[str, Stripes] = defaultdict(dict)
-        for audience, data in bundles.items():
-            for receiver, stripe in zip(audience, np.array_split(data, len(audience)), strict=True):
-                stripes[receiver][audience, receiver] = stripe
-        self._line.submit(self._hand_out, round, stripes).result()
-        for call in [self.link.call(to, "pass_on", self.link.server, round) for to in stripes]:
-            call.result()
-        return by_receiver({audience: audience for audience in bundles})
+    async def send(self, transfer: int, bundles: Mapping[Servers, Bytes]) -> dict[str, Payload]:
+        me, stripes = self.link.server, defaultdict[str, Stripes](dict)
+        for receivers, data in bundles.items():
+            for first, stripe in zip(receivers, np.array_split(data, len(receivers)), strict=True):
+                stripes[first][receivers, first] = stripe
+        async with self._turn:  # one round at a time on this link, so that the first ends early
+            await asyncio.sleep(
+                self._pacer.charge(sum(len(b) * len(to) for to, b in bundles.items()))
+            )
+            await self._hand_out(me, transfer, stripes)
+        await together(self.link.call(first, Relay.pass_on, me, transfer) for first in stripes)
+        sets = by_receiver({receivers: receivers for receivers in bundles})
+        return {receiver: (transfer, some) for receiver, some in sets.items()}
 
-    def _hand_out(self, round: int, stripes: Mapping[str, Stripes]) -> None:
-        copies = (len(s) * len(to) for some in stripes.values() for (to, _), s in some.items())
-        self._pacer.wait(sum(copies))
-        for call in self._send(self.link.server, round, stripes):
-            call.result()
+    async def _hand_out(self, sender: str, transfer: int, stripes: Mapping[str, Stripes]) -> None:
+        for some in stripes.values():
+            self.link.counters.add(wire=sum(map(len, some.values())))
+        await together(
+            self.link.call(receiver, Relay.hold, sender, transfer, some)
+            for receiver, some in stripes.items()
+        )
 
-    def _send(self, sender: str, round: int, stripes: Mapping[str, Stripes]) -> list[Future[Any]]:
-        self.link.tally.add(wire=sum(len(s) for some in stripes.values() for s in some.values()))
-        return [self.link.call(to, "hold", sender, round, some) for to, some in stripes.items()]
+    async def hold(self, sender: str, transfer: int, stripes: Stripes) -> None:
+        self._held[sender, transfer].update(stripes)
 
-    def on_hold(self, sender: str, round: int, stripes: Stripes) -> None:
-        self._held[sender, round].update(stripes)
-
-    async def on_pass_on(self, sender: str, round: int) -> None:
+    async def pass_on(self, sender: str, transfer: int) -> None:
         onward: dict[str, Stripes] = defaultdict(dict)
-        for (audience, first), stripe in self._held[sender, round].items():
+        for (receivers, first), stripe in self._held[sender, transfer].items():
             if first == self.link.server:
-                for receiver in set(audience) - {first}:
-                    onward[receiver][audience, first] = stripe
-        await asyncio.gather(*map(asyncio.wrap_future, self._send(sender, round, onward)))
+                for receiver in set(receivers) - {first}:
+                    onward[receiver][receivers, first] = stripe
+        await self._hand_out(sender, transfer, onward)
 
-    def collect(self, sender: str, round: int, ticket: list[Servers]) -> list[Bytes]:
-        held = self._held.pop((sender, round))
-        return [buffers.join([held[audience, first] for first in audience]) for audience in ticket]
+    async def collect(self, sender: str, payload: Payload) -> Bytes:
+        transfer, sets = payload
+        held = self._held.pop((sender, transfer))
+        return buffers.join([held[receivers, first] for receivers in sets for first in receivers])
 
     def close(self) -> None:
-        self._pacer.close()
-        self._line.shutdown(wait=False, cancel_futures=True)
         self._held.clear()

@@ -1,28 +1,35 @@
-"""Let Dask's own transfers carry each message, once for each receiver."""
+"""Send each message over Dask's connections, once for each receiver."""
 
+import asyncio
 from collections.abc import Mapping
 
-from executor.client.schedule import Servers
-from executor.transports.base import Link, Transport, by_receiver
-from executor.transports.pacing import FixedRate
-from executor.worker.xor import Bytes
+from executor import buffers
+from executor.buffers import Bytes
+from executor.protocol.duties import Servers
+from executor.transports import Link, Transport, by_receiver
+from executor.transports._pacing import FixedRate
 
 
 class Unicast(Transport):
-    """The ticket is the data itself."""
+    """The payload is the data itself."""
+
+    NOTE = (
+        "Unicast sends a copy to each receiver, so it saves no bytes over the same placement "
+        "uncoded."
+    )
 
     def __init__(self, link: Link) -> None:
         super().__init__(link)
         self._pacer = FixedRate(link.rate)
 
-    def post(self, round: int, bundles: Mapping[Servers, Bytes]) -> dict[str, list[Bytes]]:
-        if self.link.rate:
-            self.link.idle()
-            self._pacer.wait(sum(len(data) * len(to) for to, data in bundles.items()))
-        return by_receiver(bundles)
+    async def send(self, transfer: int, bundles: Mapping[Servers, Bytes]) -> dict[str, Bytes]:
+        size = sum(len(data) * len(receivers) for receivers, data in bundles.items())
+        await asyncio.sleep(self._pacer.charge(size))
+        self.link.counters.add(wire=size)
+        return {
+            receiver: some[0] if len(some) == 1 else buffers.join(some)
+            for receiver, some in by_receiver(bundles).items()
+        }
 
-    def collect(self, sender: str, round: int, ticket: list[Bytes]) -> list[Bytes]:
-        return ticket
-
-    def close(self) -> None:
-        self._pacer.close()
+    async def collect(self, sender: str, payload: Bytes) -> Bytes:
+        return payload

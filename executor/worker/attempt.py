@@ -1,89 +1,154 @@
-"""One server's part in one attempt at the shuffle: a plan's duties, over one transport."""
+"""One server's part in one attempt at the shuffle: a plan's duties, over one transport.
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+Tasks map and decode in Dask's threads. Sending and receiving happen on the worker's event loop,
+beside them.
+"""
 
-import numpy as np
-from numpy.typing import NDArray
+import asyncio
+import threading
+from collections import defaultdict
+from collections.abc import Awaitable, Callable, Coroutine, Sequence
+from concurrent.futures import CancelledError, Future
+from itertools import count
+from typing import Any
 
-from executor.client.schedule import Duties, Servers
-from executor.transports.base import Network, Transport
-from executor.worker.node import Manifest, Node
+from distributed import secede
 
+from executor import transports
+from executor.errors import ServerLost
+from executor.protocol.duties import Manifest
+from executor.protocol.requests import Begin, Deliver, Request, ToTransport
+from executor.waiting import together
+from executor.worker.coding import Coder, Encoded
+from executor.worker.node import Node
 
-@dataclass(frozen=True)
-class Orders:
-    """What the client tells one server at the start of an attempt."""
-
-    number: int
-    #: By round. Rounds with the same duties share one object, which is sent once.
-    duties: Sequence[Duties]
-    reducers: Mapping[int, str]
-    addresses: Mapping[str, str]
-    transport: str
-    network: Network
-    rate: float | None
-
-
-class Mapped(NamedTuple):
-    #: Rows of (batch, function, length, digest), for the client to compare between replicas.
-    facts: NDArray[np.uint64]
-    #: The bytes of the messages that the server now has to send.
-    outgoing: int
-
-
-@dataclass(frozen=True)
-class Parcel:
-    """What Dask carries from a sender to one receiver in one round."""
-
-    manifest: Manifest
-    ticket: Sequence[Any]
-
-    def __sizeof__(self) -> int:
-        return self.manifest.nbytes + sum(getattr(item, "nbytes", 0) for item in self.ticket)
+#: ask(server, request) has another worker answer the request.
+Ask = Callable[[str, Request[Any]], Awaitable[Any]]
 
 
 class Attempt:
-    def __init__(self, orders: Orders, node: Node, transport: Transport) -> None:
-        self.orders, self.node, self.transport = orders, node, transport
-        self._outbox: dict[int, dict[str, Parcel]] = {}
-        self._finished: set[int] = set()
+    def __init__(self, begin: Begin, node: Node, host: str, ask: Ask) -> None:
+        self.number = begin.attempt
+        self._duties, self._node, self._ask = begin.duties, node, ask
+        self._loop = asyncio.get_running_loop()
+        self._coders: dict[int, Coder] = {}
+        self._sending: dict[tuple[int, int], Future[None]] = {}
+        self._transfers = count()
+        self._turns: dict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
+        self._lock = threading.RLock()
+        self._closed = False
+        sets = {to for duties in begin.duties for stage in duties.stages for to in stage.bundles}
+        link = transports.Link(
+            network=begin.network,
+            server=node.name,
+            host=host,
+            receiver_sets=sorted(sets),
+            rate=begin.rate,
+            buffer_limit=node.store.budget,
+            call=lambda server, method, *args: ask(server, ToTransport(self.number, method, args)),
+            counters=node.counters,
+        )
+        self.transport = transports.find(begin.network.transport)(link)
 
-    def finish(self, rounds: int) -> None:
-        """Let go of the rounds, given as a bit mask, that every receiver has decoded."""
-        for round in range(rounds.bit_length()):
-            if rounds >> round & 1 and round not in self._finished:
-                self._finished.add(round)
-                self._outbox.pop(round, None)
-                self.transport.forget(round)
-                self.node.store.finish(round)
+    # In a task's thread
 
-    def map(self, round: int, finished: int) -> Mapped:
-        self.finish(finished)
-        duties = self.orders.duties[round]
-        facts = self.node.map(round, duties.wanted)
-        return Mapped(facts, sum(self.node.message_lengths(round, duties).values()))
+    def map(self, rounds: Sequence[int]) -> int:
+        """Returns the bytes that it has started to send."""
+        size = 0
+        for round in rounds:
+            self._check_open()
+            self._node.map(round, self._duties[round].wanted)
+            size += self._start_sending(round, 0)
+        return size
 
-    def encode(self, round: int) -> dict[str, float]:
-        tally = self.node.tally
-        with tally.timing("encode"):
-            encoded = self.node.encode(round, self.orders.duties[round], self.orders.reducers)
-        tickets = self.transport.post(round, encoded.bundles)
-        tally.add(messages=sum(map(len, encoded.bundles.values())), padding=encoded.padding)
-        self._outbox[round] = {to: Parcel(encoded.manifests[to], tickets[to]) for to in tickets}
-        return tally.read()
+    def send(self, rounds: Sequence[int], stage: int) -> None:
+        if stage:
+            for round in rounds:
+                self._start_sending(round, stage)
+        secede()  # the worker's thread can map or decode meanwhile
+        for round in rounds:
+            try:
+                if sending := self._sending.get((round, stage)):
+                    sending.result()
+            except CancelledError:
+                self._check_open()
+                raise
 
-    def send(self, round: int, receiver: str) -> Parcel:
-        parcel = self._outbox[round][receiver]
-        self.node.tally.add(wire=parcel.__sizeof__())
-        return parcel
+    def decode(self, rounds: Sequence[int], stage: int) -> None:
+        for round in rounds:
+            stages = self._duties[round].stages[stage:]
+            if stages and stages[0].steps:
+                with self._node.counters.timing("decode"):
+                    self._coder(round).decode(stage)
+                self._finish_if_idle(round, stage + 1)
 
-    def decode(self, round: int, senders: Servers, *parcels: Parcel) -> None:
-        received = [
-            (parcel.manifest, self.transport.collect(sender, round, parcel.ticket))
-            for sender, parcel in zip(senders, parcels, strict=True)
-        ]
-        with self.node.tally.timing("decode"):
-            steps = self.orders.duties[round].steps[senders]
-            self.node.decode(self.orders.number, round, steps, received)
+    def _start_sending(self, round: int, stage: int) -> int:
+        stages, size = self._duties[round].stages[stage:], 0
+        if stages and stages[0].contents:
+            with self._node.counters.timing("encode"):
+                encoded = self._coder(round).encode(stage)
+            self._sending[round, stage] = self._spawn(self._push(round, encoded))
+            size = sum(map(len, encoded.bundles.values()))
+        if stages and not stages[0].steps:
+            self._finish_if_idle(round, stage + 1)
+        return size
+
+    def _finish_if_idle(self, round: int, stage: int) -> None:
+        """Let go of the round if there is nothing to do from this stage on."""
+        if not any(later.steps or later.contents for later in self._duties[round].stages[stage:]):
+            with self._lock:
+                self._check_open()  # or the next attempt may be using the round
+                self._coders.pop(round, None)
+                self._node.store.finish(round)
+
+    def _coder(self, round: int) -> Coder:
+        with self._lock:
+            self._check_open()
+            if round not in self._coders:
+                self._coders[round] = Coder(self._node, round, self._duties[round])
+            return self._coders[round]
+
+    def _spawn(self, work: Coroutine[Any, Any, None]) -> Future[None]:
+        with self._lock:
+            if self._closed:
+                work.close()
+            self._check_open()
+            return asyncio.run_coroutine_threadsafe(work, self._loop)
+
+    def _check_open(self) -> None:
+        if self._closed:
+            raise ServerLost(self._node.name, "left the run")
+
+    # On the event loop
+
+    async def _push(self, round: int, encoded: Encoded) -> None:
+        self._check_open()
+        transfer = next(self._transfers)
+        payloads = await self.transport.send(transfer, encoded.bundles)
+        await together(
+            self._deliver(receiver, round, manifest, payloads.get(receiver))
+            for receiver, manifest in encoded.manifests.items()
+        )
+        self.transport.forget(transfer)
+
+    async def _deliver(self, receiver: str, round: int, manifest: Manifest, payload: Any) -> None:
+        async with self._turns[receiver]:  # one round at a time, so that the first ends early
+            await self._ask(
+                receiver, Deliver(self.number, round, self._node.name, manifest, payload)
+            )
+
+    async def receive(self, delivery: Deliver) -> None:
+        self._node.compare(delivery.manifest.fingerprints)
+        if delivery.payload is not None:
+            data = await self.transport.collect(delivery.sender, delivery.payload)
+            if delivery.manifest.messages:
+                self._coder(delivery.round).receive(delivery.manifest, data)
+
+    def close(self) -> list[Coder]:
+        """Stop sending. Returns the rounds that were under way."""
+        with self._lock:
+            self._closed = True
+            self.transport.close()
+            for sending in list(self._sending.values()):
+                sending.cancel()
+            return list(self._coders.values())

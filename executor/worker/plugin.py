@@ -1,237 +1,287 @@
-"""The worker plugin that holds one run's state on one Dask worker."""
+"""The worker plugin that holds one run's state on one Dask worker, and answers its requests."""
 
 import asyncio
 import inspect
 import pickle
-import threading
 import time
-from collections.abc import Callable, Collection, Iterable
-from concurrent.futures import Future
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Mapping
+from contextlib import ExitStack, suppress
+from functools import partial, singledispatchmethod
+from typing import Any, BinaryIO
 
-from distributed import Worker, WorkerPlugin, secede
-from distributed.protocol.serialize import to_serialize
-from distributed.system import MEMORY_LIMIT
+from distributed import Worker, WorkerPlugin, get_worker, secede
+from distributed.core import Status
+from distributed.protocol.serialize import Serialized, deserialize, serialize
 
 from design import InputError
-from executor.client.sizing import STORE_SHARE
-from executor.errors import ServerLost
-from executor.io.output import OutputFolder
-from executor.io.source import Source
-from executor.transports import TRANSPORTS
-from executor.transports.base import Link
-from executor.worker.attempt import Attempt, Orders
+from executor import buffers
+from executor.errors import RunFailed, ServerLost, TransportUnusable
+from executor.jobs.base import BlockJob
+from executor.protocol import requests
+from executor.protocol.duties import Function, as_section
+from executor.protocol.requests import Request, lease_key, plugin_name
+from executor.worker import survey
+from executor.worker.attempt import Attempt
+from executor.worker.coding import Coder
 from executor.worker.node import Node
 from executor.worker.store import Store
 
-ANCHOR_WAIT = 30.0  # seconds
-
-_thread = threading.local()
-
-
-@dataclass(frozen=True)
-class Spec:
-    """What one server is told once, for the whole run."""
-
-    run: str
-    server: str
-    job: bytes
-    source: Source
-    batches: int
-    functions: int
-    rounds: int
-    folder: OutputFolder | None
+LEASE_WAIT = 30.0  # seconds
+MEMORY_POLL = 0.25  # seconds
+#: Given back as replies. Raised, they would fill the worker's log with the request's data.
+EXPECTED = InputError, RunFailed, ServerLost, TransportUnusable
 
 
-def plugin_name(run: str) -> str:
-    return f"coded-shuffle-{run}"
+async def answer(worker: Worker, run: str, request: Request[Any]) -> Any:
+    """Answer the client or another worker."""
+    try:
+        if isinstance(request, requests.Survey):
+            return await asyncio.to_thread(survey.survey, request, worker)
+        if isinstance(request, requests.Join) and plugin_name(run) not in worker.plugins:
+            await _install(worker, run, request)
+        reply = _find(worker, run, "").handle(request)
+        return await reply if inspect.isawaitable(reply) else reply
+    except EXPECTED as error:
+        return error.with_traceback(None)
 
 
-def anchor_key(run: str, server: str) -> tuple[str, str]:
-    """A task that the client holds for the length of the run.
-
-    The scheduler releases it when the client goes, however that happens, and the plugin then
-    removes itself.
-    """
-    return f"coded-run-{run}", server
+def perform(run: str, server: str, request: Request[Any]) -> Any:
+    """Run a task."""
+    return _find(get_worker(), run, server).handle(request)
 
 
-class ShufflePlugin(WorkerPlugin):
-    def __init__(self, spec: Spec) -> None:
-        self.spec = spec
-        self._attempt: Attempt | None = None
-        self._calls: set[Future[Any]] = set()
-        self._anchor = anchor_key(spec.run, spec.server)
-
-    def setup(self, worker: Worker) -> None:
-        spec, self._worker = self.spec, worker
-        self._loop = asyncio.get_running_loop()
-        self._memory = worker.memory_manager.memory_limit or MEMORY_LIMIT
-        store = Store(int(self._memory * STORE_SHARE), worker.local_directory)
-        job = pickle.loads(spec.job)
-        self.node = Node(
-            spec.server, job, spec.source, store, spec.batches, spec.functions, spec.rounds
-        )
-        worker.handlers[plugin_name(spec.run)] = self._answer
-
-    def transition(self, key: Any, start: str, finish: str, **kwargs: Any) -> None:
-        if key == self._anchor and finish in ("released", "forgotten", "cancelled"):
-            self._worker.loop.add_callback(self.remove)
-
-    async def remove(self) -> None:
-        if plugin_name(self.spec.run) in self._worker.plugins:
-            await self._worker.plugin_remove(name=plugin_name(self.spec.run))
-
-    def teardown(self, worker: Worker) -> None:
-        if worker.handlers.pop(plugin_name(self.spec.run), None):
-            self._end_attempt()
-            self.node.close()
-            if self.spec.folder:
-                self.spec.folder.close(everyones=False)
-
-    # What the client asks for directly, so that it need not queue behind tasks.
-
-    async def check(self) -> None:
-        await asyncio.to_thread(self.spec.source.reader.check, self.spec.source.pieces())
-
-    async def sample(self, batches: Iterable[int], share: float) -> list[Any]:
-        return await asyncio.to_thread(self.node.sample, batches, share)
-
-    def halt(self, functions: Collection[int]) -> dict[int, frozenset[tuple[int, int]]]:
-        """End the attempt, and say which values of these functions are already here."""
-        self._end_attempt()
-        self.node.store.reopen(functions)
-        return self.node.store.inventory()
-
-    def begin(self, orders: Orders, job: bytes | None) -> None:
-        me = self.spec.server
-        self.halt({function for function, name in orders.reducers.items() if name == me})
-        if job:
-            self.node.job = pickle.loads(job)
-        link = Link(
-            network=orders.network,
-            server=me,
-            host=self._worker.ip,
-            audiences=sorted({to for duties in orders.duties for to in duties.bundles}),
-            rate=orders.rate,
-            buffer_limit=int(self._memory * STORE_SHARE),
-            call=lambda server, *request: self._call(orders, server, request),
-            idle=_secede_once,
-            tally=self.node.tally,
-        )
-        self._attempt = Attempt(orders, self.node, TRANSPORTS[orders.transport](link))
-
-    async def probe(self, number: int) -> None:
-        await asyncio.to_thread(self.attempt(number).transport.probe)
-
-    async def commit(self, step: Callable[..., Any], *args: Any) -> Any:
-        return await asyncio.to_thread(step, self.spec.folder, *args)
-
-    async def close(self) -> dict[str, float]:
-        await self.remove()
-        if self.spec.folder:
-            self.spec.folder.close()
-        return {**self.node.tally.read(), "spilled": self.node.store.spilled_bytes}
-
-    # What tasks and other workers use.
-
-    def attempt(self, number: int) -> Attempt:
-        attempt = self._attempt
-        if attempt is None or attempt.orders.number != number:
-            raise ServerLost(self.spec.server, "left the run")
-        return attempt
-
-    def reduce(self, number: int, function: int) -> list[Any]:
-        """A reduce outlives its attempt, and must then leave the next one's rounds alone."""
-        if (attempt := self._attempt) and attempt.orders.number == number:
-            attempt.finish((1 << self.spec.rounds) - 1)
-        if self.spec.folder is None:
-            return self.node.reduce(function, None)
-        with self.spec.folder.part(function) as file:
-            return self.node.reduce(function, file.write)
-
-    def _end_attempt(self) -> None:
-        attempt, self._attempt = self._attempt, None
-        if attempt:
-            attempt.transport.close()
-        for call in list(self._calls):
-            call.cancel()
-
-    def _call(self, orders: Orders, server: str, request: tuple[Any, ...]) -> Future[Any]:
-        call = asyncio.run_coroutine_threadsafe(self._ask(orders, server, request), self._loop)
-        self._calls.add(call)
-        call.add_done_callback(self._calls.discard)
-        return call
-
-    async def _ask(self, orders: Orders, server: str, request: tuple[Any, ...]) -> Any:
-        self.attempt(orders.number)
-        handler = getattr(self._worker.rpc(orders.addresses[server]), plugin_name(self.spec.run))
-        try:
-            reply = await handler(request=to_serialize(_Box((orders.number, *request))))
-        except Exception as error:
-            raise ServerLost(server, f"did not answer {self.spec.server}: {error}") from None
-        if isinstance(reply.content, ServerLost):
-            raise reply.content
-        return reply.content
-
-    async def _answer(self, request: "_Box") -> Any:
-        number, method, *args = request.content
-        try:
-            reply = await _result(getattr(self.attempt(number).transport, f"on_{method}")(*args))
-        except ServerLost as loss:
-            reply = loss
-        return to_serialize(_Box(reply))
-
-
-@dataclass
-class _Box:
-    """Makes Dask pickle the content whole, with its arrays out of band."""
-
-    content: Any
-
-
-async def _result(outcome: Any) -> Any:
-    return await outcome if inspect.isawaitable(outcome) else outcome
-
-
-def _secede_once() -> None:
-    """Give the worker's thread slot to the next task. A thread that secedes is not reused."""
-    if not getattr(_thread, "seceded", False):
-        _thread.seceded = True
-        secede()
-
-
-def find(worker: Worker, run: str, server: str) -> ShufflePlugin:
+def _find(worker: Worker, run: str, server: str) -> "ShufflePlugin":
     plugin = worker.plugins.get(plugin_name(run))
     if not isinstance(plugin, ShufflePlugin):
         raise ServerLost(server, "no longer holds the run's data")
     return plugin
 
 
-async def install(spec: Spec, dask_worker: Worker) -> None:
+async def _install(worker: Worker, run: str, request: requests.Join) -> None:
     """Add the plugin to this worker alone: registering it would wait for every worker."""
-    if plugin_name(spec.run) not in dask_worker.plugins:
-        try:
-            pickle.loads(spec.job)
-        except Exception as error:
-            raise InputError(f"cannot load the job: {type(error).__name__}: {error}") from None
-        await _anchored(spec, dask_worker)
-        plugin = ShufflePlugin(spec)
-        await dask_worker.plugin_add(plugin, name=plugin_name(spec.run), catch_errors=False)
-    await find(dask_worker, spec.run, spec.server).check()
-
-
-async def _anchored(spec: Spec, worker: Worker) -> None:
-    """A worker that wakes after its run has ended must not install what nobody would remove."""
-    deadline = time.monotonic() + ANCHOR_WAIT
-    while anchor_key(spec.run, spec.server) not in worker.state.tasks:
+    # A worker that wakes after its run has ended must not install what nobody would remove.
+    deadline = time.monotonic() + LEASE_WAIT
+    while lease_key(run, worker.address) not in worker.state.tasks:
         if time.monotonic() > deadline:
-            raise ServerLost(spec.server, "was given no tasks by the scheduler")
+            raise ServerLost(request.server, "was given no tasks by the scheduler")
         await asyncio.sleep(0.005)
+    if plugin_name(run) not in worker.plugins:
+        plugin = ShufflePlugin(run, request)
+        await worker.plugin_add(plugin, name=plugin_name(run), catch_errors=False)
 
 
-async def invoke(
-    run: str, server: str, method: Callable[..., Any], *args: Any, dask_worker: Worker
-) -> Any:
-    return await _result(method(find(dask_worker, run, server), *args))
+def _load_job(job: bytes) -> BlockJob:
+    try:
+        loaded: BlockJob = pickle.loads(job)
+    except Exception as error:
+        raise InputError(f"cannot load the job: {type(error).__name__}: {error}") from None
+    return loaded
+
+
+class ShufflePlugin(WorkerPlugin):
+    def __init__(self, run: str, join: requests.Join) -> None:
+        self._run, self._server, self._folder = run, join.server, join.folder
+        self._working: Node | None = None
+        self._current: Attempt | None = None
+        self._unfinished: list[Coder] = []  # the rounds that the last attempt left
+        self._parts: dict[Function, tuple[BinaryIO, ExitStack]] = {}
+
+    def setup(self, worker: Worker) -> None:
+        self._worker, self._lease = worker, lease_key(self._run, worker.address)
+        self._memory_watch = asyncio.create_task(self._shed_when_paused())
+        worker.handlers[plugin_name(self._run)] = self._answer_peer
+
+    def transition(self, key: Any, start: str, finish: str, **kwargs: Any) -> None:
+        if key == self._lease and finish in ("released", "forgotten", "cancelled"):
+            self._worker.loop.add_callback(self._remove)
+
+    async def _remove(self) -> None:
+        if plugin_name(self._run) in self._worker.plugins:
+            await self._worker.plugin_remove(name=plugin_name(self._run))
+
+    async def teardown(self, worker: Worker) -> None:
+        if worker.handlers.pop(plugin_name(self._run), None):
+            self._memory_watch.cancel()
+            self._stop_working()
+            if self._folder:
+                await asyncio.to_thread(self._folder.close, everyones=False)
+
+    def _stop_working(self) -> None:
+        self._end_attempt()
+        self._unfinished.clear()
+        if self._working:
+            self._working.close()
+        while self._parts:  # as if writing had failed, so that half a part never counts
+            with suppress(Exception), self._parts.popitem()[1][1]:
+                raise ServerLost(self._server, "left the run")
+
+    async def _shed_when_paused(self) -> None:
+        """Dask cannot spill what it does not know of, and a paused worker starts no task."""
+        while True:
+            await asyncio.sleep(MEMORY_POLL)
+            if self._working and self._worker.status == Status.paused:
+                buffers.keep_at_most(0)
+                await asyncio.to_thread(self._node.store.shed)
+
+    @singledispatchmethod
+    def handle(self, request: Request[Any]) -> Any:
+        raise NotImplementedError(type(request))
+
+    # From the client
+
+    @handle.register
+    async def _join(self, request: requests.Join) -> None:
+        if not (work := request.work):
+            return self._stop_working()
+        job = await asyncio.to_thread(_load_job, work.job)
+        if self._working is None:
+            store = Store(survey.budget(self._worker), self._worker.local_directory)
+            buffers.keep_at_most(store.budget // 2)
+            self._working = Node(self._server, job, work.source, store, work.shape)
+        self._working.source = work.source
+        return await asyncio.to_thread(work.source.reader.check, work.source.pieces())
+
+    @handle.register
+    async def _sample(self, request: requests.Sample) -> requests.Sampled:
+        return await asyncio.to_thread(self._node.sample, request.batches, request.share)
+
+    @handle.register
+    async def _on_folder(self, request: requests.OnFolder) -> Any:
+        return await asyncio.to_thread(request.step, self._folder, *request.args)
+
+    @handle.register
+    async def _halt(self, request: requests.Halt) -> requests.Holdings:
+        self._end_attempt()
+        while self._unfinished:
+            await asyncio.to_thread(self._unfinished.pop().salvage)
+        await asyncio.to_thread(self._node.store.reopen, request.functions)
+        return requests.Holdings(self._node.store.inventory(), dict(self._node.fingerprints))
+
+    @handle.register
+    def _begin(self, request: requests.Begin) -> None:
+        self._end_attempt()
+        self._node.store.reopen(request.functions)
+        self._node.compare(request.fingerprints)
+        self._node.compress = request.compress
+        if request.job:
+            self._node.job = _load_job(request.job)
+        ask = partial(self._ask_peer, request.network.addresses)
+        self._current = Attempt(request, self._node, self._worker.ip, ask)
+
+    @handle.register
+    async def _probe(self, request: requests.Probe) -> None:
+        await self._attempt(request.attempt).transport.probe()
+
+    @handle.register
+    async def _close(self, request: requests.Close) -> requests.Totals:
+        node = self._working
+        totals = requests.Totals(self._counts(), node.reduced) if node else requests.Totals({}, {})
+        await self._remove()
+        if self._folder:
+            await asyncio.to_thread(self._folder.close)
+        return totals
+
+    # Tasks
+
+    @handle.register
+    def _map(self, request: requests.Map) -> int:
+        return self._attempt(request.attempt).map(request.rounds)
+
+    @handle.register
+    def _send(self, request: requests.Send) -> requests.Counts:
+        self._attempt(request.attempt).send(request.rounds, request.stage)
+        return self._counts()
+
+    @handle.register
+    def _decode(self, request: requests.Decode) -> None:
+        self._attempt(request.attempt).decode(request.rounds, request.stage)
+
+    @handle.register
+    def _reduce(self, request: requests.Reduce) -> list[Any]:
+        """A reduce belongs to no attempt: it goes on while other servers recover from a loss."""
+        if request.wave + 1 < self._node.shape.waves:
+            secede()  # the next wave must be decoded meanwhile
+        results: list[Any] = []
+        with self._node.counters.timing("reduce"):
+            for function in request.functions:
+                if self._folder:
+                    self._write(function, request.wave)
+                else:
+                    results += self._node.reduce(function, request.wave)
+        return results
+
+    def _write(self, function: Function, wave: int) -> None:
+        assert self._folder
+        if wave == 0:
+            stack = ExitStack()
+            file = stack.enter_context(self._folder.part(*as_section(function)[:2]))
+        else:
+            file, stack = self._parts.pop(function)
+        with stack:
+            for result in self._node.reduce(function, wave):
+                try:
+                    data = memoryview(self._node.job.format(result))
+                except Exception:
+                    with self._node.reducing(function):
+                        raise
+                file.write(data)
+            if wave + 1 < self._node.shape.waves:
+                self._parts[function] = file, stack.pop_all()
+
+    # From other workers
+
+    @handle.register
+    async def _deliver(self, request: requests.Deliver) -> None:
+        await self._attempt(request.attempt).receive(request)
+
+    @handle.register
+    async def _to_transport(self, request: requests.ToTransport) -> Any:
+        return await request.method(self._attempt(request.attempt).transport, *request.args)
+
+    async def _answer_peer(self, request: Any) -> Any:
+        return _wrapped(await answer(self._worker, self._run, _unwrapped(request)))
+
+    async def _ask_peer(
+        self, addresses: Mapping[str, str], server: str, request: Request[Any]
+    ) -> Any:
+        handler = getattr(self._worker.rpc(addresses[server]), plugin_name(self._run))
+        try:
+            reply = _unwrapped(await handler(request=_wrapped(request)))
+        except Exception as error:
+            raise ServerLost(server, f"did not answer {self._server}: {error}") from None
+        if isinstance(reply, ServerLost):
+            raise ServerLost(reply.server or server, reply.reason)
+        if isinstance(reply, Exception):
+            raise reply
+        return reply
+
+    @property
+    def _node(self) -> Node:
+        if self._working is None:
+            raise ServerLost(self._server, "has no part in the run")
+        return self._working
+
+    def _attempt(self, number: int) -> Attempt:
+        attempt = self._current
+        if attempt is None or attempt.number != number:
+            raise ServerLost(self._server, "left the run")
+        return attempt
+
+    def _end_attempt(self) -> None:
+        attempt, self._current = self._current, None
+        if attempt:
+            self._unfinished = attempt.close()
+
+    def _counts(self) -> requests.Counts:
+        return {**self._node.counters.read(), "spilled": self._node.store.spilled_bytes}
+
+
+def _wrapped(content: Any) -> Serialized:
+    """Pickled whole, with its arrays out of band, and so not searched by Dask's own serializer."""
+    return Serialized(*serialize((content,), serializers=["pickle"], iterate_collection=False))
+
+
+def _unwrapped(wrapped: Any) -> Any:
+    if isinstance(wrapped, Serialized):  # workers in one process pass it on as it is
+        wrapped = deserialize(wrapped.header, wrapped.frames)
+    return wrapped[0]

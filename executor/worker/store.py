@@ -5,32 +5,34 @@ from __future__ import annotations
 import tempfile
 import threading
 from collections import defaultdict
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from typing import IO
 
 import numpy as np
 
+from executor.errors import RunFailed
 from executor.jobs.base import Value
+from executor.protocol.duties import Function, ValueKey
 
 SLAB = 16 << 20  # large enough for numpy to ask for huge pages, which fault far less
 
 
 class Store:
-    """Values by round, batch and function.
+    """Values by round and key.
 
-    Values of the server's own `functions` stay until the run ends. The others serve coding,
+    Values of the server's own `functions` stay until they are reduced. The others serve coding,
     and are spare once their round is finished. Each kind has `budget` bytes of memory, and
     what does not fit goes to disk.
     """
 
     def __init__(self, budget: int, directory: str | None = None) -> None:
-        self.functions: Collection[int] = ()
+        self.budget = budget
+        self.functions: Collection[Function] = ()
         #: Whether to keep spares while there is room, so that a recovery need not map again.
         self.keeps_spares = False
         self.spilled_bytes = 0
-        self._budget = budget
         self._directory = directory
-        self._rounds: dict[int, dict[tuple[int, int], Value]] = defaultdict(dict)
+        self._rounds: dict[int, dict[ValueKey, Value]] = defaultdict(dict)
         self._coding_bytes: dict[int, int] = defaultdict(int)
         self._finished: list[int] = []
         self._own_bytes = 0
@@ -38,15 +40,17 @@ class Store:
         self._file: IO[bytes] | None = None
         self._lock = threading.RLock()
 
-    def values(self, round: int) -> dict[tuple[int, int], Value]:
-        """The round's values by (batch, function)."""
-        return self._rounds[round]
-
-    def put(self, round: int, batch: int, function: int, data: memoryview) -> None:
+    def values(self, round: int) -> dict[ValueKey, Value]:
         with self._lock:
-            if (batch, function) not in self._rounds[round]:
-                keep = self._own(data) if function in self.functions else self._coding(round, data)
-                self._rounds[round][batch, function] = keep
+            return self._rounds[round]
+
+    def put(self, round: int, values: Iterable[tuple[ValueKey, memoryview]]) -> None:
+        with self._lock:
+            held = self._rounds[round]
+            for key, data in values:
+                if key not in held:
+                    own = key[1] in self.functions
+                    held[key] = self._own(data) if own else self._coding(round, data)
 
     def finish(self, round: int) -> None:
         with self._lock:
@@ -55,19 +59,44 @@ class Store:
             else:
                 self._drop_spares(round)
 
-    def reopen(self, functions: Collection[int]) -> None:
-        """Begin an attempt, in which any round may be needed again."""
+    def reopen(self, functions: Collection[Function]) -> None:
+        """Begin an attempt, in which any round may be needed again, with these own functions."""
         with self._lock:
-            self.functions = functions
+            gained = set(functions).difference(self.functions)
+            # Functions that have moved away stay too: a reduce of them may still be running.
+            self.functions = gained.union(self.functions)
             self._finished.clear()
+            for round, held in self._rounds.items():
+                for key, value in held.items():
+                    if key[1] in gained and isinstance(value, memoryview):
+                        self._coding_bytes[round] -= len(value)
+                        held[key] = self._own(value)
 
-    def inventory(self) -> dict[int, frozenset[tuple[int, int]]]:
-        """By round, the (batch, function) of each value of the server's own functions."""
+    def inventory(self) -> dict[int, frozenset[ValueKey]]:
+        """By round, the values of the server's own functions."""
         with self._lock:
             return {
-                round: frozenset(key for key in values if key[1] in self.functions)
-                for round, values in self._rounds.items()
+                round: frozenset(key for key in held if key[1] in self.functions)
+                for round, held in self._rounds.items()
             }
+
+    def in_memory(self) -> int:
+        with self._lock:
+            return self._own_bytes + sum(self._coding_bytes.values())
+
+    def shed(self) -> None:
+        """Move everything to disk, and make do with half the budget from now on."""
+        with self._lock:
+            if self.in_memory():
+                self.budget //= 2
+            while self._finished:
+                self._drop_spares(self._finished.pop())
+            for held in self._rounds.values():
+                for key, value in held.items():
+                    if isinstance(value, memoryview):
+                        held[key] = self._spill(value)
+            self._own_bytes, self._slab = 0, memoryview(b"")
+            self._coding_bytes.clear()
 
     def close(self) -> None:
         with self._lock:
@@ -77,19 +106,19 @@ class Store:
                 self._file.close()
 
     def _own(self, data: memoryview) -> Value:
-        if self._own_bytes + len(data) > self._budget:
+        if self._own_bytes + len(data) > self.budget:
             return self._spill(data)
         self._own_bytes += len(data)
         # A copy, since a view would keep its whole block or message alive.
         if len(data) > len(self._slab):
-            self._slab = np.empty(max(SLAB, len(data)), np.uint8).data
+            self._slab = np.empty(max(min(SLAB, self.budget // 4), len(data)), np.uint8).data
         copy, self._slab = self._slab[: len(data)], self._slab[len(data) :]
         if data:
             copy[:] = data
         return copy
 
     def _coding(self, round: int, data: memoryview) -> Value:
-        while sum(self._coding_bytes.values()) + len(data) > self._budget:
+        while sum(self._coding_bytes.values()) + len(data) > self.budget:
             if not self._finished:
                 return self._spill(data)
             self._drop_spares(self._finished.pop(0))
@@ -97,15 +126,19 @@ class Store:
         return data
 
     def _drop_spares(self, round: int) -> None:
-        values = self._rounds[round]
-        self._rounds[round] = {key: values[key] for key in values if key[1] in self.functions}
+        held = self._rounds[round]
+        self._rounds[round] = {key: held[key] for key in held if key[1] in self.functions}
         self._coding_bytes.pop(round, None)
 
     def _spill(self, data: memoryview) -> Value:
-        if self._file is None:
-            self._file = tempfile.TemporaryFile(dir=self._directory)  # noqa: SIM115 (see close)
-        self._file.seek(self.spilled_bytes)
-        self._file.write(data)
+        try:
+            if self._file is None:
+                self._file = tempfile.TemporaryFile(dir=self._directory)  # noqa: SIM115 (see close)
+            self._file.seek(self.spilled_bytes)
+            self._file.write(data)
+            self._file.flush()
+        except OSError as error:
+            raise RunFailed(f"cannot spill to {self._directory}: {error.strerror}") from None
         self.spilled_bytes += len(data)
         return _Spilled(self._file, self._lock, self.spilled_bytes - len(data), len(data))
 

@@ -1,51 +1,36 @@
-"""Before any work: does a worker match the client, and which input does it hold?"""
+"""Before any work: what does this worker have?"""
 
-import asyncio
-import platform
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from importlib import import_module
 from importlib.util import find_spec
 
 import psutil
 from distributed import Worker
 from distributed.system import MEMORY_LIMIT
 
-from design import InputError
-from executor.io.listing import Listing, list_files
-from executor.version import __version__
+from executor.io.listing import list_files
+from executor.protocol.requests import Findings, Survey
+from executor.protocol.versions import versions
 
-#: Their behaviour decides the bytes that replicas must agree on, or how workers talk.
-PACKAGES = ("distributed", "numpy")
-
-
-@dataclass(frozen=True)
-class Survey:
-    """What one worker reports."""
-
-    versions: Mapping[str, str]
-    listing: Listing
-    missing_modules: Sequence[str]
-    memory: int
-    mtu: int
+SMALLEST_BUDGET = 1 << 20
 
 
-def versions(packages: Sequence[str]) -> dict[str, str]:
-    python = ".".join(platform.python_version_tuple()[:2])
-    others = {name: import_module(name).__version__ for name in packages}
-    return {"Python": python, "coded-shuffle": __version__, **others}
-
-
-async def survey(
-    patterns: Sequence[str], packages: Sequence[str], modules: Sequence[str], dask_worker: Worker
-) -> Survey:
-    return Survey(
-        await asyncio.to_thread(versions, packages),
-        await asyncio.to_thread(list_files, patterns),
-        [name for name in modules if find_spec(name) is None],
-        dask_worker.memory_manager.memory_limit or MEMORY_LIMIT,
-        _mtu(dask_worker.ip),
+def survey(request: Survey, worker: Worker) -> Findings:
+    return Findings(
+        versions(request.packages),
+        list_files(request.patterns),
+        [name for name in request.modules if find_spec(name) is None],
+        budget(worker),
+        _mtu(worker.ip),
     )
+
+
+def budget(worker: Worker) -> int:
+    """A fifth of the room below the point at which Dask pauses the worker.
+
+    Three fifths go to own values, values for coding and messages, and the rest to the job itself.
+    """
+    manager = worker.memory_manager
+    pause_at = (manager.memory_limit or MEMORY_LIMIT) * (manager.memory_pause_fraction or 1)
+    return max(int(pause_at - worker.monitor.get_process_memory()) // 5, SMALLEST_BUDGET)
 
 
 def _mtu(host: str) -> int:
@@ -54,9 +39,3 @@ def _mtu(host: str) -> int:
         if name in interfaces and any(entry.address == host for entry in addresses):
             return int(interfaces[name].mtu) or 1500
     return 1500
-
-
-def check_versions(ours: Mapping[str, str], theirs: Mapping[str, str], worker: str) -> None:
-    for package, version in ours.items():
-        if theirs[package] != version:
-            raise InputError(f"{worker} has {package} {theirs[package]}; the client has {version}")

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from distributed import Client
 
-from executor.transports import udp
+from executor.transports.multicast import udp
 
 HONEST_SEND = udp.Sender.send
 HONEST_DEFAULTS = udp.Sender.__init__.__defaults__, udp.Listener.__init__.__defaults__

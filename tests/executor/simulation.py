@@ -1,64 +1,80 @@
 """Run a plan's nodes in one process, handing bundles over directly."""
 
-from executor.client.schedule import schedule
+from executor import buffers
+from executor.client.driver import proved
+from executor.client.schedule import merge_sets, schedule
 from executor.io.inputs import Files
 from executor.io.readers import file_reader
-from executor.transports.base import by_receiver
+from executor.protocol.duties import as_section
+from executor.protocol.requests import Shape
+from executor.transports import by_receiver
+from executor.worker.coding import Coder
 from executor.worker.node import Node
 from executor.worker.store import Store
-from verify import prove
 
 
-def nodes_of(plan, job, folder, rounds=1, budget=1 << 30, encoding="utf-8"):
+def nodes_of(plan, job, folder, rounds=1, budget=1 << 30, encoding="utf-8", waves=1, **options):
     source = Files([str(folder)], file_reader(job.record_size, encoding)).cut(plan)
-    shape = len(plan.batches), plan.functions, rounds
+    jobs, cut = (
+        [batch.job for batch in plan.batches],
+        (1, 1, rounds) if plan.sums else (rounds, waves),
+    )
+    shape = Shape(plan.functions, jobs, plan.sums, *cut)
     if job.sample_bytes:
         share = min(1, job.sample_bytes / max(source.size, 1))
-        sampler = Node("sampler", job, source, Store(0), *shape)
-        job = job.prepare(sampler.sample(source.batches, share), plan.functions)
+        sampler = Node("sampler", job, source, Store(0), shape)
+        job = job.prepare(sampler.sample(source.batches, share).summaries, plan.functions)
     return {
-        server.name: Node(
-            server.name, job, source.held_by(server.name, plan), Store(budget), *shape
-        )
-        for server in plan.servers
+        name: Node(name, job, source.held_by(name, plan), Store(budget), shape, **options)
+        for name in plan.mapped
     }
 
 
-def shuffle(plan, nodes, rounds, attempt=0, tamper=lambda bundles: None):
+def shuffle(plan, nodes, rounds, functions=None, most_sets=None, tamper=lambda bundles: None):
     """Run these rounds, less what reducers hold. Returns the bytes of the messages."""
-    proof, sent = prove(plan), 0
-    reducers = {f: server.name for server in plan.servers for f in server.reduces}
+    programs, functions, sent = proved(plan, None), functions or range(plan.functions), 0
     for server in plan.servers:
-        nodes[server.name].store.reopen(server.reduces)
+        nodes[server.name].store.reopen([functions[f] for f in server.reduces])
     for round in rounds:
-        held = {v for s in plan.servers for v in nodes[s.name].store.inventory().get(round, ())}
-        duties, encoded = schedule(plan, proof, held), {}
+        held = {name: nodes[name].store.inventory().get(round, ()) for name in plan.mapped}
+        duties = schedule(plan, programs, functions, held if any(held.values()) else None)
+        if most_sets:
+            assert len(merge_sets([duties], list(duties), most_sets)) <= most_sets
+        coders = {name: Coder(nodes[name], round, own) for name, own in duties.items()}
         for name, own in duties.items():
             nodes[name].map(round, own.wanted)
-            encoded[name] = nodes[name].encode(round, own, reducers)
-            tamper(encoded[name].bundles)
-            sent += sum(map(len, encoded[name].bundles.values()))
-        for name, own in duties.items():
-            for senders, steps in own.steps.items():
-                parcels = [
-                    (encoded[s].manifests[name], by_receiver(encoded[s].bundles)[name])
-                    for s in senders
-                ]
-                nodes[name].decode(attempt, round, steps, parcels)
+        for stage in range(max(len(own.stages) for own in duties.values())):
+            active = [name for name, own in duties.items() if stage < len(own.stages)]
+            for encoded in [coders[name].encode(stage) for name in active]:
+                tamper(encoded.bundles)
+                sent += sum(map(len, encoded.bundles.values()))
+                bundles = by_receiver(encoded.bundles)
+                for name, manifest in encoded.manifests.items():
+                    nodes[name].compare(manifest.fingerprints)
+                    coders[name].receive(manifest, buffers.join(bundles.get(name, [])))
+            for name in active:
+                coders[name].decode(stage)
         for name in duties:
             nodes[name].store.finish(round)
     return sent
 
 
-def reduce(plan, nodes):
-    reducers = {f: server.name for server in plan.servers for f in server.reduces}
-    results = [result for f in sorted(reducers) for result in nodes[reducers[f]].reduce(f, None)]
+def reduce(plan, nodes, functions=None):
+    """The results, on which all of a function's reducers must agree."""
+    functions, results = functions or range(plan.functions), []
+    for f in sorted(range(plan.functions), key=lambda f: as_section(functions[f])):
+        first, *others = (
+            [r for wave in range(node.shape.waves) for r in node.reduce(functions[f], wave)]
+            for node in map(nodes.get, plan.reducers[f])
+        )
+        assert all(repr(other) == repr(first) for other in others)
+        results += first
     for node in nodes.values():
         node.close()
     return results
 
 
-def simulate(plan, job, folder, rounds=1, **options):
+def simulate(plan, job, folder, rounds=1, most_sets=None, **options):
     nodes = nodes_of(plan, job, folder, rounds, **options)
-    shuffle(plan, nodes, range(rounds))
+    shuffle(plan, nodes, range(next(iter(nodes.values())).shape.rounds), most_sets=most_sets)
     return reduce(plan, nodes)

@@ -15,7 +15,6 @@ import pytest
 from examples.lab.cluster import environment
 from tests.conftest import eventually
 from tests.executor import data
-from verify import prove
 
 K5_FILE = Path(__file__).parents[1] / "cases" / "k5.plan.json"
 PLAN = "--K 5 --lambda 0.6 --r-star 2"
@@ -167,10 +166,10 @@ def test_a_refuted_plan_exits_with_1(command, text, out, tmp_path):
     assert "refuted" in ended.err
 
 
-def test_an_undecided_plan_exits_with_3(command, text, out, monkeypatch):
-    monkeypatch.setitem(prove.__kwdefaults__, "timeout", 1e-9)
-    ended = command("run wordcount", text, "--output", out, PLAN)
+def test_an_undecided_plan_exits_with_3(command, remote, text, out):
+    ended = command("run wordcount", text, "--output", out, PLAN, remote, "--proof-timeout 1e-9")
     assert (ended.status, out.exists()) == (3, False)
+    assert "--proof-timeout gives the prover longer" in ended.err
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ import pytest
 
 import design
 from design import Batch, Message, Plan, Server, Term
-from executor.errors import DigestMismatch
+from executor.errors import RunFailed
 from executor.jobs.sort import Sort
 from executor.jobs.wordcount import WordCount
 from tests.executor.data import K5, joined, sorted_records, word_counts, write_records
@@ -56,8 +56,8 @@ def test_a_recovery_sends_only_what_survivors_lack(lost, records):
     from_scratch = shuffle(recovery, nodes_of(K5, Sort(), records, rounds=4), range(4))
     nodes = nodes_of(K5, Sort(), records, rounds=4)
     shuffle(K5, nodes, [0, 2])
-    assert shuffle(recovery, nodes, range(4), attempt=1) <= from_scratch
-    assert shuffle(recovery, nodes, range(4), attempt=2) == 0
+    assert shuffle(recovery, nodes, range(4)) <= from_scratch
+    assert shuffle(recovery, nodes, range(4)) == 0
     assert b"".join(reduce(recovery, nodes)) == sorted_records(joined(records))
 
 
@@ -72,7 +72,7 @@ def test_a_flipped_bit_fails_the_digest(records):
         for bundle in bundles.values():
             bundle[0] ^= 1
 
-    with pytest.raises(DigestMismatch, match=r"f1 decoded batch \d, function 0"):
+    with pytest.raises(RunFailed, match=r"f1 decoded batch \d, function 0"):
         shuffle(K5, nodes_of(K5, Sort(), records), [0], tamper=flip)
 
 

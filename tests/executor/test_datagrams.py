@@ -6,8 +6,8 @@ from concurrent.futures import Future
 import numpy as np
 import pytest
 
-from executor.transports.datagrams import HEADER, Assembly, Inbox, frame, unpadded
-from executor.transports.pacing import IDLENESS, LATENESS, Feedback, FixedRate
+from executor.transports._pacing import IDLENESS, LATENESS, Feedback, FixedRate
+from executor.transports.multicast.datagrams import HEADER, Assembly, Inbox, frame, unpadded
 
 TAG, SIZE, SEED = 77, 200, 5
 
@@ -39,7 +39,7 @@ def test_repairs_undo_loss_repeats_disorder_strays_and_corruption(seed):
         wanted = needs()
         bundle.fill(wanted, rows[wanted])
     assert not len(bundle.damaged())
-    assert bundle.data().tobytes() == data
+    assert bundle.copy_to(np.empty(len(data), np.uint8)).tobytes() == data
 
 
 def test_a_clean_stream_needs_no_repair():
@@ -78,7 +78,7 @@ def test_feedback_grows_without_loss_and_backs_off_with_it(arrives, size, monkey
         answer.set_result(int(sent * arrives))
         return answer
 
-    pacer = Feedback(ask)
+    pacer = Feedback(None, ask)
     for _ in range(2000):
         pacer.wait(30_000, ["f1"])
         sent += 30_000

@@ -54,11 +54,11 @@ def sort(client, records, out):
     return sort
 
 
-@pytest.mark.parametrize("phase", ["map", "encode", "send", "decode", "reduce"])
+@pytest.mark.parametrize("phase", ["map", "send", "barrier", "decode", "reduce"])
 @pytest.mark.parametrize("server", ["s1", "f2"])
 def test_a_killed_server(server, phase, strike, sort):
     strike(phase, [server], signal.SIGKILL)
-    report = sort(transport="relay" if phase == "encode" else "unicast")
+    report = sort(transport="relay" if phase == "send" else "unicast")
     assert report.lost == [server]
     if server == "s1" and phase != "reduce":
         assert report.to_json()["losses"][0]["L_recovery"] == "5/36"

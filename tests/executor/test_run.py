@@ -10,8 +10,7 @@ import pytest
 
 import design
 import executor
-from design import InputError, parameters
-from design.planner import timing
+from design import InputError
 from executor import MapReduce, RunFailed
 from tests.executor import data
 from tests.executor.data import FAST, K5, joined, read_counts, read_output, sorted_records
@@ -56,43 +55,48 @@ def test_other_plans(parameters, transport, run, text):
     assert dict(report.results) == data.word_counts(text)
 
 
-def test_only_the_planned_transfers_happen(client, run, records, out):
+def test_the_graph_carries_only_order(client, run, records, out):
     client.run(lambda dask_worker: dask_worker.transfer_incoming_log.clear())
     client.run(lambda dask_worker: dask_worker.state.log.clear())
-    report = run("sort", records, out, rounds=2)
-    names = client.run(lambda dask_worker: dask_worker.name)
+    report = run("sort", records, out, rounds=2).to_json()
+    assert [server for server, sent in report["sent_by"].items() if sent] == ["s1", "s2"]
     logs = client.run(lambda dask_worker: list(dask_worker.transfer_incoming_log))
-    moved = [(names[e["who"]], names[to], e) for to, log in logs.items() for e in log]
-    edges = sorted((sender, to) for sender, to, entry in moved for _ in entry["keys"])
-    assert edges == sorted([(s, f) for s in ("w4", "w5") for f in ("w1", "w2", "w3")] * 2)
-    assert sum(entry["total"] for *_, entry in moved) == pytest.approx(report.wire_bytes, rel=0.02)
+    moved = [entry for log in logs.values() for entry in log]
+    assert {key[0].split("-")[1] for entry in moved for key in entry["keys"]} == {"send", "barrier"}
+    assert sum(entry["compressed"] for entry in moved) < report["wire_bytes"] / 20
 
     def phases(dask_worker):
         ran = (entry[0] for entry in dask_worker.state.log if entry[1:3] == ("ready", "executing"))
-        return {key[0].split("-")[1] for key in ran}
+        return dask_worker.name, {key[0].split("-")[1] for key in ran} - {"barrier"}
 
-    assert {names[address]: ran for address, ran in client.run(phases).items()} == {
+    assert dict(client.run(phases).values()) == {
         **{name: {"run", "map", "decode", "reduce"} for name in ("w1", "w2", "w3")},
-        **{name: {"run", "map", "encode", "send"} for name in ("w4", "w5")},
+        **{name: {"run", "map", "send"} for name in ("w4", "w5")},
     }
 
 
-def test_tasks_do_not_follow_the_count_of_messages(run, records, out):
-    plan = design.build(5, 0.6, r_star=2, N=300)
-    few = run("sort", records).to_json()
-    many = run("sort", records, out, plan=plan).to_json()
-    assert many["messages"] == 100 * few["messages"]
-    assert many["tasks"] - 300 == few["tasks"] - 3
+def test_tasks_follow_the_servers_alone(run, records, out):
+    plan = design.build(5, r=1, scheme="conventional", N=300)
+    report = run("sort", records, out, plan=plan, fast=None).to_json()
+    assert (report["rounds"], report["tasks"]) == (1, 5 * 5 + 1)
     assert read_output(out, 300) == sorted_records(joined(records))
 
 
-def test_advice_predicts_the_rounds_and_tasks_of_a_run(run, tmp_path):
+def test_the_last_keys_travel_while_the_first_are_reduced(client, run, tmp_path, out):
     records = data.write_records(tmp_path / "large", counts=[50_000])
-    facts = run("sort", records, tmp_path / "out").to_json()
-    cluster, job = timing.Cluster([1e8] * 5, 1e8, shared=True), timing.Job(5e6, 5e6)
-    predicted = timing.coded(cluster, job, parameters.resolve(5, 0.6, r_star=2), "unicast")
-    assert (facts["rounds"], facts["tasks"]) == (predicted.rounds, predicted.tasks)
-    assert facts["rounds"] > 1
+    client.run(lambda dask_worker: dask_worker.state.log.clear())
+    run("sort", records, out, rounds=2)
+    assert read_output(out) == sorted_records(joined(records))
+    logs = client.run(lambda dask_worker: [entry[0] for entry in dask_worker.state.log])
+    assert {key[-2] for log in logs.values() for key in log if "reduce" in key[0]} == {0, 1}
+
+
+def test_a_slow_link_is_sent_compressed_values(run, text):
+    job = MapReduce(lambda line: [(line[:1], line * 9)], lambda key, values: values)
+    plain, slow = run(job, text), run(job, text, link_rate="100mbit")
+    assert (slow.results, slow.L_measured) == (plain.results, plain.L_measured)
+    assert slow.wire_bytes < plain.wire_bytes / 2
+    assert "compressed to" in repr(slow)
 
 
 def test_a_refuted_plan_is_not_run(run, text, out):
@@ -194,7 +198,7 @@ def test_a_clients_jobs_are_fitted_alike_whatever_the_noise(run, text, monkeypat
     [
         ({"plan": design.build(6, 0.5, r_star=1)}, "needs 6 workers, and the cluster has 5"),
         ({"fast": "w1,w2,w9"}, "names 'w9', but the workers are w1, w2"),
-        ({"fast": "w1,w2"}, "3 fast servers; --fast names 2"),
+        ({"fast": "w1,w2"}, "3 fast servers; `fast` names 2"),
         ({"plan": "plan.json"}, "design.load"),
     ],
 )
@@ -205,7 +209,7 @@ def test_a_cluster_that_does_not_fit_is_refused(options, message, run, text, mon
 
 
 def test_another_version_is_refused(run, text, monkeypatch):
-    monkeypatch.setattr("executor.worker.survey.__version__", "9.9")
+    monkeypatch.setattr("executor.protocol.versions.__version__", "9.9")
     with pytest.raises(InputError, match=r"worker w1 \(f1\) has coded-shuffle .*client has 9.9"):
         run("wordcount", text)
 

@@ -3,7 +3,7 @@ from contextlib import suppress
 
 import pytest
 
-from executor.client.waiting import first, together
+from executor.waiting import first, together
 
 
 async def stubborn():

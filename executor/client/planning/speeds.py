@@ -15,7 +15,7 @@ from distributed import Client
 from distributed.comm.addressing import get_address_host
 
 from executor.client.cluster import Member, call
-from executor.client.waiting import together, within
+from executor.waiting import together, within
 
 DURATION = 0.05  # seconds on each worker
 TIMEOUT = 5.0

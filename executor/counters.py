@@ -1,22 +1,21 @@
-"""What one server has measured."""
+"""Counts of bytes and seconds, which several threads add to."""
 
 import threading
 import time
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 
-class Tally:
-    """Counters of bytes and seconds, which several threads add to."""
-
+class Counters:
     def __init__(self) -> None:
-        self._counts: Counter[str] = Counter()
+        self._counts: dict[str, float] = defaultdict(float)
         self._lock = threading.Lock()
 
     def add(self, **amounts: float) -> None:
         with self._lock:
-            self._counts.update(amounts)
+            for name, amount in amounts.items():
+                self._counts[name] += amount
 
     @contextmanager
     def timing(self, phase: str) -> Iterator[None]:

@@ -33,8 +33,8 @@ class Track:
         return sum(self.took.values()) / len(self.took)
 
 
-class Watch:
-    """Tracks are "map", "send" (from mapped until decoded everywhere) and "reduce"."""
+class Stragglers:
+    """Tracks are "map", "send" (from mapped until delivered everywhere) and "reduce"."""
 
     def __init__(self, plan: Plan, patience: float) -> None:
         self._patience = patience

@@ -2,7 +2,7 @@
 
     | tag (8 bytes) | bundle (4) | index (4) | payload ... |
 
-The tag stands for the attempt, the sender and the round. A header only says where a datagram
+The tag stands for the attempt, the sender and the transfer. A header only says where a datagram
 claims to belong: its content counts once it matches a digest that came over Dask's connection.
 """
 
@@ -10,13 +10,15 @@ import struct
 import threading
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from operator import ne
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
+from xxhash import xxh3_64_intdigest as digest
 
 from executor import buffers
-from executor.worker.xor import Bytes, digest
+from executor.buffers import Bytes
 
 HEADER = struct.Struct("<QII")
 BLOCK = 32  # datagrams under one digest
@@ -27,11 +29,7 @@ class Label(NamedTuple):
 
     bundle: int
     length: int
-    digests: NDArray[np.uint64]
-
-    @property
-    def nbytes(self) -> int:
-        return 16 + self.digests.nbytes
+    digests: list[int]
 
 
 def _headers(rows: Bytes) -> NDArray[Any]:
@@ -46,9 +44,8 @@ def _rows(count: int, size: int) -> Bytes:
     return buffers.empty(count * size).reshape(count, size)
 
 
-def _digests(rows: Bytes, seed: int) -> NDArray[np.uint64]:
-    blocks = range(0, len(rows), BLOCK)
-    return np.array([digest(rows[at : at + BLOCK], seed) for at in blocks], np.uint64)
+def _digests(rows: Bytes, seed: int) -> list[int]:
+    return [digest(rows[at : at + BLOCK].data, seed) for at in range(0, len(rows), BLOCK)]
 
 
 def frame(tag: int, bundle: int, data: Bytes, size: int, seed: int) -> tuple[Bytes, Label]:
@@ -73,7 +70,7 @@ class Assembly:
     """One bundle at a receiver."""
 
     def __init__(self, label: Label, size: int, seed: int, reads: Sequence[bytes]) -> None:
-        self._label, self._seed = label, seed
+        self.length, self._digests, self._seed = label.length, label.digests, seed
         count = _count(label.length, size)
         self._present = np.zeros(count, bool)
         arrived = buffers.join(reads).reshape(-1, size)
@@ -94,14 +91,15 @@ class Assembly:
 
     def damaged(self) -> NDArray[Any]:
         """The datagrams of every block that does not match its digest."""
-        wrong = _digests(self.rows, self._seed) != self._label.digests
-        return np.flatnonzero(wrong.repeat(BLOCK)[: len(self.rows)]).astype(np.uint32)
+        wrong = list(map(ne, _digests(self.rows, self._seed), self._digests))
+        return np.flatnonzero(np.repeat(wrong, BLOCK)[: len(self.rows)]).astype(np.uint32)
 
-    def data(self) -> Bytes:
+    def copy_to(self, out: Bytes) -> Bytes:
         payloads = self.rows[:, HEADER.size :]
-        data = _rows(*payloads.shape)
-        data[:] = payloads
-        return data.reshape(-1)[: self._label.length]
+        whole, rest = divmod(self.length, payloads.shape[1])
+        out[: self.length - rest].reshape(payloads[:whole].shape)[:] = payloads[:whole]
+        out[self.length - rest :] = payloads[whole:, :rest].reshape(-1)
+        return out
 
 
 class Inbox:

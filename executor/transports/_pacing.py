@@ -21,12 +21,6 @@ class FixedRate:
         self._rate = rate or float("inf")
         self._free_at = 0.0
         self._lock = threading.Lock()
-        self._closed = threading.Event()
-
-    @property
-    def burst(self) -> float:
-        """The bytes that may go out at once without filling a switch's queue."""
-        return self._rate * 0.02
 
     def charge(self, size: int) -> float:
         """Book time on the link, and return how long it is until that time begins."""
@@ -35,13 +29,6 @@ class FixedRate:
             start = max(self._free_at, now - (LATENESS if self.backlog else IDLENESS))
             self._free_at = start + size / self._rate
         return start - now
-
-    def wait(self, size: int, receivers: Sequence[str] = ()) -> None:
-        if self._closed.wait(max(self.charge(size), 0)):
-            raise CancelledError
-
-    def close(self) -> None:
-        self._closed.set()
 
 
 @dataclass
@@ -62,7 +49,7 @@ class Feedback(FixedRate):
     After each slice a receiver is asked how many bytes it has had. The question queues behind
     the data, so its answers clock the sender to the slowest link. A slice shrinks with loss or
     a long queue and grows otherwise. Random loss only keeps it small, which on a short round
-    trip still fills the link.
+    trip still fills the link. A given rate is only a ceiling, as a busy receiver may not keep up.
     """
 
     SMALLEST, LARGEST = 32_000, 2_000_000
@@ -70,9 +57,10 @@ class Feedback(FixedRate):
     TOLERATED_LOSS = 0.05
     PATIENCE = 1.0  # seconds to wait for an answer: a frozen receiver must not stop the others
 
-    def __init__(self, ask: Callable[[str], Future[int]]) -> None:
-        super().__init__(None)
-        self.slice: float = 2 * self.SMALLEST
+    def __init__(self, rate: float | None, ask: Callable[[str], Future[int]]) -> None:
+        super().__init__(rate)
+        self.slice: float = min(rate * 0.25, self.LARGEST) if rate else 2 * self.SMALLEST
+        self._closed = threading.Event()
         self._ask = ask
         self._in_slice = 0
         self._latest: Sequence[str] = ()
@@ -82,10 +70,16 @@ class Feedback(FixedRate):
 
     @property
     def burst(self) -> float:
-        return self.slice
+        """The bytes that may go out at once without filling a switch's queue."""
+        return min(self.slice, self._rate * 0.02)
 
-    def wait(self, size: int, receivers: Sequence[str] = ()) -> None:
-        super().wait(size)
+    def close(self) -> None:
+        self._closed.set()
+
+    def wait(self, size: int, receivers: Sequence[str]) -> None:
+        """Block until these bytes may be sent."""
+        if self._closed.wait(self.charge(size)):
+            raise CancelledError
         if self._in_slice + size > self.slice and self._latest:
             self._poll()
             if len(self._polls) > 1:

@@ -1,6 +1,6 @@
 """Who counts as a straggler, on a made-up clock."""
 
-from executor.client.watch import Watch
+from executor.client.stragglers import Stragglers
 from tests.executor.data import K5
 
 SERVERS = [server.name for server in K5.servers]
@@ -8,7 +8,7 @@ SERVERS = [server.name for server in K5.servers]
 
 def after(kind, took, now, servers=SERVERS, silence=None, patience=3):
     """The suspects at `now`, when all began at 0 and some have finished."""
-    watch = Watch(K5, patience)
+    watch = Stragglers(K5, patience)
     for server in servers:
         watch.started(kind, server, 0, 0)
     for server in sorted(took, key=took.get):
@@ -46,7 +46,7 @@ def test_a_sender_far_behind_its_peers_is_late():
 
 
 def test_rounds_that_a_peer_ends_together_are_not_taken_as_instant():
-    watch = Watch(K5, 3)
+    watch = Stragglers(K5, 3)
     for server in ("s1", "s2"):
         for round in (0, 1):
             watch.started("send", server, round, 0)

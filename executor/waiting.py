@@ -1,7 +1,9 @@
 """Await several things, and leave none of them running."""
 
 import asyncio
-from collections.abc import Awaitable, Collection, Iterable
+import threading
+from collections.abc import Awaitable, Callable, Collection, Iterable
+from concurrent.futures import Future
 from typing import Any, TypeVar
 
 T = TypeVar("T")
@@ -30,6 +32,21 @@ async def within(seconds: float, awaitable: Awaitable[T]) -> T:
     """Like `asyncio.wait_for`, which in Python 3.11 can swallow its caller's cancellation."""
     async with asyncio.timeout(seconds):
         return await awaitable
+
+
+async def in_thread(function: Callable[..., T], *args: Any) -> T:
+    """Like `asyncio.to_thread`, but the process may exit before the function has returned."""
+    outcome: Future[T] = Future()
+    outcome.set_running_or_notify_cancel()
+
+    def call() -> None:
+        try:
+            outcome.set_result(function(*args))
+        except BaseException as error:
+            outcome.set_exception(error)
+
+    threading.Thread(target=call, daemon=True).start()
+    return await asyncio.wrap_future(outcome)
 
 
 async def _stop(tasks: Collection[asyncio.Future[Any]]) -> None:

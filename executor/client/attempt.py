@@ -1,0 +1,153 @@
+"""One attempt at the shuffle: give each server its duties, then feed the cluster its rounds."""
+
+import asyncio
+import secrets
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from distributed import Future
+
+from executor import transports
+from executor.client import sizing
+from executor.client.graph import Graph, Role, fetch, finished
+from executor.client.schedule import Programs, Schedule, merge_sets, schedule
+from executor.client.start import Layout
+from executor.client.state import Run
+from executor.client.stragglers import Stragglers
+from executor.errors import check_replicas
+from executor.protocol import requests
+from executor.protocol.duties import Fingerprints, Servers
+from executor.waiting import in_thread, together
+
+LINK_SHARE = 0.99  # the rest is for Dask's own messages
+
+
+class Attempt:
+    def __init__(self, run: Run, layout: Layout, number: int, stragglers: Stragglers) -> None:
+        self._run, self._layout, self._number, self._stragglers = run, layout, number, stragglers
+        self._schedules: Sequence[Schedule] = ()
+        self._steps = sizing.steps(layout.shape)
+        self._decoded = {step: asyncio.Event() for step in self._steps}
+        self._done: Counter[str] = Counter()
+        shares = sizing.mapped_shares(run.plan)
+        self._hub = min(run.servers, key=shares.__getitem__)  # whose threads are free soonest
+
+    async def begin(self, programs: Programs, job: bytes | None, compress: bool) -> None:
+        run, transport = self._run, transports.find(self._run.transport)
+        functions = run.own_functions()
+        halts = {server: requests.Halt(functions[server]) for server in run.servers}
+        holdings = await run.ask_each(halts) if self._number else {}
+        known = self._fingerprints(holdings)
+        sets = await in_thread(self._schedule, programs, holdings, transport.MOST_SETS)
+        network, begins = self._network(sets), {}
+        for server, rate in self._rates().items():
+            duties, mapped = [one[server] for one in self._schedules], {*run.plan.mapped[server]}
+            own = {block: seen for block, seen in known.items() if block[1] in mapped}
+            begins[server] = requests.Begin(
+                self._number, functions[server], duties, network, rate, job, compress, own
+            )
+        await run.ask_each(begins)
+        if transport.probe is not transports.Transport.probe:
+            await run.ask_each(dict.fromkeys(run.plan.senders, requests.Probe(self._number)))
+
+    def _fingerprints(self, holdings: Mapping[str, requests.Holdings]) -> Fingerprints:
+        """Survivors must agree with each other, and with what a lost server has sent them."""
+        known: Fingerprints = {}
+        for holding in holdings.values():
+            check_replicas(known, holding.fingerprints)
+        return known
+
+    def _schedule(
+        self, programs: Programs, holdings: Mapping[str, requests.Holdings], most_sets: int | None
+    ) -> list[Servers]:
+        """Rounds in which the servers hold the same values share one schedule."""
+        run = self._run
+        states = [
+            tuple(holding.values.get(round, frozenset()) for holding in holdings.values())
+            for round in range(self._layout.shape.rounds)
+        ]
+        distinct = {}
+        for state in set(states):
+            held = dict(zip(holdings, state, strict=True)) if any(state) else None
+            distinct[state] = schedule(run.plan, programs, run.functions, held)
+        self._schedules = [distinct[state] for state in states]
+        return merge_sets(distinct.values(), run.servers, most_sets) if most_sets else []
+
+    def _network(self, receiver_sets: Sequence[Servers]) -> requests.Network:
+        run, settings = self._run, self._run.submission.settings
+        addresses = {server: run.workers[server].address for server in run.servers}
+        return requests.Network(
+            transport=run.transport,
+            addresses=addresses,
+            receiver_sets=receiver_sets,
+            secret=secrets.token_bytes(32),
+            encrypted=any(at.startswith(("tls:", "wss:")) for at in addresses.values()),
+            mtu=self._layout.mtu,
+            ttl=settings.ttl,
+            groups=settings.multicast_groups,
+        )
+
+    def _rates(self) -> dict[str, float | None]:
+        """Each sender's share of the link is its share of the load, so all finish together."""
+        rate, shape = self._run.submission.settings.rate(), self._layout.shape
+        weights = (1 - requests.LAST_WAVE, requests.LAST_WAVE)
+        loads = dict.fromkeys(self._run.servers, 0.0)
+        for round, one in enumerate(self._schedules):
+            for server in loads:
+                loads[server] += one[server].load * weights[round // shape.slices]
+        total = sum(loads.values())
+        return {
+            server: rate * LINK_SHARE * load / total if rate and load else None
+            for server, load in loads.items()
+        }
+
+    async def shuffle(self) -> None:
+        """Keep a window of rounds under way. That is the back-pressure."""
+        waiting = iter(self._steps)
+        await together(self._take_turns(waiting) for _ in range(sizing.WINDOW))
+
+    async def decoded(self, wave: int) -> None:
+        """Wait until every reducer has all its values of the wave."""
+        for step, event in self._decoded.items():
+            if step[0] // self._layout.shape.slices == wave:
+                await event.wait()
+
+    async def _take_turns(self, waiting: Iterator[range]) -> None:
+        run = self._run
+        for step in waiting:
+            graph = Graph(run.submission.name, run.addresses)
+            schedules = [self._schedules[round] for round in step]
+            futures = graph.submit(
+                run.client, graph.round(self._number, step, schedules, self._hub)
+            )
+            run.journal.tasks += len(graph.tasks)
+            try:
+                await together(self._follow(step[0], role, futures) for role in futures)
+            finally:
+                for future in futures.values():
+                    future.release()
+            self._decoded[step].set()
+
+    async def _follow(self, round: int, role: Role, futures: Mapping[Role, Future[Any]]) -> None:
+        """Wait for a task. A server is timed in its map, and from there in its first send."""
+        journal, server = self._run.journal, role.server
+        if role.phase == "map":
+            await self._timed("map", server, round, futures[role])
+            if send := futures.get(Role("send", server)):
+                await self._timed("send", server, round, send, await fetch(futures[role], server))
+        else:
+            await finished(futures[role])
+        if role.phase == "barrier":
+            journal.counts.update(await fetch(futures[role], server))
+        else:
+            self._done[role.phase] += 1
+            total = len(self._steps) * sum(other.phase == role.phase for other in futures)
+            self._run.progress(role.phase, self._done[role.phase], total)
+
+    async def _timed(
+        self, kind: str, server: str, round: int, future: Future[Any], size: int = 1
+    ) -> None:
+        self._stragglers.started(kind, server, round, self._run.journal.now(), size)
+        await finished(future)
+        self._stragglers.finished(kind, server, round, self._run.journal.now())

@@ -1,0 +1,89 @@
+"""One server's part of a proved plan, in the form in which a worker carries it out.
+
+A message is an XOR of *lanes*, and a lane is terms laid end to end. Lanes and messages have
+numbers, on which all servers of a round agree. The many small items are plain tuples, which
+travel much faster than classes do.
+"""
+
+from typing import NamedTuple
+
+from msgspec import Struct
+
+Servers = tuple[str, ...]
+
+
+class Section(NamedTuple):
+    """One of `of` consecutive ranges of a function's keys."""
+
+    function: int
+    number: int
+    of: int
+
+
+Function = int | Section
+#: (batch, function), or (batches, function) for the sum over several batches.
+ValueKey = tuple[int | tuple[int, ...], Function]
+#: (value, part, span, parts): the stretch from part/parts to (part + span)/parts of the value.
+TermKey = tuple[ValueKey, int, int, int]
+#: (message, lanes, received, known): it is sent as the XOR of received messages and known lanes.
+Encode = tuple[int, tuple[int, ...], tuple[int, ...], tuple[int, ...]]
+#: (lane, received, known): the lane is the XOR of received messages and known lanes.
+Decode = tuple[int, tuple[int, ...], tuple[int, ...]]
+#: By block, which is a (slice, batch): digests of its input and of its values, and whose they are.
+Fingerprints = dict[tuple[int, int], tuple[int, int, str]]
+
+
+def as_section(function: Function) -> Section:
+    return Section(function, 0, 1) if isinstance(function, int) else function
+
+
+class Add(Struct, frozen=True):
+    """The total is the sum of the addends, in their order."""
+
+    total: ValueKey
+    addends: tuple[ValueKey, ...]
+
+
+class Contents(Struct):
+    """What a sender must describe in its manifest for one receiver."""
+
+    messages: list[int] = []
+    lanes: list[int] = []
+    batches: set[int] = set()
+
+
+class Stage(Struct):
+    """What a server sends at one time, and what it then decodes. Only forwarding needs several."""
+
+    #: Its messages, bundled by their receivers.
+    bundles: dict[Servers, list[Encode]] = {}
+    #: For each server that it has a message or a fingerprint for.
+    contents: dict[str, Contents] = {}
+    steps: list[Decode | Add] = []
+
+
+class Duties(Struct):
+    """What one server does in one round."""
+
+    stages: list[Stage]
+    #: The functions whose values it needs from each batch that it maps.
+    wanted: dict[int, set[Function]] = {}
+    lanes: dict[int, tuple[TermKey, ...]] = {}
+    #: The size of its messages, as a share of one function's values.
+    load: float = 0.0
+
+
+class LaneFacts(NamedTuple):
+    digest: int
+    lengths: tuple[int, ...]
+    #: Its bytes before compression.
+    size: float
+
+
+class Manifest(Struct, frozen=True):
+    """What a receiver must know about the bytes that one sender has for it."""
+
+    #: Where each message starts and stops in those bytes.
+    messages: dict[int, tuple[int, int]]
+    lanes: dict[int, LaneFacts]
+    fingerprints: Fingerprints

@@ -1,0 +1,235 @@
+"""Send each message once over UDP, and fetch what was lost over Dask's connections.
+
+sender                                    receiver
+  |------ datagrams, to a group ----------->| held unchecked, up to a limit
+  |====== labels: lengths and digests =====>| the payload
+  |<===== which datagrams are missing ======|
+  |====== those datagrams =================>| check digests, decrypt
+"""
+
+import asyncio
+import hashlib
+import struct
+from collections import deque
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import ExitStack
+from ipaddress import IPv4Network
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from executor import buffers
+from executor.buffers import Bytes
+from executor.errors import RunFailed, TransportUnusable
+from executor.protocol.duties import Servers
+from executor.transports import Link, Transport, by_receiver
+from executor.transports._pacing import Feedback
+from executor.transports.multicast import udp
+from executor.transports.multicast.datagrams import HEADER, Assembly, Inbox, Label, frame, unpadded
+from executor.waiting import together
+
+PORTS = range(20_000, 32_000)  # below the ephemeral ports
+IP_AND_UDP, ETHERNET = 28, 14  # header bytes
+PROBE = 2**32 - 1  # the number of the transfer that tests the network
+PROBES, PROBE_GAP = 25, 0.02
+STRAGGLING = 0.02  # seconds of quiet after which a datagram counts as lost
+
+#: The transfer, and a label for each bundle.
+Payload = tuple[int, list[Label]]
+
+
+class Multicast(Transport):
+    NOTE = (
+        "Multicast sends each message once. That saves time only where senders share a medium, or "
+        "their links are the bottleneck."
+    )
+    MOST_SETS = 256  # switches track few groups
+
+    def __init__(self, link: Link) -> None:
+        super().__init__(link)
+        network = link.network
+        material = hashlib.shake_256(network.secret).digest(54)
+        self._token, self._seed, first, port, key = struct.unpack("<QQIH32s", material)
+        self._cipher = _cipher(key) if network.encrypted else None
+        self._size = min(network.mtu, 1500) - IP_AND_UDP
+        self._servers = list(network.addresses)
+        # In a range that is too small, sets share a group and ignore each other's datagrams.
+        groups = IPv4Network(network.groups)
+        self._groups = {
+            receivers: str(groups[(first + number) % groups.num_addresses])
+            for number, receivers in enumerate(network.receiver_sets)
+        }
+        self._inbox = Inbox(self._size, link.buffer_limit, self._sender_of)
+        self._kept: dict[int, list[Bytes]] = {}
+        self._unsent: deque[int] = deque()
+        self._loop = asyncio.get_running_loop()
+        self._pacer = Feedback(link.rate, self._ask_progress)
+        self._open(PORTS[port % len(PORTS)])
+
+    def _open(self, port: int) -> None:
+        link = self.link
+        joined = sorted({group for to, group in self._groups.items() if link.server in to})
+        with ExitStack() as stack:
+            try:
+                self._out = udp.Sender(link.host, port, link.network.ttl, self._size)
+                stack.callback(self._out.close)
+                self._in = udp.Listener(link.host, port, joined, self._inbox.add)
+                stack.callback(self._in.close)
+            except OSError as error:
+                raise TransportUnusable(f"{link.server} cannot open its sockets: {error}") from None
+            self._line = ThreadPoolExecutor(1, "coded-shuffle-send")
+            stack.callback(self._line.shutdown, wait=False, cancel_futures=True)
+            stack.callback(self._pacer.close)
+            self._resources = stack.pop_all()
+
+    def _tag(self, sender: str, transfer: int) -> int:
+        return int(self._token ^ (self._servers.index(sender) << 32 | transfer))
+
+    def _sender_of(self, tag: int) -> str | None:
+        number = (tag ^ self._token) >> 32
+        known = number < len(self._servers) and self._servers[number] != self.link.server
+        return self._servers[number] if known else None
+
+    async def probe(self) -> None:
+        """Send to each group until its members hear it, which also gives switches time."""
+        me, sets = self.link.server, self.link.receiver_sets
+        unheard = by_receiver({receivers: number for number, receivers in enumerate(sets)})
+        silent = set(unheard)
+        for attempt in range(PROBES):
+            for number in set().union(*unheard.values()):
+                datagram = HEADER.pack(self._tag(me, PROBE), number, 0)
+                # One of full size shows that the path carries them.
+                datagram = datagram.ljust(self._size if len(sets) < 32 else 32, b"\0")
+                sent = self._out.send(memoryview(datagram), self._groups[sets[number]])
+                self.link.counters.add(wire=sent)
+            await asyncio.sleep(PROBE_GAP if attempt else 0)
+            answers = await together(self.link.call(to, Multicast.probes, me) for to in unheard)
+            for receiver, heard in zip(list(unheard), answers, strict=True):
+                silent -= {receiver} if heard else set()
+                if rest := [number for number in unheard.pop(receiver) if number not in heard]:
+                    unheard[receiver] = rest
+            if not unheard:
+                return
+        if silent:
+            raise TransportUnusable(f"no datagram from {me} reaches {', '.join(sorted(silent))}")
+
+    async def probes(self, sender: str) -> set[int]:
+        self._in.drain()
+        return set(self._inbox.counts(self._tag(sender, PROBE)))
+
+    def _ask_progress(self, receiver: str) -> Future[int]:
+        asking: Any = self.link.call(receiver, Multicast.progress, self.link.server)
+        return asyncio.run_coroutine_threadsafe(asking, self._loop)
+
+    async def progress(self, sender: str) -> int:
+        self._in.drain()
+        return self._inbox.heard[sender]
+
+    async def send(self, transfer: int, bundles: Mapping[Servers, Bytes]) -> dict[str, Payload]:
+        self._unsent.append(transfer)
+        labels = await self._loop.run_in_executor(self._line, self._transmit, transfer, bundles)
+        return {receiver: (transfer, some) for receiver, some in by_receiver(labels).items()}
+
+    def _transmit(self, transfer: int, bundles: Mapping[Servers, Bytes]) -> dict[Servers, Label]:
+        tag, labels = self._tag(self.link.server, transfer), {}
+        self._kept[transfer] = kept = []
+        for number, (receivers, data) in enumerate(bundles.items()):
+            sealed = self._sealed(tag, number, data)
+            rows, labels[receivers] = frame(tag, number, sealed, self._size, self._seed)
+            kept.append(rows)
+            self._pour(unpadded(rows, labels[receivers]), receivers)
+        self._unsent.popleft()
+        self._pacer.backlog = bool(self._unsent)
+        return labels
+
+    def _pour(self, datagrams: memoryview, receivers: Servers) -> None:
+        """Send them in bursts, as fast as the pacer allows."""
+        while datagrams:
+            count = max(int(min(self._pacer.burst, udp.LARGEST_CALL)) // self._size, 1)
+            burst, datagrams = datagrams[: count * self._size], datagrams[count * self._size :]
+            self._pacer.wait(len(burst), receivers)
+            self._pacer.charge(-(-len(burst) // self._size) * (IP_AND_UDP + ETHERNET))
+            self.link.counters.add(wire=self._out.send(burst, self._groups[receivers]))
+            self._pacer.backlog = True
+
+    async def collect(self, sender: str, payload: Payload) -> Bytes:
+        transfer, labels = payload
+        tag = self._tag(sender, transfer)
+        await self._await_stragglers(tag, labels)
+        reads = self._inbox.take(tag)
+        bundles = {
+            label.bundle: Assembly(label, self._size, self._seed, reads.pop(label.bundle, ()))
+            for label in labels
+        }
+        await self._repair(sender, transfer, bundles, Assembly.missing)
+        if await self._repair(sender, transfer, bundles, Assembly.damaged) and any(
+            len(bundle.damaged()) for bundle in bundles.values()
+        ):
+            raise RunFailed(f"what {sender} sent again to {self.link.server} is damaged")
+        if self._cipher:
+            return buffers.join([self._opened(tag, n, bundle) for n, bundle in bundles.items()])
+        data, at = buffers.empty(sum(label.length for label in labels)), 0
+        for label in labels:
+            bundles[label.bundle].copy_to(data[at : at + label.length])
+            at += label.length
+        return data
+
+    async def _await_stragglers(self, tag: int, labels: Sequence[Label]) -> None:
+        """The labels may overtake the last datagrams, so wait for as long as more keep coming."""
+        self._in.drain()
+        before = None
+        while not self._inbox.is_complete(tag, labels) and before != self._inbox.counts(tag):
+            before = self._inbox.counts(tag)
+            await asyncio.sleep(STRAGGLING)
+            self._in.drain()
+
+    async def _repair(
+        self,
+        sender: str,
+        transfer: int,
+        bundles: Mapping[int, Assembly],
+        needs: Callable[[Assembly], NDArray[Any]],
+    ) -> bool:
+        wanted = {n: indices for n, bundle in bundles.items() if len(indices := needs(bundle))}
+        if wanted:
+            again = await self.link.call(sender, Multicast.resend, transfer, wanted)
+            for number, rows in again.items():
+                bundles[number].fill(wanted[number], rows)
+        return bool(wanted)
+
+    async def resend(self, transfer: int, wanted: Mapping[int, NDArray[Any]]) -> dict[int, Bytes]:
+        rows = {number: self._kept[transfer][number][some] for number, some in wanted.items()}
+        size = sum(some.nbytes for some in rows.values())
+        self._pacer.charge(size)  # repairs use the same link
+        self.link.counters.add(wire=size, repair=size)
+        return rows
+
+    def _sealed(self, tag: int, bundle: int, data: Bytes) -> Bytes:
+        if self._cipher is None:
+            return data
+        return np.frombuffer(self._cipher.encrypt(_nonce(tag, bundle), data, None), np.uint8)
+
+    def _opened(self, tag: int, number: int, bundle: Assembly) -> Any:
+        assert self._cipher
+        sealed = bundle.copy_to(buffers.empty(bundle.length))
+        return self._cipher.decrypt(_nonce(tag, number), sealed, None)
+
+    def forget(self, transfer: int) -> None:
+        self._kept.pop(transfer, None)
+
+    def close(self) -> None:
+        self._resources.close()
+        self._kept.clear()
+
+
+def _cipher(key: bytes) -> Any:
+    from cryptography.hazmat.primitives.ciphers.aead import AESGCM  # slow to import, seldom used
+
+    return AESGCM(key)
+
+
+def _nonce(tag: int, bundle: int) -> bytes:
+    """Never repeated under one key: an attempt sends each transfer once."""
+    return struct.pack("<QI", tag, bundle)

@@ -1,17 +1,17 @@
 """Run a job: prove the plan, find a cluster, drive the run and report."""
 
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any, Unpack
+from typing import Unpack
 
 from distributed import Client, default_client
 
 from design import InputError, Plan
 from executor.client.connect import local_client, on_loop
 from executor.client.driver import Driver
-from executor.client.planning.assignment import assign, for_local_cluster
+from executor.client.planning.assignment import Assignment, Given, assign, for_local_cluster
 from executor.client.progress import Progress, progress_bars
 from executor.client.report import Report, report
 from executor.client.start import Surveys
@@ -92,17 +92,18 @@ def _output_path(output: PathLike) -> Path:
 
 def execute(
     submission: Submission,
-    given: Plan | Mapping[str, Any],
+    given: Given | Assignment,
     client: Client | None,
     memory_limit: float | None = None,
 ) -> Report:
-    """`given` is a plan, or those arguments of `design.build` that the user has fixed."""
+    """`given` is a plan, or the arguments of `design.build` that the user has fixed, or all settled."""
     journal = Journal()
     with ExitStack() as stack:
         if submission.folder:  # a lost worker cannot remove its own staging folder
             stack.callback(submission.folder.close)
         progress = stack.enter_context(progress_bars())
         if client is None:
+            assert not isinstance(given, Assignment)
             with journal.timing("start"):
                 given, names = for_local_cluster(given)
                 submission.intake.check_here()
@@ -113,24 +114,25 @@ def execute(
 
 async def _run(
     submission: Submission,
-    given: Plan | Mapping[str, Any],
+    given: Given | Assignment,
     client: Client,
     journal: Journal,
     progress: Progress,
 ) -> Report:
     surveys = Surveys(client, submission)
     with journal.timing("start"):
-        chosen = await assign(client, submission, given, surveys)
-    plan, workers = chosen.plan, dict(chosen.workers)
+        if not isinstance(given, Assignment):
+            given = await assign(client, submission, given, surveys)
+    plan, workers = given.plan, dict(given.workers)
     functions: list[Function] = list(range(plan.functions))
-    run = Run(submission, client, journal, progress, workers, chosen.transport, plan, functions)
-    driver = Driver(run, chosen, surveys)
+    run = Run(submission, client, journal, progress, workers, given.transport, plan, functions)
+    driver = Driver(run, given, surveys)
     results = await driver.drive()
     assert driver.layout
-    return report(run, chosen, driver.layout, results)
+    return report(run, given, driver.layout, results)
 
 
-def given_plan(plan: Plan | None) -> Plan | Mapping[str, Any]:
+def given_plan(plan: Plan | None) -> Given:
     if not isinstance(plan, Plan | None):
         raise InputError(f"`plan` must come from design.build or design.load; got {plan!r:.80}")
     return {} if plan is None else plan

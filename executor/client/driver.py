@@ -55,8 +55,8 @@ class Driver:
         self._supervisor = Supervisor(run, self._stragglers, self._can_spare)
         self._reduces = Reduces(run, self._stragglers)
         self._lineage = recovery.Lineage(run.plan, run.functions)
-        self._recoveries: dict[frozenset[str], tuple[recovery.Lineage, Plan]] = {}
-        self._unspared: set[frozenset[str]] = set()
+        self._recoveries: dict[tuple[str, ...], tuple[recovery.Lineage, Plan]] = {}
+        self._unspared: set[tuple[str, ...]] = set()
         self._joined: dict[str, tuple[int, ...]] = {}  # the batches that each server has been given
         self._prepared: tuple[bytes | None, bool] | None = None
         self._background: list[asyncio.Future[Any]] = []
@@ -152,7 +152,7 @@ class Driver:
 
     async def _plan_without(self, server: str) -> tuple[recovery.Lineage, Plan]:
         run = self._run
-        lost = frozenset({*run.journal.losses, server})
+        lost = (*run.journal.losses, server)
         if lost not in self._recoveries:
             heirs = [name for name in run.plan.fast if name not in lost]
             spread = bool(self.layout and self.layout.has_sections)
@@ -163,7 +163,7 @@ class Driver:
         return self._recoveries[lost]
 
     async def _can_spare(self, server: str) -> bool:
-        lost = frozenset({*self._run.journal.losses, server})
+        lost = (*self._run.journal.losses, server)
         if lost not in self._unspared:
             try:
                 await self._plan_without(server)

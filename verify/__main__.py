@@ -11,16 +11,17 @@ import click
 import design
 from design.cli import PlanChoice, main, plan_options
 from verify.kernel import losses
-from verify.kernel.evidence import Judgement
+from verify.kernel.prover import Judgement, Prover
 from verify.kernel.solver import DEFAULT_TIMEOUT, Solver
 from verify.kernel.theorem import LEMMAS, prove_lemma
 from verify.report import answers, document, sections, smtlib
+from verify.search import settle
 
 _STATUS = {"proved": 0, "refuted": 1, "unknown": 3}
 _LATEX_ROWS = 100
 _CLASHES = {
     "--json": ("--latex",),
-    "--theorem": ("plan options", "--without", "--tolerate", "--export"),
+    "--theorem": ("plan options", "--without", "--tolerate", "--export", "--whole"),
     "--tolerate": ("--without", "--export", "--smtlib"),
 }
 
@@ -48,6 +49,11 @@ _CLASHES = {
     metavar="SECONDS",
     help="Answer unknown after proving for this long; inf for no limit.",
 )
+@click.option(
+    "--whole/--no-whole",
+    default=None,
+    help="Also give z3 each server's whole view.  [default: if that takes about a second at most]",
+)
 @click.option("--export", type=click.Path(path_type=Path), metavar="FILE", help="Save the plan.")
 @click.option(
     "--smtlib",
@@ -64,12 +70,13 @@ def command(
     tolerate: int | None,
     theorem: bool,
     timeout: float,
+    whole: bool | None,
     export: Path | None,
     folder: Path | None,
     as_json: bool,
     latex: bool,
 ) -> int:
-    """Prove that a plan's senders have what they send and its reducers decode, or show why not.
+    """Prove that a plan's senders can send and its reducers decode, or show why not.
 
     Exit status: 0 proved, 1 refuted, 2 bad input, 3 unknown.
     """
@@ -79,6 +86,7 @@ def command(
             "--without": without,
             "--tolerate": tolerate is not None,
             "--theorem": theorem,
+            "--whole": whole,
             "--export": export,
             "--smtlib": folder,
             "--json": as_json,
@@ -92,9 +100,11 @@ def command(
         if theorem:
             answer = _theorem(timeout, folder)
         elif tolerate is not None:
-            answer = _every_loss(choice.plan(), tolerate, timeout)
+            answer = _every_loss(choice.plan(), tolerate, Prover(settle, timeout, whole))
         else:
-            answer = _one_plan(choice.plan(), without, timeout, export, folder)
+            answer = _one_plan(
+                choice.plan(), without, Prover(settle, timeout, whole), export, folder
+            )
     except design.InvalidArray as error:
         answer = answers.OfArray(error.violations)
         _say_unwritten(export, folder)
@@ -125,16 +135,16 @@ def _theorem(timeout: float, folder: Path | None) -> answers.Answer:
 def _one_plan(
     plan: design.Plan,
     without: Sequence[str],
-    timeout: float,
+    prover: Prover,
     export: Path | None,
     folder: Path | None,
 ) -> answers.Answer:
-    loss = losses.prove_loss(plan, _names(plan, without), Solver(timeout), {})
+    loss = losses.prove_loss(plan, _names(plan, without), prover)
     if isinstance(loss.outcome, Judgement):
         if export:
             design.save(loss.outcome.plan, export)
         if folder:
-            smtlib.write_queries(smtlib.plan_queries(loss.outcome.plan), folder)
+            smtlib.write_queries(smtlib.plan_queries(loss.outcome), folder)
         if not without:
             return answers.OfPlan(loss.outcome)
     else:
@@ -142,11 +152,11 @@ def _one_plan(
     return answers.OfLoss(plan, loss)
 
 
-def _every_loss(plan: design.Plan, most: int, timeout: float) -> answers.Answer:
+def _every_loss(plan: design.Plan, most: int, prover: Prover) -> answers.Answer:
     cases, hidden = losses.deciding_losses(plan, most), not sys.stderr.isatty()
     with click.progressbar(cases, label="Losses", file=sys.stderr, hidden=hidden) as bar:
-        worst, tried = losses.worst_loss(plan, bar, Solver(timeout))
-    return answers.OfTolerance(plan, worst, most, tried)
+        worst, tried, whole = losses.worst_loss(plan, bar, prover)
+    return answers.OfTolerance(plan, worst, most, tried, whole)
 
 
 def _say_unwritten(*outputs: Path | None) -> None:

@@ -1,9 +1,9 @@
 """Prove one plan."""
 
 from design.plan import Plan
-from verify.kernel.evidence import Judgement
-from verify.kernel.prover import prove_with
-from verify.kernel.solver import DEFAULT_TIMEOUT, Solver
+from verify.kernel.prover import Judgement, Prover
+from verify.kernel.solver import DEFAULT_TIMEOUT
+from verify.search import settle
 
 
 class Proof(Judgement):
@@ -18,9 +18,10 @@ class Proof(Judgement):
 def prove(
     plan: Plan, *, timeout: float | None = DEFAULT_TIMEOUT, whole: bool | None = None
 ) -> Proof:
-    """Decide whether every sender has its terms and every reducer decodes, for all contents.
+    """Decide whether every sender can send and every reducer decodes, for all contents.
 
-    `timeout` is in seconds, for the whole proof; None means no limit. A malformed plan raises
-    `InputError`.
+    `timeout` is in seconds, for the whole proof; None means no limit. z3 is also given each
+    server's whole view: always if `whole` is True, never if False, and by default if that takes
+    about a second at most. A malformed plan raises `InputError`.
     """
-    return Proof(**vars(prove_with(plan, Solver(timeout), {})))
+    return Proof(**vars(Prover(settle, timeout, whole).judge(plan)))

@@ -1,7 +1,8 @@
-"""Plans for tests, and a judge of them that shares no code with the prover."""
+"""Plans for tests: fixed, random and mutated."""
 
 import random
 from fractions import Fraction
+from itertools import pairwise
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -9,6 +10,7 @@ from msgspec.structs import replace
 from design import Batch, Message, Plan, Server, Term
 
 CASES = Path(__file__).parent.parent / "cases"
+FORWARDING = CASES / "forwarding.plan.json"
 K5 = CASES / "k5.plan.json"
 REFERENCE = "--K 5 --lambda 0.6"
 
@@ -73,6 +75,56 @@ def random_plan(rng):
     return Plan(servers, batches, tuple(messages))
 
 
+def random_version_2(rng, sums):
+    """Several reducers, uneven pieces, and senders that pass on XORs of what they have heard."""
+    names = ["a", "b", "c", "d"][: rng.randint(3, 4)]
+    owners = [rng.sample(names, rng.choice([1, 1, 2])) for _ in range(rng.randint(1, 2))]
+    reduces = {n: tuple(f for f, some in enumerate(owners) if n in some) for n in names}
+    servers = tuple(Server(name, "fast", reduces[name]) for name in names)
+    sizes = [rng.randint(1, 4) for _ in range(rng.randint(1, 2) if sums else 1)]
+    batches = tuple(
+        Batch(Fraction(1, size), tuple(rng.sample(names, rng.randint(1, len(names) - 1))), job)
+        for job, size in enumerate(sizes)
+        for _ in range(size)
+    )
+    terms = [piece for f in range(len(owners)) for piece in _random_pieces(rng, batches, f, sums)]
+    xors = {
+        n: [{t} for t in terms if all(n in batches[b].mappers for b in t.batches)] for n in names
+    }
+    messages = []
+    for _ in range(rng.randint(len(terms), 4 * len(terms))):
+        sender, xor = rng.choice(names), set()
+        pool = xors[sender] if xors[sender] and rng.random() < 0.98 else [{t} for t in terms]
+        for chosen in rng.choices(pool, k=rng.choice([1, 1, 2, 3])):
+            xor ^= chosen
+        if xor:
+            others = [name for name in names if name != sender or rng.random() < 0.05]
+            receivers = rng.sample(others, rng.choice([len(others), rng.randint(1, len(others))]))
+            messages.append(Message(sender, tuple(receivers), tuple(sorted(xor))))
+            for name in receivers:
+                xors[name].append(xor)
+    return Plan(servers, batches, tuple(messages), sums=sums, forwarding=True)
+
+
+def _random_pieces(rng, batches, function, sums):
+    values = {(b,) for b in range(len(batches)) if not sums or rng.random() < 0.85}
+    for one in rng.choices(batches, k=3 * sums):
+        job = [b for b, batch in enumerate(batches) if batch.job == one.job]
+        values.add(tuple(sorted(rng.sample(job, rng.randint(1, len(job))))))
+    for first, *plus in sorted(values):
+        parts = rng.choice([1, 1, 1, 2, 4])
+        cuts = sorted({0, parts, rng.randint(0, parts), rng.randint(0, parts)})
+        for start, end in pairwise(cuts):
+            yield Term(first, function, start, parts, end - start, tuple(plus))
+
+
+def summed(batches, rows, mapped=()):
+    """As `one_receiver`, with sums: each row is an XOR of tuples of batches."""
+    terms = (tuple(Term(first, 0, plus=tuple(plus)) for first, *plus in row) for row in rows)
+    messages = tuple(Message("s", ("r",), row) for row in terms)
+    return replace(one_receiver(batches, [], mapped), messages=messages, sums=True)
+
+
 def mutate(plan, rng):
     """One slip of the kind that a paper's table might have. Some slips do no harm."""
     number = rng.randrange(len(plan.messages))
@@ -86,6 +138,9 @@ def mutate(plan, rng):
         [
             replace(plan, messages=plan.messages[:number] + plan.messages[number + 1 :]),
             replace(plan, messages=(*plan.messages, message)),
+            replace(
+                plan, messages=(message, *plan.messages[:number], *plan.messages[number + 1 :])
+            ),
             replace(plan, batches=tuple(batches)) if batches[batch].mappers else plan,
             with_message(plan, number, terms=message.terms[1:] or message.terms),
             with_message(plan, number, terms=mixed or message.terms),
@@ -94,61 +149,6 @@ def mutate(plan, rng):
             with_message(plan, number, sender=rng.choice(idle or [message.sender])),
         ]
     )
-
-
-def all_terms(plan):
-    cuts = {(t.batch, t.function): t.parts for m in plan.messages for t in m.terms}
-    return [
-        Term(b, f, part, cuts.get((b, f), 1))
-        for b in range(len(plan.batches))
-        for f in range(plan.functions)
-        for part in range(cuts.get((b, f), 1))
-    ]
-
-
-def expected_failures(plan):
-    """(server, batch, function) of all that fails, by GF(2) rank over each server's whole view."""
-    bit = {term: 1 << place for place, term in enumerate(all_terms(plan))}
-    failures = {
-        (m.sender, t.batch, t.function)
-        for m in plan.messages
-        for t in m.terms
-        if m.sender not in plan.batches[t.batch].mappers
-    }
-    for server in plan.servers:
-        vectors = [bit[t] for t in bit if server.name in plan.batches[t.batch].mappers]
-        for message in plan.messages:
-            if server.name in message.receivers:
-                vectors.append(sum(bit[t] for t in bit if message.terms.count(t) % 2))
-        basis = []
-        for vector in vectors:
-            if rest := _reduce(vector, basis):
-                basis.append(rest)
-        failures |= {
-            (server.name, t.batch, t.function)
-            for t in bit
-            if t.function in server.reduces and _reduce(bit[t], basis)
-        }
-    return failures
-
-
-def _reduce(vector, basis):
-    for row in basis:
-        vector = min(vector, vector ^ row)
-    return vector
-
-
-def xor(terms, contents):
-    """Contents are integers, low bit first, so that padding with zeros is free."""
-    total = 0
-    for term in terms:
-        total ^= contents[term]
-    return total
-
-
-def sees(plan, server, contents):
-    mapped = [c for t, c in contents.items() if server in plan.batches[t.batch].mappers]
-    return mapped, [xor(m.terms, contents) for m in plan.messages if server in m.receivers]
 
 
 def renamed(plan, names):

@@ -12,6 +12,7 @@ from msgspec.structs import replace
 
 import design
 from tests.verify import plans
+from tests.verify.judge import expected_failures
 from tests.verify.plans import REFERENCE
 
 LOADS = list(csv.DictReader((plans.CASES / "loads.csv").read_text().splitlines()))
@@ -63,7 +64,7 @@ def test_refutation_is_cut_on_screen_and_whole_in_json(run):
     data = result.data
     assert (result.status, data["verdict"], data["optimal"]) == (1, "refuted", None)
     named = [(f["server"], f["batch"], f["function"]) for f in data["failures"]]
-    assert sorted(named) == sorted(plans.expected_failures(plan))
+    assert sorted(named) == sorted(expected_failures(plan))
     for failure in data["failures"]:
         flipped = data["witnesses"][failure["witness"]]["flipped"]
         assert flipped == [{"batch": failure["batch"], "function": failure["function"]}]

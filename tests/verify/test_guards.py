@@ -3,26 +3,32 @@
 from itertools import combinations
 
 import pytest
+from msgspec.structs import replace
 
+import design
+from design import Term
 from tests.verify import plans
-from verify import prove
-from verify.kernel import certificate
-from verify.kernel.elimination import Elimination
-from verify.kernel.reduction import Shape
+from verify import Failure, prove
+from verify.kernel.evidence import Witness
+from verify.kernel.knowledge import Knowledge
+from verify.kernel.prover import Prover
+from verify.kernel.shapes import Certificate, Shape, decodes
 from verify.kernel.solver import Solver, Undecided
+from verify.search import decoding
+from verify.search.elimination import eliminate
 
 # One message, x0 ^ x1 ^ x2, to a server that has mapped x1 and x2.
 DIRECT = Shape(3, ((0, 1, 2), (1,), (2,)), (0,))
+RELAYED = replace(design.load(plans.FORWARDING), forwarding=True)
+TOO_LATE = replace(RELAYED, messages=RELAYED.messages[::-1])
+MIXED = plans.one_receiver(2, [(0, 1)])
+OVERLAP = plans.summed(3, [[(0, 1)], [(1, 2)]])
+X = Term(0, 0)
 
 
 def test_z3_accepts_the_right_decoder_and_no_other():
-    solver, accepted = Solver(None), []
-    for rows in (rows for size in (1, 2, 3) for rows in combinations(range(3), size)):
-        try:
-            certificate.check_decoders(DIRECT, [rows], {0: 3}, solver)
-            accepted.append(rows)
-        except Undecided:
-            continue
+    every = [rows for size in (1, 2, 3) for rows in combinations(range(3), size)]
+    accepted = [r for r in every if decodes(DIRECT, Certificate([r], {0: 3}), Solver(None))]
     assert accepted == [(0, 1, 2)]
 
 
@@ -36,25 +42,73 @@ def test_z3_is_stopped_at_the_deadline():
     script = "".join(f"(declare-const {p} (_ BitVec 6))" for p in pigeons.split())
     script += "".join(f"(assert (bvult {p} #b100000))" for p in pigeons.split())
     with pytest.raises(Undecided, match="time limit"):
-        Solver(0.2).ones(f"{script}(assert (distinct {pigeons}))")
+        Solver(0.2).satisfiable(f"{script}(assert (distinct {pigeons}))")
 
 
 @pytest.mark.parametrize(
-    ("rows", "solved", "caught"),
-    [
-        ([(0, 1)], {0: 0, 1: 0}, "z3 rejected"),
-        ([(0, 1), (0, 1, 2), (0, 2)], {}, "replay"),
-    ],
+    ("lie", "caught"),
+    [(Certificate([], {0: 0, 1: 0}), "z3 rejected"), (Certificate([], {}, [[0], [1]]), "replay")],
     ids=["false decoder", "false witness"],
 )
-def test_a_lying_search_gives_unknown(monkeypatch, rows, solved, caught):
-    honest = certificate.eliminate
-
-    def lying(shape, check_time):
-        sending = all(len(row) == 1 for row in shape.rows)
-        return honest(shape, check_time) if sending else Elimination([], solved, {}, [])
-
-    monkeypatch.setattr(certificate, "eliminate", lying)
-    proof = prove(plans.one_receiver(max(map(len, rows)), rows))
+def test_a_lying_elimination_gives_unknown(monkeypatch, lie, caught):
+    monkeypatch.setattr(decoding, "eliminate", lambda shape, solver: lie)
+    proof = prove(MIXED)
     assert proof.verdict == "unknown"
     assert caught in proof.undecided
+
+
+def count_twice(known):
+    for number in (0, 1):
+        known.cancel(number, OVERLAP.messages[number].terms[0])
+    known.add((0, (0, 1, 2)), [(0, (0, 1)), (0, (1, 2))])
+
+
+@pytest.mark.parametrize(
+    ("plan", "cheat", "caught"),
+    [
+        (MIXED, lambda known: None, "stopped early"),
+        (MIXED, lambda known: known.cancel(0, X), "without its other terms"),
+        (RELAYED, lambda known: known.cancel(1, X), "not addressed to it"),
+        (TOO_LATE, lambda known: known.solve([1], [0], bool, eliminate), "from a later one"),
+        (OVERLAP, count_twice, "each batch once"),
+        (OVERLAP, lambda known: known.add((0, (0, 1)), [(0, (0,)), (0, (1,))]), "addend"),
+    ],
+)
+def test_the_kernel_refuses_what_does_not_follow(plan, cheat, caught):
+    def search(known):
+        cheat(known)
+        return []
+
+    proof = Prover(search, None, False).judge(plan)
+    assert proof.verdict == "unknown"
+    assert caught in proof.undecided
+
+
+@pytest.mark.parametrize(
+    ("plan", "failure"),
+    [
+        (RELAYED, Failure("b", 0, 0, "has just received it", Witness((X,), before=1), 1)),
+        (RELAYED, Failure("b", 0, 0, "may forward it", None, 1)),
+        (RELAYED, Failure("b", 0, 0, "is not the sender", Witness((X,), before=0), 0)),
+        (RELAYED, Failure("c", 0, 0, "gets it later", Witness((X,), before=1))),
+        (RELAYED, Failure("a", 0, 0, "maps it", Witness((X,), before=0), 0)),
+        (RELAYED, Failure("c", 0, 0, "in another cut", Witness((Term(0, 0, 1, 3),)))),
+        (RELAYED, Failure("c", 0, 0, "nothing differs", Witness(()))),
+        (
+            plans.summed(2, [[(0, 1)]]),
+            Failure("r", 0, 0, "same total", Witness((X, Term(1, 0)), (X,), "addition")),
+        ),
+    ],
+    ids=lambda given: getattr(given, "reason", ""),
+)
+def test_a_false_failure_is_not_reported(plan, failure):
+    proof = Prover(lambda known: [failure], None, False).judge(plan)
+    assert (proof.verdict, proof.failures) == ("unknown", ())
+    assert "replay" in proof.undecided
+
+
+def test_whole_views_catch_a_fault_in_the_kernel(monkeypatch):
+    monkeypatch.setattr(Knowledge, "can_reduce", lambda known: True)
+    proof = prove(MIXED)
+    assert proof.verdict == "unknown"
+    assert "z3 disagrees on the whole view of r" in proof.undecided

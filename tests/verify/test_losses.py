@@ -6,6 +6,7 @@ from msgspec.structs import replace
 
 import design
 from tests.verify import plans
+from tests.verify.judge import expected_failures
 from tests.verify.plans import REFERENCE
 from verify.kernel import losses
 
@@ -30,7 +31,7 @@ def test_recovery_plan_is_exported(run):
     left = design.load("left.json")
     assert [server.name for server in left.servers] == ["f1", "f3", "s2"]
     assert left.functions == 3
-    assert not plans.expected_failures(left)
+    assert not expected_failures(left)
 
 
 def test_a_name_may_hold_a_comma(run, k5):
@@ -95,7 +96,7 @@ def doing_one_function(plan):
     ids=["keeps the lost server", "maps anew", "drops functions"],
 )
 def test_a_correct_plan_for_another_task_is_no_recovery(run, monkeypatch, k5, cheat):
-    assert not plans.expected_failures(cheat(k5, ["s1"]))
+    assert not expected_failures(cheat(k5, ["s1"]))
     monkeypatch.setattr(losses, "recover", cheat)
     result = run("--without s1 --json", plan=k5)
     assert (result.status, result.data["verdict"]) == (3, "unknown")

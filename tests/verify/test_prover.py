@@ -12,10 +12,10 @@ from msgspec.structs import replace
 import design
 from design import InputError, Message, Term
 from tests.verify import plans
-from tests.verify.judge import judge, named
+from tests.verify.judge import expected_failures, judge, named
 from verify import Step, prove
 from verify.kernel import prover
-from verify.kernel.reduction import scan
+from verify.kernel.index import Index
 
 
 def test_reference_plan_decodes_as_in_the_paper(k5):
@@ -56,13 +56,13 @@ def test_direct_pass_matches_its_definition():
                 alone = len(lacked) == 1 and lacked[0].function in server.reduces
                 if alone and server.name in m.receivers:
                     expected[server.name].setdefault(lacked[0], number)
-        assert scan(plan).direct == expected
+        assert Index(plan).direct == expected
 
 
-def test_components_alone_give_the_same_steps(monkeypatch):
+def test_the_search_alone_gives_the_same_steps(monkeypatch):
     plan = design.build(7, Fraction(4, 7), r_star=Fraction(3, 2))
     quick = prove(plan)
-    monkeypatch.setattr(prover, "scan", lambda plan: ({s.name: {} for s in plan.servers}, []))
+    monkeypatch.setattr(Index, "_scan", lambda index: None)
     full = prove(plan)
     assert all(set(quick.steps(s.name)) == set(full.steps(s.name)) for s in plan.servers)
     assert quick.shapes == full.shapes
@@ -70,7 +70,7 @@ def test_components_alone_give_the_same_steps(monkeypatch):
 
 def test_shapes_do_not_grow_with_the_plan():
     small, large = (prove(design.build(K, Fraction(1, 2), r_star=2)) for K in (6, 16))
-    assert small.shapes == large.shapes == 2
+    assert small.shapes == large.shapes == 1
 
 
 def test_waste_is_all_that_can_be_dropped():
@@ -87,10 +87,10 @@ def test_waste_is_all_that_can_be_dropped():
             if (number, name) not in idle
         ]
         # Dropping a value's last message forgets its cut, which changes no verdict.
-        assert not plans.expected_failures(replace(proof.plan, messages=tuple(deliveries)))
+        assert not expected_failures(replace(proof.plan, messages=tuple(deliveries)))
         for delivery in deliveries:
             fewer = tuple(other for other in deliveries if other is not delivery)
-            assert plans.expected_failures(replace(proof.plan, messages=fewer))
+            assert expected_failures(replace(proof.plan, messages=fewer))
 
 
 def test_waste_tells_a_spare_message_from_a_spare_receiver(k5):
@@ -109,7 +109,8 @@ def test_waste_tells_a_spare_message_from_a_spare_receiver(k5):
         ({"receivers": ("f2", "f3")}, "f1", "is not a receiver of message 0"),
         ({"terms": (Term(0, 2), Term(1, 1))}, "f1", "no message holds it"),
         ({"terms": (Term(2, 0), Term(2, 1))}, "f1", "message 0 mixes it with v(2, 1)"),
-        ({"terms": (Term(2, 0, 0, 999),)}, "f1", "no message holds part 1 of its 999"),
+        ({"terms": (Term(2, 0, 0, 2),)}, "f1", "no message holds part 1 of its 2"),
+        ({"terms": (Term(2, 0, 0, 999),)}, "f1", "no message holds the piece from 1/999 to 1"),
     ],
 )
 def test_failure_says_why(k5, change, server, reason):
@@ -145,12 +146,36 @@ def test_repeated_terms_cancel(rows, failed):
     ids=["chain", "loose chain", "dense", "dense, too few", "many free", "one decodes"],
 )
 def test_one_large_component(plan):
-    judge(plan, random.Random(6))
+    judge(plan, random.Random(6), whole=False)
+
+
+def test_a_chain_is_decoded_link_by_link():
+    program = prove(plans.chain(3000), whole=False).program("r")
+    assert max(len(step.messages) + len(step.known) for step in program) == 2
+
+
+def test_a_misaddressed_message_is_not_called_waste(k5):
+    proof = prove(plans.with_message(k5, 0, receivers=("s2",)))
+    assert (proof.verdict, proof.waste) == ("refuted", ())
+
+
+def test_whole_views_are_checked_when_quick_or_asked_for(monkeypatch, k5):
+    assert [prove(k5, whole=whole).whole for whole in (None, True, False)] == [True, True, False]
+    for limit in "WHOLE_TERMS", "WHOLE_SECONDS":
+        with monkeypatch.context() as patch:
+            patch.setattr(prover, limit, 1e-9)
+            quick, forced = prove(k5), prove(k5, whole=True)
+        assert (quick.verdict, quick.whole, forced.whole) == ("proved", False, True)
+
+
+def test_whole_views_that_were_asked_for_and_not_settled_prove_nothing():
+    proof = prove(plans.dense(100, 120), timeout=1, whole=True)
+    assert (proof.verdict, proof.whole) == ("unknown", False)
 
 
 def test_long_chain_is_decided_with_one_witness():
-    assert prove(plans.chain(3000)).verdict == "proved"
-    failures = prove(plans.chain(3000, anchored=False)).failures
+    assert prove(plans.chain(3000), whole=False).verdict == "proved"
+    failures = prove(plans.chain(3000, anchored=False), whole=False).failures
     assert (len(failures), len({failure.witness for failure in failures})) == (3000, 1)
 
 
@@ -182,7 +207,7 @@ def test_steps_of_an_unknown_server_are_refused(k5):
 def test_proofs_run_in_threads_and_outlive_them():
     cases = [plans.dense(30, messages) for messages in (20, 40) * 4]
     with ThreadPoolExecutor(4) as pool:
-        proofs = list(pool.map(prove, cases))
+        proofs = list(pool.map(lambda plan: prove(plan, whole=False), cases))
     assert [proof.verdict for proof in proofs] == ["refuted", "proved"] * 4
     assert pickle.loads(pickle.dumps(proofs[1])).steps("r") == proofs[1].steps("r")
 

@@ -1,6 +1,7 @@
 """cvc5 rechecks the exported queries."""
 
 import random
+from functools import partial
 from pathlib import Path
 
 import cvc5
@@ -8,7 +9,10 @@ import pytest
 from msgspec.structs import replace
 
 import design
+from design import catalogue
 from tests.verify import plans
+from tests.verify.judge import shortfalls
+from verify import prove
 from verify.kernel.theorem import LEMMAS
 from verify.report import smtlib
 
@@ -44,15 +48,35 @@ def test_wrong_plan_is_sat_where_it_fails(run, k5, change, failing):
     assert {k: v for k, v in answers().items() if v != "unsat"} == {failing: "sat"}
 
 
-def test_random_plans_fail_at_the_same_servers_as_by_gf2_rank():
+def check_all(plan):
+    """The servers that cvc5 finds unable to do their duty."""
+    queries = smtlib.plan_queries(prove(plan, whole=False))
+    found = {name: check(f"{query}(check-sat)") for name, query in queries}
+    assert set(found.values()) <= {"sat", "unsat"}
+    return {name.split("-", 2)[2] for name, answer in found.items() if answer == "sat"}
+
+
+@pytest.mark.parametrize(
+    "make",
+    [plans.random_plan, *(partial(plans.random_version_2, sums=sums) for sums in (False, True))],
+    ids=["version 1", "forwarding", "sums"],
+)
+def test_random_plans_fail_at_the_same_servers_as_by_gf2_rank(make):
     rng, wrong = random.Random(7), 0
-    for plan in (plans.random_plan(rng) for _ in range(60)):
-        found = {name: check(f"{query}(check-sat)") for name, query in smtlib.plan_queries(plan)}
-        assert set(found.values()) <= {"sat", "unsat"}
-        failing = {name.split("-")[2] for name, answer in found.items() if answer == "sat"}
-        assert failing == {server for server, _, _ in plans.expected_failures(plan)}
+    for plan in (make(rng) for _ in range(30)):
+        failing = check_all(plan)
+        assert failing == {server for server, _ in shortfalls(plan)}
         wrong += bool(failing)
-    assert 15 < wrong < 45
+    assert 5 < wrong < 25
+
+
+@pytest.mark.parametrize("name", ["cascaded-4-2-2", "camr-6-2", "racks-6-3-2", "star-3-2"])
+def test_published_schemes_are_all_unsat(name):
+    assert not check_all(catalogue.plan(name))
+
+
+def test_a_sum_is_not_taken_for_an_xor():
+    assert check_all(plans.summed(2, [[(0,), (1,)]])) == {"r"}
 
 
 def test_theorem_is_rechecked(run):

@@ -1,15 +1,13 @@
-"""The pieces of a verdict: steps that decode, failures with their witnesses, and waste."""
+"""The pieces of a verdict: instructions that decode, failures with their witnesses, and waste."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
 from typing import Literal
 
 from msgspec import Struct
 
-from design.errors import InputError
-from design.plan import Plan, Term
+from design.plan import Term
 
 Verdict = Literal["proved", "refuted", "unknown"]
+Sum = Literal["addition", "XOR", "maximum", "addition modulo 3"]
 
 
 class Step(Struct, frozen=True, gc=False):
@@ -35,20 +33,33 @@ class Send(Struct, frozen=True, gc=False):
     known: tuple[Term, ...]
 
 
-class Witness(Struct, frozen=True, gc=False, cache_hash=True):
-    """Two inputs that look the same: all zeros, and that with the first bit of `flipped` set."""
+class Witness(Struct, frozen=True, gc=False, cache_hash=True, omit_defaults=True):
+    """Two inputs that look the same to a server.
+
+    A value is a row of entries, and each term here stands for its first entry. The first input
+    has 1 in `base` and 0 elsewhere. The second differs from it in `flipped`.
+    """
 
     flipped: tuple[Term, ...]
+    base: tuple[Term, ...] = ()
+    sum: Sum | None = None
+    """In a plan with sums, how values are added, entry by entry."""
+    before: int | None = None
+    """For a sender that forwards: they look the same until it must send this message."""
 
 
 class Failure(Struct, frozen=True, gc=False):
-    """A value that a server must send or reduce, and cannot have."""
+    """A value that a server must reduce, or send in `message`, and cannot.
+
+    There is no witness if a sender can tell the value, but the plan does not allow forwarding.
+    """
 
     server: str
     batch: int
     function: int
     reason: str
-    witness: Witness
+    witness: Witness | None
+    message: int | None = None
 
 
 class Waste(Struct, frozen=True, gc=False):
@@ -57,37 +68,3 @@ class Waste(Struct, frozen=True, gc=False):
     message: int
     receivers: tuple[str, ...]
     whole: bool
-
-
-@dataclass(frozen=True, eq=False, repr=False)
-class Judgement:
-    """The verdict on a plan, with its evidence. `undecided` says why the prover stopped early."""
-
-    plan: Plan
-    verdict: Verdict
-    failures: Sequence[Failure]
-    waste: Sequence[Waste]
-    shapes: int
-    undecided: str | None
-    _steps: Callable[[str], Sequence[Step]] = field(kw_only=True)
-
-    def steps(self, server: str) -> Sequence[Step]:
-        """One step for each part of each value that the server needs and has not mapped."""
-        if self.verdict != "proved":
-            raise InputError(f"only a proved plan has decoding steps; this one is {self.verdict}")
-        if all(server != other.name for other in self.plan.servers):
-            raise InputError(f"the plan has no server named {server!r}")
-        return self._steps(server)
-
-    def program(self, server: str) -> Sequence[Step | Add | Send]:
-        """All that the server derives from its messages, each instruction after what it uses."""
-        return self.steps(server)
-
-    def __bool__(self) -> bool:
-        return self.verdict == "proved"
-
-    def __repr__(self) -> str:
-        return (
-            f"<Proof: {self.verdict}, L = {self.plan.load} with {len(self.plan.batches)} batches, "
-            f"{len(self.failures)} failures>"
-        )

@@ -10,9 +10,8 @@ from design import recover
 from design.errors import InputError, Unrecoverable
 from design.exact import readable
 from design.plan import Plan
-from verify.kernel.evidence import Judgement
-from verify.kernel.prover import Certificates, prove_with
-from verify.kernel.solver import Solver
+from verify.kernel.evidence import Verdict
+from verify.kernel.prover import Judgement, Prover
 
 MAX_LOSSES = 20_000
 MAX_WORK = 30_000_000
@@ -20,60 +19,81 @@ MAX_WORK = 30_000_000
 
 
 class Recovery(NamedTuple):
-    """The proof of the survivors' plan, or the reason that they can have none."""
+    """The judgement of the survivors' plan, or the reason that they were given none."""
 
     lost: Sequence[str]
     outcome: Judgement | Unrecoverable
+    verdict: Verdict
 
 
-def prove_loss(plan: Plan, lost: Sequence[str], solver: Solver, known: Certificates) -> Recovery:
+class Tolerance(NamedTuple):
+    """The first loss that is not proved, or else the costliest, and counts of the cases."""
+
+    worst: Recovery
+    tried: int
+    whole: int
+
+
+def prove_loss(plan: Plan, lost: Sequence[str], prover: Prover) -> Recovery:
     """Build the plan for the survivors, and judge it like any other."""
+    gone = set(lost)
     try:
-        recovery = recover(plan, lost)
+        recovery = recover(plan, lost) if lost else plan
     except Unrecoverable as error:
-        return Recovery(lost, error)
-    proof = prove_with(recovery, solver, known)
-    if lost and not _is_for_survivors(recovery, plan, set(lost)):
+        # That the builder found no plan does not show that there is none.
+        fatal = any(map(gone.issuperset, _vital_sets(plan)))
+        return Recovery(lost, error, "refuted" if fatal else "unknown")
+    proof = prover.judge(recovery)
+    if lost and not _is_for_survivors(recovery, plan, gone):
         why = "the recovery plan is for other servers or another job, which is a bug in its builder"
-        proof = replace(proof, verdict="unknown", failures=(), undecided=why)
-    return Recovery(lost, proof)
+        proof = replace(proof, verdict="unknown", failures=(), waste=(), undecided=why)
+    return Recovery(lost, proof, proof.verdict)
+
+
+def _vital_sets(plan: Plan) -> list[Sequence[str]]:
+    """Sets of servers of which one must live: each batch's mappers, and the fast servers."""
+    return [*(batch.mappers for batch in plan.batches), plan.fast]
 
 
 def _is_for_survivors(recovery: Plan, plan: Plan, lost: set[str]) -> bool:
     """A correct plan recovers nothing if it uses a lost server, maps anew or leaves work out."""
-    alive = {(server.name, server.role) for server in plan.servers if server.name not in lost}
+    alive = {server.name: server for server in plan.servers if server.name not in lost}
+    servers = {server.name: server for server in recovery.servers}
     return (
-        {(server.name, server.role) for server in recovery.servers} == alive
-        and any(role == "fast" for _, role in alive)
-        and (recovery.functions, len(recovery.batches)) == (plan.functions, len(plan.batches))
+        servers.keys() == alive.keys()
+        and not any(map(lost.issuperset, _vital_sets(plan)))
+        and (recovery.functions, recovery.sums) == (plan.functions, plan.sums)
+        and len(recovery.batches) == len(plan.batches)
         and all(
-            new.share == old.share and set(new.mappers).issubset(old.mappers)
+            (new.role, new.rack) == (old.role, old.rack) and set(new.reduces) >= set(old.reduces)
+            for new, old in ((servers[name], alive[name]) for name in alive)
+        )
+        and all(
+            (new.share, new.job) == (old.share, old.job) and set(new.mappers) <= set(old.mappers)
             for new, old in zip(recovery.batches, plan.batches, strict=True)
         )
     )
 
 
-def worst_loss(plan: Plan, losses: Iterable[Sequence[str]], solver: Solver) -> tuple[Recovery, int]:
-    """The first loss that is not proved, or else the costliest; and how many were tried."""
-    known: Certificates = {}
-    worst, highest = None, None
+def worst_loss(plan: Plan, losses: Iterable[Sequence[str]], prover: Prover) -> Tolerance:
+    """Prove each loss in turn, until one is not proved."""
+    worst, highest, whole = None, None, 0
     for tried, lost in enumerate(losses, 1):
-        loss = prove_loss(plan, lost, solver, known)
+        loss = prove_loss(plan, lost, prover)
         if isinstance(loss.outcome, Unrecoverable) or not loss.outcome:
-            return loss, tried
+            return Tolerance(loss, tried, whole)
+        whole += loss.outcome.whole
         if highest is None or loss.outcome.plan.load > highest:
             worst, highest = loss, loss.outcome.plan.load
     assert worst is not None  # `deciding_losses` is never empty.
-    return worst, tried
+    return Tolerance(worst, tried, whole)
 
 
 def deciding_losses(plan: Plan, most: int) -> list[Sequence[str]]:
     """Every set of up to `most` servers, or one such set that is sure to be fatal."""
     names = [server.name for server in plan.servers]
-    # With no fast server to begin with, any one loss leaves none alive.
-    fast = [server.name for server in plan.servers if server.role == "fast"] or names[:1]
-    holders: list[Sequence[str]] = [batch.mappers for batch in plan.batches]
-    fatal = min([*holders, fast], key=len)
+    # If a set is empty to begin with, any one loss is fatal.
+    fatal = min(_vital_sets(plan), key=len) or names[:1]
     if len(fatal) <= most:
         return [fatal]
     _refuse_too_many(plan, sum(comb(len(names), size) for size in range(most + 1)))
@@ -86,5 +106,5 @@ def _refuse_too_many(plan: Plan, losses: int) -> None:
     if losses > limit:
         raise InputError(
             f"that is {readable(losses)} sets of lost servers, and the limit for a plan of this "
-            f"size is {limit:,}: lower --tolerate, or name one set with --without"
+            f"size is {limit:,}: lower `tolerate`, or name one set with `without`"
         )

@@ -1,118 +1,175 @@
-"""Prove a plan: reduce it to shapes, have z3 settle each once, and gather the answers."""
+"""The verdict: `proved` if every server's knowledge suffices, `refuted` on a confirmed failure."""
 
+import time
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
 
+from design.errors import InputError
 from design.plan import Plan
 from design.plan.validate import validate
-from verify.kernel.certificate import Certificate, certify
-from verify.kernel.elimination import odd
-from verify.kernel.evidence import Failure, Judgement, Step, Waste
-from verify.kernel.reduction import Component, Reduction, Shape, View, scan
-from verify.kernel.refutation import Refuter
-from verify.kernel.solver import Solver, Undecided
+from verify.kernel import views
+from verify.kernel.derivation import Derivation
+from verify.kernel.evidence import Add, Failure, Send, Step, Verdict, Waste
+from verify.kernel.index import Index
+from verify.kernel.knowledge import Knowledge
+from verify.kernel.replay import Replay
+from verify.kernel.shapes import Checker
+from verify.kernel.solver import Solver, Undecided, require
 
-Certificates = dict[Shape, Certificate]
+Search = Callable[[Knowledge], Iterable[Failure | str]]
+"""Applies a server's rules, and yields each failure, or in words each question left open."""
 
-
-def prove_with(plan: Plan, solver: Solver, certificates: Certificates) -> Judgement:
-    """Judge a plan. Several plans may share a deadline and the shapes settled so far."""
-    validate(plan)
-    work = _Work(plan, certificates)
-    undecided = None
-    try:
-        work.check_senders(solver)
-        for view in work.reduction.views.values():
-            work.check_receiver(view, solver)
-    except Undecided as error:
-        undecided = str(error)
-    return Judgement(
-        plan,
-        "refuted" if work.failures else "unknown" if undecided else "proved",
-        tuple(work.failures.values()),
-        tuple(work.waste()),
-        len(certificates),
-        undecided,
-        _steps=work.steps,
-    )
+WHOLE_TERMS = 100_000
+WHOLE_SECONDS = 1.5
+"""Unless asked to, z3 is not given whole views of more terms, or for longer."""
 
 
-class _Work:
-    """One plan's proof as it grows. It keeps nothing of z3, so a `Judgement` can cross threads."""
+@dataclass(frozen=True, eq=False, repr=False)
+class Judgement:
+    """The verdict on a plan, with its evidence.
 
-    def __init__(self, plan: Plan, certificates: Certificates) -> None:
-        self.plan = plan
-        self.reduction = Reduction(plan)
-        self.failures: dict[tuple[str, bool, int, int], Failure] = {}
-        self._certificates = certificates
-        self._direct, self._unsendable = scan(plan)
-        self._widths = [len(message.terms) for message in plan.messages]
-        self._refuter = Refuter(plan)
-        self._unused: dict[int, list[str]] = defaultdict(list)
+    `undecided` says what the prover left open, and `whole` whether z3 confirmed the verdict on
+    each server's whole view.
+    """
 
-    def check_senders(self, solver: Solver) -> None:
-        """Every message with a doubtful sender, and one of each width for all the others."""
-        doubtful = set(self._unsendable)
-        widths = {width: n for n, width in enumerate(self._widths) if n not in doubtful}
-        for number in [*self._unsendable, *widths.values()]:
-            part = self.reduction.sending(number)
-            found = self._settle(part, solver)
-            self._record(self._refuter.of_sender(number, part, found), sending=True)
+    plan: Plan
+    verdict: Verdict
+    failures: Sequence[Failure]
+    waste: Sequence[Waste]
+    shapes: int
+    undecided: str | None
+    whole: bool
+    _derivations: dict[str, Derivation] = field(kw_only=True)
 
-    def check_receiver(self, view: View, solver: Solver) -> None:
-        """One message of each width if all that the server needs is direct, else each component."""
-        solver.check_time()
-        direct, before = self._direct[view.name], len(self.failures)
-        if self.reduction.covers(view, direct):
-            widths = dict(zip(map(self._widths.__getitem__, direct.values()), direct, strict=True))
-            parts: Iterable[Component] = (
-                self.reduction.receiving(view, [direct[term]], term) for term in widths.values()
-            )
-            used = set(direct.values())
-        else:
-            parts, used = self.reduction.components(view), set()
-        for part in parts:
-            found = self._settle(part, solver)
-            self._record(self._refuter.of_receiver(view.name, part, found), sending=False)
-            used.update(part.messages[row] for row in found.used if row < len(part.messages))
-        # What a failing server could do without is not known until the plan is mended.
-        if len(self.failures) == before and len(used) < len(view.inbox):
-            for number in set(view.inbox) - used:
-                self._unused[number].append(view.name)
+    def steps(self, server: str) -> Sequence[Step]:
+        """For each piece that the server needs, one XOR of messages and of terms that it mapped."""
+        if self.plan.sums:
+            raise InputError("XORs alone do not decode a plan with sums: use `program`")
+        return self._derivation(server).steps()
 
-    def waste(self) -> Iterator[Waste]:
-        """The deliveries that no step uses. All of them can be dropped together."""
-        for number, message in enumerate(self.plan.messages):
-            if number in self._unused or not message.receivers:
-                unused = self._unused.get(number, [])
-                yield Waste(number, tuple(unused), set(unused) == set(message.receivers))
+    def program(self, server: str) -> Sequence[Step | Add | Send]:
+        """How the server gets all that it reduces and forwards, each thing after what it uses."""
+        return self._derivation(server).program()
 
-    def steps(self, server: str) -> list[Step]:
-        """The checked decoders in the plan's own terms. A shape that z3 never saw is a KeyError."""
-        view, direct = self.reduction.views[server], self._direct[server]
-        parts: Iterable[Component] = (
-            (self.reduction.receiving(view, [number], term) for term, number in direct.items())
-            if self.reduction.covers(view, direct)
-            else self.reduction.components(view)
+    def _derivation(self, server: str) -> Derivation:
+        if self.verdict != "proved":
+            raise InputError(f"only a proved plan has decoding steps; this one is {self.verdict}")
+        if server not in self._derivations:
+            raise InputError(f"the plan has no server named {server!r}")
+        return self._derivations[server]
+
+    def __bool__(self) -> bool:
+        return self.verdict == "proved"
+
+    def __repr__(self) -> str:
+        return (
+            f"<Proof: {self.verdict}, L = {self.plan.load} with {len(self.plan.batches)} batches, "
+            f"{len(self.failures)} failures>"
         )
-        return [step for part in parts for step in _steps(part, self._certificates[part.shape])]
-
-    def _settle(self, part: Component, solver: Solver) -> Certificate:
-        solver.check_time()
-        if part.shape not in self._certificates:
-            self._certificates[part.shape] = certify(part.shape, solver)
-        return self._certificates[part.shape]
-
-    def _record(self, failures: Iterable[Failure], *, sending: bool) -> None:
-        """A value that fails in several parts or messages is named once."""
-        for failure in failures:
-            key = failure.server, sending, failure.batch, failure.function
-            self.failures.setdefault(key, failure)
 
 
-def _steps(part: Component, found: Certificate) -> Iterator[Step]:
-    heard = len(part.messages)
-    for variable, rows in found.steps.items():
-        messages = sorted(part.messages[row] for row in rows if row < heard)
-        known = odd(part.terms[part.shape.rows[row][0]] for row in rows if row >= heard)
-        yield Step(part.terms[variable], tuple(messages), tuple(known))
+class Prover:
+    """Judges plans, which share the time limits and the shapes settled so far."""
+
+    def __init__(self, search: Search, timeout: float | None, whole: bool | None) -> None:
+        self._search, self._whole = search, whole
+        self._solver = Solver(timeout)
+        self._checker = Checker(self._solver)
+        self._spare_seconds = WHOLE_SECONDS
+
+    def judge(self, plan: Plan) -> Judgement:
+        validate(plan)
+        index = Index(plan)
+        servers: dict[str, Knowledge] = {}
+        failures: list[Failure] = []
+        undecided, whole = None, False
+        try:
+            for finding in self._findings(index, servers):
+                if isinstance(finding, Failure):
+                    failures.append(finding)
+                else:
+                    undecided = undecided or finding
+            whole = not undecided and self._check_whole_views(index, servers)
+        except Undecided as error:
+            undecided = str(error)
+        verdict: Verdict = "refuted" if failures else "unknown" if undecided else "proved"
+        derivations = {name: server.derivation for name, server in servers.items()}
+        # Who needs a message is not known until the plan works.
+        waste = tuple(_waste(index, servers)) if verdict == "proved" else ()
+        failures.sort(key=lambda failure: failure.message is None)
+        shapes = len(self._checker.settled)
+        return Judgement(
+            plan,
+            verdict,
+            tuple(failures),
+            waste,
+            shapes,
+            undecided,
+            whole,
+            _derivations=derivations,
+        )
+
+    def _findings(self, index: Index, servers: dict[str, Knowledge]) -> Iterator[Failure | str]:
+        """At least one for each server whose knowledge does not come to suffice."""
+        replay = Replay(index)
+        for server in index.plan.servers:
+            self._solver.check_time()
+            known = servers[server.name] = Knowledge(index, server, self._checker)
+            if known.can_send() and known.can_reduce():
+                continue
+            finding = None
+            for finding in self._search(known):
+                self._solver.check_time()
+                if isinstance(finding, Failure):
+                    replay.confirm(finding)
+                yield finding
+            if not finding:
+                require(known.can_send() and known.can_reduce(), "the search stopped early")
+
+    def _check_whole_views(self, index: Index, servers: dict[str, Knowledge]) -> bool:
+        """Whether z3 answered for every view. It can only take a verdict away."""
+        derivations = {name: server.derivation for name, server in servers.items()}
+        if self._whole is False or not (self._whole or self._is_quick(index)):
+            return False
+        deadline = time.monotonic() + self._spare_seconds
+        for name, duty, script in _queries(index, derivations):
+            try:
+                solver = self._solver if self._whole else self._solver.within(self._spare_seconds)
+                able = not solver.satisfiable(script)
+            except Undecided as error:
+                if self._whole:
+                    raise Undecided(f"z3 did not settle the whole views: {error}") from None
+                return False
+            finally:
+                self._spare_seconds = deadline - time.monotonic()
+            ours = servers[name].can_send() if duty == "sender" else servers[name].can_reduce()
+            require(able == ours, f"z3 disagrees on the whole view of {name}")
+        return True
+
+    def _is_quick(self, index: Index) -> bool:
+        return self._spare_seconds > 0 and views.size(index, WHOLE_TERMS) <= WHOLE_TERMS
+
+
+def whole_views(proof: Judgement) -> Iterator[views.Query]:
+    """Each server's whole view, for any SMT solver."""
+    return _queries(Index(proof.plan), proof._derivations)
+
+
+def _queries(index: Index, derivations: dict[str, Derivation]) -> Iterator[views.Query]:
+    adds = {name: [e for e in d.log if isinstance(e, Add)] for name, d in derivations.items()}
+    return views.queries(index, adds)
+
+
+def _waste(index: Index, servers: dict[str, Knowledge]) -> Iterator[Waste]:
+    """The deliveries that no program reads. All of them can be dropped together."""
+    unused = defaultdict(list)
+    for name, known in servers.items():
+        # Each direct term has a message of its own.
+        if len(known.direct) < index.deliveries[name]:
+            for number in set(index.inboxes[name]) - known.derivation.used():
+                unused[number].append(name)
+    for number, message in enumerate(index.plan.messages):
+        if number in unused or not message.receivers:
+            names = tuple(unused[number])
+            yield Waste(number, names, len(names) == len(message.receivers))

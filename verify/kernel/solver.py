@@ -1,32 +1,35 @@
-"""The one door to z3: SMT-LIB text in, a definite answer or `Undecided` out."""
+"""All calls to z3: SMT-LIB text in, a definite answer or `Undecided` out."""
 
 import math
 import threading
 import time
-
-import z3
+from typing import Any
 
 from design.errors import InputError
 
 DEFAULT_TIMEOUT = 120.0
 _LONGEST_MS = 2**32 - 1  # z3 reads this as no limit
+_thread = threading.local()
 
 
 class Undecided(Exception):
     """Neither proved nor refuted. The message says why."""
 
 
+def require(condition: object, otherwise: str) -> None:
+    """Stop if the search has proposed something false."""
+    if not condition:
+        raise Undecided(f"{otherwise}, which is a bug in the prover")
+
+
 class Solver:
-    """A z3 context of its own, so that threads share nothing, with one deadline for all queries."""
+    """z3, with one deadline for all queries."""
 
     def __init__(self, timeout: float | None) -> None:
         if timeout is not None and not timeout >= 0:
             raise InputError(f"the timeout must be 0 or more seconds, not {timeout}")
         self._timeout = math.inf if timeout is None else timeout
         self._deadline = time.monotonic() + self._timeout
-        self._context = z3.Context()
-        # Substituting definitions lets z3 cancel XORs as algebra; its search is exponential there.
-        self._tactic = z3.Then("solve-eqs", "simplify", "smt", ctx=self._context)
 
     def check_time(self) -> float:
         """The seconds left. Long loops outside z3 call this too, so that nothing hangs."""
@@ -35,36 +38,59 @@ class Solver:
             raise Undecided(f"the time limit of {self._timeout:g} s ran out")
         return left
 
+    def within(self, seconds: float) -> "Solver":
+        """A solver for work that may be given up sooner."""
+        return Solver(max(0, min(seconds, self.check_time())))
+
     def entails(self, assumptions: str, claim: str) -> bool:
         """Whether the claim follows from the assumptions, which must be satisfiable."""
-        if not self._satisfiable(self._load(assumptions)):
+        if not self.satisfiable(assumptions):
             raise Undecided("the assumptions contradict each other, so a proof would be vacuous")
-        return not self._satisfiable(self._load(f"{assumptions}\n(assert (not {claim}))"))
+        return not self.satisfiable(f"{assumptions}\n(assert (not {claim}))")
 
-    def ones(self, script: str) -> set[str]:
-        """The constants that are 1 in some model of a script over single bits; none if unsat."""
-        solver = self._load(script)
-        if not self._satisfiable(solver):
-            return set()
-        model = solver.model()
-        return {symbol.name() for symbol in model.decls() if model.get_interp(symbol).as_long()}
+    def satisfiable(self, script: str) -> bool:
+        return self._ask(script, model=False) is not None
 
-    def _load(self, script: str) -> z3.Solver:
+    def model(self, script: str) -> set[str] | None:
+        """The constants that are true in some model of a script over Booleans. None if unsat."""
+        return self._ask(script, model=True)
+
+    def _ask(self, script: str, model: bool) -> set[str] | None:
         self.check_time()
-        solver = self._tactic.solver()
-        solver.from_string(script)
-        return solver
+        answer = self._run(script, model)
+        if isinstance(answer, str):
+            self.check_time()
+            if "keyboard" in answer:
+                raise KeyboardInterrupt
+            raise Undecided(f"z3 gave up: {answer}")
+        return answer
 
-    def _satisfiable(self, solver: z3.Solver) -> bool:
+    def _run(self, script: str, model: bool) -> set[str] | str | None:
+        """A model, None, or why z3 gave up.
+
+        This raises nothing of ours: a traceback could carry z3's objects to another thread.
+        """
+        import z3  # Slow to import, and a process may want only this package's types.
+
+        solver = _tactic().solver()
+        solver.from_string(script)
         solver.set(
-            timeout=math.ceil(min(1000 * self.check_time(), _LONGEST_MS)),
+            timeout=math.ceil(max(1, min(1000 * (self._deadline - time.monotonic()), _LONGEST_MS))),
             # z3 swaps the process's SIGINT handler, which only the main thread may do.
             ctrl_c=threading.current_thread() is threading.main_thread(),
         )
         answer = solver.check()
-        if answer == z3.unknown:
-            self.check_time()
-            if "keyboard" in solver.reason_unknown():
-                raise KeyboardInterrupt
-            raise Undecided(f"z3 gave up: {solver.reason_unknown()}")
-        return bool(answer == z3.sat)
+        if answer != z3.sat:
+            return None if answer == z3.unsat else str(solver.reason_unknown())
+        values = solver.model() if model else {}
+        return {symbol.name() for symbol in values if z3.is_true(values[symbol])}
+
+
+def _tactic() -> Any:
+    """Threads must not share a z3 context, and making one takes longer than a small proof."""
+    import z3
+
+    if not hasattr(_thread, "tactic"):
+        # Substituting definitions lets z3 cancel XORs as algebra; its search is exponential there.
+        _thread.tactic = z3.Then("solve-eqs", "simplify", "smt", ctx=z3.Context())
+    return _thread.tactic

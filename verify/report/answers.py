@@ -8,8 +8,9 @@ from design.describe import counted
 from design.errors import Unrecoverable
 from design.formats.pda import Violation
 from design.plan import Plan
-from verify.kernel.evidence import Judgement, Verdict
+from verify.kernel.evidence import Verdict
 from verify.kernel.losses import Recovery
+from verify.kernel.prover import Judgement
 from verify.kernel.theorem import Lemma
 from verify.report import sections, summary
 from verify.report.document import Paragraph, Table, note
@@ -67,21 +68,23 @@ class OfLoss:
 
     @property
     def verdict(self) -> Verdict:
-        outcome = self.loss.outcome
-        return "refuted" if isinstance(outcome, Unrecoverable) else outcome.verdict
+        return self.loss.verdict
 
     def data(self) -> dict[str, Any]:
-        lost, outcome = self.loss
-        if isinstance(outcome, Unrecoverable):
+        lost, outcome, _ = self.loss
+        if isinstance(outcome, Judgement):
+            data = summary.of_proof(outcome)
+        elif self.verdict == "refuted":
             data = summary.without_plan([{"batch": self._orphan(), "reason": str(outcome)}])
         else:
-            data = summary.of_proof(outcome)
+            data = summary.without_plan([]) | {"verdict": self.verdict, "undecided": str(outcome)}
         return data | {"without": list(lost), "L_intact": str(self.plan.load)}
 
     def paragraphs(self, most: int) -> Iterator[Paragraph]:
-        lost, outcome = self.loss
+        lost, outcome, _ = self.loss
         if isinstance(outcome, Unrecoverable):
-            yield [sections.verdict_line("refuted", f"There is no recovery plan: {outcome}.")]
+            none = "There is no recovery plan" if self.verdict == "refuted" else "No plan was built"
+            yield [sections.verdict_line(self.verdict, f"{none}: {outcome}.")]
             return
         if lost:
             title = f"The recovery plan without {', '.join(lost)}. With no loss, L is "
@@ -102,26 +105,29 @@ class OfTolerance(OfLoss):
 
     servers: int
     tried: int
+    whole: int
 
     def data(self) -> dict[str, Any]:
         data = super().data()
         worst = data["L"] if self.verdict == "proved" else None
-        return data | {"L_worst": worst, "tolerate": self.servers, "losses": self.tried}
+        counts = {"tolerate": self.servers, "losses": self.tried, "losses_whole": self.whole}
+        return data | {"L_worst": worst} | counts
 
     def paragraphs(self, most: int) -> Iterator[Paragraph]:
-        lost, outcome = self.loss
+        lost, outcome, _ = self.loss
         loss = f"loss of up to {counted(self.servers, 'server', 'servers')}"
         case = f"without {', '.join(lost)}" if lost else "with no loss"
-        if isinstance(outcome, Unrecoverable):
+        if isinstance(outcome, Unrecoverable) and self.verdict == "refuted":
             yield [sections.verdict_line("refuted", f"Not every {loss} is survived: {outcome}.")]
-        elif not outcome:
+        elif isinstance(outcome, Unrecoverable) or not outcome:
             yield from super().paragraphs(most)
             yield [note(f"So not every {loss} is proved: case {self.tried:,}, {case}, is not.")]
         else:
             plans = {"No loss": self.plan, f"Worst: {case}": outcome.plan}
             rows = [(name, plan.load, len(plan.batches)) for name, plan in plans.items()]
-            yield [Table(("Case", "Load L", "Batches"), rows)]
             cases = counted(self.tried, "case", "cases")
+            yield [note(f"z3 confirmed each server's whole view in {self.whole:,} of {cases}.")]
+            yield [Table(("Case", "Load L", "Batches"), rows)]
             yield [sections.verdict_line("proved", f"Every {loss} is survived ({cases}).")]
 
 

@@ -7,6 +7,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from fractions import Fraction
 from typing import NamedTuple
 
+from design.tables import NO_MATHJAX, html_table
+
 
 class Math(NamedTuple):
     """A formula in plain text and in LaTeX."""
@@ -68,22 +70,17 @@ def as_text(paragraphs: Iterable[Paragraph]) -> str:
 
 
 def as_html(paragraphs: Iterable[Paragraph]) -> str:
-    """A fragment for a notebook. Its classes keep MathJax off any $ in a name."""
+    """A fragment for a notebook."""
     blocks = (_html(block) for paragraph in paragraphs for block in paragraph)
-    return f'<div class="tex2jax_ignore mathjax_ignore">{"".join(blocks)}</div>'
+    return f"<div {NO_MATHJAX}>{''.join(blocks)}</div>"
 
 
 def _html(block: Note | Table) -> str:
     if isinstance(block, Note):
         style = f' style="border-left: 4px solid {block.colour}; padding-left: 8px"'
         return f"<p{style if block.colour else ''}>{html.escape(_text(*block.parts))}</p>"
-    body = "".join(_html_row("td", row) for row in block.rows)
-    return f"<table><thead>{_html_row('th', block.header)}</thead><tbody>{body}</tbody></table>"
-
-
-def _html_row(tag: str, cells: Sequence[Cell]) -> str:
-    items = (f'<{tag} style="text-align: left">{html.escape(_text(c))}</{tag}>' for c in cells)
-    return f"<tr>{''.join(items)}</tr>"
+    header, *rows = ([_text(cell) for cell in row] for row in (block.header, *block.rows))
+    return html_table(header, rows)
 
 
 _LATEX = str.maketrans(

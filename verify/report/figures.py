@@ -17,10 +17,13 @@ class Load(NamedTuple):
 
 
 def parameters(plan: Plan) -> dict[str, Fraction]:
-    """K, λ, N and r; then r*, μ₁, μ₂ and β, as means, where the plan's roles give them a sense."""
-    fast = {server.name for server in plan.servers if server.role == "fast"}
+    """K, λ, N, J (with sums), c and r; then the means r*, μ₁, μ₂ and β (with slow servers)."""
+    fast = set(plan.fast)
     K, a, r = len(plan.servers), len(fast), plan.computation_load
-    found = {"K": Fraction(K), "lambda": Fraction(a, K), "N": Fraction(plan.functions), "r": r}
+    found = {"K": Fraction(K), "lambda": Fraction(a, K), "N": Fraction(plan.functions)}
+    if plan.sums:
+        found["J"] = Fraction(plan.jobs)
+    found |= {"c": plan.needed_computation, "r": r}
     if not 0 < a < K:
         return found
     kinds = Counter(
@@ -28,6 +31,7 @@ def parameters(plan: Plan) -> dict[str, Fraction]:
         for batch in plan.batches
     )
     r_star = sum((Fraction(*share) * held * n for (share, held), n in kinds.items()), Fraction())
+    r_star /= plan.jobs
     if all(server.name in fast for server in plan.servers if server.reduces):
         found["r_star"] = r_star
     found |= {"mu1": r_star / a, "mu2": (r - r_star) / (K - a)}
@@ -37,8 +41,8 @@ def parameters(plan: Plan) -> dict[str, Fraction]:
 
 
 def conventional(plan: Plan) -> Load | None:
-    """Conventional coded MapReduce on the same servers at the same r, if all input is mapped."""
-    if plan.computation_load < 1:
+    """Conventional coded MapReduce on the same servers at the same r, if it does the same job."""
+    if plan.computation_load < 1 or plan.sums or any(names[1:] for names in plan.reducers):
         return None
     setting = Setting(schemes.named("conventional"), len(plan.servers), 0, plan.computation_load)
     return Load(setting.load, setting.size.batches)

@@ -9,7 +9,6 @@ import sympy
 from design.analysis import derivation
 from design.analysis.derivation import Derivation, K, a, r, r_star
 from design.plan import Plan
-from design.wholefiles import batch_files
 from verify.report.document import Cell, Math, Note, Paragraph, Table, note
 from verify.report.figures import parameters
 
@@ -42,7 +41,7 @@ def borne_out(plan: Plan) -> Derivation | None:
     """The derivation for the scheme that the plan names, unless the plan's data contradict it."""
     found = derivation.derive(plan)
     # Dealing files unevenly moves every figure, which leaves nothing to hold against the formula.
-    if found is None or (not found.exact and batch_files(plan)):
+    if found is None or (not found.exact and plan.files):
         return found
     measured, claimed = parameters(plan), derivation.figures(plan)
     checks: list[tuple[Any, Any]] = [

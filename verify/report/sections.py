@@ -1,5 +1,6 @@
 """A proof as people read it. Long lists are cut at `most` rows."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from fractions import Fraction
 from itertools import groupby, islice
@@ -7,8 +8,8 @@ from itertools import groupby, islice
 from design import describe
 from design.exact import readable
 from design.plan import Plan
-from design.wholefiles import batch_files
-from verify.kernel.evidence import Failure, Judgement, Verdict, Waste
+from verify.kernel.evidence import Failure, Verdict, Waste, Witness
+from verify.kernel.prover import Judgement
 from verify.report import figures
 from verify.report.document import Cell, Math, Note, Paragraph, Table, note
 
@@ -32,14 +33,17 @@ def paragraphs(proof: Judgement, most: int = SCREEN_ROWS) -> Iterator[Paragraph]
         yield [_placement(plan, most)]
         yield [_messages(plan, most)] if plan.messages else []
     yield _files(plan, 2 * most)
+    yield _traffic(plan, most)
     if plan.scheme and plan.scheme.get("name") != "recovery":
         from verify.report.formulas import for_plan
 
         yield for_plan(plan)
-    yield [_loads(plan)]
+    yield [_loads(plan), *_racks(plan)]
+    yield [_bounds(plan), *_method(proof)]
     yield _waste(proof.waste, most)
     yield _failures(proof.failures, most)
-    yield [_witness(proof.failures[0], most)] if proof.failures else []
+    if proof.failures and (witness := proof.failures[0].witness):
+        yield [_witness(proof.failures[0].server, witness, most)]
     yield list(_conclusion(proof))
 
 
@@ -78,8 +82,8 @@ def _parameters(plan: Plan) -> Note:
 def _placement(plan: Plan, most: int) -> Table:
     rows: list[Sequence[Cell]] = []
     for server in plan.servers:
-        mapped = [n for n, batch in enumerate(plan.batches) if server.name in batch.mappers]
-        share = sum((plan.batches[n].share for n in mapped), Fraction())
+        mapped = plan.mapped[server.name]
+        share = sum((plan.batches[n].share for n in mapped), Fraction()) / plan.jobs
         reduces = _listed(_runs(sorted(server.reduces)), most)
         rows.append((server.name, server.role, _listed(_runs(mapped), 2 * most), share, reduces))
     return Table(("Server", "Role", "Maps batches", "Share", "Reduces"), rows)
@@ -88,13 +92,13 @@ def _placement(plan: Plan, most: int) -> Table:
 def _messages(plan: Plan, most: int) -> Table:
     rows: list[Sequence[Cell]] = []
     for number, message in enumerate(plan.messages):
-        xor = _listed(map(describe.term, message.terms), most, " ⊕ ")
+        xor = _listed(map(str, message.terms), most, " ⊕ ")
         rows.append((number, message.sender, _listed(message.receivers, most), xor))
     return Table(("Message", "Sender", "Receivers", "XOR of v(batch, function)"), rows)
 
 
 def _files(plan: Plan, most: int) -> Paragraph:
-    files = batch_files(plan) or []
+    files = plan.files or []
     rows = (
         (str(n), describe.span(held), _listed(b.mappers, most))
         for n, (held, b) in enumerate(zip(files, plan.batches, strict=False))
@@ -117,6 +121,34 @@ def _loads(plan: Plan) -> Table:
     return Table(("", *shown), rows)
 
 
+def _traffic(plan: Plan, most: int) -> Paragraph:
+    alike = defaultdict(list)
+    for server in plan.servers:
+        alike[plan.sent[server.name], plan.received[server.name]].append(server.name)
+    rows = ((_listed(names, most), *loads) for loads, names in alike.items())
+    return cut_table(("Servers", "Each sends", "Each receives"), rows, len(alike), most)
+
+
+def _racks(plan: Plan) -> Iterator[Note]:
+    if (across := plan.load_across_racks) is not None:
+        yield note("Of L, ", across, " goes across racks and ", plan.load - across, " inside them.")
+
+
+def _bounds(plan: Plan) -> Note:
+    counting, receiving = plan.counting_bound, plan.receiving_bound
+    return note(
+        "The counting bound is ", counting, ", and one server must receive ", receiving, "."
+    )
+
+
+def _method(proof: Judgement) -> Iterator[Note]:
+    shapes = describe.counted(proof.shapes, "shape", "shapes")
+    if proof.whole:
+        yield note("z3 confirmed the verdict on each server's whole view, with nothing reduced.")
+    elif proof:
+        yield note(f"z3 proved the plan reduced to {shapes}; for the whole views, use --whole.")
+
+
 def _waste(waste: Sequence[Waste], most: int) -> Paragraph:
     rows = (
         (
@@ -133,11 +165,16 @@ def _failures(failures: Sequence[Failure], most: int) -> Paragraph:
     return cut_table(("Server", "Batch", "Function", "Failure"), rows, len(failures), most)
 
 
-def _witness(failure: Failure, most: int) -> Note:
-    flipped = _listed(map(describe.term, failure.witness.flipped), most)
+def _witness(server: str, witness: Witness, most: int) -> Note:
+    base = set(witness.base)
+    first, second = (_listed(map(str, sorted(x)), most) for x in (base, base ^ {*witness.flipped}))
+    first = f"with 1 in {first}" if base else "whose values are all 0"
+    second = f"with 1 in {second}" if base != {*witness.flipped} else "whose values are all 0"
+    when = "" if witness.before is None else f"before message {witness.before}, "
+    how = f"if the sum is {witness.sum}, " if witness.sum else ""
     return note(
-        f"Witness for the first failure, found by z3 and replayed: {failure.server} cannot tell "
-        f"the input whose values are all 0 from the one with 1 in {flipped}."
+        f"Witness for the first failure, replayed on the plan: {how}{when}{server} cannot tell "
+        f"the input {first} from the one {second}."
     )
 
 
@@ -155,4 +192,5 @@ def _conclusion(proof: Judgement) -> Iterator[Note]:
         else:
             yield note("The load meets the lower bound: optimal for this placement.")
         sent = describe.counted(len(plan.messages), "message", "messages")
-        yield verdict_line("proved", f"With {sent}, every reducer decodes, for all contents.")
+        contents = "all contents and any commutative sum" if plan.sums else "all contents"
+        yield verdict_line("proved", f"With {sent}, every reducer decodes, for {contents}.")

@@ -5,17 +5,16 @@ from typing import Any
 from msgspec import to_builtins
 
 from design.plan import Plan
-from design.wholefiles import batch_files
-from verify.kernel.evidence import Failure, Judgement
+from verify.kernel.evidence import Failure, Witness
+from verify.kernel.prover import Judgement
 from verify.report import figures
 
 
 def of_proof(proof: Judgement) -> dict[str, Any]:
     """Failures give their witness by its place in `witnesses`, since many may share one."""
     plan = proof.plan
-    places = {
-        witness: n for n, witness in enumerate(dict.fromkeys(f.witness for f in proof.failures))
-    }
+    witnesses = dict.fromkeys(failure.witness for failure in proof.failures if failure.witness)
+    places: dict[Witness | None, int] = {witness: n for n, witness in enumerate(witnesses)}
     return {
         "verdict": proof.verdict,
         **_figures(plan),
@@ -23,11 +22,12 @@ def of_proof(proof: Judgement) -> dict[str, Any]:
         "gap": str(plan.load - plan.lower_bound) if proof else None,
         "batches": len(plan.batches),
         "messages": len(plan.messages),
-        "failures": [_failure(f, places[f.witness]) for f in proof.failures],
+        "failures": [_failure(f, places.get(f.witness)) for f in proof.failures],
         "witnesses": to_builtins(list(places)),
         "waste": to_builtins(proof.waste),
         "undecided": proof.undecided,
         "shapes": proof.shapes,
+        "whole": proof.whole,
     }
 
 
@@ -43,6 +43,9 @@ def without_plan(failures: list[dict[str, Any]]) -> dict[str, Any]:
 
 def _figures(plan: Plan) -> dict[str, Any]:
     exact = {"L": plan.load, "L_uncoded": plan.uncoded_load, "L_lower_bound": plan.lower_bound}
+    exact |= {"L_counting_bound": plan.counting_bound, "L_receiving_bound": plan.receiving_bound}
+    if (across := plan.load_across_racks) is not None:
+        exact |= {"L_across_racks": across, "L_inside_racks": plan.load - across}
     if conventional := figures.conventional(plan):
         exact["L_conventional"] = conventional.L
     if plan.scheme:
@@ -51,12 +54,14 @@ def _figures(plan: Plan) -> dict[str, Any]:
         if (found := borne_out(plan)) and found.value is not None:
             exact["L_formula"] = found.value
     data: dict[str, Any] = {k: str(v) for k, v in (exact | figures.parameters(plan)).items()}
-    data |= {"K": len(plan.servers), "N": plan.functions}
-    if files := batch_files(plan):
+    data |= {"K": len(plan.servers), "N": plan.functions, "J": plan.jobs}
+    for key, loads in ("sent", plan.sent), ("received", plan.received):
+        data[key] = {name: str(load) for name, load in loads.items()}
+    if files := plan.files:
         data["files"] = [{"first": held[0], "last": held[-1]} for held in files]
     return data
 
 
-def _failure(failure: Failure, witness: int) -> dict[str, Any]:
-    fields = ("server", "batch", "function", "reason")
+def _failure(failure: Failure, witness: int | None) -> dict[str, Any]:
+    fields = ("server", "batch", "function", "message", "reason")
     return {field: getattr(failure, field) for field in fields} | {"witness": witness}

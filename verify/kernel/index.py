@@ -1,0 +1,154 @@
+"""A valid plan, arranged for looking things up. Only what is asked for is built."""
+
+from bisect import bisect_right
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from fractions import Fraction
+from functools import cache, cached_property
+from itertools import chain
+from operator import attrgetter
+
+from design.plan import Plan, Server, Term, Value
+
+Position = Fraction | int
+Entry = tuple[int, int, Position]
+"""A batch, a function, and a place in that value, from 0 to 1."""
+
+
+def whole(value: Value) -> Term:
+    function, batches = value
+    return Term(batches[0], function, plus=batches[1:])
+
+
+class Index:
+    """`direct` has each reducer's terms that are all it lacks of a message, with that message.
+
+    `unmapped` has each sender's messages of which it has not mapped every term.
+    """
+
+    def __init__(self, plan: Plan) -> None:
+        self.plan = plan
+        self.direct: dict[str, dict[Term, int]] = {server.name: {} for server in plan.servers}
+        self.unmapped: dict[str, list[int]] = {server.name: [] for server in plan.servers}
+        if plan.sums:
+            self._scan_sums()
+        else:
+            self._scan()
+
+    def _scan(self) -> None:
+        """Sets of servers are bit masks here, so a term costs one step, not one a receiver."""
+        bit = {server.name: 1 << place for place, server in enumerate(self.plan.servers)}
+        # A valid plan lists no server twice, so a sum of bits is their union.
+        mask = cache(lambda names: sum(map(bit.__getitem__, names)))
+        everyone = mask(tuple(bit))
+        lacks = [everyone ^ mask(batch.mappers) for batch in self.plan.batches]
+        reducers = list(map(mask, self.plan.reducers))
+        direct = list(self.direct.values())
+        for number, message in enumerate(self.plan.messages):
+            lack_any = lack_several = 0
+            for term in message.terms:
+                lacking = lacks[term.batch]
+                lack_several |= lack_any & lacking
+                lack_any |= lacking
+            if lack_any & bit[message.sender]:
+                self.unmapped[message.sender].append(number)
+            able = mask(message.receivers) & ~lack_several
+            for term in message.terms:
+                served = able & reducers[term.function] & lacks[term.batch]
+                while served:
+                    direct[served.bit_length() - 1].setdefault(term, number)
+                    served ^= 1 << served.bit_length() - 1
+
+    def _scan_sums(self) -> None:
+        mapped = {name: set(batches) for name, batches in self.plan.mapped.items()}
+        for number, message in enumerate(self.plan.messages):
+            if not all(mapped[message.sender].issuperset(t.batches) for t in message.terms):
+                self.unmapped[message.sender].append(number)
+
+    @cached_property
+    def widths(self) -> list[int]:
+        """How many terms each message has."""
+        return [len(message.terms) for message in self.plan.messages]
+
+    @cached_property
+    def deliveries(self) -> Counter[str]:
+        """How many messages are addressed to each server."""
+        return Counter(chain.from_iterable(map(attrgetter("receivers"), self.plan.messages)))
+
+    @cached_property
+    def inboxes(self) -> dict[str, list[int]]:
+        """The messages addressed to each server."""
+        inboxes: dict[str, list[int]] = {server.name: [] for server in self.plan.servers}
+        for number, message in enumerate(self.plan.messages):
+            for name in message.receivers:
+                inboxes[name].append(number)
+        return inboxes
+
+    @cached_property
+    def jobs(self) -> list[tuple[int, ...]]:
+        """Each job's batches."""
+        jobs: list[list[int]] = [[] for _ in range(self.plan.jobs)]
+        for number, batch in enumerate(self.plan.batches):
+            jobs[batch.job].append(number)
+        return list(map(tuple, jobs))
+
+    @cached_property
+    def carriers(self) -> dict[Term, list[int]]:
+        """The messages that hold each term, once for each time that they do."""
+        carriers = defaultdict(list)
+        for number, message in enumerate(self.plan.messages):
+            for term in message.terms:
+                carriers[term].append(number)
+        return dict(carriers)
+
+    @cached_property
+    def _cuts(self) -> dict[Value, list[Term]]:
+        cuts = defaultdict(list)
+        for term in self.carriers:
+            cuts[term.value].append(term)
+        for pieces in cuts.values():
+            pieces.sort()
+        return dict(cuts)
+
+    @cached_property
+    def sums(self) -> dict[tuple[int, int], list[Value]]:
+        """For each batch and function, the values in messages that count it."""
+        sums = defaultdict(list)
+        for function, batches in self._cuts:
+            for batch in batches:
+                sums[batch, function].append((function, batches))
+        return dict(sums)
+
+    def needs(self, server: Server) -> Iterator[Value]:
+        """What a reducer must end with: each job's totals, or each value that it has not mapped."""
+        if self.plan.sums:
+            return ((function, job) for job in self.jobs for function in server.reduces)
+        mapped = set(self.plan.mapped[server.name])
+        unmapped = (b for b in range(len(self.plan.batches)) if b not in mapped)
+        return ((function, (batch,)) for batch in unmapped for function in server.reduces)
+
+    def pieces(self, value: Value) -> Iterator[Term]:
+        """A value's pieces in order, with a piece for each gap that no message holds."""
+        cut = self._cuts.get(value) or [whole(value)]
+        one, end = cut[0], 0
+        for piece in [*cut, None]:
+            start = piece.part if piece else one.parts
+            if end < start:
+                yield Term(one.batch, one.function, end, one.parts, start - end, one.plus)
+            if piece:
+                yield piece
+                end = start + piece.span
+
+    def holding(self, entry: Entry) -> Iterator[tuple[Term, Position]]:
+        """The terms that an entry has a part in, and how far into each it lies."""
+        batch, function, position = entry
+        sums = self.plan.sums
+        for value in self.sums.get((batch, function), ()) if sums else [(function, (batch,))]:
+            if cut := self._cuts.get(value):
+                place = position * cut[0].parts
+                piece = cut[bisect_right(cut, place, key=attrgetter("part")) - 1]
+                if place == piece.part:
+                    yield piece, 0
+                elif piece.part < place < piece.part + piece.span:
+                    size = 1 if sums else self.plan.batches[batch].share
+                    yield piece, Fraction(place - piece.part, piece.parts) * size

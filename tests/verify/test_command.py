@@ -151,7 +151,9 @@ def test_files_of_each_batch(run):
 
 def test_uneven_plan_has_its_own_load_beside_the_formula(run):
     data = run(f"{REFERENCE} --N 4 --json").data
-    assert (data["L"], data["L_formula"], data["gap"]) == ("1/6", "1/9", "1/18")
+    assert (data["L"], data["L_formula"], data["L_counting_bound"]) == ("1/6", "1/9", "1/9")
+    # The server with two functions lacks a third of the input for each.
+    assert (data["L_receiving_bound"], data["gap"]) == ("1/6", "0")
 
 
 def test_valid_array_is_proved(run):

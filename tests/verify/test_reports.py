@@ -66,7 +66,7 @@ def test_latex_has_the_derivation_and_the_tables(run):
     assert r"= \frac{a - {r^*}}{a \left({r^*} + 1\right)}$" in out
     assert r"Load L & $\frac{1}{9}$ & $\frac{1}{3}$ & $\frac{2}{15}$ & $\frac{1}{9}$ \\" in out
     tables = re.findall(r"\\begin{tabular}{(l+)}(.*?)\\end{tabular}", out, re.DOTALL)
-    assert len(tables) == 4
+    assert len(tables) == 5
     for columns, body in tables:
         assert {row.count("&") + 1 for row in body.split(r"\\")[:-1]} == {len(columns)}
     assert out.isascii()

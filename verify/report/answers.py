@@ -126,9 +126,11 @@ class OfTolerance(OfLoss):
             plans = {"No loss": self.plan, f"Worst: {case}": outcome.plan}
             rows = [(name, plan.load, len(plan.batches)) for name, plan in plans.items()]
             cases = counted(self.tried, "case", "cases")
-            yield [note(f"z3 confirmed each server's whole view in {self.whole:,} of {cases}.")]
             yield [Table(("Case", "Load L", "Batches"), rows)]
-            yield [sections.verdict_line("proved", f"Every {loss} is survived ({cases}).")]
+            yield [
+                note(f"z3 confirmed each server's whole view in {self.whole:,} of {cases}."),
+                sections.verdict_line("proved", f"Every {loss} is survived ({cases})."),
+            ]
 
 
 @dataclass(frozen=True)

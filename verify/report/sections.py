@@ -38,13 +38,12 @@ def paragraphs(proof: Judgement, most: int = SCREEN_ROWS) -> Iterator[Paragraph]
         from verify.report.formulas import for_plan
 
         yield for_plan(plan)
-    yield [_loads(plan), *_racks(plan)]
-    yield [_bounds(plan), *_method(proof)]
+    yield [_loads(plan), *_racks(plan), _bounds(plan)]
     yield _waste(proof.waste, most)
     yield _failures(proof.failures, most)
     if proof.failures and (witness := proof.failures[0].witness):
         yield [_witness(proof.failures[0].server, witness, most)]
-    yield list(_conclusion(proof))
+    yield [*_method(proof), *_conclusion(proof)]
 
 
 def verdict_line(verdict: Verdict, *why: Cell) -> Note:

@@ -18,6 +18,7 @@ from design.plan import Batch, Message, Plan, Server, Term
 from design.scheme import Algebra, Family, Parameter, Quantity, Shape, Totals
 
 Servers = tuple[int, ...]
+_Numbers = dict[Servers, int]
 # For each set T, as bits: its batch, and the functions whose values are shuffled within S.
 _Values = dict[int, tuple[int, list[int]]]
 
@@ -45,7 +46,7 @@ def plan(names: Sequence[str], K: int, r: int, s: int) -> Plan:
     servers = (Server(name, "fast", tuple(own)) for name, own in zip(names, reduces, strict=True))
     share = Fraction(1, len(mappers))
     batches = (Batch(share, tuple(names[k] for k in T)) for T in mappers)
-    numbers = [{_bits(each): n for n, each in enumerate(sets)} for sets in (mappers, reducers)]
+    numbers = [{each: n for n, each in enumerate(sets)} for sets in (mappers, reducers)]
     messages: list[Message] = []
     for size in range(max(r + 1, s), min(r + s, K) + 1):
         for S in combinations(range(K), size):
@@ -57,12 +58,12 @@ def _bits(servers: Servers) -> int:
     return sum(1 << k for k in servers)
 
 
-def _values(S: Servers, r: int, s: int, batch: dict[int, int], function: dict[int, int]) -> _Values:
+def _values(S: Servers, r: int, s: int, batch: _Numbers, function: _Numbers) -> _Values:
     """The values with T ∪ D = S. Their D is all of S but some members of T."""
-    values, whole = {}, _bits(S)
+    values = {}
     for T in combinations(S, r):
-        functions = [function[whole - _bits(out)] for out in combinations(T, len(S) - s)]
-        values[_bits(T)] = batch[_bits(T)], functions
+        reducers = (set(S).difference(out) for out in combinations(T, len(S) - s))
+        values[_bits(T)] = batch[T], [function[tuple(sorted(D))] for D in reducers]
     return values
 
 

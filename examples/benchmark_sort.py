@@ -50,18 +50,17 @@ def shares(K: int, r_star: int, files: int) -> Layout:
     return disks.planned(f"r* = {r_star}", f"--K {K} --lambda 0.5 --r-star {r_star}", files)
 
 
-def peers(
-    layout: Layout, reducers: int, tuning: str = "", runs: int | None = None
-) -> dict[str, Contender]:
-    """Dask with each file mapped once, and Dask with the fullest workers using their copies."""
+#: On a slow shared medium, more open transfers only overflow its queue, and TCP sends again.
+FEW_TRANSFERS = "--reducers 2 --fetches 1"
+
+
+def many(layout: Layout, name: str, how: str) -> dict[str, Contender]:
+    """Our plan for many workers, beside Dask without and with the use of its extra copies."""
     return {
-        BASELINE: Contender(f"numpy {tuning}", layout, runs),
-        "Dask using copies": using_copies(layout, reducers, tuning, runs),
+        BASELINE: Contender(f"numpy {FEW_TRANSFERS}", layout, 1),
+        "Dask using copies": Contender(f"numpy --keep-own {FEW_TRANSFERS}", layout, 1),
+        name: Contender(how, layout),
     }
-
-
-def using_copies(layout: Layout, reducers: int, tuning: str, runs: int | None) -> Contender:
-    return Contender(f"numpy --keep-own --reducers {reducers} {tuning}", layout, runs)
 
 
 HALVES, THREE_QUARTERS = shares(8, 2, 24), shares(8, 3, 16)
@@ -72,23 +71,24 @@ TWENTIETHS = disks.planned("resolvable", RESOLVABLE, 1600)
 SIXTY_FOUR = f"{RESOLVABLE} {bench.fast_workers(60)} --transport multicast {SLOW}"
 
 
-def eight(rate: str = "", runs: int | None = None) -> dict[str, Contender]:
+def eight(rate: str = "", tuning: str = "", runs: int | None = None) -> dict[str, Contender]:
     """Our plans at r = 3, each beside the best plain Dask on its disks."""
     conventional = f"{CONVENTIONAL} {bench.fast_workers(8)} --transport multicast {rate}"
     return {
-        **peers(HALVES, 4, runs=runs),
+        BASELINE: Contender("numpy", HALVES, runs),
+        "Dask using copies": Contender(f"numpy --keep-own {tuning}", HALVES, runs),
         "uncoded": Contender(f"{asymmetric(8, 2, 'unicast')} --scheme uncoded", HALVES, runs),
         "asymmetric": Contender(f"{asymmetric(8, 2)} {rate}", HALVES),
-        "Dask using copies, r = 3": using_copies(EIGHTHS, 4 if rate else 8, "", runs),
+        "Dask using copies, r = 3": Contender(f"numpy --keep-own {tuning}", EIGHTHS, runs),
         "conventional": Contender(conventional, EIGHTHS),
         "dask.dataframe": Contender("dataframe", EVERYTHING, runs),
-        "Dask reading everything": using_copies(EVERYTHING, 2, "", None),
+        "Dask reading everything": Contender("numpy --keep-own --reducers 2", EVERYTHING),
     }
 
 
-def more_copies(rate: str, runs: int | None = None) -> dict[str, Contender]:
+def more_copies(rate: str, tuning: str, runs: int | None = None) -> dict[str, Contender]:
     return {
-        "Dask using copies, r* = 3": using_copies(THREE_QUARTERS, 4, "", runs),
+        "Dask using copies, r* = 3": Contender(f"numpy --keep-own {tuning}", THREE_QUARTERS, runs),
         "asymmetric, r* = 3": Contender(f"{asymmetric(8, 3)} {rate}", THREE_QUARTERS),
     }
 
@@ -99,14 +99,19 @@ CASES = {
         "100mbit",
         True,
         {
-            **eight(SLOW, runs=1),
-            **more_copies(SLOW, runs=1),
+            **eight(SLOW, FEW_TRANSFERS, runs=1),
+            **more_copies(SLOW, FEW_TRANSFERS, runs=1),
             "asymmetric, no rate given": Contender(asymmetric(8, 2), HALVES),
             "asymmetric, unicast": Contender(asymmetric(8, 2, "unicast"), HALVES, 1),
         },
         nannies=True,
     ),
-    "shared-1000": Case("Shared 1 Gbit/s", "1gbit", True, {**eight(QUICK), **more_copies(QUICK)}),
+    "shared-1000": Case(
+        "Shared 1 Gbit/s",
+        "1gbit",
+        True,
+        {**eight(QUICK, "--reducers 4"), **more_copies(QUICK, "--reducers 4")},
+    ),
     "switched-100": Case("Switched 100 Mbit/s", "100mbit", False, eight()),
     "switched-1000": Case("Switched 1 Gbit/s", "1gbit", False, eight()),
     "relay": Case(
@@ -126,30 +131,21 @@ CASES = {
         "K = 16, shared 100 Mbit/s",
         "100mbit",
         True,
-        {
-            **peers(shares(16, 4, 560), 2, "--fetches 2", runs=1),
-            "asymmetric": Contender(f"{asymmetric(16, 4)} {SLOW}", shares(16, 4, 560)),
-        },
+        many(shares(16, 4, 560), "asymmetric", f"{asymmetric(16, 4)} {SLOW}"),
         K=16,
     ),
     "twenty": Case(
         "K = 20, shared 100 Mbit/s",
         "100mbit",
         True,
-        {
-            **peers(shares(20, 5, 2520), 2, "--fetches 2", runs=1),
-            "asymmetric": Contender(f"{asymmetric(20, 5)} {SLOW}", shares(20, 5, 2520)),
-        },
+        many(shares(20, 5, 2520), "asymmetric", f"{asymmetric(20, 5)} {SLOW}"),
         K=20,
     ),
     "sixty-four": Case(
         "K = 64, shared 100 Mbit/s",
         "100mbit",
         True,
-        {
-            **peers(TWENTIETHS, 2, "--fetches 2", runs=1),
-            "resolvable": Contender(SIXTY_FOUR, TWENTIETHS),
-        },
+        many(TWENTIETHS, "resolvable", SIXTY_FOUR),
         K=64,
     ),
     "tasks": Case(

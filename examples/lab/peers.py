@@ -123,6 +123,15 @@ def merge(job: Sort, path: Path, pieces: Sequence[list[Any]]) -> None:
         file.writelines(job.reduce(runs))
 
 
+def boundaries(found: Survey, reducers: Sequence[str], keep_own: bool) -> Any:
+    """Ranges with which all reducers receive equally much: more for one that holds more."""
+    total = length(list(found.holders))
+    lacking = np.array([total - keep_own * length(found.held(name)) for name in reducers])
+    ends = np.cumsum(1 / np.maximum(lacking, total / 100))
+    cuts = found.sample[(ends[:-1] / ends[-1] * len(found.sample)).astype(int)]
+    return cuts.astype(">u8").view("S8").astype(RECORD)
+
+
 def share_out(
     found: Survey, reducers: Sequence[str], spared: Collection[str], keep_own: bool
 ) -> dict[str, dict[Stretch, frozenset[int]]]:
@@ -240,8 +249,7 @@ def numpy_sort(
         found, spared = survey(client, folder), spare.split(",")
         able = [name for name in found.workers if name not in spared]
         reducers = sorted(able, key=lambda name: -length(found.held(name)))[:most]
-        cuts = found.sample[np.arange(1, len(reducers)) * len(found.sample) // len(reducers)]
-        job = Sort(cuts.astype(">u8").view("S8").astype(RECORD))
+        job = Sort(boundaries(found, reducers, keep_own))
         maps = placed_maps(found, reducers, spared, keep_own)
         graph, pieces = Graph(found.workers), defaultdict(list)
         for where, work in movable_maps(found, len(reducers)) if loose else maps:

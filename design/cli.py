@@ -12,7 +12,7 @@ from typing import Any, NoReturn
 
 import click
 
-from design import schemes
+from design import exact, schemes
 from design.builder import build
 from design.errors import InputError
 from design.formats.pda import InvalidArray, from_pda
@@ -24,29 +24,26 @@ from design.storage import StrPath
 
 @dataclass(frozen=True)
 class PlanChoice:
-    """The plan options as typed. One that was not given is None."""
+    """The plan options that were given, as typed. Only the commands use it."""
 
-    plan_file: str | None = None
-    K: str | None = None
-    lam: str | None = None
-    beta: str | None = None
-    r_star: str | None = None
-    r: str | None = None
-    M: str | None = None
-    N: str | None = None
-    scheme: str | None = None
-    pda: str | None = None
-    own: dict[str, str] = field(default_factory=dict)
+    options: dict[str, str] = field(default_factory=dict)
 
     def given(self) -> Plan | dict[str, Any]:
         """The plan, if it comes from a file; or else the arguments given for `design.build`."""
-        if self.plan_file is not None:
-            self._allow("plan_file")
-            return load(self.plan_file)
-        if self.pda is not None:
-            self._allow("pda", "K", "lam", "M", "N")
-            return self._agreeing_with_lambda(from_pda(self.pda, self.K, M=self.M, N=self.N))
-        return self._options
+        options = self.options
+        if "plan" in options:
+            self._allow("plan")
+            return load(options["plan"])
+        if "pda" not in options:
+            return dict(options)
+        self._allow("pda", "K", "lam", "M", "N")
+        plan = from_pda(options["pda"], options.get("K"), M=options.get("M"), N=options.get("N"))
+        a, K = len(plan.fast), len(plan.servers)
+        if "lam" in options and "K" not in options and exact.read(options["lam"], "λ").value != 1:
+            raise InputError("--pda with --lambda needs --K, the number of all servers")
+        if "lam" in options and fast_servers(K, options["lam"]) != a:
+            raise InputError(f"the array has {a} columns, so λ is {a}/{K}; got {options['lam']}")
+        return plan
 
     def plan(self) -> Plan:
         """Load or build the plan."""
@@ -57,31 +54,18 @@ class PlanChoice:
 
     def refuse_overwriting(self, output: StrPath) -> None:
         """Raise InputError if `output` is the file that the plan comes from."""
-        source = self.plan_file or self.pda
+        source = self.options.get("plan") or self.options.get("pda")
         if source and os.path.realpath(source) == os.path.realpath(output):
             raise InputError(f"the output would overwrite the input, {source}")
 
-    @property
-    def _options(self) -> dict[str, Any]:
-        typed = vars(self) | self.own
-        return {name: typed[name] for name in _OPTIONS if typed.get(name) is not None}
-
     def _allow(self, source: str, *others: str) -> None:
-        for name, (flag, _, _) in _OPTIONS.items():
-            if name not in (source, *others) and name in self._options:
-                raise InputError(
-                    f"{flag} cannot be used with {_OPTIONS[source][0]}, which fixes it"
-                )
-
-    def _agreeing_with_lambda(self, plan: Plan) -> Plan:
-        a, K = len(plan.fast), len(plan.servers)
-        if self.lam is not None and fast_servers(K, self.lam) != a:
-            raise InputError(f"the array has {a} columns, so λ is {a}/{K}; got {self.lam}")
-        return plan
+        for name in self.options:
+            if name not in (source, *others):
+                raise InputError(f"`{name}` cannot be used with `{source}`, which fixes it")
 
 
 _OPTIONS = {
-    "plan_file": ("--plan", "FILE", "Read the plan from a file."),
+    "plan": ("--plan", "FILE", "Read the plan from a file."),
     "K": ("--K", "COUNT", "Servers."),
     "lam": ("--lambda", "NUMBER", "Share of the servers that are fast: 0.6, 3/5 or 60%."),
     "beta": ("--beta", "NUMBER", "A fast server's map work over a slow server's."),
@@ -96,17 +80,16 @@ _OPTIONS = {
         "An array for the fast servers. With no --K, they send to each other.",
     ),
 }
-_OWN = {
+_OPTIONS |= {
     name: ("--" + name.replace("_", "-"), "LIST" if many else "COUNT", f"{text} ({family.name}).")
     for family in schemes.families().values()
     for name, text, many in family.parameters
     if name not in _OPTIONS
 }
-_OPTIONS |= _OWN
 
 
 def option(name: str, **settings: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
-    """One of the plan options, by the name of its field."""
+    """One of the plan options, by its argument's name."""
     flag, metavar, text = _OPTIONS[name]
     return click.option(flag, name, metavar=metavar, help=text, **settings)
 
@@ -116,9 +99,8 @@ def plan_options(command: Callable[..., Any]) -> Callable[..., Any]:
 
     @wraps(command)
     def with_choice(*args: Any, **given: Any) -> Any:
-        own = {name: value for name in _OWN if (value := given.pop(name)) is not None}
-        choice = PlanChoice(**{name: given.pop(name) for name in _OPTIONS.keys() - _OWN}, own=own)
-        return command(*args, choice=choice, **given)
+        typed = {name: value for name in _OPTIONS if (value := given.pop(name)) is not None}
+        return command(*args, choice=PlanChoice(typed), **given)
 
     decorated: Callable[..., Any] = with_choice
     for name in reversed(_OPTIONS):

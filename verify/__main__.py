@@ -22,6 +22,7 @@ _LATEX_ROWS = 100
 _CLASHES = {
     "--json": ("--latex",),
     "--theorem": ("plan options", "--without", "--tolerate", "--export", "--whole"),
+    "--catalogue": ("plan options", "--without", "--tolerate", "--theorem", "--smtlib"),
     "--tolerate": ("--without", "--export", "--smtlib"),
 }
 
@@ -41,6 +42,7 @@ _CLASHES = {
     help="Prove every loss of up to this many servers.",
 )
 @click.option("--theorem", is_flag=True, help="Prove the asymmetric scheme for all sizes at once.")
+@click.option("--catalogue", is_flag=True, help="Prove the literature's schemes and their loads.")
 @click.option(
     "--timeout",
     type=float,
@@ -54,7 +56,12 @@ _CLASHES = {
     default=None,
     help="Also give z3 each server's whole view.  [default: if that takes about a second at most]",
 )
-@click.option("--export", type=click.Path(path_type=Path), metavar="FILE", help="Save the plan.")
+@click.option(
+    "--export",
+    type=click.Path(path_type=Path),
+    metavar="FILE",
+    help="Save the plan; with --catalogue, all its plans in this folder.",
+)
 @click.option(
     "--smtlib",
     "folder",
@@ -69,6 +76,7 @@ def command(
     without: Sequence[str],
     tolerate: int | None,
     theorem: bool,
+    catalogue: bool,
     timeout: float,
     whole: bool | None,
     export: Path | None,
@@ -86,6 +94,7 @@ def command(
             "--without": without,
             "--tolerate": tolerate is not None,
             "--theorem": theorem,
+            "--catalogue": catalogue,
             "--whole": whole,
             "--export": export,
             "--smtlib": folder,
@@ -99,6 +108,8 @@ def command(
     try:
         if theorem:
             answer = _theorem(timeout, folder)
+        elif catalogue:
+            answer = _catalogue(Prover(settle, timeout, whole), export)
         elif tolerate is not None:
             answer = _every_loss(choice.plan(), tolerate, Prover(settle, timeout, whole))
         else:
@@ -129,6 +140,15 @@ def _theorem(timeout: float, folder: Path | None) -> answers.Answer:
     answer = answers.OfTheorem({lemma: prove_lemma(lemma, solver) for lemma in LEMMAS})
     if folder:
         smtlib.write_queries(smtlib.theorem_queries(), folder)
+    return answer
+
+
+def _catalogue(prover: Prover, folder: Path | None) -> answers.Answer:
+    from verify.report import catalogue
+
+    answer = catalogue.check(prover)
+    if folder:
+        answer.export(folder)
     return answer
 
 

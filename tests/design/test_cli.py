@@ -26,6 +26,7 @@ def test_the_options_choose_the_same_plan_as_python(run, tmp_path):
     [
         ("export --output x.hif", "give --plan FILE, or --K"),
         ("export --plan x --K 5 --output x.hif", "--K cannot be used with --plan"),
+        ("export --pda input --lambda 2/3 --output x.hif", "--lambda needs --K"),
         ("export --pda input --K 3 --output x.hif", "--K must be at least the array's 4 columns"),
         ("export --pda input --K 6 --beta 1 --output x.hif", "--beta cannot be used with --pda"),
         ("export --pda input --K 6 --lambda 0.5 --output x.hif", "4 columns, so λ is 4/6"),

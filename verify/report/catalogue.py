@@ -1,0 +1,129 @@
+"""Rebuild and prove the catalogue's plans, and set each counted figure beside its formula."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from fractions import Fraction
+from itertools import groupby
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from design import InputError, Plan, save
+from design.catalogue.published import SCHEMES, Claim, Published
+from verify.kernel.evidence import Verdict
+from verify.kernel.prover import Prover
+from verify.report.document import Cell, Paragraph, Table, note
+from verify.report.sections import verdict_line
+
+
+class Figure(NamedTuple):
+    """What was counted from a plan, and what the formula gives."""
+
+    claim: Claim
+    counted: Fraction | None
+    expected: Fraction
+
+    @property
+    def agrees(self) -> bool:
+        if self.claim.at_most and self.counted is not None:
+            return self.counted <= self.expected
+        return self.counted == self.expected
+
+
+class Entry(NamedTuple):
+    """One scheme at one size."""
+
+    scheme: Published
+    size: tuple[Any, ...]
+    plan: Plan
+    verdict: Verdict
+    figures: Sequence[Figure]
+
+    @property
+    def name(self) -> str:
+        return self.scheme.plan_name(self.size)
+
+    @property
+    def agrees(self) -> bool:
+        return all(figure.agrees for figure in self.figures)
+
+
+@dataclass(frozen=True)
+class OfCatalogue:
+    """It is proved only if every plan is, and has its formulas' figures."""
+
+    entries: Sequence[Entry]
+
+    @property
+    def verdict(self) -> Verdict:
+        if any(entry.verdict == "refuted" or not entry.agrees for entry in self.entries):
+            return "refuted"
+        return "proved" if all(entry.verdict == "proved" for entry in self.entries) else "unknown"
+
+    def data(self) -> dict[str, Any]:
+        return {"verdict": self.verdict, "plans": list(map(_data, self.entries))}
+
+    def paragraphs(self, most: int) -> Iterator[Paragraph]:
+        for scheme, entries in groupby(self.entries, key=lambda entry: entry.scheme):
+            yield _section(scheme, list(entries))
+        failed = [e.name for e in self.entries if e.verdict != "proved" or not e.agrees]
+        if failed:
+            why = f"Not proved, or not as the formula says: {', '.join(failed)}."
+        else:
+            why = f"All {len(self.entries)} plans decode, and agree with their formulas."
+        yield [verdict_line(self.verdict, why)]
+
+    def export(self, folder: Path) -> None:
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise InputError(f"cannot make the folder {folder}: {error.strerror}") from None
+        for entry in self.entries:
+            save(entry.plan, folder / f"{entry.name}.plan.json")
+
+
+def check(prover: Prover) -> OfCatalogue:
+    return OfCatalogue([_entry(s, size, prover) for s in SCHEMES for size in s.sizes])
+
+
+def _entry(scheme: Published, size: tuple[Any, ...], prover: Prover) -> Entry:
+    plan = scheme.build(*size)
+    figures = [Figure(claim, claim.count(plan), claim.value(*size)) for claim in scheme.claims]
+    return Entry(scheme, size, plan, prover.judge(plan).verdict, figures)
+
+
+def _data(entry: Entry) -> dict[str, Any]:
+    figures = [
+        {
+            "figure": figure.claim.figure,
+            "formula": figure.claim.formula,
+            "relation": _relation(figure.claim),
+            "expected": str(figure.expected),
+            "counted": str(figure.counted),
+            "agrees": figure.agrees,
+        }
+        for figure in entry.figures
+    ]
+    about = {"name": entry.name, "scheme": entry.scheme.name, "source": entry.scheme.source}
+    counts = {"batches": len(entry.plan.batches), "messages": len(entry.plan.messages)}
+    return about | {"verdict": entry.verdict, **counts, "figures": figures}
+
+
+def _relation(claim: Claim) -> str:
+    return "≤" if claim.at_most else "="
+
+
+def _section(scheme: Published, entries: Sequence[Entry]) -> Paragraph:
+    header = [scheme.parameters]
+    for claim in scheme.claims:
+        header += f"{claim.figure} counted", "formula"
+    formulas = [note(f"{c.figure} {_relation(c)} {c.formula}") for c in scheme.claims]
+    table = Table([*header, "messages", "verdict"], list(map(_row, entries)))
+    return [note(f"{scheme.name} ({scheme.source})"), *formulas, table]
+
+
+def _row(entry: Entry) -> list[Cell]:
+    cells: list[Cell] = [", ".join(map(str, entry.size))]
+    for figure in entry.figures:
+        cells += "none" if figure.counted is None else figure.counted, figure.expected
+    verdict = entry.verdict if entry.agrees else f"{entry.verdict}, but the figures differ"
+    return [*cells, len(entry.plan.messages), verdict]

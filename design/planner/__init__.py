@@ -1,1 +1,21 @@
-"""Predicting what a plan costs on a cluster, and choosing one."""
+"""The one place that chooses a plan: of least time for a job, or of least load for a storage."""
+
+from design.planner.choice import Choice, choose, predict
+from design.planner.cluster import Cluster, Node, cluster_text, read_cluster, write_cluster
+from design.planner.costs import Costs, Prediction
+from design.planner.workload import File, Workload
+
+__all__ = [
+    "Choice",
+    "Cluster",
+    "Costs",
+    "File",
+    "Node",
+    "Prediction",
+    "Workload",
+    "choose",
+    "cluster_text",
+    "predict",
+    "read_cluster",
+    "write_cluster",
+]

@@ -1,0 +1,66 @@
+"""Coded candidates for the copies that there are: by a programme if there is time, or greedily."""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from design.planner.greedy import greedy_messages
+from design.planner.lanes import assemble, numbered
+from design.planner.search import GAP, Search
+from design.planner.sets import members, set_of
+from design.planner.tuning import CodedTuner
+from design.planner.workload import Holding, Stretch
+
+GREEDY_SECONDS = 8e-5  # for each value that is lacked
+
+
+def offer_coded(search: Search) -> None:
+    shares = [search.deal(np.ones(search.model.K)), search.deal(search.best.usage.reduced)]
+    starts = list({tuple(counts): counts for counts in shares}.values())
+    for transport in _transports(search):
+        for counts in starts:
+            if not CodedTuner(search, transport).from_shares(counts):
+                _greedily(search, counts, transport)
+
+
+def _transports(search: Search) -> Iterator[str]:
+    """Coding spares the medium and senders' links. It cannot spare a receiver's."""
+    usage, links = search.best.usage, search.model.links
+    senders_wait = links.max() > GAP * links.min()
+    senders_wait |= (usage.sent / links).max() > GAP * (usage.received / links).max()
+    if "multicast" in search.transports and (
+        senders_wait or search.model.cluster.network == "shared"
+    ):
+        yield "multicast"
+    if "relay" in search.transports and senders_wait:
+        yield "relay"
+
+
+def _greedily(search: Search, counts: Sequence[int], transport: str) -> None:
+    input, functions = search.input, numbered(counts)
+    if not input.placed:
+        return
+    most = max(holding.servers.bit_count() for holding in input.holdings if not holding.once)
+    for copies in sorted({min(most, limit) for limit in (2, 3, 5)}, reverse=True):
+        if search.spend(GREEDY_SECONDS * input.runs * sum(counts)):
+            batches = input.batches(_trimmed(search, counts, copies))
+            messages = greedy_messages(
+                search.names, batches, functions, search.model.links.tolist()
+            )
+            plan = assemble(search.names, functions, batches, messages)
+            search.offer(search.price_built(plan, transport))
+
+
+def _trimmed(search: Search, counts: Sequence[int], copies: int) -> dict[Holding, list[Stretch]]:
+    """Map each holding on no more servers than that: reducers first, and the least busy."""
+    capacities, mapped = search.model.capacities.tolist(), [0] * len(counts)
+    stretches = {}
+    for holding, size in search.input.holdings.items():
+        turns = [
+            (not counts[k], (mapped[k] + size) / capacities[k], k) for k in members(holding[0])
+        ]
+        chosen = [k for *_, k in sorted(turns)[: 1 if holding.once else copies]]
+        for k in chosen:
+            mapped[k] += size
+        stretches[holding] = [Stretch(size, set_of(chosen))]
+    return stretches

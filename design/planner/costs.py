@@ -1,0 +1,310 @@
+"""How long a job takes, from what it asks of each server.
+
+    start | map, send and schedule, overlapped round by round | reduce
+
+The slowest of the three overlapped parts sets the pace, and the others add one round's worth.
+"""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from math import ceil, inf
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from design.errors import InputError
+from design.plan import Plan
+from design.planner.cluster import Cluster
+from design.planner.linear import Programme
+from design.planner.programme import Send
+from design.planner.sets import members, set_of
+from design.planner.workload import Workload
+
+Floats = NDArray[np.float64]
+
+TRANSPORTS = ("unicast", "multicast", "relay")
+PARTS = ("start", "map", "network", "scheduler", "reduce")
+
+# For a cluster that does not say.
+DEFAULT_SPEED = 200e6
+DEFAULT_RATE = 125e6
+
+#: A programme cannot count rounds, and takes there to be this many.
+TYPICAL_ROUNDS = 6
+#: Among equally quick plans, a programme prefers the one that does least.
+THRIFT = 0.01
+
+
+@dataclass(frozen=True)
+class Costs:
+    """What the executor costs, in seconds of one processor. docs/planner.md has the fit."""
+
+    start: float = 0.5
+    #: On the scheduler.
+    task: float = 0.0015
+    #: To build, prove and ship one term of a plan.
+    term: float = 12e-6
+    # In each round: for a batch mapped, a term XORed, and a sender and one of its receivers.
+    block: float = 100e-6
+    use: float = 5e-6
+    pair: float = 500e-6
+    # For each byte.
+    sent: float = 0.6e-9
+    received: float = 1.2e-9
+    spilled: float = 3e-9
+    #: Bytes on the wire for each byte of a message.
+    headers: float = 1.07
+    #: How much of the time a busy worker cannot use the processors that its neighbours leave.
+    crowding: float = 0.15
+
+    # How the executor divides its work.
+    tasks_a_round: int = 5
+    round_bytes: int = 24_000_000
+    smallest_block: int = 256_000
+    fewest_rounds: int = 4
+    memory_share: float = 0.2
+    groups: int = 256
+
+
+@dataclass(frozen=True)
+class Usage:
+    """What a plan asks of each server, and the counts that its overheads follow."""
+
+    # Shares of the input, and of the functions.
+    mapped: Floats
+    reduced: Floats
+    # On the wire, as shares of all values.
+    sent: Floats
+    received: Floats
+    batches: float
+    terms: float
+    #: Of a term, by its message's sender or by one of its receivers.
+    uses: float
+    pairs: float
+    #: Distinct sets of receivers.
+    groups: float = 0
+
+    @property
+    def servers(self) -> int:
+        return int(np.count_nonzero(self.mapped + self.reduced))
+
+
+@dataclass(frozen=True)
+class Prediction:
+    """Seconds for each part, as if it ran alone."""
+
+    start: float
+    map: float
+    network: float
+    scheduler: float
+    reduce: float
+    rounds: int
+    tasks: int
+
+    @property
+    def seconds(self) -> float:
+        *hidden, longest = sorted((self.map, self.network, self.scheduler))
+        return self.start + longest + sum(hidden) / self.rounds + self.reduce
+
+    @property
+    def bound_by(self) -> str:
+        return max(PARTS, key=lambda part: getattr(self, part))
+
+
+def senders_of(send: Send, transport: str) -> Iterator[tuple[int, float]]:
+    """Who puts a message on the wire, and how many times. Each receiver takes it off once."""
+    sender, receivers = send[0], members(send[1])
+    yield sender, len(receivers) if transport == "unicast" else 1
+    if transport == "relay":
+        yield from ((k, 1 - 1 / len(receivers)) for k in receivers)
+
+
+class Model:
+    """The costs of one workload on one cluster. Arrays have an entry for each server."""
+
+    def __init__(self, cluster: Cluster, workload: Workload, costs: Costs) -> None:
+        self.cluster, self.costs, self.K = cluster, costs, len(cluster.servers)
+        self.input_bytes = workload.size
+        self.value_bytes = workload.size * workload.value_ratio
+        self._machine, self._cores = _machines(cluster)
+        self._crowd = np.maximum(np.bincount(self._machine) / self._cores, 1)[self._machine]
+        alone = np.array([node.speed or DEFAULT_SPEED for node in cluster.servers]) * self._crowd
+        # Processor seconds to do all of the job's mapping, and all of its reducing.
+        self._mapping = self.input_bytes / (alone * workload.map_ratio)
+        self._reducing = self.value_bytes / (alone * workload.reduce_ratio)
+        memory = np.array([node.memory or inf for node in cluster.servers], float)
+        self._store = memory * costs.memory_share
+        rate, shared = cluster.rate or DEFAULT_RATE, cluster.network == "shared"
+        self.links: Floats = np.array([node.rate or rate for node in cluster.servers], float)
+        self._medium = rate if shared else inf
+
+    @property
+    def capacities(self) -> Floats:
+        """In proportion to how much of an all-to-all each server gets through in a second."""
+        computing = (self._mapping + self._reducing) * self._crowd
+        return 1 / (np.maximum(computing, self.value_bytes / self.links) + 1e-12)
+
+    @property
+    def floor(self) -> float:
+        """The seconds that would be left if moving values cost nothing."""
+        speeds = 1 / ((self._mapping + self._reducing) * self._crowd + 1e-12)
+        return self.costs.start + 1 / float(speeds.sum())
+
+    def predict(self, usage: Usage, transport: str) -> Prediction:
+        costs, rounds = self.costs, self._rounds(usage)
+        received = self._heard(usage) if transport == "multicast" else usage.received
+        traffic = usage.sent + usage.received
+        coding = usage.uses * costs.use + usage.pairs * costs.pair
+        a_round = usage.mapped * usage.batches * costs.block
+        a_round += coding * traffic / max(traffic.sum(), 1e-12)
+        moving = self.value_bytes * (usage.sent * costs.sent + received * costs.received)
+        spilled = np.maximum(usage.reduced * self.value_bytes - self._store, 0)
+        link, medium = self._wire_seconds(transport)
+        busiest_link = (np.maximum(usage.sent, received) * link).max()
+        tasks = rounds * usage.servers * costs.tasks_a_round
+        return Prediction(
+            start=costs.start + usage.terms * costs.term,
+            map=self._elapsed(usage.mapped * self._mapping + moving + rounds * a_round),
+            network=float(max(busiest_link, usage.sent.sum() * medium)),
+            scheduler=tasks * costs.task,
+            reduce=self._elapsed(usage.reduced * self._reducing + spilled * costs.spilled),
+            rounds=rounds,
+            tasks=tasks,
+        )
+
+    def _rounds(self, usage: Usage) -> int:
+        costs, mapped = self.costs, usage.mapped * self.input_bytes
+        wished = max(costs.fewest_rounds, ceil(mapped.max() / costs.round_bytes))
+        worthwhile = int(self.input_bytes / (usage.batches * costs.smallest_block))
+        return max(1, min(wished, worthwhile), ceil((3 * mapped / self._store).max()))
+
+    def _heard(self, usage: Usage) -> Floats:
+        """Where sets of receivers must share groups, servers hear messages meant for others."""
+        merged = max(usage.groups / self.costs.groups, 1)
+        heard: Floats = np.minimum(usage.received * merged, usage.sent.sum())
+        return heard
+
+    def _wire_seconds(self, transport: str) -> tuple[Floats, float]:
+        """To carry all values over each link, and over the medium."""
+        cap = (transport == "multicast" and self.cluster.multicast_rate) or inf
+        size = self.value_bytes * self.costs.headers
+        medium = 0.0 if self._medium == inf else size / min(self._medium, cap)
+        return size / np.minimum(self.links, cap), medium
+
+    def _elapsed(self, work: Floats) -> float:
+        """For each server to do that many processor seconds of work."""
+        pooled = max(work.max(), (np.bincount(self._machine, work) / self._cores).max())
+        crowded = max(pooled, (work * self._crowd).max())
+        return float(pooled + self.costs.crowding * (crowded - pooled))
+
+    def traffic(self, sends: Mapping[Send, float], transport: str) -> tuple[Floats, Floats]:
+        """What each server sends and receives, for messages of these sizes."""
+        sent, received = [0.0] * self.K, [0.0] * self.K
+        for send, size in sends.items():
+            for k, times in senders_of(send, transport):
+                sent[k] += size * times
+            for k in members(send[1]):
+                received[k] += size
+        return np.array(sent), np.array(received)
+
+    def usage(self, plan: Plan, transport: str) -> Usage:
+        """Of a plan whose servers have the names of the cluster's."""
+        number = {name: k for k, name in enumerate(self.cluster.names)}
+        shares = [float(batch.share) for batch in plan.batches]
+        mapped, reduced = np.zeros(self.K), np.zeros(self.K)
+        for server in plan.servers:
+            if server.name not in number:
+                raise InputError(f"the cluster has no server named {server.name!r}")
+            mapped[number[server.name]] = sum(shares[b] for b in plan.mapped[server.name])
+            reduced[number[server.name]] = len(server.reduces) / plan.functions
+        sizes: dict[tuple[str, tuple[str, ...]], float] = defaultdict(float)
+        terms = uses = 0
+        for message in plan.messages:
+            longest = max([shares[t.batch] * (t.span / t.parts) for t in message.terms])
+            sizes[message.sender, message.receivers] += longest / plan.functions
+            terms += len(message.terms)
+            uses += len(message.terms) * (1 + len(message.receivers))
+        sends: dict[Send, float] = defaultdict(float)
+        for (sender, receivers), size in sizes.items():
+            sends[number[sender], set_of([number[name] for name in receivers])] += size
+        traffic = self.traffic(sends, transport)
+        return Usage(mapped, reduced, *traffic, len(shares), terms, uses, *count_routes(sends))
+
+    def minimise_time(self, programme: Programme, transport: str) -> None:
+        """Give a programme the linear part of `predict` as its cost.
+
+        It must have a column ("reduce", k), and subtract what server k does from the rows
+        ("mapped", k), ("sent", k) and ("received", k).
+        """
+        costs, (link, medium) = self.costs, self._wire_seconds(transport)
+        mapping, reducing = [], []
+        for k in range(self.K):
+            for name in ("mapped", k), ("sent", k), ("received", k):
+                programme.put(name, name, 1)
+            for name in ("sent", k), ("received", k):
+                _at_least(programme, "network", ("link", name), {name: link[k]})
+            spilled = self._spilled(programme, k)
+            reducing.append({("reduce", k): self._reducing[k], **spilled})
+            sent, received = (self.value_bytes * c for c in (costs.sent, costs.received))
+            mapping.append({("mapped", k): self._mapping[k]})
+            mapping[k] |= {("sent", k): sent, ("received", k): received}
+            programme.costs |= {name: THRIFT * c / self.K for name, c in mapping[k].items()}
+        _at_least(programme, "network", "medium", {("sent", k): medium for k in range(self.K)})
+        self._bound_elapsed(programme, "mapping", mapping)
+        self._bound_elapsed(programme, "reducing", reducing)
+        for part in "mapping", "network":
+            _at_least(programme, "pace", ("pace", part), {part: 1})
+            programme.costs[part] = 1 / TYPICAL_ROUNDS
+        programme.costs |= {"pace": 1 - 1 / TYPICAL_ROUNDS, "reducing": 1}
+
+    def _spilled(self, programme: Programme, k: int) -> dict[tuple[str, int], float]:
+        if self._store[k] >= self.value_bytes:
+            return {}
+        _at_least(programme, ("spilled", k), ("memory", k), {("reduce", k): 1})
+        programme.require(("memory", k), -self._store[k] / self.value_bytes)
+        return {("spilled", k): self.value_bytes * self.costs.spilled}
+
+    def _bound_elapsed(
+        self, programme: Programme, part: str, work: Sequence[Mapping[tuple[str, int], float]]
+    ) -> None:
+        """`_elapsed`, as rows."""
+        pooled, crowded, crowding = (part, "pooled"), (part, "crowded"), self.costs.crowding
+        machines: dict[int, dict[tuple[str, int], float]] = defaultdict(dict)
+        for k, own in enumerate(work):
+            machine = self._machine[k]
+            machines[machine] |= {name: c / self._cores[machine] for name, c in own.items()}
+            _at_least(programme, pooled, (pooled, k), own)
+            _at_least(programme, crowded, (crowded, k), own, self._crowd[k])
+        for machine, joint in machines.items():
+            _at_least(programme, pooled, (part, "machine", machine), joint)
+        _at_least(programme, part, part, {pooled: 1 - crowding, crowded: crowding})
+
+
+def _at_least(
+    programme: Programme, column: object, row: object, sum_of: Mapping[Any, float], times: float = 1
+) -> None:
+    programme.put(row, column, 1)
+    for name, coefficient in sum_of.items():
+        programme.put(row, name, -coefficient * times)
+
+
+def _machines(cluster: Cluster) -> tuple[NDArray[np.intp], Floats]:
+    """Each server's machine, and each machine's processors: by default, one for each server."""
+    numbers: dict[object, int] = {}
+    machine = [
+        numbers.setdefault(k if node.machine is None else node.machine, len(numbers))
+        for k, node in enumerate(cluster.servers)
+    ]
+    cores: dict[int, float] = dict(Counter(machine))
+    cores |= {m: node.cores for m, node in zip(machine, cluster.servers, strict=True) if node.cores}
+    return np.array(machine), np.array(list(cores.values()), float)
+
+
+def count_routes(sends: Mapping[Send, float]) -> tuple[int, int]:
+    """The pairs of a sender and a receiver, and the distinct sets of receivers."""
+    reached: dict[int, int] = defaultdict(int)
+    for sender, receivers in sends:
+        reached[sender] |= receivers
+    return sum(map(int.bit_count, reached.values())), len({receivers for _, receivers in sends})

@@ -1,0 +1,166 @@
+"""The state of a search for the quickest plan: the best so far, and the time left to look."""
+
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Literal, get_args
+
+import numpy as np
+
+from design import limits
+from design.errors import InputError
+from design.plan import Plan
+from design.planner.costs import Floats, Model, Prediction, Usage
+from design.planner.shares import deal_functions
+from design.planner.workload import Input
+from design.setting import Setting
+
+#: plain maps each file once; local sends nothing; uncoded and coded map more and send less.
+Kind = Literal["plain", "local", "uncoded", "coded"]
+KINDS: tuple[Kind, ...] = get_args(Kind)
+
+#: Candidates come simplest first, and a later one must be this much quicker. So small changes
+#: in what was measured seldom change the plan.
+MARGIN = 1.04
+MARGIN_SECONDS = 0.15
+#: Planning may take this share of the time that it could still save, up to so many seconds.
+EFFORT = 0.04
+MOST_SECONDS = 6.0
+#: Servers are told apart where one has this much more capacity than the next.
+GAP = 1.25
+MOST_GAPS = 4
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """A plan that has been priced, and is built only if it wins."""
+
+    usage: Usage
+    transport: str
+    prediction: Prediction
+    plan: Plan | Callable[[], Plan]
+    #: If it is of a built-in family.
+    setting: Setting | None = None
+
+    @cached_property
+    def seconds(self) -> float:
+        return self.prediction.seconds
+
+    @property
+    def copies(self) -> float:
+        return float(self.usage.mapped.sum())
+
+    @cached_property
+    def kind(self) -> Kind:
+        if self.copies < 1 + 1e-9:
+            return "plain"
+        if self.usage.received.sum() < 1e-9:
+            return "local"
+        return "coded" if self.usage.uses > 2.000001 * self.usage.terms else "uncoded"
+
+    @property
+    def fits(self) -> bool:
+        usage = self.usage
+        messages = usage.terms**2 / max(usage.uses - usage.terms, 1)
+        counts = usage.batches, messages, usage.terms, usage.batches * self.copies
+        return limits.Size(*map(round, counts)).fits()
+
+
+@dataclass
+class Search:
+    model: Model
+    input: Input
+    transports: Sequence[str]
+    functions: int | None = None
+    kinds: Collection[Kind] = KINDS
+    #: Whether planning is off the job's path, so that it may take all the time it is allowed.
+    patient: bool = False
+    candidates: list[Candidate] = field(default_factory=list)
+    #: Estimated from the sizes of problems and never timed, so that the outcome is repeatable.
+    spent: float = 0.0
+
+    @cached_property
+    def names(self) -> list[str]:
+        return self.model.cluster.names
+
+    @cached_property
+    def given(self) -> list[float | None]:
+        """The shares of the functions that the cluster fixes."""
+        shares = [node.reduces for node in self.model.cluster.servers]
+        return [None if share is None else float(share) for share in shares]
+
+    @cached_property
+    def ranking(self) -> list[int]:
+        """The servers, from the most capable. Those that are alike keep their order."""
+        capacities, room = self.model.capacities, self.input.room
+        return sorted(range(self.model.K), key=lambda k: (-capacities[k], -room[k]))
+
+    @cached_property
+    def cuts(self) -> list[int]:
+        """Numbers of servers to use: all, those above a gap in capacity, and ever fewer halves."""
+        K, capacities = self.model.K, self.model.capacities[self.ranking]
+        gaps = sorted(range(1, K), key=lambda n: capacities[n] / capacities[n - 1])[:MOST_GAPS]
+        wide = [n for n in gaps if capacities[n - 1] > GAP * capacities[n]]
+        return sorted({*wide, *(K >> halvings for halvings in range(K.bit_length()))})[::-1]
+
+    def deal(self, weights: Sequence[float] | Floats) -> list[int]:
+        given = [node.reduces for node in self.model.cluster.servers]
+        return deal_functions(np.asarray(weights).tolist(), given, self.functions)
+
+    def price(
+        self,
+        usage: Usage,
+        transport: str,
+        build: Callable[[], Plan],
+        setting: Setting | None = None,
+    ) -> Candidate:
+        return Candidate(usage, transport, self.model.predict(usage, transport), build, setting)
+
+    def price_built(self, plan: Plan, transport: str) -> Candidate:
+        usage = self.model.usage(plan, transport)
+        return Candidate(usage, transport, self.model.predict(usage, transport), plan)
+
+    def settle(self) -> tuple[Candidate, Plan]:
+        """Build the best. If it then turns out slower than it promised, look again."""
+        while callable((best := self.best).plan):
+            built = self.price_built(best.plan(), best.transport)
+            self.candidates = [built if other is best else other for other in self.candidates]
+        return best, best.plan
+
+    def offer(self, candidate: Candidate) -> None:
+        if candidate.fits and candidate.kind in ("plain", *self.kinds):
+            self.candidates.append(candidate)
+
+    @property
+    def plain(self) -> Candidate:
+        """The best that maps each file once."""
+        if best := _quickest([c for c in self.candidates if c.kind == "plain"]):
+            return best
+        raise InputError(
+            f"every plan for these files is past the limit of {limits.MAX_SIZE}: "
+            "use fewer functions, or fewer and larger files"
+        )
+
+    @property
+    def best(self) -> Candidate:
+        others = [candidate for candidate in self.candidates if candidate.kind != "plain"]
+        return _quickest([self.plain, *others]) or self.plain
+
+    @property
+    def seconds_left(self) -> float:
+        worth = EFFORT * (self.best.seconds - self.model.floor - MARGIN_SECONDS)
+        return (MOST_SECONDS if self.patient else min(worth, MOST_SECONDS)) - self.spent
+
+    def spend(self, seconds: float) -> bool:
+        """Take that much of the time for planning, if it is left."""
+        affordable = seconds <= self.seconds_left
+        if affordable:
+            self.spent += seconds
+        return affordable
+
+
+def _quickest(candidates: Sequence[Candidate]) -> Candidate | None:
+    """The first that is within the margin of the quickest."""
+    least = min((candidate.seconds for candidate in candidates), default=0)
+    enough = max(least * MARGIN, least + MARGIN_SECONDS)
+    return next((c for c in candidates if c.seconds <= enough), None)

@@ -1,0 +1,31 @@
+"""Sets of servers as the bits of an integer, which are quick to combine and to look up."""
+
+from collections.abc import Iterable, Iterator
+from functools import lru_cache
+
+Servers = int
+
+
+def set_of(servers: Iterable[int]) -> Servers:
+    return sum(1 << server for server in set(servers))
+
+
+@lru_cache(maxsize=1 << 16)
+def members(servers: Servers) -> tuple[int, ...]:
+    found = []
+    while servers:
+        found.append(lowest(servers))
+        servers &= servers - 1
+    return tuple(found)
+
+
+def lowest(servers: Servers) -> int:
+    return (servers & -servers).bit_length() - 1
+
+
+def subsets(servers: Servers) -> Iterator[Servers]:
+    """Every subset but the empty one."""
+    subset = servers
+    while subset:
+        yield subset
+        subset = (subset - 1) & servers

@@ -1,0 +1,237 @@
+"""Improve a plan by turns: the best mappers for its shares, then the best shares for its mappers.
+
+Each turn is a linear programme. The two together are not, so the outcome depends on the start.
+"""
+
+from abc import ABC, abstractmethod
+from collections import defaultdict
+from collections.abc import Collection, Mapping, Sequence
+from functools import cached_property, partial
+from math import inf
+
+import numpy as np
+
+from design.plan import Plan
+from design.planner import programme as shuffles
+from design.planner.costs import Floats, Usage, count_routes, senders_of
+from design.planner.lanes import Multicasts, assemble, columns, numbered
+from design.planner.linear import Programme, Solution, Unsolved
+from design.planner.programme import Lack, Options
+from design.planner.search import GAP, MARGIN, Candidate, Search
+from design.planner.sets import Servers, members, set_of, subsets
+from design.planner.uncoded import Amounts, uncoded_plan, uncoded_usage, wrapped
+from design.planner.workload import Holding, Stretch, rounded
+
+MOST_TURNS = 3
+MOST_NEEDS = 10_000
+#: With more holders than this, an uncoded plan chooses among a few sets of them only.
+FEW_HOLDERS = 4
+#: Of the input: storage that a programme leaves free, for its solution to be rounded in.
+HEADROOM = 1e-4
+#: Of the mean value: no piece is cut for less.
+SLACK = 0.005
+
+Placement = Mapping[Servers, float]
+
+
+class Tuner(ABC):
+    def __init__(self, search: Search, transport: str) -> None:
+        self.search, self.input, self.transport = search, search.input, transport
+
+    @abstractmethod
+    def seconds(self, reducers: Servers) -> float:
+        """Roughly what one programme takes."""
+
+    @abstractmethod
+    def options(self, holding: Holding, reducers: Servers) -> Collection[Servers]:
+        """The sets of servers that may map a holding."""
+
+    @abstractmethod
+    def meet(self, programme: Programme, lacks: Sequence[Lack]) -> None:
+        """Add the shuffle, with what each server sends and receives in it."""
+
+    @abstractmethod
+    def priced(self, batches: list[Stretch], counts: Sequence[int], found: Solution) -> Candidate:
+        """The candidate for a solution."""
+
+    def from_shares(self, counts: Sequence[int]) -> bool:
+        """Offer each turn's plan. False if there was no time for any."""
+        search, everyone = self.search, self.input.everyone
+        if not search.spend(self.seconds(_reducers(counts))):
+            return False
+        for _ in range(MOST_TURNS):
+            found = self._choose_mappers(counts)
+            if not found or None not in search.given or not search.spend(self.seconds(everyone)):
+                break
+            better = self._choose_shares(found[1])
+            if not better or better.cost * MARGIN > found[0]:
+                break
+            counts = search.deal(self._each(better, "reduce"))
+            if not search.spend(self.seconds(_reducers(counts))):
+                break
+        return True
+
+    def _choose_mappers(self, counts: Sequence[int]) -> tuple[float, Placement] | None:
+        total, reducers = self.input.size, _reducers(counts)
+        options = {
+            h: (n / total, self.options(h, reducers)) for h, n in self.input.holdings.items()
+        }
+        if not (found := self._with_options(options, counts)):
+            return None
+        batches = self.input.batches(self._stretches(found))
+        placement: dict[Servers, float] = defaultdict(float)
+        for size, mappers in batches:
+            placement[mappers] += size / total
+        if not self.input.splittable:  # whole files could not follow the solution closely
+            options = {Holding(mappers): (size, [mappers]) for mappers, size in placement.items()}
+            if not (found := self._with_options(options, counts)):
+                return None
+        if self.input.has_room_for(batches):
+            self.search.offer(self.priced(batches, counts, found))
+        return found.cost, placement
+
+    def _with_options(self, holdings: Options, counts: Sequence[int]) -> Solution | None:
+        shares = (np.array(counts) / sum(counts)).tolist()
+        programme, lacks = shuffles.choosing_mappers(holdings, shares)
+        shuffles.share_out(programme, shares)
+        for holding, (_, options) in holdings.items():
+            for mappers in options:
+                for k in members(mappers):
+                    programme.put(("mapped", k), ("map", holding, mappers), -1)
+        for k, room in enumerate(self.input.room):
+            if room < self.input.size:
+                programme.ranges["mapped", k] = (0, max(room / self.input.size - HEADROOM, 0))
+        return self._solve(programme, lacks)
+
+    def _choose_shares(self, placement: Placement) -> Solution | None:
+        programme, lacks = shuffles.choosing_shares(placement, self.search.given)
+        for mappers, size in placement.items():
+            for k in members(mappers):
+                programme.require(("mapped", k), size)
+        return self._solve(programme, lacks)
+
+    def _solve(self, programme: Programme, lacks: Sequence[Lack]) -> Solution | None:
+        self.meet(programme, lacks)
+        self.search.model.minimise_time(programme, self.transport)
+        try:
+            return programme.solve()
+        except Unsolved:  # as when storage leaves no headroom; other candidates remain
+            return None
+
+    def _stretches(self, found: Solution) -> dict[Holding, list[Stretch]]:
+        chosen: dict[Holding, dict[Servers, float]] = defaultdict(dict)
+        for (_, holding, mappers), share in columns(found.values, "map"):
+            chosen[holding][mappers] = share
+        stretches = {}
+        for holding, size in self.input.holdings.items():
+            # A holding may be too small for the solver to see.
+            own = chosen[holding] or {_singles(holding)[0]: 1}
+            sizes = rounded(np.array([*own.values()]) / sum(own.values()), size)
+            stretches[holding] = [Stretch(*pair) for pair in zip(sizes, own, strict=True)]
+        return stretches
+
+    def _each(self, found: Solution, column: str) -> Floats:
+        return np.array([found.values.get((column, k), 0.0) for k in range(self.search.model.K)])
+
+    def _mapped(self, batches: Sequence[Stretch]) -> Floats:
+        return np.array([size / self.input.size for size in self.input.stored(batches)])
+
+
+def _reducers(counts: Sequence[int]) -> Servers:
+    return set_of(k for k, count in enumerate(counts) if count)
+
+
+def _singles(holding: Holding) -> list[Servers]:
+    return [1 << k for k in members(holding.servers)]
+
+
+class UncodedTuner(Tuner):
+    """With `start` None, each file is mapped once."""
+
+    def __init__(self, search: Search, start: Amounts | None) -> None:
+        super().__init__(search, search.transports[0])
+        self._start = start
+
+    def seconds(self, reducers: Servers) -> float:
+        holders = sum(holding.servers.bit_count() for holding in self.input.holdings)
+        options = holders * (1 if self._start is None else 3)
+        return 0.005 + 1e-5 * (options + 10 * self.search.model.K) * (1 + reducers.bit_count() / 3)
+
+    def options(self, holding: Holding, reducers: Servers) -> Collection[Servers]:
+        singles = _singles(holding)
+        if self._start is None or holding.once:
+            return singles
+        if len(singles) <= FEW_HOLDERS:
+            return [*subsets(holding.servers)]
+        started = (on for _, on in wrapped(self._start[holding], self.input.holdings[holding]))
+        return sorted({*singles, *(one | holding.servers & reducers for one in singles), *started})
+
+    def meet(self, programme: Programme, lacks: Sequence[Lack]) -> None:
+        for k, mappers, column, amount in lacks:
+            programme.put(("need", mappers), column, -amount)
+            programme.put(("received", k), column, -amount)
+        for mappers in sorted({lack[1] for lack in lacks}):
+            for i in members(mappers):
+                programme.put(("need", mappers), ("send", i, mappers), 1)
+                programme.put(("sent", i), ("send", i, mappers), -1)
+
+    def priced(self, batches: list[Stretch], counts: Sequence[int], found: Solution) -> Candidate:
+        usage = uncoded_usage(
+            self._mapped(batches), counts, self._each(found, "sent"), len(batches)
+        )
+        build = partial(uncoded_plan, self.search, batches, counts)
+        return self.search.price(usage, self.transport, build)
+
+
+def tune_uncoded(search: Search, starts: Sequence[tuple[Candidate, Amounts]], once: bool) -> None:
+    """From the quickest start; and from equal shares, the first, unless the servers are alike."""
+    quickest = min(starts, key=lambda start: start[0].seconds)
+    capacities = search.model.capacities
+    differ = quickest is not starts[0] and capacities.max() > GAP * capacities.min()
+    for candidate, amounts in [quickest, starts[0]] if differ else [quickest]:
+        tuner = UncodedTuner(search, None if once else amounts)
+        tuner.from_shares(search.deal(candidate.usage.reduced))
+
+
+class CodedTuner(Tuner):
+    @cached_property
+    def _copied(self) -> list[Servers]:
+        return [holding.servers for holding in self.input.holdings if not holding.once]
+
+    def seconds(self, reducers: Servers) -> float:
+        needs = shuffles.count_needs(self._copied, reducers, MOST_NEEDS)
+        needs += self.search.model.K * reducers.bit_count()
+        if needs > MOST_NEEDS:
+            return inf
+        size = needs * max(map(int.bit_count, self._copied))
+        size += sum(1 << holders.bit_count() for holders in self._copied)
+        return 0.005 + 5e-5 * size + 4e-9 * size**2
+
+    def options(self, holding: Holding, reducers: Servers) -> Collection[Servers]:
+        return _singles(holding) if holding.once else [*subsets(holding.servers)]
+
+    def meet(self, programme: Programme, lacks: Sequence[Lack]) -> None:
+        for send in shuffles.meet(programme, lacks):
+            for k, times in senders_of(send, self.transport):
+                programme.put(("sent", k), ("send", *send), -times)
+            for k in members(send[1]):
+                programme.put(("received", k), ("send", *send), -1)
+
+    def priced(self, batches: list[Stretch], counts: Sequence[int], found: Solution) -> Candidate:
+        sends = {(i, to): size for (_, i, to), size in columns(found.values, "send")}
+        sent, received = self.search.model.traffic(sends, self.transport)
+        gain = received.sum() / max(sum(sends.values()), 1e-12)
+        # Wherever a piece ends in one lane, the other lanes are cut too.
+        terms = gain * (len(batches) * sum(counts) * received.sum() + len(sends))
+        sizes = len(batches), terms, terms * (gain + 1), *count_routes(sends)
+        usage = Usage(self._mapped(batches), np.array(counts) / sum(counts), sent, received, *sizes)
+        return self.search.price(usage, self.transport, partial(self._plan, batches, counts, found))
+
+    def _plan(self, batches: list[Stretch], counts: Sequence[int], found: Solution) -> Plan:
+        # Lengths are rounded to whole units, of which even a small input must have many.
+        grain = 1 + 10**6 * len(batches) // self.input.size
+        fine, total = [Stretch(n * grain, on) for n, on in batches], self.input.size * grain
+        multicasts = Multicasts(fine, numbered(counts), int(SLACK * total / len(batches)))
+        multicasts.follow(found.values, total * sum(counts))
+        names = self.search.names
+        return assemble(names, multicasts.functions, batches, multicasts.messages(names))

@@ -1,0 +1,165 @@
+"""A job's input as the planner sees it: who holds each file, and how files become batches."""
+
+from collections import defaultdict, deque
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import accumulate, pairwise
+from math import lcm
+from typing import NamedTuple
+
+from design.errors import InputError
+from design.planner.cluster import Cluster
+from design.planner.sets import Servers, members, set_of
+
+#: Amounts that were found in floats are rounded to this many parts of their holding.
+GRID = 720_720
+#: A file is not cut for less than this share of it, or of one server's fair share.
+SLIVER = 0.02
+
+
+@dataclass(frozen=True)
+class File:
+    """A file or a partition, and the servers that have it on a disk of their own or in memory."""
+
+    name: str
+    size: int
+    holders: tuple[str, ...] = ()
+    #: It is fetched over the network, and so mapped once: by a holder, or by anyone if it has none.
+    remote: bool = False
+    splittable: bool = True
+
+
+@dataclass(frozen=True)
+class Workload:
+    """The files of a job, in the order of the input, and what the job does to them."""
+
+    files: tuple[File, ...]
+    #: Bytes of values for each byte of input.
+    value_ratio: float = 1.0
+    #: Bytes of input that this job maps in a second, over a server's speed.
+    map_ratio: float = 1.0
+    #: Bytes of values that this job reduces in a second, over a server's speed.
+    reduce_ratio: float = 1.0
+    #: If not, the planner places the input, within each server's storage.
+    placed: bool = True
+
+    @classmethod
+    def unplaced(
+        cls, size: int, value_ratio: float = 1.0, map_ratio: float = 1.0, reduce_ratio: float = 1.0
+    ) -> "Workload":
+        """Input of `size` bytes that can be copied to wherever the plan wants it."""
+        return cls((File("the input", size),), value_ratio, map_ratio, reduce_ratio, placed=False)
+
+    @cached_property
+    def size(self) -> int:
+        return sum(file.size for file in self.files)
+
+
+class Holding(NamedTuple):
+    """What files have in common when the planner need not tell them apart."""
+
+    servers: Servers
+    once: bool = False
+
+
+class Stretch(NamedTuple):
+    """An amount of input, and the servers that map it."""
+
+    size: int
+    mappers: Servers
+
+
+class Input:
+    """A workload on a cluster. It is counted in whole units, which for placed files are bytes."""
+
+    def __init__(self, cluster: Cluster, workload: Workload) -> None:
+        self.everyone = set_of(range(len(cluster.servers)))
+        self.placed = workload.placed
+        if workload.placed:
+            self._files = list(_located(cluster, workload.files, self.everyone))
+            self.size = sum(size for size, _, _ in self._files)
+            self.room = [self.size] * len(cluster.servers)
+        else:
+            shares = cluster.storage_shares(max(workload.size, 1))
+            self.size = GRID * lcm(*(share.denominator for share in shares))
+            self.room = [int(share * self.size) for share in shares]
+            self._files = [(self.size, Holding(self.everyone), True)]
+        self.holdings: dict[Holding, int] = defaultdict(int)
+        #: Stretches of neighbouring files that are held alike: the fewest batches there can be.
+        self.runs = 0
+        previous = None
+        for size, holding, _ in self._files:
+            self.holdings[holding] += size
+            self.runs += holding != previous
+            previous = holding
+        self.splittable = all(splittable for _, _, splittable in self._files)
+
+    def batches(self, wanted: Mapping[Holding, Sequence[Stretch]]) -> list[Stretch]:
+        """Deal each holding's files to its stretches, as nearly as the files can be cut.
+
+        Neighbours are joined only if they are held alike, so that any holder can map a batch again.
+        """
+        queues = {holding: deque(stretches) for holding, stretches in wanted.items()}
+        batches: list[Stretch] = []
+        previous = None
+        for size, holding, splittable in self._files:
+            for part in self._cut(size, splittable, queues[holding]):
+                if previous == (holding, part.mappers):
+                    part = Stretch(batches.pop().size + part.size, part.mappers)
+                batches.append(part)
+                previous = holding, part.mappers
+        return batches
+
+    def stored(self, batches: Sequence[Stretch]) -> list[int]:
+        """How much each server maps."""
+        sizes = [0] * len(self.room)
+        for size, mappers in batches:
+            for k in members(mappers):
+                sizes[k] += size
+        return sizes
+
+    def has_room_for(self, batches: Sequence[Stretch]) -> bool:
+        return all(size <= room for size, room in zip(self.stored(batches), self.room, strict=True))
+
+    def _cut(self, size: int, splittable: bool, queue: deque[Stretch]) -> Iterator[Stretch]:
+        """One file's parts. What a stretch gets too much or too little, the next makes up."""
+        sliver = SLIVER * min(size, self.size / len(self.room)) if splittable else size / 2
+        sliver *= self.placed  # storage leaves no such leeway
+        while size:
+            room, mappers = queue[0]
+            if len(queue) > 1 and room <= sliver:
+                queue.popleft()
+                queue[0] = Stretch(queue[0].size + room, queue[0].mappers)
+                continue
+            taken = size if len(queue) == 1 or size - room <= sliver else room
+            queue[0] = Stretch(room - taken, mappers)
+            size -= taken
+            yield Stretch(taken, mappers)
+
+
+def rounded(shares: Iterable[float], size: int) -> list[int]:
+    """Shares of `size` in whole units. Rounding their running total keeps errors from adding up."""
+    ends = [size * round(total * GRID) // GRID for total in accumulate(shares, initial=0)]
+    return [stop - start for start, stop in pairwise(ends)]
+
+
+def _located(
+    cluster: Cluster, files: Sequence[File], everyone: Servers
+) -> Iterator[tuple[int, Holding, bool]]:
+    numbers = {name: number for number, name in enumerate(cluster.names)}
+    known: dict[tuple[str, ...], Servers] = {}
+    any_bytes = any(file.size for file in files)
+    for file in files:
+        if file.size < 0:
+            raise InputError(f"the size of {file.name} cannot be negative; got {file.size}")
+        if file.holders not in known:
+            known[file.holders] = set_of(numbers[n] for n in file.holders if n in numbers)
+        holders = known[file.holders]
+        if not holders and (file.holders or not file.remote):
+            elsewhere = f", only {', '.join(file.holders)}" if file.holders else ""
+            raise InputError(f"no server of the cluster holds {file.name}{elsewhere}")
+        if file.size:
+            yield file.size, Holding(holders or everyone, once=file.remote), file.splittable
+    if not any_bytes:  # a plan must have a batch, even if there is nothing in it
+        yield 1, Holding(everyone, once=True), False

@@ -13,7 +13,7 @@ from design.cli import PlanChoice, main, plan_options
 from verify.kernel import losses
 from verify.kernel.prover import Judgement, Prover
 from verify.kernel.solver import DEFAULT_TIMEOUT, Solver
-from verify.kernel.theorem import LEMMAS, prove_lemma
+from verify.kernel.theorem import THEOREMS
 from verify.report import answers, document, sections, smtlib
 from verify.search import settle
 
@@ -41,7 +41,9 @@ _CLASHES = {
     metavar="COUNT",
     help="Prove every loss of up to this many servers.",
 )
-@click.option("--theorem", is_flag=True, help="Prove the asymmetric scheme for all sizes at once.")
+@click.option(
+    "--theorem", is_flag=True, help="Prove the asymmetric scheme, and any array, for all sizes."
+)
 @click.option("--catalogue", is_flag=True, help="Prove the literature's schemes and their loads.")
 @click.option(
     "--timeout",
@@ -137,7 +139,8 @@ def _refuse_clashes(given: dict[str, object]) -> None:
 
 def _theorem(timeout: float, folder: Path | None) -> answers.Answer:
     solver = Solver(timeout)
-    answer = answers.OfTheorem({lemma: prove_lemma(lemma, solver) for lemma in LEMMAS})
+    lemmas = ((theorem, lemma) for theorem in THEOREMS for lemma in theorem.lemmas)
+    answer = answers.OfTheorem({lemma: theorem.prove(lemma, solver) for theorem, lemma in lemmas})
     if folder:
         smtlib.write_queries(smtlib.theorem_queries(), folder)
     return answer

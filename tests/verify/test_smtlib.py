@@ -13,7 +13,6 @@ from design import catalogue
 from tests.verify import plans
 from tests.verify.judge import shortfalls
 from verify import prove
-from verify.kernel.theorem import LEMMAS
 from verify.report import smtlib
 
 
@@ -81,7 +80,7 @@ def test_a_sum_is_not_taken_for_an_xor():
 
 def test_theorem_is_rechecked(run):
     assert run("--theorem --smtlib proof").status == 0
-    assert list(answers().values()) == ["unsat"] * len(LEMMAS)
+    assert list(answers().values()) == ["unsat"] * 13
 
 
 def test_names_stay_text(run, k5):

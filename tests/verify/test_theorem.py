@@ -1,47 +1,60 @@
+import random
 from fractions import Fraction
 from itertools import combinations, product
 
 import pytest
 
 import design
+from design.formats.pda import violations
 from verify.kernel.solver import Solver
-from verify.kernel.theorem import LEMMAS, RULE, prove_lemma
+from verify.kernel.theorem import ASYMMETRIC, OUTSIDE, PEERS, THEOREMS
+
+RULE = ASYMMETRIC.rule
+CORNER = "(maps (column d) (row c))"
 
 
-def refuted(rule):
-    solver = Solver(None)
-    verdicts = {lemma.name: prove_lemma(lemma, solver, rule) for lemma in LEMMAS}
-    return {name for name, verdict in verdicts.items() if verdict == "refuted"}
+def verdicts(theorem):
+    return {lemma.name: theorem.prove(lemma, Solver(None)) for lemma in theorem.lemmas}
 
 
-def test_every_lemma_is_proved():
-    solver = Solver(None)
-    assert {prove_lemma(lemma, solver) for lemma in LEMMAS} == {"proved"}
+@pytest.mark.parametrize("theorem", THEOREMS, ids=lambda theorem: theorem.name)
+def test_every_lemma_is_proved(theorem):
+    assert set(verdicts(theorem).values()) == {"proved"}
 
 
 @pytest.mark.parametrize(
-    ("right", "wrong", "lemma"),
+    ("lemma", "right", "wrong"),
     [
-        ("(+ r* 1)", "(+ r* 2)", "delivered"),
-        ("k (round m))", "k first)", "once"),
-        ("(= i (helper t))", "(distinct i (helper t))", "sendable"),
+        ("delivered", "(+ r* 1)", "(+ r* 2)"),
+        ("once", "k (round m))", "k first)"),
+        ("sendable", "(= i (helper t))", "(distinct i (helper t))"),
         (
+            "decodable",
             "(store (receivers m) k false)",
             "(store (store (receivers m) k false) one false)",
-            "decodable",
         ),
-        ("k false", "k true", "useful"),
+        ("useful", "k false", "k true"),
+        ("outside-delivered", "(labelled c (topic m))", "(star c)"),
+        ("outside-once", "(labelled c (topic m))", "(not (star c))"),
+        ("outside-sendable", "(= i (helper v))", "(distinct i (helper v))"),
+        ("outside-decodable", CORNER, "(distinct (column d) (column c))"),
+        ("peers-delivered", "(- (rank t) 1) (rank t)", "(rank t) (rank t)"),
+        ("peers-once", "(- (count (label c)) 1)", "(- (count (label c)) 2)"),
+        ("peers-sendable", "(holder (row t))", "(column t)"),
+        ("peers-decodable", CORNER, "(distinct (column d) (column c))"),
     ],
 )
-def test_each_lemma_catches_a_broken_rule(right, wrong, lemma):
-    assert RULE.count(right) == 1
-    constants = "(declare-const first Slot)(declare-const one Fast)"
-    assert lemma in refuted(constants + RULE.replace(right, wrong))
+def test_each_lemma_catches_a_broken_rule(lemma, right, wrong):
+    (theorem,) = (t for t in THEOREMS if any(lemma == other.name for other in t.lemmas))
+    assert theorem.rule.count(right) == 1
+    constants = "(declare-const first Slot)(declare-const one Fast)" * (theorem is ASYMMETRIC)
+    broken = theorem._replace(rule=constants + theorem.rule.replace(right, wrong))
+    assert verdicts(broken)[lemma] == "refuted"
 
 
 def test_a_rule_without_messages_is_not_proved_vacuously():
     rule = RULE.replace("(= (size (receivers m)) (+ r* 1))", "false")
-    assert prove_lemma(LEMMAS[3], Solver(None), rule) == "unknown"
+    assert verdicts(ASYMMETRIC._replace(rule=rule))["decodable"] == "unknown"
 
 
 def group(members):
@@ -111,3 +124,96 @@ def test_the_constructor_builds_exactly_the_proved_rule(a):
 def test_another_plan_does_not_follow_the_rule():
     plan = design.build(5, Fraction(3, 5), r_star=1)
     assert not follows_rule(plan, 3, 2, 1, 2, Solver(None))
+
+
+def cell(i, k):
+    return f"(cell {i} {k})"
+
+
+def cells_of(table):
+    return list(product(range(len(table)), range(len(table[0]))))
+
+
+def holds_of_array(theorem, table, claims):
+    """Whether the claims follow from the rule, with its symbols defined as this table."""
+
+    def lookup(name, argument, sort, values, default):
+        cases = "".join(f"(ite (= x {key}) {value} " for key, value in values.items())
+        return f"(define-fun {name} ((x {argument})) {sort} {cases}{default}{')' * len(values)})"
+
+    labels = {cell(i, k): table[i][k] for i, k in cells_of(table) if table[i][k]}
+    groups = {s: [c for c in labels if labels[c] == s] for s in labels.values()}
+    symbols = [
+        *(f"(define-sort {name} () Int)" for name in ("Row", "Column", "Label", "Slow", "Slot")),
+        "(declare-datatype Cell ((cell (row Row) (column Column))))",
+        lookup("star", "Cell", "Bool", dict.fromkeys(labels, "false"), "true"),
+        lookup("label", "Cell", "Int", labels, 0),
+        lookup("count", "Int", "Int", {s: len(group) for s, group in groups.items()}, 0),
+        lookup("rank", "Cell", "Int", {c: groups[s].index(c) for c, s in labels.items()}, 0),
+        lookup("holder", "Int", "Int", {i: row.index(None) for i, row in enumerate(table)}, 0),
+    ]
+    return Solver(None).entails("".join(symbols) + theorem.rule, f"(and true {' '.join(claims)})")
+
+
+def random_tables(count):
+    """Small tables with a star in each row. Many are not valid."""
+    rng = random.Random(11)
+    for _ in range(count):
+        rows = ([None, *rng.choices([None, None, 1, 2, 3, 4], k=2)] for _ in range(3))
+        yield [rng.sample(row, 3) for row in rows]
+
+
+def test_the_rule_calls_the_same_arrays_valid_as_the_reader():
+    found = []
+    for table in random_tables(30):
+        pairs = product(cells_of(table), repeat=2)
+        found.append(
+            holds_of_array(PEERS, table, (f"(valid {cell(*c)} {cell(*d)})" for c, d in pairs))
+        )
+        assert found[-1] == (not any(violations(table)))
+    assert 5 < sum(found) < 25
+
+
+def outside_facts(plan, table):
+    """With two slow servers, and one function for each column."""
+    rows, labels = len(table), sorted({entry for row in table for entry in row if entry})
+    for message, (slow, label) in zip(plan.messages, product(range(2), labels), strict=True):
+        m, terms = f"(message {slow} {label} 0)", {}
+        assert message.sender == f"s{slow + 1}"
+        for term in message.terms:
+            copy, i = divmod(term.batch, rows)
+            assert (term.parts, plan.batches[term.batch].mappers[-1]) == (1, f"s{copy + 1}")
+            terms[i, term.function] = f"(value {copy} {i} {term.function} 0)"
+        yield from (f"(= (term {m} {cell(*c)}) {value})" for c, value in terms.items())
+        yield from (says(f"(carries {m} {cell(*c)})", c in terms) for c in cells_of(table))
+
+
+def peers_facts(plan, table):
+    turns = sorted((table[i][k], i, k) for i, k in cells_of(table) if table[i][k])
+    for message, (_, i, k) in zip(plan.messages, turns, strict=True):
+        t, terms = cell(i, k), {(term.batch, term.function): term for term in message.terms}
+        yield f"(= (sender {t}) {int(message.sender[1:]) - 1})"
+        yield from (says(f"(carries {t} {cell(*c)})", c in terms) for c in cells_of(table))
+        for c, term in terms.items():
+            yield f"(= (part {t} {cell(*c)}) {term.part}) (= (parts {cell(*c)}) {term.parts})"
+
+
+@pytest.mark.parametrize(
+    ("theorem", "slow", "facts_of"),
+    [(OUTSIDE, 2, outside_facts), (PEERS, 0, peers_facts)],
+    ids=["outside", "peers"],
+)
+def test_an_array_is_built_by_the_proved_rule(tmp_path, theorem, slow, facts_of):
+    wide = [[None, None, 1, 2], [None, 1, None, 3], [1, None, None, 4], [2, 5, None, None]]
+    tables = [wide, *(table for table in random_tables(30) if not any(violations(table)))]
+    for table in tables:
+        (tmp_path / "a").write_text("\n".join(" ".join(str(x or "*") for x in r) for r in table))
+        plan = design.from_pda(tmp_path / "a", len(table[0]) + slow)
+        for message in plan.messages:
+            assert message.receivers == tuple(f"f{term.function + 1}" for term in message.terms)
+        placed = (
+            says(f"(maps {k} {b % len(table)})", f"f{k + 1}" in batch.mappers)
+            for b, batch in enumerate(plan.batches)
+            for k in range(len(table[0]))
+        )
+        assert holds_of_array(theorem, table, [*placed, *facts_of(plan, table)])

@@ -11,7 +11,7 @@ from design.plan import Plan
 from verify.kernel.evidence import Verdict
 from verify.kernel.losses import Recovery
 from verify.kernel.prover import Judgement
-from verify.kernel.theorem import Lemma
+from verify.kernel.theorem import THEOREMS, Lemma
 from verify.report import sections, summary
 from verify.report.document import Paragraph, Table, note
 
@@ -135,7 +135,7 @@ class OfTolerance(OfLoss):
 
 @dataclass(frozen=True)
 class OfTheorem:
-    """The asymmetric scheme at every size."""
+    """The asymmetric scheme, and every valid array, at every size."""
 
     lemmas: dict[Lemma, Verdict]
 
@@ -166,11 +166,13 @@ class OfTheorem:
     def paragraphs(self, most: int) -> Iterator[Paragraph]:
         from verify.report import formulas
 
-        yield [note("The asymmetric scheme: a fast servers of h functions each, b slow, any r*.")]
-        yield [Table(("Lemma", "z3"), [(k.statement, v) for k, v in self.lemmas.items()])]
+        for theorem in THEOREMS:
+            rows = [(lemma.statement, self.lemmas[lemma]) for lemma in theorem.lemmas]
+            yield [note(theorem.title), Table(("Lemma", "z3"), rows)]
+        yield [note("The asymmetric scheme's load, from its counts:")]
         yield from formulas.for_all_sizes()
         why = (
-            "It is correct for all a, b, h and r*."
+            "The scheme is correct for all a, b, h and r*, and so is every valid array."
             if self.verdict == "proved"
             else "Not every lemma is proved."
         )

@@ -10,7 +10,7 @@ from pathlib import Path
 from design.errors import InputError
 from design.storage import replacing
 from verify.kernel.prover import Judgement, whole_views
-from verify.kernel.theorem import LEMMAS
+from verify.kernel.theorem import THEOREMS
 
 _OUR_NAME = re.compile(r"(receiver|sender|theorem)-\d+-[\w-]*\.smt2")
 
@@ -27,8 +27,10 @@ def plan_queries(proof: Judgement) -> Iterator[tuple[str, str]]:
 
 
 def theorem_queries() -> Iterator[tuple[str, str]]:
-    """A file name and a query for each lemma of the theorem."""
-    return ((f"theorem-{n}-{lemma.name}", lemma.script()) for n, lemma in enumerate(LEMMAS))
+    """A file name and a query for each lemma of each theorem."""
+    lemmas = ((theorem, lemma) for theorem in THEOREMS for lemma in theorem.lemmas)
+    for number, (theorem, lemma) in enumerate(lemmas):
+        yield f"theorem-{number}-{lemma.name}", theorem.script(lemma)
 
 
 def write_queries(queries: Iterable[tuple[str, str]], folder: Path) -> None:

@@ -103,8 +103,17 @@ def most_lacked(servers: Sequence[Server], batches: Sequence[Batch], sums: bool)
             jobs.setdefault(batch.job, set(batch.mappers)).intersection_update(batch.mappers)
         whole, held = len(jobs), totals((name, (1, 1)) for job in jobs.values() for name in job)
     else:
-        mapped = zip(batches, value_sizes(batches, sums), strict=True)
-        whole, held = 1, totals((name, size) for b, size in mapped for name in b.mappers)
+        mappers: dict[Ratio, list[str]] = defaultdict(list)
+        for batch in batches:
+            mappers[batch.share.as_integer_ratio()] += batch.mappers
+        whole, held = (
+            1,
+            totals(
+                (name, (n * top, low))
+                for (top, low), names in mappers.items()
+                for name, n in Counter(names).items()
+            ),
+        )
     return max(len(server.reduces) * (whole - held[server.name]) for server in servers)
 
 
@@ -121,17 +130,20 @@ def computed(
     def bits(names: tuple[str, ...]) -> int:
         return sum(map(bit.__getitem__, names))
 
+    # For each batch and function, who sends or receives a message with that value in it.
     users: list[dict[int, int]] = [{} for _ in batches]
     for message in messages:
         parties = bit[message.sender] | bits(message.receivers)
         for term in message.terms:
-            for batch in term.batches if term.plus else (term.batch,):
-                users[batch][term.function] = users[batch].get(term.function, 0) | parties
+            used, f = users[term.batch], term.function
+            used[f] = used[f] | parties if f in used else parties
+            for batch in term.plus:
+                users[batch][f] = users[batch].get(f, 0) | parties
     others = [~bits(names) for names in reducers]
     reduces = {server.name: len(server.reduces) for server in servers}
 
     def work(batch: Batch, used: dict[int, int]) -> Ratio:
-        mappers = bits(batch.mappers)
+        mappers = sum(map(bit.__getitem__, batch.mappers))
         count = sum(map(reduces.__getitem__, batch.mappers))
         count += sum([(who & mappers & others[f]).bit_count() for f, who in used.items()])
         return count * batch.share.numerator, batch.share.denominator

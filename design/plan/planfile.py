@@ -2,11 +2,11 @@
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from fractions import Fraction
 from functools import lru_cache
 from math import lcm
-from typing import Any, Literal
+from typing import Any, Generic, Literal, TypeVar
 
 import msgspec
 from msgspec import UNSET, Struct, UnsetType, field
@@ -42,8 +42,8 @@ class _Term(_Written):
     part: int | UnsetType = UNSET
     parts: int | UnsetType = UNSET
     span: int | UnsetType = UNSET
-    start: int | str | UnsetType = field(default=UNSET, name="from")
-    stop: int | str | UnsetType = field(default=UNSET, name="to")
+    start: Fraction | UnsetType = field(default=UNSET, name="from")
+    stop: Fraction | UnsetType = field(default=UNSET, name="to")
 
 
 class _Message(_Written):
@@ -52,12 +52,15 @@ class _Message(_Written):
     terms: tuple[_Term, ...]
 
 
-class _File(_Written):
+M = TypeVar("M")
+
+
+class _File(_Written, Generic[M]):
     format: Literal["coded-shuffle-plan"]
     version: Literal[1, 2]
     servers: tuple[_Server, ...]
     batches: tuple[_Batch, ...]
-    messages: tuple[_Message, ...]
+    messages: tuple[M, ...]
     scheme: Any = UNSET
     sums: bool | UnsetType = UNSET
     forwarding: bool | UnsetType = UNSET
@@ -81,8 +84,12 @@ def _encode_share(share: object) -> str:
 
 
 # Decimals stay text until they are read as fractions: 0.1 as a float is not a tenth.
-_DECODER = msgspec.json.Decoder(_File, dec_hook=_decode_share, float_hook=str)
+_PLAIN = msgspec.json.Decoder(_File[Message], dec_hook=_decode_share, float_hook=str)
+_GENERAL = msgspec.json.Decoder(_File[_Message], dec_hook=_decode_share, float_hook=str)
 _ENCODER = msgspec.json.Encoder(enc_hook=_encode_share)
+
+_OPTIONAL = ("part", "parts", "span", "from", "to")
+_OPTIONAL_TWICE = re.compile(rf'"({"|".join(_OPTIONAL)})":[^{{}}]*"\1":')
 
 # msgspec says that a value is not allowed, but not which are.
 _HINTS = {
@@ -106,18 +113,19 @@ def load(path: StrPath) -> Plan:
 
 
 def _parse(text: str) -> Plan:
-    file = _DECODER.decode(text)
-    written, file.messages = file.messages, ()
-    body = _ENCODER.encode(written)
-    _check_keys(text, kept=_ENCODER.encode(file).count(b":") + body.count(b":"))
+    file: _File[Any]
+    try:
+        file = _PLAIN.decode(text)
+        messages, plain = file.messages, True
+    except msgspec.ValidationError:
+        # Lists of batches and stretches are not Term's own fields, and take longer to read.
+        file = _GENERAL.decode(text)
+        messages, plain = _translated(file.messages), False
+    file.messages = ()
+    if not _surely_no_key_twice(text, _ENCODER.encode(file).decode(), messages):
+        _check_keys(text)
     if file.version == 1:
-        _check_version_1(file, body)
-    if any(key in body for key in (b'"batch":[', b'"from":', b'"to":')):
-        messages = _translated(written)
-    else:
-        # These terms have Term's own fields, and msgspec builds them much faster than we could.
-        del written
-        messages = msgspec.json.decode(body, type=tuple[Message, ...])
+        _check_version_1(file, plain and not ('"span"' in text and _has_spans(messages)))
     plan = Plan(
         tuple(map(_server, file.servers)),
         tuple([Batch(batch.share, batch.mappers, batch.job or 0) for batch in file.batches]),
@@ -131,14 +139,25 @@ def _parse(text: str) -> Plan:
     return plan
 
 
-def _check_keys(text: str, kept: int) -> None:
-    """Refuse a key that an object gives twice. `kept` counts the colons in what was decoded.
+def _surely_no_key_twice(text: str, rest: str, messages: Sequence[Message]) -> bool:
+    """A quick test. Every key has a colon, and a decoder drops all copies of a key but the last.
 
-    A decoder drops the first copy and its colon, so the slow search is needed only when a colon
-    is missing, or when one may have been written as an escape.
+    `rest` is all that was decoded but the messages, encoded again.
     """
-    if text.count(":") == kept and "\\u003" not in text:
-        return
+    if "\\" in text and "\\u003" in text:
+        return False  # a colon in a name, written as an escape, would hide one that was dropped
+    required = 3 * len(messages) + 2 * sum([len(message.terms) for message in messages])
+    spare = text.count(":") - rest.count(":") - required
+    optional = (text.count(f'"{key}":') for key in _OPTIONAL if f'"{key}":' not in rest)
+    return not spare or (spare == sum(optional) and not _OPTIONAL_TWICE.search(text))
+
+
+def _has_spans(messages: Sequence[Message]) -> bool:
+    return any(term.span != 1 for message in messages for term in message.terms)
+
+
+def _check_keys(text: str) -> None:
+    """Refuse a key that an object gives twice. Each object is read as the path to one, or None."""
 
     def inside(value: object) -> tuple[str, ...] | None:
         if isinstance(value, list):
@@ -159,15 +178,18 @@ def _check_keys(text: str, kept: int) -> None:
         fail("".join(path)[1:], f"The key {path[-1][1:]!r} is given twice")
 
 
-def _check_version_1(file: _File, messages: bytes) -> None:
+def _check_version_1(file: _File[Any], equal_parts: bool) -> None:
     advice = 'needs "version": 2'
-    rest = _ENCODER.encode(msgspec.structs.replace(file, scheme=UNSET))
-    for keys, part in (("sums forwarding rack job", rest), ("span from to", messages)):
-        for key in keys.split():
-            if f'"{key}":'.encode() in part:
-                raise InputError(f"The key {key!r} {advice}")
-    if b'"batch":[' in messages:
-        raise InputError(f"A term with a list of batches {advice}")
+    if not equal_parts:
+        fail("messages", f"A term with `from`, `to`, `span` or a list of batches {advice}")
+    for key, owners in (
+        ("sums", [file]),
+        ("forwarding", [file]),
+        ("rack", file.servers),
+        ("job", file.batches),
+    ):
+        if any(getattr(owner, key) is not UNSET for owner in owners):
+            raise InputError(f"The key `{key}` {advice}")
     reducer: dict[int, str] = {}
     for i, server in enumerate(file.servers):
         if server.role is UNSET:
@@ -222,10 +244,7 @@ def _term(t: _Term, place: str) -> tuple[Term, bool]:
 def _stretch(t: _Term, place: str) -> tuple[int, int, int]:
     if not t.part is t.parts is t.span is UNSET:
         fail(place, "Give a piece by `from` and `to`, or by `part` and `parts`, but not both")
-    try:
-        start, stop = _share(t.start or 0), _share(1 if t.stop is UNSET else t.stop)
-    except InputError as error:
-        fail(place, str(error))
+    start, stop = 0 if t.start is UNSET else t.start, 1 if t.stop is UNSET else t.stop
     if not 0 <= start < stop <= 1:
         fail(place, f"A piece needs 0 ≤ `from` < `to` ≤ 1, got {start} and {stop}")
     parts = lcm(start.denominator, stop.denominator)
@@ -235,11 +254,12 @@ def _stretch(t: _Term, place: str) -> tuple[int, int, int]:
 def _forwards(plan: Plan) -> bool:
     """Whether some sender has not mapped one of its terms."""
     mapped = {name: set(batches) for name, batches in plan.mapped.items()}
-    return any(
-        term.batch not in mapped[message.sender] or not mapped[message.sender].issuperset(term.plus)
-        for message in plan.messages
-        for term in message.terms
-    )
+    for message in plan.messages:
+        own = mapped[message.sender]
+        for term in message.terms:
+            if term.batch not in own or (term.plus and not own.issuperset(term.plus)):
+                return True
+    return False
 
 
 def _with_line(problem: str, text: str) -> str:
@@ -271,7 +291,8 @@ def _needs_version_2(plan: Plan) -> bool:
         or plan.servers[0].rack is not None
         or any(len(names) > 1 for names in plan.reducers)
         or (plan.forwarding and _forwards(plan))
-        or any(term.span > 1 or term.parts > limits.MAX_VERSION_1_PARTS for term in terms)
+        or _has_spans(plan.messages)
+        or any(term.parts > limits.MAX_VERSION_1_PARTS for term in terms)
     )
 
 

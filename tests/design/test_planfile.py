@@ -73,6 +73,14 @@ def test_a_saved_version_1_plan_opens_whole(tmp_path):
     assert json.loads((tmp_path / "again").read_bytes()) == json.loads(saved.read_bytes())
 
 
+def test_a_plan_that_the_first_release_saved_is_saved_again_as_it_was(tmp_path):
+    saved = Path(__file__).with_name("released.plan.json")
+    plan = design.load(saved)
+    assert (plan.load, verify.prove(plan).verdict) == (Fraction(23, 56), "proved")
+    design.save(plan, tmp_path / "again")
+    assert (tmp_path / "again").read_bytes() == saved.read_bytes()
+
+
 def test_shares_are_read_exactly(write):
     shares = iter(
         ["0.1", "1e-1", '"10%"', '"1/5"', "0.3000000000000000000001", "0.1999999999999999999999"]

@@ -4,54 +4,21 @@ import json
 import logging
 import signal
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, redirect_stdout
-from typing import TYPE_CHECKING, Any
+from contextlib import redirect_stdout
+from typing import Any
 
 import click
 
 from design import InputError, cli, units
 from design.cli import PlanChoice
+from executor.cli import CLUSTER, cluster_options, connected, encoding_option, json_option
+from executor.client.planning.commands import files_command, measure_command
 from executor.errors import NotProved, RunFailed
 from executor.settings import TRANSPORT_NAMES, Settings
-
-if TYPE_CHECKING:
-    from distributed import Client
 
 # Each command imports Dask itself, so that --help and a typing mistake are answered at once.
 
 _LOGGERS = "distributed", "distributed.client", "asyncio", "tornado"
-_json = click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
-_encoding = click.option("--encoding", default="utf-8", show_default=True, help="Of text input.")
-_CLUSTER = {
-    "scheduler": "ADDRESS",
-    "scheduler_file": "FILE",
-    "tls_ca_file": "FILE",
-    "tls_cert": "FILE",
-    "tls_key": "FILE",
-}
-
-
-def _cluster_options(command: Callable[..., Any]) -> Callable[..., Any]:
-    for name, metavar in reversed(_CLUSTER.items()):
-        flag = "--" + name.replace("_", "-")
-        command = click.option(flag, metavar=metavar, help="As for `dask worker`.")(command)
-    return command
-
-
-@contextmanager
-def _cluster(given: dict[str, Any]) -> Iterator["Client | None"]:
-    """The client that the options name, if any. Takes those options out of `given`."""
-    from executor.client.connect import remote_client
-
-    address, file, *tls = (given.pop(name) for name in _CLUSTER)
-    if address is None and file is None:
-        if any(tls):
-            raise InputError("the TLS options need --scheduler or --scheduler-file")
-        yield None
-    else:
-        with remote_client(address, file, *tls) as client:
-            yield client
 
 
 @click.group()
@@ -64,9 +31,9 @@ def commands() -> None:
 @click.argument("inputs", nargs=-1, required=True)
 @click.option("--output", metavar="DIR", required=True, help="Where reducers write their parts.")
 @click.option("--overwrite", is_flag=True, help="Replace the parts of an earlier run.")
-@_encoding
+@encoding_option
 @cli.plan_options
-@_cluster_options
+@cluster_options
 @click.option("--memory-limit", metavar="SIZE", help="For each worker of a local cluster.")
 @click.option("--fast", metavar="NAMES", help="The fast workers.  [default: by measurement]")
 @click.option(
@@ -110,7 +77,7 @@ def commands() -> None:
     metavar="SECONDS",
     help="For the proof.",
 )
-@_json
+@json_option
 def run_command(
     job: str,
     inputs: tuple[str, ...],
@@ -128,7 +95,7 @@ def run_command(
     """
     from executor.client.api import execute, file_submission
 
-    settings = Settings(**{name: given[name] for name in given.keys() - _CLUSTER})
+    settings = Settings(**{name: given[name] for name in given.keys() - CLUSTER})
     memory = None if memory_limit is None else units.size(memory_limit, "--memory-limit")
     if memory and (given["scheduler"] or given["scheduler_file"]):
         raise InputError("--memory-limit is for a local cluster; give it to `dask worker` instead")
@@ -139,7 +106,7 @@ def run_command(
     try:
         with redirect_stdout(sys.stderr):  # whatever the job prints is not the result
             submission = file_submission(job, inputs, output, overwrite, encoding, settings)
-            with _cluster(given) as client:
+            with connected(given) as client:
                 report = execute(submission, choice.given(), client, memory)
     except RunFailed as error:
         click.echo(f"Failed: {cli.with_flags(str(error))}", err=True)
@@ -148,64 +115,8 @@ def run_command(
     return 0
 
 
-@commands.command("files")
-@click.argument("job")
-@click.argument("inputs", nargs=-1, required=True)
-@click.option("--server", metavar="NAME", help="Print only this server's paths, one a line.")
-@click.option("--null", is_flag=True, help="End each path with a zero byte, for rsync --from0.")
-@_encoding
-@cli.plan_options
-@_json
-def files_command(
-    job: str,
-    inputs: tuple[str, ...],
-    server: str | None,
-    null: bool,
-    encoding: str,
-    choice: PlanChoice,
-    as_json: bool,
-) -> None:
-    """List the input files that each server must hold.
-
-    \b
-    python -m executor files sort /data --K 5 --lambda 0.6 --server f1 |
-        rsync -a --files-from=- / host1:/
-    """
-    from executor.client.planning import locality
-
-    needs = locality.files_by_server(job, inputs, choice.plan(), encoding, server)
-    if as_json:
-        click.echo(json.dumps({name: list(files) for name, files in needs.items()}))
-    elif server is not None:
-        click.echo(locality.as_rsync_list(needs[server], null), nl=False)
-    else:
-        click.echo(locality.as_text(needs))
-
-
-@commands.command("measure")
-@_cluster_options
-@_json
-def measure_command(as_json: bool, **given: Any) -> None:
-    """Measure the workers' speeds, and suggest the fast servers, λ and β."""
-    from executor.client.cluster import members
-    from executor.client.connect import on_loop
-    from executor.client.planning import speeds
-
-    with _cluster(given) as client:
-        if client is None:
-            raise InputError("give --scheduler or --scheduler-file")
-        measured = on_loop(client, speeds.measure(client, on_loop(client, members(client, 2))))
-    found = speeds.suggest(measured)
-    facts = {
-        "speeds": {worker.name: round(speed, 1) for worker, speed in measured.items()},
-        "fast": [worker.name for worker in found.fast],
-        "K": len(measured),
-        "lambda": str(found.lam),
-        "beta": round(found.beta, 2),
-        "r_star": str(found.r_star),
-    }
-    click.echo(json.dumps(facts) if as_json else speeds.as_text(measured, found))
-
+commands.add_command(files_command)
+commands.add_command(measure_command)
 
 if __name__ == "__main__":
     cli.main(commands)

@@ -11,7 +11,8 @@ from distributed import Client, default_client
 from design import InputError, Plan
 from executor.client.connect import local_client, on_loop
 from executor.client.driver import Driver
-from executor.client.planning.assignment import Assignment, Given, assign, for_local_cluster
+from executor.client.planning.assignment import Assignment, Given
+from executor.client.planning.choosing import assign, for_local_cluster
 from executor.client.progress import Progress, progress_bars
 from executor.client.report import Report, report
 from executor.client.start import Surveys
@@ -105,7 +106,7 @@ def execute(
         if client is None:
             assert not isinstance(given, Assignment)
             with journal.timing("start"):
-                given, names = for_local_cluster(given)
+                given, names = for_local_cluster(given, submission)
                 submission.intake.check_here()
                 client = stack.enter_context(local_client(names, memory_limit))
         running = _run(submission, given, client, journal, progress)

@@ -20,7 +20,8 @@ from executor.jobs.base import BlockJob
 from executor.protocol import requests
 from executor.protocol.duties import Function, as_section
 from executor.protocol.requests import Request, lease_key, plugin_name
-from executor.worker import survey
+from executor.protocol.trials import Trial
+from executor.worker import probe, survey
 from executor.worker.attempt import Attempt
 from executor.worker.coding import Coder
 from executor.worker.node import Node
@@ -37,6 +38,8 @@ async def answer(worker: Worker, run: str, request: Request[Any]) -> Any:
     try:
         if isinstance(request, requests.Survey):
             return await asyncio.to_thread(survey.survey, request, worker)
+        if isinstance(request, Trial):
+            return await probe.answer(worker, request)
         if isinstance(request, requests.Join) and plugin_name(run) not in worker.plugins:
             await _install(worker, run, request)
         reply = _find(worker, run, "").handle(request)

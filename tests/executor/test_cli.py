@@ -152,12 +152,6 @@ def test_a_scheduler_file_and_the_clusters_size(command, cluster, client, record
     assert data.read_output(out) == data.sorted_records(data.joined(records))
 
 
-def test_measure_suggests_a_plan(command, cluster, client):
-    found = command("measure --json --scheduler", cluster.address).json()
-    assert sorted(found["speeds"]) == ["w1", "w2", "w3", "w4", "w5"]
-    assert found["lambda"] == f"{len(found['fast'])}/5"
-
-
 def test_a_refuted_plan_exits_with_1(command, text, out, tmp_path):
     plan = json.loads(K5_FILE.read_text())
     (tmp_path / "plan").write_text(json.dumps({**plan, "messages": plan["messages"][1:]}))

@@ -181,18 +181,6 @@ def test_a_plan_is_fitted_to_the_cluster(run, text):
     assert len(measured.to_json()["workers"]) == 5
 
 
-def test_a_clients_jobs_are_fitted_alike_whatever_the_noise(run, text, monkeypatch):
-    timings = iter([(9, 9, 9, 1, 1), (1, 1, 1, 1, 9)])
-
-    async def measure(client, workers):
-        return dict(zip(workers, next(timings), strict=True))
-
-    monkeypatch.setattr("executor.client.planning.speeds.measure", measure)
-    first, second = (run("wordcount", text, plan=None, fast=None).to_json() for _ in range(2))
-    assert first["workers"] == second["workers"]
-    assert first["workers"]["f3"] == "w3"
-
-
 @pytest.mark.parametrize(
     ("options", "message"),
     [

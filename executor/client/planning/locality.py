@@ -20,7 +20,7 @@ def files_by_server(
     validate(plan)
     needs: dict[str, dict[str, int]] = {server.name: {} for server in plan.servers}
     if only is not None and only not in needs:
-        raise InputError(f"--server names {only!r}, but the servers are {', '.join(needs)}")
+        raise InputError(f"`server` names {only!r}, but the servers are {', '.join(needs)}")
     files = Files([*map(anchored, inputs)], file_reader(find_job(job).record_size, encoding))
     for number, pieces in files.cut(plan).batches.items():
         for name in plan.batches[number].mappers:
@@ -31,7 +31,7 @@ def files_by_server(
 def as_rsync_list(paths: Iterable[str], null: bool) -> bytes:
     lines = [os.fsencode(path) for path in paths]
     if not null and (broken := [line for line in lines if b"\n" in line or b"\r" in line]):
-        raise InputError(f"{os.fsdecode(broken[0])!r} has a line end in its name; pass --null")
+        raise InputError(f"{os.fsdecode(broken[0])!r} has a line end in its name; pass `null=True`")
     return b"".join(line + (b"\0" if null else b"\n") for line in lines)
 
 

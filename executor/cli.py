@@ -1,0 +1,46 @@
+"""The options that the executor's commands share."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from design import InputError
+
+if TYPE_CHECKING:
+    from distributed import Client
+
+json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
+encoding_option = click.option(
+    "--encoding", default="utf-8", show_default=True, help="Of text input."
+)
+CLUSTER = {
+    "scheduler": "ADDRESS",
+    "scheduler_file": "FILE",
+    "tls_ca_file": "FILE",
+    "tls_cert": "FILE",
+    "tls_key": "FILE",
+}
+
+
+def cluster_options(command: Callable[..., Any]) -> Callable[..., Any]:
+    for name, metavar in reversed(CLUSTER.items()):
+        flag = "--" + name.replace("_", "-")
+        command = click.option(flag, metavar=metavar, help="As for `dask worker`.")(command)
+    return command
+
+
+@contextmanager
+def connected(given: dict[str, Any]) -> Iterator["Client | None"]:
+    """The client that the options name, if any. Takes those options out of `given`."""
+    from executor.client.connect import remote_client
+
+    address, file, *tls = (given.pop(name) for name in CLUSTER)
+    if address is None and file is None:
+        if any(tls):
+            raise InputError("the TLS options need --scheduler or --scheduler-file")
+        yield None
+    else:
+        with remote_client(address, file, *tls) as client:
+            yield client

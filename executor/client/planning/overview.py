@@ -1,0 +1,75 @@
+"""A fresh measurement of a cluster, as `measure` prints it."""
+
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from distributed import Client
+
+from design.planner import Cluster
+from executor.client.cluster import Member, members
+from executor.client.planning import speeds
+from executor.client.planning.description import as_cluster
+from executor.client.planning.remembering import measured
+from executor.client.progress import notice
+from executor.errors import RunFailed
+from executor.settings import Settings
+
+
+@dataclass(frozen=True)
+class Overview:
+    #: Of the workers that answered.
+    cluster: Cluster
+    speeds: Mapping[Member, float]
+    #: The rate at which it arrives, or None if it was not tried.
+    multicast: float | None
+    seconds: float
+
+    def to_json(self) -> dict[str, Any]:
+        found, cluster = speeds.suggest(self.speeds), self.cluster
+        return {
+            "speeds": {worker.name: round(speed / 1e6, 1) for worker, speed in self.speeds.items()},
+            "fast": [worker.name for worker in found.fast],
+            "K": len(self.speeds),
+            "lambda": str(found.lam),
+            "beta": round(found.beta, 2),
+            "r_star": str(found.r_star),
+            "memory": {node.name: node.memory for node in cluster.servers},
+            "network": cluster.network,
+            "rate": cluster.rate,
+            "rates": {node.name: node.rate or cluster.rate for node in cluster.servers},
+            "multicast_rate": self.multicast,
+            "seconds": round(self.seconds, 2),
+        }
+
+    def to_text(self) -> str:
+        cluster, links = self.cluster, []
+        for rate in sorted({node.rate for node in cluster.servers if node.rate}, reverse=True):
+            names = ", ".join(node.name for node in cluster.servers if node.rate == rate)
+            links.append(f"; {_in_bits(rate)} for {names}")
+        if self.multicast is None:
+            multicast = "not tried; --transport auto tries it"
+        else:
+            multicast = f"arrives at {_in_bits(self.multicast)}" if self.multicast else "blocked"
+        return (
+            f"{speeds.as_text(self.speeds, speeds.suggest(self.speeds))}\n"
+            f"Network: {cluster.network}, {_in_bits(cluster.rate or 0)}{''.join(links)}\n"
+            f"Multicast: {multicast}"
+        )
+
+
+def _in_bits(rate: float) -> str:
+    return f"{rate * 8e-6:,g} Mbit/s"
+
+
+async def measure(client: Client, settings: Settings) -> Overview:
+    workers, start = await members(client, 2), time.perf_counter()
+    found = await measured(client, workers, settings, fresh=True)
+    answered = [worker for worker in workers if worker.address in found.processors]
+    if not answered:
+        raise RunFailed("no worker answered")
+    if silent := [worker.name for worker in workers if worker not in answered]:
+        notice(f"no answer from {', '.join(silent)}")
+    cluster, seconds = as_cluster(found, answered, settings), time.perf_counter() - start
+    return Overview(cluster, found.speeds(workers), found.multicast_rate(settings), seconds)

@@ -1,0 +1,44 @@
+"""Readings of eight workers on real queues, in Mbit/s, and what is made of them."""
+
+import pytest
+
+from executor.client.planning import figures
+
+MBIT = 125_000
+
+
+def read(together, stars):
+    """Each worker took `together` from the next one, and each hub its own from all the others."""
+    names = [f"w{n}" for n in range(len(together))]
+    everyone = {(name, name): rate * MBIT for name, rate in zip(names, together, strict=True)}
+    trials = {}
+    for hub, rate in stars.items():
+        spokes = {names[n]: own for n, own in enumerate(together) if n != hub}
+        scale = rate * MBIT / sum(spokes.values())
+        trials[names[hub]] = {(name, names[hub]): own * scale for name, own in spokes.items()}
+    found = figures.links(sorted(names, key=lambda name: everyone[name, name]), everyone, trials)
+    return found.shared, [found.rates[name] / MBIT for name in names]
+
+
+@pytest.mark.parametrize(
+    ("together", "stars", "expected"),
+    [
+        ([18, 11, 29, 9, 12, 8, 9, 7], {2: 96, 7: 95}, (True, [100] * 8)),
+        ([109, 108, 108, 88, 88, 94, 119, 82], {6: 97, 7: 93}, (False, [100] * 8)),
+        # The processors could not fill all the links at once.
+        ([577, 573, 578, 773, 570, 636, 455, 567], {3: 1041, 6: 954}, (False, [1000] * 8)),
+        ([11, 27, 52, 103, 124], {4: 190}, (False, [12.5, 25, 50, 100, 200])),
+    ],
+)
+def test_links(together, stars, expected):
+    assert read(together, stars) == expected
+
+
+def test_noise_does_not_change_a_round_figure():
+    assert {figures.rounded_rate(mbit * MBIT) / MBIT for mbit in range(86, 106)} == {100}
+
+
+def test_only_a_clear_gap_makes_a_tier():
+    speeds = {"a": 10, "b": 3, "c": 13, "d": 2.5, "e": 0}
+    assert figures.tiers(speeds, 1.6) == [["a", "c"], ["b", "d"], ["e"]]
+    assert figures.evened(speeds, 1.6) == {"a": 11.5, "b": 2.75, "c": 11.5, "d": 2.75, "e": 0}

@@ -1,0 +1,68 @@
+import asyncio
+
+import pytest
+
+from design import InputError
+from design.planner import File
+from executor import RunFailed
+from executor.client.cluster import Member
+from executor.client.planning import workers
+from executor.client.planning.holdings import Holdings, find_holdings
+from executor.io.inputs import Files
+from executor.io.listing import FileInfo
+from executor.io.readers import file_reader
+from executor.protocol.requests import Findings
+
+A, B, C = (Member(name, f"tcp://{name}") for name in "abc")
+PAUSED = Member("p", "tcp://p", paused=True)
+OWN, MOUNTED = FileInfo(10, "", True), FileInfo(10, "", False)
+
+
+@pytest.fixture
+def files(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    return Files([str(tmp_path)], file_reader(None, "utf-8"))
+
+
+def found(**listing):
+    return Findings({}, [listing], [], 0, 1500)
+
+
+def test_a_network_mount_is_no_copy_but_can_stand_in(files):
+    holdings = Holdings(files, {A: found(x=MOUNTED, y=MOUNTED), B: found(x=OWN), C: found()})
+    assert holdings.files() == (File("x", 10, ("b",)), File("y", 10, ("a",), remote=True))
+    assert (holdings.readers(["x"]), holdings.readers(["x", "y"])) == (["b", "a"], ["a"])
+
+
+def test_a_file_that_no_worker_holds_is_named(tmp_path):
+    (tmp_path / "only-here").write_text("a\n")
+    files = Files([str(tmp_path)], file_reader(None, "utf-8"))
+    with pytest.raises(InputError, match=r"no worker holds .*only-here: the client finds it"):
+        Holdings(files, {A: found(x=OWN)}).files()
+
+
+def test_copies_of_different_sizes_are_refused_though_one_would_do(files):
+    with pytest.raises(RunFailed, match="x has 10 bytes on worker a, 7 bytes on worker b"):
+        Holdings(files, {A: found(x=OWN), B: found(x=FileInfo(7, "", True))}).files()
+
+
+def test_a_paused_worker_maps_nothing_and_its_files_are_not_forgotten(files):
+    assert Holdings(files, {A: found(x=OWN), PAUSED: found(x=OWN)}).files()[0].holders == ("a",)
+    with pytest.raises(RunFailed, match="paused p for lack of memory, and no other worker holds y"):
+        Holdings(files, {A: found(x=OWN), PAUSED: found(y=OWN)}).files()
+
+
+@pytest.mark.parametrize("on_b", ["x", "y"])
+def test_a_silent_worker_is_passed_over_only_if_files_have_copies(on_b, files, monkeypatch):
+    monkeypatch.setattr(workers, "SLACK", 0.01)
+
+    async def survey(worker):
+        await asyncio.sleep(60 * (worker == C))
+        return found(**{on_b if worker == B else "x": OWN})
+
+    finding = find_holdings(files, [A, B, C], survey, dead_after=0.05)
+    if on_b == "x":
+        assert asyncio.run(finding).able == [A, B]
+    else:
+        with pytest.raises(RunFailed, match="no answer from worker c, which may hold input"):
+            asyncio.run(finding)

@@ -87,6 +87,6 @@ def links(ranked: Sequence[str], everyone: Flows, stars: Mapping[str, Flows]) ->
         # The most of several readings errs upwards, so a hub's own trial is the better figure.
         seen = [rates[worker] for worker in tier]
         exact = [sum(stars[hub].values()) for hub in tier if hub in stars]
-        rate = max(*exact, median(seen) / ALIKE_LINKS) if exact else median(seen)
+        rate = max(*exact, median(seen) / ALIKE_LINKS) if exact else median(seen) / HEADERS
         rates.update(dict.fromkeys(tier, rounded_rate(rate)))
     return Links(shared, rates)

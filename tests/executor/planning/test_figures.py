@@ -27,7 +27,7 @@ def read(together, stars):
         ([109, 108, 108, 88, 88, 94, 119, 82], {6: 97, 7: 93}, (False, [100] * 8)),
         # The processors could not fill all the links at once.
         ([577, 573, 578, 773, 570, 636, 455, 567], {3: 1041, 6: 954}, (False, [1000] * 8)),
-        ([11, 27, 52, 103, 124], {4: 190}, (False, [12.5, 25, 50, 100, 200])),
+        ([11, 27, 52, 103, 124], {4: 190}, (False, [10, 25, 50, 100, 200])),
     ],
 )
 def test_links(together, stars, expected):

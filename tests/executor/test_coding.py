@@ -1,17 +1,24 @@
 """Plans of every kind, on real data, with no cluster."""
 
+import os
 import random
 from fractions import Fraction
 from itertools import combinations
 
+import numpy as np
 import pytest
 
 import design
-from design import Batch, Message, Plan, Server, Term
-from executor.errors import RunFailed
+from design import Batch, Message, Plan, Server, Term, catalogue
+from executor import BlockJob
+from executor.client.recovery import Lineage, without
+from executor.client.schedule import load
+from executor.errors import ReplicasDisagree, RunFailed
 from executor.jobs.sort import Sort
 from executor.jobs.wordcount import WordCount
-from tests.executor.data import K5, joined, sorted_records, word_counts, write_records
+from executor.worker import compression
+from executor.worker.store import Store
+from tests.executor.data import K5, joined, lines, sorted_records, word_counts, write_records
 from tests.executor.simulation import nodes_of, reduce, shuffle, simulate
 from verify import prove
 
@@ -30,6 +37,130 @@ def test_every_scheme_runs_both_jobs(parameters, text, records):
     plan = design.build(**parameters)
     assert dict(simulate(plan, WordCount(), text, rounds=2)) == word_counts(text)
     assert b"".join(simulate(plan, Sort(), records, rounds=3)) == sorted_records(joined(records))
+
+
+PUBLISHED = [
+    *("cascaded-4-2-2", "hypercube-4-2", "hypercube-6-3", "d3c-6-3-2", "array-uneven"),
+    *("racks-6-3-2", "star-3-2", "star-5-3", "camr-6-2", "compressed-3-2"),
+]
+
+
+@pytest.mark.parametrize("compress", [False, True])
+@pytest.mark.parametrize("name", PUBLISHED)
+def test_every_kind_of_plan_counts_words(name, compress, text):
+    results = simulate(catalogue.plan(name), WordCount(), text, rounds=2, compress=compress)
+    assert dict(results) == word_counts(text)
+
+
+@pytest.mark.parametrize("name", ["cascaded-4-2-2", "racks-6-3-2", "star-5-3", "camr-6-2"])
+def test_every_kind_of_plan_recovers(name, text):
+    plan = catalogue.plan(name)
+    nodes = nodes_of(plan, WordCount(), text, rounds=2)
+    shuffle(plan, nodes, [0])
+    recovery = design.recover(plan, [plan.servers[1].name])
+    shuffle(recovery, nodes, range(1 if plan.sums else 2))
+    assert dict(reduce(recovery, nodes)) == word_counts(text)
+
+
+class Floats(BlockJob):
+    """Numbers of such different sizes that their sum depends on its order."""
+
+    def map(self, block):
+        total = sum(10.0 ** (len(line) % 17) / 3 for line in block.lines())
+        return {f: np.array([total * (f + 1), block.job + 0.1]) for f in block.wanted}
+
+    def combine(self, values):
+        return sum(map(np.frombuffer, values))
+
+    def reduce(self, values):
+        return [np.frombuffer(value[:])[0] for value in values]
+
+
+def test_replicas_add_floats_in_one_order(text):
+    plan = design.build(8, r=3, scheme="camr")
+    totals = np.reshape(simulate(plan, Floats(), text, rounds=2), (plan.functions, plan.jobs))
+    expected = sum(10.0 ** (len(line) % 17) / 3 for line in lines(text))
+    assert totals.sum(axis=1) == pytest.approx(expected * np.arange(1, plan.functions + 1))
+
+
+def test_uneven_pieces(records):
+    small, large = Term(0, 0, 0, 10**20, 1), Term(0, 0, 1, 10**20, 10**20 - 1)
+    servers = Server("a", "fast", (0,)), Server("b", "slow"), Server("c", "slow")
+    messages = Message("b", ("a",), (large,)), Message("c", ("a",), (small,))
+    plan = Plan(servers, (Batch(Fraction(1), ("b", "c")),), messages)
+    assert b"".join(simulate(plan, Sort(), records)) == sorted_records(joined(records))
+
+
+@pytest.mark.parametrize("most", [1, 4])
+def test_merged_sets_of_receivers_change_no_result(most, text):
+    plan = design.build(6, r=2, scheme="conventional")
+    assert dict(simulate(plan, WordCount(), text, most_sets=most)) == word_counts(text)
+
+
+class Lopsided(BlockJob):
+    """Each reducer's two functions have 900 and 100 bytes, but f1 has them the other way round."""
+
+    def map(self, block):
+        return {f: bytes(size) for f, size in enumerate([100, 900, 900, 100, 900, 100])}
+
+    def reduce(self, values):
+        return map(len, values)
+
+
+def test_a_receivers_terms_are_strung_together_before_padding(text):
+    plan = design.build(5, 0.6, r_star=2, N=6)
+    assert shuffle(plan, nodes_of(plan, Lopsided(), text), [0]) == 2 * 1000
+
+
+class Wavering(BlockJob):
+    """Gives just the values that it is asked for, and a random one for the last function."""
+
+    def map(self, block):
+        return {f: os.urandom(8) if f == block.functions - 1 else b"x" for f in block.wanted}
+
+    def reduce(self, values):
+        return ()
+
+
+@pytest.mark.parametrize(
+    "parameters", [p for p in SCHEMES if p.get("r_star", p.get("r")) in (2, 3)], ids=str
+)
+def test_replicas_that_disagree_are_caught_under_every_scheme(parameters, text):
+    with pytest.raises(ReplicasDisagree, match="not deterministic"):
+        simulate(design.build(**parameters), Wavering(), text)
+
+
+@pytest.mark.parametrize("waves", [1, 2])
+def test_a_lost_function_is_shared_out_in_sections(waves, tmp_path):
+    records, plan = write_records(tmp_path / "in", [40_000]), design.build(8, 0.5, r_star=2)
+    sent, first = {}, Lineage(plan, list(range(4)))
+    for spread in (False, True):
+        nodes = nodes_of(plan, Sort(), records, rounds=2, waves=waves)
+        shuffle(plan, nodes, [0])
+        lineage, recovery = without(first, ["f1"], (), spread)
+        sent[spread] = shuffle(recovery, nodes, range(2 * waves), lineage.functions)
+        assert b"".join(reduce(recovery, nodes, lineage.functions)) == sorted_records(
+            joined(records)
+        )
+    assert load(recovery, lineage.functions) == Fraction(2, 9)
+    assert sent[True] < 0.75 * sent[False]
+
+
+def test_a_value_that_looks_compressed_comes_back_as_it_was():
+    for value in (b"", compression.MAGIC, bytes(compression.pack(memoryview(bytes(999))))):
+        assert compression.unpack(compression.pack(memoryview(value))) == value
+
+
+def test_the_store_counts_inherited_values_as_its_own():
+    store = Store(1000)
+    store.put(0, [((0, 7), memoryview(bytes(600)))])
+    store.reopen([7])
+    store.finish(0)
+    store.put(1, [((0, 7), memoryview(bytes(600)))])
+    assert (store.in_memory(), store.spilled_bytes) == (600, 600)
+    store.shed()
+    assert (store.in_memory(), store.values(0)[0, 7][:]) == (0, bytes(600))
+    store.close()
 
 
 def random_plan(chance):
@@ -98,4 +229,4 @@ def test_skewed_keys_are_sorted(skew, tmp_path, monkeypatch):
     monkeypatch.setattr("executor.jobs.sort.MERGE_RECORDS", 200)  # so that merges take steps
     data = SKEWS[skew](random.Random(1))
     (tmp_path / "in").write_bytes(data)
-    assert b"".join(simulate(K5, Sort(), tmp_path, rounds=2)) == sorted_records(data)
+    assert b"".join(simulate(K5, Sort(), tmp_path, rounds=2, waves=2)) == sorted_records(data)

@@ -2,15 +2,21 @@
 
 import os
 import signal
+import subprocess
+import sys
 import time
+from fractions import Fraction
 
 import pytest
 from distributed import Client, SchedulerPlugin, get_worker
 
+import design
 import executor
-from examples.lab.cluster import dask_cluster
+from design import catalogue
+from examples.lab.cluster import dask_cluster, environment
 from executor import RunFailed
 from executor.jobs.sort import Sort
+from tests.executor import data
 from tests.executor.data import FAST, K5, joined, read_output, sorted_records
 
 WORKER = {"f1": 1, "f2": 2, "f3": 3, "s1": 4, "s2": 5}
@@ -22,11 +28,11 @@ class Strike(SchedulerPlugin):
 
     name = "strike"
 
-    def __init__(self, phase, pids, number):
-        self.phase, self.pids, self.number = phase, pids, number
+    def __init__(self, phase, pids, number, round=ROUNDS // 2):
+        self.phase, self.pids, self.number, self.round = phase, pids, number, round
 
     def transition(self, key, start, finish, *args, **kwargs):
-        due = self.phase == "reduce" or key[-2] == ROUNDS // 2
+        due = self.phase == "reduce" or key[-2] == self.round
         if finish == "processing" and key[0].startswith(f"coded-{self.phase}-") and due:
             while self.pids:
                 os.kill(self.pids.pop(), self.number)
@@ -119,3 +125,33 @@ def test_a_lost_scheduler_ends_the_job(text, out):
         with pytest.raises(RunFailed, match="scheduler"):
             executor.run(job, text, out, client=client, dead_after=2)
     assert not out.exists()
+
+
+def test_a_lost_reducers_function_is_shared_and_written_as_one_part(strike, sort):
+    strike("decode", ["f1"], signal.SIGKILL)
+    (loss,) = sort().to_json()["losses"]
+    assert Fraction(loss["L_recovery"]) < design.recover(K5, ["f1"]).load
+
+
+@pytest.mark.parametrize("name", ["cascaded-4-2-2", "star-3-2", "compressed-3-2"])
+def test_other_kinds_of_plan_survive_a_kill(name, cluster, client, text, out):
+    plan = catalogue.plan(name)
+    fast = [f"w{n + 1}" for n in range(len(plan.fast))]
+    client.register_plugin(Strike("decode", [cluster.worker(2).pid], signal.SIGKILL, round=0))
+    report = executor.run("wordcount", text, out, plan=plan, client=client, fast=fast)
+    client.unregister_scheduler_plugin("strike")
+    assert report.lost == [plan.fast[1]]
+    assert data.read_counts(out, plan.functions) == data.word_counts(text)
+
+
+def test_a_lost_scheduler_is_one_line_on_the_command_line(text, out, tmp_path):
+    with dask_cluster(2, worker_options=["--no-nanny"], forked=True) as own:
+        job = tmp_path / "job.py"
+        job.write_text(
+            f"import os\nreducer = max\nmapper = lambda _: os.kill({own.processes[0].pid}, 9)"
+        )
+        options = f"--scheduler {own.address} --lambda 0.5 --r-star 0 --fast w1 --dead-after 2"
+        command = [sys.executable, "-m", "executor", "run", job, text, "--output", out]
+        ended = subprocess.run([*command, *options.split()], env=environment(), capture_output=True)
+    (line,) = ended.stderr.splitlines()
+    assert (ended.returncode, b"scheduler" in line) == (1, True)

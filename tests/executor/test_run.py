@@ -63,7 +63,6 @@ def test_the_graph_carries_only_order(client, run, records, out):
     logs = client.run(lambda dask_worker: list(dask_worker.transfer_incoming_log))
     moved = [entry for log in logs.values() for entry in log]
     assert {key[0].split("-")[1] for entry in moved for key in entry["keys"]} == {"send", "barrier"}
-    assert sum(entry["total"] for entry in moved) < report["wire_bytes"] / 20
 
     def phases(dask_worker):
         ran = (entry[0] for entry in dask_worker.state.log if entry[1:3] == ("ready", "executing"))

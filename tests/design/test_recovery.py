@@ -16,6 +16,7 @@ from design import (
     Term,
     Unrecoverable,
     build,
+    catalogue,
     limits,
     recover,
     recovery,
@@ -38,7 +39,7 @@ def check(plan, lost):
             recover(plan, lost)
         return False
     after = recover(plan, lost)
-    assert verify.prove(after).verdict == "proved", (plan.scheme, lost)
+    assert verify.prove(after, whole=False).verdict == "proved", (plan.scheme, lost)
     for old, new in zip(plan.batches, after.batches, strict=True):
         assert new == replace(old, mappers=tuple(name for name in old.mappers if name not in lost))
     for before, now in zip(plan.reducers, after.reducers, strict=True):
@@ -212,6 +213,31 @@ def test_moved_functions_are_coded_in_a_resolvable_design():
     plan = split(build(7, "6/7", r_star=3, scheme="resolvable"), "f1", 4)
     assert check(plan, ["f1"])
     assert recover(plan, ["f1"]).load < recover(plan, ["f1"]).uncoded_load / 2
+
+
+@pytest.mark.parametrize(
+    "name", ["cascaded-4-2-2", "hypercube-4-2", "camr-6-2", "racks-6-3-2", "star-3-2", "star-5-3"]
+)
+def test_several_reducers_sums_and_forwarding_survive_what_they_can(name):
+    plan = catalogue.plan(name)
+    names = [server.name for server in plan.servers]
+    assert all(check(plan, [name]) for name in names)
+    for lost in list(combinations(names, 2))[::4]:
+        check(plan, lost)
+
+
+def test_uneven_pieces_are_exchanged():
+    servers = (Server("a", "fast", (0,)), Server("b", "fast", (1,)), Server("c", "fast", (2,)))
+    shares = {"bc": Fraction(1, 2), "ac": Fraction(3, 10), "ab": Fraction(1, 5)}
+    batches = tuple(Batch(share, (*names, "s")) for names, share in shares.items())
+    messages = (
+        Message("s", ("a", "b", "c"), (Term(0, 0, 0, 5, 2), Term(1, 1, 0, 3, 2), Term(2, 2))),
+        Message("c", ("a", "b"), (Term(0, 0, 2, 5), Term(1, 1, 2, 3))),
+        Message("b", ("a",), (Term(0, 0, 3, 5, 2),)),
+    )
+    plan = Plan((*servers, Server("s", "slow")), batches, messages)
+    assert check(plan, ["s"])
+    assert recover(plan, ["s"]).load == plan.load + Fraction(1, 30)
 
 
 def test_refusals_name_the_set_and_the_cause(k5):

@@ -1,6 +1,6 @@
-"""Tables for notebooks."""
+"""Tables for notebooks and the terminal."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from html import escape
 
 # These classes keep MathJax from reading a $ in a name as mathematics.
@@ -21,3 +21,15 @@ def html_table(
 def _row(tag: str, cells: Iterable[object]) -> str:
     items = "".join(f"<{tag}>{escape(str(cell))}</{tag}>" for cell in cells)
     return f'<tr style="text-align:left">{items}</tr>'
+
+
+def aligned(rows: Sequence[Sequence[str]], left: Collection[int]) -> list[str]:
+    """A line for each row. Columns are set to the right, but for those numbered in `left`."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return [
+        "  ".join(
+            cell.ljust(width) if column in left else cell.rjust(width)
+            for column, (cell, width) in enumerate(zip(cells, widths, strict=True))
+        ).rstrip()
+        for cells in rows
+    ]

@@ -1,12 +1,9 @@
 """Whole input files in batches, for a plan that is told M."""
 
 from fractions import Fraction
-from itertools import accumulate, pairwise
 
 from msgspec.structs import replace
 
-from design import exact, limits
-from design.errors import InputError
 from design.parameters import notice
 from design.plan import Batch, Message, Plan
 
@@ -46,16 +43,3 @@ def _restricted(plan: Plan, kept: list[int]) -> tuple[Message, ...]:
             renumbered = tuple(replace(term, batch=number[term.batch]) for term in terms)
             messages.append(Message(message.sender, receivers, renumbered))
     return tuple(messages)
-
-
-def batch_files(plan: Plan) -> list[range] | None:
-    """The files of each batch, numbered from 0, if the plan was built for a number of files."""
-    try:
-        M = exact.whole((plan.scheme or {}).get("M"), "M", limits.MAX_FILES)
-    except InputError:
-        return None
-    counts = [divmod(batch.share.numerator * M, batch.share.denominator) for batch in plan.batches]
-    if any(rest for _, rest in counts):
-        return None
-    ends = accumulate((count for count, _ in counts), initial=0)
-    return [range(start, stop) for start, stop in pairwise(ends)]

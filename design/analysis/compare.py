@@ -9,10 +9,10 @@ from itertools import groupby, islice
 from math import ceil, floor
 
 from design import exact, limits, schemes
-from design.describe import aligned
 from design.errors import InputError
 from design.parameters import family_setting
 from design.setting import AnySetting, FamilySetting, Setting
+from design.tables import aligned
 
 _MOST_R_SHOWN = 10
 

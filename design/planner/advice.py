@@ -7,12 +7,12 @@ from fractions import Fraction
 from itertools import islice
 
 from design import exact, limits, schemes, units
-from design.describe import aligned
 from design.errors import InputError
 from design.planner import timing
 from design.planner.timing import Cluster, Job, Prediction
 from design.scheme import Scheme
 from design.setting import Setting
+from design.tables import aligned
 
 MOST_LEVELS = 12
 MOST_SPLITS = 24

@@ -9,7 +9,6 @@ from itertools import islice
 from typing import TypeVar
 
 from design import InputError, Plan
-from design.wholefiles import batch_files
 from executor.errors import RunFailed
 from executor.io.listing import FileInfo, Listing, list_files, local_files, merge
 from executor.io.readers import FileReader
@@ -108,7 +107,7 @@ class Files(Intake):
             _check_covered(sizes, self._batches)
             return self._batches
         one_each = len(by_pattern) == plan.jobs
-        if ranges := batch_files(plan):
+        if ranges := plan.files:
             M = sum(len(ranges[number]) for number in batches_by_job(plan)[0])
             counts = [len(files) for files in (by_pattern if one_each else [sizes])]
             if counts in ([M] * plan.jobs, [M * plan.jobs]):

@@ -7,7 +7,6 @@ import pytest
 from design import InputError, build, schemes
 from design.analysis.derivation import derive
 from design.parameters import choose_r_star, missing, resolve, takes
-from design.wholefiles import batch_files
 
 
 @pytest.mark.parametrize("lam", [0.6, Fraction(3, 5), "0.6", "3/5", "60%", "0,6", " 60 % ", ".60"])
@@ -121,7 +120,7 @@ def test_ten_times_the_benchmark_is_well_within_the_limit():
 
 def test_uneven_files_pad_messages():
     plan = build(5, 0.6, r_star=2, M=7)
-    assert [list(files) for files in batch_files(plan)] == [[0, 1], [2], [3], [4], [5], [6]]
+    assert [list(files) for files in plan.files] == [[0, 1], [2], [3], [4], [5], [6]]
     assert plan.load == Fraction(2 + 1, 7 * 3)
     assert (derive(plan).value, derive(plan).exact) == (Fraction(1, 9), False)
 
@@ -137,4 +136,4 @@ def test_uneven_functions_give_shorter_sums():
     plan = build(5, 0.6, r_star=2, N=4)
     assert [server.reduces for server in plan.servers[:3]] == [(0, 1), (2,), (3,)]
     assert plan.load == Fraction(4, 6 * 4)
-    assert batch_files(plan) is None
+    assert plan.files is None

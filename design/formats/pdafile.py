@@ -53,7 +53,7 @@ class _Cell(str):
 class _Line(NamedTuple):
     number: int
     fields: list[str]
-    tabbed: bool = False
+    separator: str
 
     @property
     def filled(self) -> list[str]:
@@ -83,7 +83,8 @@ def _lines(text: str) -> Iterator[_Line]:
         for row in _ROW_END.split(_COMMENT.sub("", line)):
             plain = _LAYOUT.sub(" ", _with_labels_joined(_STAR.sub(" * ", _NAME.sub("", row))))
             if not _RULE.fullmatch(plain):
-                yield _Line(number, _fields(plain), "\t" in plain and not _SEPARATOR.search(plain))
+                found = _SEPARATOR.search(plain) or re.search("\t", plain)
+                yield _Line(number, _fields(plain), found[0] if found else " ")
 
 
 def _with_labels_joined(row: str) -> str:
@@ -120,11 +121,11 @@ def _without_alignment(lines: list[_Line]) -> list[_Line]:
 
     A spreadsheet gives every row as many fields, and does not double every tab.
     """
-    rows = [line for line in lines if line.tabbed and "*" in line.fields]
+    rows = [line for line in lines if line.separator == "\t" and "*" in line.fields]
     gaps = {len(gap) for row in rows for gap in re.findall("\t+", "\t".join(row.fields).strip())}
     if len({len(row.fields) for row in rows}) <= 1 and gaps != {2}:
         return lines
-    return [line._replace(fields=line.filled) if line.tabbed else line for line in lines]
+    return [line._replace(fields=line.filled) if line.separator == "\t" else line for line in lines]
 
 
 def _with_cells_marked(lines: list[_Line]) -> list[_Line]:
@@ -233,6 +234,8 @@ def _table(rows: list[_Line]) -> Table:
             cells = counted(len(row.filled), "cell", "cells")
             raise InputError(f"line {row.number} has {cells}, where other rows have {width}")
     _check_no_gaps(rows)
+    if all(row.separator in ",;\t" and "" in row.fields for row in rows):
+        notice("an empty column at the edge is left out; if it stands for stars, write each as *")
     return [[_entry(field) for field in row.filled] for row in rows]
 
 

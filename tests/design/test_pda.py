@@ -99,6 +99,13 @@ def test_numbers_around_an_array_are_named_as_the_likely_cause(write, caplog, te
     assert cause in caplog.text
 
 
+def test_an_empty_last_column_is_not_left_out_in_silence(write, caplog):
+    read_table(write(FORMS["markdown"]))
+    assert "empty column" not in caplog.text
+    assert len(read_table(write(re.sub(r"(?m).$", "", typed(","))))[0]) == 3
+    assert "an empty column at the edge is left out" in caplog.text
+
+
 def test_the_array_of_subsets_is_the_asymmetric_scheme(write):
     plan, core = from_pda(write(ARRAY), 6), build(6, "2/3", r_star=2)
     assert (plan.batches, plan.messages) == (core.batches, core.messages)

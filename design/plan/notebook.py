@@ -19,7 +19,7 @@ def plan_html(
     files: Sequence[range],
 ) -> str:
     first, some, jobs = servers[:_ROWS], batches[:_ROWS], any(batch.job for batch in batches)
-    of_servers = {
+    of_servers: dict[str, Sequence[object]] = {
         "server": [_listed([server.name]) for server in first],
         "role": [server.role for server in first],
         "rack": [_listed([server.rack]) for server in first if server.rack],

@@ -115,5 +115,5 @@ def _check_size(variables: int) -> None:
     if variables > MAX_VARIABLES:
         raise InputError(
             f"this search would have {variables:,} variables (cells × messages); the limit is "
-            f"{MAX_VARIABLES:,}; use fewer rows or --messages, or --scheme resolvable as it is"
+            f"{MAX_VARIABLES:,}; use fewer `rows` or `messages`, or the resolvable scheme as it is"
         )

@@ -12,12 +12,11 @@ from pathlib import Path
 from typing import Any
 
 from distributed import Worker
-from distributed.comm import Comm, connect
+from distributed.comm.core import Comm, connect
 from distributed.core import Status
 from distributed.system import MEMORY_LIMIT
 
 from executor.protocol import trials
-from executor.transports._pacing import FixedRate
 from executor.transports.multicast import udp
 from executor.worker.rehearsal import rehearse
 
@@ -27,6 +26,7 @@ LIFETIME = 15.0  # seconds after which a probe whose client has gone closes itse
 CONNECTING = 0.4  # seconds after which a peer is taken to be frozen
 CHUNK = 1 << 20
 SHORTEST = 0.1  # seconds: datagrams that came closer together were a burst, and no more followed
+BURST = 0.005  # seconds' worth of datagrams that are sent at once
 DATAGRAM = 1_200  # fits any tunnel's MTU
 
 
@@ -155,14 +155,15 @@ def stock_speed(seconds: float) -> float:
 
 
 def multicast(host: str, request: trials.Multicast) -> None:
-    channel, pacer = request.channel, FixedRate(request.rate)
-    count = max(int(min(pacer.burst / 4, udp.LARGEST_CALL)) // DATAGRAM, 1)
+    channel = request.channel
+    count = max(int(min(request.rate * BURST, udp.LARGEST_CALL)) // DATAGRAM, 1)
     burst = memoryview(channel.token.ljust(DATAGRAM, b"\0") * count)
-    start = time.monotonic()
+    start, sent = time.monotonic(), 0
     with suppress(OSError), closing(udp.Sender(host, channel.port, request.ttl, DATAGRAM)) as out:
-        while time.monotonic() - start < request.seconds:
-            pacer.wait(len(burst))
+        while (elapsed := time.monotonic() - start) < request.seconds:
+            time.sleep(max(sent / request.rate - elapsed, 0))
             out.send(burst, channel.group)
+            sent += len(burst)
 
 
 def machine() -> str:

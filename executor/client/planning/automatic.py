@@ -4,6 +4,7 @@ import time
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
+from typing import Literal
 
 from distributed import Client
 from xxhash import xxh3_64_hexdigest
@@ -29,6 +30,7 @@ SMALL_INPUT = 2_000_000
 #: Seconds for which a job is tried, and after which it is taken to be too slow to map twice.
 REHEARSAL, TOO_SLOW = 0.06, 1.0
 MOST_FILES_TRIED = 64
+PLAIN: tuple[Literal["plain"]] = ("plain",)
 #: For each byte of input, the `map_ratio` at which mapping it all takes a worker minutes.
 SLOW_RATIO = 1e-10
 
@@ -68,7 +70,7 @@ async def plan_files(
 def _spread_plainly(found: Description, workload: Workload, reason: str) -> Choice:
     """A mapper that was not tried may be very slow, so all workers share it and none repeats it."""
     slow = replace(workload, map_ratio=max(workload.size, 1) * SLOW_RATIO)
-    choice = choose(found.cluster, slow, found.transports, kinds=("plain",))
+    choice = choose(found.cluster, slow, found.transports, kinds=PLAIN)
     predicted = predict(found.cluster, workload, choice.plan, choice.transport)
     servers = counted(len(choice.plan.servers), "server", "servers")
     return replace(choice, predicted=predicted, why=f"a plain all-to-all, on {servers}: {reason}")

@@ -87,7 +87,8 @@ def as_cluster(found: Measurement, workers: Sequence[Member], settings: Settings
 
 def _nodes(processors: Mapping[str, Processor], workers: Sequence[Member]) -> list[Node]:
     slowest = min((processor.speed for processor in processors.values()), default=None)
-    cores, labels = machine_cores(processors), {}
+    cores = machine_cores(processors)
+    labels: dict[str, str] = {}
     nodes = []
     for worker in workers:
         node = Node(worker.name, slowest)

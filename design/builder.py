@@ -11,11 +11,10 @@ from design import limits, schemes
 from design.errors import InputError
 from design.exact import Number, readable
 from design.exchange import exchange
-from design.parameters import resolve
+from design.parameters import notice, resolve
 from design.plan import Batch, Message, Plan, Server, Term
 from design.scheme import Array, Cell
 from design.setting import AnySetting, FamilySetting, Record, Setting
-from design.wholefiles import deal_files
 
 
 def build(
@@ -58,7 +57,7 @@ def assemble(setting: AnySetting) -> Plan:
     else:
         plan = _from_family(setting, servers)
     plan = replace(plan, scheme=Record(setting))
-    return plan if setting.M is None else deal_files(plan, setting.M)
+    return plan if setting.M is None else _in_whole_files(plan, setting.M)
 
 
 def _from_family(setting: FamilySetting, blank: Sequence[Server]) -> Plan:
@@ -161,3 +160,40 @@ def _smaller(setting: AnySetting) -> str:
         f'`scheme="{best.scheme.name}", {best.scheme.level_argument}={best.level}` would have '
         f"{best.size.batches:,} batches and {best.size.messages:,} messages, with L = {best.load}"
     )
+
+
+def _in_whole_files(plan: Plan, M: int) -> Plan:
+    """Round each share to whole files. Batches that get no file are left out."""
+    counts = _apportion([batch.share for batch in plan.batches], M)
+    shares = {count: Fraction(count, M) for count in set(counts)}
+    kept = [number for number, count in enumerate(counts) if count]
+    batches = tuple(Batch(shares[counts[i]], plan.batches[i].mappers) for i in kept)
+    if len(kept) == len(counts):
+        return replace(plan, batches=batches)
+    notice(
+        f"M = {M} files fill only {len(kept):,} of {len(counts):,} batches; the rest are left out"
+    )
+    return replace(plan, batches=batches, messages=_restricted(plan, kept))
+
+
+def _apportion(shares: list[Fraction], M: int) -> list[int]:
+    """Largest remainders first. Ties go to adjacent batches: they share messages, so pad less."""
+    quota = {share: divmod(share * M, 1) for share in set(shares)}
+    counts = [int(quota[share][0]) for share in shares]
+    by_remainder = sorted(range(len(shares)), key=lambda i: quota[shares[i]][1], reverse=True)
+    for i in by_remainder[: M - sum(counts)]:
+        counts[i] += 1
+    return counts
+
+
+def _restricted(plan: Plan, kept: list[int]) -> tuple[Message, ...]:
+    """The messages with only the kept batches' terms, to those who lack one of them."""
+    number = {old: new for new, old in enumerate(kept)}
+    messages = []
+    for message in plan.messages:
+        if terms := [term for term in message.terms if term.batch in number]:
+            hold_all = set.intersection(*(set(plan.batches[term.batch].mappers) for term in terms))
+            receivers = tuple(name for name in message.receivers if name not in hold_all)
+            renumbered = tuple(replace(term, batch=number[term.batch]) for term in terms)
+            messages.append(Message(message.sender, receivers, renumbered))
+    return tuple(messages)

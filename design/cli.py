@@ -123,7 +123,7 @@ def with_flags(text: str) -> str:
         typed_by_user = any(match[0] in word for word in sys.argv)
         if typed_by_user or any(name not in _flags for name, _ in arguments):
             return match[0]
-        words = []
+        words: list[str] = []
         for name, value in arguments:
             words += [_flags[name]] if value in ("", "True") else [_flags[name], value.strip('"')]
         return shlex.join(words)

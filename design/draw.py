@@ -194,8 +194,8 @@ def _multicasts(plan: Plan, ax: Axes) -> None:
         reach = [row[name] for name in (message.sender, *message.receivers)]
         ax.vlines(x, min(reach), max(reach), color=colour[message.sender], lw=2, zorder=1)
         forwards = plan.forwarding and _lacks(plan, message.sender, message)
-        style = {"color": colour[message.sender], "mfc": "white" if forwards else None}
-        ax.plot(x, row[message.sender], "D", markersize=10, **style)
+        face = "white" if forwards else colour[message.sender]
+        ax.plot(x, row[message.sender], "D", color=colour[message.sender], mfc=face, markersize=10)
         for name in message.receivers:
             ax.plot(x, row[name], "o", mfc="white", mec=colour[name], mew=1.5, markersize=16)
             text = _lacks(plan, name, message)

@@ -77,7 +77,8 @@ def figures(plan: Plan) -> dict[str, Fraction]:
 def _of_arrays(setting: Setting) -> Derivation:
     scheme, level = setting.scheme, r_star if setting.has_helpers else r
     each = Fraction(setting.functions, setting.reducers)
-    numbers = {a: setting.a, b: setting.b, K: setting.K, h: each, level: setting.level}
+    numbers: dict[Any, Any] = {a: setting.a, b: setting.b, K: setting.K, h: each}
+    numbers[level] = setting.level
     if scheme.name == "pda":
         count = scheme.count(a, r_star, sympy.binomial)
         numbers |= {F: count.rows, S: count.cliques}

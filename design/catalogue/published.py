@@ -22,7 +22,7 @@ class Claim(NamedTuple):
     figure: str
     formula: str
     value: Callable[..., Fraction]
-    count: Callable[[Plan], Fraction | None] = lambda plan: plan.load
+    counted: Callable[[Plan], Fraction | None] = lambda plan: plan.load
     at_most: bool = False
 
 

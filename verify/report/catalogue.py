@@ -87,7 +87,7 @@ def check(prover: Prover) -> OfCatalogue:
 
 def _entry(scheme: Published, size: tuple[Any, ...], prover: Prover) -> Entry:
     plan = scheme.build(*size)
-    figures = [Figure(claim, claim.count(plan), claim.value(*size)) for claim in scheme.claims]
+    figures = [Figure(claim, claim.counted(plan), claim.value(*size)) for claim in scheme.claims]
     return Entry(scheme, size, plan, prover.judge(plan).verdict, figures)
 
 

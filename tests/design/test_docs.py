@@ -12,10 +12,20 @@ from design import schemes
 from design.__main__ import commands
 
 DOCS = Path(__file__).parents[2] / "docs"
-PAGES = ["scheme", "designing", "plan-format", "adding-a-scheme", "when-coding-pays", "faults"]
+PAGES = [
+    "arrays",
+    "recovery",
+    "catalogue",
+    "scheme",
+    "designing",
+    "plan-format",
+    "adding-a-scheme",
+    "when-coding-pays",
+    "faults",
+]
 COMMANDS = {"design": commands, "verify": verify.__main__.command}
-# Drawing this takes seconds, and large pictures have a test of their own.
-SLOW = "draw --K 24"
+# These take seconds, and have tests of their own.
+SLOW = ("draw --K 24", "--catalogue")
 
 
 @pytest.fixture
@@ -48,6 +58,6 @@ def test_the_examples_run(page, run, tmp_path):
             status, out, err = run(line, COMMANDS[module])
             assert status == 0, (line, err)
             assert shown in ("", out), line
-    for session in re.findall(r"```pycon\n(.*?)```", text, re.DOTALL):
-        example = doctest.DocTestParser().get_doctest(session, {}, page, None, 0)
-        assert doctest.DocTestRunner().run(example).failed == 0
+    session = "\n".join(re.findall(r"```pycon\n(.*?)```", text, re.DOTALL))
+    example = doctest.DocTestParser().get_doctest(session, {}, page, None, 0)
+    assert doctest.DocTestRunner().run(example).failed == 0

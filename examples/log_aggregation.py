@@ -29,7 +29,7 @@ def make_log(rows: int = 120_000) -> pd.DataFrame:
     )
 
 
-def medians(rows: pd.DataFrame) -> pd.Series:
+def medians(rows: pd.DataFrame | dd.DataFrame) -> pd.Series | dd.Series:
     return rows.groupby("page")["milliseconds"].median()
 
 
@@ -38,10 +38,8 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder, Client(**cluster):
         for hour, rows in make_log().groupby(pd.Grouper(key="time", freq="3h")):
             rows.to_parquet(Path(folder, f"{hour:%d-%H}.parquet"))
-        log = dd.read_parquet(folder, columns=["page", "milliseconds"])
-        plan = design.build(5, 0.6, r_star=2)
-        by_page = executor.shuffle(log, "page", plan=plan, on_report=print)
-        slowest = by_page.map_partitions(medians).nlargest(3).compute()
+        with executor.coded(design.build(5, 0.6, r_star=2), on_report=print):
+            slowest = medians(dd.read_parquet(folder)).nlargest(3).compute()
     for page, milliseconds in slowest.items():
         print(f"{page}: {milliseconds:.2f} ms")
 

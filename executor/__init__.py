@@ -6,12 +6,22 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from executor.client.api import run
     from executor.client.report import Report
-    from executor.dataframe.api import shuffle
+    from executor.dataframe.api import coded, place, shuffle
     from executor.errors import RunFailed
     from executor.jobs.base import Block, BlockJob
     from executor.jobs.mapreduce import MapReduce
 
-__all__ = ["Block", "BlockJob", "MapReduce", "Report", "RunFailed", "run", "shuffle"]
+__all__ = [
+    "Block",
+    "BlockJob",
+    "MapReduce",
+    "Report",
+    "RunFailed",
+    "coded",
+    "place",
+    "run",
+    "shuffle",
+]
 
 # Loaded on first use: pandas is optional, and a worker needs only a few modules.
 _HOMES = {
@@ -20,6 +30,8 @@ _HOMES = {
     "MapReduce": "jobs.mapreduce",
     "Report": "client.report",
     "RunFailed": "errors",
+    "coded": "dataframe.api",
+    "place": "dataframe.api",
     "run": "client.api",
     "shuffle": "dataframe.api",
 }

@@ -5,9 +5,10 @@ import subprocess
 import sys
 from pydoc_data.topics import topics
 
+import numpy as np
 import pytest
 
-from examples import log_aggregation
+from examples import log_aggregation, pagerank
 from examples.lab.cluster import ROOT
 from examples.lab.network import unavailable
 
@@ -33,6 +34,17 @@ def test_log_aggregation():
     slowest = log_aggregation.medians(log_aggregation.make_log()).nlargest(3)
     expected = [f"{page}: {time:.2f} ms" for page, time in slowest.items()]
     assert python("examples/log_aggregation.py")[-3:] == expected
+
+
+def test_pagerank():
+    links, ranks = pagerank.make_links(), np.full(pagerank.PAGES, 1 / pagerank.PAGES)
+    for _ in range(pagerank.ITERATIONS):
+        gained = np.bincount(links.target, ranks[links.source] * links.share, pagerank.PAGES)
+        ranks = (1 - pagerank.DAMPING) / pagerank.PAGES + pagerank.DAMPING * gained
+    lines = python("examples/pagerank.py")
+    assert lines[-3] == f"page {ranks.argmax()}: {ranks.max():.6f}"
+    plain, placed = (map(float, re.findall(r"\d+\.\d+", line)) for line in (lines[0], lines[-4]))
+    assert all(2 * ours < theirs for ours, theirs in zip(placed, plain, strict=True))
 
 
 def test_matrix_vector():

@@ -45,27 +45,32 @@ class MapReduce(BlockJob):
         entries: dict[int, list[Entry]] = defaultdict(list)
         for key, values in self._grouped(block.lines()).items():
             name = canonical.key_bytes(key)
-            combined = [self.combiner(key, values)] if self.combiner else values
-            spelling = None if type(key) is str else key  # a str is whole in its name
-            entry = name, canonical.dumps([spelling, combined])
-            entries[xxh3_64_intdigest(name) % block.functions].append(entry)
+            entries[xxh3_64_intdigest(name) % block.functions].append(
+                self._entry(name, key, values)
+            )
         return {f: _paged(sorted(entries[f])) for f in range(block.functions)}
 
     def reduce(self, values: Sequence[Value]) -> Iterator[tuple[Any, Any]]:
-        merged = heapq.merge(*map(_entries, values), key=itemgetter(0))
-        for name, group in groupby(merged, itemgetter(0)):
-            blocks = [canonical.loads(encoded) for _, encoded in group]
-            key = blocks[0][0]
-            if name.startswith(b"\xff"):
-                key = name[1:].decode("utf-8", "surrogatepass")
+        for _, key, some in _merged(values):
             try:
-                result = self.reducer(key, [value for _, some in blocks for value in some])
+                result = self.reducer(key, some)
                 if isinstance(result, GeneratorType):
                     raise TypeError("a reducer must return its result, not yield it")
             except Exception as error:
                 error.add_note(f"The key was {key!r:.200}.")
                 raise
             yield key, result
+
+    def combine(self, values: Sequence[memoryview]) -> bytes:
+        return _paged([self._entry(*group) for group in _merged(values)])
+
+    def _has(self, method: str) -> bool:
+        return super()._has(method) and (method != "combine" or self.combiner is not None)
+
+    def _entry(self, name: bytes, key: Any, values: list[Any]) -> Entry:
+        combined = [self.combiner(key, values)] if self.combiner else values
+        spelling = None if type(key) is str else key  # a str is whole in its name
+        return name, canonical.dumps([spelling, combined])
 
     def _grouped(self, lines: Iterable[str]) -> dict[Any, list[Any]]:
         groups: dict[Any, list[Any]] = defaultdict(list)
@@ -79,6 +84,17 @@ class MapReduce(BlockJob):
             for key, value in pairs:
                 groups[key].append(value)
         return groups
+
+
+def _merged(values: Iterable[Value]) -> Iterator[tuple[bytes, Any, list[Any]]]:
+    """For each key, its bytes, its first spelling, and its values from all the blocks."""
+    merged = heapq.merge(*map(_entries, values), key=itemgetter(0))
+    for name, group in groupby(merged, itemgetter(0)):
+        blocks = [canonical.loads(encoded) for _, encoded in group]
+        key = blocks[0][0]
+        if name.startswith(b"\xff"):
+            key = name[1:].decode("utf-8", "surrogatepass")
+        yield name, key, [value for _, some in blocks for value in some]
 
 
 def _in_fixed_order(pairs: list[tuple[Any, Any]]) -> list[tuple[Any, Any]]:

@@ -13,6 +13,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+import design
 from executor import MapReduce, RunFailed
 from executor.jobs import canonical
 from tests.executor.data import K5, lines, plain_loop
@@ -76,6 +77,20 @@ def test_a_combiner_changes_no_result(text):
 
     expected = plain_loop(mapper, total, lines(text))
     assert dict(simulate(K5, MapReduce(mapper, total, total), text)) == expected
+
+
+def test_a_plan_of_sums_adds_values_with_the_combiner(text):
+    def mapper(line):
+        return ((word[0], len(word)) for word in line.split())
+
+    def total(key, values):
+        return sum(values)
+
+    plan = design.build(3, scheme="compressed", r=2)
+    totals = Counter()
+    for key, result in simulate(plan, MapReduce(mapper, total, total), text):
+        totals[key] += result
+    assert totals == plain_loop(mapper, total, lines(text))
 
 
 @SEEDED

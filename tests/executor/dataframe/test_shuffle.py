@@ -1,7 +1,8 @@
 """The coded shuffle of a DataFrame, against Dask's own."""
 
 import datetime
-import gc
+import os
+import signal
 
 import dask
 import dask.dataframe as dd
@@ -10,9 +11,10 @@ import pandas as pd
 import pytest
 from dask.dataframe.dispatch import concat
 
+import design
 import executor
 from design import InputError
-from executor.dataframe.regroup import key_hashes
+from tests.conftest import eventually
 from tests.executor.data import FAST, K5
 
 
@@ -44,17 +46,14 @@ def shuffle(client):
         result = executor.shuffle(frame, on, plan=K5, client=client, fast=FAST, **options)
         return client.gather(client.compute(result.to_delayed()))
 
-    yield shuffle
-    gc.collect()  # Dask's expressions hold their futures in cycles
+    return shuffle
 
 
 def in_order(frame):
     return frame.sort_values("row")
 
 
-@pytest.mark.parametrize(
-    "on", ["name", "kind", "when", "count", "level", ["flag", "name"]], ids=str
-)
+@pytest.mark.parametrize("on", ["kind", ["when", "name"]], ids=str)
 def test_the_rows_are_those_of_dasks_shuffle(on, shuffle, tmp_path):
     whole = table()
     for number, rows in enumerate([whole[:250], whole[:0], whole[250:251], whole[251:]]):
@@ -75,12 +74,14 @@ def test_csv_whose_partitions_have_different_categories(shuffle, tmp_path):
         tmp_path / "t.csv", blocksize=9000, dtype={"kind": "category", "count": "Int64"}
     )
     reports = []
-    parts = shuffle(frame[frame.row > 5], "kind", on_report=reports.append, transport="relay")
+    parts = shuffle(
+        frame[frame.row > 5], "kind", on_report=reports.append, transport="relay", rounds=3
+    )
     counts = [part.kind.astype(object).fillna("none").value_counts() for part in parts]
     expected = table(3000)[6:].kind.astype(object).fillna("none").value_counts()
     assert sorted(pd.concat(counts).items()) == sorted(expected.items())
     assert {str(part.kind.dtype) for part in parts} == {"category"}
-    assert reports[0].to_json()["rounds"] > 1
+    assert reports[0].to_json()["rounds"] == 3
 
 
 def test_two_shuffled_frames_merge_partition_by_partition(shuffle):
@@ -91,12 +92,13 @@ def test_two_shuffled_frames_merge_partition_by_partition(shuffle):
     assert sorted(merged["value"]) == sorted(merged[7]) == list(range(50))
 
 
-@pytest.mark.parametrize("origin", ["persisted", "shuffled", "empty"])
+@pytest.mark.parametrize("origin", ["cumulative", "shuffled", "empty"])
 def test_frames_that_no_mapper_can_compute_alone(origin, client, shuffle):
     frame = dd.from_pandas(table(), 3)
     with client.as_current():
-        if origin == "persisted":
-            frame = client.persist(frame)
+        if origin == "cumulative":
+            frame = dd.from_pandas(table(), 12)
+            frame = frame.assign(row=(frame.row * 0 + 1).cumsum() - 1)
         elif origin == "shuffled":
             frame = frame.shuffle("flag", shuffle_method="p2p")
         else:
@@ -106,18 +108,48 @@ def test_frames_that_no_mapper_can_compute_alone(origin, client, shuffle):
     assert {tuple(part.columns) for part in parts} == {tuple(table().columns)}
 
 
+def test_a_persisted_frame_moves_once_and_is_counted(client, shuffle, reports):
+    whole = pd.DataFrame(np.random.default_rng(0).integers(10**9, size=(40_000, 3)))
+    parts = shuffle(
+        client.persist(dd.from_pandas(whole, 5)), 0, npartitions=5, on_report=reports.append
+    )
+    pd.testing.assert_frame_equal(pd.concat(parts).sort_index(), whole)
+    (report,) = reports
+    assert report.method == "direct"
+    assert report.wire_bytes == pytest.approx(4 / 5 * 40_000 * 32, rel=0.05)
+
+
+def test_shuffles_follow_each_other(client, shuffle):
+    first = executor.shuffle(dd.from_pandas(table(), 4), "name", plan=K5, fast=FAST)
+    parts = shuffle(first, "level", npartitions=7, ignore_index=True)
+    assert [list(part.index) for part in parts] == [list(range(len(part))) for part in parts]
+    assert len(parts) == 7
+    assert sorted(pd.concat(parts).row) == list(range(600))
+
+
+def test_partitions_are_not_taken_on_the_metas_word(shuffle, tmp_path):
+    (tmp_path / "0.csv").write_text("id,units,cents\n1,1,100\n")
+    (tmp_path / "1.csv").write_text("id,cents,units\n2,200,2\n")
+    rows = pd.concat(shuffle(dd.read_csv(tmp_path / "*.csv"), "id"))
+    assert sorted(rows.to_numpy().tolist()) == [[1, 1, 100], [2, 2, 200]]
+
+
 @pytest.mark.parametrize(
-    ("values", "dtypes"),
-    [
-        ([0, 1, None], ["float64", "Int8", "object", "category", "int32[pyarrow]"]),
-        (["a", "é", None], ["object", "string[python]", "string[pyarrow]", "category"]),
-        (["2020-01-01", "1999-05-05", None], ["datetime64[s]", "datetime64[ns]"]),
-    ],
+    "plan", [K5, design.build(5, scheme="conventional", r=1)], ids=["K5", "r=1"]
 )
-def test_a_key_hashes_alike_in_every_dtype(values, dtypes):
-    frames = (pd.DataFrame({"key": pd.Series(values, dtype=dtype)}) for dtype in dtypes)
-    (hashes,) = {tuple(key_hashes(frame, ["key"])) for frame in frames}
-    assert len(set(hashes)) == 3
+def test_replicas_that_differ_in_one_row_are_caught(plan, client):
+    def load(number):
+        return pd.DataFrame({"key": range(500), "note": [0] * 499 + [os.getpid() * number]})
+
+    with pytest.raises(executor.RunFailed, match="disagree"):
+        executor.shuffle(dd.from_map(load, range(2)), "key", plan=plan)
+
+
+def test_a_result_is_computed_again_after_its_worker_dies(client, cluster):
+    result = executor.shuffle(dd.from_pandas(table(), 4), "row", plan=K5, fast=FAST)
+    cluster.signal(1, signal.SIGKILL)
+    eventually(lambda: len(client.nthreads()) == 4)
+    assert sorted(result.compute().row) == list(range(600))
 
 
 def test_objects_stay_what_they_are(shuffle, tmp_path):

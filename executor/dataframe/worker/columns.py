@@ -1,0 +1,213 @@
+"""One pandas column as an Arrow array and a description, from which it comes back unchanged.
+
+Arrow's own conversion guesses: it gives objects one type, turns NaN into null, and refuses some
+dtypes. Here Arrow only carries the rows, and the description says what they are.
+"""
+
+import datetime as dt
+import pickle
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+from pandas.api.types import union_categoricals
+
+from executor.jobs import canonical
+
+#: The name of a kind of column, and then whatever else its decoder needs.
+Description = list[Any]
+Encoded = tuple[Description, Any]
+
+_MASKED = pd.arrays.IntegerArray, pd.arrays.FloatingArray, pd.arrays.BooleanArray
+#: Objects of one of these types, with or without None, skip the slow encoding of each in turn.
+_UNIFORM = {str: pa.large_string(), bytes: pa.large_binary(), dt.date: pa.date32()}
+
+
+def values_of(column: Any) -> Any:
+    """The numpy or extension array behind a Series or an Index."""
+    return column.to_numpy() if isinstance(column.dtype, np.dtype) else column.array
+
+
+def as_series(values: Any) -> pd.Series:
+    """Without the dtype, pandas would turn objects that look like times or strings into those."""
+    return pd.Series(values, dtype=values.dtype, copy=False)
+
+
+def as_index(values: Any, name: Any = None) -> pd.Index:
+    return pd.Index(values, dtype=values.dtype, name=name, copy=False, tupleize_cols=False)
+
+
+def encode(values: Any) -> Encoded:
+    """Raises TypeError for values that cannot travel."""
+    dtype = values.dtype
+    if isinstance(dtype, np.dtype):
+        return _objects(values) if dtype.kind == "O" else (["numpy", dtype.str], _raw(values))
+    if isinstance(values, _MASKED):
+        data = values.to_numpy(dtype.numpy_dtype, na_value=dtype.numpy_dtype.type(0))
+        return ["masked", dtype.numpy_dtype.str], _struct(_raw(data), _raw(values.isna()))
+    if isinstance(dtype, pd.StringDtype):
+        return _strings(values)
+    if isinstance(dtype, pd.ArrowDtype):
+        return ["arrow"], _whole(pa.array(values))
+    if isinstance(dtype, pd.CategoricalDtype):
+        categories = dumps(values_of(dtype.categories))
+        return ["categorical", categories, dtype.ordered, values.codes.dtype.str], _raw(
+            values.codes
+        )
+    if isinstance(dtype, pd.DatetimeTZDtype):
+        return ["zoned", dtype.unit, dtype.tz], _raw(values.asi8)
+    if isinstance(dtype, pd.PeriodDtype):
+        return ["period", dtype.name], _raw(values.asi8)
+    if isinstance(dtype, pd.IntervalDtype):
+        (ends, left), (_, right) = (encode(values_of(end)) for end in (values.left, values.right))
+        return ["interval", ends, values.closed], _struct(left, right)
+    if isinstance(dtype, pd.SparseDtype):
+        dense, array = encode(np.asarray(values, dtype.subtype))
+        return ["sparse", dense, dtype.fill_value, values.kind], array
+    if hasattr(dtype, "__from_arrow__"):
+        return ["extension", pickle.dumps(dtype)], _whole(pa.array(values))
+    raise TypeError(f"the dtype {dtype} is not supported")
+
+
+def decode(description: Description, array: Any) -> Any:
+    kind, *facts = description
+    return _DECODERS[kind](array, *facts)
+
+
+def dumps(values: Any) -> bytes:
+    """A short array that stands alone, such as categories or the names of columns."""
+    description, array = encode(values)
+    table = pa.table([array.take(np.arange(len(array)))], ["values"])
+    with pa.ipc.new_stream(sink := pa.BufferOutputStream(), table.schema) as writer:
+        writer.write_table(table)
+    return canonical.dumps([description, sink.getvalue().to_pybytes()])
+
+
+def loads(data: bytes) -> Any:
+    description, stream = canonical.loads(data)
+    return decode(description, _whole(pa.ipc.open_stream(stream).read_all().column(0)))
+
+
+def _whole(array: Any) -> Any:
+    if isinstance(array, pa.ChunkedArray):
+        return array.chunk(0) if array.num_chunks == 1 else array.combine_chunks()
+    return array
+
+
+def _raw(values: Any) -> Any:
+    """The same bits, which Arrow will not interpret."""
+    values = np.ascontiguousarray(values)
+    if values.itemsize <= 8:
+        return pa.array(values.view(f"u{values.itemsize}"))
+    buffers = [None, pa.py_buffer(values)]
+    return pa.Array.from_buffers(pa.binary(values.itemsize), len(values), buffers)
+
+
+def _from_raw(array: Any, dtype: str) -> Any:
+    if not len(array):
+        return np.empty(0, dtype)
+    buffer, size = array.buffers()[1], np.dtype(dtype).itemsize
+    values = np.frombuffer(buffer, dtype, len(array), array.offset * size)
+    return values if values.flags.writeable and values.flags.aligned else values.copy()
+
+
+def _struct(first: Any, second: Any) -> Any:
+    return pa.StructArray.from_arrays([first, second], ["first", "second"])
+
+
+def _objects(values: Any) -> Encoded:
+    kinds = set(map(type, values)) - {type(None)}
+    if len(kinds) == 1 and (uniform := _UNIFORM.get(kinds.pop())):
+        try:
+            return ["uniform objects"], _whole(pa.array(values, uniform))
+        except UnicodeEncodeError:  # a lone surrogate
+            pass
+    return ["objects"], _whole(pa.array(map(canonical.dumps, values), pa.large_binary()))
+
+
+def _from_objects(array: Any) -> Any:
+    return np.fromiter(map(canonical.loads, array.to_pylist()), object, len(array))
+
+
+def _strings(values: Any) -> Encoded:
+    dtype = values.dtype
+    if dtype.storage == "python":
+        inner, array = _objects(values.to_numpy(object, na_value=None))
+    else:
+        inner, array = None, _whole(pa.array(values)).cast(pa.large_string())
+    return ["string", dtype.storage, dtype.na_value is pd.NA, inner], array
+
+
+def _from_strings(array: Any, storage: str, has_na: bool, inner: Description | None) -> Any:
+    dtype = pd.StringDtype(storage) if has_na else pd.StringDtype(storage, np.nan)
+    return pd.array(decode(inner, array), dtype) if inner else dtype.__from_arrow__(array)
+
+
+def _from_masked(array: Any, dtype: str) -> Any:
+    integers, floats, booleans = _MASKED
+    kind = {"f": floats, "b": booleans}.get(np.dtype(dtype).kind, integers)
+    return kind(_from_raw(array.field(0), dtype), _from_raw(array.field(1), "?"))
+
+
+def _from_categorical(array: Any, categories: bytes, ordered: bool, codes: str) -> Any:
+    dtype = pd.CategoricalDtype(as_index(loads(categories)), ordered)
+    return pd.Categorical.from_codes(_from_raw(array, codes), dtype=dtype, validate=False)
+
+
+def _from_zoned(array: Any, unit: str, zone: dt.tzinfo) -> Any:
+    return pd.array(_from_raw(array, f"M8[{unit}]")).tz_localize("UTC").tz_convert(zone)
+
+
+def _from_interval(array: Any, ends: Description, closed: str) -> Any:
+    left, right = (decode(ends, end) for end in array.flatten())
+    return pd.arrays.IntervalArray.from_arrays(left, right, closed)
+
+
+def _from_sparse(array: Any, dense: Description, fill: Any, kind: str) -> Any:
+    values = decode(dense, array)
+    return pd.arrays.SparseArray(values, kind=kind, dtype=pd.SparseDtype(values.dtype, fill))
+
+
+_DECODERS: dict[str, Callable[..., Any]] = {
+    "numpy": _from_raw,
+    "objects": _from_objects,
+    "uniform objects": lambda array: array.to_numpy(zero_copy_only=False).astype(object),
+    "masked": _from_masked,
+    "string": _from_strings,
+    "arrow": pd.arrays.ArrowExtensionArray,
+    "categorical": _from_categorical,
+    "zoned": _from_zoned,
+    "period": lambda array, name: pd.arrays.PeriodArray(_from_raw(array, "i8"), name),
+    "interval": _from_interval,
+    "sparse": _from_sparse,
+    "extension": lambda array, dtype: pickle.loads(dtype).__from_arrow__(array),
+}
+
+
+def concat(parts: Sequence[Any]) -> Any:
+    """Arrays end to end, in a dtype that holds them all. Raises TypeError if there is none."""
+    if len(parts) == 1:
+        return parts[0]
+    parts = _nulls_retyped(parts)
+    if all(isinstance(part.dtype, pd.CategoricalDtype) for part in parts):
+        if len({part.categories.dtype for part in parts}) > 1:
+            kind = pd.concat([as_series(values_of(part.categories)) for part in parts]).dtype
+            parts = [part.rename_categories(part.categories.astype(kind)) for part in parts]
+        return union_categoricals(parts)
+    return values_of(pd.concat(map(as_series, parts), ignore_index=True))
+
+
+def _nulls_retyped(parts: Sequence[Any]) -> Sequence[Any]:
+    """Nothing in a part that is all nulls shows its type, so it takes that of the others."""
+    if all(part.dtype == parts[0].dtype for part in parts):
+        return parts
+    blank = [bool(pd.isna(part).all()) for part in parts]
+    model = next((part for part, null in zip(parts, blank, strict=True) if not null), None)
+    if model is None or (isinstance(model.dtype, np.dtype) and model.dtype.kind in "biuO"):
+        return parts
+    return [
+        pd.api.extensions.take(model, np.full(len(part), -1), allow_fill=True) if null else part
+        for part, null in zip(parts, blank, strict=True)
+    ]

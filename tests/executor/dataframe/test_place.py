@@ -1,0 +1,113 @@
+"""Placed frames, and files that only some workers have."""
+
+import gc
+import os
+import signal
+
+import dask.dataframe as dd
+import numpy as np
+import pandas as pd
+import pytest
+from distributed.active_memory_manager import ActiveMemoryManagerExtension, ReduceReplicas
+
+import design
+import executor
+from executor.dataframe.client.fitting import Site, fit
+from executor.io.source import length
+from tests.conftest import eventually
+from tests.executor.data import FAST, K5
+
+ROWS = pd.DataFrame(np.random.default_rng(0).integers(10**4, size=(60_000, 3)), columns=[*"abc"])
+
+
+def copies(client):
+    return sum("coded-copy" in str(key) for keys in client.has_what().values() for key in keys)
+
+
+@pytest.fixture
+def place(client, reports):
+    return lambda: executor.place(dd.from_pandas(ROWS, 5), K5, fast=FAST, on_report=reports.append)
+
+
+def test_later_shuffles_cost_only_the_plans_load(client, place, reports):
+    placed = place()
+    pd.testing.assert_frame_equal(placed.compute(), ROWS)
+    assert placed.divisions == dd.from_pandas(ROWS, 5).divisions
+    client.run_on_scheduler(drop_replicas)
+    small = pd.DataFrame({"a": range(0, 10**4, 50), "d": range(200)})
+    with executor.coded(on_report=reports.append):
+        joined = placed.merge(dd.from_pandas(small, 1), on="a", how="left")
+        by_b = joined[joined.c > 9].shuffle("b", npartitions=6).compute()
+    assert len(by_b) == sum(ROWS.c > 9)
+    assert by_b.d.sum() == ROWS[ROWS.c > 9].merge(small).d.sum()
+    assert len(executor.shuffle(placed, "c", npartitions=6, on_report=reports.append)) == len(ROWS)
+    for report in reports[1:]:
+        assert (report.method, report.L_planned) == ("coded", K5.load)
+        assert report.L_measured == pytest.approx(float(K5.load), rel=0.15)
+        assert report.wire_bytes < 1.2 * K5.uncoded_load * report.to_json()["value_bytes"]
+
+
+def drop_replicas(dask_scheduler):
+    ActiveMemoryManagerExtension(
+        dask_scheduler, {ReduceReplicas()}, register=False, start=False
+    ).run_once()
+
+
+def test_copies_last_as_long_as_the_frame_or_a_query_on_it(client, place):
+    placed = place()
+    assert copies(client) >= 5 * K5.computation_load
+    with executor.coded():
+        future = client.compute(placed.shuffle("a"))
+    del placed
+    gc.collect()
+    assert len(future.result()) == len(ROWS)
+    eventually(lambda: not copies(client))
+
+
+def test_a_placed_frame_survives_a_worker(client, cluster, place):
+    placed = place()
+    cluster.signal(1, signal.SIGKILL)
+    eventually(lambda: len(client.nthreads()) == 4)
+    pd.testing.assert_frame_equal(executor.shuffle(placed, "a").compute().sort_index(), ROWS)
+
+
+@pytest.fixture
+def private(client, tmp_path):
+    """A folder in which each worker finds only its own files, through its working directory."""
+
+    def hold(folder, files):
+        (folder / "data").mkdir(parents=True)
+        for name in files:
+            os.link(tmp_path / "all" / "data" / name, folder / "data" / name)
+
+    dd.from_pandas(ROWS, 10).to_parquet(tmp_path / "all" / "data")
+    names = [f"part.{n}.parquet" for n in range(10)]
+    before = client.run(os.getcwd), os.getcwd()
+    for number, worker in enumerate(before[0]):
+        hold(tmp_path / str(number), [name for n, name in enumerate(names) if (n - number) % 5 < 3])
+        client.run(os.chdir, tmp_path / str(number), workers=[worker])
+    os.chdir(tmp_path / "all")
+    yield "/proc/self/cwd/data"
+    os.chdir(before[1])
+    for worker, folder in before[0].items():
+        client.run(os.chdir, folder, workers=[worker])
+
+
+@pytest.mark.skipif(not os.path.exists("/proc/self/cwd"), reason="needs Linux")
+def test_files_on_private_disks_are_read_where_they_are(private, reports):
+    frame, plan = dd.read_parquet(private), design.build(5, scheme="conventional", r=2)
+    for given in (None, plan):
+        with executor.coded(given, on_report=reports.append):
+            assert list(frame[["a"]].set_index("a").compute().index) == sorted(ROWS.a)
+    assert [report.method for report in reports] == ["p2p", "coded"]
+
+
+def test_partitions_are_levelled_over_the_batches_that_can_read_them():
+    workers = {server.name: server.name for server in K5.servers}
+    mappers = [frozenset(batch.mappers) for batch in K5.batches]
+    sites = [Site(str(n), 6000, mappers[-n] | mappers[1 - n]) for n in range(len(mappers))]
+    batches = fit([sites], K5, workers)
+    assert list(map(length, batches)) == pytest.approx([6000] * len(mappers), rel=0.02)
+    for needed, pieces in zip(mappers, batches, strict=True):
+        assert all(needed <= sites[int(piece.name)].holders for piece in pieces)
+    assert fit([[Site("alone", 1, frozenset(["f1"]))]], K5, workers) is None

@@ -4,13 +4,13 @@ import copy
 import logging
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from itertools import islice
 from typing import TypeVar
 
 from design import InputError, Plan
 from executor.errors import RunFailed
-from executor.io.listing import FileInfo, Listing, list_files, local_files, merge
+from executor.io.listing import FileInfo, Listing, list_files, merge
 from executor.io.readers import FileReader
 from executor.io.source import (
     Piece,
@@ -64,9 +64,6 @@ class Files(Intake):
         files = copy.copy(self)
         files._batches = dict(enumerate(map(tuple, batches)))
         return files
-
-    def paths_here(self) -> Iterator[str]:
-        return local_files(self.patterns)
 
     def check_here(self) -> None:
         self.sizes()

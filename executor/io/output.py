@@ -10,7 +10,6 @@ import threading
 import time
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
@@ -22,9 +21,6 @@ from executor.io.staging import PREFIX, Staging, Turn, is_output, new_token, par
 BUFFER = 64 << 10
 #: Seconds that the workers of a job that has just ended are given to clear up.
 CLEARING = 2.0
-
-# Opening and closing come from different threads. A lock in the folder could not be pickled.
-_opening = threading.Lock()
 
 
 class OutputError(RunFailed):
@@ -42,24 +38,24 @@ class Writer(NamedTuple):
     has_output: bool
 
 
-@dataclass
 class OutputFolder:
-    """Each worker keeps one for the whole run. Other workers may or may not share its disk."""
+    """Each worker keeps one for the whole run. Other workers may or may not share its disk.
 
-    path: Path
-    overwrite: bool
-    run: str
-    #: The job's input patterns, none of whose files may be replaced.
-    inputs: Sequence[str] = ()
-    writer: int = 0
-    _name: str = field(default="", init=False)
-    _lock: Any = field(default=None, init=False)
-    _closed: bool = field(default=False, init=False)
-    _turn: Turn = field(init=False, repr=False, compare=False)  # set by `prepare`
+    `inputs` are the job's patterns, none of whose files may be replaced.
+    """
 
-    @property
-    def _staging(self) -> Staging:
-        return Staging(self.path, self.run)
+    _turn: Turn  # set by `prepare`
+
+    def __init__(self, path: Path, overwrite: bool, run: str, inputs: Sequence[str] = ()) -> None:
+        self.path, self.overwrite, self.run, self.inputs = path, overwrite, run, inputs
+        self._staging = Staging(path, run)
+        self._name = ""  # as a writer, once it has opened the folder
+        self._lock: Any = None
+        self._closed = False
+        self._opening = threading.Lock()  # `close` may come from another thread meanwhile
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return OutputFolder, (self.path, self.overwrite, self.run, self.inputs)
 
     def check(self) -> None:
         """Clear up after dead runs, and refuse a folder that this run may not change."""
@@ -76,12 +72,18 @@ class OutputFolder:
             raise InputError(f"cannot use {self.path} as the output folder: {error}") from None
         self._check_may_replace(n for n in names if not n.startswith(self._staging.path.name))
         if any(map(is_output, names)):
-            self.check_apart(local_files(self.inputs))
+            self._check_apart()
 
     def check_unused(self) -> None:
         """The check for a worker that writes nothing: only an earlier output matters."""
-        if self._has_output():
+        if self._needs_clearing():
             self.check()
+
+    def _needs_clearing(self) -> bool:
+        with suppress(OSError):
+            if any(other.is_in_the_way() for other in self._sweep()):
+                return True
+        return self._has_output()
 
     def _check_may_replace(self, names: Iterable[str]) -> None:
         if not self.overwrite and (found := sorted(names)):
@@ -91,21 +93,18 @@ class OutputFolder:
                 f"{self.path} is not empty{why}; pass `overwrite=True` to replace its parts"
             )
 
-    def check_apart(self, inputs: Iterable[str]) -> None:
+    def _check_apart(self) -> None:
         """Refuse to replace a file that is also an input, under any name."""
-        for path in inputs if self._has_output() else ():
+        for path in local_files(self.inputs):
             for name in (Path(path), Path(path).resolve()):
                 if is_output(name.name) and name.parent.samefile(self.path):
                     raise InputError(f"{path} is an input, and the output would replace it")
 
     def _has_output(self) -> bool:
-        return any(map(is_output, self._names()))
-
-    def _names(self) -> list[str]:
         try:
-            return os.listdir(self.path)
+            return any(map(is_output, os.listdir(self.path)))
         except OSError:
-            return []
+            return False
 
     def _sweep(self) -> list[Staging]:
         """Settle the dead runs, and return those that remain."""
@@ -127,7 +126,7 @@ class OutputFolder:
         return Writer(disk, self._name, self._has_output())
 
     def _join_staging(self) -> None:
-        with _opening:
+        with self._opening:
             if self._closed:
                 raise OSError("the run has ended")
             if self._name:
@@ -185,11 +184,7 @@ class OutputFolder:
             return None
         if not self._name and (disk := self._staging.disk()):
             return Writer(disk, "", self._has_output())
-        if not self._name and any(name.startswith(PREFIX) for name in self._names()):
-            with suppress(OSError):
-                if any(other.claim.exists() for other in self._sweep()):
-                    return self.open()  # another run is about to put its output here
-        return self.open() if self._name or self._has_output() else None
+        return self.open() if self._name or self._needs_clearing() else None
 
     def prepare(
         self, turn: str, parts: Mapping[int, Sequence[tuple[int, str]]], durable: bool
@@ -270,7 +265,7 @@ class OutputFolder:
 
     def close(self, *, everyones: bool = True) -> None:
         """Leave the run. The staging goes if the run is over for everyone, or nobody is left."""
-        with _opening:
+        with self._opening:
             self._closed = True
             lock, self._lock = self._lock, None
         with suppress(OSError):

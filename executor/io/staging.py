@@ -80,6 +80,10 @@ class Staging:
             lock.release()
         self._beside(f"{writer}.lock").unlink(missing_ok=True)
 
+    def is_in_the_way(self) -> bool:
+        """Whether the run is committing, or has left a commit that only a new one can mend."""
+        return self.claim.exists() or (not self.is_alive() and os.access(self.path, os.W_OK))
+
     def is_alive(self) -> bool:
         """Whether any writer holds its lock, or may. The locks of the dead are removed."""
         for path in self._entries_beside():
@@ -180,6 +184,8 @@ class Turn:
 
     def unseal(self) -> None:
         """Take `_SUCCESS` away. After a loss it may be this run's own."""
+        if self.has(SUCCESS):
+            (self._path / SUCCESS).replace(self.new / SUCCESS)
         if SUCCESS in os.listdir(self._folder):
             target = self.new if self.has("replaced") else self._path / "old"
             (self._folder / SUCCESS).replace(target / SUCCESS)
@@ -203,8 +209,10 @@ class Turn:
             (self._folder / name).replace(self._path / name)
 
     def seal(self) -> None:
+        """Put `_SUCCESS` down. A folder that is left with no parts gets none."""
         if not self._is_sealed():
-            (self.new / SUCCESS).replace(self._folder / SUCCESS)
+            target = self._folder if self.parts() else self._path
+            (self.new / SUCCESS).replace(target / SUCCESS)
 
     def settle(self) -> bool:
         """Leave the old output or the new one. False if only the other disks could tell which."""

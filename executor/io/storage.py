@@ -124,9 +124,13 @@ def _open_local(path: str) -> tuple[Any, Callable[[], tuple[int, str]]]:
 
 def _open_url(url: str, read_ahead: int) -> tuple[Any, Callable[[], tuple[int, str]]]:
     fs, path = file_system(url)
+    file = fs.open(path, "rb", block_size=read_ahead)
 
     def version() -> tuple[int, str]:
         fs.invalidate_cache()
-        return remote_info(fs.info(path))[:2]
+        size, stamp, _ = remote_info(fs.info(path))
+        if split_url(url)[0] and file.seek(0, os.SEEK_END) != size:
+            raise OSError("its cached copy is out of date")
+        return size, stamp
 
-    return fs.open(path, "rb", block_size=read_ahead), version
+    return file, version

@@ -4,7 +4,6 @@ import gzip
 import os
 import secrets
 import threading
-from contextlib import contextmanager
 from functools import partial
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 from types import SimpleNamespace
@@ -20,14 +19,6 @@ from executor.io.listing import list_files
 from tests.executor.io.helpers import PLAN, TEXT, blocks, files, read
 
 TWO_BATCHES = design.build(2, 1, r=1, scheme="conventional")
-
-
-@contextmanager
-def environment(values):
-    with pytest.MonkeyPatch.context() as patch:
-        for name, value in values.items():
-            patch.setenv(name, value)
-        yield
 
 
 @pytest.fixture(scope="module")
@@ -49,9 +40,11 @@ def s3_server():
         "AWS_SHARED_CREDENTIALS_FILE": os.devnull,
         "no_proxy": "127.0.0.1",
     }
-    with environment(settings):
+    with pytest.MonkeyPatch.context() as patch:
+        for name, value in settings.items():
+            patch.setenv(name, value)
         s3fs.S3FileSystem.clear_instance_cache()
-        yield SimpleNamespace(api=boto3.client("s3", endpoint_url=endpoint), settings=settings)
+        yield boto3.client("s3", endpoint_url=endpoint)
         s3fs.S3FileSystem.clear_instance_cache()
     server.stop()
 
@@ -60,10 +53,10 @@ def s3_server():
 def s3(s3_server):
     """Files are put by another client, so that fsspec's caches hear nothing of them."""
     bucket = secrets.token_hex(8)
-    s3_server.api.create_bucket(Bucket=bucket)
+    s3_server.create_bucket(Bucket=bucket)
     return SimpleNamespace(
         url=f"s3://{bucket}",
-        put=lambda name, data: s3_server.api.put_object(Bucket=bucket, Key=name, Body=data),
+        put=lambda name, data: s3_server.put_object(Bucket=bucket, Key=name, Body=data),
     )
 
 
@@ -128,15 +121,15 @@ def test_folders_files_and_globs(store):
 def test_large_and_compressed_files(store):
     store.put("a.txt", TEXT.encode() * 40)
     store.put("b.gz", gzip.compress(TEXT.encode()))
-    assert read(store.url, rounds=2) == TEXT * 41
+    assert read(store.url, rounds=2, plan=TWO_BATCHES) == TEXT * 41
 
 
 def test_a_second_job_sees_the_files_as_they_are_now(store):
     store.put("d/a", b"ant\n")
-    assert read(store.url + "/d", rounds=1) == "ant\n"
+    assert read(store.url + "/d", rounds=1, plan=TWO_BATCHES) == "ant\n"
     store.put("d/a", b"antelope\n")
     store.put("d/b", b"bee\n")
-    assert read(store.url + "/d", rounds=1) == "antelope\nbee\n"
+    assert read(store.url + "/d", rounds=1, plan=TWO_BATCHES) == "antelope\nbee\n"
 
 
 def test_a_file_replaced_during_a_job_is_refused(store):
@@ -150,7 +143,11 @@ def test_a_file_replaced_during_a_job_is_refused(store):
 def test_an_object_that_stands_for_a_folder_is_no_file(s3):
     s3.put("d/", b"")
     s3.put("d/a", b"ant\n")
-    assert read(s3.url, rounds=1) == read(s3.url + "/d", rounds=1) == "ant\n"
+    assert (
+        read(s3.url, rounds=1, plan=TWO_BATCHES)
+        == read(s3.url + "/d", rounds=1, plan=TWO_BATCHES)
+        == "ant\n"
+    )
 
 
 def test_a_refused_login_is_named(ftp):
@@ -180,3 +177,6 @@ def test_a_cache_in_front_of_a_url():
     with fsspec.open("memory://coded/x.txt", "wb") as file:
         file.write(TEXT.encode())
     assert read("memory://coded/*") == read("simplecache::memory://coded/*") == TEXT
+    fsspec.filesystem("memory").pipe("coded/x.txt", b"short\n")
+    with pytest.raises(InputError, match="cached copy is out of date"):
+        read("simplecache::memory://coded/*")

@@ -5,8 +5,10 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 from fractions import Fraction
 from functools import cache, cached_property
-from itertools import chain
+from itertools import chain, pairwise
 from operator import attrgetter
+
+from msgspec.structs import replace
 
 from design.plan import Plan, Server, Term, Value
 
@@ -17,7 +19,7 @@ Entry = tuple[int, int, Position]
 
 def whole(value: Value) -> Term:
     function, batches = value
-    return Term(batches[0], function, plus=batches[1:])
+    return Term(batches[0], function, 0, 1, 1, batches[1:])
 
 
 class Index:
@@ -103,18 +105,19 @@ class Index:
 
     @cached_property
     def _cuts(self) -> dict[Value, list[Term]]:
-        cuts = defaultdict(list)
-        for term in self.carriers:
-            cuts[term.value].append(term)
-        for pieces in cuts.values():
-            pieces.sort()
-        return dict(cuts)
+        """The pieces that messages hold of each value that is cut, in order."""
+        cuts = defaultdict(set)
+        for message in self.plan.messages:
+            for term in message.terms:
+                if term.parts > 1:
+                    cuts[term.value].add(term)
+        return {value: sorted(pieces) for value, pieces in cuts.items()}
 
     @cached_property
     def sums(self) -> dict[tuple[int, int], list[Value]]:
         """For each batch and function, the values in messages that count it."""
         sums = defaultdict(list)
-        for function, batches in self._cuts:
+        for function, batches in dict.fromkeys(term.value for term in self.carriers):
             for batch in batches:
                 sums[batch, function].append((function, batches))
         return dict(sums)
@@ -127,28 +130,22 @@ class Index:
         unmapped = (b for b in range(len(self.plan.batches)) if b not in mapped)
         return ((function, (batch,)) for batch in unmapped for function in server.reduces)
 
-    def pieces(self, value: Value) -> Iterator[Term]:
+    def pieces(self, value: Value) -> list[Term]:
         """A value's pieces in order, with a piece for each gap that no message holds."""
-        cut = self._cuts.get(value) or [whole(value)]
-        one, end = cut[0], 0
-        for piece in [*cut, None]:
-            start = piece.part if piece else one.parts
-            if end < start:
-                yield Term(one.batch, one.function, end, one.parts, start - end, one.plus)
-            if piece:
-                yield piece
-                end = start + piece.span
+        if (cut := self._cuts.get(value)) is None:
+            return [whole(value)]
+        ends = sorted({0, cut[0].parts, *(x for t in cut for x in (t.part, t.part + t.span))})
+        return [replace(cut[0], part=start, span=end - start) for start, end in pairwise(ends)]
 
     def holding(self, entry: Entry) -> Iterator[tuple[Term, Position]]:
-        """The terms that an entry has a part in, and how far into each it lies."""
+        """The terms of messages that an entry has a part in, and how far into each it lies."""
         batch, function, position = entry
         sums = self.plan.sums
         for value in self.sums.get((batch, function), ()) if sums else [(function, (batch,))]:
-            if cut := self._cuts.get(value):
-                place = position * cut[0].parts
-                piece = cut[bisect_right(cut, place, key=attrgetter("part")) - 1]
-                if place == piece.part:
-                    yield piece, 0
-                elif piece.part < place < piece.part + piece.span:
-                    size = 1 if sums else self.plan.batches[batch].share
-                    yield piece, Fraction(place - piece.part, piece.parts) * size
+            cut = self._cuts.get(value) or [whole(value)]
+            place = position * cut[0].parts
+            piece = cut[bisect_right(cut, place, key=attrgetter("part")) - 1]
+            if piece.part <= place < piece.part + piece.span and piece in self.carriers:
+                size = 1 if sums else self.plan.batches[batch].share
+                into = place - piece.part
+                yield piece, into and Fraction(into, piece.parts) * size

@@ -1,7 +1,7 @@
 """Each server's whole view as an SMT-LIB query: no components, no shapes and no XOR decoders."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cache
 from itertools import chain
 from typing import Literal, NamedTuple
@@ -50,90 +50,94 @@ def queries(index: Index, adds: Mapping[str, Sequence[Add]]) -> Iterator[Query]:
     sent = defaultdict(list)
     for number, message in enumerate(index.plan.messages):
         sent[message.sender].append(number)
-    name = cache(_name)
+    writer = _Writer(index)
     for server in index.plan.servers:
+        own = adds.get(server.name, ())
         if server.reduces:
-            view = _View(index, server, adds.get(server.name, ()), name)
-            yield Query(server.name, "receiver", view.receiving())
+            yield Query(server.name, "receiver", writer.receiving(server, own))
         if server.name in sent:
-            view = _View(index, server, adds.get(server.name, ()), name)
-            yield Query(server.name, "sender", view.sending(sent[server.name]))
+            yield Query(server.name, "sender", writer.sending(server, own, sent[server.name]))
 
 
-class _View:
-    """Writes one query."""
+class _Names(dict[Term, str]):
+    def __missing__(self, term: Term) -> str:
+        batches = "+".join(map(str, term.batches)) if term.plus else term.batch
+        piece = f"_{term.part}" if term.parts > 1 else ""
+        name = self[term] = f"d_{batches}_{term.function}{piece}"
+        return name
 
-    def __init__(
-        self, index: Index, server: Server, adds: Sequence[Add], name: Callable[[Term], str]
-    ) -> None:
-        self._index, self._plan, self._server = index, index.plan, server
-        self._adds, self._name = adds, name
-        self._inbox = index.inboxes[server.name]
 
-    def receiving(self) -> str:
-        wanted = list(self._pieces(self._index.needs(self._server)))
-        lines = ["; What it receives is the same."]
-        lines += (f"(assert (not {self._message(n)})) ; message {n}" for n in self._inbox)
-        return self._script(self._inbox, wanted, lines, [self._differs([t]) for t in wanted])
+class _Writer:
+    """Servers share terms and messages, so each is written once."""
 
-    def sending(self, sent: Sequence[int]) -> str:
+    def __init__(self, index: Index) -> None:
+        self._index, self._plan = index, index.plan
+        self._name = _Names().__getitem__
+        self._message = cache(self._write_message)
+
+    def receiving(self, server: Server, adds: Sequence[Add]) -> str:
+        inbox = self._index.inboxes[server.name]
+        wanted = list(self._pieces(self._index.needs(server)))
+        heard = "".join([f"\n  {self._message(number)} ; message {number}" for number in inbox])
+        facts = f"; What it receives is the same.\n(assert (not (or false false{heard}\n)))"
+        terms = chain(self._terms(inbox), wanted)
+        return self._script(server, adds, terms, facts, self._any(wanted))
+
+    def sending(self, server: Server, adds: Sequence[Add], sent: Sequence[int]) -> str:
         if not self._plan.forwarding:
-            terms = list(dict.fromkeys(self._terms(sent)))
-            return self._script([], terms, [], [self._differs([t]) for t in terms])
+            terms = dict.fromkeys(self._terms(sent))
+            return self._script(server, adds, terms, "; It may not forward.", self._any(terms))
+        inbox = self._index.inboxes[server.name]
         lines = ["; same_N: all that it receives, up to message N, is the same."]
         goals, same = [], "true"
-        for n, received in sorted([(n, False) for n in sent] + [(n, True) for n in self._inbox]):
+        for n, received in sorted([(n, False) for n in sent] + [(n, True) for n in inbox]):
             if received:
                 lines.append(f"(declare-const same_{n} Bool)")
                 lines.append(f"(assert (=> same_{n} (and {same} (not {self._message(n)}))))")
                 same = f"same_{n}"
             else:
                 goals.append(f"(and {same} {self._message(n)})")
-        return self._script([*self._inbox, *sent], [], lines, goals)
+        seen = self._terms([*inbox, *sent])
+        return self._script(server, adds, seen, "\n".join(lines), _apply("or", goals))
 
     def _script(
-        self, messages: Sequence[int], more: Sequence[Term], lines: list[str], goals: Sequence[str]
+        self, server: Server, adds: Sequence[Add], seen: Iterable[Term], facts: str, goal: str
     ) -> str:
-        added = (term.value for add in self._adds for term in (add.target, *add.addends))
-        terms = dict.fromkeys(chain(self._terms(messages), more, self._pieces(added)))
-        head, sort = [_BITS], "Bool"
+        added = (term.value for add in adds for term in (add.target, *add.addends))
+        terms = dict.fromkeys(chain(seen, self._pieces(added)))
+        lines, sort = [_BITS], "Bool"
         if self._plan.sums:
             bits = (len(terms) + 1).bit_length()
             sort = f"(_ BitVec {bits})"
-            head = [_SUMS, f"(define-fun zero () {sort} (_ bv0 {bits}))"]
-        head += [f"(declare-const {self._name(term)} {sort})" for term in terms]
-        head.append("; What it maps is the same.")
-        mapped = set(self._plan.mapped[self._server.name])
-        own = (t for t in terms if t.batch in mapped and mapped.issuperset(t.plus))
-        head += [f"(assert (not {self._differs([term])}))" for term in own]
-        for add in self._adds:
-            addends = [term.value for term in add.addends]
-            head.append(f"(assert (=> {self._any([add.target.value])} {self._any(addends)}))")
-        goal = f"(assert {_apply('or', goals)})\n"
-        return "\n".join([*head, *lines, "; Yet something that it must know differs.", goal])
+            lines = [_SUMS, f"(define-fun zero () {sort} (_ bv0 {bits}))"]
+        lines += [f"(declare-const {name} {sort})" for name in map(self._name, terms)]
+        mapped = set(self._plan.mapped[server.name])
+        own = [t for t in terms if t.batch in mapped and mapped.issuperset(t.plus)]
+        lines += "; What it maps is the same.", f"(assert (not {self._any(own)}))"
+        for add in adds:
+            total = self._any(self._index.pieces(add.target.value))
+            addends = self._any(self._pieces(term.value for term in add.addends))
+            lines.append(f"(assert (=> {total} {addends}))")
+        lines += facts, "; Yet something that it must know differs.", f"(assert {goal})\n"
+        return "\n".join(lines)
 
     def _terms(self, messages: Iterable[int]) -> Iterator[Term]:
-        return chain.from_iterable(self._plan.messages[number].terms for number in messages)
+        return chain.from_iterable([self._plan.messages[number].terms for number in messages])
 
     def _pieces(self, values: Iterable[Value]) -> Iterator[Term]:
         return chain.from_iterable(map(self._index.pieces, values))
 
-    def _any(self, values: Iterable[Value]) -> str:
-        return _apply("or", [self._differs([piece]) for piece in self._pieces(values)])
-
-    def _message(self, number: int) -> str:
-        return self._differs(self._plan.messages[number].terms)
-
-    def _differs(self, terms: Sequence[Term]) -> str:
+    def _any(self, terms: Iterable[Term]) -> str:
+        """That one of these terms differs."""
         names = list(map(self._name, terms))
+        return _apply("or", [f"(distinct zero {x})" for x in names] if self._plan.sums else names)
+
+    def _write_message(self, number: int) -> str:
+        """That this message differs."""
+        names = list(map(self._name, self._plan.messages[number].terms))
         if self._plan.sums:
             return f"(distinct zero {_apply('bvxor', names)})"
         return _apply("xor", names)
-
-
-def _name(term: Term) -> str:
-    batches = "+".join(map(str, term.batches)) if term.plus else term.batch
-    return f"d_{batches}_{term.function}" + (f"_{term.part}" if term.parts > 1 else "")
 
 
 def _apply(operator: str, operands: Sequence[str]) -> str:

@@ -158,13 +158,16 @@ def compare(case: str, folder: Path, runs: int, limit: float) -> str:
     path = str(folder / f"{case}.json")
     # A child's peak memory starts at its parent's, so this process never holds a plan.
     messages = int(subprocess.check_output([sys.executable, __file__, "--write", case, path]))
-    verdict, ours, memory = median(["-m", "verify", "--plan", path, "--json"], runs, limit)
+    command = ["-m", "verify", "--plan", path, "--json"]
+    verdict, ours, memory = median(command, runs, limit)
+    # A large plan's whole views are left out anyway.
+    reduced = median([*command, "--no-whole"], runs, limit)[1] if messages < 50_000 else ours
     answer, theirs, their_memory = median([__file__, "--plain", path], runs, limit)
     if verdict is None or answer not in (verdict, None):
         sys.exit(f"{case}: verify says {verdict}, and plain z3 says {answer}")
     over = "> " if answer is None else ""
     return (
-        f"| {case} | {messages:,} | {verdict} | {ours:.2f} s | {memory:,.0f} MB "
+        f"| {case} | {messages:,} | {verdict} | {ours:.2f} s | {reduced:.2f} s | {memory:,.0f} MB "
         f"| {over}{theirs:.2f} s | {over}{their_memory:,.0f} MB | {over}{theirs / ours:.1f}× |"
     )
 
@@ -184,8 +187,8 @@ def main() -> None:
     elif options.plain:
         plain_z3(options.plain)
     else:
-        print("| Case | Messages | Verdict | verify | Memory | Plain z3 | Memory | Speed-up |")
-        print("|---|---|---|---|---|---|---|---|")
+        print("| Case | Messages | Verdict | verify | `--no-whole` | Memory ", end="")
+        print("| Plain z3 | Memory | Speed-up |\n" + "|---" * 9 + "|")
         with tempfile.TemporaryDirectory() as folder:
             for case in options.cases or CASES:
                 print(compare(case, Path(folder), options.runs, options.limit), flush=True)

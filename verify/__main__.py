@@ -2,6 +2,7 @@
 
 import gc
 import json
+import os
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -19,6 +20,8 @@ from verify.search import settle
 
 _STATUS = {"proved": 0, "refuted": 1, "unknown": 3}
 _LATEX_ROWS = 100
+_last_answer: list[answers.Answer] = []
+"""Kept to the end of the process, which is quicker than freeing a large plan."""
 _CLASHES = {
     "--json": ("--latex",),
     "--theorem": ("plan options", "--without", "--tolerate", "--export", "--whole"),
@@ -127,6 +130,7 @@ def command(
         click.echo(document.as_latex(answer.paragraphs(_LATEX_ROWS)))
     else:
         click.echo(document.as_text(answer.paragraphs(sections.SCREEN_ROWS)))
+    _last_answer[:] = [answer]
     return _STATUS[answer.verdict]
 
 
@@ -196,5 +200,9 @@ def _names(plan: design.Plan, typed: Sequence[str]) -> list[str]:
 
 if __name__ == "__main__":
     # A plan is millions of objects in no cycle, which the collector would walk again and again.
-    gc.set_threshold(1_000_000)
-    main(command)
+    gc.set_threshold(10_000_000)
+    try:
+        main(command)
+    except SystemExit as stop:
+        sys.stderr.flush()  # click.echo has flushed stdout.
+        os._exit(int(stop.code or 0))

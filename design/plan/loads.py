@@ -8,13 +8,16 @@ from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from fractions import Fraction
 from functools import cache
-from typing import TypeVar
+from itertools import chain, groupby, islice
+from math import lcm
+from typing import Any, TypeVar
 
 from design.plan.elements import Batch, Message, Server
 
 Key = TypeVar("Key", bound=Hashable)
 Ratio = tuple[int, int]
-Reducers = Sequence[tuple[str, ...]]
+Names = tuple[str, ...]
+Reducers = Sequence[Names]
 
 
 def value_sizes(batches: Sequence[Batch], sums: bool) -> list[Ratio]:
@@ -22,9 +25,11 @@ def value_sizes(batches: Sequence[Batch], sums: bool) -> list[Ratio]:
     return [(1, 1)] * len(batches) if sums else [b.share.as_integer_ratio() for b in batches]
 
 
-def message_sizes(messages: Iterable[Message], sizes: Sequence[Ratio]) -> list[Ratio]:
+def message_sizes(messages: Sequence[Message], sizes: Sequence[Ratio]) -> list[Ratio]:
     """The size of each message, which is that of its longest term."""
     kinds = list(set(sizes))
+    if len(kinds) == 1 and not [t for m in messages for t in m.terms if t.parts > 1]:
+        return kinds * len(messages)
     number = {size: i for i, size in enumerate(kinds)}
     kind = [number[size] for size in sizes]
 
@@ -52,20 +57,34 @@ def totals(sizes: Iterable[tuple[Key, Ratio]]) -> defaultdict[Key, Fraction]:
     return sums
 
 
+def by_server(parties: Iterable[Names], sizes: Iterable[Ratio]) -> defaultdict[str, Fraction]:
+    """For each server, the sum of the sizes to which it is a party."""
+    alike: dict[Ratio, list[Names]] = defaultdict(list)
+    left = iter(parties)
+    for size, run in groupby(sizes):
+        alike[size] += islice(left, len(list(run)))
+    return totals(
+        (name, (n * top, low))
+        for (top, low), lists in alike.items()
+        for name, n in Counter(chain.from_iterable(lists)).items()
+    )
+
+
 def lacked(
     reducers: Reducers, batches: Sequence[Batch], sizes: Sequence[Ratio]
 ) -> dict[tuple[int, int], Fraction]:
     """For each (t, d), the size of the values that t servers hold and d ≥ 1 reducers lack."""
-    own = Counter(names[0] for names in reducers if len(names) == 1)
+    own = defaultdict(int, Counter(names[0] for names in reducers if len(names) == 1))
     shared = Counter(frozenset(names) for names in reducers if len(names) > 1)
-    alone = own.total()
+    alone = sum(own.values())
 
     def counts() -> Iterator[tuple[tuple[int, int], Ratio]]:
-        for batch, (top, low) in zip(batches, sizes, strict=True):
-            t = len(batch.mappers)
-            yield (t, 1), (top * (alone - sum(map(own.__getitem__, batch.mappers))), low)
-            for names, n in shared.items():
-                yield (t, len(names.difference(batch.mappers))), (top * n, low)
+        held = [(len(b.mappers), sum(map(own.__getitem__, b.mappers))) for b in batches]
+        for ((t, n), (top, low)), alike in Counter(zip(held, sizes, strict=True)).items():
+            yield (t, 1), (alike * top * (alone - n), low)
+        for names, n in shared.items():
+            for batch, (top, low) in zip(batches, sizes, strict=True):
+                yield (len(batch.mappers), len(names.difference(batch.mappers))), (top * n, low)
 
     return {(t, d): size for (t, d), size in totals(counts()).items() if d and size}
 
@@ -95,57 +114,46 @@ def least_sent_for_sums(reducers: Reducers, batches: Sequence[Batch]) -> Fractio
     return least
 
 
-def most_lacked(servers: Sequence[Server], batches: Sequence[Batch], sums: bool) -> Fraction:
-    """The most that one server must receive."""
-    if sums:
-        jobs: dict[int, set[str]] = {}
-        for batch in batches:
-            jobs.setdefault(batch.job, set(batch.mappers)).intersection_update(batch.mappers)
-        whole, held = len(jobs), totals((name, (1, 1)) for job in jobs.values() for name in job)
-    else:
-        mappers: dict[Ratio, list[str]] = defaultdict(list)
-        for batch in batches:
-            mappers[batch.share.as_integer_ratio()] += batch.mappers
-        whole, held = (
-            1,
-            totals(
-                (name, (n * top, low))
-                for (top, low), names in mappers.items()
-                for name, n in Counter(names).items()
-            ),
-        )
-    return max(len(server.reduces) * (whole - held[server.name]) for server in servers)
+def most_jobs_lacked(servers: Sequence[Server], batches: Sequence[Batch]) -> int:
+    """With sums, the most totals that one server must receive."""
+    jobs: dict[int, set[str]] = {}
+    for batch in batches:
+        jobs.setdefault(batch.job, set(batch.mappers)).intersection_update(batch.mappers)
+    held = Counter(name for job in jobs.values() for name in job)
+    return max(len(server.reduces) * (len(jobs) - held[server.name]) for server in servers)
 
 
-def computed(
+def coded(
     servers: Sequence[Server],
     reducers: Reducers,
     batches: Sequence[Batch],
-    messages: Iterable[Message],
+    messages: Sequence[Message],
 ) -> Fraction:
-    """The values that their mappers reduce, send or cancel, each weighed by its batch's share."""
+    """The values that mappers send or cancel and do not reduce, each weighed by its share."""
     bit = {server.name: 1 << i for i, server in enumerate(servers)}
-
-    @cache
-    def bits(names: tuple[str, ...]) -> int:
-        return sum(map(bit.__getitem__, names))
-
-    # For each batch and function, who sends or receives a message with that value in it.
-    users: list[dict[int, int]] = [{} for _ in batches]
+    bits = cache(lambda names: sum(map(bit.__getitem__, names)))
+    mappers = [sum(map(bit.__getitem__, batch.mappers)) for batch in batches]
+    shares = value_sizes(batches, sums=False)
+    common = lcm(*{low for _, low in shares})
+    weights = [top * (common // low) for top, low in shares]
+    # For each function and batch, who sends or receives a message with that value in it. Lists are
+    # twice as quick as dicts, but only a plan that sends many of its values may spend the memory.
+    dense = len(batches) * len(reducers) <= 32 * len(messages)
+    users: list[Any] = [[0] * len(batches) if dense else defaultdict(int) for _ in reducers]
     for message in messages:
         parties = bit[message.sender] | bits(message.receivers)
         for term in message.terms:
-            used, f = users[term.batch], term.function
-            used[f] = used[f] | parties if f in used else parties
-            for batch in term.plus:
-                users[batch][f] = users[batch].get(f, 0) | parties
-    others = [~bits(names) for names in reducers]
-    reduces = {server.name: len(server.reduces) for server in servers}
-
-    def work(batch: Batch, used: dict[int, int]) -> Ratio:
-        mappers = sum(map(bit.__getitem__, batch.mappers))
-        count = sum(map(reduces.__getitem__, batch.mappers))
-        count += sum([(who & mappers & others[f]).bit_count() for f, who in used.items()])
-        return count * batch.share.numerator, batch.share.denominator
-
-    return total(map(work, batches, users))
+            users[term.function][term.batch] |= parties
+            if term.plus:
+                for batch in term.plus:
+                    users[term.function][batch] |= parties
+    work = 0
+    for names, used in zip(reducers, users, strict=True):
+        others = ~bits(names)
+        rows = (
+            zip(used, mappers, weights, strict=True)
+            if dense
+            else ((used[b], mappers[b], weights[b]) for b in used)
+        )
+        work += sum([(who & held & others).bit_count() * n for who, held, n in rows if who])
+    return Fraction(work, common)

@@ -102,12 +102,12 @@ class Plan(Struct, frozen=True, dict=True):
     @cached_property
     def sent(self) -> dict[str, Fraction]:
         """The part of L that each server sends."""
-        return self._by_server((message.sender,) for message in self.messages)
+        return self._by_server([(message.sender,) for message in self.messages])
 
     @cached_property
     def received(self) -> dict[str, Fraction]:
         """The part of L that is addressed to each server."""
-        return self._by_server(message.receivers for message in self.messages)
+        return self._by_server([message.receivers for message in self.messages])
 
     @cached_property
     def load_across_racks(self) -> Fraction | None:
@@ -148,33 +148,46 @@ class Plan(Struct, frozen=True, dict=True):
     @cached_property
     def receiving_bound(self) -> Fraction:
         """The bound that a server must receive what it lacks."""
-        return self._share(loads.most_lacked(self.servers, self.batches, self.sums))
+        if self.sums:
+            return self._share(Fraction(loads.most_jobs_lacked(self.servers, self.batches)))
+        return self._share(max(len(s.reduces) * (1 - self.stored[s.name]) for s in self.servers))
 
     @cached_property
     def computation_load(self) -> Fraction:
         """r, how many times the input is stored and mapped."""
-        copies = ((len(b.mappers) * b.share.numerator, b.share.denominator) for b in self.batches)
-        return loads.total(copies) / self.jobs
+        return sum(self.stored.values(), Fraction()) / self.jobs
 
     @cached_property
     def needed_computation(self) -> Fraction:
         """c ≤ r: the same, if a server computes only values that it reduces, sends or cancels."""
-        return self._share(loads.computed(self.servers, self.reducers, self.batches, self.messages))
+        reduced = sum(len(server.reduces) * self.stored[server.name] for server in self.servers)
+        coded = loads.coded(self.servers, self.reducers, self.batches, self.messages)
+        return self._share(reduced + coded)
+
+    @cached_property
+    def stored(self) -> dict[str, Fraction]:
+        """For each server, the sum of the shares that it maps, over all jobs."""
+        shares = loads.value_sizes(self.batches, sums=False) if self.sums else self._value_sizes
+        sums = loads.by_server([batch.mappers for batch in self.batches], shares)
+        return {server.name: sums[server.name] for server in self.servers}
+
+    @cached_property
+    def _value_sizes(self) -> list[loads.Ratio]:
+        return loads.value_sizes(self.batches, self.sums)
 
     @cached_property
     def _sizes(self) -> list[loads.Ratio]:
-        return loads.message_sizes(self.messages, loads.value_sizes(self.batches, self.sums))
+        return loads.message_sizes(self.messages, self._value_sizes)
 
     @cached_property
     def _lacked(self) -> dict[tuple[int, int], Fraction]:
-        return loads.lacked(self.reducers, self.batches, loads.value_sizes(self.batches, self.sums))
+        return loads.lacked(self.reducers, self.batches, self._value_sizes)
 
     def _share(self, size: Fraction) -> Fraction:
         return size / (self.jobs * self.functions)
 
     def _by_server(self, parties: Iterable[tuple[str, ...]]) -> dict[str, Fraction]:
-        messages = zip(parties, self._sizes, strict=True)
-        sizes = loads.totals((name, size) for names, size in messages for name in names)
+        sizes = loads.by_server(parties, self._sizes)
         return {server.name: self._share(sizes[server.name]) for server in self.servers}
 
     def __hash__(self) -> int:

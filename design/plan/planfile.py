@@ -121,8 +121,9 @@ def _parse(text: str) -> Plan:
         # Lists of batches and stretches are not Term's own fields, and take longer to read.
         file = _GENERAL.decode(text)
         messages, plain = _translated(file.messages), False
+    rest = _ENCODER.encode(msgspec.structs.replace(file, batches=(), messages=())).decode()
     file.messages = ()
-    if not _surely_no_key_twice(text, _ENCODER.encode(file).decode(), messages):
+    if not _surely_no_key_twice(text, rest, file.batches, messages):
         _check_keys(text)
     if file.version == 1:
         _check_version_1(file, plain and not ('"span"' in text and _has_spans(messages)))
@@ -139,14 +140,17 @@ def _parse(text: str) -> Plan:
     return plan
 
 
-def _surely_no_key_twice(text: str, rest: str, messages: Sequence[Message]) -> bool:
+def _surely_no_key_twice(
+    text: str, rest: str, batches: Sequence[_Batch], messages: Sequence[Message]
+) -> bool:
     """A quick test. Every key has a colon, and a decoder drops all copies of a key but the last.
 
-    `rest` is all that was decoded but the messages, encoded again.
+    `rest` is all that was decoded but the batches and messages, encoded again.
     """
     if "\\" in text and "\\u003" in text:
         return False  # a colon in a name, written as an escape, would hide one that was dropped
     required = 3 * len(messages) + 2 * sum([len(message.terms) for message in messages])
+    required += sum([2 if batch.job is UNSET else 3 for batch in batches])
     spare = text.count(":") - rest.count(":") - required
     optional = (text.count(f'"{key}":') for key in _OPTIONAL if f'"{key}":' not in rest)
     return not spare or (spare == sum(optional) and not _OPTIONAL_TWICE.search(text))

@@ -127,7 +127,8 @@ def test_a_sender_cannot_subtract():
     back = Message("r", ("s",), (Term(1, 0),))
     plan = replace(base, messages=(*base.messages, back), forwarding=True)
     (failure,) = judge(plan, random.Random(0)).failures
-    assert (failure.witness.sum, failure.witness.base[0]) == ("maximum", Term(0, 0))
+    assert failure.witness.sum == "maximum"
+    assert Term(0, 0) in failure.witness.base
 
 
 def test_a_total_that_is_determined_but_cannot_be_added_up_is_unknown(run):

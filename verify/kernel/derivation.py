@@ -107,6 +107,10 @@ class Derivation:
 
     def used(self) -> set[int]:
         """The messages that the program reads."""
+        steps = [entry for entry in self.log if isinstance(entry, Step)]
+        own = (step.target.function in self._reduces for step in steps)
+        if len(steps) == len(self.log) and not self._plan.sums and all(own):
+            return {*self._direct.values(), *(step.messages[0] for step in steps)}
         return self._useful()[1].union(self._direct.values())
 
     def _useful(self) -> tuple[list[tuple[Step | Add | Solution, list[int]]], set[int]]:

@@ -1,11 +1,11 @@
 """A valid plan, arranged for looking things up. Only what is asked for is built."""
 
 from bisect import bisect_right
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterator
 from fractions import Fraction
 from functools import cache, cached_property
-from itertools import chain, pairwise
+from itertools import pairwise
 from operator import attrgetter
 
 from msgspec.structs import replace
@@ -26,12 +26,16 @@ class Index:
     """`direct` has each reducer's terms that are all it lacks of a message, with that message.
 
     `unmapped` has each sender's messages of which it has not mapped every term.
+    `widths` has the number of terms in each message that may give a direct term.
     """
 
     def __init__(self, plan: Plan) -> None:
         self.plan = plan
         self.direct: dict[str, dict[Term, int]] = {server.name: {} for server in plan.servers}
         self.unmapped: dict[str, list[int]] = {server.name: [] for server in plan.servers}
+        self.widths: set[int] = set()
+        #: False only if every term is a whole value.
+        self.any_cut = plan.sums
         if plan.sums:
             self._scan_sums()
         else:
@@ -45,7 +49,7 @@ class Index:
         everyone = mask(tuple(bit))
         lacks = [everyone ^ mask(batch.mappers) for batch in self.plan.batches]
         reducers = list(map(mask, self.plan.reducers))
-        direct = list(self.direct.values())
+        direct = {bit[name]: found for name, found in self.direct.items()}
         for number, message in enumerate(self.plan.messages):
             lack_any = lack_several = 0
             for term in message.terms:
@@ -57,25 +61,22 @@ class Index:
             able = mask(message.receivers) & ~lack_several
             for term in message.terms:
                 served = able & reducers[term.function] & lacks[term.batch]
-                while served:
-                    direct[served.bit_length() - 1].setdefault(term, number)
-                    served ^= 1 << served.bit_length() - 1
+                if served in direct:
+                    direct[served].setdefault(term, number)
+                elif served:
+                    for name in self.plan.reducers[term.function]:
+                        if served & bit[name]:
+                            self.direct[name].setdefault(term, number)
+                if term.parts > 1:
+                    self.any_cut = True
+            if able & lack_any:
+                self.widths.add(len(message.terms))
 
     def _scan_sums(self) -> None:
         mapped = {name: set(batches) for name, batches in self.plan.mapped.items()}
         for number, message in enumerate(self.plan.messages):
             if not all(mapped[message.sender].issuperset(t.batches) for t in message.terms):
                 self.unmapped[message.sender].append(number)
-
-    @cached_property
-    def widths(self) -> list[int]:
-        """How many terms each message has."""
-        return [len(message.terms) for message in self.plan.messages]
-
-    @cached_property
-    def deliveries(self) -> Counter[str]:
-        """How many messages are addressed to each server."""
-        return Counter(chain.from_iterable(map(attrgetter("receivers"), self.plan.messages)))
 
     @cached_property
     def inboxes(self) -> dict[str, list[int]]:
@@ -107,7 +108,7 @@ class Index:
     def _cuts(self) -> dict[Value, list[Term]]:
         """The pieces that messages hold of each value that is cut, in order."""
         cuts = defaultdict(set)
-        for message in self.plan.messages:
+        for message in self.plan.messages if self.any_cut else ():
             for term in message.terms:
                 if term.parts > 1:
                     cuts[term.value].add(term)

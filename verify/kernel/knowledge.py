@@ -37,8 +37,6 @@ class Knowledge:
         self._wholes: set[Value] = set()
         self._filled: Counter[Value] = Counter()
         self._latest = -1
-        for width in set(map(index.widths.__getitem__, self.direct.values())):
-            checker.settle_cancelling(width)
 
     @cached_property
     def mapped(self) -> frozenset[int]:
@@ -67,16 +65,18 @@ class Knowledge:
             return self._wholes.issuperset(self.totals)
         # These are distinct pieces of values that it lacks, so it is enough to add up their sizes.
         own = set(reduces)
-        pieces = chain(self.direct, (term for term in self._derived if term.function in own))
-        sizes = Counter(map(attrgetter("span", "parts"), pieces))
+        derived = [term for term in self._derived if term.function in own]
         lacked = (len(self.plan.batches) - len(self.plan.mapped[name])) * len(reduces)
+        if not self.index.any_cut:
+            return len(self.direct) + len(derived) == lacked
+        sizes = Counter(map(attrgetter("span", "parts"), chain(self.direct, derived)))
         return sum(Fraction(n * span, parts) for (span, parts), n in sizes.items()) == lacked
 
     def cancel(self, number: int, target: Term) -> None:
         """Take the one term that it lacks from a message."""
         terms = self.plan.messages[number].terms
         known = tuple(filter(self.has, terms))
-        alone = len(known) == len(terms) - 1 and target in terms and target not in known
+        alone = len(known) == len(terms) - 1 and target not in known and target in terms
         require(alone, "a message was decoded without its other terms")
         self._use(number)
         self._checker.settle_cancelling(len(terms))
@@ -118,7 +118,8 @@ class Knowledge:
 
     def _use(self, number: int) -> None:
         require(number in self._inbox, "a server used a message that is not addressed to it")
-        self._latest = max(self._latest, number)
+        if number > self._latest:
+            self._latest = number
 
     def _learn(self, term: Term) -> None:
         """Only a term that it lacked comes here, so no piece is counted twice."""

@@ -113,6 +113,8 @@ class Prover:
     def _findings(self, index: Index, servers: dict[str, Knowledge]) -> Iterator[Failure | str]:
         """At least one for each server whose knowledge does not come to suffice."""
         replay = Replay(index)
+        for width in index.widths:
+            self._checker.settle_cancelling(width)
         for server in index.plan.servers:
             self._solver.check_time()
             known = servers[server.name] = Knowledge(index, server, self._checker)
@@ -164,9 +166,10 @@ def _queries(index: Index, derivations: dict[str, Derivation]) -> Iterator[views
 def _waste(index: Index, servers: dict[str, Knowledge]) -> Iterator[Waste]:
     """The deliveries that no program reads. All of them can be dropped together."""
     unused = defaultdict(list)
-    for name, known in servers.items():
-        # Each direct term has a message of its own.
-        if len(known.direct) < index.deliveries[name]:
+    deliveries = sum([len(message.receivers) for message in index.plan.messages])
+    # Each direct term has a delivery of its own.
+    if sum(len(known.direct) for known in servers.values()) < deliveries:
+        for name, known in servers.items():
             for number in set(index.inboxes[name]) - known.derivation.used():
                 unused[number].append(name)
     for number, message in enumerate(index.plan.messages):

@@ -1,6 +1,5 @@
 """A plan's parameters and loads, measured from its data. The `scheme` field has no say."""
 
-from collections import Counter
 from fractions import Fraction
 from typing import NamedTuple
 
@@ -26,12 +25,7 @@ def parameters(plan: Plan) -> dict[str, Fraction]:
     found |= {"c": plan.needed_computation, "r": r}
     if not 0 < a < K:
         return found
-    kinds = Counter(
-        (batch.share.as_integer_ratio(), len(fast.intersection(batch.mappers)))
-        for batch in plan.batches
-    )
-    r_star = sum((Fraction(*share) * held * n for (share, held), n in kinds.items()), Fraction())
-    r_star /= plan.jobs
+    r_star = sum((plan.stored[name] for name in fast), Fraction()) / plan.jobs
     if all(server.name in fast for server in plan.servers if server.reduces):
         found["r_star"] = r_star
     found |= {"mu1": r_star / a, "mu2": (r - r_star) / (K - a)}

@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from fractions import Fraction
 from itertools import groupby, islice
 
 from design import describe
@@ -82,7 +81,7 @@ def _placement(plan: Plan, most: int) -> Table:
     rows: list[Sequence[Cell]] = []
     for server in plan.servers:
         mapped = plan.mapped[server.name]
-        share = sum((plan.batches[n].share for n in mapped), Fraction()) / plan.jobs
+        share = plan.stored[server.name] / plan.jobs
         reduces = _listed(_runs(sorted(server.reduces)), most)
         rows.append((server.name, server.role, _listed(_runs(mapped), 2 * most), share, reduces))
     return Table(("Server", "Role", "Maps batches", "Share", "Reduces"), rows)

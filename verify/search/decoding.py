@@ -2,6 +2,7 @@
 
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Sequence
+from itertools import filterfalse
 
 from design.plan import Term
 from verify.kernel.derivation import Solution
@@ -29,16 +30,20 @@ class Decoder:
 
     def hear(self, numbers: Iterable[int]) -> None:
         """Receive messages. Those that it formed itself tell it nothing."""
-        has = self._known.has
+        has, spent = self._known.has, self._spent
         for number in numbers:
-            if number not in self._spent and number not in self._known.formed:
-                lacked = [term for term in self._messages[number].terms if not has(term)]
+            if number in spent or number in self._known.formed:
+                continue
+            lacked = list(filterfalse(has, self._messages[number].terms))
+            if self._adder:
+                self._adder.want(lacked)
+            if len(lacked) == 1 and self._wanted(lacked[0]):
+                self._take(number, lacked[0])
+            else:
                 for term in lacked:
                     self.carriers[term].append(number)
-                if self._adder:
-                    self._adder.want(lacked)
                 self._count(number, len(lacked))
-                self._cancel()
+        self._cancel()
 
     def form(self, sends: Sequence[int]) -> list[int]:
         """Form its own messages from those heard so far. Returns those that it cannot."""
@@ -107,8 +112,11 @@ class Decoder:
             if self._lacking[number := self._ready.popleft()] == 1:
                 term = next(filter(self.carriers.__contains__, self._messages[number].terms))
                 if self._wanted(term):
-                    self._known.cancel(number, term)
-                    self._learned(term)
+                    self._take(number, term)
+
+    def _take(self, number: int, term: Term) -> None:
+        self._known.cancel(number, term)
+        self._learned(term)
 
     def _add(self) -> None:
         """Form every sum that it can, and cancel with it."""

@@ -70,7 +70,6 @@ def sort(
 
     With private disks, `lay_out` the data first. `meanwhile` is called every 20 ms.
     """
-    assert cluster.network
     output = data.folder.with_name("output")
     shutil.rmtree(output, ignore_errors=True)
     paths = str(cluster.input if cluster.private_disks else data.folder), str(output)
@@ -78,16 +77,26 @@ def sort(
     if not is_peer(how):
         command = ["-m", "executor", "run", "sort", paths[0], "--output", paths[1], "--json"]
         command += ["--scheduler", cluster.address, *how.split()]
+    with metered(cluster) as results:
+        printed = follow([*cluster.python(), *command], meanwhile)
+    check_sorted(output, data.fingerprint)
+    shutil.rmtree(output)  # before the kernel writes it to disk, during the next run
+    return replace(results[0], report=json.loads(printed or "{}"))
+
+
+@contextmanager
+def metered(cluster: Cluster) -> Iterator[list[Result]]:
+    """After the block, the list holds what the block used."""
+    assert cluster.network
+    results: list[Result] = []
     workers = [cluster.worker(n) for n in cluster.processes if n]
     for worker in workers:  # resets the kernel's high-water mark
         Path(f"/proc/{worker.pid}/clear_refs").write_text("5")
     before, start = cluster.network.sent(), time.perf_counter()
-    printed = follow([*cluster.python(), *command], meanwhile)
+    yield results
     seconds = time.perf_counter() - start
     sent = [now - then for now, then in zip(cluster.network.sent(), before, strict=True)]
-    check_sorted(output, data.fingerprint)
-    shutil.rmtree(output)  # before the kernel writes it to disk, during the next run
-    return Result(seconds, sent, max(map(_peak, workers)), json.loads(printed or "{}"))
+    results.append(Result(seconds, sent, max(map(_peak, workers)), {}))
 
 
 def follow(command: Sequence[str], meanwhile: Callable[[], object]) -> str:
@@ -136,9 +145,7 @@ def choice_options(command: Callable[..., None]) -> Callable[..., None]:
     return repeats(only(command))
 
 
-def choose(
-    contenders: Mapping[str, Contender], only: Sequence[str], repeats: int
-) -> dict[str, Contender]:
+def choose(contenders: Mapping[str, Any], only: Sequence[str], repeats: int) -> dict[str, Any]:
     """Those that match a NAME or NAME=RUNS in `only`, or else all, with their runs filled in."""
     chosen = {}
     for wish in only or ["*"]:
@@ -188,13 +195,19 @@ def print_row(*cells: object, header: bool = False) -> None:
 
 @contextmanager
 def lab_cluster(
-    K: int, limit: Callable[[Network], None], options: Sequence[str] = (), nannies: bool = False
+    K: int,
+    limit: Callable[[Network], None],
+    options: Sequence[str] = (),
+    nannies: bool = False,
+    private_disks: bool = True,
 ) -> Iterator[Cluster]:
-    """Workers with private disks, on a network that `limit` slows."""
+    """K workers on a network that `limit` slows."""
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that it, too, cleans up
     with (
         closed_network(K + 1) as network,
-        dask_cluster(K, network, options, private_disks=True, forked=not nannies) as cluster,
+        dask_cluster(
+            K, network, options, private_disks=private_disks, forked=not nannies
+        ) as cluster,
     ):
         limit(network)
         yield cluster

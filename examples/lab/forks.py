@@ -3,7 +3,6 @@
 They share that process's hash seed, and have no nanny.
 """
 
-import ctypes
 import gc
 import json
 import os
@@ -16,6 +15,8 @@ from importlib import import_module
 from pathlib import Path
 
 import psutil
+
+from examples.lab.network import CLONE_NEWNS, enter, libc
 
 #: What a nanny would set for its worker.
 NANNY_ENVIRONMENT = {
@@ -34,7 +35,6 @@ QUIET = {
     "DASK_DISTRIBUTED__ADMIN__SYSTEM_MONITOR__INTERVAL": "10s",
 }
 PRELOADED = ("distributed.cli.dask_worker", "numpy", "executor.worker.plugin")
-CLONE_NEWNS, CLONE_NEWNET = 0x20000, 0x40000000
 
 
 class Fork:
@@ -94,17 +94,12 @@ def _become_worker(options: list[str], log: str, host: str | None, mounts: str) 
     for stream in (1, 2):
         os.dup2(os.open(log, os.O_WRONLY | os.O_APPEND), stream)
     if host:  # as `ip netns exec` does
-        _libc("setns", os.open(f"/run/netns/{host}", os.O_RDONLY), CLONE_NEWNET)
+        enter(Path("/run/netns", host))
         mounts = f"mount -t sysfs {host} /sys && {mounts or ':'}"
     if mounts:
-        _libc("unshare", CLONE_NEWNS)
+        libc("unshare", CLONE_NEWNS)
         subprocess.run(f"mount --make-rslave / && {mounts}", shell=True, check=True)
     import_module("distributed.cli.dask_worker").main([*options, "--no-nanny"])  # never returns
-
-
-def _libc(function: str, *arguments: int) -> None:
-    if getattr(ctypes.CDLL(None, use_errno=True), function)(*arguments):
-        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()), function)
 
 
 if __name__ == "__main__":

@@ -4,6 +4,7 @@ Host 0 is for the scheduler and the client, and its traffic is never limited. Th
 multicast frame as sent once, however many hosts receive it.
 """
 
+import ctypes
 import os
 import re
 import secrets
@@ -12,8 +13,10 @@ import subprocess
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
+from pathlib import Path
 
 QUEUE = "burst 128kb latency 100ms"
+CLONE_NEWNS, CLONE_NEWNET = 0x20000, 0x40000000
 
 
 def unavailable() -> str | None:
@@ -26,6 +29,18 @@ def unavailable() -> str | None:
         return "the closed network needs root's right to make network namespaces"
     subprocess.run(["ip", "netns", "delete", name], check=True)
     return None
+
+
+def libc(function: str, *arguments: int) -> None:
+    """Python's own `os.setns` and `os.unshare` need 3.12."""
+    if getattr(ctypes.CDLL(None, use_errno=True), function)(*arguments):
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()), function)
+
+
+def enter(namespace: Path) -> None:
+    """Move this thread, and those that it starts, into a network namespace."""
+    with namespace.open("rb") as file:
+        libc("setns", file.fileno(), CLONE_NEWNET)
 
 
 @dataclass(frozen=True)
@@ -42,6 +57,16 @@ class Network:
     def prefix(self, host: int | str) -> list[str]:
         """The words that run a command on that host."""
         return ["ip", "netns", "exec", self.namespace(host)]
+
+    @contextmanager
+    def entered(self, host: int) -> Iterator[None]:
+        """This thread is on that host meanwhile. Threads that it starts stay there."""
+        with open("/proc/thread-self/ns/net", "rb") as home:
+            enter(Path("/run/netns", self.namespace(host)))
+            try:
+                yield
+            finally:
+                libc("setns", home.fileno(), CLONE_NEWNET)
 
     def run(self, host: int | str, program: str, script: str) -> None:
         """Give `ip`, `tc` or `nft` a script, one command a line."""

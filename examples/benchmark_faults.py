@@ -52,7 +52,12 @@ def killed(cluster: Cluster, data: Data, how: str, worker: int, usual: float) ->
         if time.monotonic() > due:
             cluster.stop(worker)
 
-    return bench.sort(cluster, data, how, kill)
+    result = bench.sort(cluster, data, how, kill)
+    if worker in cluster.processes:
+        raise click.ClickException(
+            f"the sort took {result.seconds:.1f} s, and ended before the kill"
+        )
+    return result
 
 
 Fault = Callable[[Cluster, Data, str, int, float], Result]

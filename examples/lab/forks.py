@@ -10,7 +10,6 @@ import signal
 import subprocess
 import sys
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from importlib import import_module
 from pathlib import Path
 
@@ -34,7 +33,16 @@ QUIET = {
     "DASK_DISTRIBUTED__ADMIN__TICK__LIMIT": "1m",
     "DASK_DISTRIBUTED__ADMIN__SYSTEM_MONITOR__INTERVAL": "10s",
 }
-PRELOADED = ("distributed.cli.dask_worker", "numpy", "executor.worker.plugin")
+#: What a worker that has run a job has imported.
+PRELOADED = (
+    "distributed.cli.dask_worker",
+    "executor.jobs.sort",
+    "executor.transports.multicast",
+    "executor.worker.attempt",
+    "executor.worker.compression",
+    "executor.worker.node",
+    "executor.worker.plugin",
+)
 
 
 class Fork:
@@ -74,8 +82,7 @@ class Forker:
 
 def _serve() -> None:
     for module in PRELOADED:
-        with suppress(ModuleNotFoundError):  # a worker would import it later, or never
-            import_module(module)
+        import_module(module)
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # the kernel then reaps the workers
     gc.freeze()  # or each worker's collector would copy every page
     for line in sys.stdin:

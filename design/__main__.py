@@ -1,20 +1,18 @@
 """`python -m design`: compare schemes, advise, search for arrays, and draw or export plans."""
 
 import json
-from collections.abc import Callable
-from dataclasses import replace
 from fractions import Fraction
 
 import click
 
-from design import cli, exact, parameters, schemes, units
+from design import cli, exact, parameters, schemes
 from design.analysis import compare
 from design.cli import PlanChoice
 from design.errors import InputError
 from design.formats import export
 from design.formats.pdafile import format_table
 from design.plan import Plan
-from design.planner import advice, timing
+from design.planner.commands import advise_command, plan_command
 from design.storage import replacing
 
 _json = click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
@@ -91,42 +89,8 @@ def _r_star(a: int, b: int, beta: str | None, r_star: exact.Number | None) -> Fr
     return parameters.choose_r_star(schemes.named("asymmetric"), a, b, beta, r_star)
 
 
-@commands.command("advise")
-@click.option("--speeds", metavar="LIST", required=True, help="Of mapping: 4x200MB/s,4x50MB/s.")
-@click.option("--link-rate", metavar="RATE", required=True, help="Of the medium, or of each link.")
-@click.option(
-    "--network", type=click.Choice(["shared", "switched"], case_sensitive=False), required=True
-)
-@click.option("--input-size", metavar="SIZE", required=True, help="All the input: 400MB.")
-@click.option("--value-size", metavar="SIZE", help="All that is mapped.  [default: as the input]")
-@click.option(
-    "--reduce-speed", metavar="RATE", help="Of the fastest server.  [default: as it maps]"
-)
-@cli.option("lam")
-@click.option("--slow-link-rate", metavar="RATE", help="Of each slow server's link, with --lambda.")
-@click.option("--storage", metavar="SIZE", help="The most input that one server can hold.")
-@click.option("--no-multicast", is_flag=True, help="The network carries none, as in a cloud.")
-@_json
-def advise_command(network: str, no_multicast: bool, as_json: bool, **given: str | None) -> None:
-    """Predict each scheme's time and plain Dask's, and recommend one."""
-
-    def read(name: str, reader: Callable[[object, str], float]) -> float | None:
-        text = given[name]
-        return None if text is None else reader(text, "--" + name.replace("_", "-"))
-
-    speeds = advice.read_speeds(given["speeds"] or "")
-    fast = None if given["lam"] is None else parameters.fast_servers(len(speeds), given["lam"])
-    rate = units.rate(given["link_rate"], "--link-rate")
-    cluster = timing.Cluster(speeds, rate, network == "shared", not no_multicast)
-    if thin_rate := read("slow_link_rate", units.rate):
-        if fast is None:
-            raise InputError("--slow-link-rate needs --lambda, to say which servers are slow")
-        cluster = replace(cluster, thin=len(speeds) - fast, thin_rate=thin_rate)
-    size = units.size(given["input_size"], "--input-size")
-    ratio = (read("reduce_speed", units.rate) or speeds[0]) / speeds[0]
-    job = timing.Job(size, read("value_size", units.size) or size, ratio)
-    found = advice.advise(cluster, job, fast, read("storage", units.size))
-    click.echo(json.dumps(advice.as_json(found)) if as_json else advice.as_text(found))
+commands.add_command(plan_command)
+commands.add_command(advise_command)
 
 
 @commands.command("search")

@@ -3,6 +3,7 @@
 from design.planner.choice import Choice, choose, predict
 from design.planner.cluster import Cluster, Node, cluster_text, read_cluster, write_cluster
 from design.planner.costs import Costs, Prediction
+from design.planner.load import Optimum, best_shuffle, least_load
 from design.planner.workload import File, Workload
 
 __all__ = [
@@ -11,10 +12,13 @@ __all__ = [
     "Costs",
     "File",
     "Node",
+    "Optimum",
     "Prediction",
     "Workload",
+    "best_shuffle",
     "choose",
     "cluster_text",
+    "least_load",
     "predict",
     "read_cluster",
     "write_cluster",

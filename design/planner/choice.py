@@ -42,14 +42,19 @@ def choose(
     functions: int | None = None,
     *,
     kinds: Collection[Kind] = KINDS,
+    patience: float = 0.0,
     costs: Costs | None = None,
 ) -> Choice:
     """The plan and transport of least predicted time. The same arguments give the same choice.
 
     Batches are stretches of the input in its order, and each is mapped only where it is held.
-    A plain all-to-all is always a candidate, beside plans of the other `kinds`.
+    A plain all-to-all is always a candidate, beside plans of the other `kinds`. Planning takes a
+    small share of the time that it could save, or about `patience` seconds if that is more.
     """
-    search = start_search(cluster, workload, transports, functions, kinds=kinds, costs=costs)
+    if functions is not None:
+        functions = exact.whole(functions, "`functions`", limits.MAX_FUNCTIONS)
+    model, input = Model(cluster, workload, costs or Costs()), Input(cluster, workload)
+    search = Search(model, input, usable(cluster, transports), functions, kinds, patience)
     explore(search)
     best, plan = search.settle()
     plan = _tidied(plan, cluster)
@@ -67,24 +72,13 @@ def predict(
     return model.predict(model.usage(plan, transport), transport)
 
 
-def start_search(
-    cluster: Cluster,
-    workload: Workload,
-    transports: Collection[str],
-    functions: int | None = None,
-    *,
-    kinds: Collection[Kind] = KINDS,
-    costs: Costs | None = None,
-) -> Search:
+def usable(cluster: Cluster, transports: Collection[str]) -> list[str]:
+    """Those of the transports that the cluster can carry, the simplest first."""
     _check_transports(transports)
-    usable = [t for t in TRANSPORTS if t in transports and (cluster.multicast or t != "multicast")]
-    if not usable:
+    found = [t for t in TRANSPORTS if t in transports and (cluster.multicast or t != "multicast")]
+    if not found:
         raise InputError("the cluster carries no multicast, and no other transport is allowed")
-    if functions is not None:
-        functions = exact.whole(functions, "`functions`", limits.MAX_FUNCTIONS)
-    model = Model(cluster, workload, costs or Costs())
-    input = Input(cluster, workload)
-    return Search(model, input, usable, functions, kinds, patient=not workload.placed)
+    return found
 
 
 def _check_transports(transports: Collection[str]) -> None:

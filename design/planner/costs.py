@@ -8,6 +8,7 @@ The slowest of the three overlapped parts sets the pace, and the others add one 
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from math import ceil, inf
 from typing import Any
 
@@ -60,10 +61,13 @@ class Costs:
     crowding: float = 0.15
 
     # How the executor divides its work.
-    tasks_a_round: int = 5
+    tasks_a_round: int = 3
     round_bytes: int = 24_000_000
     smallest_block: int = 256_000
+    smallest_value: int = 16_000
+    pair_bytes: int = 1_000_000
     fewest_rounds: int = 4
+    window: int = 3
     memory_share: float = 0.2
     groups: int = 256
 
@@ -78,6 +82,7 @@ class Usage:
     # On the wire, as shares of all values.
     sent: Floats
     received: Floats
+    functions: int
     batches: float
     terms: float
     #: Of a term, by its message's sender or by one of its receivers.
@@ -89,6 +94,10 @@ class Usage:
     @property
     def servers(self) -> int:
         return int(np.count_nonzero(self.mapped + self.reduced))
+
+    @property
+    def reducers(self) -> int:
+        return int(np.count_nonzero(self.reduced))
 
 
 @dataclass(frozen=True)
@@ -140,13 +149,13 @@ class Model:
         self.links: Floats = np.array([node.rate or rate for node in cluster.servers], float)
         self._medium = rate if shared else inf
 
-    @property
+    @cached_property
     def capacities(self) -> Floats:
         """In proportion to how much of an all-to-all each server gets through in a second."""
         computing = (self._mapping + self._reducing) * self._crowd
         return 1 / (np.maximum(computing, self.value_bytes / self.links) + 1e-12)
 
-    @property
+    @cached_property
     def floor(self) -> float:
         """The seconds that would be left if moving values cost nothing."""
         speeds = 1 / ((self._mapping + self._reducing) * self._crowd + 1e-12)
@@ -175,16 +184,20 @@ class Model:
         )
 
     def _rounds(self, usage: Usage) -> int:
-        costs, mapped = self.costs, usage.mapped * self.input_bytes
-        wished = max(costs.fewest_rounds, ceil(mapped.max() / costs.round_bytes))
-        worthwhile = int(self.input_bytes / (usage.batches * costs.smallest_block))
-        return max(1, min(wished, worthwhile), ceil((3 * mapped / self._store).max()))
+        costs, size = self.costs, self.input_bytes
+        mapped = usage.mapped * size
+        for_pairs = size // (max(usage.pairs, 1) * costs.pair_bytes)
+        wished = max(costs.fewest_rounds, min(ceil(mapped.max() / costs.round_bytes), for_pairs))
+        block = max(costs.smallest_block, usage.functions * costs.smallest_value)
+        needed = ceil((costs.window * mapped / self._store).max())
+        return int(max(1, needed, min(wished, size // (usage.batches * block))))
 
     def _heard(self, usage: Usage) -> Floats:
-        """Where sets of receivers must share groups, servers hear messages meant for others."""
-        merged = max(usage.groups / self.costs.groups, 1)
-        heard: Floats = np.minimum(usage.received * merged, usage.sent.sum())
-        return heard
+        """With too many sets of receivers, neighbours share groups, and hear more."""
+        receivers = max(usage.uses / max(usage.terms, 1) - 1, 1)
+        neighbours = ceil(max(usage.groups / self.costs.groups, 1) ** (1 / receivers))
+        heard: Floats = np.minimum(usage.received * neighbours, usage.sent.sum())
+        return heard if neighbours > 1 else usage.received
 
     def _wire_seconds(self, transport: str) -> tuple[Floats, float]:
         """To carry all values over each link, and over the medium."""
@@ -230,7 +243,8 @@ class Model:
         for (sender, receivers), size in sizes.items():
             sends[number[sender], set_of([number[name] for name in receivers])] += size
         traffic = self.traffic(sends, transport)
-        return Usage(mapped, reduced, *traffic, len(shares), terms, uses, *count_routes(sends))
+        counts = plan.functions, len(shares), terms, uses
+        return Usage(mapped, reduced, *traffic, *counts, *count_routes(sends))
 
     def minimise_time(self, programme: Programme, transport: str) -> None:
         """Give a programme the linear part of `predict` as its cost.

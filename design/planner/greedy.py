@@ -6,12 +6,12 @@ from typing import NamedTuple
 
 from design.plan import Message
 from design.planner.lanes import Functions, Lane, Multicasts
-from design.planner.sets import lowest, members, set_of
+from design.planner.sets import lowest, members
 from design.planner.workload import Stretch
 
 #: Values are cut in units that up to twelve senders can share evenly.
 GRAIN = 27_720
-SENDERS_TRIED = 4
+SENDERS_TRIED = 3
 SAMPLE = 200
 
 #: A reducer, and the number of the set of mappers whose input it lacks.
@@ -47,7 +47,11 @@ class _Coder:
         self._maps = [0] * len(rates)
         self._left: dict[Lack, int] = {}
         self._stocks: dict[Lack, Lane] = {}
-        self._busy = [0.0] * len(rates)
+        # A server that reduces nothing can be no receiver, so it is the first choice to send.
+        total = sum(batch.size for batch in multicasts.batches) * sum(
+            map(len, multicasts.functions)
+        )
+        self._busy = [total / min(rates) * bool(own) for own in multicasts.functions]
         reducers = [(k, len(own)) for k, own in enumerate(multicasts.functions) if own]
         for number, mappers in enumerate(self._sets):
             size = sum(multicasts.batches[b].size for b in multicasts.placement[mappers])
@@ -74,54 +78,45 @@ class _Coder:
                     self._serve(group)
 
     def _best(self, lack: Lack, enough: int | None = None) -> Group:
-        mappers = sorted(members(self._sets[lack[1]]), key=self._busy.__getitem__)
-        best = Group(mappers[0], [lack])
-        # A mapper that lacks nothing can be no receiver, so nothing is lost if it sends.
-        turns = sorted(range(len(mappers)), key=lambda turn: self._lacks[mappers[turn]] != 0)
-        for turn in turns[:SENDERS_TRIED]:
-            if len(best.lacks) >= (enough or len(mappers)):
-                break
-            others = self._partners(lack[0], mappers[turn], mappers[turn + 1 :] + mappers[:turn])
-            if len(others) >= len(best.lacks):
-                best = Group(mappers[turn], [lack, *others])
-        return best
-
-    def _partners(self, k: int, sender: int, candidates: Sequence[int]) -> list[Lack]:
-        """Admit each candidate that leaves every member something to receive."""
+        """Try a few senders. Admit each other mapper that leaves all something to receive."""
         maps, lacks = self._maps, self._lacks
-        common = maps[k] & maps[sender]
-        admitted: list[int] = []
-        choices: list[int] = []
-        for j in candidates:
-            if own := lacks[j] & common:
-                kept = [choice & maps[j] for choice in choices]
-                if all(kept):
+        mappers = sorted(members(self._sets[lack[1]]), key=self._busy.__getitem__)
+        best: tuple[int, list[int], list[int]] = mappers[0], [], []
+        for turn, sender in enumerate(mappers[:SENDERS_TRIED]):
+            if len(best[1]) + 1 >= (enough or len(mappers)):
+                break
+            common = maps[lack[0]] & maps[sender]
+            admitted: list[int] = []
+            choices: list[int] = []
+            for j in mappers[turn + 1 :] + mappers[:turn]:
+                if (own := lacks[j] & common) and all(map(maps[j].__and__, choices)):
                     admitted.append(j)
-                    choices = [*kept, own]
+                    choices = [*map(maps[j].__and__, choices), own]
                     common &= maps[j]
-        return list(zip(admitted, map(lowest, choices), strict=True))
+            if len(admitted) > len(best[1]):
+                best = sender, admitted, choices
+        return Group(best[0], [lack, *zip(best[1], map(lowest, best[2]), strict=True)])
 
     def _serve(self, group: Group) -> None:
-        lacks, senders = group.lacks, [group.sender]
+        lacks, senders, multicasts = group.lacks, [group.sender], self._multicasts
         if own := self._lacked_by_sender(group):
             lacks = [*lacks, (group.sender, lowest(own))]
             senders = [k for k, _ in lacks]
-        everyone = set_of([group.sender, *(k for k, _ in lacks)])
-        length = min([self._left[lack] for lack in lacks])
-        for k, number in lacks:
-            stock = self._stocks.pop((k, number), None)
-            stock = stock or self._multicasts.lacked(k, self._sets[number])
-            others = [i for i in senders if i != k]
-            for turn, i in enumerate(others):
-                part = (length + turn) // len(others)
-                self._multicasts.move(stock, self._multicasts.lane(i, everyone ^ 1 << i, k), part)
-            self._left[k, number] -= length
+        everyone = sum([1 << k for k, _ in lacks]) | 1 << group.sender
+        length, ways = min(map(self._left.__getitem__, lacks)), len(senders) - bool(own)
+        for lack in lacks:
+            k, number = lack
+            stock = self._stocks.pop(lack, None) or multicasts.lacked(k, self._sets[number])
+            for turn, i in enumerate([i for i in senders if i != k] if own else senders):
+                lane = multicasts.lane(i, everyone ^ 1 << i, k)
+                multicasts.move(stock, lane, (length + turn) // ways)
+            self._left[lack] -= length
             if stock:
-                self._stocks[k, number] = stock
+                self._stocks[lack] = stock
             else:
                 self._lacks[k] ^= 1 << number
         for i in senders:
-            self._busy[i] += length / len(group.lacks if own else senders) / self._rates[i]
+            self._busy[i] += length / ways / self._rates[i]
 
     def _lacked_by_sender(self, group: Group) -> int:
         """If no larger group could serve them, the members had better all send to each other."""

@@ -116,7 +116,7 @@ class Multicasts:
 
 def columns(values: Mapping[Any, Amount], kind: str) -> Iterator[tuple[Any, Amount]]:
     """The entries of a solution whose names begin with `kind`."""
-    return ((name, value) for name, value in values.items() if name[0] == kind)
+    return ((name, value) for name, value in values.items() if name[:1] == (kind,))
 
 
 def numbered(counts: Sequence[int]) -> Functions:

@@ -25,7 +25,7 @@ MARGIN = 1.04
 MARGIN_SECONDS = 0.15
 #: Planning may take this share of the time that it could still save, up to so many seconds.
 EFFORT = 0.04
-MOST_SECONDS = 6.0
+MOST_SECONDS = 5.0
 #: Servers are told apart where one has this much more capacity than the next.
 GAP = 1.25
 MOST_GAPS = 4
@@ -58,8 +58,10 @@ class Candidate:
             return "local"
         return "coded" if self.usage.uses > 2.000001 * self.usage.terms else "uncoded"
 
-    @property
+    @cached_property
     def fits(self) -> bool:
+        if self.setting:
+            return self.setting.size.fits()
         usage = self.usage
         messages = usage.terms**2 / max(usage.uses - usage.terms, 1)
         counts = usage.batches, messages, usage.terms, usage.batches * self.copies
@@ -73,9 +75,10 @@ class Search:
     transports: Sequence[str]
     functions: int | None = None
     kinds: Collection[Kind] = KINDS
-    #: Whether planning is off the job's path, so that it may take all the time it is allowed.
-    patient: bool = False
+    #: Seconds that planning may take, however little it could save.
+    patience: float = 0.0
     candidates: list[Candidate] = field(default_factory=list)
+    too_large: list[Candidate] = field(default_factory=list)
     #: Estimated from the sizes of problems and never timed, so that the outcome is repeatable.
     spent: float = 0.0
 
@@ -128,8 +131,8 @@ class Search:
         return best, best.plan
 
     def offer(self, candidate: Candidate) -> None:
-        if candidate.fits and candidate.kind in ("plain", *self.kinds):
-            self.candidates.append(candidate)
+        if candidate.kind in ("plain", *self.kinds):
+            (self.candidates if candidate.fits else self.too_large).append(candidate)
 
     @property
     def plain(self) -> Candidate:
@@ -149,7 +152,7 @@ class Search:
     @property
     def seconds_left(self) -> float:
         worth = EFFORT * (self.best.seconds - self.model.floor - MARGIN_SECONDS)
-        return (MOST_SECONDS if self.patient else min(worth, MOST_SECONDS)) - self.spent
+        return max(self.patience, min(worth, MOST_SECONDS)) - self.spent
 
     def spend(self, seconds: float) -> bool:
         """Take that much of the time for planning, if it is left."""

@@ -223,7 +223,7 @@ class CodedTuner(Tuner):
         gain = received.sum() / max(sum(sends.values()), 1e-12)
         # Wherever a piece ends in one lane, the other lanes are cut too.
         terms = gain * (len(batches) * sum(counts) * received.sum() + len(sends))
-        sizes = len(batches), terms, terms * (gain + 1), *count_routes(sends)
+        sizes = sum(counts), len(batches), terms, terms * (gain + 1), *count_routes(sends)
         usage = Usage(self._mapped(batches), np.array(counts) / sum(counts), sent, received, *sizes)
         return self.search.price(usage, self.transport, partial(self._plan, batches, counts, found))
 

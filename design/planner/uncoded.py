@@ -117,7 +117,7 @@ def uncoded_usage(mapped: Floats, counts: Sequence[int], sent: Floats, batches: 
     received = reduced * np.maximum(1 - mapped, 0)
     terms = batches * sum(counts) * received.sum()
     pairs = min(terms, np.count_nonzero(sent) * np.count_nonzero(received))
-    return Usage(mapped, reduced, sent, received, batches, terms, 2 * terms, pairs)
+    return Usage(mapped, reduced, sent, received, sum(counts), batches, terms, 2 * terms, pairs)
 
 
 def _sent(search: Search, amounts: Amounts, shares: Sequence[float]) -> Floats:

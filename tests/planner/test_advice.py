@@ -3,10 +3,9 @@ from fractions import Fraction
 
 import pytest
 
-import design
 import verify.__main__
-from design import limits, parameters
-from design.planner import advice, timing
+from design import limits
+from design.planner import Cluster, Costs, Node, Workload, advice, predict
 
 SLOW = "advise --speeds 4x200MB/s,4x100MB/s --input-size 4GB --link-rate 100mbit"
 
@@ -46,12 +45,24 @@ def test_plain_dask_is_recommended_when_coding_does_not_pay(advise, run, line):
     assert "Recommended: plain Dask" in run(line)[1]
 
 
-def test_thin_links_with_no_multicast_get_relay(advise):
-    best = advise(
+def test_servers_on_thin_links_are_left_out(advise, run):
+    line = (
         "advise --speeds 8x200 --input-size 4GB --link-rate 1gbit --network switched "
         "--lambda 0.5 --slow-link-rate 25mbit --no-multicast --storage 2GB"
-    )["recommended"]
-    assert (best["transport"], best["senders"], best["lambda"]) == ("relay", "slow", "1/2")
+    )
+    found = advise(line)
+    assert (found["recommended"]["scheme"], found["recommended"]["K"]) == ("plain", 4)
+    assert found["recommended"]["seconds"] * 5 < found["plain"]["seconds"]
+    assert "Recommended: plain Dask on 4 of the 8 servers" in run(line)[1]
+
+
+def test_senders_on_thin_links_with_no_multicast_get_relay():
+    nodes = [Node(f"f{k}", storage=Fraction(1, 2)) for k in range(2)]
+    nodes += [Node(f"f{k}", storage=Fraction(1, 2), rate=3e6) for k in range(2, 4)]
+    cluster = Cluster(tuple(nodes), "switched", 125e6, multicast=False)
+    rows = advice.as_json(advice.advise(cluster, Workload.unplaced(4 * 10**9), fast=2))["options"]
+    (row,) = (row for row in rows if (row["scheme"], row["r"]) == ("asymmetric", "2"))
+    assert row["transport"] == "relay"
 
 
 def test_no_server_is_given_more_than_it_can_store(advise):
@@ -68,23 +79,21 @@ def test_plans_too_large_to_build_are_shown_and_never_recommended(advise):
     assert found["recommended"]["batches"] <= limits.MAX_SIZE.batches
 
 
-@pytest.mark.parametrize(
-    "chosen",
-    [
-        {"lam": "1/2", "r_star": 2},
-        {"lam": "3/4", "r_star": 3, "scheme": "resolvable"},
-        {"lam": "1/2", "r_star": 2, "scheme": "uncoded"},
-        {"r": 3, "scheme": "conventional"},
-    ],
-)
-def test_predicted_traffic_is_the_built_plans(chosen):
-    plan, setting = design.build(8, **chosen), parameters.resolve(8, **chosen)
-    cluster, job = timing.Cluster([1e8] * 8, rate=1e6, shared=True), timing.Job(1e9, 1e9)
-    for transport, load in (("multicast", plan.load), ("unicast", plan.uncoded_load)):
-        seconds = timing.coded(cluster, job, setting, transport).network
-        assert seconds == pytest.approx(1000 * load * timing.HEADERS)
-    groups = {frozenset(message.receivers) for message in plan.messages}
-    assert len(groups) <= timing.count_groups(setting) <= len(plan.messages)
+@pytest.mark.parametrize("transport", ["unicast", "multicast"])
+def test_a_schemes_predicted_traffic_is_its_built_plans(transport):
+    nodes = tuple(Node(f"w{k}", 1e8) for k in range(6))
+    cluster = Cluster(nodes, "shared", 1e6, multicast=transport == "multicast")
+    workload = Workload.unplaced(10**9)
+    options = advice.advise(cluster, workload).options
+    assert len({option.setting.scheme for option in options}) == 5
+    for option in options:
+        plan = option.plan()
+        load = plan.load if option.transport == "multicast" else plan.uncoded_load
+        assert option.prediction.network == pytest.approx(1000 * load * Costs.headers)
+        built = predict(cluster, workload, plan, option.transport)
+        assert built.seconds == pytest.approx(option.seconds, rel=0.01)
+        groups = {frozenset(message.receivers) for message in plan.messages}
+        assert len(groups) <= option.usage.groups <= len(plan.messages)
 
 
 def test_speeds_as_people_type_them():

@@ -1,0 +1,78 @@
+"""Load against storage for one cluster, with the bound and the built-in schemes."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from fractions import Fraction
+
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from design import schemes
+from design.pictures import BLUE, GREEN, GREY, ORANGE, PINK
+from design.plan import Plan
+from design.planner.bounds import storage_bound
+from design.planner.load import EXACT_SERVERS, storage_programme
+from design.setting import Setting
+
+POINTS = 16
+MOST_MARKERS = 40
+_STYLE = {"asymmetric": (BLUE, "o"), "conventional": (ORANGE, "s"), "resolvable": (GREEN, "^")}
+
+
+def figure(storage: Sequence[Fraction], plan: Plan) -> Figure:
+    picture = Figure(figsize=(7, 4.4), layout="constrained")
+    load_against_storage(storage, plan, picture.subplots()).legend(frameon=False)
+    return picture
+
+
+def load_against_storage(storage: Sequence[Fraction], plan: Plan, ax: Axes) -> Axes:
+    """Every server's storage grows in proportion, and the plan's shares of the functions stay."""
+    shares = [Fraction(len(server.reduces), plan.functions) for server in plan.servers]
+    grown = list(_grown(storage, shares))
+    totals = [float(sum(rooms)) for rooms in grown]
+    alone = [sum(w * (1 - m) for w, m in zip(shares, rooms, strict=True)) for rooms in grown]
+    ax.plot(totals, [*map(float, alone)], "--", color=GREY, label="uncoded")
+    if len(storage) <= EXACT_SERVERS:
+        least = [storage_programme(rooms, shares).solve().cost for rooms in grown]
+        ax.plot(totals, least, color=PINK, linewidth=3, label="least one-shot XOR load")
+    bounds = [float(storage_bound(rooms, shares)) for rooms in grown]
+    ax.plot(totals, bounds, color="black", linewidth=1, label="bound on any shuffle")
+    for name, points in _families(len(storage), sum(share > 0 for share in shares)).items():
+        colour, marker = _STYLE[name]
+        shown = [point for point in points if point[0] <= totals[-1]]
+        shown = shown[:: len(shown) // MOST_MARKERS + 1]
+        label = f"{name}, on its own storage"
+        ax.plot(*zip(*shown, strict=True), marker, color=colour, markersize=5, label=label)
+    ax.plot(
+        float(sum(storage)), float(plan.load), "*", color="red", markersize=13, label="this plan"
+    )
+    ax.set(
+        xlabel="storage of all servers, in inputs", ylabel="communication load L", ylim=(0, None)
+    )
+    ax.set_title(f"K = {len(storage):,}")
+    ax.grid(alpha=0.25)
+    ax.spines[["top", "right"]].set_visible(False)
+    return ax
+
+
+def _grown(storage: Sequence[Fraction], shares: Sequence[Fraction]) -> Iterator[list[Fraction]]:
+    """From just enough for the input, until each reducer that has any storage holds all of it."""
+    first = 1 / Fraction(sum(storage))
+    last = max([1, *(1 / m for m, w in zip(storage, shares, strict=True) if m and w)])
+    ratio = float(last / first)
+    scales = {first * Fraction(ratio ** (n / POINTS)).limit_denominator(100) for n in range(POINTS)}
+    for scale in sorted({*scales, Fraction(1), Fraction(last)}):
+        yield [min(room * scale, Fraction(1)) for room in storage]
+
+
+def _families(K: int, reducers: int) -> dict[str, list[tuple[float, float]]]:
+    """Those with as many reducers as the plan, and the conventional scheme in any case."""
+    points = defaultdict(list)
+    for scheme in schemes.every():
+        a = reducers if scheme.senders == "slow" else K
+        alike = (scheme.senders == "slow") == (reducers < K)
+        if scheme.name in _STYLE and (alike or scheme.name == "conventional"):
+            for level in scheme.levels(a):
+                setting = Setting(scheme, a, K - a, Fraction(level))
+                points[scheme.name].append((float(setting.r), float(setting.load)))
+    return points

@@ -1,0 +1,155 @@
+"""The commands `plan` and `advise`."""
+
+import json
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from fractions import Fraction
+from typing import Any
+
+import click
+
+from design import cli, parameters, units
+from design.errors import InputError
+from design.plan.planfile import load, save
+from design.planner import advice, costs, report, search
+from design.planner.choice import Choice, choose
+from design.planner.cluster import Cluster, Node, read_cluster
+from design.planner.load import Optimum, best_shuffle, least_load
+from design.planner.workload import Workload
+
+_json = click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
+_value_size = click.option(
+    "--value-size", metavar="SIZE", help="All that is mapped.  [default: as the input]"
+)
+
+
+@click.command("plan")
+@click.option("--cluster", metavar="FILE", help="A cluster file, in TOML.")
+@click.option("--placement", metavar="FILE", help="A plan file that is to get its messages.")
+@click.option("--input-size", metavar="SIZE", help="Such as 4GB: plan for the least time.")
+@_value_size
+@click.option("--output", metavar="FILE", help="Save the plan.")
+@click.option("--plot", metavar="FILE", help="Plot load against storage, as PNG, SVG or PDF.")
+@_json
+def plan_command(as_json: bool, **given: Any) -> None:
+    """Find the plan of least load, or with --input-size of least time."""
+    _check_options(**given)
+    if given["placement"] is not None:
+        found = report.of_optimum(_for_placement(given["placement"]))
+    elif given["input_size"] is not None:
+        found = report.of_choice(*_for_time(given["cluster"], **_sizes(given)))
+    else:
+        found = report.of_optimum(_for_load(given["cluster"], given["plot"]))
+    if given["output"] is not None:
+        save(found.plan, given["output"])
+    click.echo(json.dumps(found.as_json(given["output"])) if as_json else found.as_text())
+
+
+def _check_options(cluster: str | None, placement: str | None, **given: str | None) -> None:
+    if (cluster is None) == (placement is None):
+        raise InputError("give one of --cluster FILE and --placement FILE")
+    if given["input_size"] is not None and cluster is None:
+        raise InputError("--input-size needs --cluster, for the speeds and the network")
+    if given["value_size"] is not None and given["input_size"] is None:
+        raise InputError("--value-size needs --input-size")
+    if given["plot"] is not None and (cluster is None or given["input_size"] is not None):
+        raise InputError("--plot is for the least load: give --cluster, and no --input-size")
+    source = os.path.realpath(cluster or placement or "")
+    if any(path and os.path.realpath(path) == source for path in (given["output"], given["plot"])):
+        raise InputError(f"the output would overwrite the input, {cluster or placement}")
+
+
+def _sizes(given: dict[str, Any]) -> dict[str, Any]:
+    size = units.size(given["input_size"], "--input-size")
+    values = (
+        size if given["value_size"] is None else units.size(given["value_size"], "--value-size")
+    )
+    return {"size": round(size), "value_ratio": values / size}
+
+
+def _for_placement(path: str) -> Optimum:
+    placement = load(path)
+    with _naming(path):
+        found = best_shuffle(placement)
+    if placement.messages:
+        parameters.notice(f"{path} has messages of its own, with L = {placement.load}: not used")
+    return found
+
+
+def _for_load(path: str, plot: str | None) -> Optimum:
+    cluster = read_cluster(path)
+    with _naming(path):
+        found = least_load(cluster)
+    if not cluster.multicast:
+        parameters.notice(
+            "L counts a multicast once; with --input-size, the plan suits the network"
+        )
+    if plot is not None:
+        from design import pictures
+        from design.planner import chart
+
+        pictures.save_figure(chart.figure(cluster.storage_shares(), found.plan), plot)
+    return found
+
+
+def _for_time(path: str, **sizes: Any) -> tuple[Choice, list[str]]:
+    cluster = read_cluster(path)
+    if any(node.speed is None for node in cluster.servers):
+        speed = units.readable_size(costs.DEFAULT_SPEED)
+        parameters.notice(f"a server with no speed is taken to map {speed}/s")
+    if cluster.rate is None:
+        rate = costs.DEFAULT_RATE * 8 / 1e9
+        parameters.notice(f"the {cluster.network} network has no rate: {rate:g}gbit is assumed")
+    with _naming(path):
+        workload = Workload.unplaced(**sizes)
+        choice = choose(cluster, workload, costs.TRANSPORTS, patience=search.MOST_SECONDS)
+    return choice, cluster.names
+
+
+@contextmanager
+def _naming(path: str) -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from None
+
+
+@click.command("advise")
+@click.option("--speeds", metavar="LIST", required=True, help="Of mapping: 4x200MB/s,4x50MB/s.")
+@click.option("--link-rate", metavar="RATE", required=True, help="Of the medium, or of each link.")
+@click.option(
+    "--network", type=click.Choice(["shared", "switched"], case_sensitive=False), required=True
+)
+@click.option("--input-size", metavar="SIZE", required=True, help="All the input: 400MB.")
+@_value_size
+@click.option(
+    "--reduce-speed", metavar="RATE", help="Of the fastest server.  [default: as it maps]"
+)
+@cli.option("lam")
+@click.option("--slow-link-rate", metavar="RATE", help="Of each slow server's link, with --lambda.")
+@click.option("--storage", metavar="SIZE", help="The most input that one server can hold.")
+@click.option("--no-multicast", is_flag=True, help="The network carries none, as in a cloud.")
+@_json
+def advise_command(no_multicast: bool, as_json: bool, **given: Any) -> None:
+    """Predict each scheme's time and plain Dask's, and recommend one."""
+
+    def read(name: str, reader: Callable[[object, str], float]) -> float | None:
+        text = given[name]
+        return None if text is None else reader(text, "--" + name.replace("_", "-"))
+
+    speeds = advice.read_speeds(given["speeds"])
+    fast = None if given["lam"] is None else parameters.fast_servers(len(speeds), given["lam"])
+    rate, thin = units.rate(given["link_rate"], "--link-rate"), read("slow_link_rate", units.rate)
+    if thin and fast is None:
+        raise InputError("--slow-link-rate needs --lambda, to say which servers are slow")
+    ratio = (read("reduce_speed", units.rate) or speeds[0]) / speeds[0]
+    workload = Workload.unplaced(**_sizes(given), reduce_ratio=ratio)
+    storage = read("storage", units.size)
+    room = None if storage is None else min(Fraction(storage) / max(workload.size, 1), Fraction(1))
+    nodes = tuple(
+        Node(f"w{k + 1}", speed, room, min(thin, rate) if thin and k >= (fast or 0) else None)
+        for k, speed in enumerate(speeds)
+    )
+    found = advice.advise(Cluster(nodes, given["network"], rate, not no_multicast), workload, fast)
+    click.echo(json.dumps(advice.as_json(found)) if as_json else advice.as_text(found))

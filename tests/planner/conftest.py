@@ -1,0 +1,3 @@
+from tests.design.conftest import run, write
+
+__all__ = ["run", "write"]

@@ -212,10 +212,11 @@ def _verdict(advice: Advice) -> str:
             f"{WORTHWHILE} times as fast."
         )
     own = "" if best.setting else " and no plan options, so that the planner chooses"
+    share = f"{100 * best.usage.mapped.max():.3g}%"
     return (
         f"Recommended: {_flags(best)}{own}\n"
         f"It takes {best.seconds:,.1f} s{_on(best, advice)}, "
-        f"if each server holds its input locally: up to {100 * best.usage.mapped.max():.3g}% of it.\n"
+        f"if each server holds its input locally: up to {share} of it.\n"
         f"That is {plain.seconds / best.seconds:.1f} times as fast as {dask}."
     )
 

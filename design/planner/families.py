@@ -19,7 +19,9 @@ from design.planner.shares import Given
 from design.setting import Setting
 
 MOST_LEVELS = 12
-MOST_SPLITS = 24
+MOST_SPLITS = 12
+#: For the least load, every number of reducers up to this is tried.
+FEW = 24
 MOST_CUTS = 4
 
 Numbers = NDArray[np.intp]
@@ -131,7 +133,7 @@ def least_load(
     ranked = sorted(range(len(names)), key=lambda k: (given[k] == 0, not given[k], -rooms[k]))
     options = [
         setting
-        for a in ({*spread(len(names)), len(names), *range(1, min(len(names), MOST_SPLITS))})
+        for a in ({*spread(len(names)), len(names), *range(1, min(len(names), FEW))})
         if all(given[k] in (None, Fraction(i < a, a)) for i, k in enumerate(ranked))
         for setting in _within([rooms[k] for k in ranked], a)
         if setting.size.terms <= most_terms

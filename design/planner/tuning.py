@@ -155,7 +155,8 @@ class UncodedTuner(Tuner):
     def seconds(self, reducers: Servers) -> float:
         holders = sum(holding.servers.bit_count() for holding in self.input.holdings)
         options = holders * (1 if self._start is None else 3)
-        return 0.005 + 1e-5 * (options + 10 * self.search.model.K) * (1 + reducers.bit_count() / 3)
+        size = options + 10 * self.search.model.K
+        return 0.005 + 1e-5 * size * (1 + reducers.bit_count() / 3) + 1.5e-8 * size**2
 
     def options(self, holding: Holding, reducers: Servers) -> Collection[Servers]:
         singles = _singles(holding)
@@ -187,8 +188,8 @@ def tune_uncoded(search: Search, starts: Sequence[tuple[Candidate, Amounts]], on
     """From the quickest start; and from equal shares, the first, unless the servers are alike."""
     quickest = min(starts, key=lambda start: start[0].seconds)
     capacities = search.model.capacities
-    differ = quickest is not starts[0] and capacities.max() > GAP * capacities.min()
-    for candidate, amounts in [quickest, starts[0]] if differ else [quickest]:
+    differ = capacities.max() > GAP * capacities.min()
+    for candidate, amounts in [quickest, *[starts[0]] * (differ and quickest is not starts[0])]:
         tuner = UncodedTuner(search, None if once else amounts)
         tuner.from_shares(search.deal(candidate.usage.reduced))
 

@@ -62,6 +62,8 @@ class BlockJob(ABC):
     #: A promise that `map` gives the same values for the same block. Replicas then compute only
     #: the values that they need, and compare only their input.
     deterministic: bool = False
+    #: Whether the results may depend on the order of the values.
+    _ordered: bool = True
 
     @abstractmethod
     def map(self, block: Block) -> Mapping[int, Any]:

@@ -25,6 +25,7 @@ class Sort(BlockJob):
     record_size = SIZE
     sample_bytes = 8_000_000
     deterministic = True
+    _ordered = False
 
     def __init__(self, boundaries: Records | None = None, cuts: Records | None = None) -> None:
         #: Records that cut every function's range in STEPS even steps.

@@ -12,6 +12,8 @@ from executor.jobs.base import Block, BlockJob, Value
 class WordCount(BlockJob):
     """Results are (word, count) pairs, sorted by word within each function."""
 
+    _ordered = False
+
     def map(self, block: Block) -> dict[int, bytes]:
         counts: list[dict[str, int]] = [{} for _ in range(block.functions)]
         for word, count in Counter(block.data.split()).items():

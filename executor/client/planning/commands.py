@@ -1,6 +1,8 @@
 """The commands `files` and `measure`. Each imports Dask itself, so that --help is quick."""
 
 import json
+import sys
+from contextlib import redirect_stdout
 from typing import Any
 
 import click
@@ -47,6 +49,9 @@ def files_command(
 
 
 @click.command("measure")
+@click.argument("job", required=False)
+@click.argument("inputs", nargs=-1)
+@encoding_option
 @cluster_options
 @click.option("--output", metavar="FILE", help="Write a cluster file, for `python -m design plan`.")
 @click.option(
@@ -62,22 +67,33 @@ def files_command(
 )
 @json_option
 def measure_command(
-    output: str | None, transport: str, ttl: int, multicast_groups: str, as_json: bool, **given: Any
+    job: str | None,
+    inputs: tuple[str, ...],
+    encoding: str,
+    output: str | None,
+    transport: str,
+    ttl: int,
+    multicast_groups: str,
+    as_json: bool,
+    **given: Any,
 ) -> int:
     """Measure the workers and their network again, and suggest the fast servers, λ and β.
 
-    The cluster remembers the figures, and later jobs are planned by them.
+    The cluster remembers the figures, and later jobs are planned by them. Speeds are of a
+    stock task or, given a JOB and a sample of its input on the workers, of that job's mapper.
     """
     from design.planner import write_cluster
+    from executor.client.api import file_submission
     from executor.client.connect import on_loop
     from executor.client.planning import overview
 
     settings = Settings(transport, ttl=ttl, multicast_groups=multicast_groups)
     try:
-        with connected(given) as client:
+        with redirect_stdout(sys.stderr), connected(given) as client:
             if client is None:
                 raise InputError("give --scheduler or --scheduler-file")
-            found = on_loop(client, overview.measure(client, settings))
+            tried = file_submission(job, inputs, None, False, encoding, settings) if job else None
+            found = on_loop(client, overview.measure(client, settings, tried))
     except RunFailed as error:
         click.echo(f"Failed: {error}", err=True)
         return 1

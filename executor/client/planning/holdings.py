@@ -5,10 +5,12 @@ from collections import defaultdict
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from statistics import median
 
+from distributed import Client
+
 from design import InputError
 from design.planner import File
 from executor.client.cluster import Member
-from executor.client.planning.workers import in_good_time, short_of_memory
+from executor.client.planning.workers import in_good_time, running, short_of_memory
 from executor.client.progress import notice
 from executor.errors import RunFailed
 from executor.io.inputs import Files
@@ -21,8 +23,8 @@ Survey = Callable[[Member], Awaitable[Findings]]
 class Holdings:
     """What the workers found. Those that are paused show what the input is, but map none of it."""
 
-    def __init__(self, files: Files, findings: Mapping[Member, Findings]) -> None:
-        self._files, self.findings = files, findings
+    def __init__(self, intake: Files, findings: Mapping[Member, Findings]) -> None:
+        self.intake, self.findings = intake, findings
         self.able = [worker for worker in findings if not worker.paused]
         self._copies: dict[str, dict[Member, FileInfo]] = defaultdict(dict)
         for worker, found in findings.items():
@@ -36,7 +38,7 @@ class Holdings:
 
     def files(self) -> tuple[File, ...]:
         """The input, in its order."""
-        sizes = self._files.sizes(*(found.listing for found in self.findings.values()))
+        sizes = self.intake.sizes(*(found.listing for found in self.findings.values()))
         return tuple(self._file(path, size) for path, size in sizes.items() if size)
 
     def _file(self, path: str, size: int) -> File:
@@ -54,7 +56,7 @@ class Holdings:
             raise RunFailed(f"{short_of_memory(list(copies))}, and no other worker holds {path}")
         holders = [worker for worker in readers if copies[worker].own_disk]
         names = tuple(worker.name for worker in holders or readers)
-        return File(path, size, names, not holders, self._files.reader.splittable(path))
+        return File(path, size, names, not holders, self.intake.reader.splittable(path))
 
     def readers(self, paths: Iterable[str]) -> list[str]:
         """The workers that could map all these files, from their own disks if possible."""
@@ -65,13 +67,20 @@ class Holdings:
 
 
 async def find_holdings(
-    files: Files, workers: Sequence[Member], survey: Survey, dead_after: float
+    client: Client, intake: Files, survey: Survey, dead_after: float
+) -> Holdings:
+    able, paused = await running(client, 1)
+    return await among([*able, *paused], intake, survey, dead_after)
+
+
+async def among(
+    workers: Sequence[Member], intake: Files, survey: Survey, dead_after: float
 ) -> Holdings:
     """Go on without a silent worker only if the input has so many copies that none is missed."""
     deadline = time.monotonic() + dead_after
     answers = await in_good_time(survey, workers)
     silent = [worker for worker in workers if worker not in answers]
-    if silent and Holdings(files, answers).usual_copies <= len(silent):
+    if silent and Holdings(intake, answers).usual_copies <= len(silent):
         notice(f"waiting for {_names(silent)}, which may hold input that no other worker has")
         answers |= await in_good_time(survey, silent, deadline - time.monotonic(), slack=dead_after)
         if silent := [worker for worker in workers if worker not in answers]:
@@ -80,7 +89,7 @@ async def find_holdings(
             )
     elif silent:
         notice(f"no answer from {_names(silent)}; going on with the other workers")
-    return Holdings(files, {worker: answers[worker] for worker in workers if worker in answers})
+    return Holdings(intake, {worker: answers[worker] for worker in workers if worker in answers})
 
 
 def _names(workers: Sequence[Member]) -> str:

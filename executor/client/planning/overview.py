@@ -2,18 +2,23 @@
 
 import time
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from distributed import Client
 
-from design.planner import Cluster
+from design.planner import Cluster, Workload
 from executor.client.cluster import Member, members
 from executor.client.planning import speeds
-from executor.client.planning.description import as_cluster
+from executor.client.planning.description import as_cluster, describe
+from executor.client.planning.holdings import find_holdings
+from executor.client.planning.job_costs import with_costs
 from executor.client.planning.remembering import measured
 from executor.client.progress import notice
+from executor.client.start import Surveys
+from executor.client.state import Submission
 from executor.errors import RunFailed
+from executor.io.inputs import Files
 from executor.settings import Settings
 
 
@@ -63,7 +68,8 @@ def _in_bits(rate: float) -> str:
     return f"{rate * 8e-6:,g} Mbit/s"
 
 
-async def measure(client: Client, settings: Settings) -> Overview:
+async def measure(client: Client, settings: Settings, job: Submission | None) -> Overview:
+    """The speeds are of mapping that job's input, or else of a stock task."""
     workers, start = await members(client, 2), time.perf_counter()
     found = await measured(client, workers, settings, fresh=True)
     answered = [worker for worker in workers if worker.address in found.processors]
@@ -72,4 +78,20 @@ async def measure(client: Client, settings: Settings) -> Overview:
     if silent := [worker.name for worker in workers if worker not in answered]:
         notice(f"no answer from {', '.join(silent)}")
     cluster, seconds = as_cluster(found, answered, settings), time.perf_counter() - start
-    return Overview(cluster, found.speeds(workers), found.multicast_rate(settings), seconds)
+    ratio = await _map_ratio(client, job) if job else 1
+    nodes = [replace(node, speed=node.speed and node.speed * ratio) for node in cluster.servers]
+    scaled = {worker: speed * ratio for worker, speed in found.speeds(workers).items()}
+    cluster = replace(cluster, servers=tuple(nodes))
+    return Overview(cluster, scaled, found.multicast_rate(settings), seconds)
+
+
+async def _map_ratio(client: Client, job: Submission) -> float:
+    assert isinstance(job.intake, Files)
+    holdings = await find_holdings(
+        client, job.intake, Surveys(client, job), job.settings.dead_after
+    )
+    found = await describe(client, job.settings, holdings.able)
+    tried = await with_costs(client, job.job, holdings, found, Workload(holdings.files()))
+    if tried is None:
+        raise RunFailed("the job failed or was too slow on a sample of its input; `run` says more")
+    return tried.map_ratio

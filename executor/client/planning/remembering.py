@@ -109,10 +109,6 @@ async def keep_costs(client: Client, job: str, costs: trials.JobCosts) -> None:
     await _keep(client, structs.replace(known, jobs=jobs))
 
 
-async def forget(client: Client) -> None:
-    await _keep(client, Measurement())
-
-
 async def _recall(client: Client, workers: Iterable[str]) -> Measurement:
     kept = await scheduler_of(client).get_metadata(keys=KEY, default="{}")
     known = msgspec.json.decode(kept, type=Measurement)

@@ -12,7 +12,6 @@ import design
 import executor
 from design.planner import Workload, choose, read_cluster
 from executor import MapReduce, RunFailed
-from executor.client.connect import on_loop
 from executor.client.planning import automatic, measuring, remembering
 from tests.conftest import eventually
 from tests.executor import data
@@ -96,7 +95,7 @@ def test_a_paused_worker_is_never_chosen(client, text, monkeypatch):
 
 
 def test_a_frozen_worker_is_left_out(client, cluster, text):
-    on_loop(client, remembering.forget(client))
+    client.set_metadata(remembering.KEY, "{}")
     cluster.signal(3, signal.SIGSTOP)
     report = executor.run("wordcount", text, client=client)
     assert dict(report.results) == data.word_counts(text)
@@ -114,7 +113,8 @@ def test_from_measure_through_a_plan_to_files_and_a_run(
     command, cluster, client, records, out, tmp_path
 ):
     toml, plan = tmp_path / "cluster.toml", tmp_path / "plan.json"
-    found = command("measure --json --output", toml, "--scheduler", cluster.address).json()
+    scheduler = "--scheduler", cluster.address
+    found = command("measure sort", records, "--json --output", toml, *scheduler).json()
     assert sorted(found["speeds"]) == NAMES
     assert found["lambda"] == f"{len(found['fast'])}/5"
     assert found["multicast_rate"] is None
@@ -127,7 +127,7 @@ def test_from_measure_through_a_plan_to_files_and_a_run(
     needs = command("files sort", records, "--json --plan", plan).json()
     assert list(needs) == servers
     assert len({path for paths in needs.values() for path in paths}) == 3  # the fourth is empty
-    where = "--output", out, "--scheduler", cluster.address
+    where = "--output", out, *scheduler
     report = command("run sort", records, "--json --plan", plan, *where).json()
     assert report["workers"] == {name: name for name in servers}
     assert data.joined(out, "part-*") == data.sorted_records(data.joined(records))

@@ -7,7 +7,7 @@ from design.planner import File
 from executor import RunFailed
 from executor.client.cluster import Member
 from executor.client.planning import workers
-from executor.client.planning.holdings import Holdings, find_holdings
+from executor.client.planning.holdings import Holdings, among
 from executor.io.inputs import Files
 from executor.io.listing import FileInfo
 from executor.io.readers import file_reader
@@ -60,7 +60,7 @@ def test_a_silent_worker_is_passed_over_only_if_files_have_copies(on_b, files, m
         await asyncio.sleep(60 * (worker == C))
         return found(**{on_b if worker == B else "x": OWN})
 
-    finding = find_holdings(files, [A, B, C], survey, dead_after=0.05)
+    finding = among([A, B, C], files, survey, dead_after=0.05)
     if on_b == "x":
         assert asyncio.run(finding).able == [A, B]
     else:

@@ -83,7 +83,7 @@ class JobCosts(Struct, frozen=True):
 
 
 class TryJob(Trial[JobCosts | None], frozen=True):
-    """Map and reduce a little of the input, for about this long. None says that it failed."""
+    """Map and reduce a little of the input, in about this time. None says that it failed."""
 
     job: bytes
     reader: "Reader"

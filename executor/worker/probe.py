@@ -25,6 +25,8 @@ LIFETIME = 15.0  # seconds after which a probe whose client has gone closes itse
 
 CONNECTING = 0.4  # seconds after which a peer is taken to be frozen
 CHUNK = 1 << 20
+JOINING = 0.08  # seconds for switches to learn of a group's members
+QUEUEING = 0.3  # seconds for which datagrams may still be on their way
 SHORTEST = 0.1  # seconds: datagrams that came closer together were a burst, and no more followed
 BURST = 0.005  # seconds' worth of datagrams that are sent at once
 DATAGRAM = 1_200  # fits any tunnel's MTU
@@ -110,8 +112,8 @@ class Probe:
         with suppress(OSError):  # then nothing arrives
             self._receiver = _Receiver(self._worker.ip, channel)
 
-    def arrivals(self) -> float:
-        return self._receiver.rate() if self._receiver else 0.0
+    async def arrivals(self) -> float:
+        return await self._receiver.rate() if self._receiver else 0.0
 
 
 def _stream(comm: Comm) -> Any:
@@ -132,13 +134,19 @@ class _Receiver:
         if data.startswith(self._token):
             self._reads.append((time.monotonic(), len(data)))
 
-    def rate(self) -> float:
+    def _span(self) -> float:
+        return self._reads[-1][0] - self._reads[0][0] if self._reads else 0.0
+
+    async def rate(self) -> float:
         """The first third does not count: a rate limit lets a burst through."""
+        deadline = time.monotonic() + QUEUEING
+        while time.monotonic() < deadline and self._span() < SHORTEST:
+            await asyncio.sleep(0.01)
         self._listener.drain()
         reads = list(self._reads)
         if not reads:
             return 0.0
-        span = max(reads[-1][0] - reads[0][0], SHORTEST)
+        span = max(self._span(), SHORTEST)
         late = [size for at, size in reads if at > reads[-1][0] - span * 2 / 3]
         return sum(late) / (span * 2 / 3)
 
@@ -158,6 +166,7 @@ def multicast(host: str, request: trials.Multicast) -> None:
     channel = request.channel
     count = max(int(min(request.rate * BURST, udp.LARGEST_CALL)) // DATAGRAM, 1)
     burst = memoryview(channel.token.ljust(DATAGRAM, b"\0") * count)
+    time.sleep(JOINING)
     start, sent = time.monotonic(), 0
     with suppress(OSError), closing(udp.Sender(host, channel.port, request.ttl, DATAGRAM)) as out:
         while (elapsed := time.monotonic() - start) < request.seconds:
@@ -189,9 +198,9 @@ async def answer(worker: Worker, request: trials.Trial[Any]) -> Any:
         case trials.Multicast():
             return await asyncio.to_thread(multicast, worker.ip, request)
         case trials.Arrivals():
-            return Probe.of(worker).arrivals()
+            return await Probe.of(worker).arrivals()
         case trials.Finish():
             return Probe.of(worker).close()
         case trials.TryJob():
-            return await asyncio.to_thread(rehearse, request)
+            return await asyncio.to_thread(rehearse, request, worker.local_directory)
     raise NotImplementedError(type(request))

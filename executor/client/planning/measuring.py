@@ -24,7 +24,7 @@ T = TypeVar("T")
 Ask = Callable[[str, trials.Trial[Any]], Awaitable[Any]]
 
 # Seconds. A container's quota of processor time is dealt out in tenths of a second.
-COMPUTE, WARM_UP, DOWNLOAD, MULTICAST = 0.1, 0.04, 0.12, 0.12
+COMPUTE, WARM_UP, DOWNLOAD, MULTICAST = 0.1, 0.04, 0.12, 0.13
 LATE = 4.0  # after which a trial ends, however few workers have answered
 A_REQUEST = 0.01  # more for each worker, since the client asks them one after another
 
@@ -100,13 +100,19 @@ class Trials:
         carried = figures.carried(workers, everyone)
         ranked = sorted(workers, key=carried.__getitem__)
         good = figures.tiers({w: carried[w] for w in ranked if w in self.workers}, THIN)[0]
-        stars = {hub: await self._star(hub, ranked) for hub in dict.fromkeys((good[-1], good[0]))}
-        found, middle = figures.links(ranked, everyone, stars), good[len(good) // 2]
-        if found.shared and middle not in stars and found.rates[middle] < found.rates[good[-1]]:
+        stars = {good[-1]: await self._star(good[-1], ranked)}
+        # On a medium, a small share may be bad luck, so it proves nothing about a link.
+        shared = figures.links(ranked, everyone, stars).shared
+        doubtful = [w for w in ranked if w in self.workers] if shared else good
+        poorest, middle = doubtful[0], doubtful[len(doubtful) // 2]
+        if poorest not in stars:
+            stars[poorest] = await self._star(poorest, ranked)
+        rates = figures.links(ranked, everyone, stars).rates
+        if shared and middle not in stars and rates[middle] < max(rates.values()):
             # Either that one link is thin or all but the best are. A third hub speaks for the rest.
             stars[middle] = await self._star(middle, ranked)
             ranked.remove(middle)
-            ranked.insert(ranked.index(good[0]) + 1, middle)
+            ranked.insert(ranked.index(poorest) + 1, middle)
         return figures.links(ranked, everyone, stars)
 
     async def _star(self, hub: str, ranked: Sequence[str]) -> Flows:

@@ -1,4 +1,4 @@
-"""`python -m design`: compare schemes, advise, search for arrays, and draw or export plans."""
+"""`python -m design`: compare schemes, plan, advise, search for arrays, draw and export."""
 
 import json
 from fractions import Fraction

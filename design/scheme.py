@@ -68,10 +68,6 @@ class Scheme:
     def level_argument(self) -> str:
         return "r_star" if self.senders == "slow" else "r"
 
-    @property
-    def level_option(self) -> str:
-        return "--r-star" if self.senders == "slow" else "--r"
-
     def totals(self, count: Count, n: Quantity, b: Quantity, h: Quantity) -> Totals:
         """Count the plan with n reducers of h functions each, and b slow servers."""
         rows, cliques, g = count

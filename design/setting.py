@@ -71,11 +71,6 @@ class Setting:
         return Fraction(1, self.b) if self.has_helpers else self.mu1
 
     @property
-    def largest_share(self) -> Fraction:
-        """Of the input, on any one server."""
-        return max(self.mu1, self.mu2 or self.mu1)
-
-    @property
     def mix(self) -> dict[int, Fraction]:
         """The whole levels that make up `level`, each with its share of the input."""
         low = floor(self.level)

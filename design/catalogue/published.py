@@ -13,6 +13,7 @@ from design.builder import build
 from design.catalogue import constructions
 from design.formats.pda import from_pda
 from design.plan import Plan
+from design.planner import least_load
 from design.recovery import recover
 
 
@@ -49,6 +50,15 @@ def _cascaded(K: int, r: int, s: int) -> Fraction:
 def _hypercube(K: int, r: int) -> Fraction:
     x = Fraction(K, r)
     return Fraction(1, 2) - 1 / (2 * x**r) + (1 - 1 / x) ** r / (4 * r - 2)
+
+
+def _three_servers(*twelfths: int) -> Fraction:
+    least, m = Fraction(min(twelfths), 12), Fraction(sum(twelfths), 12)
+    return max((7 - 3 * m) / 2, 3 - least - m, (3 - m) / 2, 1 - least) / 3
+
+
+def _least_load(storage: Sequence[str], reduces: Sequence[str]) -> Plan:
+    return least_load(storage, reduces).plan
 
 
 def _hypercuboid(*groups: int) -> Fraction:
@@ -102,6 +112,26 @@ SCHEMES = [
         [(4, 2), (6, 2), (6, 3)],
         constructions.hypercube,
         [Claim("L", "1/2 − 1/(2xʳ) + (1 − 1/x)ʳ/(4r − 2), with x = K/r", _hypercube)],
+    ),
+    Published(
+        "three-servers",
+        "Kiamari, Wang and Avestimehr, arXiv:1709.00196",
+        "twelfths stored",
+        [(6, 7, 7), (4, 4, 4), (4, 5, 6), (2, 4, 12), (4, 9, 10), (9, 10, 11), (4, 12, 12)],
+        lambda *twelfths: _least_load([f"{n}/12" for n in twelfths], ["1/3"] * 3),
+        [Claim("L", "max(7/2 − 3m/2, 3 − m₁ − m, 3/2 − m/2, 1 − m₁)/3", _three_servers)],
+    ),
+    Published(
+        "xu-tao",
+        "Xu and Tao, arXiv:1908.06715",
+        "thirtieths stored",
+        [(6, 10, 10, 15)],
+        lambda *stored: _least_load([f"{n}/30" for n in stored], ["1/8", "1/4", "1/6", "11/24"]),
+        [
+            Claim(
+                "L", "4171/7260, their scheme's load", lambda *_: Fraction(4171, 7260), at_most=True
+            )
+        ],
     ),
     Published(
         "hypercuboid",

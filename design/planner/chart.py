@@ -58,10 +58,10 @@ def load_against_storage(storage: Sequence[Fraction], plan: Plan, ax: Axes) -> A
 def _grown(storage: Sequence[Fraction], shares: Sequence[Fraction]) -> Iterator[list[Fraction]]:
     """From just enough for the input, until each reducer that has any storage holds all of it."""
     first = 1 / Fraction(sum(storage))
-    last = max([1, *(1 / m for m, w in zip(storage, shares, strict=True) if m and w)])
+    last = max([Fraction(1), *(1 / m for m, w in zip(storage, shares, strict=True) if m and w)])
     ratio = float(last / first)
     scales = {first * Fraction(ratio ** (n / POINTS)).limit_denominator(100) for n in range(POINTS)}
-    for scale in sorted({*scales, Fraction(1), Fraction(last)}):
+    for scale in sorted({*scales, Fraction(1), last}):
         yield [min(room * scale, Fraction(1)) for room in storage]
 
 

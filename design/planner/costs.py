@@ -153,7 +153,8 @@ class Model:
     def capacities(self) -> Floats:
         """In proportion to how much of an all-to-all each server gets through in a second."""
         computing = (self._mapping + self._reducing) * self._crowd
-        return 1 / (np.maximum(computing, self.value_bytes / self.links) + 1e-12)
+        seconds: Floats = np.maximum(computing, self.value_bytes / self.links)
+        return 1 / (seconds + 1e-12)
 
     @cached_property
     def floor(self) -> float:

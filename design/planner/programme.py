@@ -48,7 +48,7 @@ def count_needs(placed: Iterable[Servers], reducers: Servers, most: int) -> int:
 
 def choosing_mappers(holdings: Options, shares: Sequence[Amount]) -> tuple[Programme, list[Lack]]:
     """A programme in which each server's share of the functions is fixed."""
-    programme, lacks = Programme(), []
+    programme, lacks = Programme(), list[Lack]()
     reducers = [(k, share) for k, share in enumerate(shares) if share]
     for holding, (size, options) in holdings.items():
         programme.require(("input", holding), size, exactly=True)
@@ -63,7 +63,7 @@ def choosing_shares(
     placement: Mapping[Servers, Amount], given: Sequence[Amount | None]
 ) -> tuple[Programme, list[Lack]]:
     """A programme in which the placement is fixed, and those shares that are given."""
-    programme, lacks = Programme(), []
+    programme, lacks = Programme(), list[Lack]()
     share_out(programme, given)
     for k in (k for k, share in enumerate(given) if share != 0):
         lacks += [(k, on, ("reduce", k), size) for on, size in placement.items() if not on >> k & 1]

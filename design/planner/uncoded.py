@@ -116,7 +116,7 @@ def uncoded_usage(mapped: Floats, counts: Sequence[int], sent: Floats, batches: 
     reduced = np.array(counts) / sum(counts)
     received = reduced * np.maximum(1 - mapped, 0)
     terms = batches * sum(counts) * received.sum()
-    pairs = min(terms, np.count_nonzero(sent) * np.count_nonzero(received))
+    pairs = min(terms, int(np.count_nonzero(sent) * np.count_nonzero(received)))
     return Usage(mapped, reduced, sent, received, sum(counts), batches, terms, 2 * terms, pairs)
 
 

@@ -1,5 +1,7 @@
 """`python -m executor`: run jobs, measure workers, and list the files that each server needs."""
 
+import atexit
+import gc
 import json
 import logging
 import signal
@@ -119,4 +121,8 @@ commands.add_command(files_command)
 commands.add_command(measure_command)
 
 if __name__ == "__main__":
+    # Importing Dask and building a plan make many objects and no garbage. Collecting as often as
+    # Python does, and once more at the exit, takes a quarter of the command's processor time.
+    gc.set_threshold(500_000)
+    atexit.register(gc.freeze)
     cli.main(commands)

@@ -1,26 +1,23 @@
-"""The one piece that runs on the scheduler: a plugin that watches over a run's workers."""
+"""The one piece that runs on the scheduler: a plugin for the length of a run."""
 
+import asyncio
+import pickle
 import time
-from typing import Any, NamedTuple
+from contextlib import suppress
+from typing import Any
 
 from distributed import Scheduler, SchedulerPlugin
 from distributed.core import Status
 from distributed.scheduler import WorkerState
 
-from executor.protocol.requests import lease_key, plugin_name
-
-
-class Vitals(NamedTuple):
-    #: Seconds since the worker's last heartbeat.
-    silence: float
-    #: Whether Dask has paused it for lack of memory, and it has no task left running.
-    stalled: bool
-    #: The share of its memory limit that it uses.
-    memory: float
+from executor.protocol.requests import Forward, ReadVitals, Vitals, lease_key, plugin_name, serve
 
 
 class RunPlugin(SchedulerPlugin):
-    """Removes itself when the run's client goes, if the client has not."""
+    """Passes the client's requests on, and tells it how the workers are.
+
+    It removes itself when the run's client goes, if the client has not removed it.
+    """
 
     def __init__(self, run: str, client: str) -> None:
         self.name = plugin_name(run)
@@ -40,11 +37,22 @@ class RunPlugin(SchedulerPlugin):
         if client == self._client:
             self._remove()
 
-    def _answer(self, end: bool = False) -> dict[str, tuple[Any, ...]]:
-        if end:
-            self._remove()
-        now = time.time()
-        return {at: tuple(_vitals(worker, now)) for at, worker in self._scheduler.workers.items()}
+    async def _answer(self, request: bytes) -> Any:
+        match pickle.loads(request):
+            case Forward(calls):
+                return await asyncio.gather(*map(self._forward, calls, calls.values()))
+            case ReadVitals():
+                now, workers = time.time(), self._scheduler.workers
+                return pickle.dumps({at: _vitals(worker, now) for at, worker in workers.items()})
+        return self._remove()
+
+    async def _forward(self, address: str, arguments: bytes) -> Any:
+        """`Client.run` would do the same, over a new connection each time."""
+        with suppress(OSError):
+            if address in self._scheduler.workers:
+                worker = self._scheduler.rpc(address)
+                return await worker.run(function=pickle.dumps(serve), args=arguments)
+        return None
 
     def _remove(self) -> None:
         if self._scheduler.handlers.pop(self.name, None):

@@ -97,7 +97,7 @@ def execute(
     client: Client | None,
     memory_limit: float | None = None,
 ) -> Report:
-    """`given` is a plan, or the arguments of `design.build` that the user has fixed, or all settled."""
+    """`given` is a plan, some arguments of `design.build`, or a plan with its workers."""
     journal = Journal()
     with ExitStack() as stack:
         if submission.folder:  # a lost worker cannot remove its own staging folder

@@ -76,7 +76,11 @@ def named(workers: Sequence[Member], names: Iterable[str], option: str) -> list[
 async def call(client: Client, worker: Member, function: Callable[..., Any], *args: Any) -> Any:
     """Run a function on one worker, outside its task threads."""
     running: Any = client.run(function, *args, workers=[worker.address], on_error="return")
-    outcome = (await running)[worker.address]
+    return accepted((await running)[worker.address], worker)
+
+
+def accepted(outcome: Any, worker: Member) -> Any:
+    """What a call on the worker returned, unless that is an error."""
     if isinstance(outcome, InputError):
         raise InputError(f"worker {worker.name}: {outcome}")
     if isinstance(outcome, OutputError):

@@ -22,9 +22,11 @@ from executor.client.state import Run
 from executor.client.stragglers import Stragglers
 from executor.client.supervisor import Supervisor
 from executor.errors import NotProved, ReplicasDisagree, RunFailed, ServerLost, TransportUnusable
-from executor.protocol.requests import Close
-from executor.waiting import in_thread, together
+from executor.protocol.requests import Close, End
+from executor.waiting import in_thread, together, within
 from verify import prove
+
+CLOSING = 5.0  # seconds to wait for the scheduler at the end
 
 
 def proved(plan: Plan, timeout: float | None, what: str = "the plan") -> schedule.Programs:
@@ -206,7 +208,9 @@ class Driver:
                 work.cancel()
             await asyncio.gather(*self._background, return_exceptions=True)
             with suppress(RunFailed, OSError):  # the scheduler is gone
-                await self._dismiss(set(await self._supervisor.alive(end=True)))
+                if self._supervisor.started:
+                    await self._dismiss(set(await self._supervisor.alive(CLOSING)))
+                    await within(CLOSING, run.ask_scheduler(End()))
         finally:
             for lease in run.leases.values():
                 lease.release()

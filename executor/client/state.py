@@ -1,9 +1,10 @@
 """One run as the client sees it: what was asked for, where it stands, and what it has cost."""
 
+import pickle
 import secrets
 import threading
 import time
-from collections import Counter
+from collections import ChainMap, Counter
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -11,16 +12,18 @@ from fractions import Fraction
 from typing import Any, NamedTuple
 
 from distributed import Client, Future
+from distributed.core import clean_exception
+from distributed.protocol.pickle import dumps
 
 from design import Plan
-from executor.client.cluster import Member, call
+from executor.client.cluster import Member, accepted, scheduler_of
 from executor.client.progress import Progress
 from executor.errors import RunFailed, ServerLost
 from executor.io.inputs import Intake
 from executor.io.output import OutputFolder
 from executor.jobs.base import BlockJob
 from executor.protocol.duties import Function
-from executor.protocol.requests import Counts, OnFolder, Reply, Request, serve
+from executor.protocol.requests import Counts, Forward, OnFolder, Reply, Request, plugin_name
 from executor.settings import Settings
 from executor.waiting import together, within
 
@@ -126,34 +129,48 @@ class Run:
         noted = LostServer(self.workers[loss.server].name, loss.reason, self.journal.now(), load)
         self.journal.losses.setdefault(loss.server, noted)
 
-    async def ask(self, server: str, request: Request[Reply]) -> Reply:
+    async def ask_scheduler(self, request: Request[Reply]) -> Reply:
+        handler = getattr(scheduler_of(self.client), plugin_name(self.submission.name))
         try:
-            reply: Reply = await call(
-                self.client, self.workers[server], serve, self.submission.name, request
-            )
-        except ServerLost as loss:
-            raise ServerLost(loss.server or server, loss.reason) from None
-        except OSError as error:
-            if error.filename:
-                raise RunFailed(f"{self.name(server)}: {error}") from None
-            raise ServerLost(server, "could not be reached") from None
+            reply: Reply = await handler(request=pickle.dumps(request))
+        except OSError:
+            raise RunFailed("the scheduler does not answer") from None
         return reply
 
     async def ask_each(self, requests: Mapping[str, Request[Reply]]) -> dict[str, Reply]:
         """A worker that is not needed may fail to answer. It then has no reply, now or later."""
-        replies: dict[str, Reply] = {}
+        needed = {name: request for name, request in requests.items() if name in self.needed}
+        others = [name for name in requests if name not in needed and name not in self.absent]
+        answers = await together(
+            [self._ask(needed), *(self._ask_briefly(name, requests[name]) for name in others)]
+        )
+        replies = ChainMap(*answers)
+        return {name: replies[name] for name in requests if name in replies}
 
-        async def ask(server: str) -> None:
-            if server in self.needed:
-                replies[server] = await self.ask(server, requests[server])
-            elif server not in self.absent:
-                try:
-                    replies[server] = await within(BRIEF_WAIT, self.ask(server, requests[server]))
-                except (ServerLost, TimeoutError):
-                    self.absent.add(server)
+    async def _ask_briefly(self, name: str, request: Request[Reply]) -> dict[str, Reply]:
+        try:
+            return await within(BRIEF_WAIT + len(self.leases) / 10, self._ask({name: request}))
+        except (ServerLost, TimeoutError):
+            self.absent.add(name)
+            return {}
 
-        await together(map(ask, requests))
-        return {server: replies[server] for server in requests if server in replies}
+    async def _ask(self, requests: Mapping[str, Request[Reply]]) -> dict[str, Reply]:
+        calls = {
+            self.workers[name].address: dumps((self.submission.name, request))
+            for name, request in requests.items()
+        }
+        responses = await self.ask_scheduler(Forward(calls)) if calls else []
+        return {name: self._reply(name, r) for name, r in zip(requests, responses, strict=True)}
+
+    def _reply(self, name: str, response: Mapping[str, Any] | None) -> Any:
+        if response is None:
+            raise ServerLost(name, "could not be reached")
+        outcome = response["result"] if "result" in response else clean_exception(**response)[1]
+        if isinstance(outcome, ServerLost):
+            raise ServerLost(outcome.server or name, outcome.reason)
+        if isinstance(outcome, OSError):
+            raise RunFailed(f"{self.name(name)}: {outcome}")
+        return accepted(outcome, self.workers[name])
 
     async def on_folders(
         self, step: Callable[..., Any], args: Mapping[str, tuple[Any, ...]]

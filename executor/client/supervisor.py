@@ -1,16 +1,16 @@
 """Notice servers that are dead, frozen, out of memory or far too slow."""
 
 import asyncio
+import pickle
 from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
 from typing import NoReturn
 
-from executor.client.cluster import scheduler_of
 from executor.client.state import BRIEF_WAIT, Run
 from executor.client.stragglers import Stragglers
 from executor.errors import RunFailed, ServerLost
-from executor.protocol.requests import plugin_name
-from executor.scheduler import RunPlugin, Vitals
+from executor.protocol.requests import ReadVitals, Vitals
+from executor.scheduler import RunPlugin
 from executor.waiting import first, within
 
 POLL = 0.2  # seconds between looks at the workers
@@ -26,6 +26,7 @@ class Supervisor:
         #: The latest of each worker that is in the cluster, or was.
         self.vitals: dict[str, Vitals] = {}
         self._run, self._stragglers, self._can_spare = run, stragglers, can_spare
+        self.started = False
         self._paused_at: dict[str, float] = {}
 
     async def start(self) -> None:
@@ -34,16 +35,16 @@ class Supervisor:
             RunPlugin(self._run.submission.name, client.id)
         )
         await registering
+        self.started = True
 
-    async def alive(self, end: bool = False) -> dict[str, Vitals]:
-        """The vitals of those still in the cluster. With `end`, the scheduler's plugin goes."""
+    async def alive(self, patience: float) -> dict[str, Vitals]:
+        """The vitals of those still in the cluster."""
         run = self._run
-        handler = getattr(scheduler_of(run.client), plugin_name(run.submission.name))
         try:
-            found = await within(3 if end else run.submission.settings.dead_after, handler(end=end))
-        except OSError:
+            found = pickle.loads(await within(patience, run.ask_scheduler(ReadVitals())))
+        except TimeoutError:
             raise RunFailed("the scheduler does not answer") from None
-        alive = {server: Vitals(*found[at]) for server, at in run.addresses.items() if at in found}
+        alive = {server: found[at] for server, at in run.addresses.items() if at in found}
         self.vitals.update(alive)
         return alive
 
@@ -61,7 +62,7 @@ class Supervisor:
     async def _patrol(self) -> NoReturn:
         while True:
             await asyncio.sleep(POLL)
-            alive = await self.alive()
+            alive = await self.alive(self._run.submission.settings.dead_after)
             self._find_dead(alive)
             needed = {server: alive[server] for server in self._run.needed}
             await self._find_paused(needed)

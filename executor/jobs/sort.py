@@ -15,7 +15,7 @@ SIZE = 100
 RECORD = np.dtype(f"S{SIZE}")  # numpy compares these as unsigned bytes
 QUANTILES = 16  # in a sample's summary, for each function
 STEPS, MOST_CUT_FUNCTIONS = 48, 100
-MERGE_RECORDS = 80_000  # sorted at once in the reduce; small enough to stay in the cache
+MERGE_RECORDS = 20_000  # sorted at once in the reduce; small enough to stay in the cache
 MIN_PAGE = 64  # records: fewer would cost more in calls than they save in memory
 
 

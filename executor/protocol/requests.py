@@ -228,6 +228,32 @@ class Close(Request[Totals], frozen=True):
     pass
 
 
+# From the client to the scheduler, where `executor.scheduler` answers
+
+
+class Forward(Request[list[Any]], frozen=True):
+    """Call `serve` at each address, with its pickled arguments. Those out of reach give None."""
+
+    calls: Mapping[str, bytes]
+
+
+class Vitals(Struct, frozen=True):
+    #: Seconds since the worker's last heartbeat.
+    silence: float
+    #: Whether Dask has paused it for lack of memory, and it has no task left running.
+    stalled: bool
+    #: The share of its memory limit that it uses.
+    memory: float
+
+
+class ReadVitals(Request[bytes], frozen=True):
+    """The reply is each worker's `Vitals` by its address, pickled."""
+
+
+class End(Request[None], frozen=True):
+    pass
+
+
 def plugin_name(run: str) -> str:
     return f"coded-shuffle-{run}"
 

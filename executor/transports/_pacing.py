@@ -59,7 +59,9 @@ class Feedback(FixedRate):
 
     def __init__(self, rate: float | None, ask: Callable[[str], Future[int]]) -> None:
         super().__init__(rate)
-        self.slice: float = min(rate * 0.25, self.LARGEST) if rate else 2 * self.SMALLEST
+        self.slice: float = self.LARGEST if rate else 2 * self.SMALLEST
+        # Below a given rate no queue builds up, and a late answer only shows a busy processor.
+        self._target_delay = float("inf") if rate else self.TARGET_DELAY
         self._closed = threading.Event()
         self._ask = ask
         self._in_slice = 0
@@ -98,7 +100,7 @@ class Feedback(FixedRate):
     def _adapt(self, poll: _Poll) -> None:
         loss = self._loss(poll) if wait([poll.answer], self.PATIENCE).done else 1.0
         delay = (poll.answered_at or time.monotonic()) - poll.asked_at
-        factor = min(1.25, (self.TARGET_DELAY / max(delay, 1e-6)) ** 0.5)
+        factor = min(1.25, (self._target_delay / max(delay, 1e-6)) ** 0.5)
         if loss > self.TOLERATED_LOSS:
             factor = min(factor, 1 - loss)
         self.slice = min(max(self.slice * max(factor, 0.5), self.SMALLEST), self.LARGEST)

@@ -7,7 +7,7 @@ from typing import Any, Protocol
 from executor.io.jsonlines import json_line
 
 
-class Value(Protocol):
+class StoredValue(Protocol):
     """The bytes that one block gave one function. They may be on disk: slice to read."""
 
     def __len__(self) -> int: ...
@@ -70,7 +70,7 @@ class BlockJob(ABC):
         """Each function's value, as bytes or a contiguous array. One left out is empty."""
 
     @abstractmethod
-    def reduce(self, values: Sequence[Value]) -> Iterable[Any]:
+    def reduce(self, values: Sequence[StoredValue]) -> Iterable[Any]:
         """The results of one function, from its non-empty values in input order."""
 
     def format(self, result: Any) -> Any:

@@ -13,7 +13,7 @@ from msgspec import msgpack
 from xxhash import xxh3_64_intdigest
 
 from executor.jobs import canonical
-from executor.jobs.base import Block, BlockJob, Value
+from executor.jobs.base import Block, BlockJob, StoredValue
 
 # A value is pages of (key bytes, encoded key and values), sorted by key bytes. A reducer merges
 # all its values at once, and holds only one page of each.
@@ -50,7 +50,7 @@ class MapReduce(BlockJob):
             )
         return {f: _paged(sorted(entries[f])) for f in range(block.functions)}
 
-    def reduce(self, values: Sequence[Value]) -> Iterator[tuple[Any, Any]]:
+    def reduce(self, values: Sequence[StoredValue]) -> Iterator[tuple[Any, Any]]:
         for _, key, some in _merged(values):
             try:
                 result = self.reducer(key, some)
@@ -86,7 +86,7 @@ class MapReduce(BlockJob):
         return groups
 
 
-def _merged(values: Iterable[Value]) -> Iterator[tuple[bytes, Any, list[Any]]]:
+def _merged(values: Iterable[StoredValue]) -> Iterator[tuple[bytes, Any, list[Any]]]:
     """For each key, its bytes, its first spelling, and its values from all the blocks."""
     merged = heapq.merge(*map(_entries, values), key=itemgetter(0))
     for name, group in groupby(merged, itemgetter(0)):
@@ -122,7 +122,7 @@ def _paged(entries: list[Entry]) -> bytes:
     return b"".join(_LENGTH.pack(len(page)) + page for page in pages)
 
 
-def _entries(value: Value) -> Iterator[Entry]:
+def _entries(value: StoredValue) -> Iterator[Entry]:
     stop = 0
     while stop < len(value):
         start = stop + _LENGTH.size

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from executor import buffers
-from executor.jobs.base import Block, BlockJob, Value
+from executor.jobs.base import Block, BlockJob, StoredValue
 
 Records = NDArray[np.bytes_]
 
@@ -68,7 +68,7 @@ class Sort(BlockJob):
 
         return records[position(low) : position(high)]
 
-    def reduce(self, values: Sequence[Value]) -> Iterator[Records]:
+    def reduce(self, values: Sequence[StoredValue]) -> Iterator[Records]:
         """Merge the runs in bounded memory, however the keys are skewed.
 
         Pages of the runs are read in the order of their first records. Whatever sorts at or
@@ -97,7 +97,7 @@ class Sort(BlockJob):
         return result
 
 
-def _firsts(value: Value, page: int) -> bytes:
+def _firsts(value: StoredValue, page: int) -> bytes:
     return np.frombuffer(value[:], RECORD)[:: page // SIZE].tobytes()
 
 

@@ -6,7 +6,7 @@ from zlib import crc32
 
 from msgspec import msgpack
 
-from executor.jobs.base import Block, BlockJob, Value
+from executor.jobs.base import Block, BlockJob, StoredValue
 
 
 class WordCount(BlockJob):
@@ -20,7 +20,7 @@ class WordCount(BlockJob):
             counts[crc32(word.encode()) % block.functions][word] = count
         return {function: msgpack.encode(words) for function, words in enumerate(counts) if words}
 
-    def reduce(self, values: Sequence[Value]) -> Iterator[tuple[str, int]]:
+    def reduce(self, values: Sequence[StoredValue]) -> Iterator[tuple[str, int]]:
         totals = _totals(values)
         return ((word, totals[word]) for word in sorted(totals))
 
@@ -31,7 +31,7 @@ class WordCount(BlockJob):
         return f"{result[0]}\t{result[1]}\n".encode()
 
 
-def _totals(values: Sequence[Value]) -> dict[str, int]:
+def _totals(values: Sequence[StoredValue]) -> dict[str, int]:
     totals: Counter[str] = Counter()
     for value in values:
         totals.update(msgpack.decode(value[:]))

@@ -12,7 +12,7 @@ from executor import buffers
 from executor.counters import Counters
 from executor.errors import ServerLost, check_replicas, users_code
 from executor.io.source import Chunk, Source
-from executor.jobs.base import Block, BlockJob, Value
+from executor.jobs.base import Block, BlockJob, StoredValue
 from executor.protocol.duties import Fingerprints, Function, ValueKey, as_section
 from executor.protocol.requests import LAST_WAVE, Sampled, Shape
 from executor.worker import compression
@@ -107,7 +107,7 @@ class Node:
     def compare(self, fingerprints: Fingerprints) -> None:
         check_replicas(self.fingerprints, fingerprints)
 
-    def value(self, round: int, key: ValueKey) -> Value:
+    def value(self, round: int, key: ValueKey) -> StoredValue:
         """A value from the store or, for a sum of batches that are all mapped here, their sum."""
         held = self.store.values(round)
         batches, function = key
@@ -115,7 +115,7 @@ class Node:
             return held[key]
         return self.add([held[batch, function] for batch in batches])
 
-    def add(self, values: Sequence[Value]) -> memoryview:
+    def add(self, values: Sequence[StoredValue]) -> memoryview:
         """The job's sum of the values. Replicas give them in one order, so that floats agree."""
         some = [value[:] for value in values if len(value)]
         if len(some) < 2:

@@ -11,7 +11,7 @@ from typing import IO
 import numpy as np
 
 from executor.errors import RunFailed
-from executor.jobs.base import Value
+from executor.jobs.base import StoredValue
 from executor.protocol.duties import Function, ValueKey
 
 SLAB = 16 << 20  # large enough for numpy to ask for huge pages, which fault far less
@@ -32,7 +32,7 @@ class Store:
         self.keeps_spares = False
         self.spilled_bytes = 0
         self._directory = directory
-        self._rounds: dict[int, dict[ValueKey, Value]] = defaultdict(dict)
+        self._rounds: dict[int, dict[ValueKey, StoredValue]] = defaultdict(dict)
         self._coding_bytes: dict[int, int] = defaultdict(int)
         self._finished: list[int] = []
         self._own_bytes = 0
@@ -40,7 +40,7 @@ class Store:
         self._file: IO[bytes] | None = None
         self._lock = threading.RLock()
 
-    def values(self, round: int) -> dict[ValueKey, Value]:
+    def values(self, round: int) -> dict[ValueKey, StoredValue]:
         with self._lock:
             return self._rounds[round]
 
@@ -105,7 +105,7 @@ class Store:
             if self._file:
                 self._file.close()
 
-    def _own(self, data: memoryview) -> Value:
+    def _own(self, data: memoryview) -> StoredValue:
         if self._own_bytes + len(data) > self.budget:
             return self._spill(data)
         self._own_bytes += len(data)
@@ -117,7 +117,7 @@ class Store:
             copy[:] = data
         return copy
 
-    def _coding(self, round: int, data: memoryview) -> Value:
+    def _coding(self, round: int, data: memoryview) -> StoredValue:
         while sum(self._coding_bytes.values()) + len(data) > self.budget:
             if not self._finished:
                 return self._spill(data)
@@ -130,7 +130,7 @@ class Store:
         self._rounds[round] = {key: held[key] for key in held if key[1] in self.functions}
         self._coding_bytes.pop(round, None)
 
-    def _spill(self, data: memoryview) -> Value:
+    def _spill(self, data: memoryview) -> StoredValue:
         try:
             if self._file is None:
                 self._file = tempfile.TemporaryFile(dir=self._directory)  # noqa: SIM115 (see close)

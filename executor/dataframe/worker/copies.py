@@ -20,7 +20,7 @@ from executor import buffers
 from executor.dataframe.worker import inbox
 from executor.errors import RunFailed
 from executor.io.source import Chunk, Piece, Pieces, Reader
-from executor.jobs.base import Block, BlockJob, Value
+from executor.jobs.base import Block, BlockJob, StoredValue
 
 _HEADER = struct.Struct("<3Q")  # a partition, the start of a piece of it, and the piece's length
 
@@ -63,7 +63,7 @@ class Deliver(BlockJob):
             records[self.function_of[int(piece.name)]] += [header, data]
         return {function: buffers.join(parts) for function, parts in records.items()}
 
-    def reduce(self, values: Sequence[Value]) -> Iterator[None]:
+    def reduce(self, values: Sequence[StoredValue]) -> Iterator[None]:
         box = inbox.open_inbox(get_worker(), self.run)
         for value in values:
             stop = 0

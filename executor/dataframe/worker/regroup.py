@@ -30,7 +30,7 @@ from executor.dataframe.worker import codec, inbox
 from executor.dataframe.worker.keys import key_hashes
 from executor.errors import users_code
 from executor.io.source import Chunk, Piece, Pieces, Reader
-from executor.jobs.base import Block, BlockJob, Value
+from executor.jobs.base import Block, BlockJob, StoredValue
 
 #: Of a worker's memory limit, for partitions of which it has yet to map another piece.
 CACHE_SHARE = 0.15
@@ -168,7 +168,7 @@ class Regroup(BlockJob):
             if function in block.wanted
         }
 
-    def reduce(self, values: Sequence[Value]) -> Iterator[Reduced]:
+    def reduce(self, values: Sequence[StoredValue]) -> Iterator[Reduced]:
         worker = get_worker()
         box = inbox.open_inbox(worker, self.run)
         outputs: set[int] = set()
@@ -191,7 +191,7 @@ def _record(part: _Part, outputs: Sequence[int]) -> list[Any]:
     return [_LENGTH.pack(len(header)), header, *segments]
 
 
-def _records(value: Value) -> Iterator[tuple[Any, memoryview]]:
+def _records(value: StoredValue) -> Iterator[tuple[Any, memoryview]]:
     stop = 0
     while stop < len(value):
         start = stop + _LENGTH.size

@@ -51,6 +51,12 @@ def test_matrix_vector():
     assert float(python("examples/matrix_vector.py")[-1].split()[-1]) < 1e-9
 
 
+def test_gradients():
+    lines = python("examples/gradients.py")
+    assert "planned 1 = 1.0000, measured 1.0000" in "".join(lines)
+    assert [float(line.split()[-1]) < 1e-9 for line in lines[-4:]] == [True] * 4
+
+
 @needs_network
 def test_the_sort_benchmark(tmp_path):
     chart = tmp_path / "chart.png"

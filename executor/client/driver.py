@@ -135,9 +135,8 @@ class Driver:
         """Do whatever part of the start an earlier attempt has not."""
         run = self._run
         start.lease(run, run.servers)
-        self.layout = self.layout or await start.lay_out(
-            run, self._surveys, self._assignment.source
-        )
+        plan, source = self._assignment.plan, self._assignment.source
+        self.layout = self.layout or await start.lay_out(run, self._surveys, plan, source)
         await start.survey(run, self._surveys)
         changed = {s: own for s, own in run.plan.mapped.items() if self._joined.get(s) != own}
         joining = [start.join(run, self.layout, changed)]
@@ -157,7 +156,7 @@ class Driver:
         lost = (*run.journal.losses, server)
         if lost not in self._recoveries:
             heirs = [name for name in run.plan.fast if name not in lost]
-            spread = bool(self.layout and self.layout.has_sections)
+            spread = bool(self.layout and self.layout.can_cut)
             spread = spread and self._reduces.share_a_disk(heirs)
             self._recoveries[lost] = await in_thread(
                 recovery.without, self._lineage, lost, self._assignment.standbys, spread
@@ -182,7 +181,10 @@ class Driver:
             self._lineage, run.plan = await self._plan_without(loss.server)
         except Unrecoverable as error:
             raise RunFailed(f"{what}, and the job cannot go on: {error}") from None
+        had_sections = run.has_sections
         run.functions, run.needed = self._lineage.functions, set(run.servers)
+        if run.has_sections and not (had_sections or run.submission.job.sample_bytes):
+            self._prepared = None  # it now needs a sample, to find where to cut
         self._give_up(loss.server)
         self._programs = self._meanwhile(self._prove(run.plan, "the recovery plan"))
         load = schedule.load(run.plan, run.functions)

@@ -32,14 +32,14 @@ def count_slices(plan: Plan, size: int, budget: int) -> int:
     return max(1, ceil(WINDOW * busiest / budget), min(max(wished, FEWEST_ROUNDS), most))
 
 
-def shape(plan: Plan, size: int, budget: int, slices: int, has_sections: bool) -> Shape:
+def shape(plan: Plan, size: int, budget: int, slices: int, in_waves: bool) -> Shape:
     jobs = [batch.job for batch in plan.batches]
     if plan.sums:  # each round would send a whole sum again
         return Shape(plan.functions, jobs, True, slices=1, blocks=slices)
     last_value = LAST_WAVE * size / (len(plan.batches) * plan.functions * slices)
     last_wave = LAST_WAVE * size * max(mapped_shares(plan).values())  # it waits in memory
     pays = plan.messages and slices > 1 and last_value >= SMALLEST_VALUE and last_wave < budget / 2
-    return Shape(plan.functions, jobs, False, slices, waves=2 if has_sections and pays else 1)
+    return Shape(plan.functions, jobs, False, slices, waves=2 if in_waves and pays else 1)
 
 
 def steps(shape: Shape) -> list[range]:

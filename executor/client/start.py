@@ -6,8 +6,9 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from distributed import Client
+from msgspec.structs import replace
 
-from design import InputError
+from design import InputError, Plan
 from executor.client import shipping, sizing
 from executor.client.cluster import Member, call, members
 from executor.client.graph import Graph
@@ -20,6 +21,7 @@ from executor.waiting import together
 
 #: Bytes a second. On a faster link, compressing every replica takes longer than it saves.
 SLOW_LINK = 32e6
+SECTION_SAMPLE = 500_000  # bytes, for a job that takes a sample only to be cut in sections
 
 
 class Surveys:
@@ -48,7 +50,7 @@ class Layout:
     modules: Sequence[str]
     mtu: int
     #: Whether a function can be cut in sections.
-    has_sections: bool
+    can_cut: bool
 
 
 async def survey(run: Run, surveys: Surveys) -> dict[str, requests.Findings]:
@@ -69,8 +71,10 @@ async def survey(run: Run, surveys: Surveys) -> dict[str, requests.Findings]:
     return dict(zip(run.servers, await together(map(one, run.servers)), strict=True))
 
 
-async def lay_out(run: Run, surveys: Surveys, source: Source | None) -> Layout:
-    submission, plan, found = run.submission, run.plan, await survey(run, surveys)
+async def lay_out(run: Run, surveys: Surveys, first: Plan, source: Source | None) -> Layout:
+    """A server may be lost already, but the `first` plan's scheme says how files are dealt."""
+    submission, found = run.submission, await survey(run, surveys)
+    plan = replace(run.plan, scheme=first.scheme)
     if plan.sums and not submission.job._has("combine"):
         raise InputError("this plan sends sums of values, so the job needs a combiner")
     if source is None:
@@ -81,13 +85,14 @@ async def lay_out(run: Run, surveys: Surveys, source: Source | None) -> Layout:
     slices = submission.settings.rounds or min(
         slices, submission.intake.most_rounds(plan) or slices
     )
-    has_sections = submission.job._has("_section") and not (submission.stay or plan.sums)
+    can_cut = submission.job._has("_section") and not (submission.stay or plan.sums)
+    waves = can_cut and bool(submission.job.sample_bytes)
     return Layout(
         source,
-        sizing.shape(plan, source.size, budget, slices, has_sections),
+        sizing.shape(plan, source.size, budget, slices, waves),
         sorted({name for findings in found.values() for name in findings.missing_modules}),
         min(findings.mtu for findings in found.values()),
-        has_sections,
+        can_cut,
     )
 
 
@@ -129,8 +134,8 @@ async def prepare(run: Run, layout: Layout, link_rate: float | None) -> tuple[by
     """The job as its samples make it, if it takes any; and whether to compress its values."""
     job, settings, packed = run.submission.job, run.submission.settings, None
     compress = (settings.rate() or link_rate or float("inf")) <= SLOW_LINK
-    if job.sample_bytes:
-        samples = await _samples(run, min(job.sample_bytes / max(layout.source.size, 1), 1))
+    if size := job.sample_bytes or SECTION_SAMPLE * run.has_sections:
+        samples = await _samples(run, min(size / max(layout.source.size, 1), 1))
         with users_code("the job failed while preparing", "from its samples"):
             summaries = [summary for sample in samples for summary in sample.summaries]
             job = job.prepare(summaries, layout.shape.functions)

@@ -117,6 +117,10 @@ class Run:
     def present(self) -> list[str]:
         return [name for name in self.leases if name in self.needed or name not in self.absent]
 
+    @property
+    def has_sections(self) -> bool:
+        return not all(isinstance(function, int) for function in self.functions)
+
     def own_functions(self) -> dict[str, list[Function]]:
         return {s.name: [self.functions[f] for f in s.reduces] for s in self.plan.servers}
 

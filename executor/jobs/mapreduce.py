@@ -13,7 +13,8 @@ from msgspec import msgpack
 from xxhash import xxh3_64_intdigest
 
 from executor.jobs import canonical
-from executor.jobs.base import Block, BlockJob, StoredValue
+from executor.jobs.base import Block, StoredValue
+from executor.jobs.keyed import KeyedJob, is_between
 
 # A value is pages of (key bytes, encoded key and values), sorted by key bytes. A reducer merges
 # all its values at once, and holds only one page of each.
@@ -23,7 +24,7 @@ _PAIRS = tuple, list
 _LENGTH = struct.Struct("<Q")
 
 
-class MapReduce(BlockJob):
+class MapReduce(KeyedJob):
     """`mapper(line)` yields (key, value) pairs; `reducer(key, values)` returns the result.
 
     `combiner(key, values)` may fold a key's values within a block into one. Results are
@@ -71,6 +72,12 @@ class MapReduce(BlockJob):
         combined = [self.combiner(key, values)] if self.combiner else values
         spelling = None if type(key) is str else key  # a str is whole in its name
         return name, canonical.dumps([spelling, combined])
+
+    def _keys(self, value: memoryview) -> list[bytes]:
+        return [name for name, _ in _entries(value)]
+
+    def _between(self, value: memoryview, low: bytes | None, high: bytes | None) -> bytes:
+        return _paged([entry for entry in _entries(value) if is_between(entry[0], low, high)])
 
     def _grouped(self, lines: Iterable[str]) -> dict[Any, list[Any]]:
         groups: dict[Any, list[Any]] = defaultdict(list)

@@ -6,10 +6,11 @@ from zlib import crc32
 
 from msgspec import msgpack
 
-from executor.jobs.base import Block, BlockJob, StoredValue
+from executor.jobs.base import Block, StoredValue
+from executor.jobs.keyed import KeyedJob, is_between
 
 
-class WordCount(BlockJob):
+class WordCount(KeyedJob):
     """Results are (word, count) pairs, sorted by word within each function."""
 
     _ordered = False
@@ -29,6 +30,13 @@ class WordCount(BlockJob):
 
     def format(self, result: tuple[str, int]) -> bytes:
         return f"{result[0]}\t{result[1]}\n".encode()
+
+    def _keys(self, value: memoryview) -> list[str]:
+        return list(msgpack.decode(value))
+
+    def _between(self, value: memoryview, low: str | None, high: str | None) -> bytes:
+        counts = msgpack.decode(value).items()
+        return msgpack.encode({word: n for word, n in counts if is_between(word, low, high)})
 
 
 def _totals(values: Sequence[StoredValue]) -> dict[str, int]:

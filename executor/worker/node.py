@@ -60,7 +60,11 @@ class Node:
         """Store the values for this round, and for the same slice's later wave."""
         first_wave, number = divmod(round, self.shape.slices)
         wanted = frozenset(f if isinstance(f, int) else f.function for f in lacking)
-        values = self._values(number, batch, wanted)
+        held = self.store.values(round)
+        if self.shape.waves == 1 and all((batch, f) in held for f in wanted):
+            values = {f: held[batch, f][:] for f in wanted}  # only new sections are lacking
+        else:
+            values = self._values(number, batch, wanted)
         functions = lacking if self.job.deterministic else {*lacking, *values}
         for wave in range(first_wave, self.shape.waves):
             cut = (((batch, f), self._section(values, f, wave)) for f in functions)

@@ -155,3 +155,18 @@ def test_a_lost_scheduler_is_one_line_on_the_command_line(text, out, tmp_path):
         ended = subprocess.run([*command, *options.split()], env=environment(), capture_output=True)
     (line,) = ended.stderr.splitlines()
     assert (ended.returncode, b"scheduler" in line) == (1, True)
+
+
+@pytest.mark.parametrize(
+    "job",
+    ["wordcount", executor.MapReduce(lambda line: [(line[:9], 1)], lambda key, ones: len(ones))],
+)
+def test_a_keyed_jobs_lost_function_is_shared_and_its_part_is_the_same(
+    job, client, strike, text, tmp_path
+):
+    options = {"plan": K5, "client": client, "fast": FAST, "rounds": ROUNDS}
+    executor.run(job, text, tmp_path / "calm", **options)
+    strike("decode", ["f3"], signal.SIGKILL)
+    (loss,) = executor.run(job, text, tmp_path / "struck", **options).to_json()["losses"]
+    assert Fraction(loss["L_recovery"]) < design.recover(K5, ["f3"]).load
+    assert read_output(tmp_path / "struck") == read_output(tmp_path / "calm")

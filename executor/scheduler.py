@@ -19,12 +19,10 @@ class RunPlugin(SchedulerPlugin):
     It removes itself when the run's client goes, if the client has not removed it.
     """
 
-    def __init__(self, run: str, client: str) -> None:
+    def __init__(self, scheduler: Scheduler, run: str, client: str) -> None:
         self.name = plugin_name(run)
-        self._run, self._client = run, client
-
-    async def start(self, scheduler: Scheduler) -> None:
-        self._scheduler = scheduler
+        self._scheduler, self._run, self._client = scheduler, run, client
+        scheduler.add_plugin(self)
         scheduler.handlers[self.name] = self._answer
 
     def valid_workers_downscaling(

@@ -50,9 +50,13 @@ def leftovers(client):
         import psutil
 
         threads = [thread.name for thread in threading.enumerate()]
-        names = [*dask_worker.plugins, *dask_worker.handlers, *dask_worker.state.tasks, *threads]
+        # Dask tries for 30 s to reach a dead worker, and until then lists what it was fetching.
+        tasks = [key for key, task in dask_worker.state.tasks.items() if task.previous != "flight"]
+        names = [*dask_worker.plugins, *dask_worker.handlers, *tasks, *threads]
         sockets = psutil.Process(os.getpid()).net_connections("udp")
         return [name for name in map(str, names) if "coded-" in name] + list(map(str, sockets))
 
     tasks = client.run_on_scheduler(lambda dask_scheduler: list(map(str, dask_scheduler.tasks)))
+    plugins = client.run_on_scheduler(lambda dask_scheduler: list(dask_scheduler.plugins))
+    tasks += [name for name in plugins if name.startswith("coded-shuffle-")]
     return tasks + [name for names in client.run(on_worker).values() for name in names]

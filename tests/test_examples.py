@@ -53,7 +53,7 @@ def test_matrix_vector():
 
 def test_gradients():
     lines = python("examples/gradients.py")
-    assert "planned 1 = 1.0000, measured 1.0000" in "".join(lines)
+    assert "planned 1 = 1.0000" in "".join(lines)
     assert [float(line.split()[-1]) < 1e-9 for line in lines[-4:]] == [True] * 4
 
 

@@ -7,7 +7,7 @@ A server is judged only against others that have finished like work. Whatever it
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
-from statistics import median
+from statistics import median, median_low
 
 from design import Plan
 from executor.client.sizing import mapped_shares
@@ -38,13 +38,13 @@ class Stragglers:
 
     def __init__(self, plan: Plan, patience: float) -> None:
         self._patience = patience
-        self._roles = {server.name: server.role for server in plan.servers}
         self._tracks: dict[str, dict[str, Track]] = defaultdict(lambda: defaultdict(Track))
         self._now: float | None = None
         self.restart(plan)
 
     def restart(self, plan: Plan) -> None:
         """Begin an attempt."""
+        self._roles = {server.name: server.role for server in plan.servers}
         self._shares = mapped_shares(plan)
         self._reducers = {server.name for server in plan.servers if server.reduces}
         self._partners: dict[str, set[frozenset[str]]] = defaultdict(set)
@@ -89,15 +89,18 @@ class Stragglers:
     def _computing(self, server: str) -> bool:
         return self.busy("map", server) or self.busy("reduce", server)
 
-    def suspects(self, silence: Mapping[str, float]) -> Iterator[ServerLost]:
-        """The servers that the job would finish sooner without."""
-        usual = min(silence.values(), default=0)  # a busy scheduler hears from nobody
+    def suspects(self, silence: Mapping[str, float], lag: float = 0) -> Iterator[ServerLost]:
+        """The servers that the job would finish sooner without.
+
+        `lag` is how long the scheduler takes to answer. On an overloaded cluster all are erratic.
+        """
+        usual = max(median_low(silence.values() or [0]), lag)
         for name, seconds in silence.items():
             if seconds > HEARTBEATS + self._patience * max(self._excuse(name), usual, 1e-9):
                 yield ServerLost(name, f"was silent for {seconds:.0f} s")
         for kind in ("map", "send"):
             for name, track in list(self._tracks[kind].items()):
-                if track.pending and self._debt(kind, name, track) > GRACE:
+                if track.pending and self._debt(kind, name, track) > GRACE + 3 * lag:
                     yield ServerLost(name, f"was far slower to {kind} than its peers")
 
     def _excuse(self, server: str) -> float:

@@ -2,15 +2,16 @@
 
 import asyncio
 import pickle
+from collections import deque
 from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
 from typing import NoReturn
 
+from design import InputError
 from executor.client.state import BRIEF_WAIT, Run
 from executor.client.stragglers import Stragglers
 from executor.errors import RunFailed, ServerLost
-from executor.protocol.requests import ReadVitals, Vitals
-from executor.scheduler import RunPlugin
+from executor.protocol.requests import ReadVitals, Vitals, attend
 from executor.waiting import first, within
 
 POLL = 0.2  # seconds between looks at the workers
@@ -27,14 +28,17 @@ class Supervisor:
         self.vitals: dict[str, Vitals] = {}
         self._run, self._stragglers, self._can_spare = run, stragglers, can_spare
         self.started = False
+        self._lags: deque[float] = deque(maxlen=25)  # how late the last few looks were answered
         self._paused_at: dict[str, float] = {}
 
     async def start(self) -> None:
-        client = self._run.client
-        registering: Awaitable[None] = client.register_plugin(
-            RunPlugin(self._run.submission.name, client.id)
-        )
-        await registering
+        client, name = self._run.client, self._run.submission.name
+        try:
+            await client.run_on_scheduler(attend, name, client.id)
+        except ImportError as error:
+            raise InputError(
+                f"the scheduler lacks a package that the client has: {error}"
+            ) from None
         self.started = True
 
     async def alive(self, patience: float) -> dict[str, Vitals]:
@@ -61,8 +65,10 @@ class Supervisor:
 
     async def _patrol(self) -> NoReturn:
         while True:
+            due = self._run.journal.now() + POLL
             await asyncio.sleep(POLL)
             alive = await self.alive(self._run.submission.settings.dead_after)
+            self._lags.append(self._run.journal.now() - due)
             self._find_dead(alive)
             needed = {server: alive[server] for server in self._run.needed}
             await self._find_paused(needed)
@@ -97,6 +103,6 @@ class Supervisor:
                 raise ServerLost(server, f"was silent for {seconds:.0f} s")
         self._stragglers.advance(self._run.journal.now())
         # A suspect may yet finish, so it is dropped only if the job can go on without it.
-        for suspect in list(self._stragglers.suspects(silence)):
+        for suspect in list(self._stragglers.suspects(silence, max(self._lags))):
             if suspect.server in self._run.needed and await self._can_spare(suspect.server):
                 raise suspect

@@ -7,6 +7,7 @@ A request comes by one of three roads, and `executor.worker.plugin` answers them
     worker -> worker    the handler that the plugin adds under `plugin_name`
 """
 
+import asyncio
 from collections.abc import Callable, Collection, Mapping, Sequence
 from importlib import import_module
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
@@ -16,7 +17,7 @@ from msgspec import Struct
 from executor.protocol.duties import Duties, Fingerprints, Function, Manifest, Servers, ValueKey
 
 if TYPE_CHECKING:
-    from distributed import Worker
+    from distributed import Scheduler, Worker
 
     from executor.io.listing import Listing
     from executor.io.output import OutputFolder
@@ -267,11 +268,20 @@ def lease_key(run: str, address: str) -> tuple[str, str]:
     return f"coded-run-{run}", address
 
 
-# The client and the scheduler name these two functions, and need not load the worker's code.
+# The client names these functions, and so need not load the code that runs elsewhere.
+
+_plugin: Any = None
+
+
+async def attend(run: str, client: str, dask_scheduler: "Scheduler") -> None:
+    """Add the run's plugin to the scheduler."""
+    import_module("executor.scheduler").RunPlugin(dask_scheduler, run, client)
 
 
 async def serve(run: str, request: Request[Reply], dask_worker: "Worker") -> Reply | Exception:
-    reply: Reply = await import_module("executor.worker.plugin").answer(dask_worker, run, request)
+    global _plugin  # the first import is slow, and on the event loop it would stop the heartbeats
+    _plugin = _plugin or await asyncio.to_thread(import_module, "executor.worker.plugin")
+    reply: Reply = await _plugin.answer(dask_worker, run, request)
     return reply
 
 

@@ -1,6 +1,7 @@
 """Kill, freeze and slow down real workers. The `client` fixture checks that nothing is left."""
 
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -38,6 +39,13 @@ class Strike(SchedulerPlugin):
                 os.kill(self.pids.pop(), self.number)
 
 
+@pytest.fixture(scope="module")
+def cluster():
+    """Forks, so that the dead are soon replaced."""
+    with dask_cluster(5, forked=True) as started:
+        yield started
+
+
 @pytest.fixture
 def strike(cluster, client):
     def strike(phase, servers, number):
@@ -64,7 +72,7 @@ def sort(client, records, out):
 @pytest.mark.parametrize("server", ["s1", "f2"])
 def test_a_killed_server(server, phase, strike, sort):
     strike(phase, [server], signal.SIGKILL)
-    report = sort(transport="relay" if phase == "send" else "unicast")
+    report = sort(transport="relay" if phase == "send" else "unicast", patience=float("inf"))
     assert report.lost == [server]
     if server == "s1" and phase != "reduce":
         assert report.to_json()["losses"][0]["L_recovery"] == "5/36"
@@ -153,8 +161,8 @@ def test_a_lost_scheduler_is_one_line_on_the_command_line(text, out, tmp_path):
         options = f"--scheduler {own.address} --lambda 0.5 --r-star 0 --fast w1 --dead-after 2"
         command = [sys.executable, "-m", "executor", "run", job, text, "--output", out]
         ended = subprocess.run([*command, *options.split()], env=environment(), capture_output=True)
-    (line,) = ended.stderr.splitlines()
-    assert (ended.returncode, b"scheduler" in line) == (1, True)
+    assert ended.returncode == 1
+    assert re.fullmatch(r"(dashboard: .*\n)?Failed: .*scheduler.*\n", ended.stderr.decode())
 
 
 @pytest.mark.parametrize(

@@ -18,7 +18,8 @@ def test_words_are_counted(name, transport, client, text, out):
 
 
 def test_a_function_with_several_reducers_comes_back_once(client, records):
-    report = executor.run("sort", records, plan=catalogue.plan("cascaded-4-2-2"), client=client)
+    plan = catalogue.plan("cascaded-4-2-2")
+    report = executor.run("sort", records, plan=plan, client=client, patience=float("inf"))
     assert b"".join(report.results) == data.sorted_records(data.joined(records))
     assert report.L_measured == pytest.approx(4 / 9, rel=0.15)
 

@@ -15,11 +15,16 @@ from executor import MapReduce, RunFailed
 from tests.executor import data
 from tests.executor.data import FAST, K5, joined, read_counts, read_output, sorted_records
 
+# On a busy machine a worker may truly straggle, and these tests count on the first plan.
+PATIENT = {"patience": float("inf")}
+
 
 @pytest.fixture
 def run(client):
     def run(*args, **options):
-        return executor.run(*args, **{"plan": K5, "client": client, "fast": FAST, **options})
+        return executor.run(
+            *args, **{"plan": K5, "client": client, "fast": FAST, **PATIENT, **options}
+        )
 
     return run
 
@@ -159,7 +164,7 @@ def test_a_long_honest_map_is_not_a_failure(run, tmp_path):
         yield line, 1
 
     (tmp_path / "in").write_text("hard\n" + "easy\n" * 100)
-    report = run(MapReduce(mapper, lambda key, values: sum(values)), tmp_path / "in")
+    report = run(MapReduce(mapper, lambda key, values: sum(values)), tmp_path / "in", patience=3)
     assert (dict(report.results), report.lost) == ({"hard": 1, "easy": 100}, [])
 
 

@@ -14,6 +14,7 @@ import numpy as np
 _PLAIN = {type(None), bool, int, float, str}
 #: The decimal places of a second that each of numpy's small units needs.
 _PLACES = {"s": 0, "ms": 3, "us": 6, "ns": 9, "ps": 12, "fs": 15, "as": 18}
+_SECONDS = {"m": 60, "h": 3600, "D": 86_400, "W": 604_800}
 
 
 def json_line(result: Any) -> bytes:
@@ -110,7 +111,7 @@ def _numpy_duration(value: Any) -> Any:
         return f"{'-' * (count < 0)}P{abs(count)}{unit}"
     if unit in _PLACES:
         return _duration(count, _PLACES[unit])
-    return _duration(count * int(np.timedelta64(1, unit) // np.timedelta64(1, "s")), 0)
+    return _duration(count * _SECONDS[unit], 0)
 
 
 def _duration(count: int, places: int) -> str:

@@ -112,7 +112,7 @@ class RecordReader(FileReader):
     def _read(self, pieces: Pieces, share: float) -> Chunk:
         arrays = [self._records(piece, share) for piece in pieces]
         data = arrays[0] if len(arrays) == 1 else buffers.join(arrays)
-        return Chunk(data.data, digest(data), lambda line: _describe(pieces))
+        return Chunk(data.data, digest(data.data), lambda line: _describe(pieces))
 
     def _records(self, piece: Piece, share: float) -> Any:
         with self._open(piece) as file:

@@ -67,7 +67,8 @@ class Disks:
             raise ValueError(f"{path} is not a regular file of known size")
         if status.st_dev not in self._own:
             self._own[status.st_dev] = _is_on_own_disk(path)
-        return FileInfo(status.st_size, _local_stamp(status), self._own[status.st_dev])
+        own = self._own[status.st_dev]  # a network mount may renumber its inodes
+        return FileInfo(status.st_size, _local_stamp(status, with_inode=own), own)
 
 
 def _is_on_own_disk(path: str) -> bool:
@@ -79,9 +80,10 @@ def _is_on_own_disk(path: str) -> bool:
     return kind != "fuse" and not kind.startswith(_NETWORK_MOUNTS)
 
 
-def _local_stamp(status: os.stat_result) -> str:
+def _local_stamp(status: os.stat_result, with_inode: bool) -> str:
     # A copy can be given the old file's modification time, but not its change time.
-    return f"{status.st_ino} {status.st_mtime_ns} {status.st_ctime_ns}"
+    times = f"{status.st_mtime_ns} {status.st_ctime_ns}"
+    return f"{times} inode {status.st_ino}" if with_inode else times
 
 
 def remote_info(details: Mapping[str, Any]) -> FileInfo:
@@ -98,7 +100,7 @@ def open_input(path: str, size: int, stamp: str | None, read_ahead: int) -> Iter
     The check follows the reading, so that it also sees a change made meanwhile.
     """
     try:
-        file, version = _open_url(path, read_ahead) if is_url(path) else _open_local(path)
+        file, version = _open_url(path, read_ahead) if is_url(path) else _open_local(path, stamp)
         with file:
             try:
                 yield file
@@ -112,12 +114,12 @@ def open_input(path: str, size: int, stamp: str | None, read_ahead: int) -> Iter
         raise InputError(f"cannot read {path}: {str(error) or repr(error)}") from error
 
 
-def _open_local(path: str) -> tuple[Any, Callable[[], tuple[int, str]]]:
+def _open_local(path: str, stamp: str | None) -> tuple[Any, Callable[[], tuple[int, str]]]:
     file = open(path, "rb")  # noqa: SIM115 (the caller closes it)
 
     def version() -> tuple[int, str]:
         status = os.fstat(file.fileno())
-        return status.st_size, _local_stamp(status)
+        return status.st_size, _local_stamp(status, with_inode="inode" in (stamp or ""))
 
     return file, version
 

@@ -125,6 +125,7 @@ def test_a_network_mount_is_no_disk_of_ones_own(kind, own, tmp_path, monkeypatch
     (tmp_path / "link").symlink_to("mount/a")
     (found,) = list_files([anchored(tmp_path / "link")])
     assert [info.own_disk for info in found.values()] == [own]
+    assert read(tmp_path / "link") == "mount/a\n"
 
 
 def uneven_files(folder, count):

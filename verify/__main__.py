@@ -12,6 +12,7 @@ import click
 import design
 from design.cli import PlanChoice, main, plan_options
 from verify.kernel import losses
+from verify.kernel.optimality import check_optimality
 from verify.kernel.prover import Judgement, Prover
 from verify.kernel.solver import DEFAULT_TIMEOUT, Solver
 from verify.kernel.theorem import THEOREMS
@@ -24,6 +25,7 @@ _last_answer: list[answers.Answer] = []
 """Kept to the end of the process, which is quicker than freeing a large plan."""
 _CLASHES = {
     "--json": ("--latex",),
+    "--optimal": ("--without", "--tolerate", "--theorem", "--catalogue"),
     "--theorem": ("plan options", "--without", "--tolerate", "--export", "--whole"),
     "--catalogue": ("plan options", "--without", "--tolerate", "--theorem", "--smtlib"),
     "--tolerate": ("--without", "--export", "--smtlib"),
@@ -56,6 +58,7 @@ _CLASHES = {
     metavar="SECONDS",
     help="Answer unknown after proving for this long; inf for no limit.",
 )
+@click.option("--optimal", is_flag=True, help="Fail unless the plan is also shown to be optimal.")
 @click.option(
     "--whole/--no-whole",
     default=None,
@@ -83,6 +86,7 @@ def command(
     theorem: bool,
     catalogue: bool,
     timeout: float,
+    optimal: bool,
     whole: bool | None,
     export: Path | None,
     folder: Path | None,
@@ -100,6 +104,7 @@ def command(
             "--tolerate": tolerate is not None,
             "--theorem": theorem,
             "--catalogue": catalogue,
+            "--optimal": optimal,
             "--whole": whole,
             "--export": export,
             "--smtlib": folder,
@@ -131,6 +136,9 @@ def command(
     else:
         click.echo(document.as_text(answer.paragraphs(sections.SCREEN_ROWS)))
     _last_answer[:] = [answer]
+    if optimal and isinstance(answer, answers.OfPlan) and (doubt := answer.doubt_of_optimality()):
+        click.echo(f"The plan is not shown to be optimal: {doubt}.", err=True)
+        return 1
     return _STATUS[answer.verdict]
 
 
@@ -173,7 +181,8 @@ def _one_plan(
         if folder:
             smtlib.write_queries(smtlib.plan_queries(loss.outcome), folder)
         if not without:
-            return answers.OfPlan(loss.outcome)
+            # A plan that does not work is not optimal, whatever its load.
+            return answers.OfPlan(loss.outcome, check_optimality(plan) if loss.outcome else None)
     else:
         _say_unwritten(export, folder)
     return answers.OfLoss(plan, loss)

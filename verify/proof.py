@@ -10,9 +10,12 @@ class Proof(Judgement):
     """The verdict on a plan, with its evidence. A notebook shows it as a report."""
 
     def _repr_html_(self) -> str:
-        from verify.report import document, sections  # Every job waits for `import verify`.
+        # Imported late, since every job waits for `import verify`.
+        from verify.kernel.optimality import check_optimality
+        from verify.report import document, sections
 
-        return document.as_html(sections.paragraphs(self))
+        optimality = check_optimality(self.plan) if self else None
+        return document.as_html(sections.paragraphs(self, optimality=optimality))
 
 
 def prove(

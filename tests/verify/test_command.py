@@ -11,6 +11,7 @@ import pytest
 from msgspec.structs import replace
 
 import design
+from design.planner import least_load
 from tests.verify import plans
 from tests.verify.judge import expected_failures
 from tests.verify.plans import REFERENCE
@@ -171,3 +172,35 @@ def test_invalid_array_is_refuted_with_its_cells(run):
     assert "nothing was written" in result.err
     assert not Path("plan.json").exists()
     assert "2 is at (1, 3) and (2, 3), in the same column" in run("--pda array --K 5").lines
+
+
+def test_a_certificate_of_optimality_is_checked_for_a_plan_that_works(run):
+    plan = least_load(["1/2", "7/12", "7/12"], ["1/3"] * 3).plan
+    result = run("--optimal --json", plan=plan)
+    assert (result.status, result.data["optimality"]["bound"]) == (0, "1/3")
+    assert "no one-shot XOR plan has L < 1/3" in run(plan=plan).out
+    wasteful = replace(plan, messages=plan.messages * 2)
+    assert run(plan=wasteful).status == 0
+    result = run("--optimal --json", plan=wasteful)
+    assert (result.status, result.data["optimality"]["verdict"]) == (1, "bounded")
+    assert "not shown to be optimal" in result.err
+    broken = run("--optimal --json", plan=plans.with_message(plan, 0, receivers=()))
+    assert (broken.status, "optimality" in broken.data) == (1, False)
+
+
+def test_without_a_certificate_the_bounds_say_what_is_optimal(run):
+    assert run(f"{REFERENCE} --optimal").status == 0
+    assert run(f"{REFERENCE} --optimal --scheme uncoded").status == 1
+
+
+@pytest.mark.parametrize(
+    ("flag", "whole", "said"),
+    [
+        ("", True, "whole view, with"),
+        ("--whole", True, "whole view, with"),
+        ("--no-whole", False, "1 shape"),
+    ],
+)
+def test_the_report_says_what_z3_was_given(run, k5, flag, whole, said):
+    assert run(f"{flag} --json", plan=k5).data["whole"] is whole
+    assert said in run(flag, plan=k5).out

@@ -5,8 +5,9 @@ import pytest
 from msgspec.structs import replace
 
 import design
+from design import catalogue
 from tests.verify import plans
-from tests.verify.judge import expected_failures
+from tests.verify.judge import expected_failures, shortfalls
 from tests.verify.plans import REFERENCE
 from verify.kernel import losses
 
@@ -100,3 +101,22 @@ def test_a_correct_plan_for_another_task_is_no_recovery(run, monkeypatch, k5, ch
     monkeypatch.setattr(losses, "recover", cheat)
     result = run("--without s1 --json", plan=k5)
     assert (result.status, result.data["verdict"]) == (3, "unknown")
+
+
+@pytest.mark.parametrize("name", ["cascaded-4-2-2", "racks-6-3-2", "star-3-2", "camr-6-2"])
+def test_version_2_plans_survive_any_one_loss(run, name):
+    plan = catalogue.plan(name)
+    result = run("--tolerate 1 --no-whole --json", plan=plan)
+    assert (result.status, result.data["losses"]) == (0, len(plan.servers) + 1)
+    assert run("--export left.json --without", plan.servers[0].name, plan=plan).status == 0
+    assert not shortfalls(design.load("left.json"))
+
+
+def test_a_builder_that_gives_up_refutes_nothing(run, monkeypatch, k5):
+    def give_up(plan, lost):
+        raise design.Unrecoverable("too hard")
+
+    monkeypatch.setattr(losses, "recover", give_up)
+    for line in "--without s1", "--tolerate 1":
+        assert "Verdict: unknown. No plan was built: too hard." in run(line, plan=k5).out
+        assert run(f"{line} --json", plan=k5).status == 3

@@ -4,7 +4,7 @@ from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Iterator
 from fractions import Fraction
-from functools import cache, cached_property
+from functools import cached_property
 from itertools import pairwise
 from operator import attrgetter
 
@@ -43,34 +43,34 @@ class Index:
 
     def _scan(self) -> None:
         """Sets of servers are bit masks here, so a term costs one step, not one a receiver."""
-        bit = {server.name: 1 << place for place, server in enumerate(self.plan.servers)}
+        plan = self.plan
+        bit = {server.name: 1 << place for place, server in enumerate(plan.servers)}
         # A valid plan lists no server twice, so a sum of bits is their union.
-        mask = cache(lambda names: sum(map(bit.__getitem__, names)))
-        everyone = mask(tuple(bit))
-        lacks = [everyone ^ mask(batch.mappers) for batch in self.plan.batches]
-        reducers = list(map(mask, self.plan.reducers))
+        bit_of, everyone = bit.__getitem__, sum(bit.values())
+        lacks = [everyone - sum(map(bit_of, batch.mappers)) for batch in plan.batches]
+        reducers = [sum(map(bit_of, names)) for names in plan.reducers]
         direct = {bit[name]: found for name, found in self.direct.items()}
-        for number, message in enumerate(self.plan.messages):
-            lack_any = lack_several = 0
-            for term in message.terms:
+        for number, message in enumerate(plan.messages):
+            terms, lack_any, lack_several = message.terms, 0, 0
+            receivers = sum(map(bit_of, message.receivers))
+            for term in terms:
                 lacking = lacks[term.batch]
                 lack_several |= lack_any & lacking
                 lack_any |= lacking
             if lack_any & bit[message.sender]:
                 self.unmapped[message.sender].append(number)
-            able = mask(message.receivers) & ~lack_several
-            for term in message.terms:
+            if able := receivers & lack_any & ~lack_several:
+                self.widths.add(len(terms))
+            for term in terms:
                 served = able & reducers[term.function] & lacks[term.batch]
                 if served in direct:
                     direct[served].setdefault(term, number)
                 elif served:
-                    for name in self.plan.reducers[term.function]:
+                    for name in plan.reducers[term.function]:
                         if served & bit[name]:
                             self.direct[name].setdefault(term, number)
                 if term.parts > 1:
                     self.any_cut = True
-            if able & lack_any:
-                self.widths.add(len(message.terms))
 
     def _scan_sums(self) -> None:
         mapped = {name: set(batches) for name, batches in self.plan.mapped.items()}

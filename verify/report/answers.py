@@ -10,6 +10,7 @@ from design.formats.pda import Violation
 from design.plan import Plan
 from verify.kernel.evidence import Verdict
 from verify.kernel.losses import Recovery
+from verify.kernel.optimality import Optimality
 from verify.kernel.prover import Judgement
 from verify.kernel.theorem import THEOREMS, Lemma
 from verify.report import sections, summary
@@ -25,19 +26,30 @@ class Answer(Protocol):
 
 @dataclass(frozen=True)
 class OfPlan:
-    """One plan's proof."""
+    """One plan's proof, and what its certificate of optimality shows, if it has one."""
 
     proof: Judgement
+    optimality: Optimality | None = None
 
     @property
     def verdict(self) -> Verdict:
         return self.proof.verdict
 
     def data(self) -> dict[str, Any]:
-        return summary.of_proof(self.proof)
+        shown = {"optimality": self.optimality.as_json()} if self.optimality else {}
+        return summary.of_proof(self.proof) | shown
 
     def paragraphs(self, most: int) -> Iterator[Paragraph]:
-        return sections.paragraphs(self.proof, most)
+        return sections.paragraphs(self.proof, most, self.optimality)
+
+    def doubt_of_optimality(self) -> str | None:
+        """Why a proved plan is not shown to be optimal. With no certificate, the bounds decide."""
+        plan, shown = self.proof.plan, self.optimality
+        if shown and shown.verdict != "optimal":
+            return "its certificate does not show it"
+        if self.proof and not shown and plan.load > plan.lower_bound:
+            return "it has no certificate, and its load is above the lower bound"
+        return None
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,7 @@ from design import describe
 from design.exact import readable
 from design.plan import Plan
 from verify.kernel.evidence import Failure, Verdict, Waste, Witness
+from verify.kernel.optimality import Optimality
 from verify.kernel.prover import Judgement
 from verify.report import figures
 from verify.report.document import Cell, Math, Note, Paragraph, Table, note
@@ -24,7 +25,9 @@ _SYMBOLS = {
 }
 
 
-def paragraphs(proof: Judgement, most: int = SCREEN_ROWS) -> Iterator[Paragraph]:
+def paragraphs(
+    proof: Judgement, most: int = SCREEN_ROWS, optimality: Optimality | None = None
+) -> Iterator[Paragraph]:
     """The plan, its load, and last of all the verdict, where a terminal leaves it in sight."""
     plan = proof.plan
     yield [_parameters(plan)]
@@ -42,6 +45,7 @@ def paragraphs(proof: Judgement, most: int = SCREEN_ROWS) -> Iterator[Paragraph]
     yield _failures(proof.failures, most)
     if proof.failures and (witness := proof.failures[0].witness):
         yield [_witness(proof.failures[0].server, witness, most)]
+    yield [note(optimality.statement)] if optimality else []
     yield [*_method(proof), *_conclusion(proof)]
 
 

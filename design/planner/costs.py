@@ -7,7 +7,7 @@ The slowest of the three overlapped parts sets the pace, and the others add one 
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from math import ceil, inf
 from typing import Any
@@ -52,8 +52,8 @@ class Costs:
     use: float = 5e-6
     pair: float = 500e-6
     # For each byte.
-    sent: float = 0.6e-9
-    received: float = 1.2e-9
+    sent: float = 4e-9
+    received: float = 6e-9
     spilled: float = 3e-9
     #: Bytes on the wire for each byte of a message.
     headers: float = 1.07
@@ -70,6 +70,11 @@ class Costs:
     window: int = 3
     memory_share: float = 0.2
     groups: int = 256
+
+    def scaled(self, factor: float) -> "Costs":
+        """On processors that take `factor` times as long as those of the fit."""
+        work = "start", "task", "term", "block", "use", "pair", "sent", "received", "spilled"
+        return replace(self, **{name: getattr(self, name) * factor for name in work})
 
 
 @dataclass(frozen=True)

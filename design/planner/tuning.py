@@ -188,8 +188,10 @@ def tune_uncoded(search: Search, starts: Sequence[tuple[Candidate, Amounts]], on
     """From the quickest start; and from equal shares, the first, unless the servers are alike."""
     quickest = min(starts, key=lambda start: start[0].seconds)
     capacities = search.model.capacities
-    differ = capacities.max() > GAP * capacities.min()
-    for candidate, amounts in [quickest, *[starts[0]] * (differ and quickest is not starts[0])]:
+    alike = capacities.max() <= GAP * capacities.min()
+    for candidate, amounts in (
+        [quickest] if alike or quickest is starts[0] else [quickest, starts[0]]
+    ):
         tuner = UncodedTuner(search, None if once else amounts)
         tuner.from_shares(search.deal(candidate.usage.reduced))
 

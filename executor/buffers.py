@@ -40,7 +40,10 @@ def empty(count: int, dtype: DTypeLike = np.uint8) -> NDArray[Any]:
 
 def join(pieces: Sequence[Any]) -> NDArray[np.uint8]:
     """Flat buffers of bytes, end to end."""
-    out = empty(sum(map(len, pieces)))
+    size = sum(map(len, pieces))
+    if size < SMALLEST:
+        return np.frombuffer(bytearray().join(pieces), np.uint8)
+    out = empty(size)
     view, at = out.data, 0
     for piece in filter(len, pieces):
         view[at : at + len(piece)] = piece
@@ -50,6 +53,8 @@ def join(pieces: Sequence[Any]) -> NDArray[np.uint8]:
 
 def take(array: NDArray[Any], rows: NDArray[Any]) -> NDArray[Any]:
     """Like `array.take`, for rows that are known to exist."""
+    if len(rows) * array.itemsize < SMALLEST:
+        return array.take(rows, mode="clip")
     return array.take(rows, out=empty(len(rows), array.dtype), mode="clip")
 
 

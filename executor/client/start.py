@@ -4,6 +4,7 @@ import asyncio
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from itertools import islice
 
 from distributed import Client
 from msgspec.structs import replace
@@ -21,6 +22,7 @@ from executor.waiting import together
 
 #: Bytes a second. On a faster link, compressing every replica takes longer than it saves.
 SLOW_LINK = 32e6
+MOST_SAMPLED = 400  # batches
 SECTION_SAMPLE = 500_000  # bytes, for a job that takes a sample only to be cut in sections
 
 
@@ -147,8 +149,13 @@ async def prepare(run: Run, layout: Layout, link_rate: float | None) -> tuple[by
 async def _samples(run: Run, share: float) -> list[requests.Sampled]:
     fast = set(run.plan.fast)
     batches: dict[str, list[int]] = defaultdict(list)
-    for number, batch in enumerate(run.plan.batches):
+    # Opening thousands of equal batches would cost more than a longer look at some of them.
+    alike = len({batch.share for batch in run.plan.batches}) == 1
+    stride = max(1, min(len(run.plan.batches) // MOST_SAMPLED, int(1 / share))) if alike else 1
+    for number, batch in islice(enumerate(run.plan.batches), stride // 2, None, stride):
         able = [name for name in batch.mappers if name in fast] or batch.mappers
         batches[min(able, key=lambda name: len(batches[name]))].append(number)
-    asked = {server: requests.Sample(some, share) for server, some in batches.items() if some}
+    asked = {
+        server: requests.Sample(some, share * stride) for server, some in batches.items() if some
+    }
     return list((await run.ask_each(asked)).values())

@@ -4,6 +4,7 @@ import io
 import os
 import sys
 from collections.abc import Callable
+from functools import lru_cache
 from typing import Any
 
 from executor.io.storage import is_url, split_url
@@ -59,6 +60,7 @@ def _own_name(path: str) -> str:
     return (split_url(path)[1] if is_url(path) else path).lower()
 
 
+@lru_cache(maxsize=16)  # each read of a block asks several times
 def codec(path: str) -> Callable[[Any], Any] | None:
     """What turns the open file into one of its content, if its name says that it is compressed."""
     return _CODECS.get(os.path.splitext(_own_name(path))[1])

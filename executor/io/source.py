@@ -86,9 +86,9 @@ class Source:
         return Source(reader, held)
 
     def read(self, batch: int, round: int, rounds: int) -> Chunk:
-        (pieces,) = split(
-            self.batches[batch], [(Fraction(round, rounds), Fraction(round + 1, rounds))]
-        )
+        pieces = self.batches[batch]
+        if rounds > 1:
+            (pieces,) = split(pieces, [(Fraction(round, rounds), Fraction(round + 1, rounds))])
         return self.reader.read(pieces)
 
 

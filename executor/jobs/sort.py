@@ -13,6 +13,7 @@ Records = NDArray[np.bytes_]
 
 SIZE = 100
 RECORD = np.dtype(f"S{SIZE}")  # numpy compares these as unsigned bytes
+_LEADING = np.dtype({"names": ["word"], "formats": [">u8"], "itemsize": SIZE})
 QUANTILES = 16  # in a sample's summary, for each function
 STEPS, MOST_CUT_FUNCTIONS = 48, 100
 MERGE_RECORDS = 20_000  # sorted at once in the reduce; small enough to stay in the cache
@@ -54,8 +55,9 @@ class Sort(BlockJob):
     def map(self, block: Block) -> dict[int, Records]:
         records = np.frombuffer(block.data, RECORD)
         order = argsort(records)
-        ranges = np.split(order, np.searchsorted(records, self.boundaries, sorter=order))
-        return {f: buffers.take(records, ranges[f]) for f in block.wanted if f < len(ranges)}
+        ends = [0, *records.searchsorted(self.boundaries, sorter=order).tolist(), len(order)]
+        wanted = (f for f in block.wanted if f <= len(self.boundaries))
+        return {f: buffers.take(records, order[ends[f] : ends[f + 1]]) for f in wanted}
 
     def _section(self, value: memoryview, function: int, low: float, high: float) -> Records:
         records = np.frombuffer(value, RECORD)
@@ -108,10 +110,11 @@ def argsort(records: Records) -> NDArray[np.int64]:
     Only records that tie on those bits are compared whole.
     """
     position = np.uint64((1 << len(records).bit_length()) - 1)
-    words = records.view(np.uint8).reshape(-1, SIZE)[:, :8].view(">u8")[:, 0] & ~position
+    words = records.view(_LEADING)["word"].astype(np.uint64)
+    words &= ~position
     words |= np.arange(len(records), dtype=np.uint64)
     words.sort()
-    ties = np.flatnonzero((words[1:] ^ words[:-1]) <= position)
+    ties = ((words[1:] ^ words[:-1]) <= position).nonzero()[0]
     words &= position
     order: NDArray[np.int64] = words.view(np.int64)
     if len(ties):

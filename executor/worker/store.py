@@ -35,7 +35,7 @@ class Store:
         self._rounds: dict[int, dict[ValueKey, StoredValue]] = defaultdict(dict)
         self._coding_bytes: dict[int, int] = defaultdict(int)
         self._finished: list[int] = []
-        self._own_bytes = 0
+        self._own_bytes = self._all_coding_bytes = 0
         self._slab = memoryview(b"")
         self._file: IO[bytes] | None = None
         self._lock = threading.RLock()
@@ -69,7 +69,7 @@ class Store:
             for round, held in self._rounds.items():
                 for key, value in held.items():
                     if key[1] in gained and isinstance(value, memoryview):
-                        self._coding_bytes[round] -= len(value)
+                        self._count_coding(round, -len(value))
                         held[key] = self._own(value)
 
     def inventory(self) -> dict[int, frozenset[ValueKey]]:
@@ -82,7 +82,7 @@ class Store:
 
     def in_memory(self) -> int:
         with self._lock:
-            return self._own_bytes + sum(self._coding_bytes.values())
+            return self._own_bytes + self._all_coding_bytes
 
     def shed(self) -> None:
         """Move everything to disk, and make do with half the budget from now on."""
@@ -95,7 +95,7 @@ class Store:
                 for key, value in held.items():
                     if isinstance(value, memoryview):
                         held[key] = self._spill(value)
-            self._own_bytes, self._slab = 0, memoryview(b"")
+            self._own_bytes, self._all_coding_bytes, self._slab = 0, 0, memoryview(b"")
             self._coding_bytes.clear()
 
     def close(self) -> None:
@@ -118,17 +118,21 @@ class Store:
         return copy
 
     def _coding(self, round: int, data: memoryview) -> StoredValue:
-        while sum(self._coding_bytes.values()) + len(data) > self.budget:
+        while self._all_coding_bytes + len(data) > self.budget:
             if not self._finished:
                 return self._spill(data)
             self._drop_spares(self._finished.pop(0))
-        self._coding_bytes[round] += len(data)
+        self._count_coding(round, len(data))
         return data
+
+    def _count_coding(self, round: int, size: int) -> None:
+        self._coding_bytes[round] += size
+        self._all_coding_bytes += size
 
     def _drop_spares(self, round: int) -> None:
         held = self._rounds[round]
         self._rounds[round] = {key: held[key] for key in held if key[1] in self.functions}
-        self._coding_bytes.pop(round, None)
+        self._all_coding_bytes -= self._coding_bytes.pop(round, 0)
 
     def _spill(self, data: memoryview) -> StoredValue:
         try:

@@ -22,6 +22,7 @@ from executor.buffers import Bytes
 
 HEADER = struct.Struct("<QII")
 BLOCK = 32  # datagrams under one digest
+_NONE = np.empty(0, np.uint32)
 
 
 class Label(NamedTuple):
@@ -72,25 +73,26 @@ class Assembly:
     def __init__(self, label: Label, size: int, seed: int, reads: Sequence[bytes]) -> None:
         self.length, self._digests, self._seed = label.length, label.digests, seed
         count = _count(label.length, size)
-        self._present = np.zeros(count, bool)
-        arrived = buffers.join(reads).reshape(-1, size)
-        indices = _headers(arrived)["index"]
-        if np.array_equal(indices, np.arange(count)):
-            self.rows = arrived
-            self._present[:] = True
-        else:
-            self.rows, valid = _rows(count, size), indices < count
-            self.fill(indices[valid], arrived[valid])
+        self.rows = buffers.join(reads).reshape(-1, size)
+        #: Which datagrams have come, or None if they are all there and sound, as is usual.
+        self._present: NDArray[np.bool_] | None = None
+        if len(self.rows) != count or _digests(self.rows, seed) != label.digests:
+            arrived, indices = self.rows, _headers(self.rows)["index"]
+            self.rows, self._present = _rows(count, size), np.zeros(count, bool)
+            self.fill(indices[indices < count], arrived[indices < count])
 
     def fill(self, indices: NDArray[Any], rows: Bytes) -> None:
-        self.rows[indices] = rows
-        self._present[indices] = True
+        if self._present is not None:
+            self.rows[indices] = rows
+            self._present[indices] = True
 
     def missing(self) -> NDArray[Any]:
-        return np.flatnonzero(~self._present).astype(np.uint32)
+        return _NONE if self._present is None else np.flatnonzero(~self._present).astype(np.uint32)
 
     def damaged(self) -> NDArray[Any]:
         """The datagrams of every block that does not match its digest."""
+        if self._present is None:
+            return _NONE
         wrong = list(map(ne, _digests(self.rows, self._seed), self._digests))
         return np.flatnonzero(np.repeat(wrong, BLOCK)[: len(self.rows)]).astype(np.uint32)
 

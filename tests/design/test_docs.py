@@ -46,7 +46,8 @@ def forget_schemes():
 
 @pytest.mark.usefixtures("added_schemes")
 @pytest.mark.parametrize("page", PAGES)
-def test_the_examples_run(page, run, tmp_path):
+def test_the_examples_run(page, run, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     text = (DOCS / f"{page}.md").read_text(encoding="utf-8")
     for name, content in re.findall(r"Save \w+ as `(\S+)`:\n\n```\w+\n(.*?)```", text, re.DOTALL):
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)

@@ -10,8 +10,11 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
 import pytest
-from distributed import Security
+from distributed import Client, Security
 
+import design
+import executor
+from design import catalogue
 from examples.lab import bench
 from examples.lab.cluster import dask_cluster, environment
 from examples.lab.network import closed_network, unavailable
@@ -19,7 +22,7 @@ from tests.executor import data
 
 pytestmark = pytest.mark.skipif(bool(REASON := unavailable()), reason=REASON or "")
 
-PLAN = "--K 8 --lambda 0.5 --r-star 2 --fast w1,w2,w3,w4"
+PLAN = "--K 8 --lambda 0.5 --r-star 2 --fast w1,w2,w3,w4 --patience inf"
 MULTICAST = f"{PLAN} --transport multicast"
 PACED = f"{MULTICAST} --link-rate 400mbit"
 L = 1 / 6
@@ -29,7 +32,7 @@ L = 1 / 6
 def lab():
     with closed_network(9) as network:
         network.share_medium("400mbit")
-        with dask_cluster(8, network, ["--no-nanny"]) as cluster:
+        with dask_cluster(8, network, forked=True) as cluster:
             yield cluster
 
 
@@ -74,6 +77,69 @@ def test_the_kernel_counts_little_more_than_the_load(lab, large):
     assert max(result.sent[1:5]) < 0.05 * min(result.sent[5:])
 
 
+BYTES_JOB = """
+import numpy as np, executor
+
+class Spread(executor.BlockJob):
+    record_size = 100
+
+    def map(self, block):
+        random = np.random.default_rng(np.frombuffer(block.data[:8], np.uint32))
+        return {{f: random.integers(0, 256, {size}, np.uint8) for f in range(block.functions)}}
+
+    def combine(self, values):
+        return sum(np.frombuffer(value, np.uint8) for value in values)
+
+    def reduce(self, values):
+        yield int(self.combine([value[:] for value in values]).sum())
+
+job = Spread()
+"""
+
+
+@pytest.mark.parametrize(
+    ("name", "size"),
+    [("cascaded-4-2-2", 1_000_000), ("racks-6-3-2", 600_000), ("camr-6-2", 700_000)],
+)
+def test_the_kernel_counts_little_more_than_the_load_of_other_kinds(
+    name, size, lab, small, tmp_path
+):
+    plan = catalogue.plan(name)
+    design.save(plan, tmp_path / "plan.json")
+    (tmp_path / "job.py").write_text(BYTES_JOB.format(size=size))
+    fast = bench.fast_workers(len(plan.fast))
+    options = f"--plan {tmp_path}/plan.json {fast} --rounds 1 --patience inf --transport"
+    before = sum(lab.network.sent())
+    ended = run(lab, tmp_path / "job.py", small.folder, tmp_path / "a", f"{options} multicast")
+    sent, report = sum(lab.network.sent()) - before, finished(ended)
+    assert report["transport"] == "multicast"
+    assert 1 < sent / (plan.load * report["value_bytes"]) <= 1.10
+    finished(run(lab, tmp_path / "job.py", small.folder, tmp_path / "b", f"{options} relay"))
+    assert data.joined(tmp_path / "a") == data.joined(tmp_path / "b")
+
+
+def test_a_narrow_range_of_groups_is_shared(lab, small):
+    report = bench.sort(lab, small, f"{PACED} --multicast-groups 239.1.2.2/31").report
+    assert (report["transport"], report["repair_bytes"]) == ("multicast", 0)
+
+
+def test_each_reducer_with_a_disk_of_its_own_writes_the_part(text):
+    plan = catalogue.plan("cascaded-4-2-2")
+    with (
+        dask_cluster(4, private_disks=True, forked=True) as cluster,
+        Client(cluster.address, set_as_default=False) as client,
+    ):
+        options = {"plan": plan, "client": client, "fast": "w1,w2,w3,w4", "patience": float("inf")}
+        executor.run("wordcount", text, cluster.input / "out", **options)
+        parts = {}
+        for number, server in enumerate(plan.servers, 1):
+            own = {path.name: path.read_text() for path in (cluster.disk(number) / "out").iterdir()}
+            assert own.keys() == {"_SUCCESS", *(f"part-{f:05}" for f in server.reduces)}
+            assert all(parts.setdefault(name, content) == content for name, content in own.items())
+    counts = (line.split("\t") for line in "".join(parts.values()).split("\n")[:-1])
+    assert {word: int(count) for word, count in counts} == data.word_counts(text)
+
+
 def test_feedback_finds_a_rate_that_loses_little(lab, large):
     result = bench.sort(lab, large, MULTICAST)
     assert sum(result.sent) <= 1.2 * L * large.size
@@ -114,7 +180,7 @@ def test_blocked_multicast_is_finished_by_unicast(lab, text, out):
 
 
 def test_two_jobs_at_once(lab, large, text, out):
-    peers = "--K 8 --scheme conventional --r 2 --transport multicast --rounds 5"
+    peers = "--K 8 --scheme conventional --r 2 --transport multicast --rounds 5 --patience inf"
     with ThreadPoolExecutor() as pool:
         sorting = pool.submit(bench.sort, lab, large, f"{MULTICAST} --link-rate 100mbit")
         counting = finished(run(lab, "wordcount", text, out, peers))

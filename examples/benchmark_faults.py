@@ -15,7 +15,7 @@ from collections.abc import Callable, Sequence
 
 import click
 
-from examples.benchmark_sort import HALVES, SIXTY_FOUR, SLOW, TWENTIETHS
+from examples.benchmark_sort import HALVES, QUARTERS, SIXTY_FOUR, SLOW
 from examples.lab import bench
 from examples.lab.bench import Contender, Data, Result, median, print_row
 from examples.lab.cluster import Cluster
@@ -76,7 +76,7 @@ CONTENDERS = {
         "Coded, N = 12": Contender(f"{CODED} --N 12", HALVES),
         "Plain Dask": Contender("numpy --loose", HALVES, 1),
     },
-    64: {"Coded": Contender(SIXTY_FOUR, TWENTIETHS)},
+    64: {"Coded": Contender(SIXTY_FOUR, QUARTERS)},
 }
 
 

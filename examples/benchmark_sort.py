@@ -66,9 +66,9 @@ def many(layout: Layout, name: str, how: str) -> dict[str, Contender]:
 HALVES, THREE_QUARTERS = shares(8, 2, 24), shares(8, 3, 16)
 CONVENTIONAL = "--K 8 --scheme conventional --r 3"
 EIGHTHS = disks.planned("r = 3", CONVENTIONAL, 56)
-RESOLVABLE = "--K 64 --lambda 60/64 --scheme resolvable --r-star 3"
-TWENTIETHS = disks.planned("resolvable", RESOLVABLE, 1600)
-SIXTY_FOUR = f"{RESOLVABLE} {bench.fast_workers(60)} --transport multicast {SLOW}"
+RESOLVABLE = "--K 64 --lambda 12/64 --scheme resolvable --r-star 3"
+QUARTERS = disks.planned("resolvable", RESOLVABLE, 832)
+SIXTY_FOUR = f"{RESOLVABLE} {bench.fast_workers(12)} --transport multicast {SLOW}"
 
 
 def eight(rate: str = "", tuning: str = "", runs: int | None = None) -> dict[str, Contender]:
@@ -145,7 +145,7 @@ CASES = {
         "K = 64, shared 100 Mbit/s",
         "100mbit",
         True,
-        many(TWENTIETHS, "resolvable", SIXTY_FOUR),
+        many(QUARTERS, "resolvable", SIXTY_FOUR),
         K=64,
     ),
     "tasks": Case(

@@ -125,4 +125,4 @@ if __name__ == "__main__":
     # Python does, and once more at the exit, takes a quarter of the command's processor time.
     gc.set_threshold(500_000)
     atexit.register(gc.freeze)
-    cli.main(commands)
+    cli.main(commands, client="--scheduler")

@@ -3,7 +3,7 @@
 import asyncio
 import secrets
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from distributed import Future
@@ -103,9 +103,18 @@ class Attempt:
         }
 
     async def shuffle(self) -> None:
-        """Keep a window of rounds under way. That is the back-pressure."""
-        waiting = iter(self._steps)
-        await together(self._take_turns(waiting) for _ in range(sizing.WINDOW))
+        """Keep a window of rounds under way. That is the back-pressure.
+
+        One late receiver does not hold the others back, for as long as its backlog fits its memory.
+        """
+        window, backlog = asyncio.Semaphore(sizing.WINDOW), iter(self._steps)
+
+        async def take_turns() -> None:
+            for step in backlog:
+                await window.acquire()
+                await self._run_step(step, window.release)
+
+        await together(take_turns() for _ in range(min(self._layout.backlog, len(self._steps))))
 
     async def decoded(self, wave: int) -> None:
         """Wait until every reducer has all its values of the wave."""
@@ -113,21 +122,34 @@ class Attempt:
             if step[0] // self._layout.shape.slices == wave:
                 await event.wait()
 
-    async def _take_turns(self, waiting: Iterator[range]) -> None:
+    async def _run_step(self, step: range, make_room: Callable[[], None]) -> None:
         run = self._run
-        for step in waiting:
-            graph = Graph(run.submission.name, run.addresses)
-            schedules = [self._schedules[round] for round in step]
-            futures = graph.submit(
-                run.client, graph.round(self._number, step, schedules, self._hub)
-            )
-            run.journal.tasks += len(graph.tasks)
-            try:
-                await together(self._follow(step[0], role, futures) for role in futures)
-            finally:
-                for future in futures.values():
-                    future.release()
-            self._decoded[step].set()
+        graph = Graph(run.submission.name, run.addresses)
+        schedules = [self._schedules[round] for round in step]
+        futures = graph.submit(run.client, graph.round(self._number, step, schedules, self._hub))
+        run.journal.tasks += len(graph.tasks)
+        pending, receivers = set(futures), sum(role.phase == "decode" for role in futures)
+        sending = {role for role in futures if role.phase in ("send", "barrier")}
+        nearly_done = asyncio.Event()
+
+        async def follow(role: Role) -> None:
+            await self._follow(step[0], role, futures)
+            pending.remove(role)
+            late = {other.server for other in pending}
+            if not late or (receivers > 2 and len(late) == 1 and pending.isdisjoint(sending)):
+                nearly_done.set()
+
+        async def release() -> None:
+            if pending:
+                await nearly_done.wait()
+            make_room()
+
+        try:
+            await together([*map(follow, futures), release()])
+        finally:
+            for future in futures.values():
+                future.release()
+        self._decoded[step].set()
 
     async def _follow(self, round: int, role: Role, futures: Mapping[Role, Future[Any]]) -> None:
         """Wait for a task. A server is timed in its map, and from there in its first send."""

@@ -43,7 +43,7 @@ def local_client(names: Sequence[str], memory_limit: float | None = None) -> Ite
     if len(names) > MOST_LOCAL_WORKERS:
         raise InputError(
             f"the plan needs {len(names):,} workers, and a local cluster may have "
-            f"{MOST_LOCAL_WORKERS}; give --scheduler"
+            f"{MOST_LOCAL_WORKERS}; give a `client`"
         )
     memory = int(memory_limit or max(MEMORY_LIMIT // len(names), SMALLEST_MEMORY))
     quiet = logging.CRITICAL  # a failure reaches the user once, from the client

@@ -32,6 +32,12 @@ def count_slices(plan: Plan, size: int, budget: int) -> int:
     return max(1, ceil(WINDOW * busiest / budget), min(max(wished, FEWEST_ROUNDS), most))
 
 
+def backlog(plan: Plan, size: int, budget: int, slices: int) -> int:
+    """The rounds by which one server may fall behind."""
+    a_round = size * max(mapped_shares(plan).values()) / slices
+    return max(WINDOW, int(budget / max(a_round, 1)))
+
+
 def shape(plan: Plan, size: int, budget: int, slices: int, in_waves: bool) -> Shape:
     jobs = [batch.job for batch in plan.batches]
     if plan.sums:  # each round would send a whole sum again

@@ -48,6 +48,7 @@ class Layout:
 
     source: Source
     shape: requests.Shape
+    backlog: int
     #: The user's modules that must travel with the job.
     modules: Sequence[str]
     mtu: int
@@ -92,6 +93,7 @@ async def lay_out(run: Run, surveys: Surveys, first: Plan, source: Source | None
     return Layout(
         source,
         sizing.shape(plan, source.size, budget, slices, waves),
+        sizing.backlog(plan, source.size, budget, slices),
         sorted({name for findings in found.values() for name in findings.missing_modules}),
         min(findings.mtu for findings in found.values()),
         can_cut,

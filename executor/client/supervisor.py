@@ -5,6 +5,7 @@ import pickle
 from collections import deque
 from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
+from statistics import median
 from typing import NoReturn
 
 from design import InputError
@@ -103,6 +104,6 @@ class Supervisor:
                 raise ServerLost(server, f"was silent for {seconds:.0f} s")
         self._stragglers.advance(self._run.journal.now())
         # A suspect may yet finish, so it is dropped only if the job can go on without it.
-        for suspect in list(self._stragglers.suspects(silence, max(self._lags))):
+        for suspect in list(self._stragglers.suspects(silence, median(self._lags))):
             if suspect.server in self._run.needed and await self._can_spare(suspect.server):
                 raise suspect

@@ -9,7 +9,8 @@ from dataclasses import dataclass
 
 # Seconds that a sender may make up for in a burst: of having had nothing to send, and of having
 # been kept off the CPU. A container at its CPU quota is stopped for a tenth of a second at a time.
-IDLENESS, LATENESS = 0.04, 0.25
+# More would overflow a switch's queue when all senders are late at once.
+IDLENESS, LATENESS = 0.04, 0.085
 
 
 class FixedRate:
@@ -73,7 +74,7 @@ class Feedback(FixedRate):
     @property
     def burst(self) -> float:
         """The bytes that may go out at once without filling a switch's queue."""
-        return min(self.slice, self._rate * 0.02)
+        return min(self.slice, max(self._rate * 0.02, 9_000))
 
     def close(self) -> None:
         self._closed.set()

@@ -197,7 +197,7 @@ def session(
 
 def warm_up(contenders: Sequence[Contender], folder: Path) -> None:
     """Have the workers import what they need, and the planner measure the cluster."""
-    tables.write_tables(folder, 200_000, K)
+    tables.write_tables(folder, 6_000_000, K)  # less would not be worth a measurement
     Contender(join).answer(folder, print)
     for options in (GIVEN, PLANNED):
         if any(contender.options is options for contender in contenders):

@@ -45,7 +45,8 @@ def sort_rows(frame: pd.DataFrame, routing: Routing) -> codec.SortedRows:
     else:
         targets = frame[routing.column].to_numpy(int)
         if routing.column not in labels:
-            frame = frame.loc[:, frame.columns.get_level_values(0) != routing.column]
+            frame = frame.copy(deep=False)
+            del frame[routing.column]
         frame = codec.aligned(frame, labels)
     return codec.SortedRows(frame, targets, routing.outputs, routing.keep_index)
 

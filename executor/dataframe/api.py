@@ -39,7 +39,7 @@ def coded(
     the data allows it. `on_report` is called from another thread with each shuffle's `Report`,
     before the query's result is ready. The other arguments are those of `run`.
     """
-    chooser = _chooser("coded", plan, client, options, falls_back=True)
+    chooser = _chooser("coded", plan, client, options, like_dask=True)
     from executor.dataframe import hook
     from executor.dataframe.client.query import optimised
     from executor.dataframe.client.session import Session
@@ -126,7 +126,7 @@ def _chooser(
     plan: Plan | None,
     client: Client | None,
     options: Options,
-    falls_back: bool = False,
+    like_dask: bool = False,
     **frames: Any,
 ) -> "Chooser":
     """Check the arguments that the three functions share."""
@@ -147,7 +147,7 @@ def _chooser(
     settings, client = Settings(**options), client or current_client()
     if client is None:
         raise InputError(f"{function} needs a Client, on whose cluster the shuffles run")
-    chooser = Chooser(client, plan, settings, falls_back)
+    chooser = Chooser(client, plan, settings, like_dask)
     chooser.check()
     return chooser
 

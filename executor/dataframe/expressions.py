@@ -1,7 +1,7 @@
 """The steps that replace Dask's shuffles in an optimised query.
 
-The client makes them, and the scheduler turns them into tasks. Each has a random name, since it
-reports to one caller.
+The client makes them, and the scheduler turns them into tasks. Their names are new for each
+caller, since they report to one.
 """
 
 from functools import cached_property, partial

@@ -26,13 +26,19 @@ try:
     from dask.dataframe.dask_expr._expr import Blockwise, Expr, Fused, PartitionsFiltered
     from dask.dataframe.dask_expr._expr import optimize_blockwise_fusion as fuse
     from dask.dataframe.dask_expr._merge import BlockwiseMerge, BroadcastJoin, HashJoinP2P
-    from dask.dataframe.dask_expr._shuffle import P2PShuffle, RearrangeByColumn, SimpleShuffle
+    from dask.dataframe.dask_expr._shuffle import (
+        AssignPartitioningIndex,
+        P2PShuffle,
+        RearrangeByColumn,
+        SimpleShuffle,
+    )
     from dask.dataframe.dask_expr.io import BlockwiseIO, FromGraph
     from distributed.client import _current_client
 except ImportError as error:
     raise _unsupported(error) from error
 
 __all__ = [
+    "AssignPartitioningIndex",
     "Blockwise", "BlockwiseIO", "BlockwiseMerge", "BroadcastJoin", "Expr", "FromGraph",
     "HashJoinP2P", "P2PShuffle", "PartitionsFiltered", "RearrangeByColumn", "SimpleShuffle",
     "convert_legacy_graph", "fuse", "new_collection",
@@ -43,6 +49,7 @@ _PHYSICAL = "simplified-physical"
 _PARAMETERS: dict[Any, set[str]] = {
     SimpleShuffle: {"frame", "partitioning_index", "npartitions_out", "ignore_index"},
     HashJoinP2P: {"left", "right", "shuffle_left_on", "shuffle_right_on", "left_index"},
+    AssignPartitioningIndex: {"frame", "partitioning_index", "index_shuffle"},
     FromGraph: {"layer", "_meta", "divisions", "keys", "name_prefix"},
 }
 
@@ -128,6 +135,12 @@ def check() -> None:
         core.LLGExpr({}).optimize()
     if not seen:
         raise _unsupported("queries no longer pass through optimize_until")
+
+
+def dasks_targets(frame: Any, keys: Any, meta: Any, outputs: int) -> Any:
+    """The output partition to which Dask's hash of these columns sends each row."""
+    assign: Any = AssignPartitioningIndex.operation
+    return assign(frame, list(keys), "_partitions", outputs, meta, False)["_partitions"].to_numpy()
 
 
 def p2p_bytes(barriers: list[str], dask_worker: Any) -> int:

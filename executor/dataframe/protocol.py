@@ -1,5 +1,6 @@
 """What passes between the client, the scheduler and the workers for a DataFrame's shuffle."""
 
+import pickle
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -7,6 +8,7 @@ from typing import Any, NamedTuple
 from dask.typing import Key
 
 from design import Plan
+from executor.errors import RunFailed
 
 #: Dask never moves a task of this name to an idle worker, which would cost more than the task.
 TRANSFER = "split-shuffle"
@@ -24,6 +26,8 @@ class Routing:
     column: Hashable | None = None
     keys: tuple[Hashable, ...] = ()
     keep_index: bool = True
+    #: Whether the keys are hashed as Dask would, and not so that any equal keys meet.
+    as_dask: bool = False
 
 
 class Recipe(NamedTuple):
@@ -35,6 +39,21 @@ class Recipe(NamedTuple):
     broadcast: tuple[Key, ...]
     #: The bytes of the data that the graph itself holds, as with `from_pandas`.
     embedded: int
+
+
+class StepFailed(RunFailed):
+    """A step of the user's query raised an error on a mapper. It comes as text, and pickled."""
+
+    def __str__(self) -> str:
+        return str(self.args[0])
+
+    def original(self) -> Exception:
+        try:
+            error: Exception = pickle.loads(self.args[1])
+        except Exception:
+            return self
+        error.add_note(str(self))
+        return error
 
 
 class Layout(NamedTuple):

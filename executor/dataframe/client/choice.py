@@ -32,8 +32,8 @@ class Chooser:
     client: Client
     plan: Plan | None
     settings: Settings
-    #: Whether partitions that differ each time are computed once instead, as Dask would.
-    falls_back: bool
+    #: Whether a random step works, and a step's error keeps its type, as in Dask.
+    like_dask: bool
 
     def check(self) -> None:
         """At first the cluster must suit the options. Workers that go later are done without."""

@@ -22,6 +22,7 @@ from executor.dataframe.expressions import (
     Transfers,
 )
 from executor.dataframe.protocol import Routing
+from executor.dataframe.worker.numbers import is_number
 
 #: A frame to shuffle, and where its rows go.
 Input = tuple[Any, Routing]
@@ -135,7 +136,23 @@ def _input(shuffle: Any, keep_index: bool = True) -> Input:
     if shuffle.ignore_index and not isinstance(shuffle, hook.P2PShuffle):  # P2P keeps it even so
         keep_index = False
     column, outputs = shuffle.partitioning_index, shuffle.npartitions_out
+    if keys := _numeric_keys(shuffle):
+        routing = Routing(shuffle._meta, outputs, None, keys, keep_index, as_dask=True)
+        return shuffle.frame.frame, routing
     return shuffle.frame, Routing(shuffle._meta, outputs, column, keep_index=keep_index)
+
+
+def _numeric_keys(shuffle: Any) -> tuple[Any, ...]:
+    """The columns that Dask hashes for a P2P shuffle, if mappers can do that faster themselves."""
+    hashing = shuffle.frame
+    if not (isinstance(shuffle, hook.P2PShuffle) and type(hashing) is hook.AssignPartitioningIndex):
+        return ()
+    keys, meta = hashing.partitioning_index, hashing.frame._meta
+    if hashing.index_shuffle or not isinstance(keys, list) or meta.ndim == 1:
+        return ()
+    is_plain = meta.columns.is_unique and meta.columns.equals(shuffle._meta.columns)
+    numbers = {name for name, dtype in meta.dtypes.items() if is_number(dtype)}
+    return tuple(keys) if is_plain and numbers.issuperset(keys) else ()
 
 
 def replacement(

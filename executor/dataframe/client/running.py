@@ -14,13 +14,18 @@ from executor.dataframe.client.choice import Chooser
 from executor.dataframe.client.fitting import Site
 from executor.dataframe.client.planning import Costs
 from executor.dataframe.client.sites import Order
-from executor.dataframe.protocol import Layout, Reduced
+from executor.dataframe.protocol import Layout, Reduced, StepFailed
 from executor.dataframe.worker import questions
 from executor.dataframe.worker.regroup import Partition, PartitionReader, Regroup
 from executor.errors import ReplicasDisagree, RunFailed
 from executor.io.inputs import Intake
 from executor.io.listing import Listing
 from executor.io.source import Pieces, Source
+
+#: Jobs that lost workers may end, as Dask gives up on a task whose workers keep dying.
+MOST_LOSSES = 3
+_RANDOM = "its partitions come out differently each time, so each is computed once"
+_RULE = "a partition must have the same rows each time, so persist a frame that is random"
 
 
 class _PiecesDisagree(RunFailed):
@@ -64,17 +69,30 @@ class Shuffle:
             workers = [everyone[n * len(everyone) // outputs] for n in range(outputs)]
             self._client.run(questions.begin_run, self._run, workers=list(set(workers)))
             return Layout(self._run, tuple(workers)), None
-        sites = self._chooser.locate(self._order)
         try:
-            return self._execute(*self._chooser.choose(self._order, sites, self._sample))
-        except (ReplicasDisagree, _PiecesDisagree) as error:
-            if not self._chooser.falls_back:
-                rule = "a partition must have the same rows each time that it is computed"
-                raise RunFailed(f"{error}; {rule}, so persist a frame that is random") from None
-        # What the first job has left in the inboxes must not be taken for the second's.
-        self._client.run(questions.clear_run, self._run, on_error="ignore")
-        why = "its partitions come out differently each time, so each is computed once"
-        return self._execute(*self._chooser.once(self._order, sites, why))
+            return self._run_job()
+        except StepFailed as error:
+            raise (error.original() if self._chooser.like_dask else error) from None
+
+    def _run_job(self) -> tuple[Layout, Report]:
+        """Plan again if the plan cannot survive a loss, or if replicas cannot be had."""
+        chooser, once, losses = self._chooser, False, 0
+        while True:
+            before, sites = set(chooser.workers()), chooser.locate(self._order)
+            try:
+                if once:
+                    return self._execute(*chooser.once(self._order, sites, _RANDOM))
+                return self._execute(*chooser.choose(self._order, sites, self._sample))
+            except (ReplicasDisagree, _PiecesDisagree) as error:
+                if once or not chooser.like_dask:
+                    raise RunFailed(f"{error}; {_RULE}") from None
+                once = True
+            except RunFailed:
+                losses += 1
+                if before.issubset(chooser.workers()) or losses > MOST_LOSSES:
+                    raise
+            # What this job has left in the inboxes must not be taken for the next one's.
+            self._client.run(questions.clear_run, self._run, on_error="ignore")
 
     def _sample(self, sites: Sequence[Sequence[Site]]) -> list[Costs]:
         """Compute the middle partition of each input: no estimate can see through a filter."""

@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import pyarrow as pa
+import pyarrow.compute as pc
 from dask.dataframe.utils import UNKNOWN_CATEGORIES
 from numpy.typing import NDArray
 from xxhash import xxh3_64
@@ -32,9 +33,10 @@ class SortedRows:
     def __init__(
         self, frame: pd.DataFrame, targets: NDArray[Any], outputs: int, keep_index: bool = True
     ) -> None:
-        # numpy sorts 8 and 16 bits by radix, in linear time.
-        order = pa.array(np.argsort(targets.astype(np.min_scalar_type(outputs)), kind="stable"))
-        self._starts = [0, *np.cumsum(np.bincount(targets, minlength=outputs)).tolist()]
+        targets = targets.astype(np.min_scalar_type(outputs), copy=False)
+        order = pc.array_sort_indices(pa.array(targets))  # stable, and linear for few outputs
+        ends = np.arange(outputs + 1, dtype=targets.dtype)
+        self._starts = np.searchsorted(targets, ends, sorter=order.to_numpy().view(int)).tolist()
         levels = [frame.index.get_level_values(n) for n in range(frame.index.nlevels * keep_index)]
         descriptions, arrays = [], []
         for column in [*(column for _, column in frame.items()), *levels]:

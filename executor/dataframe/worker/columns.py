@@ -7,6 +7,7 @@ dtypes. Here Arrow only carries the rows, and the description says what they are
 import datetime as dt
 import pickle
 from collections.abc import Callable, Sequence
+from decimal import Decimal
 from typing import Any
 
 import numpy as np
@@ -119,6 +120,10 @@ def _struct(first: Any, second: Any) -> Any:
 
 def _objects(values: Any) -> Encoded:
     kinds = set(map(type, values)) - {type(None)}
+    if kinds == {Decimal}:  # Arrow's own decimals would give them all one scale
+        return ["decimals"], _whole(
+            pa.array((v if v is None else str(v) for v in values), pa.large_string())
+        )
     if len(kinds) == 1 and (uniform := _UNIFORM.get(kinds.pop())):
         try:
             return ["uniform objects"], _whole(pa.array(values, uniform))
@@ -129,6 +134,10 @@ def _objects(values: Any) -> Encoded:
 
 def _from_objects(array: Any) -> Any:
     return np.fromiter(map(canonical.loads, array.to_pylist()), object, len(array))
+
+
+def _from_decimals(array: Any) -> Any:
+    return np.fromiter((text and Decimal(text) for text in array.to_pylist()), object, len(array))
 
 
 def _strings(values: Any) -> Encoded:
@@ -173,6 +182,7 @@ def _from_sparse(array: Any, dense: Description, fill: Any, kind: str) -> Any:
 _DECODERS: dict[str, Callable[..., Any]] = {
     "numpy": _from_raw,
     "objects": _from_objects,
+    "decimals": _from_decimals,
     "uniform objects": lambda array: array.to_numpy(zero_copy_only=False).astype(object),
     "masked": _from_masked,
     "string": _from_strings,

@@ -11,10 +11,12 @@ import sys
 import threading
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, fields, replace
 from time import process_time
 from typing import Any, NamedTuple
 
+import cloudpickle
 import pandas as pd
 from dask.local import get_sync
 from dask.task_spec import DataNode
@@ -25,10 +27,10 @@ from xxhash import xxh3_64_intdigest
 
 from design import InputError
 from executor import buffers
-from executor.dataframe.protocol import Recipe, Reduced, Routing
-from executor.dataframe.worker import codec, inbox
+from executor.dataframe.protocol import Recipe, Reduced, Routing, StepFailed
+from executor.dataframe.worker import codec, inbox, numbers
 from executor.dataframe.worker.keys import key_hashes
-from executor.errors import users_code
+from executor.errors import RunFailed, users_code
 from executor.io.source import Chunk, Piece, Pieces, Reader
 from executor.jobs.base import Block, BlockJob, StoredValue
 
@@ -38,16 +40,17 @@ _LENGTH = struct.Struct("<Q")
 
 
 def sort_rows(frame: pd.DataFrame, routing: Routing) -> codec.SortedRows:
-    labels = routing.meta.columns
-    if routing.column is None:
-        frame = codec.aligned(frame, labels)
-        targets = (key_hashes(frame, routing.keys) % routing.outputs).astype(int)
-    else:
-        targets = frame[routing.column].to_numpy(int)
-        if routing.column not in labels:
+    meta, outputs = routing.meta, routing.outputs
+    if routing.column is not None:
+        targets = frame[routing.column].to_numpy()
+        if routing.column not in meta.columns:
             frame = frame.copy(deep=False)
             del frame[routing.column]
-        frame = codec.aligned(frame, labels)
+    frame = codec.aligned(frame, meta.columns)
+    if routing.as_dask:
+        targets = numbers.targets(frame, routing.keys, meta, outputs)
+    elif routing.keys:
+        targets = key_hashes(frame, routing.keys) % outputs
     return codec.SortedRows(frame, targets, routing.outputs, routing.keep_index)
 
 
@@ -128,7 +131,7 @@ class PartitionReader(Reader):
     def _compute(self, name: str) -> tuple[codec.SortedRows, int]:
         input, _, recipe = self.partitions[name]
         tables = {key: DataNode(key, self._table(key)) for key in recipe.broadcast}
-        with users_code("the job failed while computing", name):
+        with _users_steps(name):
             tasks, key = pickle.loads(recipe.tasks)
             frame = get_sync(tasks | tables, key)
         with self._lock:
@@ -149,6 +152,21 @@ class PartitionReader(Reader):
                 self._fetched += len(data) * (worker.address != self.start_worker)
                 self._tables[key] = pickle.loads(data)
             return self._tables[key]
+
+
+@contextmanager
+def _users_steps(partition: str) -> Iterator[None]:
+    pickled = b""
+    try:
+        with users_code("the job failed while computing", partition):
+            try:
+                yield
+            except Exception as error:
+                with suppress(Exception):
+                    pickled = cloudpickle.dumps(error)
+                raise
+    except RunFailed as failure:
+        raise StepFailed(str(failure), pickled) from None
 
 
 @dataclass

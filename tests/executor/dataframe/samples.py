@@ -47,6 +47,7 @@ KINDS = {
     "object bytes": objects([b"", b"a\0", None]),
     "object dates": objects(DATES),
     "object times": objects(TIMES),
+    "object decimals": objects([Decimal("1.50"), Decimal("-0"), Decimal("1e99"), None]),
     "object nulls": objects([None]),
     "objects": objects(OBJECTS),
     "datetime": pd.Series(TIMES.tz_localize(None)),

@@ -11,7 +11,8 @@ import pyarrow as pa
 import pytest
 
 from design import InputError
-from executor.dataframe.worker import codec
+from executor.dataframe import hook
+from executor.dataframe.worker import codec, numbers
 from executor.dataframe.worker.keys import key_hashes
 from tests.executor.dataframe.samples import (
     DATES,
@@ -139,6 +140,17 @@ def test_a_result_can_be_written_to():
     column = joined(pd.Series([1, 2]))
     column.iloc[0] = 7
     assert list(column) == [7, 2]
+
+
+@pytest.mark.parametrize(
+    "keys", [["int64"], ["f4", "?"], ["uint64", "float64", "i1"], ["Int8"]], ids=str
+)
+def test_numbers_go_where_dask_sends_them(keys):
+    frame = pd.DataFrame({key: draw(key, 50, np.random.default_rng(0)) for key in keys})
+    assert numbers._agrees_with_dask()
+    assert list(numbers.targets(frame, keys, frame, 24)) == list(
+        hook.dasks_targets(frame, keys, frame, 24)
+    )
 
 
 def typed(values, *dtypes):

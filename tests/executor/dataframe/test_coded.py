@@ -1,6 +1,7 @@
 """Unchanged Dask queries inside `coded`, against Dask's own results."""
 
 import os
+import signal
 import threading
 import time
 
@@ -9,7 +10,9 @@ import numpy as np
 import pandas as pd
 import pytest
 from dask import _expr
+from distributed import get_worker
 
+import design
 import executor
 from design import InputError
 from executor.dataframe import hook
@@ -149,10 +152,25 @@ def test_a_dask_that_has_changed_is_named(coded, monkeypatch):
 
 def test_errors_reach_the_query(client, tables, coded):
     broken = tables[0].map_partitions(lambda rows: 1 / 0, meta=tables[0]._meta)
-    with coded(), pytest.raises(executor.RunFailed, match=r"(?s)partition \d.*ZeroDivisionError"):
+    with coded(), pytest.raises(ZeroDivisionError, match=r"computing partition \d"):
         broken.shuffle("order").compute()
     with coded(), pytest.raises(InputError, match="must run on its cluster"):
         tables[0].shuffle("order").compute(scheduler="sync")
+
+
+def test_a_plan_that_cannot_survive_a_death_is_replaced(client, reports):
+    def load(number):
+        if get_worker().name == "w5":
+            os.kill(os.getpid(), signal.SIGKILL)
+        return pd.DataFrame({"key": range(9)})
+
+    frame, plan = (
+        dd.from_map(load, range(5), meta={"key": int}),
+        design.build(5, scheme="conventional", r=1),
+    )
+    with executor.coded(plan, on_report=reports.append):
+        assert len(frame.shuffle("key").compute()) == 45
+    assert "does not fit" in reports[0].why
 
 
 def test_a_cancelled_query_leaves_nothing(client, coded, reports, tmp_path):

@@ -127,6 +127,7 @@ async def _run(
     plan, workers = given.plan, dict(given.workers)
     functions: list[Function] = list(range(plan.functions))
     run = Run(submission, client, journal, progress, workers, given.transport, plan, functions)
+    run.rate = submission.settings.rate() or given.pace
     driver = Driver(run, given, surveys)
     results = await driver.drive()
     assert driver.layout

@@ -27,8 +27,8 @@ class Attempt:
     def __init__(self, run: Run, layout: Layout, number: int, stragglers: Stragglers) -> None:
         self._run, self._layout, self._number, self._stragglers = run, layout, number, stragglers
         self._schedules: Sequence[Schedule] = ()
-        self._steps = sizing.steps(layout.shape)
-        self._decoded = {step: asyncio.Event() for step in self._steps}
+        self._groups = sizing.groups(layout.shape)
+        self._decoded = {rounds: asyncio.Event() for rounds in self._groups}
         self._done: Counter[str] = Counter()
         shares = sizing.mapped_shares(run.plan)
         self._hub = min(run.servers, key=shares.__getitem__)  # whose threads are free soonest
@@ -90,7 +90,7 @@ class Attempt:
 
     def _rates(self) -> dict[str, float | None]:
         """Each sender's share of the link is its share of the load, so all finish together."""
-        rate, shape = self._run.submission.settings.rate(), self._layout.shape
+        rate, shape = self._run.rate, self._layout.shape
         weights = (1 - requests.LAST_WAVE, requests.LAST_WAVE)
         loads = dict.fromkeys(self._run.servers, 0.0)
         for round, one in enumerate(self._schedules):
@@ -107,33 +107,33 @@ class Attempt:
 
         One late receiver does not hold the others back, for as long as its backlog fits its memory.
         """
-        window, backlog = asyncio.Semaphore(sizing.WINDOW), iter(self._steps)
+        window, backlog = asyncio.Semaphore(sizing.WINDOW), iter(self._groups)
 
         async def take_turns() -> None:
-            for step in backlog:
+            for rounds in backlog:
                 await window.acquire()
-                await self._run_step(step, window.release)
+                await self._run_group(rounds, window.release)
 
-        await together(take_turns() for _ in range(min(self._layout.backlog, len(self._steps))))
+        await together(take_turns() for _ in range(min(self._layout.backlog, len(self._groups))))
 
     async def decoded(self, wave: int) -> None:
         """Wait until every reducer has all its values of the wave."""
-        for step, event in self._decoded.items():
-            if step[0] // self._layout.shape.slices == wave:
+        for rounds, event in self._decoded.items():
+            if rounds[0] // self._layout.shape.slices == wave:
                 await event.wait()
 
-    async def _run_step(self, step: range, make_room: Callable[[], None]) -> None:
+    async def _run_group(self, rounds: range, make_room: Callable[[], None]) -> None:
         run = self._run
         graph = Graph(run.submission.name, run.addresses)
-        schedules = [self._schedules[round] for round in step]
-        futures = graph.submit(run.client, graph.round(self._number, step, schedules, self._hub))
+        schedules = [self._schedules[round] for round in rounds]
+        futures = graph.submit(run.client, graph.round(self._number, rounds, schedules, self._hub))
         run.journal.tasks += len(graph.tasks)
         pending, receivers = set(futures), sum(role.phase == "decode" for role in futures)
         sending = {role for role in futures if role.phase in ("send", "barrier")}
         nearly_done = asyncio.Event()
 
         async def follow(role: Role) -> None:
-            await self._follow(step[0], role, futures)
+            await self._follow(rounds[0], role, futures)
             pending.remove(role)
             late = {other.server for other in pending}
             if not late or (receivers > 2 and len(late) == 1 and pending.isdisjoint(sending)):
@@ -149,7 +149,7 @@ class Attempt:
         finally:
             for future in futures.values():
                 future.release()
-        self._decoded[step].set()
+        self._decoded[rounds].set()
 
     async def _follow(self, round: int, role: Role, futures: Mapping[Role, Future[Any]]) -> None:
         """Wait for a task. A server is timed in its map, and from there in its first send."""
@@ -164,7 +164,7 @@ class Attempt:
             journal.counts.update(await fetch(futures[role], server))
         else:
             self._done[role.phase] += 1
-            total = len(self._steps) * sum(other.phase == role.phase for other in futures)
+            total = len(self._groups) * sum(other.phase == role.phase for other in futures)
             self._run.progress(role.phase, self._done[role.phase], total)
 
     async def _timed(

@@ -201,7 +201,9 @@ class Driver:
             self._meanwhile(start.join_idle(run, server))
 
     async def _close(self) -> None:
-        """Releasing the leases is enough to clean up. Asking first brings back the counts."""
+        """Fetch the workers' counts for the report. Those that do not answer clean up as well,
+        when their leases are released.
+        """
         run = self._run
         self._reduces.release()
         run.needed = ()

@@ -1,7 +1,7 @@
 """The plan to go on with once servers are lost."""
 
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from math import gcd
 from typing import NamedTuple
 
@@ -22,10 +22,11 @@ class Lineage(NamedTuple):
 
 
 def without(
-    lineage: Lineage, lost: Collection[str], standbys: Sequence[Sequence[str]], spread: bool
+    lineage: Lineage, lost: Sequence[str], standbys: Sequence[Sequence[str]], spread: bool
 ) -> tuple[Lineage, Plan]:
     """The amended lineage and the recovery plan. Raises Unrecoverable.
 
+    `lost` is in the order of the losses.
     `standbys` are the others that could map each batch, if any. With `spread`, a lost server's
     functions may be cut in sections, so that all the fast servers share them.
     """
@@ -36,7 +37,7 @@ def without(
     return lineage, recover(lineage.plan, lost)
 
 
-def _with_standbys(plan: Plan, lost: Collection[str], standbys: Sequence[Sequence[str]]) -> Plan:
+def _with_standbys(plan: Plan, lost: Sequence[str], standbys: Sequence[Sequence[str]]) -> Plan:
     """Give each batch that has no mapper left a new one, and the job a reducer if it has none."""
     batches, added = list(plan.batches), Counter[str]()
     for number, batch in enumerate(batches):
@@ -52,15 +53,18 @@ def _with_standbys(plan: Plan, lost: Collection[str], standbys: Sequence[Sequenc
     return replace(plan, servers=tuple(servers), batches=tuple(batches))
 
 
-def _with_sections(lineage: Lineage, lost: Collection[str]) -> Lineage:
-    """A function keeps its number for its first section. No message mentions the others."""
+def _with_sections(lineage: Lineage, lost: Sequence[str]) -> Lineage:
+    """Cut the functions of the server lost last. Those of earlier ones may be half reduced.
+
+    Each section becomes a function of that server, and `design.recover` then deals them out.
+    """
     plan, functions = lineage.plan, list(lineage.functions)
     heirs = min(sum(name not in lost for name in plan.fast), MOST_SECTIONS)
     servers = []
     for server in plan.servers:
         reduces = list(server.reduces)
         whole = all(functions[f] == f and len(plan.reducers[f]) == 1 for f in reduces)
-        if server.name in lost and whole and len(reduces) < heirs:
+        if server.name == lost[-1] and whole and len(reduces) < heirs:
             count = heirs // gcd(heirs, len(reduces))
             for function in server.reduces if count > 1 else ():
                 functions[function] = Section(function, 0, count)

@@ -1,7 +1,9 @@
 """Reduce every function, and commit the output."""
 
+import asyncio
 from collections import defaultdict
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 from distributed import Future
@@ -36,6 +38,7 @@ class Reduces:
         self.writers: dict[str, list[Function]] = {}
         self._run, self._stragglers = run, stragglers
         self._futures: dict[_Task, Future[Any]] = {}
+        self._timers: list[asyncio.Future[None]] = []
         self._results: dict[_Task, list[Any]] = {}
 
     async def open(self) -> None:
@@ -71,7 +74,9 @@ class Reduces:
         graph, keys = Graph(run.submission.name, run.addresses), {}
         for number, task in enumerate(self._new_tasks(wave)):
             keys[task] = graph.reduce(attempt, task.server, number, Reduce(task.functions, wave))
-        self._futures.update(graph.submit(run.client, keys))
+        for task, future in graph.submit(run.client, keys).items():
+            self._futures[task] = future
+            self._timers.append(asyncio.ensure_future(self._time(task, future)))
         run.journal.tasks += len(keys)
         tasks = [task for task in self._futures if task.wave == wave]
         await together(self._follow(task) for task in tasks if task not in self._results)
@@ -87,14 +92,20 @@ class Reduces:
             tasks += [_Task(server, wave, left[start::count]) for start in range(count)]
         return tasks
 
+    async def _time(self, task: _Task, future: Future[Any]) -> None:
+        """Apart from `_follow`, which a loss interrupts."""
+        now = self._run.journal.now
+        self._stragglers.started("reduce", task.server, hash(task), now())
+        with suppress(Exception):  # `_follow` reports it
+            await finished(future)
+            self._stragglers.finished("reduce", task.server, hash(task), now())
+
     async def _follow(self, task: _Task) -> None:
-        run, future, item = self._run, self._futures[task], hash(task)
-        self._stragglers.started("reduce", task.server, item, run.journal.now())
+        run, future = self._run, self._futures[task]
         try:
             await finished(future)
         except OutputError as error:
             raise RunFailed(f"{run.name(task.server)}: {error}") from None
-        self._stragglers.finished("reduce", task.server, item, run.journal.now())
         comes_back = not (run.submission.folder or run.submission.stay)
         self._results[task] = await fetch(future, task.server) if comes_back else []
         run.progress("reduce", len(self._results), len(self._futures))
@@ -123,5 +134,7 @@ class Reduces:
         return futures
 
     def release(self) -> None:
+        for timer in self._timers:
+            timer.cancel()
         while self._futures:
             self._futures.popitem()[1].release()

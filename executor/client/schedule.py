@@ -12,7 +12,7 @@ from fractions import Fraction
 import verify
 from design import Plan, Term
 from executor.protocol.duties import (
-    Add,
+    Addition,
     Contents,
     Duties,
     Function,
@@ -156,7 +156,11 @@ class _Scheduler:
     def _strings(
         self, users: Mapping[int, Sequence[tuple[str, Operation]]]
     ) -> dict[tuple[str, tuple[Servers, ...]], tuple[list[int], list[list[Term]]]]:
-        """Group the messages whose receivers each lack one term, by who lacks which."""
+        """Find the messages that can be strung together into one.
+
+        Those have the same sender and receivers, and each receiver has mapped all terms but one.
+        Returns, by the sender and each lane's receivers, the messages' numbers and the lanes.
+        """
         strings: dict[tuple[str, tuple[Servers, ...]], tuple[list[int], list[list[Term]]]] = {}
         for number, uses in users.items():
             message, wanters = self._plan.messages[number], dict[Term, Servers]()
@@ -249,7 +253,7 @@ class _Scheduler:
         for term in add.addends:
             self._lane(server, term)
         if not self._maps(server, [add.target]) and add.addends != (add.target,):
-            step = Add(self._value(add.target), tuple(map(self._value, add.addends)))
+            step = Addition(self._value(add.target), tuple(map(self._value, add.addends)))
             self._stage(server, stage).steps.append(step)
 
     def _add_own_values(self) -> None:

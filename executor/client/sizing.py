@@ -48,7 +48,7 @@ def shape(plan: Plan, size: int, budget: int, slices: int, in_waves: bool) -> Sh
     return Shape(plan.functions, jobs, False, slices, waves=2 if in_waves and pays else 1)
 
 
-def steps(shape: Shape) -> list[range]:
+def groups(shape: Shape) -> list[range]:
     """The rounds that each task graph covers. Those of the last wave are small, and share one."""
     later, count = range(shape.slices, shape.rounds), ceil(2 / LAST_WAVE)
     first = [range(round, round + 1) for round in range(shape.slices)]

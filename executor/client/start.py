@@ -75,7 +75,7 @@ async def survey(run: Run, surveys: Surveys) -> dict[str, requests.Findings]:
 
 
 async def lay_out(run: Run, surveys: Surveys, first: Plan, source: Source | None) -> Layout:
-    """A server may be lost already, but the `first` plan's scheme says how files are dealt."""
+    """`first` is the plan before any loss. Only its scheme says if batches are whole files."""
     submission, found = run.submission, await survey(run, surveys)
     plan = replace(run.plan, scheme=first.scheme)
     if plan.sums and not submission.job._has("combine"):

@@ -98,6 +98,8 @@ class Run:
     plan: Plan
     #: What each of that plan's function numbers stands for.
     functions: list[Function]
+    #: The bytes a second that all senders together may send, if there is a limit.
+    rate: float | None = None
     #: The lease of each worker in the run. Those outside the plan may hold old output.
     leases: dict[str, Future[Any]] = field(default_factory=dict)
     #: The servers that still have work to do. The loss of any other is only noted.

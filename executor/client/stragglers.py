@@ -127,6 +127,10 @@ class Stragglers:
     def _usual(self, kind: str, server: str, item: int) -> float | None:
         """The time that others suggest for the item, or None if too few have finished it."""
         tracks = self._tracks[kind]
+        if kind == "map":  # a server that maps nothing shows nothing about mapping
+            tracks = {name: track for name, track in tracks.items() if self._shares[name]}
+            if server not in tracks:
+                return None
         peers = [
             name
             for name, track in tracks.items()

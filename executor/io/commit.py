@@ -24,7 +24,7 @@ from executor.io.output import OutputError, OutputFolder, Writer
 #: each(function, {server: args}) runs function(folder, *args) on those servers, all at once.
 Each = Callable[[Callable[..., Any], Mapping[str, tuple[Any, ...]]], Awaitable[dict[str, Any]]]
 #: (function, section). A part is its sections in order, which are all written on one disk.
-Section = tuple[int, int]
+PartSection = tuple[int, int]
 
 #: Seconds to wait for another job's commit to the same folder.
 CLAIM_WAIT = 60.0
@@ -52,7 +52,7 @@ async def open_output(
     return {server: writer.disk for server, writer in opened.items()}
 
 
-async def commit(each: Each, written: Mapping[str, Sequence[Section]]) -> None:
+async def commit(each: Each, written: Mapping[str, Sequence[PartSection]]) -> None:
     """Publish what each server wrote. Every live server is listed, even if it wrote nothing.
 
     After a loss, call it again with the sections as they now lie.
@@ -86,10 +86,14 @@ async def _locate(each: Each, servers: Iterable[str]) -> dict[str, Writer]:
     return {server: writer for server, writer in found.items() if writer}
 
 
-def _disks(writers: Mapping[str, Writer], written: Mapping[str, Sequence[Section]]) -> list[_Disk]:
+def _disks(
+    writers: Mapping[str, Writer], written: Mapping[str, Sequence[PartSection]]
+) -> list[_Disk]:
     disks: dict[str, _Disk] = {}
-    # A server that has opened the folder is known to have write access, so it leads.
-    for server in sorted(writers, key=lambda server: not writers[server].name):
+    # One that wrote a part leads, as the job waits for its answers; else one with write access.
+    for server in sorted(
+        writers, key=lambda server: (not written[server], not writers[server].name)
+    ):
         disks.setdefault(writers[server].disk, _Disk(server, defaultdict(list)))
     for server, sections in written.items():
         if sections and server not in writers:

@@ -1,6 +1,7 @@
 """Sort 100-byte records in unsigned byte order."""
 
 from collections.abc import Iterator, Sequence
+from copy import copy
 from typing import Any
 
 import numpy as np
@@ -28,9 +29,9 @@ class Sort(BlockJob):
     deterministic = True
     _ordered = False
 
-    def __init__(self, boundaries: Records | None = None, cuts: Records | None = None) -> None:
+    def __init__(self, boundaries: Records | None = None) -> None:
         #: Records that cut every function's range in STEPS even steps.
-        self.cuts = cuts
+        self.cuts: Records | None = None
         self.boundaries = np.empty(0, RECORD) if boundaries is None else boundaries
 
     def sample(self, block: Block) -> tuple[int, Records]:
@@ -45,12 +46,14 @@ class Sort(BlockJob):
         weights = np.concatenate([np.full(len(points), count) for count, points in samples])
         order = argsort(points)
         below = np.cumsum(weights[order])
-        # Each summary has one point fewer than it has intervals: centre it on the missing one.
+        # A summary lists where its intervals end, so aim half an interval early.
         interval = sum(count for count, _ in samples)
         steps = STEPS if functions <= MOST_CUT_FUNCTIONS else 1
         targets = (np.arange(functions * steps) * QUANTILES / steps - 0.5) * interval
         cuts = points[order[np.searchsorted(below[:-1], targets)]]
-        return Sort(cuts[steps::steps], cuts if steps > 1 else None)
+        job = copy(self)
+        job.boundaries, job.cuts = cuts[steps::steps], cuts if steps > 1 else None
+        return job
 
     def map(self, block: Block) -> dict[int, Records]:
         records = np.frombuffer(block.data, RECORD)

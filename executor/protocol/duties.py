@@ -26,10 +26,10 @@ ValueKey = tuple[int | tuple[int, ...], Function]
 #: (value, part, span, parts): the stretch from part/parts to (part + span)/parts of the value.
 TermKey = tuple[ValueKey, int, int, int]
 #: (message, lanes, received, known): it is sent as the XOR of received messages and known lanes.
-Encode = tuple[int, tuple[int, ...], tuple[int, ...], tuple[int, ...]]
+Encoding = tuple[int, tuple[int, ...], tuple[int, ...], tuple[int, ...]]
 #: (lane, received, known): the lane is the XOR of received messages and known lanes.
-Decode = tuple[int, tuple[int, ...], tuple[int, ...]]
-#: By block, which is a (slice, batch): digests of its input and of its values, and whose they are.
+Decoding = tuple[int, tuple[int, ...], tuple[int, ...]]
+#: By (slice, batch): digests of its input and of its values, and whose they are.
 Fingerprints = dict[tuple[int, int], tuple[int, int, str]]
 
 
@@ -37,7 +37,7 @@ def as_section(function: Function) -> Section:
     return Section(function, 0, 1) if isinstance(function, int) else function
 
 
-class Add(Struct, frozen=True):
+class Addition(Struct, frozen=True):
     """The total is the sum of the addends, in their order."""
 
     total: ValueKey
@@ -56,10 +56,10 @@ class Stage(Struct):
     """What a server sends at one time, and what it then decodes. Only forwarding needs several."""
 
     #: Its messages, bundled by their receivers.
-    bundles: dict[Servers, list[Encode]] = {}
+    bundles: dict[Servers, list[Encoding]] = {}
     #: For each server that it has a message or a fingerprint for.
     contents: dict[str, Contents] = {}
-    steps: list[Decode | Add] = []
+    steps: list[Decoding | Addition] = []
 
 
 class Duties(Struct):

@@ -42,7 +42,7 @@ class Findings(Struct, frozen=True):
     versions: Mapping[str, str]
     listing: "Listing"
     missing_modules: Sequence[str]
-    #: The bytes that each of a run's three stores may hold: see docs/clusters.md.
+    #: The bytes that it can spare for each of: its own values, values for coding, and datagrams.
     budget: int
     mtu: int
 

@@ -28,7 +28,7 @@ class Link:
     receiver_sets: Sequence["Servers"]
     #: The bytes a second that it may send, if the user has said.
     rate: float | None
-    #: The bytes that it may hold for others before they are checked.
+    #: The most bytes of unverified datagrams that it may buffer.
     buffer_limit: int
     #: call(server, method, *args) awaits an async method of that server's transport.
     call: Callable[..., Awaitable[Any]]
@@ -39,8 +39,8 @@ class Link:
 class Transport(ABC):
     """Moves one attempt's bundles of messages. Its methods run on the worker's event loop."""
 
-    #: What the report says that it saves.
-    NOTE: ClassVar[str]
+    #: A sentence for the report, on which bytes this transport saves.
+    NOTE: ClassVar[str] = ""
     #: How many distinct sets of receivers it can address. Past that, sets are merged.
     MOST_SETS: ClassVar[int | None] = None
 
@@ -49,7 +49,11 @@ class Transport(ABC):
 
     @abstractmethod
     async def send(self, transfer: int, bundles: Mapping["Servers", "Bytes"]) -> Mapping[str, Any]:
-        """Send the bundles. Returns each receiver's payload, which Dask's connections carry."""
+        """Send the bundles, and return for each receiver a payload that is not None.
+
+        Dask's connections carry the payloads to `collect`. Each sender numbers its transfers from
+        0 in each attempt; `link.network.secret` tells attempts apart.
+        """
 
     @abstractmethod
     async def collect(self, sender: str, payload: Any) -> "Bytes":
@@ -71,7 +75,10 @@ def names() -> list[str]:
 
 def find(name: str) -> type[Transport]:
     module = import_module(f"{__name__}.{name}")
-    return next(kind for kind in Transport.__subclasses__() if kind.__module__ == module.__name__)
+    own = (
+        item for item in vars(module).values() if getattr(item, "__module__", "") == module.__name__
+    )
+    return next(item for item in own if isinstance(item, type) and issubclass(item, Transport))
 
 
 def by_receiver(items: Mapping["Servers", Any]) -> dict[str, list[Any]]:

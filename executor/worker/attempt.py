@@ -26,7 +26,7 @@ from executor.worker.node import Node
 Ask = Callable[[str, Request[Any]], Awaitable[Any]]
 
 
-class Attempt:
+class WorkerAttempt:
     def __init__(self, begin: Begin, node: Node, host: str, ask: Ask) -> None:
         self.number = begin.attempt
         self._duties, self._node, self._ask = begin.duties, node, ask

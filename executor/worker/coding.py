@@ -16,11 +16,11 @@ from executor import buffers
 from executor.buffers import Bytes
 from executor.errors import RunFailed
 from executor.protocol.duties import (
-    Add,
+    Addition,
     Contents,
-    Decode,
+    Decoding,
     Duties,
-    Encode,
+    Encoding,
     LaneFacts,
     Manifest,
     Servers,
@@ -41,6 +41,7 @@ class Coder:
     def __init__(self, node: Node, round: int, duties: Duties) -> None:
         self._node, self._round, self._duties = node, round, duties
         self._received: dict[int, Bytes] = {}
+        self._alone: set[int] = set()  # the messages that came with no other
         self._facts: dict[int, LaneFacts] = {}
         #: Values as they travel, with their plain sizes, where the store does not have that form.
         self._packed: dict[ValueKey, tuple[memoryview, int]] = {}
@@ -62,7 +63,7 @@ class Coder:
         }
         return Encoded(bundles, manifests)
 
-    def _bundle(self, messages: Sequence[Encode]) -> tuple[Bytes, list[int]]:
+    def _bundle(self, messages: Sequence[Encoding]) -> tuple[Bytes, list[int]]:
         """The messages end to end, and where each ends."""
         operands, ends, plain, padding = [], [0], 0.0, 0.0
         for _, lanes, received, known in messages:
@@ -76,9 +77,12 @@ class Coder:
             sizes = [lane.size for lane in facts]
             plain += max(sizes)
             padding += max(sizes) - sum(sizes) / len(sizes)
-        bundle = buffers.empty(ends[-1])
-        for (start, stop), some in zip(pairwise(ends), operands, strict=True):
-            xor_into(bundle[start:stop], some)
+        if len(operands) == len(operands[0]) == 1:  # nothing to XOR, so nothing to copy
+            bundle = np.frombuffer(operands[0][0], np.uint8)[: ends[-1]]
+        else:
+            bundle = buffers.empty(ends[-1])
+            for (start, stop), some in zip(pairwise(ends), operands, strict=True):
+                xor_into(bundle[start:stop], some)
         self._node.counters.add(messages=plain, padding=padding, compressed=len(bundle))
         return bundle, ends
 
@@ -101,11 +105,12 @@ class Coder:
 
     def receive(self, manifest: Manifest, data: Bytes) -> None:
         self._facts.update(manifest.lanes)
+        self._alone.update(n for n, span in manifest.messages.items() if span == (0, len(data)))
         self._received.update({n: data[a:b] for n, (a, b) in manifest.messages.items()})
 
     def decode(self, stage: int) -> None:
         for step in self._duties.stages[stage].steps:
-            if isinstance(step, Add):
+            if isinstance(step, Addition):
                 total = self._node.add([self._node.value(self._round, v) for v in step.addends])
                 self._node.store.put(self._round, [(step.total, total)])
             else:
@@ -116,16 +121,24 @@ class Coder:
         for stage in self._duties.stages:
             for step in stage.steps:
                 try:
-                    if not isinstance(step, Add):
+                    if not isinstance(step, Addition):
                         self._decode(step)
                 except KeyError:
                     continue
 
-    def _decode(self, step: Decode) -> None:
+    def _decode(self, step: Decoding) -> None:
         lane, received, known = step
         facts = self._facts[lane]
-        operands = [self._received[n] for n in received] + [_joined(self._lane(n)) for n in known]
-        data = xor_into(buffers.empty(sum(facts.lengths)), operands).data
+        operands: list[Any] = [self._received[number] for number in received]
+        operands += [_joined(self._lane(number)) for number in known]
+        size = sum(facts.lengths)
+        if len(operands) == 1:
+            data = memoryview(operands[0])[:size]
+        else:
+            data = xor_into(buffers.empty(size), operands).data
+        # If the lane is all that its sender delivered, the store can keep it where it lies.
+        in_place = not known and len(received) == 1 and received[0] in self._alone
+        in_place = in_place and size == len(operands[0])
         terms = self._duties.lanes[lane]
         if digest(data) != facts.digest:
             batch, function = terms[0][0]
@@ -135,9 +148,9 @@ class Coder:
             )
         spans = pairwise(accumulate(facts.lengths, initial=0))
         for term, (start, stop) in zip(terms, spans, strict=True):
-            self._keep(term, data[start:stop])
+            self._keep(term, data[start:stop], in_place and not self._node.compress)
 
-    def _keep(self, term: TermKey, data: memoryview) -> None:
+    def _keep(self, term: TermKey, data: memoryview, in_place: bool) -> None:
         key, part, span, parts = term
         if span < parts:
             found = self._parts.setdefault(key, {})
@@ -146,7 +159,7 @@ class Coder:
                 return
             data = _joined([found[part][1] for part in sorted(self._parts.pop(key))])
         value = compression.unpack(data) if self._node.compress else data
-        self._node.store.put(self._round, [(key, value)])
+        self._node.store.put(self._round, [(key, value)], copy=not in_place)
 
     def _lane(self, lane: int) -> list[memoryview]:
         return [self._term(term)[0] for term in self._duties.lanes[lane]]

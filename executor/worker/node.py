@@ -47,7 +47,7 @@ class Node:
 
     def map(self, round: int, wanted: Mapping[int, Collection[Function]]) -> None:
         """Map what the store lacks."""
-        # A job that computes every value anyway is dear to run again.
+        # Such a job computes all values anyway. Keeping them saves a recovery from mapping again.
         self.store.keeps_spares = not self.job.deterministic
         with self.counters.timing("map"):
             for batch, functions in wanted.items():
@@ -105,7 +105,7 @@ class Node:
         if not values.get(function):
             return EMPTY
         data = _as_bytes(self.job._section(values[function], function, low, high))
-        # The last wave waits long, and as a view it would keep the first one's bytes alive.
+        # A view would keep the whole value in memory until the last wave is sent, so copy it.
         return memoryview(bytes(data)) if wave and f not in self.store.functions else data
 
     def compare(self, fingerprints: Fingerprints) -> None:

@@ -22,7 +22,7 @@ from executor.protocol.duties import Function, as_section
 from executor.protocol.requests import Request, lease_key, plugin_name
 from executor.protocol.trials import Trial
 from executor.worker import probe, survey
-from executor.worker.attempt import Attempt
+from executor.worker.attempt import WorkerAttempt
 from executor.worker.coding import Coder
 from executor.worker.node import Node
 from executor.worker.store import Store
@@ -85,7 +85,7 @@ class ShufflePlugin(WorkerPlugin):
     def __init__(self, run: str, join: requests.Join) -> None:
         self._run, self._server, self._folder = run, join.server, join.folder
         self._working: Node | None = None
-        self._current: Attempt | None = None
+        self._current: WorkerAttempt | None = None
         self._unfinished: list[Coder] = []  # the rounds that the last attempt left
         self._parts: dict[Function, tuple[BinaryIO, ExitStack]] = {}
 
@@ -169,7 +169,7 @@ class ShufflePlugin(WorkerPlugin):
         if request.job:
             self._node.job = _load_job(request.job)
         ask = partial(self._ask_peer, request.network.addresses)
-        self._current = Attempt(request, self._node, self._worker.ip, ask)
+        self._current = WorkerAttempt(request, self._node, self._worker.ip, ask)
 
     @handle.register
     async def _probe(self, request: requests.Probe) -> None:
@@ -264,7 +264,7 @@ class ShufflePlugin(WorkerPlugin):
             raise ServerLost(self._server, "has no part in the run")
         return self._working
 
-    def _attempt(self, number: int) -> Attempt:
+    def _attempt(self, number: int) -> WorkerAttempt:
         attempt = self._current
         if attempt is None or attempt.number != number:
             raise ServerLost(self._server, "left the run")

@@ -44,13 +44,16 @@ class Store:
         with self._lock:
             return self._rounds[round]
 
-    def put(self, round: int, values: Iterable[tuple[ValueKey, memoryview]]) -> None:
+    def put(
+        self, round: int, values: Iterable[tuple[ValueKey, memoryview]], copy: bool = True
+    ) -> None:
+        """Own values are copied, since a view would keep its whole block or message alive."""
         with self._lock:
             held = self._rounds[round]
             for key, data in values:
                 if key not in held:
                     own = key[1] in self.functions
-                    held[key] = self._own(data) if own else self._coding(round, data)
+                    held[key] = self._own(data, copy) if own else self._coding(round, data)
 
     def finish(self, round: int) -> None:
         with self._lock:
@@ -105,17 +108,17 @@ class Store:
             if self._file:
                 self._file.close()
 
-    def _own(self, data: memoryview) -> StoredValue:
+    def _own(self, data: memoryview, copy: bool = True) -> StoredValue:
         if self._own_bytes + len(data) > self.budget:
             return self._spill(data)
         self._own_bytes += len(data)
-        # A copy, since a view would keep its whole block or message alive.
+        if not (copy and data):
+            return data if data else memoryview(b"")
         if len(data) > len(self._slab):
             self._slab = np.empty(max(min(SLAB, self.budget // 4), len(data)), np.uint8).data
-        copy, self._slab = self._slab[: len(data)], self._slab[len(data) :]
-        if data:
-            copy[:] = data
-        return copy
+        place, self._slab = self._slab[: len(data)], self._slab[len(data) :]
+        place[:] = data
+        return place
 
     def _coding(self, round: int, data: memoryview) -> StoredValue:
         while self._all_coding_bytes + len(data) > self.budget:

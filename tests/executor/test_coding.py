@@ -230,3 +230,10 @@ def test_skewed_keys_are_sorted(skew, tmp_path, monkeypatch):
     data = SKEWS[skew](random.Random(1))
     (tmp_path / "in").write_bytes(data)
     assert b"".join(simulate(K5, Sort(), tmp_path, rounds=2, waves=2)) == sorted_records(data)
+
+
+def test_a_function_that_has_moved_whole_is_not_cut_at_a_later_loss():
+    first = Lineage(design.build(7, "5/7", r_star=2), list(range(5)))
+    second, _ = without(first, ["f1"], (), spread=False)
+    third, _ = without(second, ["f1", "f3"], (), spread=True)
+    assert {f.function for f in third.functions if not isinstance(f, int)} == {2}

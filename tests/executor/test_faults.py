@@ -100,9 +100,6 @@ class Dawdling(Sort):
         time.sleep(0.5 if get_worker().name == "w4" else 0)
         return super().map(block)
 
-    def prepare(self, samples, functions):
-        return Dawdling(super().prepare(samples, functions).boundaries)
-
 
 def test_a_straggler_is_left_behind(sort):
     (loss,) = sort(Dawdling()).to_json()["losses"]

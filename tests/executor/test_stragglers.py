@@ -1,5 +1,8 @@
 """Who counts as a straggler, on a made-up clock."""
 
+from fractions import Fraction
+
+from design import Batch, Message, Plan, Server, Term
 from executor.client.stragglers import Stragglers
 from tests.executor.data import K5
 
@@ -61,3 +64,17 @@ def test_rounds_that_a_peer_ends_together_are_not_taken_as_instant():
 def test_silence_counts_only_against_peers_that_are_heard():
     assert after("send", {}, 9, servers=[], silence={"s1": 8, "s2": 0.1}) == {"s1"}
     assert after("send", {}, 9, servers=[], silence={"s1": 8, "s2": 7}) == set()
+
+
+def test_a_server_that_maps_nothing_is_no_yardstick():
+    servers = Server("a", "fast"), Server("b", "fast"), Server("c", "fast", (0,))
+    plan = Plan(servers, (Batch(Fraction(1), ("a", "b")),), (Message("a", ("c",), (Term(0, 0),)),))
+    watch = Stragglers(plan, 3)
+    for server in "abc":
+        watch.started("map", server, 0, 0)
+    watch.finished("map", "c", 0, 0)
+    watch.finished("map", "b", 0, 1)
+    watch.advance(4)
+    assert not list(watch.suspects({}))
+    watch.advance(6)
+    assert [suspect.server for suspect in watch.suspects({})] == ["a"]

@@ -30,3 +30,5 @@ class Assignment:
     link_rate: float | None = None
     predicted: float | None = None
     why: str | None = None
+    #: The bytes a second that all senders together may send, if they share a measured medium.
+    pace: float | None = None

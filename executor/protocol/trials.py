@@ -29,8 +29,15 @@ class Finish(Trial[None], frozen=True):
     pass
 
 
-class Compute(Trial[float], frozen=True):
-    """Do a stock mapping task. The reply is its speed, in bytes a second."""
+class Speed(Struct, frozen=True):
+    """Bytes in a second of the clock, and in a second of the processor's time."""
+
+    by_clock: float
+    by_processor: float
+
+
+class Compute(Trial[Speed], frozen=True):
+    """Do a stock mapping task."""
 
     seconds: float
 

@@ -151,15 +151,15 @@ class _Receiver:
         return sum(late) / (span * 2 / 3)
 
 
-def stock_speed(seconds: float) -> float:
-    """Bytes a second of counting and hashing words."""
+def stock_speed(seconds: float) -> trials.Speed:
+    """Of counting and hashing words."""
     text = " ".join(map(str, range(2_000)))
-    start, done = time.perf_counter(), 0
+    start, used, done = time.perf_counter(), time.thread_time(), 0
     while (elapsed := time.perf_counter() - start) < seconds:
         for word in Counter(text.split()):
             zlib.crc32(word.encode())
         done += len(text)
-    return done / elapsed
+    return trials.Speed(done / elapsed, done / max(time.thread_time() - used, elapsed / 1000))
 
 
 def multicast(host: str, request: trials.Multicast) -> None:

@@ -4,6 +4,7 @@ import time
 from collections.abc import Sequence
 from dataclasses import replace
 from fractions import Fraction
+from functools import partial
 from itertools import accumulate, pairwise
 
 from distributed import Client
@@ -42,7 +43,9 @@ async def plan_files(
     tried = await with_costs(client, submission.job, holdings, found, workload) if large else None
     measuring = time.perf_counter() - began
     if tried:
-        choice = await in_thread(choose, found.cluster, tried, found.transports)
+        choice = await in_thread(
+            partial(choose, costs=found.costs), found.cluster, tried, found.transports
+        )
     else:
         reason = "the job's costs are not known" if large else "the input is small"
         choice = await in_thread(_spread_plainly, found, workload, reason)
@@ -65,7 +68,7 @@ def _spread_plainly(found: Description, workload: Workload, reason: str) -> Choi
     """A mapper that was not tried may be very slow, so all workers share it and none repeats it."""
     slow = replace(workload, map_ratio=max(workload.size, 1) * SLOW_RATIO)
     choice = choose(found.cluster, slow, found.transports, kinds=PLAIN)
-    predicted = predict(found.cluster, workload, choice.plan, choice.transport)
+    predicted = predict(found.cluster, workload, choice.plan, choice.transport, found.costs)
     servers = counted(len(choice.plan.servers), "server", "servers")
     return replace(choice, predicted=predicted, why=f"a plain all-to-all, on {servers}: {reason}")
 

@@ -4,11 +4,12 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from ipaddress import ip_address
+from statistics import median
 
 from distributed import Client
 from distributed.comm.addressing import get_address_host
 
-from design.planner import Cluster, Node
+from design.planner import Cluster, Costs, Node
 from executor.client.cluster import Member
 from executor.client.planning.figures import Links
 from executor.client.planning.measuring import Processor
@@ -19,6 +20,8 @@ from executor.settings import Settings
 
 #: Bytes a second, for a network that is not worth measuring.
 FAST_LINK = 1.25e9
+#: The stock task's speed on the processors for which `Costs` was fitted.
+FITTED_CORE = 11e6
 
 
 @dataclass(frozen=True)
@@ -29,6 +32,12 @@ class Description:
     #: Those that the user allows, and that work.
     transports: tuple[str, ...]
     measurement: Measurement
+
+    @property
+    def costs(self) -> Costs:
+        """The executor's own, on these processors."""
+        cores = [processor.core for processor in self.measurement.processors.values()]
+        return Costs().scaled(FITTED_CORE / median(cores)) if cores else Costs()
 
     def link_rate(self, names: Sequence[str]) -> float:
         """What the worst placed of these workers can send while all of them do."""

@@ -17,7 +17,7 @@ from executor.jobs.base import BlockJob
 from executor.protocol import requests, trials
 from executor.waiting import within
 
-#: Seconds that a job's largest trial may take, and after which it is taken to be too slow to map twice.
+#: Seconds for a job's largest sample, and after which it is taken to be too slow to map twice.
 TRIAL, TOO_SLOW = 0.05, 3.0
 MOST_FILES = 16
 

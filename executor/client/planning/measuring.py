@@ -45,6 +45,8 @@ class Processor(Struct, frozen=True):
     speed: float
     #: With the other workers of its machine idle.
     peak: float
+    #: With a processor wholly to itself.
+    core: float
 
 
 class Trials:
@@ -67,7 +69,9 @@ class Trials:
         await self._all(trials.Finish())
 
     async def processors(self, hardware: Mapping[str, trials.Hardware]) -> dict[str, Processor]:
-        busy = await self._all(trials.Compute(COMPUTE))
+        readings = await self._all(trials.Compute(COMPUTE))
+        busy = {worker: speed.by_clock for worker, speed in readings.items()}
+        cores = figures.evened({w: s.by_processor for w, s in readings.items()}, ALIKE_SPEEDS)
         machines: dict[str, dict[str, float]] = defaultdict(dict)
         for worker, speed in busy.items():
             machines[hardware[worker].machine][worker] = speed
@@ -77,16 +81,16 @@ class Trials:
         peaks = await self._peaks([own for own in machines.values() if len(own) > 1])
         found = {}
         for worker, speed in speeds.items():
-            both = speed, max(speed, peaks.get(worker, 0))
+            three = speed, max(speed, peaks.get(worker, 0)), cores[worker]
             machine, memory = hardware[worker].machine, hardware[worker].memory
-            found[worker] = Processor(machine, memory, *map(figures.rounded, both))
+            found[worker] = Processor(machine, memory, *map(figures.rounded, three))
         return found
 
     async def _peaks(self, machines: Sequence[Mapping[str, float]]) -> dict[str, float]:
         """A worker that is slower than its neighbours is held back by more than them."""
         best = [figures.tiers(speeds, ALIKE_ON_ONE_MACHINE)[0] for speeds in machines]
         alone = await self._each({tier[0]: trials.Compute(COMPUTE) for tier in best})
-        return {worker: alone.get(tier[0], 0) for tier in best for worker in tier}
+        return {w: alone[tier[0]].by_clock for tier in best if tier[0] in alone for w in tier}
 
     async def links(self) -> Links | None:
         """None if no two workers reach each other over TCP or TLS."""

@@ -18,6 +18,8 @@ class Trial(Request[Reply], frozen=True):
 class Hardware(Struct, frozen=True):
     #: The same for workers that share processors.
     machine: str
+    #: The processors that it may use.
+    cpus: int
     memory: int
 
 

@@ -11,6 +11,7 @@ from contextlib import closing, suppress
 from pathlib import Path
 from typing import Any
 
+from dask.system import CPU_COUNT
 from distributed import Worker
 from distributed.comm.core import Comm, connect
 from distributed.core import Status
@@ -175,18 +176,19 @@ def multicast(host: str, request: trials.Multicast) -> None:
             sent += len(burst)
 
 
-def machine() -> str:
-    """Containers have host names of their own, but the kernel that they share has one boot."""
+def hardware(worker: Worker) -> trials.Hardware:
+    """Hosts may have the same name, but not the same boot. A container counts as a machine."""
+    machine = socket.gethostname()
     with suppress(OSError):
-        return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
-    return socket.gethostname()
+        machine += Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+    return trials.Hardware(machine, CPU_COUNT, worker.memory_manager.memory_limit or MEMORY_LIMIT)
 
 
 async def answer(worker: Worker, request: trials.Trial[Any]) -> Any:
     match request:
         case trials.Open():
             Probe.of(worker)
-            return trials.Hardware(machine(), worker.memory_manager.memory_limit or MEMORY_LIMIT)
+            return hardware(worker)
         case trials.Compute():
             return await asyncio.to_thread(stock_speed, request.seconds)
         case trials.Connect():

@@ -5,16 +5,19 @@ import tempfile
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from fractions import Fraction
 from functools import partial
+from itertools import chain
 from pathlib import Path
+from typing import Any
 
-from executor.io.source import length
+from executor.io.source import length, split
 from executor.jobs.base import Block, BlockJob
 from executor.protocol.trials import JobCosts, TryJob
 
 #: Bytes. The first block is small because a mapper may take seconds for a line.
 SMALLEST, LARGEST = 256, 4_000_000
-GROWTH = 16
+GROWTH, STRETCHES = 16, 2
 #: A job that takes this many times its processor time is waiting for something.
 MOSTLY_WAITING = 20
 
@@ -38,7 +41,7 @@ def _on_a_sample(
     job: BlockJob, request: TryJob, share: float, folder: str, seconds: list[float]
 ) -> JobCosts | None:
     with _timing(seconds):
-        data = request.reader.sample([request.pieces], share).data
+        data = _read(request, share)
     if not len(data):
         return None
     block = partial(Block, data, request.functions, frozenset(range(request.functions)))
@@ -52,6 +55,16 @@ def _on_a_sample(
     reading, mapping, reducing = seconds
     size = max(sum(map(len, values)), 1)
     return JobCosts(size / len(data), len(data) / (reading + mapping), size / reducing)
+
+
+def _read(request: TryJob, share: float) -> Any:
+    """A few long stretches, as a run reads. A compressed file is sampled from its start."""
+    reader, pieces = request.reader, request.pieces
+    if not all(reader.splittable(piece.name) for piece in pieces):
+        return reader.sample([pieces], share).data
+    starts = [Fraction(number, STRETCHES) for number in range(STRETCHES)]
+    stretches = split(pieces, [(at, at + Fraction(share) / STRETCHES) for at in starts])
+    return reader.read(tuple(chain.from_iterable(stretches))).data
 
 
 @contextmanager

@@ -1,6 +1,6 @@
 """A Dask cluster as the planner sees it."""
 
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from ipaddress import ip_address
@@ -11,7 +11,7 @@ from distributed.comm.addressing import get_address_host
 
 from design.planner import Cluster, Costs, Node
 from executor.client.cluster import Member
-from executor.client.planning.figures import Links
+from executor.client.planning.figures import Links, rounded
 from executor.client.planning.measuring import Processor
 from executor.client.planning.remembering import Measurement, measured
 from executor.client.planning.workers import running
@@ -21,7 +21,9 @@ from executor.settings import Settings
 #: Bytes a second, for a network that is not worth measuring.
 FAST_LINK = 1.25e9
 #: The stock task's speed on the processors for which `Costs` was fitted.
-FITTED_CORE = 11e6
+FITTED_CORE = 8e6
+#: Workers that got this share of their machine's processors are taken to have them all.
+MOSTLY = 0.6
 
 
 @dataclass(frozen=True)
@@ -102,22 +104,26 @@ def _nodes(processors: Mapping[str, Processor], workers: Sequence[Member]) -> li
     for worker in workers:
         node = Node(worker.name, slowest)
         if own := processors.get(worker.address):
-            node = Node(worker.name, own.speed, memory=own.memory)
-            if own.machine in cores:
-                label = labels.setdefault(own.machine, f"m{len(labels) + 1}")
-                node = replace(node, machine=label, cores=cores[own.machine])
+            node = Node(worker.name, own.speed, memory=own.hardware.memory)
+            if (machine := own.hardware.machine) in cores:
+                label = labels.setdefault(machine, f"m{len(labels) + 1}")
+                node = replace(node, machine=label, cores=cores[machine])
         nodes.append(node)
     return nodes
 
 
 def machine_cores(processors: Mapping[str, Processor]) -> dict[str, float]:
-    """For each machine whose workers slow each other, how many it can run at full speed."""
-    counts = Counter(processor.machine for processor in processors.values())
-    cores = dict.fromkeys(counts, 0.0)
+    """For each machine with more workers than processors, how many of those they got."""
+    machines: dict[str, list[Processor]] = defaultdict(list)
     for processor in processors.values():
-        cores[processor.machine] += processor.speed / processor.peak
-    whole = {machine: max(round(count), 1) for machine, count in cores.items()}
-    return {machine: count for machine, count in whole.items() if count < counts[machine]}
+        machines[processor.hardware.machine].append(processor)
+    cores = {}
+    for machine, own in machines.items():
+        cpus = max(processor.hardware.cpus for processor in own)
+        got = sum(processor.speed / processor.core for processor in own)
+        if len(own) > cpus:
+            cores[machine] = cpus if got > MOSTLY * cpus else rounded(got)
+    return cores
 
 
 def speed_alone(cluster: Cluster, name: str) -> float | None:

@@ -30,8 +30,11 @@ async def with_costs(
     candidates = [node for node in found.cluster.servers if node.name in holders]
     if not candidates:
         return None
-    name = max(candidates, key=lambda node: node.speed or 0).name
-    worker, speed = found.workers[name], speed_alone(found.cluster, name)
+    node = max(candidates, key=lambda node: node.speed or 0)
+    name, worker = node.name, found.workers[node.name]
+    own_core = found.measurement.processors.get(worker.address)
+    # The trial counts processor time, of which a worker under a quota gets less than all.
+    speed = speed_alone(found.cluster, name) if node.cores else own_core and own_core.core
     packed = shipping.pack(job, holdings.findings[worker].missing_modules)
     sizes = [(file.name, file.size) for file in workload.files]
     key = xxh3_64_hexdigest(packed + ascii(sizes).encode())

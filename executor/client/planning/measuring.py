@@ -1,6 +1,6 @@
 """Measure a cluster, in a fixed number of short trials that its workers run at the same time.
 
-speeds:     all compute | one worker of each machine computes alone
+speeds:     all compute
 links:      all download from a few others | a good one downloads from many | so does a poorer one
 multicast:  one sends, and the others time what arrives
 """
@@ -39,12 +39,9 @@ ARRIVING = 0.6
 class Processor(Struct, frozen=True):
     """One worker. Its speeds are of a stock mapping task, in bytes a second."""
 
-    machine: str
-    memory: int
+    hardware: trials.Hardware
     #: With all workers busy.
     speed: float
-    #: With the other workers of its machine idle.
-    peak: float
     #: With a processor wholly to itself.
     core: float
 
@@ -78,19 +75,10 @@ class Trials:
         for own in machines.values():
             busy.update(figures.evened(own, ALIKE_ON_ONE_MACHINE))
         speeds = figures.evened(busy, ALIKE_SPEEDS)
-        peaks = await self._peaks([own for own in machines.values() if len(own) > 1])
-        found = {}
-        for worker, speed in speeds.items():
-            three = speed, max(speed, peaks.get(worker, 0)), cores[worker]
-            machine, memory = hardware[worker].machine, hardware[worker].memory
-            found[worker] = Processor(machine, memory, *map(figures.rounded, three))
-        return found
-
-    async def _peaks(self, machines: Sequence[Mapping[str, float]]) -> dict[str, float]:
-        """A worker that is slower than its neighbours is held back by more than them."""
-        best = [figures.tiers(speeds, ALIKE_ON_ONE_MACHINE)[0] for speeds in machines]
-        alone = await self._each({tier[0]: trials.Compute(COMPUTE) for tier in best})
-        return {w: alone[tier[0]].by_clock for tier in best if tier[0] in alone for w in tier}
+        return {
+            worker: Processor(hardware[worker], *map(figures.rounded, (speed, cores[worker])))
+            for worker, speed in speeds.items()
+        }
 
     async def links(self) -> Links | None:
         """None if no two workers reach each other over TCP or TLS."""

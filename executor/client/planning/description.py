@@ -1,6 +1,6 @@
 """A Dask cluster as the planner sees it."""
 
-from collections import defaultdict
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from ipaddress import ip_address
@@ -11,7 +11,7 @@ from distributed.comm.addressing import get_address_host
 
 from design.planner import Cluster, Costs, Node
 from executor.client.cluster import Member
-from executor.client.planning.figures import Links, rounded
+from executor.client.planning.figures import Links
 from executor.client.planning.measuring import Processor
 from executor.client.planning.remembering import Measurement, measured
 from executor.client.planning.workers import running
@@ -22,8 +22,6 @@ from executor.settings import Settings
 FAST_LINK = 1.25e9
 #: The stock task's speed on the processors for which `Costs` was fitted.
 FITTED_CORE = 8e6
-#: Workers that got this share of their machine's processors are taken to have them all.
-MOSTLY = 0.6
 
 
 @dataclass(frozen=True)
@@ -112,18 +110,12 @@ def _nodes(processors: Mapping[str, Processor], workers: Sequence[Member]) -> li
     return nodes
 
 
-def machine_cores(processors: Mapping[str, Processor]) -> dict[str, float]:
-    """For each machine with more workers than processors, how many of those they got."""
-    machines: dict[str, list[Processor]] = defaultdict(list)
-    for processor in processors.values():
-        machines[processor.hardware.machine].append(processor)
-    cores = {}
-    for machine, own in machines.items():
-        cpus = max(processor.hardware.cpus for processor in own)
-        got = sum(processor.speed / processor.core for processor in own)
-        if len(own) > cpus:
-            cores[machine] = cpus if got > MOSTLY * cpus else rounded(got)
-    return cores
+def machine_cores(processors: Mapping[str, Processor]) -> dict[str, int]:
+    """The processors of each machine that has more workers than that."""
+    hardware = [processor.hardware for processor in processors.values()]
+    workers = Counter(own.machine for own in hardware)
+    cpus = {own.machine: own.cpus for own in sorted(hardware, key=lambda own: own.cpus)}
+    return {machine: count for machine, count in cpus.items() if count < workers[machine]}
 
 
 def speed_alone(cluster: Cluster, name: str) -> float | None:

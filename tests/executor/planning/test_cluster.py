@@ -1,6 +1,7 @@
 """Planning on real workers that share one disk."""
 
 import json
+import os
 import signal
 from contextlib import contextmanager
 
@@ -66,13 +67,11 @@ def test_a_job_that_fails_its_trial_is_reported_by_the_run(client, text, tried):
         executor.run(MapReduce(lambda line: [(1 / 0, 0)], max), text, client=client)
 
 
-def test_a_lost_workers_files_are_mapped_again_in_order(client, cluster, text, tmp_path):
+def test_a_lost_workers_files_are_mapped_again_in_order(client, cluster, text):
+    victim = cluster.worker(2).pid
+
     def mapper(line):
-        import os
-
-        from distributed import get_worker
-
-        if get_worker().name == "w2":
+        if os.getpid() == victim:
             os._exit(1)
         yield len(line) % 7, line
 

@@ -44,11 +44,13 @@ def test_scattered_copies_are_coded_and_outlive_a_worker(lab):
         assert result.report["why"].startswith("a coded shuffle by multicast")
         assert sum(result.sent) < 0.4 * data.size  # each copy alone would leave 0.5 to send
 
-        before = lab.network.sent()[2]
+        before, killed = lab.network.sent(), []
 
-        def kill_once_it_sends():
-            if lab.network.sent()[2] > before + 200_000:
-                lab.signal(2, signal.SIGKILL)
+        def kill_the_first_sender():
+            sent = [now - then for now, then in zip(lab.network.sent(), before, strict=True)]
+            if not killed and max(sent[1:]) > 500_000:
+                killed.append(sent.index(max(sent[1:]), 1))
+                lab.signal(*killed, signal.SIGKILL)
 
-        after = bench.sort(lab, data, "--patience inf", kill_once_it_sends)
-        assert after.report["lost"] == ["w2"]
+        after = bench.sort(lab, data, "--patience inf", kill_the_first_sender)
+        assert after.report["lost"] == [f"w{number}" for number in killed] != []

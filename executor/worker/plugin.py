@@ -12,6 +12,7 @@ from typing import Any, BinaryIO
 from distributed import Worker, WorkerPlugin, get_worker, secede
 from distributed.core import Status
 from distributed.protocol.serialize import Serialized, deserialize, serialize
+from distributed.utils import set_thread_state
 
 from design import InputError
 from executor import buffers
@@ -45,6 +46,7 @@ async def answer(worker: Worker, run: str, request: Request[Any]) -> Any:
         reply = _find(worker, run, "").handle(request)
         return await reply if inspect.isawaitable(reply) else reply
     except EXPECTED as error:
+        error.__context__ = error.__cause__ = None  # they may not pickle
         return error.with_traceback(None)
 
 
@@ -146,7 +148,11 @@ class ShufflePlugin(WorkerPlugin):
 
     @handle.register
     async def _sample(self, request: requests.Sample) -> requests.Sampled:
-        return await asyncio.to_thread(self._node.sample, request.batches, request.share)
+        def sample() -> requests.Sampled:
+            with set_thread_state(execution_state=self._worker.execution_state):  # for get_worker
+                return self._node.sample(request.batches, request.share)
+
+        return await asyncio.to_thread(sample)
 
     @handle.register
     async def _on_folder(self, request: requests.OnFolder) -> Any:

@@ -164,7 +164,12 @@ def test_a_lost_scheduler_is_one_line_on_the_command_line(text, out, tmp_path):
 
 @pytest.mark.parametrize(
     "job",
-    ["wordcount", executor.MapReduce(lambda line: [(line[:9], 1)], lambda key, ones: len(ones))],
+    [
+        "wordcount",
+        executor.MapReduce(
+            lambda line: [(line[:9], get_worker().name[0])], lambda key, some: len(some)
+        ),
+    ],
 )
 def test_a_keyed_jobs_lost_function_is_shared_and_its_part_is_the_same(
     job, client, strike, text, tmp_path

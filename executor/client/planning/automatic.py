@@ -58,9 +58,10 @@ async def plan_files(
         choice.transport,
         source,
         await in_thread(_standbys, plan, source, holdings),
-        found.link_rate([server.name for server in plan.servers]),
-        measuring + choice.predicted.seconds,
-        choice.why,
+        link_rate=found.link_rate([server.name for server in plan.servers]),
+        pace=found.pace(choice.transport),
+        predicted=measuring + choice.predicted.seconds,
+        why=choice.why,
     )
 
 

@@ -39,6 +39,12 @@ class Description:
         cores = [processor.core for processor in self.measurement.processors.values()]
         return Costs().scaled(FITTED_CORE / median(cores)) if cores else Costs()
 
+    def pace(self, transport: str) -> float | None:
+        """A ceiling for all senders of multicast together, which spares them most polls."""
+        if transport != "multicast" or self.cluster.network != "shared" or not self.cluster.rate:
+            return None
+        return self.cluster.multicast_rate or self.cluster.rate
+
     def link_rate(self, names: Sequence[str]) -> float:
         """What the worst placed of these workers can send while all of them do."""
         rate, used = self.cluster.rate or FAST_LINK, set(names)

@@ -18,7 +18,7 @@ from executor.client.report import Report, report
 from executor.client.start import Surveys
 from executor.client.state import Journal, Run, Submission, new_name
 from executor.io.inputs import Files
-from executor.io.listing import anchored, is_url
+from executor.io.listing import absolute, is_url
 from executor.io.output import OutputFolder
 from executor.io.readers import file_reader
 from executor.jobs import find_job
@@ -72,7 +72,7 @@ def file_submission(
 ) -> Submission:
     found, name = find_job(job), new_name()
     patterns = [
-        anchored(p) for p in ([inputs] if isinstance(inputs, str | os.PathLike) else inputs)
+        absolute(p) for p in ([inputs] if isinstance(inputs, str | os.PathLike) else inputs)
     ]
     if not patterns:
         raise InputError("give at least one input")

@@ -13,7 +13,7 @@ from urllib.parse import unquote
 from design import InputError
 from executor.io.storage import Disks, FileInfo, file_system, is_url, remote_info, split_url
 
-__all__ = ["FileInfo", "Listing", "anchored", "is_url", "list_files", "local_files", "merge"]
+__all__ = ["FileInfo", "Listing", "absolute", "is_url", "list_files", "local_files", "merge"]
 
 #: For each pattern, the files that it matches on one machine.
 Listing = list[dict[str, FileInfo]]
@@ -24,7 +24,7 @@ _MARKER_FOLDER = re.compile(r"_temporary|_logs|_spark_metadata|_staging-.*")
 _LOCAL_URL = re.compile(r"(file|local)://(localhost(?=/))?")
 
 
-def anchored(pattern: str | os.PathLike[str]) -> str:
+def absolute(pattern: str | os.PathLike[str]) -> str:
     """The pattern in a form that means the same in a worker's working folder."""
     text = os.fspath(pattern)
     if scheme := _LOCAL_URL.match(text):
@@ -63,7 +63,7 @@ def list_files(patterns: Iterable[str]) -> Listing:
 def local_files(patterns: Iterable[str]) -> Iterator[str]:
     """The files on this machine that the patterns read, be it through a cache or an archive."""
     for pattern in patterns:
-        path = anchored(pattern.rpartition("::")[2]) if is_url(pattern) else pattern
+        path = absolute(pattern.rpartition("::")[2]) if is_url(pattern) else pattern
         if not is_url(path):
             yield from list_files([path])[0]
 

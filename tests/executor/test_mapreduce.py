@@ -163,5 +163,5 @@ def test_a_reducers_mistake_is_named(kind, reducer, message, text):
 
 
 def test_a_result_that_is_not_json_is_shown():
-    with pytest.raises(TypeError, match=r"cannot write \('k', \{\(1,\): 2\}\) as JSON"):
-        MapReduce(list, max).format(("k", {(1,): 2}))
+    with pytest.raises(TypeError, match=r"cannot write \('k', range\(0, 2\)\) as JSON"):
+        MapReduce(list, max).format(("k", range(2)))

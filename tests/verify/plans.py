@@ -27,8 +27,8 @@ def one_receiver(batches, rows, mapped=()):
     )
 
 
-def chain(length, anchored=True):
-    rows = [(b, b + 1) for b in range(length - 1)] + [(length // 3,)] * anchored
+def chain(length, absolute=True):
+    rows = [(b, b + 1) for b in range(length - 1)] + [(length // 3,)] * absolute
     random.Random(0).shuffle(rows)
     return one_receiver(length, rows)
 

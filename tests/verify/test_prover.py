@@ -137,7 +137,7 @@ def test_repeated_terms_cancel(rows, failed):
     "plan",
     [
         plans.chain(150),
-        plans.chain(150, anchored=False),
+        plans.chain(150, absolute=False),
         plans.dense(60, 70),
         plans.dense(60, 50),
         plans.dense(60, 30),
@@ -175,7 +175,7 @@ def test_whole_views_that_were_asked_for_and_not_settled_prove_nothing():
 
 def test_long_chain_is_decided_with_one_witness():
     assert prove(plans.chain(3000), whole=False).verdict == "proved"
-    failures = prove(plans.chain(3000, anchored=False), whole=False).failures
+    failures = prove(plans.chain(3000, absolute=False), whole=False).failures
     assert (len(failures), len({failure.witness for failure in failures})) == (3000, 1)
 
 

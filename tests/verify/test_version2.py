@@ -56,7 +56,7 @@ def test_an_access_point_forwards_what_it_cannot_decode():
 
 
 def test_a_relay_combines_many_messages():
-    base = plans.chain(40, anchored=False)
+    base = plans.chain(40, absolute=False)
     relayed = [replace(message, receivers=("q",)) for message in base.messages]
     ends = Message("q", ("r",), (Term(0, 0), Term(39, 0)))
     rest = [Message("s", ("r",), (Term(b, 0),)) for b in range(39)]

@@ -8,7 +8,7 @@ from design.describe import counted
 from design.plan.validate import validate
 from design.units import readable_size
 from executor.io.inputs import Files
-from executor.io.listing import anchored
+from executor.io.listing import absolute
 from executor.io.readers import file_reader
 from executor.jobs import find_job
 
@@ -21,7 +21,7 @@ def files_by_server(
     needs: dict[str, dict[str, int]] = {server.name: {} for server in plan.servers}
     if only is not None and only not in needs:
         raise InputError(f"`server` names {only!r}, but the servers are {', '.join(needs)}")
-    files = Files([*map(anchored, inputs)], file_reader(find_job(job).record_size, encoding))
+    files = Files([*map(absolute, inputs)], file_reader(find_job(job).record_size, encoding))
     for number, pieces in files.cut(plan).batches.items():
         for name in plan.batches[number].mappers:
             needs[name].update((piece.name, piece.size) for piece in files.reader.needed(pieces))

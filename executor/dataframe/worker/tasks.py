@@ -48,10 +48,10 @@ def transfer(frame: Any, layout: Layout, routing: Routing, input: int, partition
     """Send each row of a partition to the worker that has its output."""
     worker = get_worker()
     began, rows = time.time() + worker.scheduler_delay, sort_rows(frame, routing)
-    parcels: dict[str, dict[inbox.Address, memoryview]] = defaultdict(dict)
+    outgoing: dict[str, dict[inbox.Address, memoryview]] = defaultdict(dict)
     for output, peer in enumerate(layout.workers):
         if segment := rows.segment(output):
-            parcels[peer][inbox.Address(input, output, partition, 0)] = segment
+            outgoing[peer][inbox.Address(input, output, partition, 0)] = segment
 
     async def send(peer: str, segments: Mapping[inbox.Address, memoryview]) -> int:
         lengths = [(tuple(address), len(segment)) for address, segment in segments.items()]
@@ -60,7 +60,7 @@ def transfer(frame: Any, layout: Layout, routing: Routing, input: int, partition
         return sent * (peer != worker.address)
 
     async def send_all() -> int:
-        return sum(await asyncio.gather(*map(send, parcels, parcels.values())))
+        return sum(await asyncio.gather(*map(send, outgoing, outgoing.values())))
 
     with _again_if_restarted(worker, layout):
         sent = inbox.wait(worker, send_all())

@@ -1,6 +1,6 @@
 import design
 from executor.io.inputs import Files
-from executor.io.listing import anchored
+from executor.io.listing import absolute
 from executor.io.readers import file_reader
 
 PLAN = design.build(5, 0.6, r_star=2)
@@ -8,7 +8,7 @@ TEXT = "première ligne\n\nsecond  line\n" + "long " * 3000 + "\nlast\n"
 
 
 def files(*patterns, record_size=None, encoding="utf-8"):
-    return Files([*map(anchored, patterns)], file_reader(record_size, encoding))
+    return Files([*map(absolute, patterns)], file_reader(record_size, encoding))
 
 
 def blocks(source, rounds=1):

@@ -14,7 +14,7 @@ import design
 from design import InputError
 from design.plan import Batch
 from executor import RunFailed
-from executor.io.listing import anchored, list_files
+from executor.io.listing import absolute, list_files
 from executor.io.source import Piece
 from tests.executor.io.helpers import PLAN, TEXT, blocks, files, make, read
 
@@ -123,7 +123,7 @@ def test_a_network_mount_is_no_disk_of_ones_own(kind, own, tmp_path, monkeypatch
     monkeypatch.setattr("psutil.disk_partitions", lambda all: table)
     make(tmp_path, "mount/a")
     (tmp_path / "link").symlink_to("mount/a")
-    (found,) = list_files([anchored(tmp_path / "link")])
+    (found,) = list_files([absolute(tmp_path / "link")])
     assert [info.own_disk for info in found.values()] == [own]
     assert read(tmp_path / "link") == "mount/a\n"
 

@@ -56,13 +56,13 @@ def read_speeds(text: str) -> list[float]:
     for item in filter(str.strip, re.split("[,;]", text)):
         *count, speed = re.split("[xX×*]", item, maxsplit=1)
         unit = "MB/s" * speed.strip()[-1:].isdigit()
-        servers = exact.whole(count[0], "a count in --speeds", limits.MAX_SERVERS) if count else 1
-        speeds += [units.rate(speed.strip() + unit, "a speed in --speeds")] * servers
+        servers = exact.whole(count[0], "a count in `speeds`", limits.MAX_SERVERS) if count else 1
+        speeds += [units.rate(speed.strip() + unit, "a speed in `speeds`")] * servers
         if len(speeds) > limits.MAX_SERVERS:
             break
     if not 2 <= len(speeds) <= limits.MAX_SERVERS:
         raise InputError(
-            f"--speeds must list from 2 to {limits.MAX_SERVERS:,} servers, "
+            f"`speeds` must list from 2 to {limits.MAX_SERVERS:,} servers, "
             f"as in 4x200MB/s,4x50MB/s; got {text[:60]!r}"
         )
     return sorted(speeds, reverse=True)

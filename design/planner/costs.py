@@ -46,7 +46,7 @@ class Costs:
     #: On the scheduler.
     task: float = 0.0015
     #: To build, prove and ship one term of a plan.
-    term: float = 12e-6
+    term: float = 40e-6
     # In each round: for a batch mapped, a term XORed, and a sender and one of its receivers.
     block: float = 100e-6
     use: float = 5e-6

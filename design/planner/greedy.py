@@ -13,6 +13,8 @@ from design.planner.workload import Stretch
 GRAIN = 27_720
 SENDERS_TRIED = 3
 SAMPLE = 200
+#: Groups so large that only this share of a sample can have one are not worth a pass of their own.
+RARE = 0.12
 
 #: A reducer, and the number of the set of mappers whose input it lacks.
 Lack = tuple[int, int]
@@ -66,7 +68,8 @@ class _Coder:
         """A lack waits until no larger group than its best is left to serve."""
         lacks = list(self._left)
         sample = lacks[:: len(lacks) // SAMPLE + 1]
-        most = max((len(self._best(lack).lacks) for lack in sample), default=0)
+        gains = sorted(len(self._best(lack).lacks) for lack in sample)
+        most = gains[int(len(gains) * (1 - RARE))] if gains else 0
         waiting: dict[int, list[Lack]] = defaultdict(list, {most: lacks})
         for gain in range(most, 0, -1):
             for lack in waiting.pop(gain, ()):

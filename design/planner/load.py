@@ -33,7 +33,7 @@ EXACT_SERVERS = 8
 EXACT_NEEDS = 2_400
 MOST_SERVERS = 1_000
 #: Batches times functions. Where the planner places the input, it aims for the first.
-TYPICAL_VALUES = 70_000
+TYPICAL_VALUES = 60_000
 MOST_VALUES = 2_000_000
 MOST_TURNS = 3
 #: Loads that differ by less are equal, as far as floats can tell.

@@ -24,7 +24,7 @@ KINDS: tuple[Kind, ...] = get_args(Kind)
 MARGIN = 1.04
 MARGIN_SECONDS = 0.15
 #: Planning may take this share of the time that it could still save, up to so many seconds.
-EFFORT = 0.04
+EFFORT = 0.03
 MOST_SECONDS = 5.0
 #: Servers are told apart where one has this much more capacity than the next.
 GAP = 1.25

@@ -11,12 +11,15 @@ from design.planner.sets import members, set_of
 from design.planner.tuning import CodedTuner
 from design.planner.workload import Holding, Stretch
 
-GREEDY_SECONDS = 8e-5  # for each value that is lacked
+# For each value: one function on one batch.
+GREEDY_SECONDS = 5e-5
+MOST_VALUES = 1_000_000
 
 
 def offer_coded(search: Search) -> None:
     shares = [search.deal(np.ones(search.model.K)), search.deal(search.best.usage.reduced)]
-    starts = list({tuple(counts): counts for counts in shares}.values())
+    # An XOR needs two reducers.
+    starts = dict.fromkeys(tuple(counts) for counts in shares if max(counts) < sum(counts))
     for transport in _transports(search):
         for counts in starts:
             if not CodedTuner(search, transport).from_shares(counts):
@@ -38,11 +41,15 @@ def _transports(search: Search) -> Iterator[str]:
 
 def _greedily(search: Search, counts: Sequence[int], transport: str) -> None:
     input, functions = search.input, numbered(counts)
-    if not input.placed:
+    values = input.runs * sum(counts)
+    if not input.placed or values > MOST_VALUES:
         return
+    seconds = GREEDY_SECONDS * values
     most = max(holding.servers.bit_count() for holding in input.holdings if not holding.once)
     for copies in sorted({min(most, limit) for limit in (2, 3, 5)}, reverse=True):
-        if search.spend(GREEDY_SECONDS * input.runs * sum(counts)):
+        # Coding can save most of a long job, so its first try has no fixed limit on time.
+        first = all(candidate.kind != "coded" for candidate in search.candidates)
+        if search.spend(seconds) or (first and seconds <= search.worth):
             batches = input.batches(_trimmed(search, counts, copies))
             messages = greedy_messages(
                 search.names, batches, functions, search.model.links.tolist()

@@ -43,14 +43,15 @@ class Costs:
     """What the executor costs, in seconds of one processor. docs/planner.md has the fit."""
 
     start: float = 0.5
-    #: On the scheduler.
-    task: float = 0.0015
+    # On the scheduler: for a worker to join the job while the client starts, and for a task.
+    join: float = 0.03
+    task: float = 0.004
     #: To build, prove and ship one term of a plan.
-    term: float = 40e-6
+    term: float = 35e-6
     # In each round: for a batch mapped, a term XORed, and a sender and one of its receivers.
-    block: float = 100e-6
+    block: float = 700e-6
     use: float = 5e-6
-    pair: float = 500e-6
+    pair: float = 3e-3
     # For each byte.
     sent: float = 4e-9
     received: float = 6e-9
@@ -73,8 +74,9 @@ class Costs:
 
     def scaled(self, factor: float) -> "Costs":
         """On processors that take `factor` times as long as those of the fit."""
-        work = "start", "task", "term", "block", "use", "pair", "sent", "received", "spilled"
-        return replace(self, **{name: getattr(self, name) * factor for name in work})
+        fixed = "start", "join", "task", "term", "block", "use", "pair"
+        names = *fixed, "sent", "received", "spilled"
+        return replace(self, **{name: getattr(self, name) * factor for name in names})
 
 
 @dataclass(frozen=True)
@@ -180,7 +182,7 @@ class Model:
         busiest_link = (np.maximum(usage.sent, received) * link).max()
         tasks = rounds * usage.servers * costs.tasks_a_round
         return Prediction(
-            start=costs.start + usage.terms * costs.term,
+            start=max(costs.start, usage.servers * costs.join) + usage.terms * costs.term,
             map=self._elapsed(usage.mapped * self._mapping + moving + rounds * a_round),
             network=float(max(busiest_link, usage.sent.sum() * medium)),
             scheduler=tasks * costs.task,

@@ -22,7 +22,7 @@ KINDS: tuple[Kind, ...] = get_args(Kind)
 #: Candidates come simplest first, and a later one must be this much quicker. So small changes
 #: in what was measured seldom change the plan.
 MARGIN = 1.04
-MARGIN_SECONDS = 0.15
+MARGIN_SECONDS = 0.25
 #: Planning may take this share of the time that it could still save, up to so many seconds.
 EFFORT = 0.03
 MOST_SECONDS = 5.0
@@ -150,13 +150,13 @@ class Search:
         return _quickest([self.plain, *others]) or self.plain
 
     @property
-    def seconds_left(self) -> float:
-        worth = EFFORT * (self.best.seconds - self.model.floor - MARGIN_SECONDS)
-        return max(self.patience, min(worth, MOST_SECONDS)) - self.spent
+    def worth(self) -> float:
+        """The seconds of planning that could still be repaid."""
+        return EFFORT * (self.best.seconds - self.model.floor - MARGIN_SECONDS)
 
     def spend(self, seconds: float) -> bool:
         """Take that much of the time for planning, if it is left."""
-        affordable = seconds <= self.seconds_left
+        affordable = self.spent + seconds <= max(self.patience, min(self.worth, MOST_SECONDS))
         if affordable:
             self.spent += seconds
         return affordable

@@ -26,7 +26,7 @@ MOST_TURNS = 3
 MOST_NEEDS = 10_000
 #: With more holders than this, an uncoded plan chooses among a few sets of them only.
 FEW_HOLDERS = 4
-#: Of the input: storage that a programme leaves free, for its solution to be rounded in.
+#: Of the input: storage that a programme leaves free, if its solution did not fit once rounded.
 HEADROOM = 1e-4
 #: Of the mean value: no piece is cut for less.
 SLACK = 0.005
@@ -71,12 +71,14 @@ class Tuner(ABC):
                 break
         return True
 
-    def _choose_mappers(self, counts: Sequence[int]) -> tuple[float, Placement] | None:
+    def _choose_mappers(
+        self, counts: Sequence[int], headroom: float = 0
+    ) -> tuple[float, Placement] | None:
         total, reducers = self.input.size, _reducers(counts)
         options = {
             h: (n / total, self.options(h, reducers)) for h, n in self.input.holdings.items()
         }
-        if not (found := self._with_options(options, counts)):
+        if not (found := self._with_options(options, counts, headroom)):
             return None
         batches = self.input.batches(self._stretches(found))
         placement: dict[Servers, float] = defaultdict(float)
@@ -84,13 +86,16 @@ class Tuner(ABC):
             placement[mappers] += size / total
         if not self.input.splittable:  # whole files could not follow the solution closely
             options = {Holding(mappers): (size, [mappers]) for mappers, size in placement.items()}
-            if not (found := self._with_options(options, counts)):
+            if not (found := self._with_options(options, counts, headroom)):
                 return None
-        if self.input.has_room_for(batches):
-            self.search.offer(self.priced(batches, counts, found))
+        if not self.input.has_room_for(batches):
+            return None if headroom else self._choose_mappers(counts, HEADROOM)
+        self.search.offer(self.priced(batches, counts, found))
         return found.cost, placement
 
-    def _with_options(self, holdings: Options, counts: Sequence[int]) -> Solution | None:
+    def _with_options(
+        self, holdings: Options, counts: Sequence[int], headroom: float
+    ) -> Solution | None:
         shares = (np.array(counts) / sum(counts)).tolist()
         programme, lacks = shuffles.choosing_mappers(holdings, shares)
         shuffles.share_out(programme, shares)
@@ -100,7 +105,7 @@ class Tuner(ABC):
                     programme.put(("mapped", k), ("map", holding, mappers), -1)
         for k, room in enumerate(self.input.room):
             if room < self.input.size:
-                programme.ranges["mapped", k] = (0, max(room / self.input.size - HEADROOM, 0))
+                programme.ranges["mapped", k] = (0, max(room / self.input.size - headroom, 0))
         return self._solve(programme, lacks)
 
     def _choose_shares(self, placement: Placement) -> Solution | None:

@@ -37,14 +37,15 @@ def offer_uncoded(search: Search, once: bool) -> list[tuple[Candidate, Amounts]]
 
 
 def _reducers(search: Search) -> Iterator[tuple[Servers, list[int]]]:
+    """Equal shares come first: to leave a weak server out is safer than to give it a little."""
     capacities = search.model.capacities
-    for count in search.cuts:
-        chosen = search.ranking[:count]
-        equal = np.zeros(search.model.K)
-        equal[chosen] = 1
-        yield set_of(chosen), search.deal(equal)
-        if capacities[chosen[0]] > GAP * capacities[chosen[-1]]:
-            yield set_of(chosen), search.deal(equal * capacities)
+    for weights in np.ones(search.model.K), capacities:
+        for count in search.cuts:
+            chosen = search.ranking[:count]
+            if weights is not capacities or capacities[chosen[0]] > GAP * capacities[chosen[-1]]:
+                shares = np.zeros(search.model.K)
+                shares[chosen] = weights[chosen]
+                yield set_of(chosen), search.deal(shares)
 
 
 class _Filler:

@@ -21,6 +21,7 @@ PAGES = [
     "plan-format",
     "adding-a-scheme",
     "when-coding-pays",
+    "planner",
     "faults",
 ]
 COMMANDS = {"design": commands, "verify": verify.__main__.command}

@@ -9,7 +9,7 @@ import pytest
 
 import verify
 from design import InputError
-from design.planner import Cluster, File, Node, Workload, choose, predict
+from design.planner import Cluster, File, Node, Workload, choose, predict, search
 
 MBIT = 125_000
 ANY = ("unicast", "multicast", "relay")
@@ -160,9 +160,10 @@ def test_input_is_placed_within_each_servers_storage(seed):
         assert sum(plan.batches[b].share for b in batches) <= rooms[int(name[1:])]
 
 
-def test_many_scattered_files_are_coded_greedily():
+def test_many_scattered_files_are_coded_greedily(monkeypatch):
+    monkeypatch.setattr(search, "MOST_SECONDS", 0)
     what = scattered(18, 4, 120)
-    choice = choose(cluster(18, "shared", 100), what, ANY, patience=0.3)
+    choice = choose(cluster(18, "shared", 100), what, ANY)
     assert choice.kind == "coded"
     assert_sound(choice.plan, what.files)
 

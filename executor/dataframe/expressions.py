@@ -62,7 +62,7 @@ class Transfers(_Step):
     prefix = TRANSFER
 
     def _divisions(self) -> tuple[None, ...]:
-        return (None,) * (self.frame.npartitions + 1)
+        return (None,) * int(self.frame.npartitions + 1)
 
     def _task(self, name: Key, index: int) -> Task:
         needs = TaskRef((self.frame._name, index)), TaskRef((self.start._name, 0))
@@ -95,7 +95,7 @@ class Outputs(hook.PartitionsFiltered, hook.BlockwiseIO):
         return self.meta
 
     def _divisions(self) -> tuple[None, ...]:
-        return (None,) * (self.outputs + 1)
+        return (None,) * int(self.outputs + 1)
 
     def _broadcast_dep(self, dep: Any) -> bool:
         return True
@@ -127,7 +127,7 @@ class Reported(hook.Expr):
         barriers = [key for key in layer if str(key).startswith(hook.P2P_BARRIER)]
         report = f"coded-report-{self.deterministic_token}"
         facts = self.method, self.why, barriers
-        graph = {
+        graph: dict[Key, Any] = {
             report: Task(
                 report, tasks.tell, self.caller, "left to Dask", facts, *map(TaskRef, barriers)
             )

@@ -7,22 +7,21 @@ columns and filters have been pushed down and Dask has settled every partitionin
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
-
-import dask
+from importlib.metadata import version
+from typing import Any, Final
 
 from executor.errors import RunFailed
 
 
 def _unsupported(cause: object) -> RunFailed:
-    return RunFailed(f"coded shuffles cannot hook into Dask {dask.__version__}: {cause}")
+    return RunFailed(f"coded shuffles cannot hook into Dask {version('dask')}: {cause}")
 
 
 try:
     import dask._expr as core
+    from dask._collections import new_collection
     from dask._expr import optimize_until as _optimize_until
     from dask._task_spec import convert_legacy_graph
-    from dask.dataframe.dask_expr import new_collection
     from dask.dataframe.dask_expr._expr import Blockwise, Expr, Fused, PartitionsFiltered
     from dask.dataframe.dask_expr._expr import optimize_blockwise_fusion as fuse
     from dask.dataframe.dask_expr._merge import BlockwiseMerge, BroadcastJoin, HashJoinP2P
@@ -45,7 +44,7 @@ __all__ = [
 ]  # fmt: skip
 
 P2P_BARRIER, DISK_BARRIER = "shuffle-barrier-", "zpartd-"
-_PHYSICAL = "simplified-physical"
+_PHYSICAL: Final = "simplified-physical"
 _PARAMETERS: dict[Any, set[str]] = {
     SimpleShuffle: {"frame", "partitioning_index", "npartitions_out", "ignore_index"},
     HashJoinP2P: {"left", "right", "shuffle_left_on", "shuffle_right_on", "left_index"},

@@ -39,7 +39,7 @@ class RunPlugin(SchedulerPlugin):
             return self.end()
         outputs = range(len(layout.workers))
         for task in self._scheduler.tasks[self._key].dependents:
-            number = task.key[-1]
+            number: Any = task.key[-1] if isinstance(task.key, tuple) else None
             if number in outputs and not (_is_step(task) or task.worker_restrictions):
                 self._scheduler.set_restrictions({task.key: {layout.workers[int(number)]}})
                 self._pinned.append(task.key)
@@ -88,7 +88,7 @@ class RunPlugin(SchedulerPlugin):
 
 def _is_step(task: TaskState) -> bool:
     """Whether the task is a transfer or the barrier."""
-    return str(task.key[0]).startswith((TRANSFER, BARRIER))
+    return isinstance(task.key, tuple) and str(task.key[0]).startswith((TRANSFER, BARRIER))
 
 
 def _plugin_name(run: str) -> str:

@@ -58,8 +58,8 @@ def _normal(key: Any) -> Any:
         return key.replace(tzinfo=None, fold=0)
     if kind in (bool, float, Decimal, Fraction):
         return _normal_number(key)
-    if _name(kind) in _PANDAS_KEYS:
-        return _PANDAS_KEYS[_name(kind)](key)
+    if (name := _form_name(kind)) in _PANDAS_KEYS:
+        return _PANDAS_KEYS[name](key)
     raise TypeError(f"a key of type {kind.__name__} is not supported")
 
 
@@ -240,12 +240,14 @@ _TAGS = {name: tag for tag, name in enumerate(_FORMS, _FIRST_TAG)}
 _BUILDERS = {tag: _FORMS[name].build for name, tag in _TAGS.items()}
 
 
-@cache
 def _name(kind: type) -> str:
     """The type's package and name, so that it can be looked up without importing the package."""
     if issubclass(kind, dt.tzinfo):
         return "datetime.tzinfo"
     return f"{kind.__module__.partition('.')[0]}.{kind.__name__}"
+
+
+_form_name: Callable[[type], str] = cache(_name)
 
 
 def _tagged(value: Any) -> Any:
@@ -254,7 +256,7 @@ def _tagged(value: Any) -> Any:
         return value
     if kind is list:
         return value if _PLAIN.issuperset(map(type, value)) else [_tagged(item) for item in value]
-    if (name := _name(kind)) in _FORMS:
+    if (name := _form_name(kind)) in _FORMS:
         return cbor2.CBORTag(_TAGS[name], _tagged(_FORMS[name].take_apart(value)))
     if isinstance(value, np.generic):
         return _tagged(_scalar(value))

@@ -1,7 +1,7 @@
 """Choose how a shuffle runs: by a placed frame's plan, the user's, the planner's, or not coded."""
 
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from itertools import chain
 from typing import NamedTuple
 
@@ -34,6 +34,7 @@ class Chooser:
     settings: Settings
     #: Whether a random step works, and a step's error keeps its type, as in Dask.
     like_dask: bool
+    _fitted: dict[Hashable, Assignment] = field(default_factory=dict, init=False)
 
     def check(self) -> None:
         """At first the cluster must suit the options. Workers that go later are done without."""
@@ -126,8 +127,11 @@ class Chooser:
     def _assigned(
         self, plan: Plan, workers: Mapping[str, str] | None, size: int, why: str
     ) -> Assignment:
-        fitting = planning.given(self.client, self._settings(), plan, workers, size)
-        return replace(on_loop(self.client, fitting), why=why)
+        key = plan, tuple((workers or {}).items()), tuple(self.workers()), size < planning.SMALL
+        if key not in self._fitted:
+            fitting = planning.given(self.client, self._settings(), plan, workers, size)
+            self._fitted[key] = on_loop(self.client, fitting)
+        return replace(self._fitted[key], why=why)
 
     def _planned(
         self, order: Order, located: Sites, speed: float, once: bool = False

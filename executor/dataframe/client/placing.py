@@ -45,15 +45,16 @@ def place(chooser: Chooser, frame: Any) -> tuple[Any, Report]:
         return frame, reports.unmoved(f"copies would not pay; {chosen.why}")
     workers = {server: worker.address for server, worker in chosen.workers.items()}
     keepers = _keepers(sites, chosen.plan, workers)
-    token = client.submit(bool, key=f"coded-placed-{run}")
+    name = f"coded-placed-{run}"
+    token = client.submit(bool, key=name)
     try:
         report = _deliver(chooser, chosen, run, dict(zip(sites, keys, strict=True)), keepers)
         copies = _make_copies(client, run, keepers)
     finally:
         client.run(questions.end_run, run, on_error="ignore")
-    client.register_plugin(scheduler.PlacementPlugin(token.key, [f.key for c in copies for f in c]))
+    client.register_plugin(scheduler.PlacementPlugin(name, [f.key for c in copies for f in c]))
     names = [tuple(future.key for future in some) for some in copies]
-    placement = Placement(token.key, chosen.plan, workers, [site.size for site in sites], names)
+    placement = Placement(name, chosen.plan, workers, [site.size for site in sites], names)
     # Ordinary queries use one copy of each partition, and these are spread over the workers.
     used = [some[number % len(some)] for number, some in enumerate(copies)]
     layer = {future.key: future for future in [token, *used]}

@@ -95,11 +95,12 @@ async def placement(client: Client, settings: Settings, size: int, outputs: int)
     room = {
         n.name: max(int((n.memory or sys.maxsize) * COPIES_SHARE), least) for n in cluster.servers
     }
-    if all(share * size <= room[name] for name, share in mapped_shares(chosen.plan).items()):
-        return chosen
-    nodes = tuple(replace(node, storage=room[node.name]) for node in cluster.servers)
-    unplaced = Workload.unplaced(size, 1.0, *ratios)
-    return await _choose(found, replace(cluster, servers=nodes), unplaced, outputs)
+    if any(share * size > room[name] for name, share in mapped_shares(chosen.plan).items()):
+        nodes = tuple(replace(node, storage=room[node.name]) for node in cluster.servers)
+        unplaced = Workload.unplaced(size, 1.0, *ratios)
+        chosen = await _choose(found, replace(cluster, servers=nodes), unplaced, outputs)
+    # The copies themselves gain from multicast, even if the plan's messages would not.
+    return replace(chosen, transport="multicast") if "multicast" in found.transports else chosen
 
 
 def _ratios(cluster: Cluster, map_speed: float) -> tuple[float, float]:

@@ -57,7 +57,7 @@ class Deliver(BlockJob):
     deterministic = True
 
     def map(self, block: Block) -> dict[int, Any]:
-        records = defaultdict(list)
+        records: dict[int, list[Any]] = defaultdict(list)
         for piece, data in block.data:
             header = _HEADER.pack(int(piece.name), piece.start, len(data))
             records[self.function_of[int(piece.name)]] += [header, data]
@@ -88,7 +88,8 @@ def read_copy(keys: Sequence[Key]) -> Any:
     worker = get_worker()
     for key in keys:
         with suppress(KeyError):
-            return worker.data[key].copy(deep=False)
+            frame: Any = worker.data[key]
+            return frame.copy(deep=False)
     return inbox.wait(worker, _fetch(worker, keys))
 
 

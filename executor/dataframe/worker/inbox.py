@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from dask.typing import Key
 from distributed import Worker
 from distributed.core import clean_exception
-from distributed.protocol import to_serialize
+from distributed.protocol.serialize import to_serialize
 
 
 class Closed(Exception):

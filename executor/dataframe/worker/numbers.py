@@ -27,7 +27,7 @@ def targets(frame: pd.DataFrame, keys: Sequence[Any], meta: Any, outputs: int) -
     columns = [frame[key] for key in keys]
     if all(is_number(column.dtype) for column in columns) and _agrees_with_dask():
         return _targets([column.to_numpy() for column in columns], outputs)
-    return hook.dasks_targets(frame, keys, meta, outputs)
+    return np.asarray(hook.dasks_targets(frame, keys, meta, outputs))
 
 
 def _targets(columns: Sequence[NDArray[Any]], outputs: int) -> NDArray[Any]:

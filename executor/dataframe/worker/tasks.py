@@ -12,7 +12,7 @@ import cloudpickle
 import pandas as pd
 from dask.typing import Key
 from distributed import Reschedule, Worker, get_worker
-from distributed.protocol import to_serialize
+from distributed.protocol.serialize import to_serialize
 
 from design import InputError
 from executor import buffers

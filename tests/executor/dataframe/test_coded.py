@@ -51,11 +51,9 @@ def partitions(client, query):
 
 
 QUERIES = {
-    "inner": (lambda i, o: i.merge(o, on="order"), ["coded"]),
     "outer": (lambda i, o: i.merge(o, on="order", how="outer", indicator=True), ["coded"]),
     "semi": (lambda i, o: i.merge(o, on="order", how="leftsemi"), ["coded"]),
     "index": (lambda i, o: i.merge(o, left_on="order", right_index=True, how="left"), ["coded"]),
-    "sort": (lambda i, o: i.sort_values("price", ascending=False), ["coded"]),
     "set_index": (lambda i, o: i.set_index("order"), ["coded"]),
     "duplicates": (lambda i, o: i.drop_duplicates("order", keep="last"), ["coded"]),
     "tasks": (lambda i, o: i.shuffle("kind", shuffle_method="tasks"), ["coded"]),

@@ -35,15 +35,17 @@ def test_later_shuffles_cost_only_the_plans_load(client, place, reports):
     assert placed.divisions == dd.from_pandas(ROWS, 5).divisions
     client.run_on_scheduler(drop_replicas)
     small = pd.DataFrame({"a": range(0, 10**4, 50), "d": range(200)})
-    with executor.coded(on_report=reports.append):
+    # On a busy machine a server could be given up, and a recovery plan costs more.
+    options = {"on_report": reports.append, "patience": float("inf")}
+    with executor.coded(**options):
         joined = placed.merge(dd.from_pandas(small, 1), on="a", how="left")
         by_b = joined[joined.c > 9].shuffle("b", npartitions=6).compute()
     assert len(by_b) == sum(ROWS.c > 9)
     assert by_b.d.sum() == ROWS[ROWS.c > 9].merge(small).d.sum()
-    assert len(executor.shuffle(placed, "c", npartitions=6, on_report=reports.append)) == len(ROWS)
+    assert len(executor.shuffle(placed, "c", npartitions=6, **options)) == len(ROWS)
     for report in reports[1:]:
         assert (report.method, report.L_planned) == ("coded", K5.load)
-        assert report.L_measured == pytest.approx(float(K5.load), rel=0.15)
+        assert report.L_measured == pytest.approx(float(K5.load), rel=0.15), report
         assert report.wire_bytes < 1.2 * K5.uncoded_load * report.to_json()["value_bytes"]
 
 

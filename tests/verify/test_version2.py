@@ -65,6 +65,16 @@ def test_a_relay_combines_many_messages():
     assert judge(plan, random.Random(0)).program("q") == [Send(39, tuple(range(39)), ())]
 
 
+def test_a_relay_that_sends_each_message_too_soon_needs_no_large_elimination():
+    base = plans.one_receiver(300, [(b, b + 1) for b in range(299)])
+    pairs = ((replace(m, sender="q"), replace(m, receivers=("q",))) for m in base.messages)
+    servers = (*base.servers, Server("q", "slow"))
+    plan = Plan(servers, base.batches, sum(pairs, ()), forwarding=True)
+    proof = prove(plan, whole=False)
+    assert sum(failure.server == "q" for failure in proof.failures) == 299
+    assert proof.shapes < 10
+
+
 @pytest.mark.parametrize("sums", [False, True])
 def test_random_plans_agree_with_elimination(sums):
     rng = random.Random(9)

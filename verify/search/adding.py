@@ -46,8 +46,8 @@ class Adder:
         self._have[value] = term.parts == 1
         for batch in batches:
             self._addends[function, batch].append(value)
-            if batch not in self._known.mapped:
-                self._untried.update(dict.fromkeys(self._sums[function, batch]))
+        # A sum that this can be part of has all of its batches, so any one of them finds it.
+        self._untried.update(dict.fromkeys(self._sums[function, term.batch]))
         return self._wanted.get(value, [])
 
     def add_one(self) -> Term | None:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 from itertools import filterfalse
 
 from design.plan import Term
-from verify.kernel.derivation import Solution
+from verify.kernel.derivation import Solution, odd
 from verify.kernel.knowledge import Knowledge
 from verify.search.adding import Adder
 from verify.search.elimination import eliminate
@@ -55,10 +55,15 @@ class Decoder:
             terms = self._messages[number].terms
             recent = sorted({self.carriers[t][-1] for t in terms if t in self.carriers})
             self.solve(recent[-_FEW:], [number])
-        if stuck := [number for number in sends if number not in self._known.formed]:
+        if hard := [n for n in sends if n not in self._known.formed and not self.unheard(n)]:
             self._saturate()
-            self.solve(self.linked(t for n in stuck for t in self._messages[n].terms), stuck)
-        return [number for number in stuck if number not in self._known.formed]
+            self.solve(self.linked(t for n in hard for t in self._messages[n].terms), hard)
+        return [number for number in sends if number not in self._known.formed]
+
+    def unheard(self, number: int) -> Term | None:
+        """A term of this message that nothing heard so far can give. A sum might yet be added."""
+        lacked = filterfalse(self._known.has, odd(self._messages[number].terms))
+        return next((t for t in lacked if t not in self.carriers and not self._adder), None)
 
     def finish(self) -> None:
         """Derive all that can be derived, unless less is enough."""

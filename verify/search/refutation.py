@@ -84,6 +84,8 @@ class Refuter:
         terms = self._plan.messages[number].terms
         if self._plan.sums:
             return self._sums.find(terms, number)
+        if term := self._decoder.unheard(number):
+            return Witness((term,), before=number)
         solution = self._decoder.solve(self._decoder.linked(terms), [number])
         return next(iter(_in_terms(solution, number)), None)
 

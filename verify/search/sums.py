@@ -113,7 +113,7 @@ class SumWitnesses:
             if ones := self._model(_definitions(kind, bits) + "".join(facts)):
                 flipped = [e for e in first if (first[e] in ones) != (second[e] in ones)]
                 base = [e for e in first if first[e] in ones]
-                return Witness(*(tuple(map(_term, x)) for x in (flipped, base)), kind, before)
+                return Witness(tuple(map(_term, flipped)), tuple(map(_term, base)), kind, before)
         return None
 
     def _ask(self, script: str) -> set[str] | None:

@@ -12,7 +12,7 @@ import tempfile
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -72,6 +72,12 @@ def join_reading_everything(folder: Path, tasks: int = 2) -> pd.DataFrame:
     return summed(dd.from_map(joined, range(tasks), meta=meta, enforce_metadata=False), "order")
 
 
+def join_here(folder: Path) -> pd.DataFrame:
+    """The answer by pandas alone, for a run in which Dask does not take part."""
+    items, orders = pd.read_parquet(folder / "items"), pd.read_parquet(folder / "orders")
+    return tables.summary(items.merge(orders, on="order"), "order").sum().to_frame("order")
+
+
 def shuffles(count: int, frame: dd.DataFrame) -> pd.DataFrame:
     return pd.concat([summed(frame.shuffle(key), key) for key in tables.KEYS[:count]], axis=1)
 
@@ -115,7 +121,8 @@ class Case:
     scale: int = 1
     #: Each worker's limit, as a multiple of --size.
     memory: int | None = None
-    dask_config: Mapping[str, Any] = field(default_factory=dict)
+    #: What Dask compresses its own transfers with.
+    codec: str | None = None
 
 
 JOINS = {
@@ -127,16 +134,13 @@ JOINS = {
 ONE, FIVE = partial(shuffles, 1), partial(shuffles, 5)
 CASES = {
     "join": Case("A join of two Parquet tables", shared, JOINS),
-    **{
-        f"join-{codec}": Case(
-            f"The join on compressible data, with Dask's {codec} on",
-            shared,
-            JOINS,
-            compressible=True,
-            dask_config={"distributed.comm.compression": codec},
-        )
-        for codec in ("lz4", "zstd")
-    },
+    "compressible": Case(
+        "The join on compressible data, with Dask's zstd on",
+        shared,
+        JOINS,
+        compressible=True,
+        codec="zstd",
+    ),
     "five": Case(
         "Five shuffles of a persisted frame",
         shared,
@@ -182,7 +186,7 @@ CASES = {
 
 @contextmanager
 def session(
-    limit: Callable[[Network], None], memory: int | None = None
+    limit: Callable[[Network], None], codec: str | None, memory: int | None = None
 ) -> Iterator[tuple[Cluster, Client, Path]]:
     """A cluster, the default client on its host 0, and a folder for data."""
     options = ["--memory-limit", str(memory)] if memory else []
@@ -192,13 +196,15 @@ def session(
         cluster.network.entered(0),
         Client(cluster.address) as client,
     ):
+        # Workers agree on a codec when they first connect to each other.
+        client.run(lambda: bool(dask.config.set({"distributed.comm.compression": codec})))
         yield cluster, client, Path(scratch)
 
 
 def warm_up(contenders: Sequence[Contender], folder: Path) -> None:
     """Have the workers import what they need, and the planner measure the cluster."""
     tables.write_tables(folder, 6_000_000, K)  # less would not be worth a measurement
-    Contender(join).answer(folder, print)
+    Contender(join).answer(folder, lambda report: None)
     for options in (GIVEN, PLANNED):
         if any(contender.options is options for contender in contenders):
             Contender(join, options).answer(folder, lambda report: None)
@@ -234,16 +240,15 @@ def persisted(client: Client, folder: Path) -> dd.DataFrame:
 
 
 def run(case: Case, contenders: Mapping[str, Contender], size: int) -> dict[str, list[Result]]:
-    with session(case.limit, case.memory and case.memory * size) as (cluster, client, folder):
-        client.run(lambda: bool(dask.config.set(case.dask_config)))  # before workers connect
+    memory = case.memory and case.memory * size
+    with session(case.limit, case.codec, memory) as (cluster, client, folder):
         warm_up(list(contenders.values()), folder / "little")
         both = size * case.scale * (2 if case.persisted else 1)
         tables.write_tables(folder, both, FILES * case.scale, case.compressible)
         if case.persisted:
             return side_by_side(cluster, contenders, persisted(client, folder))
-        alone = all(contender.options for contender in contenders.values())
-        expected = join_reading_everything(folder, 2 * case.scale) if alone else None
-        return side_by_side(cluster, contenders, folder, expected)
+        has_peer = any(contender.options is None for contender in contenders.values())
+        return side_by_side(cluster, contenders, folder, None if has_peer else join_here(folder))
 
 
 def megabytes(result: Result) -> str:
@@ -278,7 +283,7 @@ def run_tpch(scale: float, numbers: Sequence[int], options: Mapping[str, Any]) -
     columns = "Dask s", "Coded s", "Dask MB", "Coded MB", "Gain in time", "Gain in bytes"
     print_row("Query", *columns, "Shuffles", header=True)
     pairs = []
-    with session(shared) as (cluster, _, folder):
+    with session(shared, "zstd") as (cluster, _, folder):
         warm_up([Contender(join, options)], folder / "little")
         tpch.generate(folder, scale, FILES)
         for number in numbers:
@@ -307,7 +312,7 @@ def together(results: Sequence[Result]) -> Result:
 @click.argument("cases", nargs=-1, type=click.Choice([*CASES, "tpch"]))
 @click.option("--size", default=250, show_default=True, help="Megabytes of data, in memory.")
 @bench.choice_options
-@click.option("--scale", default=0.5, show_default=True, help="TPC-H's scale factor.")
+@click.option("--scale", default=0.1, show_default=True, help="TPC-H's scale factor.")
 @click.option(
     "--query", "numbers", multiple=True, type=click.IntRange(1, 22), help="[default: all]"
 )

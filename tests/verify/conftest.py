@@ -24,6 +24,12 @@ class Result(NamedTuple):
         return [" ".join(line.split()) for line in self.out.splitlines()]
 
 
+@pytest.fixture(autouse=True)
+def patient(monkeypatch):
+    """Whether whole views are checked must not depend on how busy the machine is."""
+    monkeypatch.setattr("verify.kernel.prover.WHOLE_SECONDS", 60)
+
+
 @pytest.fixture
 def k5():
     return design.load(plans.K5)

@@ -78,7 +78,8 @@ def links(ranked: Sequence[str], everyone: Flows, stars: Mapping[str, Flows]) ->
     as good as any hub ranked below it. On a shared medium, all together carry no more than one.
     """
     rates, at_least = carried(ranked, everyone, *stars.values()), 0.0
-    shared = sum(everyone.values()) < ALIKE_LINKS * max(rates.values())
+    best = max(rates.values())
+    shared = sum(everyone.values()) < ALIKE_LINKS * best
     for worker in ranked:
         rates[worker] = max(rates[worker], at_least)
         if worker in stars:
@@ -87,6 +88,8 @@ def links(ranked: Sequence[str], everyone: Flows, stars: Mapping[str, Flows]) ->
         # The most of several readings errs upwards, so a hub's own trial is the better figure.
         seen = [rates[worker] for worker in tier]
         exact = [sum(stars[hub].values()) for hub in tier if hub in stars]
+        if shared and max(seen) == best:  # all together show the medium's rate too
+            exact.append(sum(everyone.values()))
         rate = max(*exact, median(seen) / ALIKE_LINKS) if exact else median(seen) / HEADERS
         rates.update(dict.fromkeys(tier, rounded_rate(rate)))
     return Links(shared, rates)

@@ -24,6 +24,8 @@ def read(together, stars):
     ("together", "stars", "expected"),
     [
         ([18, 11, 29, 9, 12, 8, 9, 7], {2: 96, 7: 95}, (True, [100] * 8)),
+        # Both hubs were kept off the processor for a while.
+        ([18, 11, 29, 9, 12, 8, 9, 7], {2: 80, 7: 78}, (True, [100] * 8)),
         ([109, 108, 108, 88, 88, 94, 119, 82], {6: 97, 7: 93}, (False, [100] * 8)),
         # The processors could not fill all the links at once.
         ([577, 573, 578, 773, 570, 636, 455, 567], {3: 1041, 6: 954}, (False, [1000] * 8)),

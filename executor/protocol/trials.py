@@ -8,7 +8,8 @@ from msgspec import Struct
 from executor.protocol.requests import Reply, Request
 
 if TYPE_CHECKING:
-    from executor.io.source import Pieces, Reader
+    from executor.io.readers import FileReader
+    from executor.io.source import Pieces
 
 
 class Trial(Request[Reply], frozen=True):
@@ -95,7 +96,7 @@ class TryJob(Trial[JobCosts | None], frozen=True):
     """Map and reduce a little of the input, in about this time. None says that it failed."""
 
     job: bytes
-    reader: "Reader"
+    reader: "FileReader"
     pieces: "Pieces"
     functions: int
     seconds: float

@@ -78,7 +78,8 @@ class _Hashing:
 def _stream_head(batch: Any) -> bytes:
     """What an Arrow stream holds before its batches: the types, and any dictionaries."""
     sink = pa.BufferOutputStream()
-    pa.ipc.new_stream(sink, batch.schema).write_batch(batch.slice(0, 0))
+    no_rows = batch.take(pa.array([], pa.int8()))  # an empty slice is written with all its text
+    pa.ipc.new_stream(sink, batch.schema).write_batch(no_rows)
     head: bytes = sink.getvalue().to_pybytes()
     return head
 

@@ -203,3 +203,11 @@ def test_any_column_can_be_a_key(kind):
     column = KINDS[kind]
     forward, backward = (key_hashes(c.to_frame("key"), ["key"]) for c in (column, column[::-1]))
     assert list(forward) == list(backward[::-1])
+
+
+def test_a_schema_holds_none_of_the_rows_text():
+    def schema(rows):
+        frame = pd.DataFrame({"city": [f"city {n}" for n in range(rows)]})
+        return codec.SortedRows(frame, np.zeros(rows, int), 1).schema
+
+    assert schema(5000) == schema(1)

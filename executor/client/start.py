@@ -14,7 +14,7 @@ from executor.client import shipping, sizing
 from executor.client.cluster import Member, call, members
 from executor.client.graph import Graph
 from executor.client.state import Run, Submission
-from executor.errors import ServerLost, users_code
+from executor.errors import RunFailed, ServerLost, users_code
 from executor.io.source import Source
 from executor.protocol import requests
 from executor.protocol.versions import versions
@@ -139,7 +139,13 @@ async def prepare(run: Run, layout: Layout, link_rate: float | None) -> tuple[by
     job, settings, packed = run.submission.job, run.submission.settings, None
     compress = (settings.rate() or link_rate or float("inf")) <= SLOW_LINK
     if size := job.sample_bytes or SECTION_SAMPLE * run.has_sections:
-        samples = await _samples(run, min(size / max(layout.source.size, 1), 1))
+        try:
+            samples = await _samples(run, min(size / max(layout.source.size, 1), 1))
+        except RunFailed:
+            if job.sample_bytes:
+                raise
+            # The mapper may work only inside a task. With no sample, one section gets every key.
+            return None, compress if settings.compress is None else settings.compress
         with users_code("the job failed while preparing", "from its samples"):
             summaries = [summary for sample in samples for summary in sample.summaries]
             job = job.prepare(summaries, layout.shape.functions)

@@ -12,7 +12,6 @@ from typing import Any, BinaryIO
 from distributed import Worker, WorkerPlugin, get_worker, secede
 from distributed.core import Status
 from distributed.protocol.serialize import Serialized, deserialize, serialize
-from distributed.utils import set_thread_state
 
 from design import InputError
 from executor import buffers
@@ -148,11 +147,7 @@ class ShufflePlugin(WorkerPlugin):
 
     @handle.register
     async def _sample(self, request: requests.Sample) -> requests.Sampled:
-        def sample() -> requests.Sampled:
-            with set_thread_state(execution_state=self._worker.execution_state):  # for get_worker
-                return self._node.sample(request.batches, request.share)
-
-        return await asyncio.to_thread(sample)
+        return await asyncio.to_thread(self._node.sample, request.batches, request.share)
 
     @handle.register
     async def _on_folder(self, request: requests.OnFolder) -> Any:

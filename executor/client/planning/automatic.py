@@ -68,7 +68,9 @@ async def plan_files(
 def _spread_plainly(found: Description, workload: Workload, reason: str) -> Choice:
     """A mapper that was not tried may be very slow, so all workers share it and none repeats it."""
     slow = replace(workload, map_ratio=max(workload.size, 1) * SLOW_RATIO)
-    choice = choose(found.cluster, slow, found.transports, kinds=PLAIN)
+    # It may also wait rather than compute, so workers that share processors all count.
+    apart = tuple(replace(node, machine=None, cores=None) for node in found.cluster.servers)
+    choice = choose(replace(found.cluster, servers=apart), slow, found.transports, kinds=PLAIN)
     predicted = predict(found.cluster, workload, choice.plan, choice.transport, found.costs)
     servers = counted(len(choice.plan.servers), "server", "servers")
     return replace(choice, predicted=predicted, why=f"a plain all-to-all, on {servers}: {reason}")

@@ -92,8 +92,13 @@ def test_ctrl_c_amid_the_parts_leaves_the_new_output(run, disks, at_the_first_ne
     run("old", PRIVATE)
     client_process = os.getpid()
     at_the_first_new_part(lambda: (os.kill(client_process, signal.SIGINT), time.sleep(0.3)))
-    with pytest.raises(KeyboardInterrupt):
-        run("new", PRIVATE)
+    # A suite that a script starts in the background inherits an ignored SIGINT.
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            run("new", PRIVATE)
+    finally:
+        signal.signal(signal.SIGINT, before)
     check_whole(disks(), "new")
 
 

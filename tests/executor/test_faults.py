@@ -166,6 +166,7 @@ def test_a_lost_scheduler_is_one_line_on_the_command_line(text, out, tmp_path):
     "job",
     [
         "wordcount",
+        executor.MapReduce(lambda line: [(line[:9], 1)], lambda key, some: len(some)),
         executor.MapReduce(
             lambda line: [(line[:9], get_worker().name[0])], lambda key, some: len(some)
         ),

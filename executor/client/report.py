@@ -59,7 +59,8 @@ def report(run: Run, chosen: Assignment, layout: Layout, results: list[Any] | No
     busiest = {
         phase: max((own.get(phase, 0) for own in counts.values()), default=0) for phase in WORK
     }
-    seconds = {**{p: journal.seconds[p] for p in WALL}, **busiest, "total": journal.now()}
+    wall = journal.seconds.read()
+    seconds = {**{p: wall.get(p, 0) for p in WALL}, **busiest, "total": journal.now()}
     details = {
         "L_uncoded": str(plan.uncoded_load),
         "r": str(plan.computation_load),

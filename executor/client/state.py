@@ -4,9 +4,9 @@ import pickle
 import secrets
 import threading
 import time
-from collections import ChainMap, Counter
-from collections.abc import Callable, Collection, Iterator, Mapping
-from contextlib import contextmanager
+from collections import ChainMap
+from collections.abc import Callable, Collection, Mapping
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from fractions import Fraction
 from typing import Any, NamedTuple
@@ -18,6 +18,7 @@ from distributed.protocol.pickle import dumps
 from design import Plan
 from executor.client.cluster import Member, accepted, scheduler_of
 from executor.client.progress import Progress
+from executor.counters import Counters
 from executor.errors import RunFailed, ServerLost
 from executor.io.inputs import Intake
 from executor.io.output import OutputFolder
@@ -65,7 +66,7 @@ class LostServer(NamedTuple):
 @dataclass
 class Journal:
     started: float = field(default_factory=time.perf_counter)
-    seconds: Counter[str] = field(default_factory=Counter)
+    seconds: Counters = field(default_factory=Counters)
     #: Each server's latest counts.
     counts: dict[str, Counts] = field(default_factory=dict)
     #: The bytes of values that went into each (function, wave).
@@ -76,13 +77,8 @@ class Journal:
     def now(self) -> float:
         return time.perf_counter() - self.started
 
-    @contextmanager
-    def timing(self, phase: str) -> Iterator[None]:
-        start = self.now()
-        try:
-            yield
-        finally:
-            self.seconds.update({phase: self.now() - start})
+    def timing(self, phase: str) -> AbstractContextManager[None]:
+        return self.seconds.timing(phase)
 
 
 @dataclass

@@ -52,6 +52,7 @@ class OutputFolder:
         self._name = ""  # as a writer, once it has opened the folder
         self._lock: Any = None
         self._closed = False
+        self._is_new = False  # whether the folder is known to have been made for this run
         self._opening = threading.Lock()  # `close` may come from another thread meanwhile
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -60,7 +61,8 @@ class OutputFolder:
     def check(self) -> None:
         """Clear up after dead runs, and refuse a folder that this run may not change."""
         try:
-            if not self.path.exists() or self._staging.disk():
+            self._is_new |= not (exists := self.path.exists())
+            if not exists or self._staging.disk():
                 return  # the writer that made the staging has checked
             deadline = time.monotonic() + CLEARING
             while self._sweep() and not self.overwrite and time.monotonic() < deadline:
@@ -123,6 +125,7 @@ class OutputFolder:
                 raise InputError(self._complaint(error)) from None
         if not (disk := self._staging.disk()):
             raise OutputError(self._complaint(FileNotFoundError()))
+        self._is_new |= self._staging.made_folder.exists()
         return Writer(disk, self._name, self._has_output())
 
     def _join_staging(self) -> None:
@@ -269,13 +272,14 @@ class OutputFolder:
             self._closed = True
             lock, self._lock = self._lock, None
         with suppress(OSError):
+            self._is_new |= self._staging.made_folder.exists()
             if self._name:
                 self._staging.unlock(self._name, lock)
             if everyones or not self._staging.is_alive():
-                made_folder = self._staging.made_folder.exists()
                 self._staging.settle()
-                if made_folder:
-                    self.path.rmdir()  # fails if it has content
+                # This fails while another is still clearing up, so all try, and the last succeeds.
+                if self._is_new:
+                    self.path.rmdir()
 
 
 class _DraftFile(io.FileIO):

@@ -272,6 +272,17 @@ def test_live_staging_is_refused_and_dead_staging_is_cleared(tmp_path):
     assert not staging(tmp_path)
 
 
+def test_the_last_to_clear_up_removes_a_folder_that_the_job_made(tmp_path):
+    job = Job(tmp_path, LAYOUTS["shared"], "new")
+    finish(job.write(LATER))
+    in_the_way = tmp_path / "x" / "what-b-is-still-removing"
+    in_the_way.touch()
+    job.folders["a"].close()
+    in_the_way.unlink()
+    job.folders["b"].close()
+    assert not (tmp_path / "x").exists()
+
+
 def test_servers_get_the_same_name_exactly_when_they_share_the_folder(tmp_path):
     (tmp_path / "x").mkdir()
     (tmp_path / "link").symlink_to("x")

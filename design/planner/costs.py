@@ -20,6 +20,7 @@ from design.plan import Plan
 from design.planner.cluster import Cluster
 from design.planner.linear import Programme
 from design.planner.programme import Send
+from design.planner.rounds import Extent, rounds_to_fit
 from design.planner.sets import members, set_of
 from design.planner.workload import Workload
 
@@ -36,6 +37,8 @@ DEFAULT_RATE = 125e6
 TYPICAL_ROUNDS = 6
 #: Among equally quick plans, a programme prefers the one that does least.
 THRIFT = 0.01
+#: Fewer rounds need more memory, so they must be this much quicker.
+FEWER_ROUNDS = 1.01
 
 
 @dataclass(frozen=True)
@@ -48,13 +51,17 @@ class Costs:
     task: float = 0.004
     #: To build, prove and ship one term of a plan.
     term: float = 35e-6
-    # In each round: for a batch mapped, a term XORed, and a sender and one of its receivers.
-    block: float = 700e-6
+    # On the workers, in each round: for a task, a batch mapped, a term XORed, and a sender and one
+    # of its receivers.
+    step: float = 6e-3
+    block: float = 1.5e-3
     use: float = 5e-6
-    pair: float = 3e-3
+    pair: float = 5e-3
     # For each byte.
     sent: float = 4e-9
     received: float = 6e-9
+    #: To hold it until it is reduced: fresh memory is slow, and a job's trial touches little.
+    kept: float = 4e-9
     spilled: float = 3e-9
     #: Bytes on the wire for each byte of a message.
     headers: float = 1.07
@@ -63,19 +70,13 @@ class Costs:
 
     # How the executor divides its work.
     tasks_a_round: int = 3
-    round_bytes: int = 24_000_000
-    smallest_block: int = 256_000
-    smallest_value: int = 16_000
-    pair_bytes: int = 1_000_000
-    fewest_rounds: int = 4
-    window: int = 3
     memory_share: float = 0.2
     groups: int = 256
 
     def scaled(self, factor: float) -> "Costs":
         """On processors that take `factor` times as long as those of the fit."""
-        fixed = "start", "join", "task", "term", "block", "use", "pair"
-        names = *fixed, "sent", "received", "spilled"
+        fixed = "start", "join", "task", "term", "step", "block", "use", "pair"
+        names = *fixed, "sent", "received", "kept", "spilled"
         return replace(self, **{name: getattr(self, name) * factor for name in names})
 
 
@@ -97,6 +98,9 @@ class Usage:
     pairs: float
     #: Distinct sets of receivers.
     groups: float = 0
+    #: Of a sender and a set of receivers, and the size of them all as a share of all values.
+    bundles: float = 0
+    load: float = 0
 
     @property
     def servers(self) -> int:
@@ -125,6 +129,11 @@ class Prediction:
         return self.start + longest + sum(hidden) / self.rounds + self.reduce
 
     @property
+    def waits_for_network(self) -> bool:
+        """Whether the processors would have time to reduce while the last values travel."""
+        return 2 * self.network > self.map
+
+    @property
     def bound_by(self) -> str:
         return max(PARTS, key=lambda part: getattr(self, part))
 
@@ -149,7 +158,7 @@ class Model:
         alone = np.array([node.speed or DEFAULT_SPEED for node in cluster.servers]) * self._crowd
         # Processor seconds to do all of the job's mapping, and all of its reducing.
         self._mapping = self.input_bytes / (alone * workload.map_ratio)
-        self._reducing = self.value_bytes / (alone * workload.reduce_ratio)
+        self._reducing = self.value_bytes * (1 / (alone * workload.reduce_ratio) + costs.kept)
         memory = np.array([node.memory or inf for node in cluster.servers], float)
         self._store = memory * costs.memory_share
         rate, shared = cluster.rate or DEFAULT_RATE, cluster.network == "shared"
@@ -170,35 +179,37 @@ class Model:
         return self.costs.start + 1 / float(speeds.sum())
 
     def predict(self, usage: Usage, transport: str) -> Prediction:
-        costs, rounds = self.costs, self._rounds(usage)
+        """In the number of rounds that is quickest."""
+        costs = self.costs
         received = self._heard(usage) if transport == "multicast" else usage.received
         traffic = usage.sent + usage.received
         coding = usage.uses * costs.use + usage.pairs * costs.pair
         a_round = usage.mapped * usage.batches * costs.block
         a_round += coding * traffic / max(traffic.sum(), 1e-12)
+        a_round += (usage.mapped + usage.reduced > 0) * costs.tasks_a_round * costs.step
         moving = self.value_bytes * (usage.sent * costs.sent + received * costs.received)
         spilled = np.maximum(usage.reduced * self.value_bytes - self._store, 0)
         link, medium = self._wire_seconds(transport)
         busiest_link = (np.maximum(usage.sent, received) * link).max()
-        tasks = rounds * usage.servers * costs.tasks_a_round
-        return Prediction(
-            start=max(costs.start, usage.servers * costs.join) + usage.terms * costs.term,
-            map=self._elapsed(usage.mapped * self._mapping + moving + rounds * a_round),
-            network=float(max(busiest_link, usage.sent.sum() * medium)),
-            scheduler=tasks * costs.task,
-            reduce=self._elapsed(usage.reduced * self._reducing + spilled * costs.spilled),
-            rounds=rounds,
-            tasks=tasks,
-        )
+        network = float(max(busiest_link, usage.sent.sum() * medium))
+        start = max(costs.start, usage.servers * costs.join) + usage.terms * costs.term
+        reduce = self._elapsed(usage.reduced * self._reducing + spilled * costs.spilled)
+        options = []
+        for rounds in self._rounds(usage):
+            tasks = rounds * usage.servers * costs.tasks_a_round
+            mapping = self._elapsed(usage.mapped * self._mapping + moving + rounds * a_round)
+            scheduler = tasks * costs.task
+            options.append(Prediction(start, mapping, network, scheduler, reduce, rounds, tasks))
+        enough = FEWER_ROUNDS * min(option.seconds for option in options)
+        return next(option for option in options if option.seconds <= enough)
 
-    def _rounds(self, usage: Usage) -> int:
-        costs, size = self.costs, self.input_bytes
-        mapped = usage.mapped * size
-        for_pairs = size // (max(usage.pairs, 1) * costs.pair_bytes)
-        wished = max(costs.fewest_rounds, min(ceil(mapped.max() / costs.round_bytes), for_pairs))
-        block = max(costs.smallest_block, usage.functions * costs.smallest_value)
-        needed = ceil((costs.window * mapped / self._store).max())
-        return int(max(1, needed, min(wished, size // (usage.batches * block))))
+    def _rounds(self, usage: Usage) -> list[int]:
+        """The numbers to choose from, the greatest first."""
+        size, mapped = self.input_bytes, usage.mapped * self.input_bytes
+        bundle = size * usage.load / usage.bundles if usage.bundles else inf
+        extent = Extent(size, mapped.max(), usage.batches, usage.functions, usage.pairs, bundle)
+        needed = rounds_to_fit(float((mapped / self._store).max()), 1)
+        return [max(rounds, needed) for rounds in extent.options()]
 
     def _heard(self, usage: Usage) -> Floats:
         """With too many sets of receivers, neighbours share groups, and hear more."""
@@ -324,9 +335,10 @@ def _machines(cluster: Cluster) -> tuple[NDArray[np.intp], Floats]:
     return np.array(machine), np.array(list(cores.values()), float)
 
 
-def count_routes(sends: Mapping[Send, float]) -> tuple[int, int]:
-    """The pairs of a sender and a receiver, and the distinct sets of receivers."""
+def count_routes(sends: Mapping[Send, float]) -> tuple[int, int, int, float]:
+    """The `pairs`, `groups`, `bundles` and `load` of a `Usage`."""
     reached: dict[int, int] = defaultdict(int)
     for sender, receivers in sends:
         reached[sender] |= receivers
-    return sum(map(int.bit_count, reached.values())), len({receivers for _, receivers in sends})
+    pairs, groups = sum(map(int.bit_count, reached.values())), {receivers for _, receivers in sends}
+    return pairs, len(groups), len(sends), sum(sends.values())

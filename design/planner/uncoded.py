@@ -118,7 +118,8 @@ def uncoded_usage(mapped: Floats, counts: Sequence[int], sent: Floats, batches: 
     received = reduced * np.maximum(1 - mapped, 0)
     terms = batches * sum(counts) * received.sum()
     pairs = min(terms, int(np.count_nonzero(sent) * np.count_nonzero(received)))
-    return Usage(mapped, reduced, sent, received, sum(counts), batches, terms, 2 * terms, pairs)
+    routes = pairs, 0, pairs, float(received.sum())
+    return Usage(mapped, reduced, sent, received, sum(counts), batches, terms, 2 * terms, *routes)
 
 
 def _sent(search: Search, amounts: Amounts, shares: Sequence[float]) -> Floats:

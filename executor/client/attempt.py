@@ -8,6 +8,7 @@ from typing import Any
 
 from distributed import Future
 
+from design.planner.rounds import WINDOW
 from executor import transports
 from executor.client import sizing
 from executor.client.graph import Graph, Role, fetch, finished
@@ -107,7 +108,7 @@ class Attempt:
 
         One late receiver does not hold the others back, for as long as its backlog fits its memory.
         """
-        window, backlog = asyncio.Semaphore(sizing.WINDOW), iter(self._groups)
+        window, backlog = asyncio.Semaphore(WINDOW), iter(self._groups)
 
         async def take_turns() -> None:
             for rounds in backlog:

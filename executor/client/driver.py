@@ -135,8 +135,7 @@ class Driver:
         """Do whatever part of the start an earlier attempt has not."""
         run = self._run
         start.lease(run, run.servers)
-        plan, source = self._assignment.plan, self._assignment.source
-        self.layout = self.layout or await start.lay_out(run, self._surveys, plan, source)
+        self.layout = self.layout or await start.lay_out(run, self._surveys, self._assignment)
         await start.survey(run, self._surveys)
         changed = {s: own for s, own in run.plan.mapped.items() if self._joined.get(s) != own}
         joining = [start.join(run, self.layout, changed)]

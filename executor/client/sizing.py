@@ -1,19 +1,11 @@
-"""How a job is cut into rounds, and how many may be under way at once."""
+"""How a job is cut into rounds and waves, and how many may be under way at once."""
 
 from collections import defaultdict
-from math import ceil
+from math import ceil, inf
 
 from design import Plan
+from design.planner.rounds import SMALLEST_VALUE, WINDOW, Extent, rounds_to_fit
 from executor.protocol.requests import LAST_WAVE, Shape
-
-ROUND_BYTES = 24_000_000  # input that the busiest server maps in a round
-FEWEST_ROUNDS = 4  # for mapping, sending and decoding to overlap
-WINDOW = 3  # rounds under way at once
-# Below these sizes in a round, padding and Python's overhead begin to tell.
-SMALLEST_BLOCK = 256_000
-SMALLEST_VALUE = 16_000
-SMALLEST_BUNDLE = 100_000
-PAIR_BYTES = 1_000_000  # of input, for each sender and receiver
 
 
 def mapped_shares(plan: Plan) -> dict[str, float]:
@@ -24,37 +16,40 @@ def mapped_shares(plan: Plan) -> dict[str, float]:
     return shares
 
 
-def _bundle_bytes(plan: Plan, size: int) -> float:
-    """What a sender has for one set of receivers over all rounds, on average."""
-    bundles = {(message.sender, message.receivers) for message in plan.messages}
-    return float(plan.load) * size / len(bundles) if bundles else float("inf")
+class Sizing:
+    """`size` is the input's, and `budget` the bytes that the smallest worker can spare."""
 
+    def __init__(self, plan: Plan, size: int, budget: int) -> None:
+        bundles = {(message.sender, message.receivers) for message in plan.messages}
+        self._plan, self._budget = plan, budget
+        self._extent = Extent(
+            size,
+            busiest=size * max(mapped_shares(plan).values()),
+            batches=len(plan.batches),
+            functions=plan.functions,
+            pairs=len({(sender, to) for sender, receivers in bundles for to in receivers}),
+            bundle=float(plan.load) * size / len(bundles) if bundles else inf,
+        )
 
-def count_slices(plan: Plan, size: int, budget: int) -> int:
-    """Enough that a window of rounds fits in memory, and more while blocks stay large."""
-    busiest = size * max(mapped_shares(plan).values())
-    pairs = {(message.sender, to) for message in plan.messages for to in message.receivers}
-    wished = min(ceil(busiest / ROUND_BYTES), size // (max(len(pairs), 1) * PAIR_BYTES))
-    most = size // len(plan.batches) // max(SMALLEST_BLOCK, plan.functions * SMALLEST_VALUE)
-    most = int(min(most, _bundle_bytes(plan, size) / SMALLEST_BUNDLE))
-    return max(1, ceil(WINDOW * busiest / budget), min(max(wished, FEWEST_ROUNDS), most))
+    def slices(self, planned: int | None) -> int:
+        """As many as the planner chose, or the usual number; and more if memory is short."""
+        wished = planned or self._extent.usual_rounds()
+        return max(wished, rounds_to_fit(self._extent.busiest, self._budget))
 
+    def backlog(self, slices: int) -> int:
+        """The rounds by which one server may fall behind."""
+        return max(WINDOW, int(self._budget / max(self._extent.busiest / slices, 1)))
 
-def backlog(plan: Plan, size: int, budget: int, slices: int) -> int:
-    """The rounds by which one server may fall behind."""
-    a_round = size * max(mapped_shares(plan).values()) / slices
-    return max(WINDOW, int(budget / max(a_round, 1)))
-
-
-def shape(plan: Plan, size: int, budget: int, slices: int, in_waves: bool) -> Shape:
-    jobs = [batch.job for batch in plan.batches]
-    if plan.sums:  # each round would send a whole sum again
-        return Shape(plan.functions, jobs, True, slices=1, blocks=slices)
-    value = min(size / (len(plan.batches) * plan.functions), _bundle_bytes(plan, size))
-    last_value = LAST_WAVE * value / slices
-    last_wave = LAST_WAVE * size * max(mapped_shares(plan).values())  # it waits in memory
-    pays = plan.messages and slices > 1 and last_value >= SMALLEST_VALUE and last_wave < budget / 2
-    return Shape(plan.functions, jobs, False, slices, waves=2 if in_waves and pays else 1)
+    def shape(self, slices: int, in_waves: bool) -> Shape:
+        plan, extent = self._plan, self._extent
+        jobs = [batch.job for batch in plan.batches]
+        if plan.sums:  # each round would send a whole sum again
+            return Shape(plan.functions, jobs, True, slices=1, blocks=slices)
+        value = min(extent.size / (extent.batches * extent.functions), extent.bundle)
+        is_large = LAST_WAVE * value / slices >= SMALLEST_VALUE
+        fits = LAST_WAVE * extent.busiest < self._budget / 2  # the last wave waits in memory
+        pays = plan.messages and slices > 1 and is_large and fits
+        return Shape(plan.functions, jobs, False, slices, waves=2 if in_waves and pays else 1)
 
 
 def groups(shape: Shape) -> list[range]:

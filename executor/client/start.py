@@ -9,10 +9,12 @@ from itertools import islice
 from distributed import Client
 from msgspec.structs import replace
 
-from design import InputError, Plan
-from executor.client import shipping, sizing
+from design import InputError
+from executor.client import shipping
 from executor.client.cluster import Member, call, members
 from executor.client.graph import Graph
+from executor.client.planning.assignment import Assignment
+from executor.client.sizing import Sizing
 from executor.client.state import Run, Submission
 from executor.errors import RunFailed, ServerLost, users_code
 from executor.io.source import Source
@@ -74,26 +76,25 @@ async def survey(run: Run, surveys: Surveys) -> dict[str, requests.Findings]:
     return dict(zip(run.servers, await together(map(one, run.servers)), strict=True))
 
 
-async def lay_out(run: Run, surveys: Surveys, first: Plan, source: Source | None) -> Layout:
-    """`first` is the plan before any loss. Only its scheme says if batches are whole files."""
-    submission, found = run.submission, await survey(run, surveys)
-    plan = replace(run.plan, scheme=first.scheme)
+async def lay_out(run: Run, surveys: Surveys, assignment: Assignment) -> Layout:
+    submission, found, source = run.submission, await survey(run, surveys), assignment.source
+    # A server may be lost already, and only the first plan's scheme says if batches are whole files.
+    plan = replace(run.plan, scheme=assignment.plan.scheme)
     if plan.sums and not submission.job._has("combine"):
         raise InputError("this plan sends sums of values, so the job needs a combiner")
     if source is None:
         copies = {server: findings.listing for server, findings in found.items()}
         source = await asyncio.to_thread(submission.intake.source, plan, copies, run.name)
     budget = min(findings.budget for findings in found.values())
-    slices = sizing.count_slices(plan, source.size, budget)
-    slices = submission.settings.rounds or min(
-        slices, submission.intake.most_rounds(plan) or slices
-    )
+    sizing, outlook = Sizing(plan, source.size, budget), assignment.outlook
+    slices = submission.settings.rounds or sizing.slices(outlook.rounds if outlook else None)
     can_cut = submission.job._has("_section") and not (submission.stay or plan.sums)
     waves = can_cut and bool(submission.job.sample_bytes)
+    waves = waves and (outlook is None or outlook.waits_for_network)
     return Layout(
         source,
-        sizing.shape(plan, source.size, budget, slices, waves),
-        sizing.backlog(plan, source.size, budget, slices),
+        sizing.shape(slices, waves),
+        sizing.backlog(slices),
         sorted({name for findings in found.values() for name in findings.missing_modules}),
         min(findings.mtu for findings in found.values()),
         can_cut,

@@ -43,10 +43,6 @@ class Intake(ABC):
     ) -> Source:
         """The batches, given what each server found. `name` names a server's worker."""
 
-    def most_rounds(self, plan: Plan) -> int | None:
-        """The most rounds that the input is worth cutting into, or None for no limit."""
-        return None
-
     def check_here(self) -> None:  # noqa: B027 (optional)
         """Raise InputError for what is plainly wrong, given that the workers will be local."""
 

@@ -10,7 +10,7 @@ from functools import partial, singledispatchmethod
 from typing import Any, BinaryIO
 
 from distributed import Worker, WorkerPlugin, get_worker, secede
-from distributed.core import Status
+from distributed.core import Status, send_recv
 from distributed.protocol.serialize import Serialized, deserialize, serialize
 
 from design import InputError
@@ -243,14 +243,14 @@ class ShufflePlugin(WorkerPlugin):
         return await request.method(self._attempt(request.attempt).transport, *request.args)
 
     async def _answer_peer(self, request: Any) -> Any:
-        return _wrapped(await answer(self._worker, self._run, _unwrapped(request)))
+        reply = await answer(self._worker, self._run, _unwrapped(request))
+        return reply if isinstance(reply, int | None) else _wrapped(reply)
 
     async def _ask_peer(
         self, addresses: Mapping[str, str], server: str, request: Request[Any]
     ) -> Any:
-        handler = getattr(self._worker.rpc(addresses[server]), plugin_name(self._run))
         try:
-            reply = _unwrapped(await handler(request=_wrapped(request)))
+            reply = await _exchange(self._worker, addresses[server], self._run, request)
         except Exception as error:
             raise ServerLost(server, f"did not answer {self._server}: {error}") from None
         if isinstance(reply, ServerLost):
@@ -278,6 +278,18 @@ class ShufflePlugin(WorkerPlugin):
 
     def _counts(self) -> requests.Counts:
         return {**self._node.counters.read(), "spilled": self._node.store.spilled_bytes}
+
+
+async def _exchange(worker: Worker, address: str, run: str, request: Request[Any]) -> Any:
+    """Like `worker.rpc`, less its weighing of each message, which takes longer than the sending."""
+    comm = await worker.rpc.connect(address)
+    usual, comm.allow_offload = comm.allow_offload, False
+    try:
+        reply = await send_recv(comm, op=plugin_name(run), request=_wrapped(request))
+    finally:
+        comm.allow_offload = usual
+        worker.rpc.reuse(address, comm)
+    return reply if isinstance(reply, int | None) else _unwrapped(reply)
 
 
 def _wrapped(content: Any) -> Serialized:

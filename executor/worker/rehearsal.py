@@ -11,15 +11,20 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
+from msgspec.structs import astuple
+
+from executor import buffers
 from executor.io.source import length, split
 from executor.jobs.base import Block, BlockJob
 from executor.protocol.trials import JobCosts, TryJob
 
 #: Bytes. The first block is small because a mapper may take seconds for a line.
-SMALLEST, LARGEST = 256, 4_000_000
+SMALLEST, LARGEST = 256, 2_000_000
 GROWTH, STRETCHES = 16, 2
 #: A job that takes this many times its processor time is waiting for something.
 MOSTLY_WAITING = 20
+#: The last block is tried twice, unless it took so long that the time allowed is this share of it.
+QUICK = 0.5
 
 
 def rehearse(request: TryJob, folder: str) -> JobCosts | None:
@@ -29,11 +34,17 @@ def rehearse(request: TryJob, folder: str) -> JobCosts | None:
         job = pickle.loads(request.job)
         while True:
             seconds: list[float] = []
-            costs = _on_a_sample(job, request, min(size / total, 1), folder, seconds) or costs
+            trial = partial(_on_a_sample, job, request, min(size / total, 1), folder)
+            costs = trial(seconds) or costs
             growth = min(request.seconds / sum(seconds), GROWTH)
             if growth < 2 or size >= min(LARGEST, total):
                 break
             size = min(int(size * growth), LARGEST)
+        # The first block of a size is slow, as it has to get its memory from the system.
+        if growth > QUICK and (again := trial([])) and costs:
+            speeds = map(max, astuple(costs)[1:], astuple(again)[1:])
+            costs = JobCosts(costs.value_ratio, *speeds)
+    buffers.release()
     return costs
 
 

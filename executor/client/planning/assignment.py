@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from design import Plan
+from design.planner import Prediction
 from executor.client.cluster import Member
 from executor.io.source import Source
 
@@ -32,3 +33,5 @@ class Assignment:
     why: str | None = None
     #: The bytes a second that all senders together may send, if they share a measured medium.
     pace: float | None = None
+    #: The planner's view of the job, if it knows its costs. It says how to cut the work.
+    outlook: Prediction | None = None

@@ -62,6 +62,7 @@ async def plan_files(
         pace=found.pace(choice.transport),
         predicted=measuring + choice.predicted.seconds,
         why=choice.why,
+        outlook=choice.predicted if tried else None,
     )
 
 

@@ -15,8 +15,8 @@ STEPS = (1, 1.25, 1.6, 2, 2.5, 3.2, 4, 5, 6.3, 8, 10)
 HEADERS = 1.05
 #: Readings that are closer than this are put down to chance.
 ALIKE_LINKS, ALIKE_SPEEDS = 1.4, 1.6
-#: Of three workers on two cores, one has a core to itself.
-ALIKE_ON_ONE_MACHINE = 2.2
+#: In a short trial, a worker that shares processors may get this many times less than its due.
+BAD_LUCK = 2.5
 
 #: Bytes a second from one worker to another, all at the same time.
 Flows = Mapping[tuple[str, str], float]
@@ -50,6 +50,15 @@ def evened(readings: Mapping[str, float], gap: float) -> dict[str, float]:
     for tier in tiers(readings, gap):
         result.update(dict.fromkeys(tier, mean(readings[worker] for worker in tier)))
     return result
+
+
+def busy_speed(by_clock: float, core: float, crowd: float) -> float:
+    """A worker's speed while all are busy, with `crowd` workers for each processor of its machine.
+
+    The system shares processors out fairly, but not within so short a trial.
+    """
+    due = core / crowd
+    return due if crowd > 1 and by_clock * BAD_LUCK > due else by_clock
 
 
 def carried(workers: Sequence[str], *trials: Flows) -> dict[str, float]:

@@ -6,7 +6,7 @@ multicast:  one sends, and the others time what arrives
 """
 
 import secrets
-from collections import defaultdict
+from collections import Counter
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from ipaddress import IPv4Network
 from typing import Any, TypeVar
@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 from msgspec import Struct
 
 from executor.client.planning import figures
-from executor.client.planning.figures import ALIKE_ON_ONE_MACHINE, ALIKE_SPEEDS, Flows, Links
+from executor.client.planning.figures import ALIKE_SPEEDS, Flows, Links
 from executor.client.planning.workers import in_good_time
 from executor.protocol import trials
 from executor.transports.multicast import PORTS
@@ -67,13 +67,12 @@ class Trials:
 
     async def processors(self, hardware: Mapping[str, trials.Hardware]) -> dict[str, Processor]:
         readings = await self._all(trials.Compute(COMPUTE))
-        busy = {worker: speed.by_clock for worker, speed in readings.items()}
         cores = figures.evened({w: s.by_processor for w, s in readings.items()}, ALIKE_SPEEDS)
-        machines: dict[str, dict[str, float]] = defaultdict(dict)
-        for worker, speed in busy.items():
-            machines[hardware[worker].machine][worker] = speed
-        for own in machines.values():
-            busy.update(figures.evened(own, ALIKE_ON_ONE_MACHINE))
+        crowds = Counter(hardware[worker].machine for worker in readings)
+        busy = {}
+        for worker, reading in readings.items():
+            crowd = crowds[hardware[worker].machine] / hardware[worker].cpus
+            busy[worker] = figures.busy_speed(reading.by_clock, cores[worker], crowd)
         speeds = figures.evened(busy, ALIKE_SPEEDS)
         return {
             worker: Processor(hardware[worker], *map(figures.rounded, (speed, cores[worker])))

@@ -102,7 +102,9 @@ def _deliver(
     submission = Submission(new_name(), job, Cut(source), chooser.settings, every_reducer=True)
     workers = {server.name: members[server.name] for server in plan.servers}
     why = f"placing {sum(map(len, keepers)) / len(keepers):.3g} copies; {chosen.why}"
-    delivery = replace(chosen, plan=plan, workers=workers, standbys=(), predicted=None, why=why)
+    delivery = Assignment(
+        plan, workers, chosen.transport, link_rate=chosen.link_rate, why=why, pace=chosen.pace
+    )
     return reports.of_job(execute(submission, delivery, chooser.client), False, why)
 
 

@@ -121,7 +121,7 @@ async def _choose(
     found: Description, cluster: Cluster, workload: Workload, outputs: int, once: bool = False
 ) -> Assignment:
     functions = outputs if outputs <= FEW_OUTPUTS * len(cluster.servers) else None
-    choosing = partial(choose, kinds=("plain",) if once else KINDS)
+    choosing = partial(choose, kinds=("plain",) if once else KINDS, costs=found.costs)
     choice = await in_thread(choosing, cluster, workload, found.transports, functions)
     rate = found.link_rate([server.name for server in choice.plan.servers])
     workers = {server.name: found.workers[server.name] for server in choice.plan.servers}
@@ -132,4 +132,6 @@ async def _choose(
         link_rate=rate,
         predicted=choice.predicted.seconds,
         why=choice.why,
+        pace=found.pace(choice.transport),
+        outlook=choice.predicted,
     )

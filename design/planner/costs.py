@@ -53,7 +53,7 @@ class Costs:
     term: float = 35e-6
     # On the workers, in each round: for a task, a batch mapped, a term XORed, and a sender and one
     # of its receivers.
-    step: float = 6e-3
+    step: float = 10e-3
     block: float = 1.5e-3
     use: float = 5e-6
     pair: float = 5e-3
@@ -65,6 +65,8 @@ class Costs:
     spilled: float = 3e-9
     #: Bytes on the wire for each byte of a message.
     headers: float = 1.07
+    #: How much longer links take when all are busy at once, and hold each other up.
+    contention: float = 1.25
     #: How much of the time a busy worker cannot use the processors that its neighbours leave.
     crowding: float = 0.15
 
@@ -190,8 +192,9 @@ class Model:
         moving = self.value_bytes * (usage.sent * costs.sent + received * costs.received)
         spilled = np.maximum(usage.reduced * self.value_bytes - self._store, 0)
         link, medium = self._wire_seconds(transport)
-        busiest_link = (np.maximum(usage.sent, received) * link).max()
-        network = float(max(busiest_link, usage.sent.sum() * medium))
+        links = np.maximum(usage.sent, received) * link
+        typical = costs.contention * links.sum() / max(usage.servers, 1)
+        network = float(max(links.max(), typical, usage.sent.sum() * medium))
         start = max(costs.start, usage.servers * costs.join) + usage.terms * costs.term
         reduce = self._elapsed(usage.reduced * self._reducing + spilled * costs.spilled)
         options = []

@@ -199,13 +199,10 @@ class Reduce(Request[list[Any]], frozen=True):
 
 
 class Deliver(Request[None], frozen=True):
-    """A sender's manifest, and what its transport needs to `collect` the bytes."""
-
     attempt: int
-    round: int
     sender: str
-    manifest: Manifest
-    payload: Any
+    #: Each with the sender's manifest, and what the transport needs to `collect` the bytes.
+    rounds: Sequence[tuple[int, Manifest, Any]]
 
 
 class ToTransport(Request[Any], frozen=True):

@@ -7,7 +7,7 @@ beside them.
 import asyncio
 import threading
 from collections import defaultdict
-from collections.abc import Awaitable, Callable, Coroutine, Sequence
+from collections.abc import Awaitable, Callable, Coroutine, Mapping, Sequence
 from concurrent.futures import CancelledError, Future
 from itertools import count
 from typing import Any
@@ -54,25 +54,21 @@ class WorkerAttempt:
 
     def map(self, rounds: Sequence[int]) -> int:
         """Returns the bytes that it has started to send."""
-        size = 0
         for round in rounds:
             self._check_open()
             self._node.map(round, self._duties[round].wanted)
-            size += self._start_sending(round, 0)
-        return size
+        return self._start_sending(rounds, 0)
 
     def send(self, rounds: Sequence[int], stage: int) -> None:
         if stage:
-            for round in rounds:
-                self._start_sending(round, stage)
+            self._start_sending(rounds, stage)
         secede()  # the worker's thread can map or decode meanwhile
-        for round in rounds:
-            try:
-                if sending := self._sending.get((round, stage)):
-                    sending.result()
-            except CancelledError:
-                self._check_open()
-                raise
+        try:
+            if sending := self._sending.get((rounds[0], stage)):
+                sending.result()
+        except CancelledError:
+            self._check_open()
+            raise
 
     def decode(self, rounds: Sequence[int], stage: int) -> None:
         for round in rounds:
@@ -82,16 +78,18 @@ class WorkerAttempt:
                     self._coder(round).decode(stage)
                 self._finish_if_idle(round, stage + 1)
 
-    def _start_sending(self, round: int, stage: int) -> int:
-        stages, size = self._duties[round].stages[stage:], 0
-        if stages and stages[0].contents:
-            with self._node.counters.timing("encode"):
-                encoded = self._coder(round).encode(stage)
-            self._sending[round, stage] = self._spawn(self._push(round, encoded))
-            size = sum(map(len, encoded.bundles.values()))
-        if stages and not stages[0].steps:
-            self._finish_if_idle(round, stage + 1)
-        return size
+    def _start_sending(self, rounds: Sequence[int], stage: int) -> int:
+        encoded = {}
+        for round in rounds:
+            stages = self._duties[round].stages[stage:]
+            if stages and stages[0].contents:
+                with self._node.counters.timing("encode"):
+                    encoded[round] = self._coder(round).encode(stage)
+            if stages and not stages[0].steps:
+                self._finish_if_idle(round, stage + 1)
+        if encoded:
+            self._sending[rounds[0], stage] = self._spawn(self._push(encoded))
+        return sum(len(bundle) for one in encoded.values() for bundle in one.bundles.values())
 
     def _finish_if_idle(self, round: int, stage: int) -> None:
         """Let go of the round if there is nothing to do from this stage on."""
@@ -121,28 +119,31 @@ class WorkerAttempt:
 
     # On the event loop
 
-    async def _push(self, round: int, encoded: Encoded) -> None:
+    async def _push(self, encoded: Mapping[int, Encoded]) -> None:
+        """Each receiver gets one request, however many rounds there are."""
         self._check_open()
-        transfer = next(self._transfers)
-        payloads = await self.transport.send(transfer, encoded.bundles)
-        await together(
-            self._deliver(receiver, round, manifest, payloads.get(receiver))
-            for receiver, manifest in encoded.manifests.items()
-        )
-        self.transport.forget(transfer)
+        transfers = [next(self._transfers) for _ in encoded]
+        bundles = (one.bundles for one in encoded.values())
+        sent = await together(map(self.transport.send, transfers, bundles))
+        deliveries = defaultdict(list)
+        for (round, one), payloads in zip(encoded.items(), sent, strict=True):
+            for receiver, manifest in one.manifests.items():
+                deliveries[receiver].append((round, manifest, payloads.get(receiver)))
+        await together(map(self._deliver, deliveries, deliveries.values()))
+        for transfer in transfers:
+            self.transport.forget(transfer)
 
-    async def _deliver(self, receiver: str, round: int, manifest: Manifest, payload: Any) -> None:
-        async with self._turns[receiver]:  # one round at a time, so that the first ends early
-            await self._ask(
-                receiver, Deliver(self.number, round, self._node.name, manifest, payload)
-            )
+    async def _deliver(self, receiver: str, rounds: Sequence[tuple[int, Manifest, Any]]) -> None:
+        async with self._turns[receiver]:  # one at a time, so that the first ends early
+            await self._ask(receiver, Deliver(self.number, self._node.name, rounds))
 
     async def receive(self, delivery: Deliver) -> None:
-        self._node.compare(delivery.manifest.fingerprints)
-        if delivery.payload is not None:
-            data = await self.transport.collect(delivery.sender, delivery.payload)
-            if delivery.manifest.messages:
-                self._coder(delivery.round).receive(delivery.manifest, data)
+        for round, manifest, payload in delivery.rounds:
+            self._node.compare(manifest.fingerprints)
+            if payload is not None:
+                data = await self.transport.collect(delivery.sender, payload)
+                if manifest.messages:
+                    self._coder(round).receive(manifest, data)
 
     def close(self) -> list[Coder]:
         """Stop sending. Returns the rounds that were under way."""

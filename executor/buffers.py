@@ -16,8 +16,15 @@ SMALLEST = 64 << 10  # below this, malloc recycles
 MOST_IDLE = 48 << 20
 
 Bytes = NDArray[np.uint8]
-Shelves = dict[int, list[memoryview]]
-_shelves: Shelves = defaultdict(list)
+
+
+class _Shelves(defaultdict[int, list[memoryview]]):
+    """Idle buffers by their size. It has no lock, since a finalizer may run at any moment."""
+
+    idle = 0
+
+
+_shelves = _Shelves(list)
 _most_idle = MOST_IDLE
 
 
@@ -28,13 +35,15 @@ def empty(count: int, dtype: DTypeLike = np.uint8) -> NDArray[Any]:
         return np.empty(count, dtype)
     step = 1 << (size.bit_length() - 2)  # two sizes for each power of two
     capacity = -(-size // step) * step
+    shelves = _shelves
     try:
-        memory = _shelves[capacity].pop()
+        memory = shelves[capacity].pop()
+        shelves.idle -= capacity
     except IndexError:
         memory = np.empty(capacity, np.uint8).data
     # Every view of this array refers to it, and not to the memory, so it is the last to go.
     array = np.frombuffer(memory, dtype, count)
-    weakref.finalize(array, _shelve, _shelves, memory).atexit = False
+    weakref.finalize(array, _shelve, shelves, memory).atexit = False
     return array
 
 
@@ -69,11 +78,12 @@ def keep_at_most(size: int) -> None:
 def release() -> None:
     """Free the idle buffers. Those still in use are freed when they are done with."""
     global _shelves
-    old, _shelves = _shelves, defaultdict(list)
+    old, _shelves = _shelves, _Shelves(list)
     old.clear()
 
 
-def _shelve(shelves: Shelves, memory: memoryview) -> None:
-    idle = sum(capacity * len(shelf) for capacity, shelf in shelves.copy().items())
-    if shelves is _shelves and idle + len(memory) <= _most_idle:
-        shelves[len(memory)].append(memory)
+def _shelve(shelves: _Shelves, memory: memoryview) -> None:
+    capacity = len(memory)
+    if shelves is _shelves and shelves.idle + capacity <= _most_idle:
+        shelves.idle += capacity
+        shelves[capacity].append(memory)

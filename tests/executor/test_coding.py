@@ -147,8 +147,19 @@ def test_a_lost_function_is_shared_out_in_sections(waves, tmp_path):
 
 
 def test_a_value_that_looks_compressed_comes_back_as_it_was():
-    for value in (b"", compression.MAGIC, bytes(compression.pack(memoryview(bytes(999))))):
+    for value in (b"", *compression.MARKS, bytes(compression.pack(memoryview(bytes(999))))):
         assert compression.unpack(compression.pack(memoryview(value))) == value
+
+
+@pytest.mark.parametrize("odd", [b"", b"odd"])
+def test_columns_of_numbers_are_compressed_in_planes_and_text_is_not(odd):
+    numbers = np.random.default_rng(0).integers(10**5, size=20_000)
+    text = " ".join(f"word{number % 300}" for number in numbers)
+    for value, mark in (numbers.tobytes(), compression.IN_PLANES), (text.encode(), b"\x28\xb5"):
+        packed = compression.pack(memoryview(odd + value))
+        assert packed[: len(mark)] == mark
+        assert len(packed) < 0.3 * len(value)
+        assert compression.unpack(packed) == odd + value
 
 
 def test_the_store_counts_inherited_values_as_its_own():

@@ -1,13 +1,17 @@
 """Share partitions among a plan's batches, so that every mapper of a batch can read them."""
 
+from bisect import bisect_left
 from collections.abc import Collection, Mapping, Sequence
+from fractions import Fraction
 from itertools import accumulate, chain, pairwise
 from typing import NamedTuple
 
 from design import Plan
-from executor.io.source import Piece, Pieces, cut_by_shares, whole_files
+from executor.io.source import Piece, Pieces, split, whole_files
 
 LEVELLINGS = 8  # passes, after which batches are within a percent or so of the best
+#: Of a batch: it may grow or shrink by this much at each end, and padding makes up the difference.
+SLIVER = Fraction(1, 25)
 
 
 class Site(NamedTuple):
@@ -19,9 +23,20 @@ class Site(NamedTuple):
 
 
 def cut(sites: Sequence[Site], plan: Plan) -> list[Pieces]:
-    """The partitions end to end, cut by the batches' shares."""
+    """The partitions end to end, cut by the batches' shares.
+
+    A mapper must compute a whole partition to have any of it, so a cut moves to a nearby edge.
+    """
     whole = whole_files({site.name: site.size for site in sites})
-    return list(cut_by_shares([whole], plan).values())
+    edges = list(accumulate((piece.size for piece in whole), initial=0))
+    total, shares = edges[-1], [batch.share for batch in plan.batches]
+    ends = [Fraction()]
+    for end, neighbours in zip(accumulate(shares), pairwise(shares), strict=False):
+        after = bisect_left(edges, end * total)
+        nearest = min(edges[after - 1 : after + 1], key=lambda edge: abs(edge - end * total))
+        is_near = abs(nearest - end * total) <= SLIVER * min(neighbours) * total
+        ends.append(Fraction(nearest, total) if is_near else end)
+    return split(whole, list(pairwise([*ends, Fraction(1)])))
 
 
 def fit(

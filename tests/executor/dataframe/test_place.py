@@ -12,7 +12,7 @@ from distributed.active_memory_manager import ActiveMemoryManagerExtension, Redu
 
 import design
 import executor
-from executor.dataframe.client.fitting import Site, fit
+from executor.dataframe.client.fitting import Site, cut, fit
 from executor.io.source import length
 from tests.conftest import eventually
 from tests.executor.data import FAST, K5
@@ -113,3 +113,12 @@ def test_partitions_are_levelled_over_the_batches_that_can_read_them():
     for needed, pieces in zip(mappers, batches, strict=True):
         assert all(needed <= sites[int(piece.name)].holders for piece in pieces)
     assert fit([[Site("alone", 1, frozenset(["f1"]))]], K5, workers) is None
+
+
+def test_no_batch_gets_a_sliver_of_a_partition():
+    sizes = np.random.default_rng(0).integers(10_000, 10_050, 2 * len(K5.batches))
+    sites = [Site(str(n), int(size), frozenset()) for n, size in enumerate(sizes)]
+    assert [[piece.stop - piece.start for piece in pieces] for pieces in cut(sites, K5)] == (
+        sizes.reshape(-1, 2).tolist()
+    )
+    assert list(map(length, cut([Site("one", 6000, frozenset())], K5))) == [1000] * 6

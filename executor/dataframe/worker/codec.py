@@ -7,9 +7,9 @@ its columns, so nothing depends on a partition having the dtypes that Dask's met
 
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
-from itertools import groupby
+from itertools import accumulate, groupby
 from operator import itemgetter
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -25,6 +25,13 @@ from executor.jobs import canonical
 
 #: A schema, and the bytes of a record batch.
 Segment = tuple[bytes, Any]
+
+
+class Stretch(NamedTuple):
+    """One segment for several outputs, and how many of its rows each has."""
+
+    data: memoryview
+    counts: list[int]
 
 
 class SortedRows:
@@ -50,12 +57,16 @@ class SortedRows:
         self.schema = canonical.dumps([descriptions, names, _stream_head(self._batch)])
         self.nbytes: int = self._batch.nbytes
 
-    def segment(self, output: int, start: int = 0, stop: int = 1, whole: int = 1) -> memoryview:
-        """The rows from start/whole to stop/whole of an output's. No rows take no bytes."""
-        first, count = self._starts[output], self._starts[output + 1] - self._starts[output]
-        low, high = count * start // whole, count * stop // whole
-        data = self._batch.slice(first + low, high - low).serialize() if high > low else b""
-        return memoryview(data).cast("B")
+    def segment(self, output: int) -> memoryview:
+        """An output's rows. No rows take no bytes."""
+        return self.stretch(range(output, output + 1)).data
+
+    def stretch(self, outputs: range, start: int = 0, stop: int = 1, whole: int = 1) -> Stretch:
+        """The rows from start/whole to stop/whole of those that these outputs have together."""
+        starts = self._starts[outputs.start : outputs.stop + 1]
+        low, high = (starts[0] + (starts[-1] - starts[0]) * at // whole for at in (start, stop))
+        counts = np.diff(np.clip(starts, low, high)).tolist()
+        return Stretch(_as_bytes(self._batch.slice(low, high - low)), counts)
 
     def digest(self) -> int:
         """Of everything that any segment depends on."""
@@ -63,6 +74,29 @@ class SortedRows:
         with pa.ipc.new_stream(sink, self._batch.schema) as writer:
             writer.write_batch(self._batch)
         return sink.state.intdigest()
+
+
+def by_output(schema: bytes, stretches: Sequence[Stretch]) -> list[memoryview]:
+    """One segment for each output, of its rows in all the stretches."""
+    batches = _read(canonical.loads(schema)[-1], [stretch.data for stretch in stretches])
+    outputs: list[list[Any]] = [[] for _ in stretches[0].counts]
+    for batch, (_, counts) in zip(batches, stretches, strict=True):
+        for own, start, count in zip(outputs, accumulate(counts, initial=0), counts, strict=False):
+            if count:
+                own.append(batch.slice(start, count))
+    return [_as_bytes(pa.concat_batches(own) if own else ()) for own in outputs]
+
+
+def _as_bytes(batch: Any) -> memoryview:
+    return memoryview(batch.serialize() if len(batch) else b"").cast("B")
+
+
+def _read(head: bytes, segments: Sequence[Any]) -> list[Any]:
+    messages = [*pa.ipc.MessageReader.open_stream(head)]
+    if len(messages) > 2:  # the batches refer to dictionaries, which only a stream can read
+        return [*pa.ipc.open_stream(b"".join([head, *segments]))][1:]
+    types = pa.ipc.read_schema(messages[0])
+    return [pa.ipc.read_record_batch(pa.py_buffer(data), types) for data in segments]
 
 
 class _Hashing:
@@ -128,13 +162,7 @@ class _Run:
 
     def __init__(self, schema: bytes, batches: Sequence[Any]) -> None:
         self._descriptions, self.index_names, head = canonical.loads(schema)
-        messages = [*pa.ipc.MessageReader.open_stream(head)]
-        if len(messages) > 2:  # the batches refer to dictionaries, which only a stream can read
-            self._table = pa.ipc.open_stream(b"".join([head, *batches])).read_all()
-        else:
-            types = pa.ipc.read_schema(messages[0])
-            read = [pa.ipc.read_record_batch(pa.py_buffer(batch), types) for batch in batches]
-            self._table = pa.Table.from_batches(read)
+        self._table = pa.Table.from_batches(_read(head, batches))
         self.rows: int = self._table.num_rows
 
     def column(self, number: int) -> Any:

@@ -2,7 +2,10 @@
 
 A value is a series of records, one for each piece of a partition in the block:
 
-    length of the header | header | a segment for each of the function's output partitions
+    length of the header | header | the rows, in the order of their output partitions
+
+A reducer joins the rows of many records for each output, so that no step has work for each pair of
+an input and an output partition, beyond a slice.
 """
 
 import pickle
@@ -13,6 +16,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, fields, replace
+from itertools import chain, groupby
 from time import process_time
 from typing import Any, NamedTuple
 
@@ -22,7 +26,7 @@ from dask.local import get_sync
 from dask.task_spec import DataNode
 from dask.typing import Key
 from distributed import get_worker
-from msgspec import msgpack
+from msgspec import Struct, msgpack
 from xxhash import xxh3_64_intdigest
 
 from design import InputError
@@ -36,6 +40,8 @@ from executor.jobs.base import Block, BlockJob, StoredValue
 
 #: Of a worker's memory limit, for partitions of which it has yet to map another piece.
 CACHE_SHARE = 0.15
+#: Bytes of records that a reducer deals to their outputs at once.
+GROUP = 12_000_000
 _LENGTH = struct.Struct("<Q")
 
 
@@ -73,7 +79,7 @@ class _Part(NamedTuple):
 
 @dataclass
 class PartitionReader(Reader):
-    """A piece is the same fraction of the rows that a partition has for each output."""
+    """A piece is the same fraction of the rows that a partition has for each function."""
 
     run: str
     #: The worker that has the small tables.
@@ -178,43 +184,87 @@ class Regroup(BlockJob):
     deterministic = True
 
     def map(self, block: Block) -> dict[int, Any]:
-        outputs_of: dict[int, list[int]] = defaultdict(list)
-        for output in range(self.outputs):
-            outputs_of[output * block.functions // self.outputs].append(output)
+        def first(function: int) -> int:
+            return -(-function * self.outputs // block.functions)
+
         return {
             function: buffers.join([b for part in block.data for b in _record(part, outputs)])
-            for function, outputs in outputs_of.items()
-            if function in block.wanted
+            for function in block.wanted
+            if (outputs := range(first(function), first(function + 1)))
         }
 
     def reduce(self, values: Sequence[StoredValue]) -> Iterator[Reduced]:
         worker = get_worker()
         box = inbox.open_inbox(worker, self.run)
-        outputs: set[int] = set()
+        records = sorted(chain.from_iterable(map(_records, values)), key=lambda r: r.header.address)
         digests: dict[str, set[int]] = defaultdict(set)
-        for header, data in (record for value in values for record in _records(value)):
-            name, digest, input, partition, start, schema, lengths = header
-            digests[name].add(digest)
-            outputs.update(output for output, _ in lengths)
-            addresses = [(inbox.Address(input, o, partition, start), n) for o, n in lengths if n]
-            box.add(schema, addresses, data)
+        for record in records:
+            digests[record.header.name].add(record.header.digest)
+        outputs = records[0].header.outputs if records else range(0)
+        for group in _groups(record for record in records if record.header.length):
+            header = group[0].header
+            segments = codec.by_output(header.schema, [record.read() for record in group])
+            for output, segment in zip(outputs, segments, strict=True):
+                if segment:
+                    address = header.address._replace(output=output)
+                    box.add(header.schema, [(address, len(segment))], segment)
         yield Reduced(worker.address, frozenset(outputs), dict(digests))
 
 
-def _record(part: _Part, outputs: Sequence[int]) -> list[Any]:
+class _Header(Struct, array_like=True):
+    name: str
+    digest: int
+    #: With the function's first output.
+    address: inbox.Address
+    schema: bytes
+    #: Of the rows for each output, and of their bytes together.
+    counts: list[int]
+    length: int
+
+    @property
+    def outputs(self) -> range:
+        return range(self.address.output, self.address.output + len(self.counts))
+
+
+class _Record(NamedTuple):
+    """Its rows stay where they are, which may be on disk, until they are read."""
+
+    header: _Header
+    value: StoredValue
+    start: int
+
+    def read(self) -> codec.Stretch:
+        data = self.value[self.start : self.start + self.header.length]
+        return codec.Stretch(data, self.header.counts)
+
+
+def _record(part: _Part, outputs: range) -> list[Any]:
     piece, (input, number, _), rows, digest = part
-    segments = [rows.segment(output, piece.start, piece.stop, piece.size) for output in outputs]
-    lengths = list(zip(outputs, map(len, segments), strict=True))
-    schema = rows.schema if any(map(len, segments)) else b""
-    header = msgpack.encode([piece.name, digest, input, number, piece.start, schema, lengths])
-    return [_LENGTH.pack(len(header)), header, *segments]
+    data, counts = rows.stretch(outputs, piece.start, piece.stop, piece.size)
+    address = inbox.Address(input, outputs.start, number, piece.start)
+    schema = rows.schema if data else b""
+    header = msgpack.encode(_Header(piece.name, digest, address, schema, counts, len(data)))
+    return [_LENGTH.pack(len(header)), header, data]
 
 
-def _records(value: StoredValue) -> Iterator[tuple[Any, memoryview]]:
+def _records(value: StoredValue) -> Iterator[_Record]:
     stop = 0
     while stop < len(value):
         start = stop + _LENGTH.size
         middle = start + _LENGTH.unpack(value[stop:start])[0]
-        header = msgpack.decode(value[start:middle])
-        stop = middle + sum(length for _, length in header[-1])
-        yield header, value[middle:stop]
+        header = msgpack.decode(value[start:middle], type=_Header)
+        stop = middle + header.length
+        yield _Record(header, value, middle)
+
+
+def _groups(records: Iterable[_Record]) -> Iterator[list[_Record]]:
+    """Neighbours of one input and one schema, up to about GROUP bytes."""
+    for _, alike in groupby(records, lambda r: (r.header.address.input, r.header.schema)):
+        group, size = [], 0
+        for record in alike:
+            group.append(record)
+            if (size := size + record.header.length) >= GROUP:
+                yield group
+                group, size = [], 0
+        if group:
+            yield group

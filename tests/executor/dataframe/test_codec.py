@@ -4,6 +4,7 @@ import datetime as dt
 import pickle
 from decimal import Decimal
 from fractions import Fraction
+from itertools import groupby
 
 import numpy as np
 import pandas as pd
@@ -28,15 +29,19 @@ from tests.executor.dataframe.samples import (
 
 
 def regrouped(frames, targets, outputs):
-    """Each output partition, by way of segments that cut every input partition in two."""
+    """Each output partition, by way of stretches that cut every input partition in two."""
     meta = frames[0].iloc[:0]
     inputs = [
         codec.SortedRows(codec.aligned(frame, meta.columns), where, outputs)
         for frame, where in zip(frames, targets, strict=True)
     ]
-    for output in range(outputs):
-        cut = [(r.schema, r.segment(output, *s, 3)) for r in inputs for s in ((0, 1), (1, 3))]
-        yield codec.decode([segment for segment in cut if segment[1]], meta)
+    segments = [[] for _ in range(outputs)]
+    for schema, alike in groupby(inputs, lambda rows: rows.schema):
+        cut = [r.stretch(range(outputs), *s, 3) for r in alike for s in ((0, 1), (1, 3))]
+        if cut := [stretch for stretch in cut if stretch.data]:
+            for own, data in zip(segments, codec.by_output(schema, cut), strict=True):
+                own += [(schema, data)] * bool(data)
+    return (codec.decode(own, meta) for own in segments)
 
 
 def joined(*columns):
@@ -71,7 +76,7 @@ def test_equal_rows_give_equal_bytes_however_they_lie_in_memory(kind):
         pickle.loads(pickle.dumps(column[3:])),
     ]
     rows = [codec.SortedRows(copy.to_frame(), np.arange(37) % 2, 2) for copy in copies]
-    assert len({(r.schema, r.segment(1, 1, 2, 3).tobytes(), r.digest()) for r in rows}) == 1
+    assert len({(r.schema, r.stretch(range(1, 2), 1, 2, 3).data.tobytes(), r.digest()) for r in rows}) == 1
 
 
 def test_what_lies_under_a_null_is_not_in_the_bytes():

@@ -60,7 +60,7 @@ class _File(_Written, Generic[M]):
     version: Literal[1, 2]
     servers: tuple[_Server, ...]
     batches: tuple[_Batch, ...]
-    messages: tuple[M, ...]
+    messages: tuple[M, ...] | UnsetType = UNSET
     scheme: Any = UNSET
     sums: bool | UnsetType = UNSET
     forwarding: bool | UnsetType = UNSET
@@ -100,9 +100,18 @@ _HINTS = {
 
 def load(path: StrPath) -> Plan:
     """Read a plan file. A malformed one raises InputError, with the place."""
+    return _load(path, needs_messages=True)
+
+
+def load_placement(path: StrPath) -> Plan:
+    """Read a plan file that may leave out its messages."""
+    return _load(path, needs_messages=False)
+
+
+def _load(path: StrPath, needs_messages: bool) -> Plan:
     text = read_text(path, limits.MAX_FILE_BYTES, limits.SMALLER)
     try:
-        return _parse(text)
+        return _parse(text, needs_messages)
     except (InputError, msgspec.ValidationError) as error:
         hint = "".join(text for place, text in _HINTS.items() if str(error).endswith(place))
         raise InputError(f"{path}: {error}{hint}") from None
@@ -112,17 +121,20 @@ def load(path: StrPath) -> Plan:
         raise InputError(f"{path}: JSON is nested too deeply") from None
 
 
-def _parse(text: str) -> Plan:
+def _parse(text: str, needs_messages: bool) -> Plan:
     file: _File[Any]
     try:
         file = _PLAIN.decode(text)
-        messages, plain = file.messages, True
+        messages, plain = file.messages or (), True
     except msgspec.ValidationError:
         # Lists of batches and stretches are not Term's own fields, and take longer to read.
         file = _GENERAL.decode(text)
-        messages, plain = _translated(file.messages), False
-    rest = _ENCODER.encode(msgspec.structs.replace(file, batches=(), messages=())).decode()
-    file.messages = ()
+        messages, plain = _translated(file.messages or ()), False
+    if file.messages is not UNSET:
+        file.messages = ()
+    elif needs_messages:
+        raise InputError("Object missing required field `messages`")
+    rest = _ENCODER.encode(msgspec.structs.replace(file, batches=())).decode()
     if not _surely_no_key_twice(text, rest, file.batches, messages):
         _check_keys(text)
     if file.version == 1:

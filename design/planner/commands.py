@@ -11,7 +11,7 @@ import click
 
 from design import cli, parameters, units
 from design.errors import InputError
-from design.plan.planfile import load, save
+from design.plan.planfile import load_placement, save
 from design.planner import advice, costs, report, search
 from design.planner.choice import Choice, choose
 from design.planner.cluster import Cluster, Node, read_cluster
@@ -69,7 +69,7 @@ def _sizes(given: dict[str, Any]) -> dict[str, Any]:
 
 
 def _for_placement(path: str) -> Optimum:
-    placement = load(path)
+    placement = load_placement(path)
     with _naming(path):
         found = best_shuffle(placement)
     if placement.messages:

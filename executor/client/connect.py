@@ -23,8 +23,8 @@ from distributed.system import MEMORY_LIMIT
 
 from design import InputError
 from executor.client.planning.assignment import MOST_LOCAL_WORKERS
-from executor.client.progress import notice
 from executor.errors import RunFailed
+from executor.notices import notice
 
 T = TypeVar("T")
 

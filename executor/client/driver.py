@@ -16,12 +16,12 @@ from design import Plan, Unrecoverable
 from executor.client import recovery, schedule, start
 from executor.client.attempt import Attempt
 from executor.client.planning.assignment import Assignment
-from executor.client.progress import notice
 from executor.client.reducing import Reduces
 from executor.client.state import Run
 from executor.client.stragglers import Stragglers
 from executor.client.supervisor import Supervisor
 from executor.errors import NotProved, ReplicasDisagree, RunFailed, ServerLost, TransportUnusable
+from executor.notices import notice
 from executor.protocol.requests import Close, End
 from executor.waiting import in_thread, together, within
 from verify import prove

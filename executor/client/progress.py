@@ -1,6 +1,5 @@
 """Progress by phase, on a terminal only."""
 
-import logging
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -8,8 +7,6 @@ from typing import Any
 
 #: progress(phase, done, total)
 Progress = Callable[[str, int, int], None]
-
-notice = logging.getLogger("coded_shuffle").warning
 
 
 @contextmanager

@@ -78,7 +78,7 @@ async def survey(run: Run, surveys: Surveys) -> dict[str, requests.Findings]:
 
 async def lay_out(run: Run, surveys: Surveys, assignment: Assignment) -> Layout:
     submission, found, source = run.submission, await survey(run, surveys), assignment.source
-    # A server may be lost already, and only the first plan's scheme says if batches are whole files.
+    # After a loss, only the first plan's scheme says if batches are whole files.
     plan = replace(run.plan, scheme=assignment.plan.scheme)
     if plan.sums and not submission.job._has("combine"):
         raise InputError("this plan sends sums of values, so the job needs a combiner")

@@ -1,7 +1,6 @@
 """The input as the client knows it, and how its files are dealt to a plan's batches."""
 
 import copy
-import logging
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
@@ -21,10 +20,9 @@ from executor.io.source import (
     equal_slices,
     whole_files,
 )
+from executor.notices import notice
 
 T = TypeVar("T")
-
-notice = logging.getLogger("coded_shuffle").warning
 
 
 class Intake(ABC):

@@ -17,10 +17,10 @@ from executor.client.planning.assignment import Assignment
 from executor.client.planning.description import Description, describe
 from executor.client.planning.holdings import Holdings, Survey, find_holdings
 from executor.client.planning.job_costs import with_costs
-from executor.client.progress import notice
 from executor.client.state import Submission
 from executor.io.inputs import Files
 from executor.io.source import Source, split, whole_files
+from executor.notices import notice
 from executor.waiting import in_thread
 
 #: Bytes of input that cross a slow network in the time that measuring it takes.

@@ -7,9 +7,9 @@ from executor.client.planning.assignment import MOST_LOCAL_WORKERS, Assignment, 
 from executor.client.planning.automatic import plan_files
 from executor.client.planning.explicit import fit
 from executor.client.planning.holdings import Survey
-from executor.client.progress import notice
 from executor.client.state import Submission
 from executor.io.inputs import Files
+from executor.notices import notice
 
 LOCAL_WORKERS = 5
 

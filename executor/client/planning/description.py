@@ -15,7 +15,7 @@ from executor.client.planning.figures import Links
 from executor.client.planning.measuring import Processor
 from executor.client.planning.remembering import Measurement, measured
 from executor.client.planning.workers import running
-from executor.client.progress import notice
+from executor.notices import notice
 from executor.settings import Settings
 
 #: Bytes a second, for a network that is not worth measuring.

@@ -14,8 +14,8 @@ from executor.client.planning.assignment import Assignment, Given
 from executor.client.planning.description import describe
 from executor.client.planning.remembering import measured
 from executor.client.planning.workers import running, short_of_memory
-from executor.client.progress import notice
 from executor.errors import RunFailed
+from executor.notices import notice
 from executor.settings import Settings
 from executor.waiting import in_thread
 

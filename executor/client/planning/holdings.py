@@ -11,10 +11,10 @@ from design import InputError
 from design.planner import File
 from executor.client.cluster import Member
 from executor.client.planning.workers import in_good_time, running, short_of_memory
-from executor.client.progress import notice
 from executor.errors import RunFailed
 from executor.io.inputs import Files
 from executor.io.listing import FileInfo
+from executor.notices import notice
 from executor.protocol.requests import Findings
 
 Survey = Callable[[Member], Awaitable[Findings]]

@@ -14,11 +14,11 @@ from executor.client.planning.description import as_cluster, describe
 from executor.client.planning.holdings import find_holdings
 from executor.client.planning.job_costs import with_costs
 from executor.client.planning.remembering import measured
-from executor.client.progress import notice
 from executor.client.start import Surveys
 from executor.client.state import Submission
 from executor.errors import RunFailed
 from executor.io.inputs import Files
+from executor.notices import notice
 from executor.settings import Settings
 
 

@@ -1,15 +1,17 @@
 """Choose how a shuffle runs: by a placed frame's plan, the user's, the planner's, or not coded."""
 
-from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
+import asyncio
+from collections.abc import Awaitable, Callable, Collection, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import chain
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
-from distributed import Client
+from distributed import Client, Future
 
 from design import Plan
-from executor.client.cluster import Member, named
+from executor.client.cluster import Member, named, scheduler_of
 from executor.client.connect import on_loop
+from executor.client.graph import finished
 from executor.client.planning.assignment import Assignment
 from executor.client.planning.workers import running
 from executor.dataframe.client import planning, sites
@@ -19,6 +21,12 @@ from executor.dataframe.client.sites import Disks, Order, Sites
 from executor.errors import RunFailed
 from executor.io.source import Pieces
 from executor.settings import Settings
+from executor.waiting import first, together
+
+T = TypeVar("T")
+
+#: Jobs that lost workers may end, as Dask gives up on a task whose workers keep dying.
+MOST_LOSSES = 3
 
 
 class Choice(NamedTuple):
@@ -44,6 +52,28 @@ class Chooser:
 
     def workers(self) -> list[Member]:
         return on_loop(self.client, running(self.client, 1))[0]
+
+    def despite_losses(self, work: Callable[[], T]) -> T:
+        """Begin again, and so plan again, if the work fails and a worker has gone."""
+        for _ in range(MOST_LOSSES):
+            before = set(self.workers())
+            try:
+                return work()
+            except RunFailed:
+                if before.issubset(self.workers()):
+                    raise
+        return work()
+
+    def wait_for(self, futures: Sequence[Future[Any]], workers: Collection[str]) -> None:
+        """Tasks that are pinned to these workers would wait for ever if one of them died."""
+
+        async def a_death() -> None:
+            while (await scheduler_of(self.client).ncores()).keys() >= {*workers}:
+                await asyncio.sleep(0.5)
+            raise RunFailed("a worker died")
+
+        waits: list[Awaitable[object]] = [together(map(finished, futures)), a_death()]
+        on_loop(self.client, first(*waits))
 
     def _settings(self) -> Settings:
         """Without `fast`, if one of those workers has gone."""
@@ -101,7 +131,7 @@ class Chooser:
 
     def for_placing(self, held: Sequence[Site]) -> Assignment:
         size = planning.total([held])
-        if self.plan:
+        if self.plan and len(self.workers()) >= len(self.plan.servers):
             return self._assigned(self.plan, None, size, "the plan was given")
         return on_loop(
             self.client, planning.placement(self.client, self._settings(), size, len(held))

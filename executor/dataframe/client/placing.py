@@ -1,9 +1,7 @@
 """Put copies of a frame's partitions on the workers that will map them."""
 
-import asyncio
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from fractions import Fraction
 from functools import partial
 from typing import Any
@@ -29,16 +27,21 @@ from executor.dataframe.expressions import Placed
 from executor.dataframe.protocol import Placement
 from executor.dataframe.worker import questions
 from executor.dataframe.worker.copies import Deliver, HeldReader, make_copy
+from executor.errors import RunFailed
 from executor.io.source import Piece, Source
-from executor.waiting import first, together
+from executor.waiting import together
 
 Keepers = tuple[str, ...]  # the addresses of the workers that keep one partition
 
 
 def place(chooser: Chooser, frame: Any) -> tuple[Any, Report]:
-    client, run = chooser.client, new_name()
     source, disks = query.physical(chooser, frame.expr)
-    frame = client.persist(hook.new_collection(query.finished(source, disks, fuse=True)))
+    frame = chooser.client.persist(hook.new_collection(query.finished(source, disks, fuse=True)))
+    return chooser.despite_losses(partial(_copy, chooser, frame))
+
+
+def _copy(chooser: Chooser, frame: Any) -> tuple[Any, Report]:
+    client, run = chooser.client, new_name()
     keys, sites = _held(client, frame)
     chosen = chooser.for_placing(sites)
     if chooser.plan is None and chosen.plan.computation_load == 1:
@@ -49,7 +52,7 @@ def place(chooser: Chooser, frame: Any) -> tuple[Any, Report]:
     token = client.submit(bool, key=name)
     try:
         report = _deliver(chooser, chosen, run, dict(zip(sites, keys, strict=True)), keepers)
-        copies = _make_copies(client, run, keepers)
+        copies = _make_copies(chooser, run, keepers)
     finally:
         client.run(questions.end_run, run, on_error="ignore")
     client.register_plugin(scheduler.PlacementPlugin(name, [f.key for c in copies for f in c]))
@@ -67,6 +70,8 @@ def _held(client: Client, frame: Any) -> tuple[list[Key], list[Site]]:
     on_loop(client, together(map(finished, futures_of(frame))))
     keys = list(frame.expr.operand("keys"))
     who_has, sizes = client.who_has(futures_of(frame)), client.nbytes(keys, summary=False)
+    if not all(map(who_has.get, keys)):
+        raise RunFailed("a worker died with part of the frame")
     return keys, [
         Site(str(number), max(sizes[key], SMALLEST), frozenset(who_has[key]))
         for number, key in enumerate(keys)
@@ -100,6 +105,8 @@ def _deliver(
     source = Source(reader, dict(enumerate(map(tuple, held.values()))))
     job = Deliver(run, [groups[group] for group in keepers])
     submission = Submission(new_name(), job, Cut(source), chooser.settings, every_reducer=True)
+    if not members.keys() >= {server.name for server in plan.servers}:
+        raise RunFailed("a worker that holds part of the frame has died, or is paused")
     workers = {server.name: members[server.name] for server in plan.servers}
     why = f"placing {sum(map(len, keepers)) / len(keepers):.3g} copies; {chosen.why}"
     delivery = Assignment(
@@ -125,8 +132,8 @@ def _delivery_plan(held: Mapping[str, Sequence[Piece]], groups: Sequence[Keepers
     return Plan(tuple(servers), tuple(batches), tuple(messages))
 
 
-def _make_copies(client: Client, run: str, keepers: Sequence[Keepers]) -> list[list[Any]]:
-    copies = []
+def _make_copies(chooser: Chooser, run: str, keepers: Sequence[Keepers]) -> list[list[Any]]:
+    client, copies = chooser.client, []
     for partition, group in enumerate(keepers):
         # Strings, since Dask would take a tuple among a task's arguments for a dependency.
         keys = [f"coded-copy-{run}-{partition}-{n}" for n in range(len(group))]
@@ -134,18 +141,7 @@ def _make_copies(client: Client, run: str, keepers: Sequence[Keepers]) -> list[l
         pins = zip(keys, group, strict=True)
         copies.append([client.submit(make, key=key, workers=[at]) for key, at in pins])
     futures = [future for some in copies for future in some]
-    on_loop(client, _made(client, futures, set().union(*keepers)))
+    chooser.wait_for(futures, set().union(*keepers))
+    # Unpinned, a copy whose worker dies is made again elsewhere.
+    on_loop(client, scheduler_of(client).set_restrictions(worker={f.key: () for f in futures}))
     return copies
-
-
-async def _made(client: Client, futures: Sequence[Any], workers: set[str]) -> None:
-    """A pinned task waits for ever if its worker dies. Unpinned, it runs again elsewhere."""
-    rpc = scheduler_of(client)
-
-    async def a_death() -> None:
-        while workers <= (await rpc.ncores()).keys():
-            await asyncio.sleep(0.5)
-
-    await first(together(map(finished, futures)), a_death())
-    await rpc.set_restrictions(worker={future.key: () for future in futures})
-    await together(map(finished, futures))

@@ -86,8 +86,14 @@ async def best(
 
 
 async def placement(client: Client, settings: Settings, size: int, outputs: int) -> Assignment:
-    """The plan of the quickest later shuffles, among those whose copies fit in memory."""
     found = await describe(client, settings, network_matters=size >= SMALL)
+    return await placement_on(found, settings, size, outputs)
+
+
+async def placement_on(
+    found: Description, settings: Settings, size: int, outputs: int
+) -> Assignment:
+    """The plan of the quickest later shuffles, among those whose copies fit in memory."""
     cluster, ratios = _with_reducers(found, settings), _ratios(found.cluster, 1 / IN_MEMORY.seconds)
     everywhere = Workload((File("the frame", size, tuple(cluster.names)),), 1.0, *ratios)
     chosen = await _choose(found, cluster, everywhere, outputs)

@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 from design import Plan
 from executor.client.api import execute
@@ -22,8 +23,6 @@ from executor.io.inputs import Intake
 from executor.io.listing import Listing
 from executor.io.source import Pieces, Source
 
-#: Jobs that lost workers may end, as Dask gives up on a task whose workers keep dying.
-MOST_LOSSES = 3
 _RANDOM = "its partitions come out differently each time, so each is computed once"
 _RULE = "a partition must have the same rows each time, so persist a frame that is random"
 
@@ -74,25 +73,25 @@ class Shuffle:
         except StepFailed as error:
             raise (error.original() if self._chooser.like_dask else error) from None
 
-    def _run_job(self) -> tuple[Layout, Report]:
-        """Plan again if the plan cannot survive a loss, or if replicas cannot be had."""
-        chooser, once, losses = self._chooser, False, 0
-        while True:
-            before, sites = set(chooser.workers()), chooser.locate(self._order)
-            try:
-                if once:
-                    return self._execute(*chooser.once(self._order, sites, _RANDOM))
-                return self._execute(*chooser.choose(self._order, sites, self._sample))
-            except (ReplicasDisagree, _PiecesDisagree) as error:
-                if once or not chooser.like_dask:
-                    raise RunFailed(f"{error}; {_RULE}") from None
-                once = True
-            except RunFailed:
-                losses += 1
-                if before.issubset(chooser.workers()) or losses > MOST_LOSSES:
-                    raise
+    def _run_job(self, once: bool = False) -> tuple[Layout, Report]:
+        """If replicas cannot be had, each partition is computed `once`."""
+        try:
+            return self._chooser.despite_losses(partial(self._plan_and_execute, once))
+        except (ReplicasDisagree, _PiecesDisagree) as error:
+            if once or not self._chooser.like_dask:
+                raise RunFailed(f"{error}; {_RULE}") from None
+        return self._run_job(once=True)
+
+    def _plan_and_execute(self, once: bool) -> tuple[Layout, Report]:
+        chooser, sites = self._chooser, self._chooser.locate(self._order)
+        try:
+            if once:
+                return self._execute(*chooser.once(self._order, sites, _RANDOM))
+            return self._execute(*chooser.choose(self._order, sites, self._sample))
+        except RunFailed:
             # What this job has left in the inboxes must not be taken for the next one's.
             self._client.run(questions.clear_run, self._run, on_error="ignore")
+            raise
 
     def _sample(self, sites: Sequence[Sequence[Site]]) -> list[Costs]:
         """Compute the middle partition of each input: no estimate can see through a filter."""
@@ -106,6 +105,7 @@ class Shuffle:
             futures.append((site, self._client.submit(reader.measure, site.name, key=key, **where)))
         costs = []
         for site, future in futures:
+            self._chooser.wait_for([future], site.holders)
             size, seconds, fetched = future.result()
             self._fetched += fetched
             costs.append(Costs(size / site.size, seconds / site.size))

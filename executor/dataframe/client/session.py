@@ -1,6 +1,5 @@
 """Answer the tasks of the queries that this process has made: run their jobs, and report."""
 
-import logging
 import secrets
 import threading
 import weakref
@@ -21,8 +20,7 @@ from executor.dataframe.client.running import Shuffle
 from executor.dataframe.protocol import Caller, Layout
 from executor.dataframe.worker import inbox, questions
 from executor.errors import RunFailed
-
-_log = logging.getLogger("coded_shuffle")
+from executor.notices import log
 
 
 @dataclass
@@ -83,7 +81,7 @@ class _Listener:
         try:
             on_worker(questions.answer, outcome)
         except Exception as error:  # the task's worker or the cluster is gone, and the task with it
-            _log.debug("no task took the answer for %s: %r", name, error)
+            log.debug("no task took the answer for %s: %r", name, error)
 
     def _start(self, session: Session, run: str, worker: str, key: Key, order: bytes) -> Layout:
         client, cancel = self._client, threading.Event()

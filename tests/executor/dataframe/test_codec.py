@@ -76,7 +76,10 @@ def test_equal_rows_give_equal_bytes_however_they_lie_in_memory(kind):
         pickle.loads(pickle.dumps(column[3:])),
     ]
     rows = [codec.SortedRows(copy.to_frame(), np.arange(37) % 2, 2) for copy in copies]
-    assert len({(r.schema, r.stretch(range(1, 2), 1, 2, 3).data.tobytes(), r.digest()) for r in rows}) == 1
+    assert (
+        len({(r.schema, r.stretch(range(1, 2), 1, 2, 3).data.tobytes(), r.digest()) for r in rows})
+        == 1
+    )
 
 
 def test_what_lies_under_a_null_is_not_in_the_bytes():

@@ -1,8 +1,10 @@
 """Placed frames, and files that only some workers have."""
 
+import asyncio
 import gc
 import os
 import signal
+from contextlib import suppress
 
 import dask.dataframe as dd
 import numpy as np
@@ -12,8 +14,15 @@ from distributed.active_memory_manager import ActiveMemoryManagerExtension, Redu
 
 import design
 import executor
+from design.planner import Cluster, Node
+from executor.client.cluster import Member
+from executor.client.planning.description import Description
+from executor.client.planning.remembering import Measurement
+from executor.client.sizing import mapped_shares
 from executor.dataframe.client.fitting import Site, cut, fit
+from executor.dataframe.client.planning import placement_on
 from executor.io.source import length
+from executor.settings import Settings
 from tests.conftest import eventually
 from tests.executor.data import FAST, K5
 
@@ -71,6 +80,43 @@ def test_a_placed_frame_survives_a_worker(client, cluster, place):
     cluster.signal(1, signal.SIGKILL)
     eventually(lambda: len(client.nthreads()) == 4)
     pd.testing.assert_frame_equal(executor.shuffle(placed, "a").compute().sort_index(), ROWS)
+
+
+class DiesWhenSent(pd.DataFrame):
+    """The first partition to be pickled for its copies kills the worker that has it."""
+
+    def __reduce__(self):
+        with suppress(FileNotFoundError):
+            os.remove(self.attrs["fuse"])
+            os.kill(os.getpid(), signal.SIGKILL)
+        return pd.DataFrame(self).__reduce__()
+
+    @property
+    def _constructor(self):
+        return DiesWhenSent
+
+
+def test_placing_outlives_a_worker(client, tmp_path):
+    def load(number):
+        part = DiesWhenSent(ROWS.iloc[number::5])
+        part.attrs["fuse"] = str(tmp_path / "fuse")
+        return part
+
+    (tmp_path / "fuse").touch()
+    frame = dd.from_map(load, range(5), meta=ROWS.iloc[:0], enforce_metadata=False)
+    placed = executor.place(frame, design.build(4, scheme="conventional", r=2))
+    assert len(client.nthreads()) == 4
+    assert executor.shuffle(placed, "a").compute().sort_index().equals(ROWS)
+
+
+def test_copies_are_limited_to_what_fits_in_memory():
+    nodes = tuple(Node(f"w{n}", speed=1e7, memory=10**9) for n in range(6))
+    workers = {node.name: Member(node.name, node.name) for node in nodes}
+    slow = Description(Cluster(nodes, "shared", 1e6), workers, ("multicast",), Measurement())
+    ample, tight = (asyncio.run(placement_on(slow, Settings(), n, 12)) for n in (10**8, 8 * 10**8))
+    assert ample.plan.load == 0
+    assert tight.plan.computation_load > 2
+    assert max(mapped_shares(tight.plan).values()) <= 3 / 8
 
 
 @pytest.fixture

@@ -92,6 +92,17 @@ def test_two_shuffled_frames_merge_partition_by_partition(shuffle):
     assert sorted(merged["value"]) == sorted(merged[7]) == list(range(50))
 
 
+def test_frames_shuffled_with_no_plan_line_up(client, tmp_path):
+    """One is large enough to be planned for, and the other is sent straight from memory."""
+    keys = np.random.default_rng(0).integers(10**9, size=400_000)
+    dd.from_pandas(pd.DataFrame({"key": keys}), 5).to_parquet(tmp_path)
+    few = dd.from_pandas(pd.DataFrame({"key": np.unique(keys)[:500].astype(float)}), 2).persist()
+    left, right = (executor.shuffle(side, "key") for side in (dd.read_parquet(tmp_path), few))
+    assert left.npartitions == right.npartitions == 5
+    met = dd.map_partitions(lambda a, b: b[b.key.isin(a.key)], left, right, align_dataframes=False)
+    assert len(met.compute()) == 500
+
+
 @pytest.mark.parametrize("origin", ["cumulative", "shuffled", "empty"])
 def test_frames_that_no_mapper_can_compute_alone(origin, client, shuffle):
     frame = dd.from_pandas(table(), 3)

@@ -26,6 +26,7 @@ from distributed import Client, wait
 
 import design
 import executor
+from examples import pagerank
 from examples.lab import bench, tables
 from examples.lab.bench import Result, median, print_row
 from examples.lab.cluster import Cluster
@@ -42,6 +43,10 @@ GIVEN = {
     "link_rate": "100mbit",
 }
 PLANNED = {"transport": "auto"}
+PAIR_COLUMNS = (
+    *("Dask s", "Coded s", "Dask MB", "Coded MB"),
+    *("Gain in time", "Gain in bytes", "Shuffles"),
+)
 
 #: Takes the tables' folder or a persisted frame, and returns an answer.
 Query = Callable[[Any], pd.DataFrame]
@@ -280,8 +285,7 @@ def run_tpch(scale: float, numbers: Sequence[int], options: Mapping[str, Any]) -
         return QUERIES[number](tpch.Tables(folder)).compute()
 
     print(f"\n### TPC-H at scale {scale:g}\n")
-    columns = "Dask s", "Coded s", "Dask MB", "Coded MB", "Gain in time", "Gain in bytes"
-    print_row("Query", *columns, "Shuffles", header=True)
+    print_row("Query", *PAIR_COLUMNS, header=True)
     pairs = []
     with session(shared, "zstd") as (cluster, _, folder):
         warm_up([Contender(join, options)], folder / "little")
@@ -293,6 +297,28 @@ def run_tpch(scale: float, numbers: Sequence[int], options: Mapping[str, Any]) -
             print_pair(number, peer, coded)
             pairs.append((peer, coded))
     print_pair("All", *map(together, zip(*pairs, strict=True)))
+
+
+def run_pagerank(size: int, iterations: int = 4) -> None:
+    """Placing, and then each iteration on both sides. Both start from Dask's last ranks."""
+    count = size // 24  # bytes in a link
+    ranks = pd.Series(40 / count, range(count // 40))
+    print(f"\n### PageRank on {count:,} links between {len(ranks):,} pages\n")
+    print_row("Iteration", *PAIR_COLUMNS, header=True)
+    with session(shared, None) as (cluster, client, folder):
+        warm_up([Contender(join, GIVEN)], folder / "little")
+        links = dd.from_pandas(pagerank.make_links(len(ranks), count), FILES)
+        links.to_parquet(folder / "items", write_index=False, compute_kwargs={"scheduler": "sync"})
+        links = persisted(client, folder)
+        with bench.metered(cluster) as results:
+            placed = executor.place(links, **GIVEN)
+        print_row("Placing", "", f"{results[0].seconds:.1f}", "", megabytes(results[0]), "", "", "")
+        for number in range(1, iterations + 1):
+            query = partial(pagerank.iterate, ranks=ranks)
+            coded, ours = measure(cluster, Contender(query, GIVEN), placed)
+            peer, ranks = measure(cluster, Contender(query), links)
+            pd.testing.assert_series_equal(ours, ranks, atol=0, rtol=1e-9)
+            print_pair(number, peer, coded)
 
 
 def print_pair(label: object, peer: Result, coded: Result) -> None:
@@ -309,7 +335,7 @@ def together(results: Sequence[Result]) -> Result:
 
 
 @click.command(help=__doc__)
-@click.argument("cases", nargs=-1, type=click.Choice([*CASES, "tpch"]))
+@click.argument("cases", nargs=-1, type=click.Choice([*CASES, "pagerank", "tpch"]))
 @click.option("--size", default=250, show_default=True, help="Megabytes of data, in memory.")
 @bench.choice_options
 @click.option("--scale", default=0.1, show_default=True, help="TPC-H's scale factor.")
@@ -331,6 +357,8 @@ def main(
     for name in cases or CASES:
         if name == "tpch":
             run_tpch(scale, numbers or list(QUERIES), GIVEN if given_plan else PLANNED)
+        elif name == "pagerank":
+            run_pagerank(size * 10**6)
         else:
             case = CASES[name]
             contenders = bench.choose(case.contenders, only, repeats)

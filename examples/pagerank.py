@@ -19,10 +19,10 @@ import executor
 PAGES, LINKS, ITERATIONS, DAMPING = 10_000, 600_000, 3, 0.85
 
 
-def make_links() -> pd.DataFrame:
+def make_links(pages: int = PAGES, count: int = LINKS) -> pd.DataFrame:
     """`share` is the part of its source's rank that a link passes on."""
     random = np.random.default_rng(0)
-    sources, targets = random.integers(PAGES, size=LINKS), PAGES * random.random(LINKS) ** 1.2
+    sources, targets = random.integers(pages, size=count), pages * random.random(count) ** 1.2
     links = pd.DataFrame({"source": sources, "target": targets.astype(int)})
     return links.assign(share=1 / links.groupby("source").target.transform("size"))
 
@@ -31,7 +31,7 @@ def iterate(links: dd.DataFrame, ranks: pd.Series) -> pd.Series:
     flows = links.merge(ranks.rename_axis("source").reset_index(name="rank"), on="source")
     flows = flows.assign(flow=flows["rank"] * flows["share"])
     gained = flows.groupby("target").flow.sum(split_out=6).compute()
-    return (1 - DAMPING) / PAGES + DAMPING * gained.reindex(ranks.index, fill_value=0)
+    return (1 - DAMPING) / len(ranks) + DAMPING * gained.reindex(ranks.index, fill_value=0)
 
 
 def pagerank(name: str, links: dd.DataFrame) -> pd.Series:

@@ -65,7 +65,7 @@ class Costs:
     spilled: float = 3e-9
     #: Bytes on the wire for each byte of a message.
     headers: float = 1.07
-    #: How much longer links take when all are busy at once, and hold each other up.
+    #: How much longer a switch's links take when all are busy at once, and hold each other up.
     contention: float = 1.25
     #: How much of the time a busy worker cannot use the processors that its neighbours leave.
     crowding: float = 0.15
@@ -193,7 +193,7 @@ class Model:
         spilled = np.maximum(usage.reduced * self.value_bytes - self._store, 0)
         link, medium = self._wire_seconds(transport)
         links = np.maximum(usage.sent, received) * link
-        typical = costs.contention * links.sum() / max(usage.servers, 1)
+        typical = 0 if medium else costs.contention * links.sum() / max(usage.servers, 1)
         network = float(max(links.max(), typical, usage.sent.sum() * medium))
         start = max(costs.start, usage.servers * costs.join) + usage.terms * costs.term
         reduce = self._elapsed(usage.reduced * self._reducing + spilled * costs.spilled)

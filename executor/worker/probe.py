@@ -8,6 +8,7 @@ import zlib
 from collections import Counter
 from collections.abc import Iterable
 from contextlib import closing, suppress
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -153,14 +154,15 @@ class _Receiver:
 
 
 def stock_speed(seconds: float) -> trials.Speed:
-    """Of counting and hashing words."""
+    """Of counting and hashing words. The quickest laps show what the processor does undisturbed."""
     text = " ".join(map(str, range(2_000)))
-    start, used, done = time.perf_counter(), time.thread_time(), 0
-    while (elapsed := time.perf_counter() - start) < seconds:
+    marks = [time.perf_counter()]
+    while marks[-1] - marks[0] < seconds:
         for word in Counter(text.split()):
             zlib.crc32(word.encode())
-        done += len(text)
-    return trials.Speed(done / elapsed, done / max(time.thread_time() - used, elapsed / 1000))
+        marks.append(time.perf_counter())
+    laps = sorted(stop - start for start, stop in pairwise(marks))
+    return trials.Speed(len(text) * len(laps) / sum(laps), len(text) / laps[len(laps) // 8])
 
 
 def multicast(host: str, request: trials.Multicast) -> None:

@@ -123,7 +123,6 @@ def test_a_dicts_keys_come_back_sorted():
 @pytest.mark.parametrize(
     "value",
     [[1, (2.0, [True])], {"b": {1, "x"}, 2: None}, Counter("aab"), -0.0, 1j, "\ud800", b"", 2**200],
-    ids=ascii,
 )
 def test_values_keep_their_types(value):
     copy = canonical.loads(canonical.dumps(value))

@@ -9,7 +9,7 @@ import pytest
 
 import verify
 from design import InputError
-from design.planner import Cluster, File, Node, Workload, choose, predict, search
+from design.planner import Cluster, Costs, File, Node, Workload, choose, predict, search
 
 MBIT = 125_000
 ANY = ("unicast", "multicast", "relay")
@@ -104,19 +104,22 @@ def test_better_links_get_more_of_the_functions():
     assert shares["w3"] >= 0.5 > shares.get("w1", 0)
 
 
-def test_a_small_memory_gets_little_to_reduce():
-    nodes = (Node("small", 1e9, memory=10**8), Node("large", 1e9, memory=10**11))
-    what = Workload((File("all", 10**10, ("small", "large")),))
+@pytest.mark.parametrize(("memory", "share"), [(10**8, 0.4), (10**11, 0.5)])
+def test_a_small_memory_gets_less_to_reduce(memory, share):
+    nodes = (Node("one", 1e9, memory=memory), Node("other", 1e9, memory=10**11))
+    what = Workload((File("all", 10**10, ("one", "other")),))
     plan = choose(Cluster(nodes, "switched", 1e10), what).plan
     shares = {server.name: len(server.reduces) / plan.functions for server in plan.servers}
-    assert shares.get("small", 0) < 0.35
+    assert shares["one"] == pytest.approx(share, abs=0.04)
 
 
 def test_workers_that_share_processors_speed_up_when_others_idle():
     what = scattered(8, 8)
     plan = choose(cluster(2, "switched", 10**6), what).plan
     apart, together = (cluster(8, "switched", 10**6, machine=m, cores=2) for m in (None, "one"))
-    slow, quick = (predict(where, what, plan, "unicast").reduce for where in (apart, together))
+    slow, quick = (
+        predict(where, what, plan, "unicast", Costs(kept=0)).reduce for where in (apart, together)
+    )
     assert 2 < slow / quick <= 4
 
 

@@ -44,6 +44,17 @@ def test_a_placement_gets_its_messages(run, tmp_path):
     assert design.load(tmp_path / "p.json").load == Fraction(1, 9)
 
 
+def test_only_a_placement_may_leave_out_its_messages(run, tmp_path):
+    design.save(design.build(5, 0.6, r_star=2), path := tmp_path / "placed.json")
+    written = json.loads(path.read_text())
+    del written["messages"]
+    path.write_text(json.dumps(written))
+    assert run("plan --placement placed.json --output p.json")[0] == 0
+    assert design.load(tmp_path / "p.json").load == Fraction(1, 9)
+    with pytest.raises(design.InputError, match="missing required field `messages`"):
+        design.load(path)
+
+
 def test_a_batch_that_nobody_maps_is_named(run, tmp_path):
     plan = design.build(5, 0.6)
     batches = (*plan.batches[:-1], replace(plan.batches[-1], mappers=()))

@@ -16,7 +16,7 @@ HEADERS = 1.05
 #: Readings that are closer than this are put down to chance.
 ALIKE_LINKS, ALIKE_SPEEDS = 1.4, 1.6
 #: In a short trial, a worker that shares processors may get this many times less than its due.
-BAD_LUCK = 2.5
+BAD_LUCK = 3.0
 
 #: Bytes a second from one worker to another, all at the same time.
 Flows = Mapping[tuple[str, str], float]
@@ -79,16 +79,22 @@ class Links(Struct, frozen=True):
     rates: dict[str, float]
 
 
-def links(ranked: Sequence[str], everyone: Flows, stars: Mapping[str, Flows]) -> Links:
+def links(
+    ranked: Sequence[str],
+    everyone: Flows,
+    stars: Mapping[str, Flows],
+    both_ways: Flows | None = None,
+) -> Links:
     """Read the network from a trial of all workers at once, and trials of single hubs.
 
     `ranked` has the workers by what they carried in the first, the best last. There a worker may
     have been held back by its peers, the medium or the processors, so it is taken to be at least
-    as good as any hub ranked below it. On a shared medium, all together carry no more than one.
+    as good as any hub ranked below it. On a shared medium, all together carry no more than one,
+    and a hub carries no more `both_ways` than it does one way.
     """
     rates, at_least = carried(ranked, everyone, *stars.values()), 0.0
     best = max(rates.values())
-    shared = sum(everyone.values()) < ALIKE_LINKS * best
+    shared = max(sum(everyone.values()), sum((both_ways or {}).values())) < ALIKE_LINKS * best
     for worker in ranked:
         rates[worker] = max(rates[worker], at_least)
         if worker in stars:

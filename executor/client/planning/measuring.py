@@ -6,9 +6,10 @@ multicast:  one sends, and the others time what arrives
 """
 
 import secrets
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from ipaddress import IPv4Network
+from statistics import mean
 from typing import Any, TypeVar
 
 from msgspec import Struct
@@ -67,12 +68,16 @@ class Trials:
 
     async def processors(self, hardware: Mapping[str, trials.Hardware]) -> dict[str, Processor]:
         readings = await self._all(trials.Compute(COMPUTE))
-        cores = figures.evened({w: s.by_processor for w, s in readings.items()}, ALIKE_SPEEDS)
-        crowds = Counter(hardware[worker].machine for worker in readings)
-        busy = {}
+        machines: dict[str, list[float]] = defaultdict(list)
         for worker, reading in readings.items():
-            crowd = crowds[hardware[worker].machine] / hardware[worker].cpus
-            busy[worker] = figures.busy_speed(reading.by_clock, cores[worker], crowd)
+            machines[hardware[worker].machine].append(reading.by_processor)
+        # Workers move between their machine's processors, which may differ for a moment.
+        neighbours = {worker: machines[hardware[worker].machine] for worker in readings}
+        cores = figures.evened({w: mean(own) for w, own in neighbours.items()}, ALIKE_SPEEDS)
+        busy = {
+            w: figures.busy_speed(reading.by_clock, cores[w], len(neighbours[w]) / hardware[w].cpus)
+            for w, reading in readings.items()
+        }
         speeds = figures.evened(busy, ALIKE_SPEEDS)
         return {
             worker: Processor(hardware[worker], *map(figures.rounded, (speed, cores[worker])))
@@ -104,11 +109,17 @@ class Trials:
             stars[middle] = await self._star(middle, ranked)
             ranked.remove(middle)
             ranked.insert(ranked.index(poorest) + 1, middle)
-        return figures.links(ranked, everyone, stars)
+        found = figures.links(ranked, everyone, stars)
+        if found.shared and len({*found.rates.values()}) > 1:
+            # With thin links, all together may carry little more than the best even on a switch.
+            both_ways = await self._star(good[-1], ranked, both_ways=True)
+            found = figures.links(ranked, everyone, stars, both_ways)
+        return found
 
-    async def _star(self, hub: str, ranked: Sequence[str]) -> Flows:
-        others = [worker for worker in ranked if worker != hub and worker in self.workers]
-        return await self._flows({hub: tuple(others[-SPOKES:])})
+    async def _star(self, hub: str, ranked: Sequence[str], both_ways: bool = False) -> Flows:
+        spokes = [worker for worker in ranked if worker != hub and worker in self.workers][-SPOKES:]
+        peers = {hub: tuple(spokes), **dict.fromkeys(spokes if both_ways else (), (hub,))}
+        return await self._flows(peers)
 
     async def _flows(self, peers: Mapping[str, tuple[str, ...]]) -> Flows:
         requests = {w: trials.Download(some, WARM_UP, DOWNLOAD) for w, some in peers.items()}

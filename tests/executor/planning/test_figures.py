@@ -36,6 +36,20 @@ def test_links(together, stars, expected):
     assert read(together, stars) == expected
 
 
+@pytest.mark.parametrize(("both_ways", "shared"), [(170, False), (105, True)])
+def test_thin_links_on_a_switch_are_told_from_a_medium_by_sending_both_ways(both_ways, shared):
+    everyone = {("a", "b"): 95, ("b", "c"): 10, ("c", "a"): 10}
+    stars = {"b": {("a", "b"): 90, ("c", "b"): 10}}
+    two_ways = {("a", "b"): both_ways / 2, ("b", "a"): both_ways / 2}
+    assert figures.links("cab", everyone, stars).shared
+    assert figures.links("cab", everyone, stars, two_ways).shared == shared
+
+
+def test_luck_on_a_crowded_machine_is_not_taken_for_speed():
+    assert [figures.busy_speed(seen, 16, crowd=4) for seen in (15, 4, 2, 0.5)] == [4, 4, 4, 0.5]
+    assert figures.busy_speed(8, 16, crowd=1) == 8
+
+
 def test_noise_does_not_change_a_round_figure():
     assert {figures.rounded_rate(mbit * MBIT) / MBIT for mbit in range(86, 106)} == {100}
 

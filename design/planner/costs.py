@@ -231,7 +231,8 @@ class Model:
     def _elapsed(self, work: Floats) -> float:
         """For each server to do that many processor seconds of work."""
         pooled = max(work.max(), (np.bincount(self._machine, work) / self._cores).max())
-        crowded = max(pooled, (work * self._crowd).max())
+        crowd = np.bincount(self._machine, work > 0) / self._cores  # the idle are in nobody's way
+        crowded = max(pooled, (work * crowd[self._machine]).max())
         return float(pooled + self.costs.crowding * (crowded - pooled))
 
     def traffic(self, sends: Mapping[Send, float], transport: str) -> tuple[Floats, Floats]:
@@ -305,7 +306,7 @@ class Model:
     def _bound_elapsed(
         self, programme: Programme, part: str, work: Sequence[Mapping[tuple[str, int], float]]
     ) -> None:
-        """`_elapsed`, as rows."""
+        """`_elapsed`, as rows, if no server is idle."""
         pooled, crowded, crowding = (part, "pooled"), (part, "crowded"), self.costs.crowding
         machines: dict[int, dict[tuple[str, int], float]] = defaultdict(dict)
         for k, own in enumerate(work):

@@ -5,7 +5,7 @@ and to price for thousands of servers.
 """
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from functools import partial
 from heapq import heapify, heapreplace
 from itertools import pairwise
@@ -56,6 +56,8 @@ class _Filler:
         capacities = search.model.capacities
         self._capacities: list[float] = (capacities / capacities.max()).tolist()
         self._mapped = [0] * search.model.K
+        #: Fair parts of the holdings still to be dealt, so that their order does not matter.
+        self._coming = [0.0] * search.model.K
 
     def fill(self, takers: Servers) -> Amounts:
         """The takers get all that they hold and have room for, and what is left is dealt out."""
@@ -63,12 +65,21 @@ class _Filler:
         for holding, size in self._input.holdings.items():
             for k in () if holding.once else members(holding.servers & takers):
                 self._give(amounts[holding], k, size)
+        for holding, own in amounts.items():
+            self._expect(holding, own, 1)
         for holding in sorted(amounts, key=lambda h: (h.servers & self._servers).bit_count()):
-            own = amounts[holding]
+            self._expect(holding, own := amounts[holding], -1)
             for servers in holding.servers & self._servers, holding.servers:
                 if servers and (missing := self._input.holdings[holding] - sum(own.values())) > 0:
                     self._spread(own, missing, members(servers))
         return amounts
+
+    def _expect(self, holding: Holding, own: Mapping[int, int], sign: int) -> None:
+        if (missing := self._input.holdings[holding] - sum(own.values())) > 0:
+            servers = members(holding.servers & self._servers or holding.servers)
+            each = sign * missing / sum(map(self._capacities.__getitem__, servers))
+            for k in servers:
+                self._coming[k] += each * self._capacities[k]
 
     def _give(self, own: dict[int, int], k: int, amount: int) -> int:
         if (amount := min(amount, self._input.room[k] - self._mapped[k])) > 0:
@@ -78,20 +89,20 @@ class _Filler:
 
     def _spread(self, own: dict[int, int], amount: int, servers: Sequence[int]) -> None:
         """A little is not worth cutting files for, and goes to one server."""
-        mapped, capacities = self._mapped, self._capacities
+        mapped, coming, capacities = self._mapped, self._coming, self._capacities
         if len(servers) > 1 and 2 * amount * len(mapped) > self._input.size:
             levelled = self._levelled(amount, servers)
             for k, part in zip(levelled, rounded(levelled.values(), amount), strict=True):
                 amount -= self._give(own, k, min(part, amount))
         for k in sorted(
-            servers, key=lambda k: (k not in own, (mapped[k] + amount) / capacities[k])
+            servers, key=lambda k: (k not in own, (mapped[k] + coming[k] + amount) / capacities[k])
         ):
             amount -= self._give(own, k, amount)
 
     def _levelled(self, amount: int, servers: Sequence[int]) -> dict[int, float]:
         """The shares of `amount` with which the servers finish together, as far as they can."""
-        mapped = np.array([self._mapped[k] / amount for k in servers])
-        room = np.array([self._input.room[k] / amount for k in servers]) - mapped
+        mapped = np.array([(self._mapped[k] + self._coming[k]) / amount for k in servers])
+        room = np.array([(self._input.room[k] - self._mapped[k]) / amount for k in servers])
         capacities = np.array([self._capacities[k] for k in servers])
         # The total is piecewise linear in the time at which all finish.
         times = np.concatenate([mapped, mapped + room]) / np.tile(capacities, 2)
@@ -169,11 +180,25 @@ def wrapped(amounts: Mapping[int, int], size: int) -> list[Stretch]:
 def _messages(
     search: Search, batches: Sequence[Stretch], functions: Functions
 ) -> Iterator[Message]:
-    """Each value is sent by the mapper that would finish first. Those with no choice go first."""
+    """Each value is sent by the mapper that would finish first. Those with no choice go first.
+
+    A mapper counts on its fair part of the batches to come, so that their order does not matter.
+    """
     names, links, busy = search.names, search.model.links.tolist(), [0.0] * search.model.K
     wanted = [(k, (names[k],), f) for k, own in enumerate(functions) for f in own]
-    for number in sorted(range(len(batches)), key=lambda b: batches[b].mappers.bit_count()):
-        size, mappers = batches[number].size / search.input.size, set(members(batches[number][1]))
+
+    def expect(size: float, mappers: Collection[int]) -> None:
+        lacked = len(wanted) - sum(len(functions[i]) for i in mappers)
+        each = size * lacked / sum(links[i] for i in mappers)
+        for i in mappers:
+            busy[i] += each
+
+    parts = [(size / search.input.size, set(members(mappers))) for size, mappers in batches]
+    for size, mappers in parts:
+        expect(size, mappers)
+    for number in sorted(range(len(batches)), key=lambda b: len(parts[b][1])):
+        size, mappers = parts[number]
+        expect(-size, mappers)
         turns = [(busy[i] + size / links[i], i) for i in mappers]
         heapify(turns)
         for k, receiver, function in wanted:

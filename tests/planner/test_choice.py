@@ -120,7 +120,7 @@ def test_workers_that_share_processors_speed_up_when_others_idle():
     slow, quick = (
         predict(where, what, plan, "unicast", Costs(kept=0)).reduce for where in (apart, together)
     )
-    assert 2 < slow / quick <= 4
+    assert slow / quick == pytest.approx(4)
 
 
 @pytest.mark.parametrize("functions", [1, 3, 20])
@@ -189,3 +189,13 @@ def test_no_input_still_has_a_plan(files):
 def test_a_file_that_no_server_holds_is_named(holders, cause):
     with pytest.raises(InputError, match=cause):
         choose(cluster(3, "shared", 100), Workload((File("logs/a", 5, holders),)))
+
+
+@pytest.mark.parametrize(("kind", "mbit"), [("plain", 10_000), ("uncoded", 100)])
+def test_senders_are_even_whatever_the_order_of_the_files(kind, mbit):
+    files = sorted(scattered(8, 3).files, key=lambda file: sorted(file.holders))
+    plan = choose(cluster(8, "switched", mbit), Workload(tuple(files)), kinds=[kind]).plan
+    sent = dict.fromkeys(plan.mapped, 0)
+    for message in plan.messages:
+        sent[message.sender] += plan.batches[message.terms[0].batch].share
+    assert max(sent.values()) < 1.11 * sum(sent.values()) / 8

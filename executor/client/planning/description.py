@@ -21,7 +21,7 @@ from executor.settings import Settings
 #: Bytes a second, for a network that is not worth measuring.
 FAST_LINK = 1.25e9
 #: The stock task's speed on the processors for which `Costs` was fitted.
-FITTED_CORE = 8e6
+FITTED_CORE = 9e6
 
 
 @dataclass(frozen=True)

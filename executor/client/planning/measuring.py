@@ -103,16 +103,16 @@ class Trials:
         poorest, middle = doubtful[0], doubtful[len(doubtful) // 2]
         if poorest not in stars:
             stars[poorest] = await self._star(poorest, ranked)
-        rates = figures.links(ranked, everyone, stars).rates
-        if shared and middle not in stars and rates[middle] < max(rates.values()):
+        found, both_ways = figures.links(ranked, everyone, stars), None
+        if found.shared and len({*found.rates.values()}) > 1:
+            # With thin links, all together may carry little more than the best even on a switch.
+            both_ways = await self._star(good[-1], ranked, both_ways=True)
+            found = figures.links(ranked, everyone, stars, both_ways)
+        if found.shared and middle not in stars and found.rates[middle] < max(found.rates.values()):
             # Either that one link is thin or all but the best are. A third hub speaks for the rest.
             stars[middle] = await self._star(middle, ranked)
             ranked.remove(middle)
             ranked.insert(ranked.index(poorest) + 1, middle)
-        found = figures.links(ranked, everyone, stars)
-        if found.shared and len({*found.rates.values()}) > 1:
-            # With thin links, all together may carry little more than the best even on a switch.
-            both_ways = await self._star(good[-1], ranked, both_ways=True)
             found = figures.links(ranked, everyone, stars, both_ways)
         return found
 

@@ -1,0 +1,55 @@
+"""The order of the link trials, on networks whose flows are calculated."""
+
+import asyncio
+
+import pytest
+
+from executor.client.planning.measuring import Trials
+
+MBIT = 125_000 / 1.05  # of payload
+
+
+def fair_shares(flows, limits):
+    """All flows grow alike, each until one of the `limits` that it is under is reached."""
+    rates, growing = dict.fromkeys(flows, 0.0), set(flows)
+    while growing:
+        step, full = min(
+            ((rate - sum(map(rates.get, under))) / len(under & growing), sorted(under))
+            for rate, under in limits
+            if under & growing
+        )
+        rates.update({flow: rates[flow] + step for flow in growing})
+        growing -= set(full)
+    return rates
+
+
+class Calculated(Trials):
+    def __init__(self, links, medium):
+        super().__init__(lambda *_: asyncio.sleep(0), list(links))
+        self.rates, self.medium = links, medium
+
+    async def _flows(self, peers):
+        flows = {(peer, worker) for worker, some in peers.items() for peer in some}
+        limits = [
+            (rate * MBIT, {flow for flow in flows if flow[end] == worker})
+            for worker, rate in self.rates.items()
+            for end in (0, 1)
+        ]
+        return fair_shares(flows, [*limits, ((self.medium or 10**6) * MBIT, flows)])
+
+
+@pytest.mark.parametrize(
+    ("links", "medium", "expected"),
+    [
+        ([100] * 8, None, [100] * 8),
+        ([1000] * 8, 100, [100] * 8),
+        ([1000] * 4 + [25] * 4, None, [1000] * 4 + [25] * 4),
+        ([10, 25, 50, 100, 200], None, [10, 25, 50, 100, 200]),
+        # All together carry little more than the best, which its peers cannot fill.
+        ([10, 16, 25, 50, 200], None, [10, 16, 25, 50, 100]),
+    ],
+)
+def test_a_network_is_read_as_it_is(links, medium, expected):
+    found = asyncio.run(Calculated({f"w{n}": rate for n, rate in enumerate(links)}, medium).links())
+    assert found.shared == bool(medium)
+    assert [rate / 125_000 for _, rate in sorted(found.rates.items())] == pytest.approx(expected)

@@ -1,17 +1,18 @@
 """The order of the link trials, on networks whose flows are calculated."""
 
 import asyncio
+from fractions import Fraction
 
 import pytest
 
 from executor.client.planning.measuring import Trials
 
-MBIT = 125_000 / 1.05  # of payload
+MBIT = 119_040  # of payload
 
 
 def fair_shares(flows, limits):
     """All flows grow alike, each until one of the `limits` that it is under is reached."""
-    rates, growing = dict.fromkeys(flows, 0.0), set(flows)
+    rates, growing = dict.fromkeys(sorted(flows), Fraction()), set(flows)
     while growing:
         step, full = min(
             ((rate - sum(map(rates.get, under))) / len(under & growing), sorted(under))
@@ -20,7 +21,7 @@ def fair_shares(flows, limits):
         )
         rates.update({flow: rates[flow] + step for flow in growing})
         growing -= set(full)
-    return rates
+    return {flow: float(int(rate)) for flow, rate in rates.items()}
 
 
 class Calculated(Trials):

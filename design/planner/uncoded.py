@@ -68,7 +68,8 @@ class _Filler:
         for holding, own in amounts.items():
             self._expect(holding, own, 1)
         for holding in sorted(amounts, key=lambda h: (h.servers & self._servers).bit_count()):
-            self._expect(holding, own := amounts[holding], -1)
+            own = amounts[holding]
+            self._expect(holding, own, -1)
             for servers in holding.servers & self._servers, holding.servers:
                 if servers and (missing := self._input.holdings[holding] - sum(own.values())) > 0:
                     self._spread(own, missing, members(servers))

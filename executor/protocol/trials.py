@@ -33,7 +33,7 @@ class Finish(Trial[None], frozen=True):
 
 
 class Speed(Struct, frozen=True):
-    """Bytes in a second of the clock, and in a second of the processor's time."""
+    """Bytes a second: over the whole trial, and while the worker had a processor to itself."""
 
     by_clock: float
     by_processor: float

@@ -68,16 +68,17 @@ class Trials:
 
     async def processors(self, hardware: Mapping[str, trials.Hardware]) -> dict[str, Processor]:
         readings = await self._all(trials.Compute(COMPUTE))
+        on = {worker: hardware[worker].machine for worker in readings}
         machines: dict[str, list[float]] = defaultdict(list)
         for worker, reading in readings.items():
-            machines[hardware[worker].machine].append(reading.by_processor)
+            machines[on[worker]].append(reading.by_processor)
         # Workers move between their machine's processors, which may differ for a moment.
-        neighbours = {worker: machines[hardware[worker].machine] for worker in readings}
-        cores = figures.evened({w: mean(own) for w, own in neighbours.items()}, ALIKE_SPEEDS)
-        busy = {
-            w: figures.busy_speed(reading.by_clock, cores[w], len(neighbours[w]) / hardware[w].cpus)
-            for w, reading in readings.items()
-        }
+        means = {machine: mean(seen) for machine, seen in machines.items()}
+        cores = figures.evened({worker: means[on[worker]] for worker in readings}, ALIKE_SPEEDS)
+        busy = {}
+        for worker, reading in readings.items():
+            crowd = len(machines[on[worker]]) / hardware[worker].cpus
+            busy[worker] = figures.busy_speed(reading.by_clock, cores[worker], crowd)
         speeds = figures.evened(busy, ALIKE_SPEEDS)
         return {
             worker: Processor(hardware[worker], *map(figures.rounded, (speed, cores[worker])))

@@ -104,6 +104,14 @@ def test_better_links_get_more_of_the_functions():
     assert shares["w3"] >= 0.5 > shares.get("w1", 0)
 
 
+def test_a_small_memory_gets_little_to_reduce_if_only_spilling_costs():
+    nodes = (Node("small", 1e9, memory=10**8), Node("large", 1e9, memory=10**11))
+    what = Workload((File("all", 10**10, ("small", "large")),))
+    plan = choose(Cluster(nodes, "switched", 1e10), what, costs=Costs(kept=0)).plan
+    shares = {server.name: len(server.reduces) / plan.functions for server in plan.servers}
+    assert shares.get("small", 0) < 0.35
+
+
 @pytest.mark.parametrize(("memory", "share"), [(10**8, 0.4), (10**11, 0.5)])
 def test_a_small_memory_gets_less_to_reduce(memory, share):
     nodes = (Node("one", 1e9, memory=memory), Node("other", 1e9, memory=10**11))

@@ -11,14 +11,13 @@ from typing import Any
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.colors import LinearSegmentedColormap, to_rgba
-from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.patches import Patch, Rectangle
 from matplotlib.ticker import MaxNLocator, StrMethodFormatter
 
 from design import describe
 from design.formats.hypergraph import placement
-from design.pictures import GREEN, GREY, ROLE_COLOUR
+from design.pictures import GREEN, GREY, ROLE_COLOUR, Picture
 from design.plan import Message, Plan, loads
 from design.plan.validate import validate
 
@@ -30,7 +29,7 @@ _FAINT = "#EEEEEE"
 _MARKS = {"+": "+: several", "Σ": "Σ: a sum"}
 
 
-def figure(plan: Plan) -> Figure:
+def figure(plan: Plan) -> Picture:
     """The placement beside the shuffle."""
     validate(plan)
     if _is_small(plan):
@@ -39,7 +38,7 @@ def figure(plan: Plan) -> Figure:
         size = (max(7.5, 1.5 + inch * sum(widths)), 2 + _INCH * len(plan.servers))
     else:
         widths, size = [3, 2], (13, 6.5)
-    picture = Figure(figsize=size, layout="constrained")
+    picture = Picture(figsize=size, layout="constrained")
     left, right = picture.subplots(1, 2, width_ratios=widths)
     draw_placement(plan, left)
     draw_shuffle(plan, right)

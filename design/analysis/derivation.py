@@ -39,6 +39,23 @@ class Derivation:
     value: Fraction | None = None
     exact: bool = True
 
+    @property
+    def unreached(self) -> Fraction | None:
+        """The formula at a fractional r* or r, if the mix of two whole ones stays above it."""
+        if not self.is_mix:
+            return None
+        unmixed = evaluate(self.formula, self.numbers)
+        return None if unmixed == self.value else unmixed
+
+    @property
+    def level(self) -> Any:
+        """The symbol for how many reducers map each batch."""
+        return r_star if r_star in self.numbers else r
+
+    @property
+    def is_mix(self) -> bool:
+        return self.numbers.get(self.level, Fraction()).denominator > 1
+
 
 def symbolic(name: str, *, peers: bool = False) -> Derivation:
     """The derivation for all sizes. `peers` picks the form of a scheme that takes r."""

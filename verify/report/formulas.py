@@ -1,7 +1,6 @@
 """What sympy derives from the schemes' counts. Import it late: sympy takes longer than a proof."""
 
 from collections.abc import Iterator
-from fractions import Fraction
 from typing import Any, NamedTuple
 
 import sympy
@@ -94,14 +93,20 @@ def for_plan(plan: Plan) -> Paragraph:
     found = borne_out(plan)
     if found is None or found.value is None:
         return [note("No formula is shown: the plan's scheme field gives none that fits it.")]
-    values = found.numbers
     line: list[Cell] = ["At "]
-    for symbol, value in values.items():
+    for symbol, value in found.numbers.items():
         line += math(symbol), f" = {value}, "
-    mixed = values.get(r_star, values.get(r, Fraction())).denominator > 1
-    line += "a mix of two plans gives " if mixed else "that is ", found.value
+    line += "a mix of two plans gives " if found.is_mix else "that is ", found.value
     if found.value == plan.load:
         line.append(", as counted from the plan.")
     else:
         line += " if M and N divide evenly. Counted from this plan, L is ", plan.load, "."
-    return [*counting(found), Note(line)]
+    return [*counting(found), Note(line), *_shortfall(found)]
+
+
+def _shortfall(found: Derivation) -> Iterator[Note]:
+    if (unreached := found.unreached) is not None:
+        level = math(found.level)
+        yield note(
+            "A fractional ", level, " does not reach the formula, which gives ", unreached, "."
+        )

@@ -18,6 +18,7 @@ def of_proof(proof: Judgement) -> dict[str, Any]:
     return {
         "verdict": proof.verdict,
         **_figures(plan),
+        **_formula(plan),
         "optimal": plan.load == plan.lower_bound if proof else None,
         "gap": str(plan.load - plan.lower_bound) if proof else None,
         "batches": len(plan.batches),
@@ -48,11 +49,6 @@ def _figures(plan: Plan) -> dict[str, Any]:
         exact |= {"L_across_racks": across, "L_inside_racks": plan.load - across}
     if conventional := figures.conventional(plan):
         exact["L_conventional"] = conventional.L
-    if plan.scheme:
-        from verify.report.formulas import borne_out
-
-        if (found := borne_out(plan)) and found.value is not None:
-            exact["L_formula"] = found.value
     data: dict[str, Any] = {k: str(v) for k, v in (exact | figures.parameters(plan)).items()}
     data |= {"K": len(plan.servers), "N": plan.functions, "J": plan.jobs}
     for key, loads in ("sent", plan.sent), ("received", plan.received):
@@ -60,6 +56,22 @@ def _figures(plan: Plan) -> dict[str, Any]:
     if files := plan.files:
         data["files"] = [{"first": held[0], "last": held[-1]} for held in files]
     return data
+
+
+def _formula(plan: Plan) -> dict[str, Any]:
+    if not plan.scheme:
+        return {}
+    from verify.report.formulas import borne_out
+
+    found = borne_out(plan)
+    if found is None or found.value is None:
+        return {}
+    closed_form = found.value if found.unreached is None else found.unreached
+    return {
+        "L_formula": str(found.value),
+        "L_closed_form": str(closed_form),
+        "reaches_formula": plan.load <= closed_form,
+    }
 
 
 def _failure(failure: Failure, witness: int | None) -> dict[str, Any]:

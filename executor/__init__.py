@@ -4,10 +4,10 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from executor.client.api import run
-    from executor.client.report import Report
     from executor.dataframe.api import coded, place, shuffle
     from executor.errors import RunFailed
+    from executor.files.client.api import run
+    from executor.files.client.report import Report
     from executor.jobs.base import Block, BlockJob
     from executor.jobs.mapreduce import MapReduce
 
@@ -28,11 +28,11 @@ _HOMES = {
     "Block": "jobs.base",
     "BlockJob": "jobs.base",
     "MapReduce": "jobs.mapreduce",
-    "Report": "client.report",
+    "Report": "files.client.report",
     "RunFailed": "errors",
     "coded": "dataframe.api",
     "place": "dataframe.api",
-    "run": "client.api",
+    "run": "files.client.api",
     "shuffle": "dataframe.api",
 }
 

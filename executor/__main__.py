@@ -14,8 +14,8 @@ import click
 from design import InputError, cli, units
 from design.cli import PlanChoice
 from executor.cli import CLUSTER, cluster_options, connected, encoding_option, json_option
-from executor.client.planning.commands import files_command, measure_command
 from executor.errors import NotProved, RunFailed
+from executor.files.planning.commands import files_command, measure_command
 from executor.settings import TRANSPORT_NAMES, Settings
 
 # Each command imports Dask itself, so that --help and a typing mistake are answered at once.
@@ -95,7 +95,7 @@ def run_command(
 
     With no scheduler, a local cluster of K workers is started.
     """
-    from executor.client.api import execute, file_submission
+    from executor.files.client.api import execute, file_submission
 
     settings = Settings(**{name: given[name] for name in given.keys() - CLUSTER})
     memory = None if memory_limit is None else units.size(memory_limit, "--memory-limit")

@@ -34,7 +34,7 @@ def cluster_options(command: Callable[..., Any]) -> Callable[..., Any]:
 @contextmanager
 def connected(given: dict[str, Any]) -> Iterator["Client | None"]:
     """The client that the options name, if any. Takes those options out of `given`."""
-    from executor.client.connect import remote_client
+    from executor.connect import remote_client
 
     address, file, *tls = (given.pop(name) for name in CLUSTER)
     if address is None and file is None:

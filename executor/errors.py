@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from design import InputError
-from executor.protocol.duties import Fingerprints
+from executor.exchange.duties import Fingerprints
 
 
 class RunFailed(RuntimeError):

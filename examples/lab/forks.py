@@ -38,10 +38,10 @@ PRELOADED = (
     "distributed.cli.dask_worker",
     "executor.jobs.sort",
     "executor.transports.multicast",
-    "executor.worker.attempt",
-    "executor.worker.compression",
-    "executor.worker.node",
-    "executor.worker.plugin",
+    "executor.exchange.attempt",
+    "executor.exchange.compression",
+    "executor.files.worker.node",
+    "executor.files.worker.plugin",
 )
 
 

@@ -17,7 +17,8 @@ from dask.highlevelgraph import HighLevelGraph, MaterializedLayer
 from dask.task_spec import List, Task, TaskRef
 from distributed import Client, Future
 
-from executor import Block, buffers
+from executor import Block
+from executor.exchange import buffers
 from executor.jobs.sort import RECORD, SIZE, Sort
 
 RUN = 4_000_000  # bytes that are sorted at once

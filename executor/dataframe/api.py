@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, Any, Unpack
 from distributed import Client, futures_of
 
 from design import InputError, Plan, exact
-from executor.client.api import current_client, given_plan
-from executor.client.connect import on_loop
-from executor.client.graph import finished
-from executor.client.report import Report
+from executor.connect import on_loop
+from executor.files.client.api import current_client, given_plan
+from executor.files.client.graph import finished
+from executor.files.client.report import Report
 from executor.settings import Options, Settings
 from executor.waiting import together
 

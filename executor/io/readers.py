@@ -17,7 +17,7 @@ from xxhash import xxh3_64
 from xxhash import xxh3_64_intdigest as digest
 
 from design import InputError
-from executor import buffers
+from executor.exchange import buffers
 from executor.io.compression import codec, must_be_unpacked
 from executor.io.source import Chunk, Piece, Pieces, Reader, length, split
 from executor.io.storage import open_input

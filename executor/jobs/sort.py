@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from executor import buffers
+from executor.exchange import buffers
 from executor.jobs.base import Block, BlockJob, StoredValue
 
 Records = NDArray[np.bytes_]

@@ -11,10 +11,10 @@ from pkgutil import iter_modules
 from typing import TYPE_CHECKING, Any, ClassVar
 
 if TYPE_CHECKING:  # the command line lists the names before it loads numpy
-    from executor.buffers import Bytes
-    from executor.counters import Counters
-    from executor.protocol.duties import Servers
-    from executor.protocol.requests import Network
+    from executor.exchange.buffers import Bytes
+    from executor.exchange.counters import Counters
+    from executor.exchange.duties import Servers
+    from executor.files.protocol import Network
 
 
 @dataclass(frozen=True)

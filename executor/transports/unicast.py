@@ -3,9 +3,9 @@
 import asyncio
 from collections.abc import Mapping
 
-from executor import buffers
-from executor.buffers import Bytes
-from executor.protocol.duties import Servers
+from executor.exchange import buffers
+from executor.exchange.buffers import Bytes
+from executor.exchange.duties import Servers
 from executor.transports import Link, Transport, by_receiver
 from executor.transports._pacing import FixedRate
 

@@ -1,16 +1,16 @@
 """Run a plan's nodes in one process, handing bundles over directly."""
 
-from executor import buffers
-from executor.client.driver import proved
-from executor.client.schedule import merge_sets, schedule
+from executor.exchange import buffers
+from executor.exchange.coding import Coder
+from executor.exchange.duties import as_section
+from executor.files.client.driver import proved
+from executor.files.protocol import Shape
+from executor.files.worker.node import Node
+from executor.files.worker.values import Store
 from executor.io.inputs import Files
 from executor.io.readers import file_reader
-from executor.protocol.duties import as_section
-from executor.protocol.requests import Shape
+from executor.planning.schedule import merge_sets, schedule
 from executor.transports import by_receiver
-from executor.worker.coding import Coder
-from executor.worker.node import Node
-from executor.worker.store import Store
 
 
 def nodes_of(plan, job, folder, rounds=1, budget=1 << 30, encoding="utf-8", waves=1, **options):

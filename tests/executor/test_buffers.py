@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from executor import buffers
+from executor.exchange import buffers
 
 SIZE = 300_000
 

@@ -11,13 +11,13 @@ import pytest
 import design
 from design import Batch, Message, Plan, Server, Term, catalogue
 from executor import BlockJob
-from executor.client.recovery import Lineage, without
-from executor.client.schedule import load
 from executor.errors import ReplicasDisagree, RunFailed
+from executor.exchange import compression
+from executor.files.client.recovery import Lineage, without
+from executor.files.worker.values import Store
 from executor.jobs.sort import Sort
 from executor.jobs.wordcount import WordCount
-from executor.worker import compression
-from executor.worker.store import Store
+from executor.planning.schedule import load
 from tests.executor.data import K5, joined, lines, sorted_records, word_counts, write_records
 from tests.executor.simulation import nodes_of, reduce, shuffle, simulate
 from verify import prove

@@ -3,7 +3,7 @@
 from fractions import Fraction
 
 from design import Batch, Message, Plan, Server, Term
-from executor.client.stragglers import Stragglers
+from executor.files.client.stragglers import Stragglers
 from tests.executor.data import K5
 
 SERVERS = [server.name for server in K5.servers]

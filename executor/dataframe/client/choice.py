@@ -9,17 +9,17 @@ from typing import Any, NamedTuple, TypeVar
 from distributed import Client, Future
 
 from design import Plan
-from executor.client.cluster import Member, named, scheduler_of
-from executor.client.connect import on_loop
-from executor.client.graph import finished
-from executor.client.planning.assignment import Assignment
-from executor.client.planning.workers import running
+from executor.connect import on_loop
 from executor.dataframe.client import planning, sites
 from executor.dataframe.client.fitting import Site, cut, fit
 from executor.dataframe.client.planning import Costs
 from executor.dataframe.client.sites import Disks, Order, Sites
 from executor.errors import RunFailed
+from executor.files.client.graph import finished
 from executor.io.source import Pieces
+from executor.planning.assignment import Assignment
+from executor.planning.cluster import Member, named, scheduler_of
+from executor.planning.workers import running
 from executor.settings import Settings
 from executor.waiting import first, together
 

@@ -10,13 +10,7 @@ from dask.typing import Key
 from distributed import Client, futures_of
 
 from design import Batch, Message, Plan, Server, Term
-from executor.client.api import execute
-from executor.client.cluster import scheduler_of
-from executor.client.connect import on_loop
-from executor.client.graph import finished
-from executor.client.planning.assignment import Assignment
-from executor.client.report import Report
-from executor.client.state import Submission, new_name
+from executor.connect import on_loop
 from executor.dataframe import hook, scheduler
 from executor.dataframe.client import query, reports
 from executor.dataframe.client.choice import Chooser
@@ -28,7 +22,13 @@ from executor.dataframe.protocol import Placement
 from executor.dataframe.worker import questions
 from executor.dataframe.worker.copies import Deliver, HeldReader, make_copy
 from executor.errors import RunFailed
+from executor.files.client.api import execute
+from executor.files.client.graph import finished
+from executor.files.client.report import Report
+from executor.files.client.state import Submission, new_name
 from executor.io.source import Piece, Source
+from executor.planning.assignment import Assignment
+from executor.planning.cluster import scheduler_of
 from executor.waiting import together
 
 Keepers = tuple[str, ...]  # the addresses of the workers that keep one partition

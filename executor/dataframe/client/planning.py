@@ -13,12 +13,12 @@ from distributed import Client
 from design import Plan
 from design.planner import Cluster, File, Workload, choose
 from design.planner.search import KINDS
-from executor.client.cluster import named
-from executor.client.planning import explicit
-from executor.client.planning.assignment import Assignment
-from executor.client.planning.description import Description, describe, speed_alone
-from executor.client.sizing import mapped_shares
 from executor.dataframe.client.sites import SMALLEST, Sites
+from executor.files.client.sizing import mapped_shares
+from executor.planning import explicit
+from executor.planning.assignment import Assignment
+from executor.planning.cluster import named
+from executor.planning.description import Description, describe, speed_alone
 from executor.settings import Settings
 from executor.waiting import in_thread
 

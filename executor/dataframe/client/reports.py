@@ -8,8 +8,8 @@ from typing import Any
 
 from design.tables import html_table
 from design.units import readable_size
-from executor.client.report import Report
 from executor.dataframe.protocol import Sent
+from executor.files.client.report import Report
 
 _HOW = {
     "direct": "each row sent once, straight to its worker",

@@ -6,10 +6,6 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from design import Plan
-from executor.client.api import execute
-from executor.client.planning.assignment import Assignment
-from executor.client.report import Report
-from executor.client.state import Submission, new_name
 from executor.dataframe.client import reports
 from executor.dataframe.client.choice import Chooser
 from executor.dataframe.client.fitting import Site
@@ -19,9 +15,13 @@ from executor.dataframe.protocol import Layout, Reduced, StepFailed
 from executor.dataframe.worker import questions
 from executor.dataframe.worker.regroup import Partition, PartitionReader, Regroup
 from executor.errors import ReplicasDisagree, RunFailed
+from executor.files.client.api import execute
+from executor.files.client.report import Report
+from executor.files.client.state import Submission, new_name
 from executor.io.inputs import Intake
 from executor.io.listing import Listing
 from executor.io.source import Pieces, Source
+from executor.planning.assignment import Assignment
 
 _RANDOM = "its partitions come out differently each time, so each is computed once"
 _RULE = "a partition must have the same rows each time, so persist a frame that is random"

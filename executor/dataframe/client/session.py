@@ -12,7 +12,6 @@ import cloudpickle
 from dask.typing import Key
 from distributed import Client
 
-from executor.client.report import Report
 from executor.dataframe import hook, scheduler
 from executor.dataframe.client import reports
 from executor.dataframe.client.choice import Chooser
@@ -20,6 +19,7 @@ from executor.dataframe.client.running import Shuffle
 from executor.dataframe.protocol import Caller, Layout
 from executor.dataframe.worker import inbox, questions
 from executor.errors import RunFailed
+from executor.files.client.report import Report
 from executor.notices import log
 
 

@@ -7,12 +7,12 @@ from functools import cached_property
 
 from distributed import Client
 
-from executor.client.cluster import Member, call, scheduler_of
-from executor.client.planning.workers import in_good_time, running
 from executor.dataframe.client.fitting import Site
 from executor.dataframe.client.recipes import MappedInput, Partition
 from executor.dataframe.worker.survey import file_sizes
 from executor.errors import RunFailed
+from executor.planning.cluster import Member, call, scheduler_of
+from executor.planning.workers import in_good_time, running
 
 #: What a partition is taken to weigh if nothing shows its size.
 PARTITION_BYTES = 32_000_000

@@ -16,9 +16,9 @@ from dask.typing import Key
 from distributed import Worker, get_worker
 from distributed.utils_comm import gather_from_workers
 
-from executor import buffers
 from executor.dataframe.worker import inbox
 from executor.errors import RunFailed
+from executor.exchange import buffers
 from executor.io.source import Chunk, Piece, Pieces, Reader
 from executor.jobs.base import Block, BlockJob, StoredValue
 

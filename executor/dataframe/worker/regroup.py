@@ -30,11 +30,11 @@ from msgspec import Struct, msgpack
 from xxhash import xxh3_64_intdigest
 
 from design import InputError
-from executor import buffers
 from executor.dataframe.protocol import Recipe, Reduced, Routing, StepFailed
 from executor.dataframe.worker import codec, inbox, numbers
 from executor.dataframe.worker.keys import key_hashes
 from executor.errors import RunFailed, users_code
+from executor.exchange import buffers
 from executor.io.source import Chunk, Piece, Pieces, Reader
 from executor.jobs.base import Block, BlockJob, StoredValue
 

@@ -15,10 +15,10 @@ from distributed import Reschedule, Worker, get_worker
 from distributed.protocol.serialize import to_serialize
 
 from design import InputError
-from executor import buffers
 from executor.dataframe.protocol import Caller, Layout, Routing, Sent
 from executor.dataframe.worker import codec, inbox, questions
 from executor.dataframe.worker.regroup import sort_rows
+from executor.exchange import buffers
 
 SETTLING = 5  # seconds for the scheduler to notice that a worker has died
 

@@ -20,10 +20,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from executor import buffers
-from executor.buffers import Bytes
 from executor.errors import RunFailed, TransportUnusable
-from executor.protocol.duties import Servers
+from executor.exchange import buffers
+from executor.exchange.buffers import Bytes
+from executor.exchange.duties import Servers
 from executor.transports import Link, Transport, by_receiver
 from executor.transports._pacing import Feedback
 from executor.transports.multicast import udp

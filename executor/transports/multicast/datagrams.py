@@ -17,8 +17,8 @@ import numpy as np
 from numpy.typing import NDArray
 from xxhash import xxh3_64_intdigest as digest
 
-from executor import buffers
-from executor.buffers import Bytes
+from executor.exchange import buffers
+from executor.exchange.buffers import Bytes
 
 HEADER = struct.Struct("<QII")
 BLOCK = 32  # datagrams under one digest

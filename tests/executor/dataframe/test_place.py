@@ -15,13 +15,13 @@ from distributed.active_memory_manager import ActiveMemoryManagerExtension, Redu
 import design
 import executor
 from design.planner import Cluster, Node
-from executor.client.cluster import Member
-from executor.client.planning.description import Description
-from executor.client.planning.remembering import Measurement
-from executor.client.sizing import mapped_shares
 from executor.dataframe.client.fitting import Site, cut, fit
 from executor.dataframe.client.planning import placement_on
+from executor.files.client.sizing import mapped_shares
 from executor.io.source import length
+from executor.planning.cluster import Member
+from executor.planning.description import Description
+from executor.planning.remembering import Measurement
 from executor.settings import Settings
 from tests.conftest import eventually
 from tests.executor.data import FAST, K5

@@ -13,7 +13,8 @@ import design
 import executor
 from design.planner import Workload, choose, read_cluster
 from executor import MapReduce, RunFailed
-from executor.client.planning import automatic, measuring, remembering
+from executor.files.planning import automatic
+from executor.planning import measuring, remembering
 from tests.conftest import eventually
 from tests.executor import data
 
@@ -50,7 +51,7 @@ def test_a_fresh_client_measures_nothing_and_gets_the_same_plan(
 ):
     first = executor.run("wordcount", text, client=client).to_json()
     monkeypatch.delattr(measuring.Trials, "processors")
-    monkeypatch.delattr("executor.protocol.trials.TryJob")
+    monkeypatch.delattr("executor.planning.trials.TryJob")
     with Client(cluster.address, set_as_default=False) as fresh:
         report = executor.run("wordcount", text, client=fresh)
     assert dict(report.results) == data.word_counts(text)
@@ -82,7 +83,7 @@ def test_a_lost_workers_files_are_mapped_again_in_order(client, cluster, text):
 
 
 def test_a_paused_worker_is_never_chosen(client, text, monkeypatch):
-    monkeypatch.setattr("executor.client.cluster.JOINING", 0)
+    monkeypatch.setattr("executor.planning.cluster.JOINING", 0)
     with paused(client, "w1"):
         for plan in None, design.build(4, 0.5, r_star=1):
             report = executor.run("wordcount", text, plan=plan, client=client).to_json()

@@ -2,7 +2,7 @@
 
 import pytest
 
-from executor.client.planning import figures
+from executor.planning import figures
 
 MBIT = 125_000
 

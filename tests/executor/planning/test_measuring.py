@@ -5,7 +5,7 @@ from fractions import Fraction
 
 import pytest
 
-from executor.client.planning.measuring import Trials
+from executor.planning.measuring import Trials
 
 MBIT = 119_040  # of payload
 

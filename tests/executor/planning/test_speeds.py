@@ -1,7 +1,7 @@
 from fractions import Fraction
 
-from executor.client.cluster import Member
-from executor.client.planning.speeds import fastest_first, suggest
+from executor.planning.cluster import Member
+from executor.planning.speeds import fastest_first, suggest
 
 
 def measured(*speeds):

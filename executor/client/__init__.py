@@ -1,1 +1,0 @@
-"""Code that runs in the user's process: the API, supervision and the report."""

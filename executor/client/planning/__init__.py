@@ -1,1 +1,0 @@
-"""Choose a plan for a cluster, and a worker for each of its servers."""

@@ -1,0 +1,1 @@
+"""Jobs on files. The client drives them, round by round."""

@@ -1,0 +1,140 @@
+"""Run a job: prove the plan, find a cluster, drive the run and report."""
+
+import os
+from collections.abc import Iterable
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Unpack
+
+from distributed import Client, default_client
+
+from design import InputError, Plan
+from executor.connect import local_client, on_loop
+from executor.exchange.duties import Function
+from executor.files.client.driver import Driver
+from executor.files.client.progress import Progress, progress_bars
+from executor.files.client.report import Report, report
+from executor.files.client.start import Surveys
+from executor.files.client.state import Journal, Run, Submission, new_name
+from executor.files.planning.choosing import assign, for_local_cluster
+from executor.io.inputs import Files
+from executor.io.listing import absolute, is_url
+from executor.io.output import OutputFolder
+from executor.io.readers import file_reader
+from executor.jobs import find_job
+from executor.jobs.base import BlockJob
+from executor.planning.assignment import Assignment, Given
+from executor.settings import Options, Settings
+
+PathLike = str | os.PathLike[str]
+
+
+def run(
+    job: BlockJob | PathLike,
+    inputs: PathLike | Iterable[PathLike],
+    output: PathLike | None = None,
+    *,
+    plan: Plan | None = None,
+    client: Client | None = None,
+    overwrite: bool = False,
+    encoding: str = "utf-8",
+    **options: Unpack[Options],
+) -> Report:
+    """Prove the plan and run the job on files, folders, globs or fsspec URLs.
+
+    `job` is "wordcount", "sort", the path of a job file, a `MapReduce` or a `BlockJob`. With no
+    `output` folder, the results come back in `Report.results`. With no `client`, Dask's default
+    client is used, or else a local cluster. With no `plan`, one is fitted to the cluster.
+
+    The options are `transport`, `fast`, `link_rate`, `patience`, `dead_after`, `ttl`, `rounds`,
+    `multicast_groups`, `compress` and `proof_timeout`, as on the command line.
+    Raises `design.InputError` or `RunFailed`.
+    """
+    submission = file_submission(job, inputs, output, overwrite, encoding, Settings(**options))
+    return execute(submission, given_plan(plan), client or current_client())
+
+
+def current_client() -> Client | None:
+    try:
+        client: Client = default_client()
+    except ValueError:
+        return None
+    return client
+
+
+def file_submission(
+    job: BlockJob | PathLike,
+    inputs: PathLike | Iterable[PathLike],
+    output: PathLike | None,
+    overwrite: bool,
+    encoding: str,
+    settings: Settings,
+) -> Submission:
+    found, name = find_job(job), new_name()
+    patterns = [
+        absolute(p) for p in ([inputs] if isinstance(inputs, str | os.PathLike) else inputs)
+    ]
+    if not patterns:
+        raise InputError("give at least one input")
+    folder = (
+        None if output is None else OutputFolder(_output_path(output), overwrite, name, patterns)
+    )
+    files = Files(patterns, file_reader(found.record_size, encoding))
+    if folder:
+        folder.check()
+    return Submission(name, found, files, settings, folder)
+
+
+def _output_path(output: PathLike) -> Path:
+    if not os.fspath(output) or is_url(os.fspath(output)):
+        raise InputError(f"the output must be a folder on the reducers' disks; got {output!r}")
+    return Path(os.path.abspath(os.path.expanduser(output)))
+
+
+def execute(
+    submission: Submission,
+    given: Given | Assignment,
+    client: Client | None,
+    memory_limit: float | None = None,
+) -> Report:
+    """`given` is a plan, some arguments of `design.build`, or a plan with its workers."""
+    journal = Journal()
+    with ExitStack() as stack:
+        if submission.folder:  # a lost worker cannot remove its own staging folder
+            stack.callback(submission.folder.close)
+        progress = stack.enter_context(progress_bars())
+        if client is None:
+            assert not isinstance(given, Assignment)
+            with journal.timing("start"):
+                given, names = for_local_cluster(given, submission)
+                submission.intake.check_here()
+                client = stack.enter_context(local_client(names, memory_limit))
+        running = _run(submission, given, client, journal, progress)
+        return on_loop(client, running, submission.cancel)
+
+
+async def _run(
+    submission: Submission,
+    given: Given | Assignment,
+    client: Client,
+    journal: Journal,
+    progress: Progress,
+) -> Report:
+    surveys = Surveys(client, submission)
+    with journal.timing("start"):
+        if not isinstance(given, Assignment):
+            given = await assign(client, submission, given, surveys)
+    plan, workers = given.plan, dict(given.workers)
+    functions: list[Function] = list(range(plan.functions))
+    run = Run(submission, client, journal, progress, workers, given.transport, plan, functions)
+    run.rate = submission.settings.rate() or given.pace
+    driver = Driver(run, given, surveys)
+    results = await driver.drive()
+    assert driver.layout
+    return report(run, given, driver.layout, results)
+
+
+def given_plan(plan: Plan | None) -> Given:
+    if not isinstance(plan, Plan | None):
+        raise InputError(f"`plan` must come from design.build or design.load; got {plan!r:.80}")
+    return {} if plan is None else plan

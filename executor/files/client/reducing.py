@@ -1,0 +1,140 @@
+"""Reduce every function, and commit the output."""
+
+import asyncio
+from collections import defaultdict
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+from distributed import Future
+
+from executor.errors import RunFailed
+from executor.exchange.duties import Function, as_section
+from executor.files.client.graph import Graph, fetch, finished
+from executor.files.client.state import Run
+from executor.files.client.stragglers import Stragglers
+from executor.files.protocol import Reduce
+from executor.io import commit
+from executor.io.output import OutputError
+from executor.planning.cluster import scheduler_of
+from executor.waiting import together
+
+MOST_TASKS = 4  # in which one server writes its parts
+
+
+class _Task(NamedTuple):
+    server: str
+    wave: int
+    functions: tuple[Function, ...]
+
+
+class Reduces:
+    """A function's reduce lasts through later attempts, for as long as its server does."""
+
+    def __init__(self, run: Run, stragglers: Stragglers) -> None:
+        #: For each server that has opened the output folder, the disk that it is on.
+        self.disks: dict[str, str] = {}
+        #: The functions that each server is to write or return.
+        self.writers: dict[str, list[Function]] = {}
+        self._run, self._stragglers = run, stragglers
+        self._futures: dict[_Task, Future[Any]] = {}
+        self._timers: list[asyncio.Future[None]] = []
+        self._results: dict[_Task, list[Any]] = {}
+
+    async def open(self) -> None:
+        """Open the output on the reducers, and choose who writes each function."""
+        run = self._run
+        if run.submission.folder:
+            reducers = [server.name for server in run.plan.servers if server.reduces]
+            others = [name for name in run.present if name not in reducers]
+            self.disks = await commit.open_output(run.on_folders, reducers, others)
+        self.writers = self._choose_writers()
+        for task in [task for task in self._futures if task.server not in run.servers]:
+            self._futures.pop(task).release()
+
+    def _choose_writers(self) -> dict[str, list[Function]]:
+        """Of a function's reducers, one on each disk."""
+        run, writers = self._run, defaultdict[str, list[Function]](list)
+        for function, reducers in zip(run.functions, run.plan.reducers, strict=True):
+            by_disk = defaultdict(list)
+            for name in reducers:
+                by_disk[name if run.submission.every_reducer else self.disks.get(name)].append(name)
+            for able in by_disk.values():
+                kept = [name for name in able if function in self.writers.get(name, ())]
+                writers[min(kept or able, key=lambda name: len(writers[name]))].append(function)
+        return {server: functions for server, functions in writers.items() if functions}
+
+    def share_a_disk(self, servers: Sequence[str]) -> bool:
+        """Whether sections that these servers write can be joined."""
+        disks = {self.disks.get(server) for server in servers}
+        return not self._run.submission.folder or (len(disks) == 1 and None not in disks)
+
+    async def run(self, attempt: int, wave: int) -> None:
+        run = self._run
+        graph, keys = Graph(run.submission.name, run.addresses), {}
+        for number, task in enumerate(self._new_tasks(wave)):
+            keys[task] = graph.reduce(attempt, task.server, number, Reduce(task.functions, wave))
+        for task, future in graph.submit(run.client, keys).items():
+            self._futures[task] = future
+            self._timers.append(asyncio.ensure_future(self._time(task, future)))
+        run.journal.tasks += len(keys)
+        tasks = [task for task in self._futures if task.wave == wave]
+        await together(self._follow(task) for task in tasks if task not in self._results)
+
+    def _new_tasks(self, wave: int) -> list[_Task]:
+        begun = {(t.server, f) for t in self._futures if t.wave == wave for f in t.functions}
+        tasks = []
+        for server, functions in self.writers.items():
+            left = tuple(function for function in functions if (server, function) not in begun)
+            count = len(left)
+            if self._run.submission.folder:
+                count = min(count, self._run.workers[server].threads, MOST_TASKS)
+            tasks += [_Task(server, wave, left[start::count]) for start in range(count)]
+        return tasks
+
+    async def _time(self, task: _Task, future: Future[Any]) -> None:
+        """Apart from `_follow`, which a loss interrupts."""
+        now = self._run.journal.now
+        self._stragglers.started("reduce", task.server, hash(task), now())
+        with suppress(Exception):  # `_follow` reports it
+            await finished(future)
+            self._stragglers.finished("reduce", task.server, hash(task), now())
+
+    async def _follow(self, task: _Task) -> None:
+        run, future = self._run, self._futures[task]
+        try:
+            await finished(future)
+        except OutputError as error:
+            raise RunFailed(f"{run.name(task.server)}: {error}") from None
+        comes_back = not (run.submission.folder or run.submission.stay)
+        self._results[task] = await fetch(future, task.server) if comes_back else []
+        run.progress("reduce", len(self._results), len(self._futures))
+
+    async def commit(self) -> None:
+        run = self._run
+        if run.submission.folder:
+            written = {
+                server: [as_section(function)[:2] for function in self.writers.get(server, ())]
+                for server in run.present
+            }
+            await commit.commit(run.on_folders, written)
+
+    async def results(self) -> list[Any] | None:
+        """The results in the order of their functions, or a future for each function's."""
+        if self._run.submission.folder:
+            return None
+        tasks = [t for t in self._futures if t.functions[0] in self.writers.get(t.server, ())]
+        tasks.sort(key=lambda task: (as_section(task.functions[0]), task.server, task.wave))
+        if not self._run.submission.stay:
+            return [result for task in tasks for result in self._results[task]]
+        futures = [self._futures.pop(task) for task in tasks]
+        # A pinned task would wait for ever if its worker died later. Unpinned, it fails.
+        unpinned = {future.key: () for future in futures}
+        await scheduler_of(self._run.client).set_restrictions(worker=unpinned)
+        return futures
+
+    def release(self) -> None:
+        for timer in self._timers:
+            timer.cancel()
+        while self._futures:
+            self._futures.popitem()[1].release()

@@ -1,0 +1,59 @@
+"""How a job is cut into rounds and waves, and how many may be under way at once."""
+
+from collections import defaultdict
+from math import ceil, inf
+
+from design import Plan
+from design.planner.rounds import SMALLEST_VALUE, WINDOW, Extent, rounds_to_fit
+from executor.files.protocol import LAST_WAVE, Shape
+
+
+def mapped_shares(plan: Plan) -> dict[str, float]:
+    shares: dict[str, float] = defaultdict(float)
+    for batch in plan.batches:
+        for name in batch.mappers:
+            shares[name] += float(batch.share) / plan.jobs
+    return shares
+
+
+class Sizing:
+    """`size` is the input's, and `budget` the bytes that the smallest worker can spare."""
+
+    def __init__(self, plan: Plan, size: int, budget: int) -> None:
+        bundles = {(message.sender, message.receivers) for message in plan.messages}
+        self._plan, self._budget = plan, budget
+        self._extent = Extent(
+            size,
+            busiest=size * max(mapped_shares(plan).values()),
+            batches=len(plan.batches),
+            functions=plan.functions,
+            pairs=len({(sender, to) for sender, receivers in bundles for to in receivers}),
+            bundle=float(plan.load) * size / len(bundles) if bundles else inf,
+        )
+
+    def slices(self, planned: int | None) -> int:
+        """As many as the planner chose, or the usual number; and more if memory is short."""
+        wished = planned or self._extent.usual_rounds()
+        return max(wished, rounds_to_fit(self._extent.busiest, self._budget))
+
+    def backlog(self, slices: int) -> int:
+        """The rounds by which one server may fall behind."""
+        return max(WINDOW, int(self._budget / max(self._extent.busiest / slices, 1)))
+
+    def shape(self, slices: int, in_waves: bool) -> Shape:
+        plan, extent = self._plan, self._extent
+        jobs = [batch.job for batch in plan.batches]
+        if plan.sums:  # each round would send a whole sum again
+            return Shape(plan.functions, jobs, True, slices=1, blocks=slices)
+        value = min(extent.size / (extent.batches * extent.functions), extent.bundle)
+        is_large = LAST_WAVE * value / slices >= SMALLEST_VALUE
+        fits = LAST_WAVE * extent.busiest < self._budget / 2  # the last wave waits in memory
+        pays = plan.messages and slices > 1 and is_large and fits
+        return Shape(plan.functions, jobs, False, slices, waves=2 if in_waves and pays else 1)
+
+
+def groups(shape: Shape) -> list[range]:
+    """The rounds that each task graph covers. Those of the last wave are small, and share one."""
+    later, count = range(shape.slices, shape.rounds), ceil(2 / LAST_WAVE)
+    first = [range(round, round + 1) for round in range(shape.slices)]
+    return first + [later[start : start + count] for start in range(0, len(later), count)]

@@ -1,0 +1,170 @@
+"""Before the shuffle: check the workers, have them join the run, and sample the input."""
+
+import asyncio
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from itertools import islice
+
+from distributed import Client
+from msgspec.structs import replace
+
+from design import InputError
+from executor.errors import RunFailed, ServerLost, users_code
+from executor.files import protocol
+from executor.files.client.graph import Graph
+from executor.files.client.sizing import Sizing
+from executor.files.client.state import Run, Submission
+from executor.io.source import Source
+from executor.jobs import shipping
+from executor.planning.assignment import Assignment
+from executor.planning.cluster import Member, call, members
+from executor.planning.versions import versions
+from executor.waiting import together
+
+#: Bytes a second. On a faster link, compressing every replica takes longer than it saves.
+SLOW_LINK = 32e6
+MOST_SAMPLED = 400  # batches
+SECTION_SAMPLE = 500_000  # bytes, for a job that takes a sample only to be cut in sections
+
+
+class Surveys:
+    """What each worker has. Each is asked once, whether for the planner or for the run."""
+
+    def __init__(self, client: Client, submission: Submission) -> None:
+        intake = submission.intake
+        self._client, self._run = client, submission.name
+        self._request = protocol.Survey(intake.patterns, intake.packages, shipping.own_modules())
+        self._found: dict[Member, protocol.Findings] = {}
+
+    async def __call__(self, worker: Member) -> protocol.Findings:
+        if worker not in self._found:
+            found = await call(self._client, worker, protocol.serve, self._run, self._request)
+            self._found[worker] = found
+        return self._found[worker]
+
+
+@dataclass(frozen=True)
+class Layout:
+    """What the survey settles for the whole run."""
+
+    source: Source
+    shape: protocol.Shape
+    backlog: int
+    #: The user's modules that must travel with the job.
+    modules: Sequence[str]
+    mtu: int
+    #: Whether a function can be cut in sections.
+    can_cut: bool
+
+
+async def survey(run: Run, surveys: Surveys) -> dict[str, protocol.Findings]:
+    ours = versions(run.submission.intake.packages)
+
+    async def one(server: str) -> protocol.Findings:
+        try:
+            found = await surveys(run.workers[server])
+        except OSError:
+            raise ServerLost(server, "could not be reached") from None
+        for package, version in ours.items():
+            if (theirs := found.versions[package]) != version:
+                raise InputError(
+                    f"{run.name(server)} has {package} {theirs}; the client has {version}"
+                )
+        return found
+
+    return dict(zip(run.servers, await together(map(one, run.servers)), strict=True))
+
+
+async def lay_out(run: Run, surveys: Surveys, assignment: Assignment) -> Layout:
+    submission, found, source = run.submission, await survey(run, surveys), assignment.source
+    # After a loss, only the first plan's scheme says if batches are whole files.
+    plan = replace(run.plan, scheme=assignment.plan.scheme)
+    if plan.sums and not submission.job._has("combine"):
+        raise InputError("this plan sends sums of values, so the job needs a combiner")
+    if source is None:
+        copies = {server: findings.listing for server, findings in found.items()}
+        source = await asyncio.to_thread(submission.intake.source, plan, copies, run.name)
+    budget = min(findings.budget for findings in found.values())
+    sizing, outlook = Sizing(plan, source.size, budget), assignment.outlook
+    slices = submission.settings.rounds or sizing.slices(outlook.rounds if outlook else None)
+    can_cut = submission.job._has("_section") and not (submission.stay or plan.sums)
+    waves = can_cut and bool(submission.job.sample_bytes)
+    waves = waves and (outlook is None or outlook.waits_for_network)
+    return Layout(
+        source,
+        sizing.shape(slices, waves),
+        sizing.backlog(slices),
+        sorted({name for findings in found.values() for name in findings.missing_modules}),
+        min(findings.mtu for findings in found.values()),
+        can_cut,
+    )
+
+
+def lease(run: Run, names: Iterable[str]) -> None:
+    graph = Graph(run.submission.name, run.addresses)
+    keys = {name: graph.lease(name) for name in names if name not in run.leases}
+    run.leases.update(graph.submit(run.client, keys))
+    run.journal.tasks += len(keys)
+
+
+async def join(run: Run, layout: Layout, servers: Iterable[str]) -> None:
+    """Each worker also checks that it can read its input."""
+    job, joins = shipping.pack(run.submission.job, layout.modules), {}
+    for server in servers:
+        work = protocol.Work(job, layout.source.held_by(server, run.plan), layout.shape)
+        joins[server] = protocol.Join(server, run.submission.folder, work)
+    await run.ask_each(joins)
+
+
+async def join_the_others(run: Run) -> None:
+    """The cluster's other workers join too, since their disks may hold output to be replaced."""
+    names = {worker: name for name, worker in run.workers.items()}
+    found = {names.get(w, w.address): w for w in await members(run.client, 0) if not w.paused}
+    others = [name for name in found if name not in run.servers]
+    run.workers.update(found)
+    lease(run, others)
+    await together(join_idle(run, name) for name in others)
+
+
+async def join_idle(run: Run, name: str) -> None:
+    """Have a worker join with no work, or drop the work that it has."""
+    try:
+        await run.ask_each({name: protocol.Join(name, run.submission.folder, None)})
+    except InputError:  # it lacks this package
+        run.absent.add(name)
+
+
+async def prepare(run: Run, layout: Layout, link_rate: float | None) -> tuple[bytes | None, bool]:
+    """The job as its samples make it, if it takes any; and whether to compress its values."""
+    job, settings, packed = run.submission.job, run.submission.settings, None
+    compress = (settings.rate() or link_rate or float("inf")) <= SLOW_LINK
+    if size := job.sample_bytes or SECTION_SAMPLE * run.has_sections:
+        try:
+            samples = await _samples(run, min(size / max(layout.source.size, 1), 1))
+        except RunFailed:
+            if job.sample_bytes:
+                raise
+            # The mapper may work only inside a task. With no sample, one section gets every key.
+            return None, compress if settings.compress is None else settings.compress
+        with users_code("the job failed while preparing", "from its samples"):
+            summaries = [summary for sample in samples for summary in sample.summaries]
+            job = job.prepare(summaries, layout.shape.functions)
+        packed = shipping.pack(job, layout.modules)
+        compress = compress and any(sample.compressible for sample in samples)
+    return packed, compress if settings.compress is None else settings.compress
+
+
+async def _samples(run: Run, share: float) -> list[protocol.Sampled]:
+    fast = set(run.plan.fast)
+    batches: dict[str, list[int]] = defaultdict(list)
+    # Opening thousands of equal batches would cost more than a longer look at some of them.
+    alike = len({batch.share for batch in run.plan.batches}) == 1
+    stride = max(1, min(len(run.plan.batches) // MOST_SAMPLED, int(1 / share))) if alike else 1
+    for number, batch in islice(enumerate(run.plan.batches), stride // 2, None, stride):
+        able = [name for name in batch.mappers if name in fast] or batch.mappers
+        batches[min(able, key=lambda name: len(batches[name]))].append(number)
+    asked = {
+        server: protocol.Sample(some, share * stride) for server, some in batches.items() if some
+    }
+    return list((await run.ask_each(asked)).values())

@@ -1,0 +1,180 @@
+"""One run as the client sees it: what was asked for, where it stands, and what it has cost."""
+
+import pickle
+import secrets
+import threading
+import time
+from collections import ChainMap
+from collections.abc import Callable, Collection, Mapping
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
+from fractions import Fraction
+from typing import Any, NamedTuple
+
+from distributed import Client, Future
+from distributed.core import clean_exception
+from distributed.protocol.pickle import dumps
+
+from design import Plan
+from executor.errors import RunFailed, ServerLost
+from executor.exchange.counters import Counters
+from executor.exchange.duties import Function
+from executor.files.client.progress import Progress
+from executor.files.protocol import Counts, Forward, OnFolder, Reply, Request, plugin_name
+from executor.io.inputs import Intake
+from executor.io.output import OutputFolder
+from executor.jobs.base import BlockJob
+from executor.planning.cluster import Member, accepted, scheduler_of
+from executor.settings import Settings
+from executor.waiting import together, within
+
+BRIEF_WAIT = 3.0  # seconds for the answer of a worker that the job does not need
+
+
+def new_name() -> str:
+    """Hexadecimal, so that the dashboard drops it from the names of tasks."""
+    return secrets.token_hex(16)
+
+
+@dataclass(frozen=True)
+class Submission:
+    """What was asked for. With no folder, results come back, or `stay` on the cluster."""
+
+    name: str
+    job: BlockJob
+    intake: Intake
+    settings: Settings
+    folder: OutputFolder | None = None
+    stay: bool = False
+    #: The address of each server's worker, if that is not left to the executor.
+    workers: Mapping[str, str] | None = None
+    #: Whether a function that has several reducers is reduced by all, even with no folder.
+    every_reducer: bool = False
+    #: Set from another thread to stop the run.
+    cancel: threading.Event | None = None
+
+
+class LostServer(NamedTuple):
+    worker: str
+    reason: str
+    #: When the job went on without it, from the start of the run.
+    seconds: float
+    #: The load of the recovery plan, or None if the job no longer needed the server.
+    load: Fraction | None
+
+
+@dataclass
+class Journal:
+    started: float = field(default_factory=time.perf_counter)
+    seconds: Counters = field(default_factory=Counters)
+    #: Each server's latest counts.
+    counts: dict[str, Counts] = field(default_factory=dict)
+    #: The bytes of values that went into each (function, wave).
+    reduced: dict[tuple[Function, int], int] = field(default_factory=dict)
+    losses: dict[str, LostServer] = field(default_factory=dict)
+    tasks: int = 0
+
+    def now(self) -> float:
+        return time.perf_counter() - self.started
+
+    def timing(self, phase: str) -> AbstractContextManager[None]:
+        return self.seconds.timing(phase)
+
+
+@dataclass
+class Run:
+    submission: Submission
+    client: Client
+    journal: Journal
+    progress: Progress
+    #: The worker of each server, and of any other that has a name in this run.
+    workers: dict[str, Member]
+    transport: str
+    #: The plan in force: after a loss, the recovery plan.
+    plan: Plan
+    #: What each of that plan's function numbers stands for.
+    functions: list[Function]
+    #: The bytes a second that all senders together may send, if there is a limit.
+    rate: float | None = None
+    #: The lease of each worker in the run. Those outside the plan may hold old output.
+    leases: dict[str, Future[Any]] = field(default_factory=dict)
+    #: The servers that still have work to do. The loss of any other is only noted.
+    needed: Collection[str] = ()
+    #: Workers that are not needed, and not worth waiting for.
+    absent: set[str] = field(default_factory=set)
+
+    @property
+    def servers(self) -> list[str]:
+        return [server.name for server in self.plan.servers]
+
+    @property
+    def addresses(self) -> dict[str, str]:
+        return {server: worker.address for server, worker in self.workers.items()}
+
+    @property
+    def present(self) -> list[str]:
+        return [name for name in self.leases if name in self.needed or name not in self.absent]
+
+    @property
+    def has_sections(self) -> bool:
+        return not all(isinstance(function, int) for function in self.functions)
+
+    def own_functions(self) -> dict[str, list[Function]]:
+        return {s.name: [self.functions[f] for f in s.reduces] for s in self.plan.servers}
+
+    def name(self, server: str) -> str:
+        worker = self.workers[server]
+        plain = server in (worker.name, worker.address)
+        return f"worker {worker.name}" if plain else f"worker {worker.name} ({server})"
+
+    def note_loss(self, loss: ServerLost, load: Fraction | None = None) -> None:
+        noted = LostServer(self.workers[loss.server].name, loss.reason, self.journal.now(), load)
+        self.journal.losses.setdefault(loss.server, noted)
+
+    async def ask_scheduler(self, request: Request[Reply]) -> Reply:
+        handler = getattr(scheduler_of(self.client), plugin_name(self.submission.name))
+        try:
+            reply: Reply = await handler(request=pickle.dumps(request))
+        except OSError:
+            raise RunFailed("the scheduler does not answer") from None
+        return reply
+
+    async def ask_each(self, requests: Mapping[str, Request[Reply]]) -> dict[str, Reply]:
+        """A worker that is not needed may fail to answer. It then has no reply, now or later."""
+        needed = {name: request for name, request in requests.items() if name in self.needed}
+        others = [name for name in requests if name not in needed and name not in self.absent]
+        answers = await together(
+            [self._ask(needed), *(self._ask_briefly(name, requests[name]) for name in others)]
+        )
+        replies = ChainMap(*answers)
+        return {name: replies[name] for name in requests if name in replies}
+
+    async def _ask_briefly(self, name: str, request: Request[Reply]) -> dict[str, Reply]:
+        try:
+            return await within(BRIEF_WAIT + len(self.leases) / 10, self._ask({name: request}))
+        except (ServerLost, TimeoutError):
+            self.absent.add(name)
+            return {}
+
+    async def _ask(self, requests: Mapping[str, Request[Reply]]) -> dict[str, Reply]:
+        calls = {
+            self.workers[name].address: dumps((self.submission.name, request))
+            for name, request in requests.items()
+        }
+        responses = await self.ask_scheduler(Forward(calls)) if calls else []
+        return {name: self._reply(name, r) for name, r in zip(requests, responses, strict=True)}
+
+    def _reply(self, name: str, response: Mapping[str, Any] | None) -> Any:
+        if response is None:
+            raise ServerLost(name, "could not be reached")
+        outcome = response["result"] if "result" in response else clean_exception(**response)[1]
+        if isinstance(outcome, ServerLost):
+            raise ServerLost(outcome.server or name, outcome.reason)
+        if isinstance(outcome, OSError):
+            raise RunFailed(f"{self.name(name)}: {outcome}")
+        return accepted(outcome, self.workers[name])
+
+    async def on_folders(
+        self, step: Callable[..., Any], args: Mapping[str, tuple[Any, ...]]
+    ) -> dict[str, Any]:
+        return await self.ask_each({server: OnFolder(step, own) for server, own in args.items()})

@@ -1,0 +1,109 @@
+"""Notice servers that are dead, frozen, out of memory or far too slow."""
+
+import asyncio
+import pickle
+from collections import deque
+from collections.abc import Awaitable, Callable, Mapping
+from contextlib import suppress
+from statistics import median
+from typing import NoReturn
+
+from design import InputError
+from executor.errors import RunFailed, ServerLost
+from executor.files.client.state import BRIEF_WAIT, Run
+from executor.files.client.stragglers import Stragglers
+from executor.files.protocol import ReadVitals, Vitals, attend
+from executor.waiting import first, within
+
+POLL = 0.2  # seconds between looks at the workers
+#: Seconds for which a worker may be paused: if the job can go on without it, and if not.
+BRIEF_PAUSE, LONGEST_PAUSE = 3.0, 15.0
+NEARLY_FULL = 0.7  # of a worker's memory limit
+
+
+class Supervisor:
+    def __init__(
+        self, run: Run, stragglers: Stragglers, can_spare: Callable[[str], Awaitable[bool]]
+    ) -> None:
+        #: The latest of each worker that is in the cluster, or was.
+        self.vitals: dict[str, Vitals] = {}
+        self._run, self._stragglers, self._can_spare = run, stragglers, can_spare
+        self.started = False
+        self._lags: deque[float] = deque(maxlen=25)  # how late the last few looks were answered
+        self._paused_at: dict[str, float] = {}
+
+    async def start(self) -> None:
+        client, name = self._run.client, self._run.submission.name
+        try:
+            await client.run_on_scheduler(attend, name, client.id)
+        except ImportError as error:
+            raise InputError(
+                f"the scheduler lacks a package that the client has: {error}"
+            ) from None
+        self.started = True
+
+    async def alive(self, patience: float) -> dict[str, Vitals]:
+        """The vitals of those still in the cluster."""
+        run = self._run
+        try:
+            found = pickle.loads(await within(patience, run.ask_scheduler(ReadVitals())))
+        except TimeoutError:
+            raise RunFailed("the scheduler does not answer") from None
+        alive = {server: found[at] for server, at in run.addresses.items() if at in found}
+        self.vitals.update(alive)
+        return alive
+
+    async def guard(self, work: Awaitable[None]) -> None:
+        """Await the work, unless a server is lost first."""
+        await first(work, self._patrol())
+
+    def explained(self, loss: ServerLost) -> ServerLost:
+        """A nanny kills a worker that passes its memory limit, and tells nobody why."""
+        with suppress(KeyError):
+            if (used := self.vitals[loss.server].memory) > NEARLY_FULL:
+                return ServerLost(loss.server, f"{loss.reason}, at {used:.0%} of its memory limit")
+        return loss
+
+    async def _patrol(self) -> NoReturn:
+        while True:
+            due = self._run.journal.now() + POLL
+            await asyncio.sleep(POLL)
+            alive = await self.alive(self._run.submission.settings.dead_after)
+            self._lags.append(self._run.journal.now() - due)
+            self._find_dead(alive)
+            needed = {server: alive[server] for server in self._run.needed}
+            await self._find_paused(needed)
+            await self._find_late(needed, heartbeat=len(alive) / 100 + (len(alive) > 10))
+
+    def _find_dead(self, alive: Mapping[str, Vitals]) -> None:
+        run = self._run
+        for name in run.leases.keys() - {*run.needed}:
+            if name not in alive or alive[name].silence > BRIEF_WAIT + len(alive) / 50:
+                run.absent.add(name)
+        for server in run.servers:
+            if server not in alive:
+                if server in run.needed:
+                    raise ServerLost(server, "died")
+                run.note_loss(ServerLost(server, "died"))
+
+    async def _find_paused(self, needed: Mapping[str, Vitals]) -> None:
+        settings, now = self._run.submission.settings, self._run.journal.now()
+        stalled = [server for server, vitals in needed.items() if vitals.stalled]
+        self._paused_at = {server: self._paused_at.get(server, now) for server in stalled}
+        for server, since in self._paused_at.items():
+            hopeless = now - since > min(LONGEST_PAUSE, settings.dead_after)
+            late = now - since > BRIEF_PAUSE and settings.patience < float("inf")
+            if hopeless or (late and await self._can_spare(server)):
+                raise ServerLost(server, "was paused by Dask for lack of memory")
+
+    async def _find_late(self, needed: Mapping[str, Vitals], heartbeat: float) -> None:
+        """`heartbeat` is how much longer than usual Dask's are apart, in a large cluster."""
+        silence = {server: vitals.silence - heartbeat for server, vitals in needed.items()}
+        for server, seconds in silence.items():
+            if seconds > self._run.submission.settings.dead_after:
+                raise ServerLost(server, f"was silent for {seconds:.0f} s")
+        self._stragglers.advance(self._run.journal.now())
+        # A suspect may yet finish, so it is dropped only if the job can go on without it.
+        for suspect in list(self._stragglers.suspects(silence, median(self._lags))):
+            if suspect.server in self._run.needed and await self._can_spare(suspect.server):
+                raise suspect

@@ -1,0 +1,103 @@
+"""The commands `files` and `measure`. Each imports Dask itself, so that --help is quick."""
+
+import json
+import sys
+from contextlib import redirect_stdout
+from typing import Any
+
+import click
+
+from design import InputError, cli
+from design.cli import PlanChoice
+from executor.cli import cluster_options, connected, encoding_option, json_option
+from executor.errors import RunFailed
+from executor.settings import Settings
+
+
+@click.command("files")
+@click.argument("job")
+@click.argument("inputs", nargs=-1, required=True)
+@click.option("--server", metavar="NAME", help="Print only this server's paths, one a line.")
+@click.option("--null", is_flag=True, help="End each path with a zero byte, for rsync --from0.")
+@encoding_option
+@cli.plan_options
+@json_option
+def files_command(
+    job: str,
+    inputs: tuple[str, ...],
+    server: str | None,
+    null: bool,
+    encoding: str,
+    choice: PlanChoice,
+    as_json: bool,
+) -> None:
+    """List the input files that each server must hold.
+
+    \b
+    python -m executor files sort /data --K 5 --lambda 0.6 --server f1 |
+        rsync -a --files-from=- / host1:/
+    """
+    from executor.files.planning import locality
+
+    needs = locality.files_by_server(job, inputs, choice.plan(), encoding, server)
+    if as_json:
+        click.echo(json.dumps({name: list(files) for name, files in needs.items()}))
+    elif server is not None:
+        click.echo(locality.as_rsync_list(needs[server], null), nl=False)
+    else:
+        click.echo(locality.as_text(needs))
+
+
+@click.command("measure")
+@click.argument("job", required=False)
+@click.argument("inputs", nargs=-1)
+@encoding_option
+@cluster_options
+@click.option("--output", metavar="FILE", help="Write a cluster file, for `python -m design plan`.")
+@click.option(
+    "--transport",
+    type=click.Choice(("unicast", "multicast", "auto"), case_sensitive=False),
+    default=Settings.transport,
+    show_default=True,
+    help="With multicast or auto, multicast is tried too.",
+)
+@click.option("--ttl", default=Settings.ttl, show_default=True, help="As for `run`.")
+@click.option(
+    "--multicast-groups", metavar="RANGE", default=Settings.multicast_groups, help="As for `run`."
+)
+@json_option
+def measure_command(
+    job: str | None,
+    inputs: tuple[str, ...],
+    encoding: str,
+    output: str | None,
+    transport: str,
+    ttl: int,
+    multicast_groups: str,
+    as_json: bool,
+    **given: Any,
+) -> int:
+    """Measure the workers and their network again, and suggest the fast servers, λ and β.
+
+    The cluster remembers the figures, and later jobs are planned by them. Speeds are of a
+    stock task or, given a JOB and a sample of its input on the workers, of that job's mapper.
+    """
+    from design.planner import write_cluster
+    from executor.connect import on_loop
+    from executor.files.client.api import file_submission
+    from executor.files.planning import overview
+
+    settings = Settings(transport, ttl=ttl, multicast_groups=multicast_groups)
+    try:
+        with redirect_stdout(sys.stderr), connected(given) as client:
+            if client is None:
+                raise InputError("give --scheduler or --scheduler-file")
+            tried = file_submission(job, inputs, None, False, encoding, settings) if job else None
+            found = on_loop(client, overview.measure(client, settings, tried))
+    except RunFailed as error:
+        click.echo(f"Failed: {error}", err=True)
+        return 1
+    if output is not None:
+        write_cluster(found.cluster, output)
+    click.echo(json.dumps(found.to_json()) if as_json else found.to_text())
+    return 0

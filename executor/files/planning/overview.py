@@ -1,0 +1,97 @@
+"""A fresh measurement of a cluster, as `measure` prints it."""
+
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+from distributed import Client
+
+from design.planner import Cluster, Workload
+from executor.errors import RunFailed
+from executor.files.client.start import Surveys
+from executor.files.client.state import Submission
+from executor.files.planning.holdings import find_holdings
+from executor.files.planning.job_costs import with_costs
+from executor.io.inputs import Files
+from executor.notices import notice
+from executor.planning import speeds
+from executor.planning.cluster import Member, members
+from executor.planning.description import as_cluster, describe
+from executor.planning.remembering import measured
+from executor.settings import Settings
+
+
+@dataclass(frozen=True)
+class Overview:
+    #: Of the workers that answered.
+    cluster: Cluster
+    speeds: Mapping[Member, float]
+    #: The rate at which it arrives, or None if it was not tried.
+    multicast: float | None
+    seconds: float
+
+    def to_json(self) -> dict[str, Any]:
+        found, cluster = speeds.suggest(self.speeds), self.cluster
+        return {
+            "speeds": {worker.name: round(speed / 1e6, 1) for worker, speed in self.speeds.items()},
+            "fast": [worker.name for worker in found.fast],
+            "K": len(self.speeds),
+            "lambda": str(found.lam),
+            "beta": round(found.beta, 2),
+            "r_star": str(found.r_star),
+            "memory": {node.name: node.memory for node in cluster.servers},
+            "network": cluster.network,
+            "rate": cluster.rate,
+            "rates": {node.name: node.rate or cluster.rate for node in cluster.servers},
+            "multicast_rate": self.multicast,
+            "seconds": round(self.seconds, 2),
+        }
+
+    def to_text(self) -> str:
+        cluster, links = self.cluster, []
+        for rate in sorted({node.rate for node in cluster.servers if node.rate}, reverse=True):
+            names = ", ".join(node.name for node in cluster.servers if node.rate == rate)
+            links.append(f"; {_in_bits(rate)} for {names}")
+        if self.multicast is None:
+            multicast = "not tried; --transport auto tries it"
+        else:
+            multicast = f"arrives at {_in_bits(self.multicast)}" if self.multicast else "blocked"
+        return (
+            f"{speeds.as_text(self.speeds, speeds.suggest(self.speeds))}\n"
+            f"Network: {cluster.network}, {_in_bits(cluster.rate or 0)}{''.join(links)}\n"
+            f"Multicast: {multicast}"
+        )
+
+
+def _in_bits(rate: float) -> str:
+    return f"{rate * 8e-6:,g} Mbit/s"
+
+
+async def measure(client: Client, settings: Settings, job: Submission | None) -> Overview:
+    """The speeds are of mapping that job's input, or else of a stock task."""
+    workers, start = await members(client, 2), time.perf_counter()
+    found = await measured(client, workers, settings, fresh=True)
+    answered = [worker for worker in workers if worker.address in found.processors]
+    if not answered:
+        raise RunFailed("no worker answered")
+    if silent := [worker.name for worker in workers if worker not in answered]:
+        notice(f"no answer from {', '.join(silent)}")
+    cluster, seconds = as_cluster(found, answered, settings), time.perf_counter() - start
+    ratio = await _map_ratio(client, job) if job else 1
+    nodes = [replace(node, speed=node.speed and node.speed * ratio) for node in cluster.servers]
+    scaled = {worker: speed * ratio for worker, speed in found.speeds(workers).items()}
+    cluster = replace(cluster, servers=tuple(nodes))
+    return Overview(cluster, scaled, found.multicast_rate(settings), seconds)
+
+
+async def _map_ratio(client: Client, job: Submission) -> float:
+    assert isinstance(job.intake, Files)
+    holdings = await find_holdings(
+        client, job.intake, Surveys(client, job), job.settings.dead_after
+    )
+    found = await describe(client, job.settings, holdings.able)
+    tried = await with_costs(client, job.job, holdings, found, Workload(holdings.files()))
+    if tried is None:
+        raise RunFailed("the job failed or was too slow on a sample of its input; `run` says more")
+    return tried.map_ratio

@@ -1,0 +1,292 @@
+"""Everything that a worker can be asked, each with the type of its reply.
+
+A request comes by one of three roads, and `executor.files.worker.plugin` answers them all:
+
+    client -> worker    `serve`, called outside the task threads, so that it never queues
+    task   -> worker    `perform`, the function of every task in the graph
+    worker -> worker    the handler that the plugin adds under `plugin_name`
+"""
+
+import asyncio
+from collections.abc import Callable, Collection, Mapping, Sequence
+from importlib import import_module
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
+
+from msgspec import Struct
+
+from executor.exchange.duties import Duties, Fingerprints, Function, Manifest, Servers, ValueKey
+
+if TYPE_CHECKING:
+    from distributed import Scheduler, Worker
+
+    from executor.io.listing import Listing
+    from executor.io.output import OutputFolder
+    from executor.io.source import Source
+
+Reply = TypeVar("Reply")
+#: Bytes and seconds, by what they were spent on.
+Counts = dict[str, float]
+
+#: The share of each function's keys that the last of two waves carries.
+LAST_WAVE = 1 / 6
+
+
+class Request(Struct, Generic[Reply], frozen=True):
+    pass
+
+
+# From the client, before the shuffle
+
+
+class Findings(Struct, frozen=True):
+    versions: Mapping[str, str]
+    listing: "Listing"
+    missing_modules: Sequence[str]
+    #: The bytes that it can spare for each of: its own values, values for coding, and datagrams.
+    budget: int
+    mtu: int
+
+
+class Survey(Request[Findings], frozen=True):
+    """Which of this input and these modules does the worker have, and in which versions?"""
+
+    patterns: Sequence[str]
+    packages: Sequence[str]
+    modules: Sequence[str]
+
+
+class Shape(Struct, frozen=True):
+    """How the work is cut. Round w·slices + s carries wave w of slice s of every batch."""
+
+    functions: int
+    #: The job that each batch belongs to.
+    jobs: Sequence[int]
+    sums: bool
+    slices: int
+    waves: int = 1
+    #: The blocks in which a slice is mapped. Their values are added up, so only sums have several.
+    blocks: int = 1
+
+    @property
+    def rounds(self) -> int:
+        return self.slices * self.waves
+
+    def inputs(self) -> list[int | tuple[int, ...]]:
+        """What a reducer needs a value of: each batch or, for sums, all the batches of each job."""
+        if not self.sums:
+            return list(range(len(self.jobs)))
+        members: dict[int, list[int]] = {}
+        for batch, job in enumerate(self.jobs):
+            members.setdefault(job, []).append(batch)
+        return [tuple(some) if len(some) > 1 else some[0] for _, some in sorted(members.items())]
+
+
+class Work(Struct, frozen=True):
+    job: bytes
+    source: "Source"
+    shape: Shape
+
+
+class Join(Request[None], frozen=True):
+    """Join the run, or take on more batches, and check that the input can be read."""
+
+    server: str
+    folder: "OutputFolder | None"
+    #: None for a worker that is not in the plan, or no longer.
+    work: Work | None
+
+
+class Sampled(Struct, frozen=True):
+    #: The job's summary, unless there were no records.
+    summaries: list[Any]
+    compressible: bool
+
+
+class Sample(Request[Sampled], frozen=True):
+    batches: Sequence[int]
+    share: float
+
+
+class OnFolder(Request[Any], frozen=True):
+    """One step of opening or committing the output: `step(folder, *args)`."""
+
+    step: Callable[..., Any]
+    args: tuple[Any, ...]
+
+
+class Holdings(Struct, frozen=True):
+    #: By round, the values that the server has of its own functions.
+    values: Mapping[int, frozenset[ValueKey]]
+    fingerprints: Fingerprints
+
+
+class Halt(Request[Holdings], frozen=True):
+    """End the attempt, and decode what has arrived. The server now reduces these functions."""
+
+    functions: Collection[Function]
+
+
+class Network(Struct, frozen=True):
+    """What all servers agree on for one attempt."""
+
+    transport: str
+    addresses: Mapping[str, str]
+    #: Every set of receivers that some bundle has, if the transport limits their number.
+    receiver_sets: Sequence[Servers]
+    #: Random bytes, made for this attempt.
+    secret: bytes
+    encrypted: bool
+    mtu: int
+    ttl: int
+    groups: str
+
+
+class Begin(Request[None], frozen=True):
+    """Start an attempt at the shuffle."""
+
+    attempt: int
+    functions: Collection[Function]
+    #: By round. Rounds with the same duties share one object, which is sent once.
+    duties: Sequence[Duties]
+    network: Network
+    #: The bytes a second that the server may send, if the user has said.
+    rate: float | None
+    #: The job as its samples have made it, if it took any.
+    job: bytes | None
+    compress: bool
+    #: What earlier attempts found for the server's batches.
+    fingerprints: Fingerprints
+
+
+class Probe(Request[None], frozen=True):
+    """Check that what the server sends arrives."""
+
+    attempt: int
+
+
+# Tasks
+
+
+class Map(Request[int], frozen=True):
+    """Map, and start sending the first stage. The reply is the bytes of its messages."""
+
+    attempt: int
+    rounds: Sequence[int]
+
+
+class Send(Request[Counts], frozen=True):
+    """Send the stage's messages, and wait until every receiver has them."""
+
+    attempt: int
+    rounds: Sequence[int]
+    stage: int
+
+
+class Decode(Request[None], frozen=True):
+    attempt: int
+    rounds: Sequence[int]
+    stage: int
+
+
+class Reduce(Request[list[Any]], frozen=True):
+    """Reduce one wave of these functions. With no output folder, the reply is the results."""
+
+    functions: Sequence[Function]
+    wave: int
+
+
+# From another worker
+
+
+class Deliver(Request[None], frozen=True):
+    attempt: int
+    sender: str
+    #: Each with the sender's manifest, and what the transport needs to `collect` the bytes.
+    rounds: Sequence[tuple[int, Manifest, Any]]
+
+
+class ToTransport(Request[Any], frozen=True):
+    """Call `method(transport, *args)` on the receiver's end of the transport."""
+
+    attempt: int
+    method: Callable[..., Any]
+    args: tuple[Any, ...]
+
+
+# From the client, at the end
+
+
+class Totals(Struct, frozen=True):
+    counts: Counts
+    #: The bytes of values that went into each (function, wave) reduced here.
+    reduced: Mapping[tuple[Function, int], int]
+
+
+class Close(Request[Totals], frozen=True):
+    pass
+
+
+# From the client to the scheduler, where `executor.files.scheduler` answers
+
+
+class Forward(Request[list[Any]], frozen=True):
+    """Call `serve` at each address, with its pickled arguments. Those out of reach give None."""
+
+    calls: Mapping[str, bytes]
+
+
+class Vitals(Struct, frozen=True):
+    #: Seconds since the worker's last heartbeat.
+    silence: float
+    #: Whether Dask has paused it for lack of memory, and it has no task left running.
+    stalled: bool
+    #: The share of its memory limit that it uses.
+    memory: float
+
+
+class ReadVitals(Request[bytes], frozen=True):
+    """The reply is each worker's `Vitals` by its address, pickled."""
+
+
+class End(Request[None], frozen=True):
+    pass
+
+
+def plugin_name(run: str) -> str:
+    return f"coded-shuffle-{run}"
+
+
+def lease_key(run: str, address: str) -> tuple[str, str]:
+    """A task that the client holds on each worker for the length of the run.
+
+    The scheduler releases it when the client goes, however that happens, and the worker then
+    leaves the run.
+    """
+    return f"coded-run-{run}", address
+
+
+# The client names these functions, and so need not load the code that runs elsewhere.
+
+_plugin: Any = None
+
+
+async def attend(run: str, client: str, dask_scheduler: "Scheduler") -> None:
+    """Add the run's plugin to the scheduler."""
+    import_module("executor.files.scheduler").RunPlugin(dask_scheduler, run, client)
+
+
+async def serve(run: str, request: Request[Reply], dask_worker: "Worker") -> Reply | Exception:
+    global _plugin  # the first import is slow, and on the event loop it would stop the heartbeats
+    _plugin = _plugin or await asyncio.to_thread(import_module, "executor.files.worker.plugin")
+    reply: Reply = await _plugin.answer(dask_worker, run, request)
+    return reply
+
+
+def perform(run: str, server: str, request: Request[Reply], *after: object) -> Reply:
+    reply: Reply = import_module("executor.files.worker.plugin").perform(run, server, request)
+    return reply
+
+
+def barrier(senders: Servers, *counts: Counts) -> dict[str, Counts]:
+    """The task between a stage's sending and its decoding."""
+    return dict(zip(senders, counts, strict=True))

@@ -1,0 +1,94 @@
+"""Try a job on a little of its input, to learn what it costs."""
+
+import pickle
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from fractions import Fraction
+from functools import partial
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+from msgspec.structs import astuple
+
+from executor.exchange import buffers
+from executor.io.source import length, split
+from executor.jobs.base import Block, BlockJob
+from executor.planning.trials import JobCosts, TryJob
+
+#: Bytes. The first block is small because a mapper may take seconds for a line.
+SMALLEST, LARGEST = 256, 2_000_000
+GROWTH, STRETCHES = 16, 2
+#: A job that takes this many times its processor time is waiting for something.
+MOSTLY_WAITING = 20
+#: The last block is tried twice, unless it took so long that the time allowed is this share of it.
+QUICK = 0.5
+
+
+def rehearse(request: TryJob, folder: str) -> JobCosts | None:
+    """The costs on the largest block that there is time for."""
+    costs, size, total = None, SMALLEST, length(request.pieces)
+    with suppress(Exception, SystemExit):  # the run itself will meet the fault, and name its place
+        job = pickle.loads(request.job)
+        while True:
+            seconds: list[float] = []
+            trial = partial(_on_a_sample, job, request, min(size / total, 1), folder)
+            costs = trial(seconds) or costs
+            growth = min(request.seconds / sum(seconds), GROWTH)
+            if growth < 2 or size >= min(LARGEST, total):
+                break
+            size = min(int(size * growth), LARGEST)
+        # The first block of a size is slow, as it has to get its memory from the system.
+        if growth > QUICK and (again := trial([])) and costs:
+            speeds = map(max, astuple(costs)[1:], astuple(again)[1:])
+            costs = JobCosts(costs.value_ratio, *speeds)
+    buffers.release()
+    return costs
+
+
+def _on_a_sample(
+    job: BlockJob, request: TryJob, share: float, folder: str, seconds: list[float]
+) -> JobCosts | None:
+    with _timing(seconds):
+        data = _read(request, share)
+    if not len(data):
+        return None
+    block = partial(Block, data, request.functions, frozenset(range(request.functions)))
+    if job.sample_bytes:
+        job = job.prepare([job.sample(block())], request.functions)
+    with _timing(seconds):
+        values = [memoryview(value).cast("B") for value in job.map(block()).values() if len(value)]
+    with tempfile.TemporaryFile(dir=folder) as output, _timing(seconds):
+        for value in values:
+            output.writelines(map(job.format, job.reduce([value])))
+    reading, mapping, reducing = seconds
+    size = max(sum(map(len, values)), 1)
+    return JobCosts(size / len(data), len(data) / (reading + mapping), size / reducing)
+
+
+def _read(request: TryJob, share: float) -> Any:
+    """A few long stretches, as a run reads. A compressed file is sampled from its start."""
+    reader, pieces = request.reader, request.pieces
+    if not all(reader.splittable(piece.name) for piece in pieces):
+        return reader.sample([pieces], share).data
+    starts = [Fraction(number, STRETCHES) for number in range(STRETCHES)]
+    stretches = split(pieces, [(at, at + Fraction(share) / STRETCHES) for at in starts])
+    return reader.read(tuple(chain.from_iterable(stretches))).data
+
+
+@contextmanager
+def _timing(seconds: list[float]) -> Iterator[None]:
+    """Note the processor time, which other work on the machine hardly changes."""
+    start, used = time.perf_counter() - _seconds_queued(), time.thread_time()
+    yield
+    took, used = time.perf_counter() - _seconds_queued() - start, time.thread_time() - used
+    seconds.append(took if took > max(MOSTLY_WAITING * used, 0.02) else max(used, 1e-6))
+
+
+def _seconds_queued() -> float:
+    """For which this thread has been ready to run, and had no processor."""
+    with suppress(OSError):
+        return int(Path("/proc/thread-self/schedstat").read_text().split()[1]) / 1e9
+    return 0.0

@@ -1,0 +1,37 @@
+"""What planning hands to the driver."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from design import Plan
+from design.planner import Prediction
+from executor.io.source import Source
+from executor.planning.cluster import Member
+
+MOST_LOCAL_WORKERS = 128
+
+#: A plan, or those arguments of `design.build` that the user has fixed.
+Given = Plan | Mapping[str, Any]
+
+
+@dataclass(frozen=True)
+class Assignment:
+    """What is to run, and where."""
+
+    plan: Plan
+    #: The worker of each server, and of each standby.
+    workers: Mapping[str, Member]
+    transport: str
+    #: The pieces of input in each batch, or None to cut the input by the batches' shares.
+    source: Source | None = None
+    #: For each batch, the others that could map it if all its mappers are lost.
+    standbys: Sequence[Sequence[str]] = ()
+    #: The bytes a second that a sender can count on, if known. A slow link repays compression.
+    link_rate: float | None = None
+    predicted: float | None = None
+    why: str | None = None
+    #: The bytes a second that all senders together may send, if they share a measured medium.
+    pace: float | None = None
+    #: The planner's view of the job, if it knows its costs. It says how to cut the work.
+    outlook: Prediction | None = None

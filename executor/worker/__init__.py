@@ -1,1 +1,0 @@
-"""Code that runs on a Dask worker: map, encode, decode, store and reduce."""

@@ -62,6 +62,10 @@ class TransportUnusable(Exception):
     """The transport does not work on this network, and unicast must take over."""
 
 
+#: These reach whoever asked as a reply, and are not logged on the worker.
+EXPECTED = InputError, RunFailed, ServerLost, TransportUnusable
+
+
 @contextmanager
 def users_code(failure: str, place: object) -> Iterator[None]:
     """Turn the job's exception into text, since the client may be unable to unpickle it."""

@@ -1,6 +1,6 @@
 """One server's part in one attempt at the shuffle: a plan's duties, over one transport.
 
-Tasks map and decode in Dask's threads. Sending and receiving happen on the worker's event loop,
+Encoding and decoding happen in threads. Sending and receiving happen on the worker's event loop,
 beside them.
 """
 
@@ -12,24 +12,24 @@ from concurrent.futures import CancelledError, Future
 from itertools import count
 from typing import Any
 
-from distributed import secede
-
 from executor import transports
 from executor.errors import ServerLost
-from executor.exchange.coding import Coder, Encoded
+from executor.exchange.coding import Coder, Encoded, Holder
 from executor.exchange.duties import Manifest
-from executor.files.protocol import Begin, Deliver, Request, ToTransport
-from executor.files.worker.node import Node
+from executor.exchange.requests import Deliver, Orders, Request, ToTransport
 from executor.waiting import together
 
 #: ask(server, request) has another worker answer the request.
 Ask = Callable[[str, Request[Any]], Awaitable[Any]]
 
 
-class WorkerAttempt:
-    def __init__(self, begin: Begin, node: Node, host: str, ask: Ask) -> None:
-        self.number = begin.attempt
-        self._duties, self._node, self._ask = begin.duties, node, ask
+class Exchange:
+    def __init__(self, orders: Orders, holder: Holder, host: str, ask: Ask) -> None:
+        self.number = orders.attempt
+        self.duties = orders.duties
+        self._compress = orders.compress
+        self._holder = holder
+        self._ask = ask
         self._loop = asyncio.get_running_loop()
         self._coders: dict[int, Coder] = {}
         self._sending: dict[tuple[int, int], Future[None]] = {}
@@ -37,53 +37,45 @@ class WorkerAttempt:
         self._turns: dict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
         self._lock = threading.RLock()
         self._closed = False
-        sets = {to for duties in begin.duties for stage in duties.stages for to in stage.bundles}
+        sets = {to for duties in orders.duties for stage in duties.stages for to in stage.bundles}
         link = transports.Link(
-            network=begin.network,
-            server=node.name,
+            network=orders.network,
+            server=holder.name,
             host=host,
             receiver_sets=sorted(sets),
-            rate=begin.rate,
-            buffer_limit=node.store.budget,
+            rate=orders.rate,
+            buffer_limit=holder.store.budget,
             call=lambda server, method, *args: ask(server, ToTransport(self.number, method, args)),
-            counters=node.counters,
+            counters=holder.counters,
         )
-        self.transport = transports.find(begin.network.transport)(link)
+        self.transport = transports.find(orders.network.transport)(link)
 
-    # In a task's thread
+    # In a thread
 
-    def map(self, rounds: Sequence[int]) -> int:
-        """Returns the bytes that it has started to send."""
-        for round in rounds:
-            self._check_open()
-            self._node.map(round, self._duties[round].wanted)
-        return self._start_sending(rounds, 0)
-
-    def send(self, rounds: Sequence[int], stage: int) -> None:
-        if stage:
-            self._start_sending(rounds, stage)
-        secede()  # the worker's thread can map or decode meanwhile
+    def await_sent(self, rounds: Sequence[int], stage: int) -> None:
+        """Wait until every receiver has what `start_sending` began."""
         try:
             if sending := self._sending.get((rounds[0], stage)):
                 sending.result()
         except CancelledError:
-            self._check_open()
+            self.check_open()
             raise
 
     def decode(self, rounds: Sequence[int], stage: int) -> None:
         for round in rounds:
-            stages = self._duties[round].stages[stage:]
+            stages = self.duties[round].stages[stage:]
             if stages and stages[0].steps:
-                with self._node.counters.timing("decode"):
+                with self._holder.counters.timing("decode"):
                     self._coder(round).decode(stage)
                 self._finish_if_idle(round, stage + 1)
 
-    def _start_sending(self, rounds: Sequence[int], stage: int) -> int:
+    def start_sending(self, rounds: Sequence[int], stage: int) -> int:
+        """Encode, and return the bytes of the messages that are now on their way."""
         encoded = {}
         for round in rounds:
-            stages = self._duties[round].stages[stage:]
+            stages = self.duties[round].stages[stage:]
             if stages and stages[0].contents:
-                with self._node.counters.timing("encode"):
+                with self._holder.counters.timing("encode"):
                     encoded[round] = self._coder(round).encode(stage)
             if stages and not stages[0].steps:
                 self._finish_if_idle(round, stage + 1)
@@ -93,35 +85,35 @@ class WorkerAttempt:
 
     def _finish_if_idle(self, round: int, stage: int) -> None:
         """Let go of the round if there is nothing to do from this stage on."""
-        if not any(later.steps or later.contents for later in self._duties[round].stages[stage:]):
+        if not any(later.steps or later.contents for later in self.duties[round].stages[stage:]):
             with self._lock:
-                self._check_open()  # or the next attempt may be using the round
+                self.check_open()  # or the next attempt may be using the round
                 self._coders.pop(round, None)
-                self._node.store.finish(round)
+                self._holder.finish(round)
 
     def _coder(self, round: int) -> Coder:
         with self._lock:
-            self._check_open()
+            self.check_open()
             if round not in self._coders:
-                self._coders[round] = Coder(self._node, round, self._duties[round])
+                self._coders[round] = Coder(self._holder, round, self.duties[round], self._compress)
             return self._coders[round]
 
     def _spawn(self, work: Coroutine[Any, Any, None]) -> Future[None]:
         with self._lock:
             if self._closed:
                 work.close()
-            self._check_open()
+            self.check_open()
             return asyncio.run_coroutine_threadsafe(work, self._loop)
 
-    def _check_open(self) -> None:
+    def check_open(self) -> None:
         if self._closed:
-            raise ServerLost(self._node.name, "left the run")
+            raise ServerLost(self._holder.name, "left the run")
 
     # On the event loop
 
     async def _push(self, encoded: Mapping[int, Encoded]) -> None:
         """Each receiver gets one request, however many rounds there are."""
-        self._check_open()
+        self.check_open()
         transfers = [next(self._transfers) for _ in encoded]
         bundles = (one.bundles for one in encoded.values())
         sent = await together(map(self.transport.send, transfers, bundles))
@@ -135,11 +127,17 @@ class WorkerAttempt:
 
     async def _deliver(self, receiver: str, rounds: Sequence[tuple[int, Manifest, Any]]) -> None:
         async with self._turns[receiver]:  # one at a time, so that the first ends early
-            await self._ask(receiver, Deliver(self.number, self._node.name, rounds))
+            await self._ask(receiver, Deliver(self.number, self._holder.name, rounds))
 
-    async def receive(self, delivery: Deliver) -> None:
+    async def answer(self, request: Deliver | ToTransport) -> Any:
+        """Answer another server of this attempt."""
+        if isinstance(request, Deliver):
+            return await self._receive(request)
+        return await request.method(self.transport, *request.args)
+
+    async def _receive(self, delivery: Deliver) -> None:
         for round, manifest, payload in delivery.rounds:
-            self._node.compare(manifest.fingerprints)
+            self._holder.compare(manifest.fingerprints)
             if payload is not None:
                 data = await self.transport.collect(delivery.sender, payload)
                 if manifest.messages:

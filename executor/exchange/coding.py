@@ -5,9 +5,9 @@ lane for f2   | term     | term  | term     |      the message is their XOR
 lane for f3   | term  | term | term  |.......      (dots are padding)
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import accumulate, pairwise
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from xxhash import xxh3_64_intdigest as digest
@@ -15,19 +15,50 @@ from xxhash import xxh3_64_intdigest as digest
 from executor.errors import RunFailed
 from executor.exchange import buffers, compression
 from executor.exchange.buffers import Bytes
+from executor.exchange.counters import Counters
 from executor.exchange.duties import (
     Addition,
     Contents,
     Decoding,
     Duties,
     Encoding,
+    Fingerprints,
     LaneFacts,
     Manifest,
     Servers,
     TermKey,
     ValueKey,
 )
-from executor.files.worker.node import Node
+from executor.exchange.store import Store
+from executor.jobs.base import StoredValue
+
+
+class Holder(Protocol):
+    """One server's values: those of a job on files, or the rows of a DataFrame."""
+
+    name: str
+    counters: Counters
+
+    @property
+    def store(self) -> Store: ...
+
+    def value(self, round: int, key: ValueKey) -> StoredValue:
+        """One that it has mapped or decoded."""
+
+    def put(self, round: int, key: ValueKey, data: memoryview, copy: bool = True) -> None:
+        """Keep a value that was decoded. Without `copy`, the data holds nothing else alive."""
+
+    def add(self, values: Sequence[StoredValue]) -> memoryview:
+        """Their sum."""
+
+    def finish(self, round: int) -> None:
+        """The round's coding is over."""
+
+    def fingerprints_of(self, round: int, batches: Iterable[int]) -> Fingerprints:
+        """What to show the other mappers of these batches."""
+
+    def compare(self, fingerprints: Fingerprints) -> None:
+        """Raise if another mapper's fingerprints differ from the server's own."""
 
 
 class Encoded(NamedTuple):
@@ -37,8 +68,11 @@ class Encoded(NamedTuple):
 
 
 class Coder:
-    def __init__(self, node: Node, round: int, duties: Duties) -> None:
-        self._node, self._round, self._duties = node, round, duties
+    def __init__(self, holder: Holder, round: int, duties: Duties, compress: bool) -> None:
+        self._holder = holder
+        self._round = round
+        self._duties = duties
+        self._compress = compress
         self._received: dict[int, Bytes] = {}
         self._alone: set[int] = set()  # the messages that came with no other
         self._facts: dict[int, LaneFacts] = {}
@@ -82,7 +116,7 @@ class Coder:
             bundle = buffers.empty(ends[-1])
             for (start, stop), some in zip(pairwise(ends), operands, strict=True):
                 xor_into(bundle[start:stop], some)
-        self._node.counters.add(messages=plain, padding=padding, compressed=len(bundle))
+        self._holder.counters.add(messages=plain, padding=padding, compressed=len(bundle))
         return bundle, ends
 
     def _manifest(
@@ -95,9 +129,7 @@ class Coder:
         for number in contents.messages:
             receivers, start, stop = places[number]
             messages[number] = offsets[receivers] + start, offsets[receivers] + stop
-        number, known = self._round % self._node.shape.slices, self._node.fingerprints
-        blocks = ((number, batch) for batch in contents.batches)
-        fingerprints = {block: known[block] for block in blocks if block in known}
+        fingerprints = self._holder.fingerprints_of(self._round, contents.batches)
         return Manifest(
             messages, {lane: self._facts[lane] for lane in contents.lanes}, fingerprints
         )
@@ -110,8 +142,8 @@ class Coder:
     def decode(self, stage: int) -> None:
         for step in self._duties.stages[stage].steps:
             if isinstance(step, Addition):
-                total = self._node.add([self._node.value(self._round, v) for v in step.addends])
-                self._node.store.put(self._round, [(step.total, total)])
+                total = self._holder.add([self._holder.value(self._round, v) for v in step.addends])
+                self._holder.put(self._round, step.total, total)
             else:
                 self._decode(step)
 
@@ -142,12 +174,12 @@ class Coder:
         if digest(data) != facts.digest:
             batch, function = terms[0][0]
             raise RunFailed(
-                f"{self._node.name} decoded batch {batch}, function {function}, "
+                f"{self._holder.name} decoded batch {batch}, function {function}, "
                 "and its digest is not the sender's"
             )
         spans = pairwise(accumulate(facts.lengths, initial=0))
         for term, (start, stop) in zip(terms, spans, strict=True):
-            self._keep(term, data[start:stop], in_place and not self._node.compress)
+            self._keep(term, data[start:stop], in_place and not self._compress)
 
     def _keep(self, term: TermKey, data: memoryview, in_place: bool) -> None:
         key, part, span, parts = term
@@ -157,8 +189,8 @@ class Coder:
             if sum(span for span, _ in found.values()) < parts:
                 return
             data = _joined([found[part][1] for part in sorted(self._parts.pop(key))])
-        value = compression.unpack(data) if self._node.compress else data
-        self._node.store.put(self._round, [(key, value)], copy=not in_place)
+        value = compression.unpack(data) if self._compress else data
+        self._holder.put(self._round, key, value, copy=not in_place)
 
     def _lane(self, lane: int) -> list[memoryview]:
         return [self._term(term)[0] for term in self._duties.lanes[lane]]
@@ -183,10 +215,10 @@ class Coder:
         return value[start:stop], size * (part + span) // parts - size * part // parts
 
     def _value(self, key: ValueKey) -> tuple[Any, int]:
-        value = self._node.value(self._round, key)
-        if not self._node.compress and isinstance(key[0], int):
+        value = self._holder.value(self._round, key)
+        if not self._compress and isinstance(key[0], int):
             return value, len(value)
-        packed = compression.pack(value[:]) if self._node.compress else value[:]
+        packed = compression.pack(value[:]) if self._compress else value[:]
         self._packed[key] = packed, len(value)
         return self._packed[key]
 

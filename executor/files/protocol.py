@@ -10,81 +10,20 @@ A request comes by one of three roads, and `executor.files.worker.plugin` answer
 import asyncio
 from collections.abc import Callable, Collection, Mapping, Sequence
 from importlib import import_module
-from typing import TYPE_CHECKING, Any, Generic, TypeVar
+from typing import TYPE_CHECKING, Any
 
 from msgspec import Struct
 
-from executor.exchange.duties import Duties, Fingerprints, Function, Manifest, Servers, ValueKey
+from executor.exchange.duties import Fingerprints, Function, Servers, ValueKey
+from executor.exchange.requests import Counts, Orders, Reply, Request
+from executor.files.work import Work
 
 if TYPE_CHECKING:
     from distributed import Scheduler, Worker
 
-    from executor.io.listing import Listing
     from executor.io.output import OutputFolder
-    from executor.io.source import Source
-
-Reply = TypeVar("Reply")
-#: Bytes and seconds, by what they were spent on.
-Counts = dict[str, float]
-
-#: The share of each function's keys that the last of two waves carries.
-LAST_WAVE = 1 / 6
-
-
-class Request(Struct, Generic[Reply], frozen=True):
-    pass
-
 
 # From the client, before the shuffle
-
-
-class Findings(Struct, frozen=True):
-    versions: Mapping[str, str]
-    listing: "Listing"
-    missing_modules: Sequence[str]
-    #: The bytes that it can spare for each of: its own values, values for coding, and datagrams.
-    budget: int
-    mtu: int
-
-
-class Survey(Request[Findings], frozen=True):
-    """Which of this input and these modules does the worker have, and in which versions?"""
-
-    patterns: Sequence[str]
-    packages: Sequence[str]
-    modules: Sequence[str]
-
-
-class Shape(Struct, frozen=True):
-    """How the work is cut. Round w·slices + s carries wave w of slice s of every batch."""
-
-    functions: int
-    #: The job that each batch belongs to.
-    jobs: Sequence[int]
-    sums: bool
-    slices: int
-    waves: int = 1
-    #: The blocks in which a slice is mapped. Their values are added up, so only sums have several.
-    blocks: int = 1
-
-    @property
-    def rounds(self) -> int:
-        return self.slices * self.waves
-
-    def inputs(self) -> list[int | tuple[int, ...]]:
-        """What a reducer needs a value of: each batch or, for sums, all the batches of each job."""
-        if not self.sums:
-            return list(range(len(self.jobs)))
-        members: dict[int, list[int]] = {}
-        for batch, job in enumerate(self.jobs):
-            members.setdefault(job, []).append(batch)
-        return [tuple(some) if len(some) > 1 else some[0] for _, some in sorted(members.items())]
-
-
-class Work(Struct, frozen=True):
-    job: bytes
-    source: "Source"
-    shape: Shape
 
 
 class Join(Request[None], frozen=True):
@@ -94,17 +33,6 @@ class Join(Request[None], frozen=True):
     folder: "OutputFolder | None"
     #: None for a worker that is not in the plan, or no longer.
     work: Work | None
-
-
-class Sampled(Struct, frozen=True):
-    #: The job's summary, unless there were no records.
-    summaries: list[Any]
-    compressible: bool
-
-
-class Sample(Request[Sampled], frozen=True):
-    batches: Sequence[int]
-    share: float
 
 
 class OnFolder(Request[Any], frozen=True):
@@ -126,34 +54,13 @@ class Halt(Request[Holdings], frozen=True):
     functions: Collection[Function]
 
 
-class Network(Struct, frozen=True):
-    """What all servers agree on for one attempt."""
-
-    transport: str
-    addresses: Mapping[str, str]
-    #: Every set of receivers that some bundle has, if the transport limits their number.
-    receiver_sets: Sequence[Servers]
-    #: Random bytes, made for this attempt.
-    secret: bytes
-    encrypted: bool
-    mtu: int
-    ttl: int
-    groups: str
-
-
 class Begin(Request[None], frozen=True):
     """Start an attempt at the shuffle."""
 
-    attempt: int
+    orders: Orders
     functions: Collection[Function]
-    #: By round. Rounds with the same duties share one object, which is sent once.
-    duties: Sequence[Duties]
-    network: Network
-    #: The bytes a second that the server may send, if the user has said.
-    rate: float | None
     #: The job as its samples have made it, if it took any.
     job: bytes | None
-    compress: bool
     #: What earlier attempts found for the server's batches.
     fingerprints: Fingerprints
 
@@ -193,24 +100,6 @@ class Reduce(Request[list[Any]], frozen=True):
 
     functions: Sequence[Function]
     wave: int
-
-
-# From another worker
-
-
-class Deliver(Request[None], frozen=True):
-    attempt: int
-    sender: str
-    #: Each with the sender's manifest, and what the transport needs to `collect` the bytes.
-    rounds: Sequence[tuple[int, Manifest, Any]]
-
-
-class ToTransport(Request[Any], frozen=True):
-    """Call `method(transport, *args)` on the receiver's end of the transport."""
-
-    attempt: int
-    method: Callable[..., Any]
-    args: tuple[Any, ...]
 
 
 # From the client, at the end

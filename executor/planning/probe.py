@@ -18,7 +18,6 @@ from distributed.comm.core import Comm, connect
 from distributed.core import Status
 from distributed.system import MEMORY_LIMIT
 
-from executor.files.worker.rehearsal import rehearse
 from executor.planning import trials
 from executor.transports.multicast import udp
 
@@ -205,6 +204,4 @@ async def answer(worker: Worker, request: trials.Trial[Any]) -> Any:
             return await Probe.of(worker).arrivals()
         case trials.Finish():
             return Probe.of(worker).close()
-        case trials.TryJob():
-            return await asyncio.to_thread(rehearse, request, worker.local_directory)
     raise NotImplementedError(type(request))

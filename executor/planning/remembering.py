@@ -10,7 +10,6 @@ import msgspec
 from distributed import Client
 from msgspec import Struct, structs
 
-from executor.files import protocol
 from executor.planning import trials
 from executor.planning.cluster import Member, call, scheduler_of
 from executor.planning.figures import Links
@@ -66,7 +65,7 @@ async def measured(
         return known
 
     async def ask(address: str, request: trials.Trial[Any]) -> Any:
-        return await call(client, by_address[address], protocol.serve, "", request)
+        return await call(client, by_address[address], trials.serve, request)
 
     async with _turn(client):
         hardware = await in_good_time(partial(ask, request=trials.Open()), list(by_address))

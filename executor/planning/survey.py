@@ -1,36 +1,67 @@
-"""Before any work: what does this worker have?"""
+"""Before any work: what does each worker have? `answer` runs on the worker."""
 
+import asyncio
+from collections.abc import Mapping, Sequence
 from importlib.util import find_spec
 
 import psutil
-from distributed import Worker
-from distributed.system import MEMORY_LIMIT
+from distributed import Client, Worker
+from msgspec import Struct
 
-from executor.files.protocol import Findings, Survey
-from executor.io.listing import list_files
+from design import InputError
+from executor.exchange import store
+from executor.exchange.requests import Request
+from executor.io.listing import Listing, list_files
+from executor.planning.cluster import Member, call
 from executor.planning.versions import versions
 
-SMALLEST_BUDGET = 1 << 20
+
+class Findings(Struct, frozen=True):
+    versions: Mapping[str, str]
+    listing: Listing
+    missing_modules: Sequence[str]
+    #: The bytes that it can spare for each of: its own values, values for coding, and datagrams.
+    budget: int
+    mtu: int
 
 
-def survey(request: Survey, worker: Worker) -> Findings:
+class Survey(Request[Findings], frozen=True):
+    """Which of this input and these modules does the worker have, and in which versions?"""
+
+    patterns: Sequence[str]
+    packages: Sequence[str]
+    modules: Sequence[str]
+
+
+class Surveys:
+    """What each worker has. Each is asked once, whether for the planner or for the run."""
+
+    def __init__(self, client: Client, request: Survey) -> None:
+        self._client = client
+        self._request = request
+        self._found: dict[Member, Findings] = {}
+
+    async def __call__(self, worker: Member) -> Findings:
+        if worker not in self._found:
+            self._found[worker] = await call(self._client, worker, answer, self._request)
+        return self._found[worker]
+
+
+async def answer(request: Survey, dask_worker: Worker) -> Findings | InputError:
+    try:
+        return await asyncio.to_thread(_look, request, dask_worker)
+    except InputError as error:
+        return InputError(str(error))  # its cause may not pickle
+
+
+def _look(request: Survey, worker: Worker) -> Findings:
     return Findings(
         versions(request.packages),
         list_files(request.patterns),
         [name for name in request.modules if find_spec(name) is None],
-        budget(worker),
+        store.budget(worker),
         _mtu(worker.ip),
     )
-
-
-def budget(worker: Worker) -> int:
-    """A fifth of the room below the point at which Dask pauses the worker.
-
-    Three fifths go to own values, values for coding and messages, and the rest to the job itself.
-    """
-    manager = worker.memory_manager
-    pause_at = (manager.memory_limit or MEMORY_LIMIT) * (manager.memory_pause_fraction or 1)
-    return max(int(pause_at - worker.monitor.get_process_memory()) // 5, SMALLEST_BUDGET)
 
 
 def _mtu(host: str) -> int:

@@ -1,15 +1,16 @@
 """The requests by which a client measures its workers, their network and a job."""
 
+import asyncio
 from collections.abc import Mapping
+from importlib import import_module
 from typing import TYPE_CHECKING
 
 from msgspec import Struct
 
-from executor.files.protocol import Reply, Request
+from executor.exchange.requests import Reply, Request
 
 if TYPE_CHECKING:
-    from executor.io.readers import FileReader
-    from executor.io.source import Pieces
+    from distributed import Worker
 
 
 class Trial(Request[Reply], frozen=True):
@@ -92,11 +93,8 @@ class JobCosts(Struct, frozen=True):
     reduce_speed: float
 
 
-class TryJob(Trial[JobCosts | None], frozen=True):
-    """Map and reduce a little of the input, in about this time. None says that it failed."""
-
-    job: bytes
-    reader: "FileReader"
-    pieces: "Pieces"
-    functions: int
-    seconds: float
+async def serve(request: Trial[Reply], dask_worker: "Worker") -> Reply:
+    """The first import is slow, and on the event loop it would stop the heartbeats."""
+    probe = await asyncio.to_thread(import_module, "executor.planning.probe")
+    reply: Reply = await probe.answer(dask_worker, request)
+    return reply

@@ -14,7 +14,7 @@ if TYPE_CHECKING:  # the command line lists the names before it loads numpy
     from executor.exchange.buffers import Bytes
     from executor.exchange.counters import Counters
     from executor.exchange.duties import Servers
-    from executor.files.protocol import Network
+    from executor.exchange.requests import Network
 
 
 @dataclass(frozen=True)

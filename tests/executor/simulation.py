@@ -3,17 +3,18 @@
 from executor.exchange import buffers
 from executor.exchange.coding import Coder
 from executor.exchange.duties import as_section
-from executor.files.client.driver import proved
-from executor.files.protocol import Shape
+from executor.exchange.store import Shelf, Store
+from executor.files.work import Shape
 from executor.files.worker.node import Node
-from executor.files.worker.values import Store
+from executor.files.worker.values import Values
 from executor.io.inputs import Files
 from executor.io.readers import file_reader
+from executor.planning.proof import proved
 from executor.planning.schedule import merge_sets, schedule
 from executor.transports import by_receiver
 
 
-def nodes_of(plan, job, folder, rounds=1, budget=1 << 30, encoding="utf-8", waves=1, **options):
+def nodes_of(plan, job, folder, rounds=1, budget=1 << 30, encoding="utf-8", waves=1):
     source = Files([str(folder)], file_reader(job.record_size, encoding)).cut(plan)
     jobs, cut = (
         [batch.job for batch in plan.batches],
@@ -22,25 +23,27 @@ def nodes_of(plan, job, folder, rounds=1, budget=1 << 30, encoding="utf-8", wave
     shape = Shape(plan.functions, jobs, plan.sums, *cut)
     if job.sample_bytes:
         share = min(1, job.sample_bytes / max(source.size, 1))
-        sampler = Node("sampler", job, source, Store(0), shape)
+        sampler = Node("sampler", job, source, Values(Shelf(Store(0))), shape)
         job = job.prepare(sampler.sample(source.batches, share).summaries, plan.functions)
     return {
-        name: Node(name, job, source.held_by(name, plan), Store(budget), shape, **options)
+        name: Node(name, job, source.held_by(name, plan), Values(Shelf(Store(budget))), shape)
         for name in plan.mapped
     }
 
 
-def shuffle(plan, nodes, rounds, functions=None, most_sets=None, tamper=lambda bundles: None):
+def shuffle(
+    plan, nodes, rounds, functions=None, most_sets=None, tamper=lambda bundles: None, compress=False
+):
     """Run these rounds, less what reducers hold. Returns the bytes of the messages."""
     programs, functions, sent = proved(plan, None), functions or range(plan.functions), 0
     for server in plan.servers:
-        nodes[server.name].store.reopen([functions[f] for f in server.reduces])
+        nodes[server.name].held.reopen([functions[f] for f in server.reduces])
     for round in rounds:
-        held = {name: nodes[name].store.inventory().get(round, ()) for name in plan.mapped}
+        held = {name: nodes[name].held.inventory().get(round, ()) for name in plan.mapped}
         duties = schedule(plan, programs, functions, held if any(held.values()) else None)
         if most_sets:
             assert len(merge_sets([duties], list(duties), most_sets)) <= most_sets
-        coders = {name: Coder(nodes[name], round, own) for name, own in duties.items()}
+        coders = {name: Coder(nodes[name], round, own, compress) for name, own in duties.items()}
         for name, own in duties.items():
             nodes[name].map(round, own.wanted)
         for stage in range(max(len(own.stages) for own in duties.values())):
@@ -55,7 +58,7 @@ def shuffle(plan, nodes, rounds, functions=None, most_sets=None, tamper=lambda b
             for name in active:
                 coders[name].decode(stage)
         for name in duties:
-            nodes[name].store.finish(round)
+            nodes[name].held.finish(round)
     return sent
 
 
@@ -74,7 +77,13 @@ def reduce(plan, nodes, functions=None):
     return results
 
 
-def simulate(plan, job, folder, rounds=1, most_sets=None, **options):
+def simulate(plan, job, folder, rounds=1, most_sets=None, compress=False, **options):
     nodes = nodes_of(plan, job, folder, rounds, **options)
-    shuffle(plan, nodes, range(next(iter(nodes.values())).shape.rounds), most_sets=most_sets)
+    shuffle(
+        plan,
+        nodes,
+        range(next(iter(nodes.values())).shape.rounds),
+        most_sets=most_sets,
+        compress=compress,
+    )
     return reduce(plan, nodes)

@@ -13,8 +13,9 @@ from design import Batch, Message, Plan, Server, Term, catalogue
 from executor import BlockJob
 from executor.errors import ReplicasDisagree, RunFailed
 from executor.exchange import compression
+from executor.exchange.store import Shelf, Store
 from executor.files.client.recovery import Lineage, without
-from executor.files.worker.values import Store
+from executor.files.worker.values import Values
 from executor.jobs.sort import Sort
 from executor.jobs.wordcount import WordCount
 from executor.planning.schedule import load
@@ -164,14 +165,15 @@ def test_columns_of_numbers_are_compressed_in_planes_and_text_is_not(odd):
 
 def test_the_store_counts_inherited_values_as_its_own():
     store = Store(1000)
-    store.put(0, [((0, 7), memoryview(bytes(600)))])
-    store.reopen([7])
-    store.finish(0)
-    store.put(1, [((0, 7), memoryview(bytes(600)))])
-    assert (store.in_memory(), store.spilled_bytes) == (600, 600)
+    held = Values(Shelf(store))
+    held.put(0, [((0, 7), memoryview(bytes(600)))])
+    held.reopen([7])
+    held.finish(0)
+    held.put(1, [((0, 7), memoryview(bytes(600)))])
+    assert (store.used, held.shelf.spilled_bytes) == ({"lasting": 600, "passing": 0}, 600)
     store.shed()
-    assert (store.in_memory(), store.values(0)[0, 7][:]) == (0, bytes(600))
-    store.close()
+    assert (sum(store.used.values()), held.of_round(0)[0, 7][:]) == (0, bytes(600))
+    held.close()
 
 
 def random_plan(chance):
@@ -221,7 +223,7 @@ def test_a_flipped_bit_fails_the_digest(records):
 def test_values_past_the_budget_go_to_disk(records):
     nodes = nodes_of(K5, Sort(), records, rounds=2, budget=50_000)
     shuffle(K5, nodes, range(2))
-    assert all(node.store.spilled_bytes for node in nodes.values())
+    assert all(node.held.shelf.spilled_bytes for node in nodes.values())
     assert b"".join(reduce(K5, nodes)) == sorted_records(joined(records))
 
 

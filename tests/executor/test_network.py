@@ -203,7 +203,7 @@ def test_a_sender_killed_while_it_multicasts(lab, large):
 
 
 @pytest.mark.parametrize("tls", [False, True])
-def test_payloads_are_encrypted_on_a_tls_cluster(tls, tmp_path, out):
+def test_payloads_are_encrypted_with_and_without_tls(tls, tmp_path, out):
     (tmp_path / "in").write_text("confidential\n" * 100)
     security, options = Security.temporary(), []
     for flag, content in (
@@ -220,7 +220,7 @@ def test_payloads_are_encrypted_on_a_tls_cluster(tls, tmp_path, out):
     ):
         plain = f"--lambda 0.5 --r-star 0 --transport multicast {' '.join(options)}"
         assert finished(run(cluster, "wordcount", tmp_path / "in", out, plain))["repair_bytes"] == 0
-        assert (b"confidential" in (cluster.folder / "wire").read_bytes()) != tls
+        assert b"confidential" not in (cluster.folder / "wire").read_bytes()
     assert data.read_counts(out, 1) == {"confidential": 100}
 
 

@@ -14,7 +14,7 @@ from executor.exchange.duties import Function
 from executor.files.client.driver import Driver
 from executor.files.client.progress import Progress, progress_bars
 from executor.files.client.report import Report, report
-from executor.files.client.start import Surveys
+from executor.files.client.start import surveys_for
 from executor.files.client.state import Journal, Run, Submission, new_name
 from executor.files.planning.choosing import assign, for_local_cluster
 from executor.io.inputs import Files
@@ -120,7 +120,7 @@ async def _run(
     journal: Journal,
     progress: Progress,
 ) -> Report:
-    surveys = Surveys(client, submission)
+    surveys = surveys_for(client, submission)
     with journal.timing("start"):
         if not isinstance(given, Assignment):
             given = await assign(client, submission, given, surveys)

@@ -1,7 +1,6 @@
 """One attempt at the shuffle: give each server its duties, then feed the cluster its rounds."""
 
 import asyncio
-import secrets
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -12,16 +11,17 @@ from design.planner.rounds import WINDOW
 from executor import transports
 from executor.errors import check_replicas
 from executor.exchange.duties import Fingerprints, Servers
+from executor.exchange.requests import Orders
 from executor.files import protocol
 from executor.files.client import sizing
 from executor.files.client.graph import Graph, Role, fetch, finished
 from executor.files.client.start import Layout
 from executor.files.client.state import Run
 from executor.files.client.stragglers import Stragglers
+from executor.files.work import LAST_WAVE
+from executor.planning.network import network, rates
 from executor.planning.schedule import Programs, Schedule, merge_sets, schedule
 from executor.waiting import in_thread, together
-
-LINK_SHARE = 0.99  # the rest is for Dask's own messages
 
 
 class Attempt:
@@ -41,13 +41,14 @@ class Attempt:
         holdings = await run.ask_each(halts) if self._number else {}
         known = self._fingerprints(holdings)
         sets = await in_thread(self._schedule, programs, holdings, transport.MOST_SETS)
-        network, begins = self._network(sets), {}
+        addresses = {server: run.workers[server].address for server in run.servers}
+        shared = network(run.submission.settings, run.transport, addresses, sets, self._layout.mtu)
+        begins = {}
         for server, rate in self._rates().items():
             duties, mapped = [one[server] for one in self._schedules], {*run.plan.mapped[server]}
             own = {block: seen for block, seen in known.items() if block[1] in mapped}
-            begins[server] = protocol.Begin(
-                self._number, functions[server], duties, network, rate, job, compress, own
-            )
+            orders = Orders(self._number, duties, shared, rate, compress)
+            begins[server] = protocol.Begin(orders, functions[server], job, own)
         await run.ask_each(begins)
         if transport.probe is not transports.Transport.probe:
             await run.ask_each(dict.fromkeys(run.plan.senders, protocol.Probe(self._number)))
@@ -75,33 +76,14 @@ class Attempt:
         self._schedules = [distinct[state] for state in states]
         return merge_sets(distinct.values(), run.servers, most_sets) if most_sets else []
 
-    def _network(self, receiver_sets: Sequence[Servers]) -> protocol.Network:
-        run, settings = self._run, self._run.submission.settings
-        addresses = {server: run.workers[server].address for server in run.servers}
-        return protocol.Network(
-            transport=run.transport,
-            addresses=addresses,
-            receiver_sets=receiver_sets,
-            secret=secrets.token_bytes(32),
-            encrypted=any(at.startswith(("tls:", "wss:")) for at in addresses.values()),
-            mtu=self._layout.mtu,
-            ttl=settings.ttl,
-            groups=settings.multicast_groups,
-        )
-
     def _rates(self) -> dict[str, float | None]:
-        """Each sender's share of the link is its share of the load, so all finish together."""
         rate, shape = self._run.rate, self._layout.shape
-        weights = (1 - protocol.LAST_WAVE, protocol.LAST_WAVE)
+        weights = (1 - LAST_WAVE, LAST_WAVE)
         loads = dict.fromkeys(self._run.servers, 0.0)
         for round, one in enumerate(self._schedules):
             for server in loads:
                 loads[server] += one[server].load * weights[round // shape.slices]
-        total = sum(loads.values())
-        return {
-            server: rate * LINK_SHARE * load / total if rate and load else None
-            for server, load in loads.items()
-        }
+        return rates(rate, loads)
 
     async def shuffle(self) -> None:
         """Keep a window of rounds under way. That is the back-pressure.

@@ -13,7 +13,7 @@ from itertools import count
 from typing import Any
 
 from design import Plan, Unrecoverable
-from executor.errors import NotProved, ReplicasDisagree, RunFailed, ServerLost, TransportUnusable
+from executor.errors import ReplicasDisagree, RunFailed, ServerLost, TransportUnusable
 from executor.files.client import recovery, start
 from executor.files.client.attempt import Attempt
 from executor.files.client.reducing import Reduces
@@ -24,34 +24,15 @@ from executor.files.protocol import Close, End
 from executor.notices import notice
 from executor.planning import schedule
 from executor.planning.assignment import Assignment
+from executor.planning.proof import proved
+from executor.planning.survey import Surveys
 from executor.waiting import in_thread, together, within
-from verify import prove
 
 CLOSING = 5.0  # seconds to wait for the scheduler at the end
 
 
-def proved(plan: Plan, timeout: float | None, what: str = "the plan") -> schedule.Programs:
-    """Each server's proved program. No plan runs without them."""
-    proof = prove(plan, whole=False, **({"timeout": timeout} if timeout else {}))
-    if proof.verdict == "refuted":
-        first, more = proof.failures[0], len(proof.failures) - 1
-        raise NotProved(
-            f"{what} is refuted, so it was not run: server {first.server}, batch {first.batch}, "
-            f"function {first.function}: {first.reason}"
-            + f" (`python -m verify` shows {more} more)"
-            * bool(more)
-        )
-    if proof.verdict != "proved":
-        raise NotProved(
-            f"{what} was not proved, so it was not run: {proof.undecided}; "
-            "`proof_timeout` gives the prover longer",
-            "unknown",
-        )
-    return {server.name: proof.program(server.name) for server in plan.servers}
-
-
 class Driver:
-    def __init__(self, run: Run, assignment: Assignment, surveys: start.Surveys) -> None:
+    def __init__(self, run: Run, assignment: Assignment, surveys: Surveys) -> None:
         self.layout: start.Layout | None = None
         self._run, self._assignment, self._surveys = run, assignment, surveys
         self._stragglers = Stragglers(run.plan, run.submission.settings.patience)

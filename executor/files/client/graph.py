@@ -17,6 +17,7 @@ from distributed import Client, Future
 
 from executor.errors import RunFailed, ServerLost
 from executor.exchange.duties import Stage
+from executor.exchange.requests import Request
 from executor.files import protocol
 from executor.planning.cluster import scheduler_of
 from executor.planning.schedule import Schedule
@@ -63,7 +64,7 @@ class Graph:
         keys: dict[Role, Key] = {}
         latest: dict[str, Key] = {}  # each server's last map or decode
 
-        def add(role: Role, request: protocol.Request[Any], *after: Key | None) -> Key:
+        def add(role: Role, request: Request[Any], *after: Key | None) -> Key:
             key = f"coded-{role.phase}-{self._run}", role.server, role.stage, rounds[0], attempt
             keys[role] = self._request(key, request, *filter(None, after))
             return key
@@ -87,7 +88,7 @@ class Graph:
                     latest[server] = add(role, decode, latest[server], barrier)
         return keys
 
-    def _request(self, key: Key, request: protocol.Request[Any], *after: Key) -> Key:
+    def _request(self, key: Key, request: Request[Any], *after: Key) -> Key:
         arguments = self._run, key[1], request, *map(TaskRef, after)
         return self._add(key, key[1], protocol.perform, *arguments)
 

@@ -5,7 +5,7 @@ from math import ceil, inf
 
 from design import Plan
 from design.planner.rounds import SMALLEST_VALUE, WINDOW, Extent, rounds_to_fit
-from executor.files.protocol import LAST_WAVE, Shape
+from executor.files.work import LAST_WAVE, Shape
 
 
 def mapped_shares(plan: Plan) -> dict[str, float]:

@@ -15,33 +15,23 @@ from executor.files import protocol
 from executor.files.client.graph import Graph
 from executor.files.client.sizing import Sizing
 from executor.files.client.state import Run, Submission
+from executor.files.work import Sample, Sampled, Shape, Work
 from executor.io.source import Source
 from executor.jobs import shipping
 from executor.planning.assignment import Assignment
-from executor.planning.cluster import Member, call, members
+from executor.planning.cluster import members
+from executor.planning.network import SLOW_LINK
+from executor.planning.survey import Findings, Survey, Surveys
 from executor.planning.versions import versions
 from executor.waiting import together
 
-#: Bytes a second. On a faster link, compressing every replica takes longer than it saves.
-SLOW_LINK = 32e6
 MOST_SAMPLED = 400  # batches
 SECTION_SAMPLE = 500_000  # bytes, for a job that takes a sample only to be cut in sections
 
 
-class Surveys:
-    """What each worker has. Each is asked once, whether for the planner or for the run."""
-
-    def __init__(self, client: Client, submission: Submission) -> None:
-        intake = submission.intake
-        self._client, self._run = client, submission.name
-        self._request = protocol.Survey(intake.patterns, intake.packages, shipping.own_modules())
-        self._found: dict[Member, protocol.Findings] = {}
-
-    async def __call__(self, worker: Member) -> protocol.Findings:
-        if worker not in self._found:
-            found = await call(self._client, worker, protocol.serve, self._run, self._request)
-            self._found[worker] = found
-        return self._found[worker]
+def surveys_for(client: Client, submission: Submission) -> Surveys:
+    intake = submission.intake
+    return Surveys(client, Survey(intake.patterns, intake.packages, shipping.own_modules()))
 
 
 @dataclass(frozen=True)
@@ -49,7 +39,7 @@ class Layout:
     """What the survey settles for the whole run."""
 
     source: Source
-    shape: protocol.Shape
+    shape: Shape
     backlog: int
     #: The user's modules that must travel with the job.
     modules: Sequence[str]
@@ -58,10 +48,10 @@ class Layout:
     can_cut: bool
 
 
-async def survey(run: Run, surveys: Surveys) -> dict[str, protocol.Findings]:
+async def survey(run: Run, surveys: Surveys) -> dict[str, Findings]:
     ours = versions(run.submission.intake.packages)
 
-    async def one(server: str) -> protocol.Findings:
+    async def one(server: str) -> Findings:
         try:
             found = await surveys(run.workers[server])
         except OSError:
@@ -112,7 +102,7 @@ async def join(run: Run, layout: Layout, servers: Iterable[str]) -> None:
     """Each worker also checks that it can read its input."""
     job, joins = shipping.pack(run.submission.job, layout.modules), {}
     for server in servers:
-        work = protocol.Work(job, layout.source.held_by(server, run.plan), layout.shape)
+        work = Work(job, layout.source.held_by(server, run.plan), layout.shape)
         joins[server] = protocol.Join(server, run.submission.folder, work)
     await run.ask_each(joins)
 
@@ -155,7 +145,7 @@ async def prepare(run: Run, layout: Layout, link_rate: float | None) -> tuple[by
     return packed, compress if settings.compress is None else settings.compress
 
 
-async def _samples(run: Run, share: float) -> list[protocol.Sampled]:
+async def _samples(run: Run, share: float) -> list[Sampled]:
     fast = set(run.plan.fast)
     batches: dict[str, list[int]] = defaultdict(list)
     # Opening thousands of equal batches would cost more than a longer look at some of them.
@@ -164,7 +154,5 @@ async def _samples(run: Run, share: float) -> list[protocol.Sampled]:
     for number, batch in islice(enumerate(run.plan.batches), stride // 2, None, stride):
         able = [name for name in batch.mappers if name in fast] or batch.mappers
         batches[min(able, key=lambda name: len(batches[name]))].append(number)
-    asked = {
-        server: protocol.Sample(some, share * stride) for server, some in batches.items() if some
-    }
+    asked = {server: Sample(some, share * stride) for server, some in batches.items() if some}
     return list((await run.ask_each(asked)).values())

@@ -19,8 +19,9 @@ from design import Plan
 from executor.errors import RunFailed, ServerLost
 from executor.exchange.counters import Counters
 from executor.exchange.duties import Function
+from executor.exchange.requests import Counts, Reply, Request
 from executor.files.client.progress import Progress
-from executor.files.protocol import Counts, Forward, OnFolder, Reply, Request, plugin_name
+from executor.files.protocol import Forward, OnFolder, plugin_name
 from executor.io.inputs import Intake
 from executor.io.output import OutputFolder
 from executor.jobs.base import BlockJob

@@ -10,11 +10,11 @@ from distributed import Client
 from design import InputError
 from design.planner import File
 from executor.errors import RunFailed
-from executor.files.protocol import Findings
 from executor.io.inputs import Files
 from executor.io.listing import FileInfo
 from executor.notices import notice
 from executor.planning.cluster import Member
+from executor.planning.survey import Findings
 from executor.planning.workers import in_good_time, running, short_of_memory
 
 Survey = Callable[[Member], Awaitable[Findings]]

@@ -6,12 +6,11 @@ from distributed import Client
 from xxhash import xxh3_64_hexdigest
 
 from design.planner import Workload
-from executor.files import protocol
+from executor.files import protocol, work
 from executor.files.planning.holdings import Holdings
 from executor.io.source import whole_files
 from executor.jobs import shipping
 from executor.jobs.base import BlockJob
-from executor.planning import trials
 from executor.planning.cluster import call
 from executor.planning.description import Description, speed_alone
 from executor.planning.figures import rounded
@@ -43,7 +42,7 @@ async def with_costs(
     if costs is None:
         own = [(file.name, file.size) for file in workload.files if name in file.holders]
         pieces = whole_files(dict(own[:: len(own) // MOST_FILES + 1]))
-        request = trials.TryJob(packed, holdings.intake.reader, pieces, len(found.workers), TRIAL)
+        request = work.TryJob(packed, holdings.intake.reader, pieces, len(found.workers), TRIAL)
         with suppress(OSError):
             costs = await within(TOO_SLOW, call(client, worker, protocol.serve, "", request))
         if costs:

@@ -9,7 +9,7 @@ from distributed import Client
 
 from design.planner import Cluster, Workload
 from executor.errors import RunFailed
-from executor.files.client.start import Surveys
+from executor.files.client.start import surveys_for
 from executor.files.client.state import Submission
 from executor.files.planning.holdings import find_holdings
 from executor.files.planning.job_costs import with_costs
@@ -88,7 +88,7 @@ async def measure(client: Client, settings: Settings, job: Submission | None) ->
 async def _map_ratio(client: Client, job: Submission) -> float:
     assert isinstance(job.intake, Files)
     holdings = await find_holdings(
-        client, job.intake, Surveys(client, job), job.settings.dead_after
+        client, job.intake, surveys_for(client, job), job.settings.dead_after
     )
     found = await describe(client, job.settings, holdings.able)
     tried = await with_costs(client, job.job, holdings, found, Workload(holdings.files()))

@@ -1,5 +1,6 @@
 """Run the job's own code on one server: sample, map, add and reduce. It knows nothing of Dask."""
 
+import pickle
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
@@ -8,12 +9,14 @@ from typing import Any
 import numpy as np
 from xxhash import xxh3_64
 
+from design import InputError
 from executor.errors import ServerLost, check_replicas, users_code
-from executor.exchange import buffers, compression
+from executor.exchange import compression
 from executor.exchange.counters import Counters
 from executor.exchange.duties import Fingerprints, Function, ValueKey, as_section
-from executor.files.protocol import LAST_WAVE, Sampled, Shape
-from executor.files.worker.values import Store
+from executor.exchange.store import Store
+from executor.files.work import LAST_WAVE, Sampled, Shape, Work
+from executor.files.worker.values import Values
 from executor.io.source import Chunk, Source
 from executor.jobs.base import Block, BlockJob, StoredValue
 
@@ -25,14 +28,26 @@ class Node:
     name: str
     job: BlockJob
     source: Source
-    store: Store
+    held: Values
     shape: Shape
-    compress: bool = False
     counters: Counters = field(default_factory=Counters)
     #: The first that this server has seen of each block, its own or another mapper's.
     fingerprints: Fingerprints = field(default_factory=dict)
     reduced: dict[tuple[Function, int], int] = field(default_factory=dict)
     closed: bool = False
+
+    @classmethod
+    def start(cls, name: str, work: Work, held: Values) -> "Node":
+        return cls(name, _load_job(work.job), work.source, held, work.shape)
+
+    def take_on(self, work: Work) -> None:
+        """Accept these batches. Raises InputError if they cannot be read."""
+        self.source = work.source
+        work.source.reader.check(work.source.pieces())
+
+    def use(self, job: bytes) -> None:
+        """Go on with the job as its samples have made it."""
+        self.job = _load_job(job)
 
     def sample(self, batches: Iterable[int], share: float) -> Sampled:
         chunk = self.source.reader.sample([self.source.batches[b] for b in batches], share)
@@ -47,11 +62,11 @@ class Node:
     def map(self, round: int, wanted: Mapping[int, Collection[Function]]) -> None:
         """Map what the store lacks."""
         # Such a job computes all values anyway. Keeping them saves a recovery from mapping again.
-        self.store.keeps_spares = not self.job.deterministic
+        self.held.keeps_spares = not self.job.deterministic
         with self.counters.timing("map"):
             for batch, functions in wanted.items():
                 self._check_open()
-                held = self.store.values(round)
+                held = self.held.of_round(round)
                 if lacking := [f for f in functions if (batch, f) not in held]:
                     self._map_slice(round, batch, lacking)
 
@@ -59,7 +74,7 @@ class Node:
         """Store the values for this round, and for the same slice's later wave."""
         first_wave, number = divmod(round, self.shape.slices)
         wanted = frozenset(f if isinstance(f, int) else f.function for f in lacking)
-        held = self.store.values(round)
+        held = self.held.of_round(round)
         if self.shape.waves == 1 and all((batch, f) in held for f in wanted):
             values = {f: held[batch, f][:] for f in wanted}  # only new sections are lacking
         else:
@@ -67,7 +82,7 @@ class Node:
         functions = lacking if self.job.deterministic else {*lacking, *values}
         for wave in range(first_wave, self.shape.waves):
             cut = (((batch, f), self._section(values, f, wave)) for f in functions)
-            self.store.put(wave * self.shape.slices + number, cut)
+            self.held.put(wave * self.shape.slices + number, cut)
 
     def _values(self, number: int, batch: int, wanted: frozenset[int]) -> dict[int, memoryview]:
         """One slice's values, once they are known to be like those of the batch's other mappers."""
@@ -105,14 +120,28 @@ class Node:
             return EMPTY
         data = _as_bytes(self.job._section(values[function], function, low, high))
         # A view would keep the whole value in memory until the last wave is sent, so copy it.
-        return memoryview(bytes(data)) if wave and f not in self.store.functions else data
+        return memoryview(bytes(data)) if wave and f not in self.held.functions else data
+
+    @property
+    def store(self) -> Store:
+        return self.held.shelf.store
+
+    def put(self, round: int, key: ValueKey, data: memoryview, copy: bool = True) -> None:
+        self.held.put(round, [(key, data)], copy)
+
+    def finish(self, round: int) -> None:
+        self.held.finish(round)
+
+    def fingerprints_of(self, round: int, batches: Iterable[int]) -> Fingerprints:
+        blocks = [(round % self.shape.slices, batch) for batch in batches]
+        return {block: self.fingerprints[block] for block in blocks if block in self.fingerprints}
 
     def compare(self, fingerprints: Fingerprints) -> None:
         check_replicas(self.fingerprints, fingerprints)
 
     def value(self, round: int, key: ValueKey) -> StoredValue:
         """A value from the store or, for a sum of batches that are all mapped here, their sum."""
-        held = self.store.values(round)
+        held = self.held.of_round(round)
         batches, function = key
         if key in held or isinstance(batches, int):
             return held[key]
@@ -139,13 +168,22 @@ class Node:
                 self._check_open()
                 yield result
 
+    def formatted(self, function: Function, wave: int) -> Iterator[memoryview]:
+        """The results, as they are written to the function's part."""
+        for result in self.reduce(function, wave):
+            try:
+                data = memoryview(self.job.format(result))
+            except Exception:
+                with self.reducing(function):
+                    raise
+            yield data
+
     def reducing(self, function: Function) -> AbstractContextManager[None]:
         return self._users_code("reducing", f"function {as_section(function).function}")
 
     def close(self) -> None:
         self.closed = True
-        self.store.close()
-        buffers.release()
+        self.held.close()
 
     def _check_open(self) -> None:
         if self.closed:
@@ -167,3 +205,11 @@ def _digest(values: Mapping[int, memoryview]) -> int:
             digest.update(b"%d %d " % (function, len(value)))
             digest.update(value)
     return digest.intdigest()
+
+
+def _load_job(job: bytes) -> BlockJob:
+    try:
+        loaded: BlockJob = pickle.loads(job)
+    except Exception as error:
+        raise InputError(f"cannot load the job: {type(error).__name__}: {error}") from None
+    return loaded

@@ -2,51 +2,40 @@
 
 import asyncio
 import inspect
-import pickle
 import time
-from collections.abc import Mapping
-from contextlib import ExitStack, suppress
 from functools import partial, singledispatchmethod
-from typing import Any, BinaryIO
+from typing import Any
 
 from distributed import Worker, WorkerPlugin, get_worker, secede
-from distributed.core import Status, send_recv
-from distributed.protocol.serialize import Serialized, deserialize, serialize
 
-from design import InputError
-from executor.errors import RunFailed, ServerLost, TransportUnusable
-from executor.exchange import buffers
-from executor.exchange.attempt import WorkerAttempt
+from executor.errors import EXPECTED, ServerLost
+from executor.exchange import calls
+from executor.exchange.attempt import Exchange
 from executor.exchange.coding import Coder
-from executor.exchange.duties import Function, as_section
+from executor.exchange.requests import Counts, Deliver, Request, ToTransport
+from executor.exchange.store import open_shelf
 from executor.files import protocol
-from executor.files.protocol import Request, lease_key, plugin_name
+from executor.files.protocol import lease_key, plugin_name
+from executor.files.work import Sample, Sampled, TryJob
 from executor.files.worker.node import Node
-from executor.files.worker.values import Store
-from executor.jobs.base import BlockJob
-from executor.planning import probe, survey
-from executor.planning.trials import Trial
+from executor.files.worker.parts import Parts
+from executor.files.worker.rehearsal import rehearse
+from executor.files.worker.values import Values
 
 LEASE_WAIT = 30.0  # seconds
-MEMORY_POLL = 0.25  # seconds
-#: Given back as replies. Raised, they would fill the worker's log with the request's data.
-EXPECTED = InputError, RunFailed, ServerLost, TransportUnusable
 
 
 async def answer(worker: Worker, run: str, request: Request[Any]) -> Any:
     """Answer the client or another worker."""
     try:
-        if isinstance(request, protocol.Survey):
-            return await asyncio.to_thread(survey.survey, request, worker)
-        if isinstance(request, Trial):
-            return await probe.answer(worker, request)
+        if isinstance(request, TryJob):
+            return await asyncio.to_thread(rehearse, request, worker.local_directory)
         if isinstance(request, protocol.Join) and plugin_name(run) not in worker.plugins:
             await _install(worker, run, request)
         reply = _find(worker, run, "").handle(request)
         return await reply if inspect.isawaitable(reply) else reply
     except EXPECTED as error:
-        error.__context__ = error.__cause__ = None  # they may not pickle
-        return error.with_traceback(None)
+        return calls.as_reply(error)
 
 
 def perform(run: str, server: str, request: Request[Any]) -> Any:
@@ -74,26 +63,17 @@ async def _install(worker: Worker, run: str, request: protocol.Join) -> None:
         await worker.plugin_add(plugin, name=plugin_name(run), catch_errors=False)
 
 
-def _load_job(job: bytes) -> BlockJob:
-    try:
-        loaded: BlockJob = pickle.loads(job)
-    except Exception as error:
-        raise InputError(f"cannot load the job: {type(error).__name__}: {error}") from None
-    return loaded
-
-
 class ShufflePlugin(WorkerPlugin):
     def __init__(self, run: str, join: protocol.Join) -> None:
         self._run, self._server, self._folder = run, join.server, join.folder
         self._working: Node | None = None
-        self._current: WorkerAttempt | None = None
+        self._current: Exchange | None = None
         self._unfinished: list[Coder] = []  # the rounds that the last attempt left
-        self._parts: dict[Function, tuple[BinaryIO, ExitStack]] = {}
+        self._parts = Parts(join.folder) if join.folder else None
 
     def setup(self, worker: Worker) -> None:
         self._worker, self._lease = worker, lease_key(self._run, worker.address)
-        self._memory_watch = asyncio.create_task(self._shed_when_paused())
-        worker.handlers[plugin_name(self._run)] = self._answer_peer
+        calls.listen(worker, plugin_name(self._run), partial(answer, worker, self._run))
 
     def transition(self, key: Any, start: str, finish: str, **kwargs: Any) -> None:
         if key == self._lease and finish in ("released", "forgotten", "cancelled"):
@@ -105,7 +85,6 @@ class ShufflePlugin(WorkerPlugin):
 
     async def teardown(self, worker: Worker) -> None:
         if worker.handlers.pop(plugin_name(self._run), None):
-            self._memory_watch.cancel()
             self._stop_working()
             if self._folder:
                 await asyncio.to_thread(self._folder.close, everyones=False)
@@ -115,17 +94,8 @@ class ShufflePlugin(WorkerPlugin):
         self._unfinished.clear()
         if self._working:
             self._working.close()
-        while self._parts:  # as if writing had failed, so that half a part never counts
-            with suppress(Exception), self._parts.popitem()[1][1]:
-                raise ServerLost(self._server, "left the run")
-
-    async def _shed_when_paused(self) -> None:
-        """Dask cannot spill what it does not know of, and a paused worker starts no task."""
-        while True:
-            await asyncio.sleep(MEMORY_POLL)
-            if self._working and self._worker.status == Status.paused:
-                buffers.keep_at_most(0)
-                await asyncio.to_thread(self._node.store.shed)
+        if self._parts:
+            self._parts.abandon()
 
     @singledispatchmethod
     def handle(self, request: Request[Any]) -> Any:
@@ -137,16 +107,17 @@ class ShufflePlugin(WorkerPlugin):
     async def _join(self, request: protocol.Join) -> None:
         if not (work := request.work):
             return self._stop_working()
-        job = await asyncio.to_thread(_load_job, work.job)
         if self._working is None:
-            store = Store(survey.budget(self._worker), self._worker.local_directory)
-            buffers.keep_at_most(store.budget // 2)
-            self._working = Node(self._server, job, work.source, store, work.shape)
-        self._working.source = work.source
-        return await asyncio.to_thread(work.source.reader.check, work.source.pieces())
+            held = Values(open_shelf(self._worker))
+            try:
+                self._working = await asyncio.to_thread(Node.start, self._server, work, held)
+            except BaseException:
+                held.close()
+                raise
+        return await asyncio.to_thread(self._working.take_on, work)
 
     @handle.register
-    async def _sample(self, request: protocol.Sample) -> protocol.Sampled:
+    async def _sample(self, request: Sample) -> Sampled:
         return await asyncio.to_thread(self._node.sample, request.batches, request.share)
 
     @handle.register
@@ -158,19 +129,19 @@ class ShufflePlugin(WorkerPlugin):
         self._end_attempt()
         while self._unfinished:
             await asyncio.to_thread(self._unfinished.pop().salvage)
-        await asyncio.to_thread(self._node.store.reopen, request.functions)
-        return protocol.Holdings(self._node.store.inventory(), dict(self._node.fingerprints))
+        await asyncio.to_thread(self._node.held.reopen, request.functions)
+        return protocol.Holdings(self._node.held.inventory(), dict(self._node.fingerprints))
 
     @handle.register
     def _begin(self, request: protocol.Begin) -> None:
         self._end_attempt()
-        self._node.store.reopen(request.functions)
+        self._node.held.reopen(request.functions)
         self._node.compare(request.fingerprints)
-        self._node.compress = request.compress
         if request.job:
-            self._node.job = _load_job(request.job)
-        ask = partial(self._ask_peer, request.network.addresses)
-        self._current = WorkerAttempt(request, self._node, self._worker.ip, ask)
+            self._node.use(request.job)
+        addresses = request.orders.network.addresses
+        peers = calls.Peers(self._worker, plugin_name(self._run), self._server, addresses)
+        self._current = Exchange(request.orders, self._node, self._worker.ip, peers.ask)
 
     @handle.register
     async def _probe(self, request: protocol.Probe) -> None:
@@ -189,11 +160,19 @@ class ShufflePlugin(WorkerPlugin):
 
     @handle.register
     def _map(self, request: protocol.Map) -> int:
-        return self._attempt(request.attempt).map(request.rounds)
+        exchange = self._attempt(request.attempt)
+        for round in request.rounds:
+            exchange.check_open()
+            self._node.map(round, exchange.duties[round].wanted)
+        return exchange.start_sending(request.rounds, 0)
 
     @handle.register
-    def _send(self, request: protocol.Send) -> protocol.Counts:
-        self._attempt(request.attempt).send(request.rounds, request.stage)
+    def _send(self, request: protocol.Send) -> Counts:
+        exchange = self._attempt(request.attempt)
+        if request.stage:
+            exchange.start_sending(request.rounds, request.stage)
+        secede()  # the worker's thread can map or decode meanwhile
+        exchange.await_sent(request.rounds, request.stage)
         return self._counts()
 
     @handle.register
@@ -208,56 +187,17 @@ class ShufflePlugin(WorkerPlugin):
         results: list[Any] = []
         with self._node.counters.timing("reduce"):
             for function in request.functions:
-                if self._folder:
-                    self._write(function, request.wave)
+                if self._parts:
+                    self._parts.write(self._node, function, request.wave)
                 else:
                     results += self._node.reduce(function, request.wave)
         return results
 
-    def _write(self, function: Function, wave: int) -> None:
-        assert self._folder
-        if wave == 0:
-            stack = ExitStack()
-            file = stack.enter_context(self._folder.part(*as_section(function)[:2]))
-        else:
-            file, stack = self._parts.pop(function)
-        with stack:
-            for result in self._node.reduce(function, wave):
-                try:
-                    data = memoryview(self._node.job.format(result))
-                except Exception:
-                    with self._node.reducing(function):
-                        raise
-                file.write(data)
-            if wave + 1 < self._node.shape.waves:
-                self._parts[function] = file, stack.pop_all()
-
     # From other workers
 
     @handle.register
-    async def _deliver(self, request: protocol.Deliver) -> None:
-        await self._attempt(request.attempt).receive(request)
-
-    @handle.register
-    async def _to_transport(self, request: protocol.ToTransport) -> Any:
-        return await request.method(self._attempt(request.attempt).transport, *request.args)
-
-    async def _answer_peer(self, request: Any) -> Any:
-        reply = await answer(self._worker, self._run, _unwrapped(request))
-        return reply if isinstance(reply, int | None) else _wrapped(reply)
-
-    async def _ask_peer(
-        self, addresses: Mapping[str, str], server: str, request: Request[Any]
-    ) -> Any:
-        try:
-            reply = await _exchange(self._worker, addresses[server], self._run, request)
-        except Exception as error:
-            raise ServerLost(server, f"did not answer {self._server}: {error}") from None
-        if isinstance(reply, ServerLost):
-            raise ServerLost(reply.server or server, reply.reason)
-        if isinstance(reply, Exception):
-            raise reply
-        return reply
+    async def _from_peer(self, request: Deliver | ToTransport) -> Any:
+        return await self._attempt(request.attempt).answer(request)
 
     @property
     def _node(self) -> Node:
@@ -265,7 +205,7 @@ class ShufflePlugin(WorkerPlugin):
             raise ServerLost(self._server, "has no part in the run")
         return self._working
 
-    def _attempt(self, number: int) -> WorkerAttempt:
+    def _attempt(self, number: int) -> Exchange:
         attempt = self._current
         if attempt is None or attempt.number != number:
             raise ServerLost(self._server, "left the run")
@@ -276,28 +216,5 @@ class ShufflePlugin(WorkerPlugin):
         if attempt:
             self._unfinished = attempt.close()
 
-    def _counts(self) -> protocol.Counts:
-        return {**self._node.counters.read(), "spilled": self._node.store.spilled_bytes}
-
-
-async def _exchange(worker: Worker, address: str, run: str, request: Request[Any]) -> Any:
-    """Like `worker.rpc`, less its weighing of each message, which takes longer than the sending."""
-    comm = await worker.rpc.connect(address)
-    usual, comm.allow_offload = comm.allow_offload, False
-    try:
-        reply = await send_recv(comm, op=plugin_name(run), request=_wrapped(request))
-    finally:
-        comm.allow_offload = usual
-        worker.rpc.reuse(address, comm)
-    return reply if isinstance(reply, int | None) else _unwrapped(reply)
-
-
-def _wrapped(content: Any) -> Serialized:
-    """Pickled whole, with its arrays out of band, and so not searched by Dask's own serializer."""
-    return Serialized(*serialize((content,), serializers=["pickle"], iterate_collection=False))
-
-
-def _unwrapped(wrapped: Any) -> Any:
-    if isinstance(wrapped, Serialized):  # workers in one process pass it on as it is
-        wrapped = deserialize(wrapped.header, wrapped.frames)
-    return wrapped[0]
+    def _counts(self) -> Counts:
+        return {**self._node.counters.read(), "spilled": self._node.held.shelf.spilled_bytes}

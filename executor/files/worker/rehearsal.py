@@ -14,9 +14,10 @@ from typing import Any
 from msgspec.structs import astuple
 
 from executor.exchange import buffers
+from executor.files.work import TryJob
 from executor.io.source import length, split
 from executor.jobs.base import Block, BlockJob
-from executor.planning.trials import JobCosts, TryJob
+from executor.planning.trials import JobCosts
 
 #: Bytes. The first block is small because a mapper may take seconds for a line.
 SMALLEST, LARGEST = 256, 2_000_000

@@ -52,7 +52,7 @@ class Multicast(Transport):
         network = link.network
         material = hashlib.shake_256(network.secret).digest(54)
         self._token, self._seed, first, port, key = struct.unpack("<QQIH32s", material)
-        self._cipher = _cipher(key) if network.encrypted else None
+        self._cipher = _cipher(key)
         self._size = min(network.mtu, 1500) - IP_AND_UDP
         self._servers = list(network.addresses)
         # In a range that is too small, sets share a group and ignore each other's datagrams.

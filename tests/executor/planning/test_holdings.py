@@ -6,12 +6,12 @@ from design import InputError
 from design.planner import File
 from executor import RunFailed
 from executor.files.planning.holdings import Holdings, among
-from executor.files.protocol import Findings
 from executor.io.inputs import Files
 from executor.io.listing import FileInfo
 from executor.io.readers import file_reader
 from executor.planning import workers
 from executor.planning.cluster import Member
+from executor.planning.survey import Findings
 
 A, B, C = (Member(name, f"tcp://{name}") for name in "abc")
 PAUSED = Member("p", "tcp://p", paused=True)

@@ -1,0 +1,86 @@
+"""The one call between workers: a request, and its reply, over Dask's own connections."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Coroutine, Mapping
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from distributed import Worker
+from distributed.core import send_recv
+from distributed.protocol.serialize import Serialized, deserialize, serialize
+
+from executor.errors import EXPECTED, ServerLost
+from executor.exchange.requests import Reply, Request
+
+T = TypeVar("T")
+
+
+def listen(worker: Worker, name: str, answer: Callable[[Request[Any]], Awaitable[Any]]) -> None:
+    """Answer the calls to `name`, until it is taken out of `worker.handlers`."""
+
+    async def handler(request: Any) -> Any:
+        try:
+            reply = await answer(_unwrapped(request))
+        except EXPECTED as error:
+            reply = as_reply(error)
+        return reply if isinstance(reply, int | None) else _wrapped(reply)
+
+    worker.handlers[name] = handler
+
+
+def as_reply(error: Exception) -> Exception:
+    """Raised, an error would fill the worker's log with the request's data."""
+    error.__context__ = error.__cause__ = None  # they may not pickle
+    return error.with_traceback(None)
+
+
+@dataclass(frozen=True)
+class Peers:
+    """The workers that listen to `name`, as one of them calls them."""
+
+    worker: Worker
+    name: str
+    #: The caller, and the address of each server. One with no entry is known by its address.
+    server: str
+    addresses: Mapping[str, str]
+
+    async def ask(self, server: str, request: Request[Reply]) -> Reply:
+        """Raises what the server raised, or ServerLost if it does not answer."""
+        try:
+            reply = await self._call(self.addresses.get(server, server), request)
+        except Exception as error:
+            raise ServerLost(server, f"did not answer {self.server}: {error}") from None
+        if isinstance(reply, ServerLost):
+            raise ServerLost(reply.server or server, reply.reason)
+        if isinstance(reply, Exception):
+            raise reply
+        return reply  # type: ignore[no-any-return]
+
+    async def _call(self, address: str, request: Request[Any]) -> Any:
+        """Like `worker.rpc`, less its weighing of each message, which takes longer than sending."""
+        comm = await self.worker.rpc.connect(address)
+        usual = comm.allow_offload
+        comm.allow_offload = False
+        try:
+            reply = await send_recv(comm, op=self.name, request=_wrapped(request))
+        finally:
+            comm.allow_offload = usual
+            self.worker.rpc.reuse(address, comm)
+        return reply if isinstance(reply, int | None) else _unwrapped(reply)
+
+
+def wait(worker: Worker, work: Coroutine[Any, Any, T]) -> T:
+    """Run a coroutine on the worker's event loop, from a task's thread."""
+    loop: Any = worker.loop
+    return asyncio.run_coroutine_threadsafe(work, loop.asyncio_loop).result()
+
+
+def _wrapped(content: Any) -> Serialized:
+    """Pickled whole, with its arrays out of band, and so not searched by Dask's own serializer."""
+    return Serialized(*serialize((content,), serializers=["pickle"], iterate_collection=False))
+
+
+def _unwrapped(wrapped: Any) -> Any:
+    if isinstance(wrapped, Serialized):  # workers in one process pass it on as it is
+        wrapped = deserialize(wrapped.header, wrapped.frames)
+    return wrapped[0]

@@ -1,0 +1,195 @@
+"""The bytes that a worker holds for all its jobs and shuffles, within one budget of memory.
+
+Each job or shuffle has a `Shelf` in the worker's `Store`. What does not fit goes to the shelf's
+file, in the worker's local directory.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import tempfile
+import threading
+from typing import IO, Literal
+from weakref import WeakValueDictionary
+
+import numpy as np
+from distributed import Worker
+from distributed.core import Status
+from distributed.system import MEMORY_LIMIT
+
+from executor.errors import RunFailed
+from executor.exchange import buffers
+
+SLAB = 16 << 20  # large enough for numpy to ask for huge pages, which fault far less
+SMALLEST_BUDGET = 1 << 20
+MEMORY_POLL = 0.25  # seconds
+
+#: Bytes that stay until they are reduced, and those that only serve a round's coding.
+#: Each kind has the budget, so that the first cannot crowd out the second.
+Kind = Literal["lasting", "passing"]
+
+
+def budget(worker: Worker) -> int:
+    """A fifth of the room below the point at which Dask pauses the worker.
+
+    Three fifths go to lasting bytes, passing bytes and messages, and the rest to the job itself.
+    """
+    manager = worker.memory_manager
+    pause_at = (manager.memory_limit or MEMORY_LIMIT) * (manager.memory_pause_fraction or 1)
+    return max(int(pause_at - worker.monitor.get_process_memory()) // 5, SMALLEST_BUDGET)
+
+
+class Store:
+    def __init__(self, budget: int, directory: str | None = None) -> None:
+        self.budget = budget
+        self.directory = directory
+        self.used: dict[Kind, int] = {"lasting": 0, "passing": 0}
+        self.shelves: list[Shelf] = []
+        self.lock = threading.RLock()
+
+    def has_room(self, size: int, kind: Kind) -> bool:
+        return self.used[kind] + size <= self.budget
+
+    def shed(self) -> None:
+        """Move everything to disk, and make do with half the budget from now on."""
+        with self.lock:
+            if any(self.used.values()):
+                self.budget //= 2
+            for shelf in self.shelves:
+                shelf.shed()
+
+
+class Shelf:
+    """One job's or one shuffle's part of the store."""
+
+    def __init__(self, store: Store) -> None:
+        self.store = store
+        self.spilled_bytes = 0
+        self._in_memory: dict[Stored, Kind] = {}
+        self._slab = memoryview(b"")
+        self._file: IO[bytes] | None = None
+        with store.lock:
+            store.shelves.append(self)
+
+    def keep(self, data: memoryview, kind: Kind, copy: bool = False) -> Stored:
+        """Pass `copy` for a view that would keep something larger alive."""
+        stored = Stored(self, data if data else memoryview(b""))
+        with self.store.lock:
+            if not data or self not in self.store.shelves:
+                return stored  # a closed shelf keeps nothing
+            if not self.store.has_room(len(data), kind):
+                self._spill(stored)
+                return stored
+            self.store.used[kind] += len(data)
+            self._in_memory[stored] = kind
+            if copy:
+                stored.data = self._copy(data)
+        return stored
+
+    def drop(self, stored: Stored) -> None:
+        with self.store.lock:
+            if kind := self._in_memory.pop(stored, None):
+                self.store.used[kind] -= len(stored)
+
+    def shed(self) -> None:
+        with self.store.lock:
+            for stored in list(self._in_memory):
+                self._spill(stored)
+                self.drop(stored)
+            self._slab = memoryview(b"")
+
+    def close(self) -> None:
+        with self.store.lock:
+            for stored in list(self._in_memory):
+                self.drop(stored)
+            self._slab = memoryview(b"")
+            if self._file:
+                self._file.close()
+            if self in self.store.shelves:
+                self.store.shelves.remove(self)
+            if not self.store.shelves:
+                buffers.release()
+
+    def read(self, offset: int, size: int) -> memoryview:
+        """Spilled bytes are read, not mapped: mapped pages count against Dask's limit."""
+        data = buffers.empty(size).data
+        with self.store.lock:
+            assert self._file
+            self._file.seek(offset)
+            self._file.readinto(data)  # type: ignore[attr-defined]
+        return data
+
+    def _copy(self, data: memoryview) -> memoryview:
+        if len(data) > len(self._slab):
+            size = max(min(SLAB, self.store.budget // 4), len(data))
+            self._slab = np.empty(size, np.uint8).data
+        place = self._slab[: len(data)]
+        self._slab = self._slab[len(data) :]
+        place[:] = data
+        return place
+
+    def _spill(self, stored: Stored) -> None:
+        assert stored.data is not None
+        directory = self.store.directory
+        try:
+            if self._file is None:
+                self._file = tempfile.TemporaryFile(dir=directory)  # noqa: SIM115 (see close)
+            self._file.seek(self.spilled_bytes)
+            self._file.write(stored.data)
+            self._file.flush()
+        except OSError as error:
+            raise RunFailed(f"cannot spill to {directory}: {error.strerror}") from None
+        stored.offset = self.spilled_bytes
+        stored.data = None
+        self.spilled_bytes += len(stored)
+
+
+class Stored:
+    """Bytes on a shelf, in memory or on disk. Slice to read."""
+
+    __slots__ = "_shelf", "_size", "data", "offset"
+
+    def __init__(self, shelf: Shelf, data: memoryview) -> None:
+        self._shelf = shelf
+        self._size = len(data)
+        #: None once the bytes are at `offset` in the shelf's file.
+        self.data: memoryview | None = data
+        self.offset = 0
+
+    def __len__(self) -> int:
+        return self._size
+
+    def __getitem__(self, span: slice) -> memoryview:
+        if (data := self.data) is not None:
+            return data[span]
+        start, stop, step = span.indices(self._size)
+        if step != 1:
+            return self[:][span]
+        return self._shelf.read(self.offset + start, max(stop - start, 0))
+
+
+# Workers may share a process, so each is known by its address.
+_stores: WeakValueDictionary[str, Store] = WeakValueDictionary()
+_opening = threading.Lock()
+
+
+def open_shelf(worker: Worker) -> Shelf:
+    """A new shelf in the worker's store. The budget is set anew whenever the store is empty."""
+    with _opening:
+        store = _stores.get(worker.address)
+        if store and store.shelves:
+            return Shelf(store)
+        store = _stores[worker.address] = Store(budget(worker), worker.local_directory)
+        buffers.keep_at_most(store.budget // 2)
+        shelf = Shelf(store)
+    worker.loop.add_callback(_shed_when_paused, worker, store)
+    return shelf
+
+
+async def _shed_when_paused(worker: Worker, store: Store) -> None:
+    """Dask cannot spill what it does not know of, and a paused worker starts no task."""
+    while store.shelves and worker.status != Status.closed:
+        if worker.status == Status.paused:
+            buffers.keep_at_most(0)
+            await asyncio.to_thread(store.shed)
+        await asyncio.sleep(MEMORY_POLL)

@@ -7,8 +7,9 @@ from collections.abc import Iterator, Sequence
 from itertools import zip_longest
 from typing import NamedTuple
 
-from design.describe import counted
+from design.describe import counted, shortened
 from design.errors import InputError
+from design.formats.captions import IsLabel, could_be_row
 from design.parameters import notice
 from design.storage import StrPath, read_text
 
@@ -18,10 +19,11 @@ Table = list[list[Entry]]
 
 MAX_BYTES = 10_000_000
 
-_COMMENT = re.compile(r"[%#].*")
+# A spreadsheet's #REF! or #N/A stands for a cell.
+_COMMENT = re.compile(r"(?:%|#(?![A-Z/0]{3,5}[!?]|N/A)).*")
 _STAR = re.compile(r"\\(?:ast|star|bigstar|textasteriskcentered|\*)(?![a-z])|[∗⋆★☆✱⁎]")
 _ROW_END = re.compile(
-    r"\\\\(?:\[[^\]]{0,20}\])?|\\cr\b|\\tabularnewline\b"
+    r"\\\\(?:\[[-\d. ]{0,9}\\?[a-z]{2,20}\])?|\\cr\b|\\tabularnewline\b"
     r"|\\begin\{(?:array|tabular)\}(?:\[\w{0,9}\])? ?\{(?:[^{}]|\{[^{}]{0,40}\}){0,400}\}"
     r"|\\(?:begin|end)\{[^}]{0,30}\}(?:\[[\w!]{0,9}\])?"
     r"|\] ?,? ?\["
@@ -62,11 +64,12 @@ class _Line(NamedTuple):
 
 def read_table(path: StrPath) -> Table:
     """Read a table. Titles, headers, row labels and notes around it are left out, with a notice."""
-    lines = list(_lines(read_text(path, MAX_BYTES, "use a smaller array")))
+    lines = _without_alignment(list(_lines(read_text(path, MAX_BYTES, "use a smaller array"))))
+    is_label = _label_test(lines)
     try:
-        lines = _with_cells_marked(_without_alignment(lines))
+        lines = _with_cells_marked(lines, is_label)
         _check_named_columns(lines)
-        return _table(_body(_without_labels(lines)))
+        return _table(_body(_without_labels(lines), is_label))
     except InputError as error:
         raise InputError(f"{path}: {error}") from None
 
@@ -128,7 +131,7 @@ def _without_alignment(lines: list[_Line]) -> list[_Line]:
     return [line._replace(fields=line.filled) if line.separator == "\t" else line for line in lines]
 
 
-def _with_cells_marked(lines: list[_Line]) -> list[_Line]:
+def _label_test(lines: list[_Line]) -> IsLabel:
     """Labels are all integers, or else they look like those beside the stars."""
     rows = [line.filled for line in lines if "*" in line.fields]
     inner = [field for row in rows for field in row[1:] if field != "*"]
@@ -140,13 +143,17 @@ def _with_cells_marked(lines: list[_Line]) -> list[_Line]:
     if any(form.startswith("｛") for form in forms):
         forms |= {_form(field) for field in inner if field.isdigit()}
 
+    def is_label(field: str) -> bool:
+        if forms:
+            return bool(_LABEL.fullmatch(field)) and _form(field) in forms
+        return bool(_INTEGER.fullmatch(field))
+
+    return is_label
+
+
+def _with_cells_marked(lines: list[_Line], is_label: IsLabel) -> list[_Line]:
     def marked(field: str) -> str:
-        label = (
-            _LABEL.fullmatch(field) and _form(field) in forms
-            if forms
-            else _INTEGER.fullmatch(field)
-        )
-        return _Cell(field) if label or field == "*" else field
+        return _Cell(field) if field == "*" or is_label(field) else field
 
     return [line._replace(fields=list(map(marked, line.fields))) for line in lines]
 
@@ -172,32 +179,62 @@ def counts_up(entries: Sequence[Entry]) -> bool:
 
 
 def _without_labels(lines: list[_Line]) -> list[_Line]:
+    """Without a first column that names or numbers the rows, and the column numbers beside it."""
     width = _width(lines)
     starred = [line for line in lines if "*" in line.fields and len(line.filled) == width]
-    if len(starred) < 2:
-        return lines
     firsts = [line.filled[0] for line in starred]
-    named = not any(_is_cell(first) and not isinstance(_entry(first), str) for first in firsts)
-    rows = [ln for ln in lines if len(ln.filled) == width and (named or _is_cell(ln.filled[0]))]
-    top = lines.index(rows[0])
-    header = lines[top - 1].filled if top and "*" not in lines[top - 1].fields else []
-    has_header = len(header) in (width - 1, width)
-    # Numbers could be entries, so they are labels only beneath a header.
-    if not named and not (has_header and counts_up([_entry(row.filled[0]) for row in rows])):
+    if len(starred) < 2 or any("*" in first for first in firsts):
+        return lines
+    numbered = any(_is_cell(first) and _INTEGER.fullmatch(first) for first in firsts)
+    rows = [line for line in lines if len(line.filled) == width]
+    if numbered:
+        rows = [row for row in rows if _is_cell(row.filled[0])]
+    header = _header(lines, rows[0] if numbered else starred[0], width)
+    # What could be entries are labels only if a header sets their column apart.
+    if numbered and not (header and counts_up([_entry(row.filled[0]) for row in rows])):
+        return lines
+    if not header and any(map(_is_cell, firsts)):
+        _check_first_column_is_entries(starred)
         return lines
     notice(f"the first column ({_plain(firsts[0])[:20]!r}, …) is taken as row labels")
-    if has_header and counts_up([_entry(field) for field in header[1 - width :]]):
-        notice(f"line {lines[top - 1].number} is taken as column numbers")
-        lines = [*lines[: top - 1], *lines[top:]]
-    return [
-        line._replace(fields=line.fields[line.fields.index(line.filled[0]) + 1 :])
-        if len(line.filled) == width
-        else line
-        for line in lines
-    ]
+    if header and counts_up([_entry(field) for field in header.filled[1 - width :]]):
+        notice(f"line {header.number} is taken as column numbers")
+        lines = [line for line in lines if line is not header]
+    return [_without_first(line) if len(line.filled) == width else line for line in lines]
 
 
-def _body(lines: list[_Line]) -> list[_Line]:
+def _header(lines: list[_Line], first_row: _Line, width: int) -> _Line | None:
+    """The line above, if its corner is empty, or is like neither its neighbour nor a row's name."""
+    top = lines.index(first_row)
+    if not top or width < 2 or "*" in lines[top - 1].fields:
+        return None
+    names = lines[top - 1].filled
+    if len(names) not in (width - 1, width) or len(set(map(_form, names[1 - width :]))) > 1:
+        return None
+    if len(names) == width - 1:
+        return lines[top - 1]
+    corner = names[0]
+    like_a_row = _form(corner) == _form(first_row.filled[0]) and not _WORD.search(corner)
+    like_a_column = re.sub(r"\d+", "0", corner) == re.sub(r"\d+", "0", names[1])
+    lettered = all(len(name) == 1 and name.isalpha() for name in names)
+    return None if like_a_row or like_a_column or lettered else lines[top - 1]
+
+
+def _check_first_column_is_entries(rows: list[_Line]) -> None:
+    """A starless column of letters is surely entries only if one of them is used again."""
+    counts = Counter(field for row in rows for field in row.filled)
+    if all(counts[row.filled[0]] == 1 for row in rows):
+        raise InputError(
+            f"the first column ({_plain(rows[0].filled[0])[:20]!r}, …) has no star, and could be "
+            "row labels or entries: delete it, or move it to the right"
+        )
+
+
+def _without_first(line: _Line) -> _Line:
+    return line._replace(fields=line.fields[line.fields.index(line.filled[0]) + 1 :])
+
+
+def _body(lines: list[_Line], is_label: IsLabel) -> list[_Line]:
     """From the first row to the last."""
     width = _width(lines)
     rows = [i for i, line in enumerate(lines) if _is_row(line.filled, width)]
@@ -206,10 +243,32 @@ def _body(lines: list[_Line]) -> list[_Line]:
             "found no table: write each cell as * or a label, with a space, tab, comma, "
             "semicolon or & between cells, and one row a line"
         )
-    if around := [*lines[: rows[0]], *lines[rows[-1] + 1 :]]:
+    above = lines[: rows[0]]
+    below = lines[rows[-1] + 1 :]
+    for line in above:
+        if not _numbers_columns(line):
+            _check_not_a_row(line, width, is_label, above=True)
+    for line in below:
+        _check_not_a_row(line, width, is_label, above=False)
+    if around := above + below:
         numbers = ", ".join(str(line.number) for line in around[:10])
         notice(f"left out of the array, as a title, header or note: line {numbers}")
     return lines[rows[0] : rows[-1] + 1]
+
+
+def _numbers_columns(line: _Line) -> bool:
+    """Whether it is a header such as `server 1 2 3 4`."""
+    return counts_up([_entry(field) for field in line.filled[1:]]) and line.filled[0].isalpha()
+
+
+def _check_not_a_row(line: _Line, width: int, is_label: IsLabel, *, above: bool) -> None:
+    text = " ".join(line.filled)
+    if could_be_row(text, width, is_label, above=above):
+        raise InputError(
+            f"line {line.number}, {shortened(_plain(text), 50)!r}, could hold a row of the array: "
+            f"write a row as {counted(width, 'separate cell', 'separate cells')} and nothing else, "
+            "and put # before a title or a remark"
+        )
 
 
 def _is_row(fields: list[str], width: int) -> bool:

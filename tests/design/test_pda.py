@@ -99,6 +99,85 @@ def test_numbers_around_an_array_are_named_as_the_likely_cause(write, caplog, te
     assert cause in caplog.text
 
 
+MIDDLE = "".join(ARRAY.splitlines(keepends=True)[1:-1])
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        "43**",
+        "4 3 * * <- new row added by me",
+        "4,3,*,*,checked twice,by me,on Monday",
+        "The array P = * * 2 1",
+        "row six: 4 3**",
+        "4 3 x x",
+        "4 3 x x (new)",
+        "4 3 - -",
+        "4 3 star star",
+        "x y z *",
+        "x x x x",
+        "4-3-*-*",
+        "4:3:*:*",
+        "4-3-2-1",
+        "4 3 2 1 is the last row",
+        "4 * and so on",
+        "{4,3,2,1}}",
+        "#REF!,3,*,*",
+        "...",
+        r"\vdots & \vdots & \vdots & \vdots",
+    ],
+)
+@pytest.mark.parametrize(("layout", "number"), [("{row}\n{rest}", 1), ("{rest}{row}\n", 5)])
+def test_what_could_be_a_row_is_never_left_out(write, row, layout, number):
+    with pytest.raises(InputError, match=f"line {number}"):
+        read_table(write(layout.format(row=row, rest=MIDDLE)))
+
+
+@pytest.mark.parametrize(
+    "note",
+    [
+        "Table 2. * marks a mapped batch",
+        "Fig. 3: A 6 x 4 array with 3 stars a column",
+        "**Table 1**",
+        "*** My array ***",
+        "K = 4, F = 6, Z = 3, S = 4, r* = 2",
+        "K=4 F=6",
+        "* = a star",
+        "Page 1 of 1",
+        "Exported 2024-01-05 10:30",
+        "05/01/2024",
+        "Source: vol. 63, no. 9, pp. 5821-5833, 2017",
+        "User 1,User 2,User 3,User 4",
+        "A_1",
+        "(a)",
+    ],
+)
+def test_real_titles_and_notes_are_left_out(write, note):
+    assert read_table(write(f"{note}\n{ARRAY}{note}\n")) == TABLE
+
+
+def test_a_header_may_number_the_columns(write):
+    assert read_table(write(f"server 1 2 3 4\n{ARRAY}")) == TABLE
+
+
+@pytest.mark.parametrize(
+    ("text", "table"),
+    [
+        ("a * b\nb a *\n", [["a", None, "b"], ["b", "a", None]]),
+        ("f1 f2 f3\n1 * 2\n2 1 *\n", [[1, None, 2], [2, 1, None]]),
+        ("W1 1 2\nW2 * 1\nW3 2 *\n", [[1, 2], [None, 1], [2, None]]),
+        (r"[* 1]\\[1 *]\\[1 2]", [[None, 1], [1, None], [1, 2]]),
+    ],
+)
+def test_entries_are_not_taken_for_labels_or_markup(write, text, table):
+    assert read_table(write(text)) == table
+
+
+def test_a_first_column_that_may_be_labels_or_entries_is_refused(write):
+    with pytest.raises(InputError, match="row labels or entries"):
+        read_table(write("A * c\nB c *\n"))
+
+
 def test_an_empty_last_column_is_not_left_out_in_silence(write, caplog):
     read_table(write(FORMS["markdown"]))
     assert "empty column" not in caplog.text

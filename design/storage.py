@@ -10,13 +10,27 @@ from design.errors import InputError
 
 StrPath = str | os.PathLike[str]
 
+#: A pipe or a device does not say how long it is, so it is held in memory until it is refused.
+MOST_UNANNOUNCED_BYTES = 500_000_000
+_PIECE_BYTES = 1 << 20
+
 
 def read_text(path: StrPath, most: int, advice: str) -> str:
     """The UTF-8 text of a file of at most `most` bytes."""
     try:
-        if (size := os.stat(path).st_size) > most:
-            raise InputError(f"{path} has {size:,} bytes; the limit is {most:,}; {advice}")
-        return Path(path).read_bytes().decode("utf-8-sig")
+        with open(path, "rb") as file:
+            size = os.fstat(file.fileno()).st_size
+            if size > most:
+                raise InputError(f"{path} has {size:,} bytes; the limit is {most:,}; {advice}")
+            if size < MOST_UNANNOUNCED_BYTES < most:
+                most = MOST_UNANNOUNCED_BYTES
+                advice = "that is the limit for a pipe: save it as a file"
+            content = bytearray()
+            while piece := file.read(_PIECE_BYTES):
+                content += piece
+                if len(content) > most:
+                    raise InputError(f"{path} has over {most:,} bytes; {advice}")
+        return content.decode("utf-8-sig")
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}") from None
     except UnicodeDecodeError as error:

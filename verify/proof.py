@@ -1,5 +1,6 @@
 """Prove one plan."""
 
+from design.errors import InputError
 from design.plan import Plan
 from verify.kernel.prover import Judgement, Prover
 from verify.kernel.solver import DEFAULT_TIMEOUT
@@ -27,4 +28,6 @@ def prove(
     server's whole view: always if `whole` is True, never if False, and by default if that takes
     about a second at most. A malformed plan raises `InputError`.
     """
+    if whole not in (True, False, None):
+        raise InputError(f"`whole` must be True, False or None; got {whole!r}")
     return Proof(**vars(Prover(settle, timeout, whole).judge(plan)))

@@ -13,6 +13,7 @@ from msgspec import UNSET, Struct, UnsetType, field
 
 from design import exact, limits
 from design.errors import InputError
+from design.names import one_spelling
 from design.plan.elements import Batch, Message, Server, Term, Value
 from design.plan.model import Plan
 from design.plan.validate import fail, validate, validate_typed
@@ -88,6 +89,7 @@ _PLAIN = msgspec.json.Decoder(_File[Message], dec_hook=_decode_share, float_hook
 _GENERAL = msgspec.json.Decoder(_File[_Message], dec_hook=_decode_share, float_hook=str)
 _ENCODER = msgspec.json.Encoder(enc_hook=_encode_share)
 
+_VERSION = "_version_read"
 _OPTIONAL = ("part", "parts", "span", "from", "to")
 _OPTIONAL_TWICE = re.compile(rf'"({"|".join(_OPTIONAL)})":[^{{}}]*"\1":')
 
@@ -106,6 +108,11 @@ def load(path: StrPath) -> Plan:
 def load_placement(path: StrPath) -> Plan:
     """Read a plan file that may leave out its messages."""
     return _load(path, needs_messages=False)
+
+
+def version_read(plan: Plan) -> int | None:
+    """The version of the file that the plan was read from, if it was."""
+    return vars(plan).get(_VERSION)
 
 
 def _load(path: StrPath, needs_messages: bool) -> Plan:
@@ -140,7 +147,7 @@ def _parse(text: str, needs_messages: bool) -> Plan:
     if file.version == 1:
         _check_version_1(file, plain and not ('"span"' in text and _has_spans(messages)))
     plan = Plan(
-        tuple(map(_server, file.servers)),
+        _servers(file.servers),
         tuple([Batch(batch.share, batch.mappers, batch.job or 0) for batch in file.batches]),
         messages,
         file.scheme if isinstance(file.scheme, dict) else None,
@@ -149,6 +156,7 @@ def _parse(text: str, needs_messages: bool) -> Plan:
     validate_typed(plan, limits.MAX_PARTS if file.version == 2 else limits.MAX_VERSION_1_PARTS)
     if file.version == 2 and file.forwarding is not False and _forwards(plan):
         msgspec.structs.force_setattr(plan, "forwarding", True)
+    vars(plan)[_VERSION] = file.version
     return plan
 
 
@@ -216,11 +224,15 @@ def _check_version_1(file: _File[Any], equal_parts: bool) -> None:
                 fail(f"servers[{i}].reduces[{j}]", f"{problem}; a second reducer {advice}")
 
 
-def _server(written: _Server) -> Server:
-    role: Any = "fast" if written.role is UNSET else written.role
-    role = role.strip().lower() if isinstance(role, str) else role
-    rack = None if written.rack is UNSET else str(written.rack)
-    return Server(written.name, role, written.reduces or (), rack)
+def _servers(written: Sequence[_Server]) -> tuple[Server, ...]:
+    racks = one_spelling((str(s.rack) for s in written if s.rack is not UNSET), "rack")
+    servers = []
+    for server in written:
+        role: Any = "fast" if server.role is UNSET else server.role
+        role = role.strip().lower() if isinstance(role, str) else role
+        rack = None if server.rack is UNSET else racks[str(server.rack)]
+        servers.append(Server(server.name, role, server.reduces or (), rack))
+    return tuple(servers)
 
 
 def _translated(messages: tuple[_Message, ...]) -> tuple[Message, ...]:

@@ -10,6 +10,7 @@ from typing import Any, NoReturn
 from design import limits
 from design.errors import InputError
 from design.exact import readable
+from design.names import gist
 from design.plan.elements import Batch, Message, Server, Term, Value
 from design.plan.model import Plan
 
@@ -28,6 +29,7 @@ def validate(plan: Plan) -> None:
 def validate_typed(plan: Plan, most_parts: int = limits.MAX_PARTS) -> None:
     """`validate` for a plan whose fields are known to have their declared, immutable types."""
     names = _check_servers(plan.servers)
+    _check_racks(plan.servers)
     _check_functions(plan)
     _check_size(plan)
     _check_batches(plan.batches, names)
@@ -98,12 +100,22 @@ def _check_servers(servers: Sequence[Server]) -> set[str]:
             fail(f"servers[{i}].name", f"Two servers are named {server.name!r}")
         if server.role not in ("fast", "slow"):
             fail(f"servers[{i}].role", f'A role is "fast" or "slow", got {server.role!r:.40}')
-        if (server.rack is None) != (servers[0].rack is None):
-            fail(f"servers[{i}].rack", "Give every server a rack, or none")
-        if server.rack is not None and not (server.rack.strip() and server.rack.isprintable()):
-            fail(f"servers[{i}].rack", f"A name must be printable text, got {server.rack!r}")
         names.add(server.name)
     return names
+
+
+def _check_racks(servers: Sequence[Server]) -> None:
+    spellings: dict[str, str] = {}
+    for i, server in enumerate(servers):
+        place = f"servers[{i}].rack"
+        if (server.rack is None) != (servers[0].rack is None):
+            fail(place, "Give every server a rack, or none")
+        if server.rack is None:
+            continue
+        if not server.rack.strip() or not server.rack.isprintable():
+            fail(place, f"A name must be printable text, got {server.rack!r}")
+        if (first := spellings.setdefault(gist(server.rack), server.rack)) != server.rack:
+            fail(place, f"The racks {first!r} and {server.rack!r} differ only in case or spaces")
 
 
 def _check_functions(plan: Plan) -> None:
@@ -132,7 +144,7 @@ def _check_size(plan: Plan) -> None:
 
 
 def _refuse_name(name: str, names: set[str], place: str) -> NoReturn:
-    alike = sorted(n for n in names if n.strip().casefold() == name.strip().casefold())
+    alike = sorted(n for n in names if gist(n) == gist(name))
     hint = f" (letter case and spaces count: there is {alike[0]!r})" if alike else ""
     fail(place, f"No server is named {name!r}{hint}")
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from fractions import Fraction
 from math import lcm
 
-from design.planner.linear import Programme
+from design.planner.linear import Programme, Unsolved
 
 #: The programme that finds good prices has about this many columns at most.
 MOST_COLUMNS = 3_000
@@ -52,7 +52,10 @@ def _prices(storage: Sequence[Fraction], shares: Sequence[Fraction]) -> list[Fra
             programme.put(("one copy", t, k), t, 1)
     for k, room in enumerate(storage):
         programme.require(("storage", k), -room)
-    found = programme.solve().prices
+    try:
+        found = programme.solve().prices
+    except Unsolved:
+        found = {}
     return [_simple(max(found.get(("storage", k), 0), 0)) for k in range(K)]
 
 

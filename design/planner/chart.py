@@ -5,12 +5,13 @@ from collections.abc import Iterator, Sequence
 from fractions import Fraction
 
 from matplotlib.axes import Axes
-from matplotlib.figure import Figure
 
 from design import schemes
-from design.pictures import BLUE, GREEN, GREY, ORANGE, PINK
+from design.parameters import notice
+from design.pictures import BLUE, GREEN, GREY, ORANGE, PINK, Picture, column_figure
 from design.plan import Plan
 from design.planner.bounds import storage_bound
+from design.planner.linear import Unsolved
 from design.planner.load import EXACT_SERVERS, storage_programme
 from design.setting import Setting
 
@@ -19,9 +20,10 @@ MOST_MARKERS = 40
 _STYLE = {"asymmetric": (BLUE, "o"), "conventional": (ORANGE, "s"), "resolvable": (GREEN, "^")}
 
 
-def figure(storage: Sequence[Fraction], plan: Plan) -> Figure:
-    picture = Figure(figsize=(7, 4.4), layout="constrained")
-    load_against_storage(storage, plan, picture.subplots()).legend(frameon=False)
+def figure(storage: Sequence[Fraction], plan: Plan) -> Picture:
+    with column_figure(height=2.9) as picture:
+        load_against_storage(storage, plan, picture.subplots())
+        picture.legend(loc="outside lower center", ncols=2, fontsize=6)
     return picture
 
 
@@ -33,8 +35,12 @@ def load_against_storage(storage: Sequence[Fraction], plan: Plan, ax: Axes) -> A
     alone = [sum(w * (1 - m) for w, m in zip(shares, rooms, strict=True)) for rooms in grown]
     ax.plot(totals, [*map(float, alone)], "--", color=GREY, label="uncoded")
     if len(storage) <= EXACT_SERVERS:
-        least = [storage_programme(rooms, shares).solve().cost for rooms in grown]
-        ax.plot(totals, least, color=PINK, linewidth=3, label="least one-shot XOR load")
+        try:
+            least = [storage_programme(rooms, shares).solve().cost for rooms in grown]
+        except Unsolved as error:
+            notice(f"{error}: the chart has no curve of the least load")
+        else:
+            ax.plot(totals, least, color=PINK, linewidth=2, label="least one-shot XOR load")
     bounds = [float(storage_bound(rooms, shares)) for rooms in grown]
     ax.plot(totals, bounds, color="black", linewidth=1, label="bound on any shuffle")
     for name, points in _families(len(storage), sum(share > 0 for share in shares)).items():
@@ -42,16 +48,14 @@ def load_against_storage(storage: Sequence[Fraction], plan: Plan, ax: Axes) -> A
         shown = [point for point in points if point[0] <= totals[-1]]
         shown = shown[:: len(shown) // MOST_MARKERS + 1]
         label = f"{name}, on its own storage"
-        ax.plot(*zip(*shown, strict=True), marker, color=colour, markersize=5, label=label)
+        ax.plot(*zip(*shown, strict=True), marker, color=colour, label=label)
     ax.plot(
-        float(sum(storage)), float(plan.load), "*", color="red", markersize=13, label="this plan"
+        float(sum(storage)), float(plan.load), "*", color="red", markersize=9, label="this plan"
     )
     ax.set(
         xlabel="storage of all servers, in inputs", ylabel="communication load L", ylim=(0, None)
     )
     ax.set_title(f"K = {len(storage):,}")
-    ax.grid(alpha=0.25)
-    ax.spines[["top", "right"]].set_visible(False)
     return ax
 
 

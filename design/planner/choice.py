@@ -53,6 +53,8 @@ def choose(
     """
     if functions is not None:
         functions = exact.whole(functions, "`functions`", limits.MAX_FUNCTIONS)
+    if not set(kinds) <= set(KINDS):
+        raise InputError(f"`kinds` must be a list of some of {', '.join(KINDS)}; got {kinds}")
     model, input = Model(cluster, workload, costs or Costs()), Input(cluster, workload)
     search = Search(model, input, usable(cluster, transports), functions, kinds, patience)
     explore(search)

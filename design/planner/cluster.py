@@ -1,15 +1,16 @@
 """A cluster as data, and its TOML file. Sizes are in bytes, and rates in bytes a second."""
 
 import json
-import tomllib
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from difflib import get_close_matches
 from fractions import Fraction
 from typing import Any, Literal
 
 from design import exact, limits, units
 from design.errors import InputError
+from design.formats import toml
+from design.names import one_spelling
 from design.storage import StrPath, read_text, replacing
 
 MAX_FILE_BYTES = 10**7
@@ -33,6 +34,16 @@ class Node:
     machine: str | None = None
     cores: float | None = None
 
+    def __post_init__(self) -> None:
+        # Shares must be exact: a float or a text is read as it would be in the file.
+        for name in "storage", "reduces":
+            if isinstance(given := getattr(self, name), str) or _is_float_share(given):
+                object.__setattr__(self, name, _NODE[name](given, name))
+
+
+def _is_float_share(amount: object) -> bool:
+    return isinstance(amount, float) and amount <= 1
+
 
 @dataclass(frozen=True)
 class Cluster:
@@ -54,6 +65,7 @@ class Cluster:
             )
         if self.network not in ("shared", "switched"):
             raise InputError(f'network must be "shared" or "switched"; got {self.network!r:.40}')
+        _flag(self.multicast, "multicast")
         _check_amounts(self, "", "rate", "multicast_rate")
         _check_servers(self.servers)
         _check_shares(self.servers)
@@ -119,7 +131,9 @@ def _check_shares(servers: tuple[Node, ...]) -> None:
 def _text(written: object, place: str) -> str:
     if isinstance(written, bool) or not isinstance(written, str | int):
         raise InputError(f"{place} must be text in quotes; got {written!r:.40}")
-    return str(written)
+    if not str(written).strip():
+        raise InputError(f"{place} is empty")
+    return str(written).strip()
 
 
 def _flag(written: object, place: str) -> bool:
@@ -167,11 +181,12 @@ def _servers(written: object, _: str) -> tuple[Node, ...]:
         if "name" not in settings:
             raise InputError(f"{place} has no name")
         nodes.append(Node(**settings))
-    return tuple(nodes)
+    machines = one_spelling((node.machine for node in nodes if node.machine), "machine")
+    return tuple(replace(node, machine=node.machine and machines[node.machine]) for node in nodes)
 
 
 _CLUSTER: _Readers = {
-    "network": lambda written, place: _text(written, place).strip().lower(),
+    "network": lambda written, place: _text(written, place).lower(),
     "rate": units.rate,
     "multicast": _flag,
     "multicast_rate": units.rate,
@@ -195,15 +210,9 @@ def read_cluster(path: StrPath) -> Cluster:
     """Read a cluster file. A bad one raises InputError, with the place."""
     text = read_text(path, MAX_FILE_BYTES, "is it a cluster file?")
     try:
-        return Cluster(**{"servers": (), **_read_table(tomllib.loads(text), _CLUSTER, "")})
-    except tomllib.TOMLDecodeError as error:
-        raise InputError(
-            f'{path} is not TOML: {error}. Text, fractions and units go in quotes: storage = "1/2"'
-        ) from None
+        return Cluster(**{"servers": (), **_read_table(toml.parse(text), _CLUSTER, "")})
     except ValueError as error:
         raise InputError(f"{path}: {error}") from None
-    except RecursionError:
-        raise InputError(f"{path}: TOML is nested too deeply") from None
 
 
 def cluster_text(cluster: Cluster) -> str:

@@ -1,5 +1,6 @@
 """Linear programmes with named rows and columns, solved by HiGHS in floats or exactly."""
 
+import time
 from collections import defaultdict
 from collections.abc import Hashable, Mapping, Sequence
 from fractions import Fraction
@@ -16,10 +17,12 @@ MOST_REFINEMENTS = 40
 HUGE = 10**6
 #: Our programmes are degenerate, and above this the interior point method is much the quicker.
 SIMPLEX_ROWS = 400
+#: For HiGHS on one programme, with all of its refinements. Ours usually take under a second.
+MOST_SECONDS = 30.0
 
 
 class Unsolved(Exception):
-    """HiGHS found no optimum."""
+    """HiGHS found no optimum, or ran out of time."""
 
 
 class Solution(NamedTuple):
@@ -53,8 +56,9 @@ class Programme:
         if exactly:
             self._equal.add(number)
 
-    def solve(self) -> Solution:
-        highs = self._run()
+    def solve(self, seconds: float = inf) -> Solution:
+        """In floats, and within `seconds` if that is less than the usual limit."""
+        highs = self._run(time.monotonic() + min(seconds, MOST_SECONDS))
         found = highs.getSolution()
         values = zip(self._columns, found.col_value, strict=True)
         prices = zip(self._rows, found.row_dual, strict=True)
@@ -70,7 +74,8 @@ class Programme:
         Within its tolerances HiGHS may end on a basis that is not quite feasible or optimal.
         It is then given the same programme seen from there, magnified until the fault shows.
         """
-        highs = self._run()
+        deadline = time.monotonic() + MOST_SECONDS
+        highs = self._run(deadline)
         rows = range(len(self._rows))
         # Each row gets a column for its surplus, which is how HiGHS numbers a basis too.
         columns = [*self._columns.values(), *({row: -1} for row in rows)]
@@ -94,10 +99,10 @@ class Programme:
             zeros = [0] * len(rows)
             highs = _highs(columns, _magnified(reduced, improvable), least, most, zeros, zeros)
             _start_from(highs, basis, len(columns), len(rows))
-            _finish(highs)
+            _finish(highs, deadline)
         raise Unsolved("HiGHS did not settle on an exact optimum")
 
-    def _run(self) -> Any:
+    def _run(self, deadline: float) -> Any:
         ranges = [self.ranges.get(column, (0, inf)) for column in self._columns]
         least = [self._least[row] for row in range(len(self._rows))]
         highs = _highs(
@@ -109,7 +114,7 @@ class Programme:
             [amount if row in self._equal else inf for row, amount in enumerate(least)],
         )
         highs.setOptionValue("solver", "ipm" if len(self._rows) > SIMPLEX_ROWS else "simplex")
-        _finish(highs)
+        _finish(highs, deadline)
         return highs
 
 
@@ -131,7 +136,11 @@ def _highs(columns: Sequence[Mapping[int, Amount]], *vectors: Sequence[Amount]) 
     return highs
 
 
-def _finish(highs: Any) -> None:
+def _finish(highs: Any, deadline: float) -> None:
+    seconds = deadline - time.monotonic()
+    if seconds <= 0:
+        raise Unsolved("HiGHS ran out of time")
+    highs.setOptionValue("time_limit", seconds)
     highs.run()
     if (status := highs.modelStatusToString(highs.getModelStatus())) != "Optimal":
         raise Unsolved(f"HiGHS ended with the status {status!r}")

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from fractions import Fraction
 from math import lcm
@@ -13,6 +14,7 @@ from msgspec.structs import replace
 from design import exact, limits
 from design.errors import InputError
 from design.exact import Number
+from design.parameters import notice
 from design.plan import Message, Plan
 from design.plan.validate import validate
 from design.planner import families
@@ -21,7 +23,7 @@ from design.planner.bounds import storage_bound
 from design.planner.cluster import Cluster, Node
 from design.planner.greedy import greedy_messages
 from design.planner.lanes import Functions, Multicasts, assemble, columns, numbered
-from design.planner.linear import Amount, Programme, Solution
+from design.planner.linear import Amount, Programme, Solution, Unsolved
 from design.planner.programme import Lack
 from design.planner.sets import Servers, members, set_of, subsets
 from design.planner.shares import Given, deal_functions
@@ -70,13 +72,14 @@ def least_load(
         raise InputError(
             f"the least load is for up to {MOST_SERVERS:,} servers; got {len(names):,}"
         )
+    least = None
     if len(names) <= EXACT_SERVERS:
-        plan = _exact_plan(names, rooms, _chosen_functions(rooms, given))
-    else:
-        plan = min(_large_plans(names, rooms, given), key=lambda plan: plan.load)
+        with _or_rule_of_thumb():
+            least = _exact_plan(names, rooms, _chosen_functions(rooms, given))
+    plan = least or min(_large_plans(names, rooms, given), key=lambda plan: plan.load)
     validate(plan)
     shares = [Fraction(len(server.reduces), plan.functions) for server in plan.servers]
-    return Optimum(plan, storage_bound(rooms, shares), len(names) <= EXACT_SERVERS, "storage")
+    return Optimum(plan, storage_bound(rooms, shares), least is not None, "storage")
 
 
 def best_shuffle(placement: Plan) -> Optimum:
@@ -92,6 +95,15 @@ def best_shuffle(placement: Plan) -> Optimum:
     plan = Plan(placement.servers, placement.batches, messages, _record(names, found))
     validate(plan)
     return Optimum(plan, plan.lower_bound, found is not None, "placement")
+
+
+@contextmanager
+def _or_rule_of_thumb() -> Iterator[None]:
+    """Leave the block if a programme is not solved."""
+    try:
+        yield
+    except Unsolved as error:
+        notice(f"{error}: a rule of thumb is used in place of the programme")
 
 
 def _as_cluster(
@@ -221,12 +233,13 @@ def _shuffle(
     for size, mappers in batches:
         sizes[mappers] += size
     reducers, total = set_of(k for k, own in enumerate(functions) if own), sum(sizes.values())
-    if shuffles.count_needs(sizes, reducers, EXACT_NEEDS) > EXACT_NEEDS:
-        return greedy_messages(names, batches, functions), None
-    fixed = {Holding(on): (Fraction(size, total), [on]) for on, size in sizes.items()}
-    programme = _for_load(*shuffles.choosing_mappers(fixed, _shares([*map(len, functions)])))
-    found = programme.solve_exactly()
-    return _exact_messages(names, batches, functions, found), found
+    if shuffles.count_needs(sizes, reducers, EXACT_NEEDS) <= EXACT_NEEDS:
+        fixed = {Holding(on): (Fraction(size, total), [on]) for on, size in sizes.items()}
+        programme = _for_load(*shuffles.choosing_mappers(fixed, _shares([*map(len, functions)])))
+        with _or_rule_of_thumb():
+            found = programme.solve_exactly()
+            return _exact_messages(names, batches, functions, found), found
+    return greedy_messages(names, batches, functions), None
 
 
 def _record(

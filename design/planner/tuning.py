@@ -24,6 +24,8 @@ from design.planner.workload import Holding, Stretch, rounded
 
 MOST_TURNS = 3
 MOST_NEEDS = 10_000
+#: A programme is tried only if it should take 5 s at most, so one that takes this long is stuck.
+PROGRAMME_SECONDS = 15.0
 #: With more holders than this, an uncoded plan chooses among a few sets of them only.
 FEW_HOLDERS = 4
 #: Of the input: storage that a programme leaves free, if its solution did not fit once rounded.
@@ -119,8 +121,8 @@ class Tuner(ABC):
         self.meet(programme, lacks)
         self.search.model.minimise_time(programme, self.transport)
         try:
-            return programme.solve()
-        except Unsolved:  # as when storage leaves no headroom; other candidates remain
+            return programme.solve(PROGRAMME_SECONDS)
+        except Unsolved:  # storage left no headroom, or time ran out; other candidates remain
             return None
 
     def _stretches(self, found: Solution) -> dict[Holding, list[Stretch]]:

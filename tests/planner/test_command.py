@@ -73,7 +73,7 @@ def test_a_cluster_survives_its_file(write):
             3125000,
             Fraction(1, 4),
             2**31,
-            "\x7f\n",
+            "\x7f",
             1.5,
         ),
         Node("2", storage=2 * 10**9 + 1),

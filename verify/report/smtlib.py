@@ -12,6 +12,7 @@ from design.storage import replacing
 from verify.kernel.prover import Judgement, whole_views
 from verify.kernel.theorem import THEOREMS
 
+_LONGEST_SEAL = 100
 _OUR_NAME = re.compile(r"(receiver|sender|theorem)-\d+-[\w-]*\.smt2")
 
 
@@ -46,8 +47,7 @@ def _write(queries: Iterable[tuple[str, str]], folder: Path) -> None:
     present = sorted(folder.glob("*.smt2"))
     earlier = [path for path in present if _OUR_NAME.fullmatch(path.name)]
     for path in earlier:
-        seal, _, body = path.read_bytes().partition(b"\n")
-        if seal != _seal(body):
+        if not _is_sealed(path):
             raise InputError(
                 f"{path} was edited, or not written by --smtlib: move it, or name another folder"
             )
@@ -56,7 +56,7 @@ def _write(queries: Iterable[tuple[str, str]], folder: Path) -> None:
     for name, query in queries:
         body = f"{query}(check-sat)\n".encode()
         with replacing(folder / f"{name}.smt2") as file:
-            file.writelines((_seal(body), b"\n", body))
+            file.writelines((_seal(hashlib.sha256(body).hexdigest()), body))
     if others := sorted(set(present) - set(earlier)):
         logging.getLogger("coded_shuffle").warning(
             "%s also has %d *.smt2 files that are no part of this proof, such as %s",
@@ -64,6 +64,14 @@ def _write(queries: Iterable[tuple[str, str]], folder: Path) -> None:
         )
 
 
-def _seal(body: bytes) -> bytes:
+def _seal(digest: str) -> bytes:
     """A first line by which a later run knows that a file is ours and unchanged."""
-    return f"; coded-shuffle sha256 {hashlib.sha256(body).hexdigest()}".encode()
+    return f"; coded-shuffle sha256 {digest}\n".encode()
+
+
+def _is_sealed(path: Path) -> bool:
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        seal = file.readline(_LONGEST_SEAL)
+        return seal == _seal(hashlib.file_digest(file, "sha256").hexdigest())

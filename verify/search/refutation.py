@@ -4,7 +4,8 @@ from collections.abc import Iterator, Sequence
 from fractions import Fraction
 from itertools import filterfalse
 
-from design.plan import Term, Value
+from design.plan import Plan, Term, Value
+from design.plan.planfile import version_read
 from verify.kernel.derivation import Solution
 from verify.kernel.evidence import Failure, Witness
 from verify.kernel.index import whole
@@ -49,7 +50,9 @@ class Refuter:
             reason = f"sends it in message {number}, but has not mapped batch {batch}"
             witness = witnesses.get(term)
             if number in self._known.formed:
-                reason += '; it can form the message from earlier ones, which "version": 2 allows'
+                reason += (
+                    f"; it can form the message from earlier ones, {_no_forwarding(self._plan)}"
+                )
                 witness = None
             yield Failure(self._name, batch, function, reason, witness, number)
 
@@ -146,3 +149,9 @@ def _piece(term: Term) -> str:
         return f"part {term.part} of its {term.parts}"
     start, end = Fraction(term.part, term.parts), Fraction(term.part + term.span, term.parts)
     return f"the piece from {start} to {end} of it"
+
+
+def _no_forwarding(plan: Plan) -> str:
+    """What keeps the plan's senders from forwarding."""
+    causes = {1: 'which "version": 2 allows', 2: 'but the file has "forwarding": false'}
+    return causes.get(version_read(plan) or 0, "but the plan does not allow forwarding")

@@ -1,5 +1,6 @@
 """Build coded shuffle plans."""
 
+from design.analysis.comparison import compare
 from design.builder import build
 from design.errors import InputError, Unrecoverable
 from design.formats.hypergraph import placement
@@ -18,6 +19,7 @@ __all__ = [
     "Term",
     "Unrecoverable",
     "build",
+    "compare",
     "from_pda",
     "load",
     "placement",

@@ -1,12 +1,12 @@
 """`python -m design`: compare schemes, plan, advise, search for arrays, draw and export."""
 
 import json
-from fractions import Fraction
+from typing import Any
 
 import click
 
-from design import cli, exact, parameters, schemes
-from design.analysis import compare
+from design import cli
+from design.analysis.comparison import compare
 from design.cli import PlanChoice
 from design.errors import InputError
 from design.formats import export
@@ -24,69 +24,54 @@ def commands() -> None:
 
 
 @commands.command("compare")
-@cli.option("K", required=True)
-@cli.option("lam")
-@cli.option("beta")
-@cli.option("r_star")
-@cli.option("r")
+@cli.option("K", required=True, multiple=True)
+@cli.option("lam", multiple=True)
+@cli.option("beta", multiple=True)
+@cli.option("r_star", multiple=True)
+@cli.option("r", multiple=True)
+@click.option(
+    "--scheme", "--schemes", "schemes", multiple=True, metavar="NAME", help="Show only these."
+)
 @click.option("--s", metavar="COUNT", help="Compare schemes with this many reducers a function.")
 @click.option("--sums", is_flag=True, help="Compare schemes whose reducers need only sums.")
 @click.option("--plot", metavar="FILE", help="Plot L against r and λ, as PNG, SVG or PDF.")
 @click.option("--csv", "as_csv", is_flag=True, help="Print CSV.")
+@click.option("--latex", "as_latex", is_flag=True, help="Print a LaTeX table.")
 @_json
 def compare_command(
-    K: str,
-    lam: str | None,
+    K: tuple[str, ...],
     s: str | None,
-    sums: bool,
     plot: str | None,
     as_csv: bool,
+    as_latex: bool,
     as_json: bool,
-    **level: str | None,
+    **given: Any,
 ) -> None:
-    """Tabulate the schemes' loads and sizes, at each r or at one."""
-    if as_csv and as_json:
-        raise InputError("give one of --csv and --json, not both")
-    if lam is None and not (s or sums or level["r"]):
+    """Tabulate the schemes' loads and sizes, at each r or at those given.
+
+    --lambda, --scheme and one of --beta, --r-star and --r may be repeated.
+    """
+    formats = {"--csv": as_csv, "--latex": as_latex, "--json": as_json}
+    asked = [flag for flag, wanted in formats.items() if wanted]
+    if len(asked) > 1:
+        raise InputError(f"give one of {asked[0]} and {asked[1]}, not both")
+    if len(K) > 1:
+        raise InputError("give --K once: a comparison is for one number of servers")
+    if not (given["lam"] or given["r"] or given["sums"] or s):
         raise click.MissingParameter(param_type="option", param_hint="'--lambda'")
-    if plot is not None and (s or sums):
-        raise InputError("--plot cannot be used with --s or --sums")
-    servers = parameters.read_K(K)
-    a = parameters.fast_servers(servers, lam or 1)
-    r = _one_r(a, servers - a, **level)
-    reducers = exact.whole(s or 1, "s", servers)
-    table = compare.settings(a, servers - a, r, s=reducers, sums=sums)
-    if not table:
-        raise InputError("no scheme has a plan for these options, within the limit on functions")
+    comparison = compare(K[0], s=s or 1, **given)
     if plot is not None:
         from design import pictures
-        from design.analysis import charts
 
-        r_star = _r_star(a, servers - a, None, None if r is None else r - 1)
-        pictures.save_figure(charts.figure(a, servers - a, r_star), plot)
+        pictures.save_figure(comparison.figure(), plot)
     if as_json:
-        click.echo(json.dumps(compare.as_json(table)))
+        click.echo(json.dumps(comparison.as_json()))
+    elif as_csv:
+        click.echo(comparison.as_csv(), nl=False)
+    elif as_latex:
+        click.echo(comparison.as_latex(), nl=False)
     else:
-        text = compare.as_csv(table) if as_csv else cli.with_flags(compare.as_text(table))
-        click.echo(text, nl=False)
-
-
-def _one_r(a: int, b: int, r: str | None, beta: str | None, r_star: str | None) -> Fraction | None:
-    if beta is None and r_star is None:
-        if r is None:
-            return None
-        return parameters.check_level(
-            schemes.named("conventional"), a + b, exact.read(r, "r").value
-        )
-    if r is not None:
-        raise InputError("give only one of --r, --r-star and --beta")
-    return _r_star(a, b, beta, r_star) + 1
-
-
-def _r_star(a: int, b: int, beta: str | None, r_star: exact.Number | None) -> Fraction:
-    if not b:
-        raise InputError("λ = 1 leaves no slow server, which --beta, --r-star and --plot need")
-    return parameters.choose_r_star(schemes.named("asymmetric"), a, b, beta, r_star)
+        click.echo(cli.with_flags(comparison.as_text()), nl=False)
 
 
 commands.add_command(plan_command)

@@ -10,13 +10,14 @@ from pathlib import Path
 import click
 
 import design
+from design import document
 from design.cli import PlanChoice, main, plan_options
 from verify.kernel import losses
 from verify.kernel.optimality import check_optimality
 from verify.kernel.prover import Judgement, Prover
 from verify.kernel.solver import DEFAULT_TIMEOUT, Solver
 from verify.kernel.theorem import THEOREMS
-from verify.report import answers, document, sections, smtlib
+from verify.report import answers, sections, smtlib
 from verify.search import settle
 
 _STATUS = {"proved": 0, "refuted": 1, "unknown": 3}

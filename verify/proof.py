@@ -1,5 +1,6 @@
 """Prove one plan."""
 
+from design import document
 from design.errors import InputError
 from design.plan import Plan
 from verify.kernel.prover import Judgement, Prover
@@ -13,7 +14,7 @@ class Proof(Judgement):
     def _repr_html_(self) -> str:
         # Imported late, since every job waits for `import verify`.
         from verify.kernel.optimality import check_optimality
-        from verify.report import document, sections
+        from verify.report import sections
 
         optimality = check_optimality(self.plan) if self else None
         return document.as_html(sections.paragraphs(self, optimality=optimality))

@@ -1,94 +1,141 @@
 """The schemes' loads against r and against λ, shaded where the asymmetric scheme wins."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection, Iterable, Sequence
 from fractions import Fraction
 from math import ceil
+from typing import Any, NamedTuple
 
+import numpy as np
 from matplotlib.axes import Axes
-from matplotlib.figure import Figure
+from matplotlib.colors import to_rgb
 from matplotlib.ticker import MaxNLocator, StrMethodFormatter
 
 from design.analysis import compare
-from design.pictures import BLUE, GREEN, GREY, ORANGE, PINK
+from design.pictures import BLUE, GREEN, GREY, ORANGE, PINK, Picture, column_figure
 from design.setting import AnySetting
 
-_STYLE = {
-    ("asymmetric", "slow"): (BLUE, "o-"),
-    ("conventional", "peers"): (ORANGE, "s-"),
-    ("uncoded", "slow"): (GREY, ".--"),
-    ("resolvable", "slow"): (GREEN, "^"),
-    ("resolvable", "peers"): (PINK, "v"),
-    ("hypercuboid", "peers"): ("black", "+"),
+
+class _Style(NamedTuple):
+    colour: str
+    marker: str
+    line: str
+
+
+_STYLES = {
+    ("asymmetric", "slow"): _Style(BLUE, "o", "-"),
+    ("conventional", "peers"): _Style(ORANGE, "s", "-"),
+    ("uncoded", "slow"): _Style(GREY, ".", "--"),
+    ("resolvable", "slow"): _Style(GREEN, "^", ""),
+    ("resolvable", "peers"): _Style(PINK, "v", ""),
+    ("hypercuboid", "peers"): _Style("black", "+", ""),
 }
+_OTHER_STYLE = _Style("brown", "x", ":")
+#: One scheme's curves for several λ differ in marker too, for print in grey.
+_LAMBDA_MARKERS = "DX*ph"
+_WINS = "asymmetric < conventional"
 _MOST_POINTS = 200
-_MOST_MARKERS = 40
+_MOST_MARKERS = 24
+_PANEL_INCHES = 2.0
+_LEGEND_ROW_INCHES = 0.145
+
+Point = tuple[Fraction, AnySetting]
 
 
-def figure(a: int, b: int, r_star: Fraction) -> Figure:
-    """Both charts: for a fast and b slow servers, and for that K at this r*."""
-    picture = Figure(figsize=(11, 4.4), layout="constrained")
-    left, right = picture.subplots(1, 2)
-    load_against_r(a, b, left)
-    load_against_lambda(a + b, r_star, right)
-    legend = {
-        label: handle
-        for ax in (left, right)
-        for handle, label in zip(*ax.get_legend_handles_labels(), strict=True)
-    }
-    picture.legend(legend.values(), legend, loc="outside lower center", ncols=4, frameon=False)
+def figure(K: int, fast: Sequence[int], r_star: Fraction | None, names: Collection[str]) -> Picture:
+    """The named schemes for each number of fast servers, and if r* is given for all λ at that."""
+    panels = 1 if r_star is None else 2
+    with column_figure() as picture:
+        load_against_r(K, fast, names, picture.add_subplot(panels, 1, 1))
+        if r_star is not None:
+            load_against_lambda(K, r_star, names, picture.add_subplot(panels, 1, 2))
+        legend: dict[str, Any] = {}
+        for ax in picture.axes:
+            handles, labels = ax.get_legend_handles_labels()
+            legend |= zip(labels, handles, strict=True)
+        labels = sorted(legend, key=lambda label: (label == _WINS, label.split(",")[0]))
+        handles = [legend[label] for label in labels]
+        picture.legend(handles, labels, loc="outside lower center", ncols=2, fontsize=6.5)
+    picture.set_figheight(panels * _PANEL_INCHES + ceil(len(legend) / 2) * _LEGEND_ROW_INCHES)
     return picture
 
 
-def load_against_r(a: int, b: int, ax: Axes) -> Axes:
-    table = compare.settings(a, b)
-    _curves(ax, [(setting.r, setting) for setting in table])
-    _shade(ax, compare.asymmetric_wins(table), Fraction(1, 2))
-    if a > _MOST_MARKERS:
+def load_against_r(K: int, fast: Sequence[int], names: Collection[str], ax: Axes) -> Axes:
+    tables = [compare.settings(a, K - a) for a in sorted(fast)]
+    if len(tables) == 1:
+        _curves(ax, [(setting.r, setting) for setting in tables[0]], names)
+        _shade(ax, compare.asymmetric_wins(tables[0]), Fraction(1, 2), names)
+        ax.set_title(f"K = {K:,}, λ = {Fraction(fast[0], K)}")
+    else:
+        for rank, table in enumerate(tables):
+            points = [(setting.r, setting) for setting in table if setting.has_helpers]
+            _curves(ax, points, names, (rank, len(tables)))
+        # Where peers send, λ changes nothing, and the last table reaches the greatest r.
+        _curves(ax, [(s.r, s) for s in tables[-1] if not s.has_helpers], names)
+        ax.set_title(f"K = {K:,}")
+    if max(fast) > 2 * _MOST_MARKERS:
         ax.set_xscale("log")
         ax.set_yscale("log", nonpositive="mask")
         ax.xaxis.set_major_formatter(StrMethodFormatter("{x:g}"))
     else:
         ax.xaxis.set_major_locator(MaxNLocator(integer=True))
-    ax.set(xlabel="computation load r", title=f"K = {a + b:,}, λ = {Fraction(a, a + b)}")
+    ax.set(xlabel="computation load r", ylabel="communication load L")
     return ax
 
 
-def load_against_lambda(K: int, r_star: Fraction, ax: Axes) -> Axes:
+def load_against_lambda(K: int, r_star: Fraction, names: Collection[str], ax: Axes) -> Axes:
     step = ceil(K / _MOST_POINTS)
     tables = {
-        Fraction(a, K): compare.settings(a, K - a, r_star + 1)
+        Fraction(a, K): compare.settings(a, K - a, [r_star + 1])
         for a in range(max(1, ceil(r_star)), K, step)
     }
-    _curves(ax, [(lam, setting) for lam, table in tables.items() for setting in table])
+    _curves(ax, [(lam, setting) for lam, table in tables.items() for setting in table], names)
     wins = [lam for lam, table in tables.items() if compare.asymmetric_wins(table)]
-    _shade(ax, wins, Fraction(step, 2 * K))
-    ax.set(xlabel="share of fast servers λ", xlim=(0, 1))
+    _shade(ax, wins, Fraction(step, 2 * K), names)
+    ax.set(xlabel="share of fast servers λ", ylabel="communication load L", xlim=(0, 1))
     ax.set_title(f"K = {K:,}, r = {r_star + 1} (r* = {r_star})")
     return ax
 
 
-def _curves(ax: Axes, points: Sequence[tuple[Fraction, AnySetting]]) -> None:
+def _curves(
+    ax: Axes, points: Iterable[Point], names: Collection[str], among: tuple[int, int] | None = None
+) -> None:
+    """A curve for each scheme. `among` is their λ's rank, and how many λ share the chart."""
     curves = defaultdict(list)
     for x, setting in points:
-        curves[setting.scheme.name, setting.scheme.senders].append((float(x), float(setting.load)))
+        if setting.scheme.name in names:
+            curves[setting.scheme.name, setting.scheme.senders].append((x, setting))
     for (name, senders), curve in curves.items():
-        colour, style = _STYLE.get((name, senders), (None, "x:"))
-        label = f"{name}, {senders} send" if name == "resolvable" else name
-        (line,) = ax.plot(*zip(*curve, strict=True), style, color=colour, label=label, markersize=5)
-        line.set_markevery(ceil(len(curve) / _MOST_MARKERS))
-        if len(curve) > _MOST_MARKERS and line.get_linestyle() != "None":
-            line.set_marker("")
-        # The two main curves nearly meet at large K, so one lies within the other.
-        line.set(
-            linewidth=4 if name == "conventional" else 1.5, zorder=2 + (name != "conventional")
+        style = _STYLES.get((name, senders), _OTHER_STYLE)
+        label = f"{name} ({senders})" if name == "resolvable" else name
+        (line,) = ax.plot(
+            [float(x) for x, _ in curve],
+            [float(setting.load) for _, setting in curve],
+            color=style.colour,
+            marker=style.marker,
+            linestyle=style.line,
+            markevery=ceil(len(curve) / _MOST_MARKERS),
+            label=label,
         )
-    ax.set_ylabel("communication load L")
-    ax.grid(alpha=0.25)
-    ax.spines[["top", "right"]].set_visible(False)
+        if among:
+            rank, count = among
+            first = curve[0][1]
+            line.set_label(f"{label}, λ = {Fraction(first.a, first.K)}")
+            line.set_color(_lighter(style.colour, 0.6 * (1 - rank / (count - 1))))
+            line.set_marker(_LAMBDA_MARKERS[rank % len(_LAMBDA_MARKERS)])
+        if len(curve) > 2 * _MOST_MARKERS and style.line:
+            line.set_marker("")
+        if name == "conventional":
+            # The two main curves nearly meet at large K, so one lies within the other.
+            line.set(linewidth=2.5, zorder=1.9)
 
 
-def _shade(ax: Axes, wins: Sequence[Fraction], margin: Fraction) -> None:
-    if wins:
+def _lighter(colour: str, whiteness: float) -> tuple[float, float, float]:
+    red, green, blue = np.array(to_rgb(colour)) * (1 - whiteness) + whiteness
+    return red, green, blue
+
+
+def _shade(ax: Axes, wins: Sequence[Fraction], margin: Fraction, names: Collection[str]) -> None:
+    if wins and "asymmetric" in names and "conventional" in names:
         span = float(wins[0] - margin), float(wins[-1] + margin)
-        ax.axvspan(*span, color=BLUE, alpha=0.1, lw=0, label="asymmetric below conventional")
+        ax.axvspan(*span, color=BLUE, alpha=0.1, lw=0, label=_WINS)

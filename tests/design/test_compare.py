@@ -1,11 +1,13 @@
 import csv
 import json
+import re
 from fractions import Fraction
 
 import pytest
 
+import design
 from design import build
-from design.analysis import charts, compare
+from design.analysis import compare
 
 
 @pytest.mark.parametrize(
@@ -71,7 +73,54 @@ def test_camr_has_the_compressed_load_with_fewer_jobs(run):
 
 
 def test_the_charts_shade_the_wins():
-    by_r, by_lambda = charts.figure(4, 4, Fraction(2)).axes
+    by_r, by_lambda = design.compare(8, 0.5, r_star=2).figure().axes
     assert list(by_r.lines[0].get_ydata()) == [1, 3 / 8, 1 / 6, 1 / 16, 0]
     assert tuple(by_r.patches[0].get_bbox().intervalx) == (2.5, 5.5)
     assert tuple(by_lambda.patches[0].get_bbox().intervalx) == (1.5 / 8, 5.5 / 8)
+
+
+def test_several_lambdas_and_a_choice_of_schemes(run):
+    line = "compare --K 8 --lambda 0,25 --lambda 1/2 --r-star 1 --r-star 2"
+    line += " --scheme Asymmetric --scheme uncoded"
+    rows = list(csv.DictReader(run(f"{line} --csv")[1].splitlines()))
+    assert len(rows) == 8
+    for row in rows:
+        a, r = int(row["K"]) * float(row["lambda_decimal"]), float(row["r_decimal"])
+        gain = {"asymmetric": r, "uncoded": 1}[row["scheme"]]
+        assert float(row["L_decimal"]) == pytest.approx((1 - (r - 1) / a) / gain)
+    found = design.compare(8, [0.25, "50%"], r_star=[1, 2], schemes="asymmetric, uncoded")
+    assert found.as_json() == json.loads(run(f"{line} --json")[1])
+    assert found.as_json()["asymmetric_wins_by_lambda"] == {"1/4": ["2", "3"], "1/2": ["3"]}
+    latex = run(f"{line} --latex")[1]
+    assert r"$\frac{1}{2}$ & 3 & asymmetric & slow & $\frac{1}{6}$ & 0.1667 & 24" in latex
+    assert latex.isascii()
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ("--K 6", "--K once"),
+        ("--scheme coded", "must be one of"),
+        ("--scheme camr", "no camr plan"),
+        ("--latex --json", "not both"),
+        ("--sums --plot a.pdf", "--plot cannot be used with --s or --sums"),
+    ],
+)
+def test_a_mistake_is_named(run, options, cause):
+    status, out, err = run(f"compare --K 8 --lambda 0.5 {options}")
+    assert (status, out) == (2, "")
+    assert cause in err
+
+
+def test_the_chart_fits_a_column_and_has_no_type_3_font(run, tmp_path):
+    assert run("compare --K 8 --lambda 1/4 --lambda 1/2 --plot chart.pdf")[0] == 0
+    pdf = (tmp_path / "chart.pdf").read_bytes()
+    assert float(re.search(rb"/MediaBox \[ 0 0 (\S+)", pdf)[1]) <= 3.33 * 72
+    assert b"/Type3" not in pdf
+    assert b"/FontFile2" in pdf
+
+
+def test_a_notebook_shows_the_table_and_the_chart():
+    found = design.compare(5, 0.6, r_star=2)
+    assert "<td>1/9</td>" in found._repr_html_()
+    assert found.figure()._repr_png_()[0].startswith(b"\x89PNG")

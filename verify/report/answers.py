@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 from design.describe import counted
+from design.document import Paragraph, Table, note
 from design.errors import Unrecoverable
 from design.formats.pda import Violation
 from design.plan import Plan
@@ -14,7 +15,6 @@ from verify.kernel.optimality import Optimality
 from verify.kernel.prover import Judgement
 from verify.kernel.theorem import THEOREMS, Lemma
 from verify.report import sections, summary
-from verify.report.document import Paragraph, Table, note
 
 
 class Answer(Protocol):

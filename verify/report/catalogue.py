@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 
 from design import InputError, Plan, save
 from design.catalogue.published import SCHEMES, Claim, Published
+from design.document import Cell, Paragraph, Table, note
 from verify.kernel.evidence import Verdict
 from verify.kernel.prover import Prover
-from verify.report.document import Cell, Paragraph, Table, note
 from verify.report.sections import verdict_line
 
 

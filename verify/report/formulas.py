@@ -7,8 +7,8 @@ import sympy
 
 from design.analysis import derivation
 from design.analysis.derivation import Derivation, K, a, r, r_star
+from design.document import Cell, Math, Note, Paragraph, Table, note
 from design.plan import Plan
-from verify.report.document import Cell, Math, Note, Paragraph, Table, note
 from verify.report.figures import parameters
 
 L, lam = sympy.symbols("L lambda", positive=True)

@@ -5,13 +5,13 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import groupby, islice
 
 from design import describe
+from design.document import Cell, Math, Note, Paragraph, Table, note
 from design.exact import readable
 from design.plan import Plan
 from verify.kernel.evidence import Failure, Verdict, Waste, Witness
 from verify.kernel.optimality import Optimality
 from verify.kernel.prover import Judgement
 from verify.report import figures
-from verify.report.document import Cell, Math, Note, Paragraph, Table, note
 
 SCREEN_ROWS = 12
 

@@ -41,7 +41,7 @@ def note(*parts: Cell) -> Note:
     return Note(parts)
 
 
-def _text(*cells: Cell) -> str:
+def text_of(*cells: Cell) -> str:
     return "".join(
         cell.text if isinstance(cell, Math) else f"{cell:,}" if isinstance(cell, int) else str(cell)
         for cell in cells
@@ -55,11 +55,11 @@ def as_text(paragraphs: Iterable[Paragraph]) -> str:
 
     def drawn(block: Note | Table) -> console.RenderableType:
         if isinstance(block, Note):
-            return text.Text(_text(*block.parts), block.colour or "")
-        columns = (table.Column(text.Text(_text(c)), overflow="fold") for c in block.header)
+            return text.Text(text_of(*block.parts), block.colour or "")
+        columns = (table.Column(text.Text(text_of(c)), overflow="fold") for c in block.header)
         grid = table.Table(*columns, box=None, pad_edge=False)
         for row in block.rows:
-            grid.add_row(*(text.Text(_text(cell)) for cell in row))
+            grid.add_row(*(text.Text(text_of(cell)) for cell in row))
         return grid
 
     screen = console.Console(width=None if sys.stdout.isatty() else 100_000)
@@ -78,8 +78,8 @@ def as_html(paragraphs: Iterable[Paragraph]) -> str:
 def _html(block: Note | Table) -> str:
     if isinstance(block, Note):
         style = f' style="border-left: 4px solid {block.colour}; padding-left: 8px"'
-        return f"<p{style if block.colour else ''}>{html.escape(_text(*block.parts))}</p>"
-    header, *rows = ([_text(cell) for cell in row] for row in (block.header, *block.rows))
+        return f"<p{style if block.colour else ''}>{html.escape(text_of(*block.parts))}</p>"
+    header, *rows = ([text_of(cell) for cell in row] for row in (block.header, *block.rows))
     return html_table(header, rows)
 
 
@@ -122,4 +122,4 @@ def _latex(cell: Cell) -> str:
     if isinstance(cell, Fraction) and cell.denominator > 1:
         return rf"$\frac{{{cell.numerator}}}{{{cell.denominator}}}$"
     # Braces keep two hyphens from joining into a dash.
-    return re.sub("-(?=-)", "-{}", _text(cell).translate(_LATEX))
+    return re.sub("-(?=-)", "-{}", text_of(cell).translate(_LATEX))

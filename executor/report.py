@@ -1,0 +1,119 @@
+"""What a run cost, as text, JSON or HTML."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from fractions import Fraction
+from typing import Any
+
+from design.describe import counted
+from design.tables import html_table
+from design.units import readable_size
+
+WALL = ("prove", "start", "shuffle", "recover", "reduce")
+WORK = ("map", "encode", "decode")
+
+#: A label, which is empty if the line above goes on, and its text.
+Row = tuple[str, str]
+Facts = Mapping[str, Any]
+
+
+@dataclass(frozen=True, repr=False)
+class Report:
+    """`L_measured` counts each message once, and `wire_bytes` what the senders really sent."""
+
+    L_planned: Fraction
+    L_measured: float
+    wire_bytes: int
+    seconds: Mapping[str, float]
+    lost: Sequence[str]
+    #: The job's results, if it had no output folder.
+    results: list[Any] | None
+    _details: Mapping[str, Any] = field(kw_only=True)
+
+    def to_json(self) -> dict[str, Any]:
+        """Every figure, as `--json` prints it."""
+        return {
+            "L_planned": str(self.L_planned),
+            "L_measured": self.L_measured,
+            "wire_bytes": self.wire_bytes,
+            "seconds": dict(self.seconds),
+            "lost": list(self.lost),
+            **self._details,
+        }
+
+    def rows(self) -> Iterator[Row]:
+        """The lines of the text and of the table."""
+        facts = self.to_json()
+        for topic in (_plan, _data, _load, _sent, _seconds, _losses):
+            yield from topic(facts)
+        if facts.get("output"):
+            yield "Output", facts["output"]
+
+    def __repr__(self) -> str:
+        return "\n".join(f"{label:9}{text}" for label, text in self.rows())
+
+    def _repr_html_(self) -> str:
+        return html_table((), list(self.rows()))
+
+
+def _plan(facts: Facts) -> Iterator[Row]:
+    batches = counted(facts["batches"], "batch", "batches")
+    messages = counted(facts["messages"], "message", "messages")
+    yield "Plan", f"proved; K = {len(facts['workers'])}, r = {facts['r']}, {batches}, {messages}"
+    if facts.get("why"):
+        yield "", facts["why"]
+
+
+def _data(facts: Facts) -> Iterator[Row]:
+    source = "the input"
+    if facts.get("input_bytes") is not None:
+        source = f"{readable_size(facts['input_bytes'])} of input"
+    text = f"{source} gave {readable_size(facts['value_bytes'])} of values"
+    if "rounds" in facts:
+        text += f", in {counted(facts['rounds'], 'round', 'rounds')}"
+    if facts.get("spilled_bytes"):
+        text += f"; {readable_size(facts['spilled_bytes'])} went to disk"
+    yield "Data", text
+
+
+def _load(facts: Facts) -> Iterator[Row]:
+    planned = Fraction(facts["L_planned"])
+    padding = facts.get("padding_bytes", 0) / max(facts["value_bytes"], 1)
+    measured = f"measured {facts['L_measured']:.4f} (padding {padding:.4f})"
+    yield (
+        "Load",
+        f"planned {planned} = {float(planned):.4f}, {measured}, uncoded {facts['L_uncoded']}",
+    )
+
+
+def _sent(facts: Facts) -> Iterator[Row]:
+    messages = facts["message_bytes"]
+    text = f"{readable_size(facts['wire_bytes'])} by {facts['transport']}"
+    text += f", for {readable_size(messages)} of messages"
+    if facts.get("compressed_bytes", messages) < 0.99 * messages:
+        text += f" compressed to {readable_size(facts['compressed_bytes'])}"
+    if facts.get("repair_bytes"):
+        text += f"; {readable_size(facts['repair_bytes'])} was repairs"
+    yield "Sent", text
+    if facts.get("note"):
+        yield "", facts["note"]
+
+
+def _seconds(facts: Facts) -> Iterator[Row]:
+    seconds = facts["seconds"]
+
+    def times(phases: Sequence[str]) -> str:
+        return ", ".join(f"{phase} {seconds[phase]:.2f}" for phase in phases if seconds.get(phase))
+
+    text = f"{seconds['total']:.2f}"
+    if facts.get("predicted_seconds"):
+        text += f" (predicted {facts['predicted_seconds']:.2f})"
+    yield "Seconds", f"{text}: {times(WALL)}" if times(WALL) else text
+    yield "", f"within the shuffle, on the busiest server: {times(WORK) or 'none'}"
+
+
+def _losses(facts: Facts) -> Iterator[Row]:
+    for loss in facts.get("losses", ()):
+        cost = f"recovery plan L = {loss['L_recovery']}" if loss["L_recovery"] else "no cost"
+        who = f"{loss['server']} (worker {loss['worker']})"
+        yield "Lost", f"{who} {loss['reason']}, at {loss['at_seconds']:.1f} s; {cost}"

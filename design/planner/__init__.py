@@ -1,12 +1,14 @@
 """The one place that chooses a plan: of least time for a job, or of least load for a storage."""
 
-from design.planner.choice import Choice, choose, predict
+from design.planner.advice import Advice
+from design.planner.choice import Choice, advise, choose, predict
 from design.planner.cluster import Cluster, Node, cluster_text, read_cluster, write_cluster
 from design.planner.costs import Costs, Prediction
 from design.planner.load import Optimum, best_shuffle, least_load
 from design.planner.workload import File, Workload
 
 __all__ = [
+    "Advice",
     "Choice",
     "Cluster",
     "Costs",
@@ -15,6 +17,7 @@ __all__ = [
     "Optimum",
     "Prediction",
     "Workload",
+    "advise",
     "best_shuffle",
     "choose",
     "cluster_text",

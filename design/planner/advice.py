@@ -1,226 +1,310 @@
-"""Set the planner's candidates for a cluster beside plain Dask, and recommend one."""
+"""The one report of a search for the least time: what was priced, and what is recommended."""
 
-import re
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from fractions import Fraction
 from typing import Any
 
-from design import exact, limits, schemes, units
-from design.errors import InputError
-from design.planner.choice import explore, usable
-from design.planner.cluster import Cluster
-from design.planner.costs import PARTS, TRANSPORTS, Costs, Model, Prediction
+from design import document, exact, schemes
+from design.describe import counted
+from design.planner.costs import Prediction
 from design.planner.families import count_groups
-from design.planner.search import KINDS, MARGIN, Candidate, Search
-from design.planner.workload import Input, Workload
+from design.planner.search import MARGIN, MARGIN_SECONDS, Candidate, Kind, Search
+from design.setting import Setting
 from design.tables import aligned
 
-#: More copies must promise this much: a prediction may be a quarter out, and storage is not free.
-WORTHWHILE = 1.25
-PATIENCE = 0.2
+MOST_NAMED = 4
+
+_HEADER = (
+    "r",
+    "scheme",
+    "K",
+    "λ",
+    "μ₁",
+    "L",
+    "batches",
+    "groups",
+    "transport",
+    "slow do",
+    "tasks",
+    "seconds",
+    "bound by",
+)
+_WORD_COLUMNS = (1, 8, 12)
+_BOUND = {
+    "start": "mostly starting",
+    "map": "bound by mapping",
+    "network": "bound by the network",
+    "scheduler": "bound by the scheduler",
+    "reduce": "bound by reducing",
+}
 
 
 @dataclass(frozen=True)
+class Option:
+    """One way to run the job, as plain figures."""
+
+    #: "plain" for an all-to-all, "planned" for the planner's own, or a built-in scheme's name.
+    scheme: str
+    senders: str
+    kind: Kind
+    K: int
+    reducers: int
+    lam: Fraction
+    r: Fraction
+    L: Fraction
+    mu1: Fraction
+    batches: int
+    groups: int
+    transport: str
+    #: The plan options that ask `executor run` for it. The planner's own plans have none.
+    flags: Sequence[str]
+    predicted: Prediction
+    #: Whether its plan is within the limits on size.
+    fits: bool
+
+    @property
+    def seconds(self) -> float:
+        return self.predicted.seconds
+
+    @property
+    def can_run(self) -> bool:
+        """Plain Dask needs no plan."""
+        return self.fits or self.scheme == "plain"
+
+    @property
+    def command_line(self) -> str:
+        return " ".join([*self.flags, f"--transport {self.transport}"])
+
+    def as_json(self) -> dict[str, Any]:
+        data: dict[str, Any] = {"scheme": self.scheme, "K": self.K, "reducers": self.reducers}
+        if self.scheme != "plain":
+            data |= {
+                "senders": self.senders,
+                "lambda": str(self.lam),
+                "r": str(self.r),
+                "r_star": str(self.r - 1) if self.senders == "slow" else None,
+                "L": str(self.L),
+                "mu1": str(self.mu1),
+                "batches": self.batches,
+                "groups": self.groups,
+                "transport": self.transport if self.fits else None,
+                "flags": self.command_line if self.fits else None,
+            }
+        return data | (self.predicted.as_json() if self.can_run else {"seconds": None})
+
+    def cells(self) -> list[str]:
+        r, lam, mu1, L = (f"{float(x):.3g}" for x in (self.r, self.lam, self.mu1, self.L))
+        predicted = self.predicted
+        times = [exact.readable(predicted.tasks), f"{self.seconds:,.1f}", predicted.bound_by]
+        if self.scheme == "plain":
+            return [r, "plain Dask", f"{self.K:,}", lam, mu1, "", "", "", "", "", *times]
+        plan = [r, self.scheme, f"{self.K:,}", lam, mu1, L]
+        plan += [exact.readable(self.batches), exact.readable(self.groups)]
+        if not self.fits:
+            return [*plan, "", "", "", "", "too large"]
+        slow_share = "" if predicted.slow_share is None else f"{predicted.slow_share:.0%}"
+        return [*plan, self.transport, slow_share, *times]
+
+
+@dataclass(frozen=True, repr=False)
 class Advice:
-    #: On all the servers, and on those that suit it best.
-    plain: Candidate
-    best_plain: Candidate
-    #: Of the built-in schemes. Some may be too large to build.
-    options: Sequence[Candidate]
-    #: The planner's own plan, if that is the quickest of all.
-    planned: Candidate | None
+    """The options for a job on a cluster. It prints as a table, and a notebook shows it as one."""
+
+    #: The quickest that has a plan, unless a simpler one is within the margin.
+    chosen: Option
+    #: An all-to-all on all the servers, and on those that suit it best.
+    plain: Option
+    best_plain: Option
+    #: The best of each built-in scheme at each r. Some may be too large to build.
+    options: Sequence[Option]
+    servers: int
+    left_out: Sequence[str]
+    #: Why nothing but an all-to-all was tried, if that is so.
+    only_plain: str | None
 
     @property
-    def quickest(self) -> Candidate | None:
-        """A built-in scheme, which a few flags describe, unless the planner's is much quicker."""
-        best = min((option for option in self.options if option.fits), key=_seconds, default=None)
-        if self.planned and (not best or self.planned.seconds * WORTHWHILE <= best.seconds):
-            return self.planned
-        return best
+    def recommended(self) -> Option:
+        """What was chosen, unless plain Dask beats it on more servers than a plan can have."""
+        if not self.plain.fits and self.plain.seconds < self.chosen.seconds:
+            return self.plain
+        return self.chosen
 
     @property
-    def recommended(self) -> Candidate | None:
-        """None stands for plain Dask."""
-        best = self.quickest
-        return best if best and best.seconds * WORTHWHILE <= self.best_plain.seconds else None
+    def planned(self) -> Option | None:
+        return self.chosen if self.chosen.scheme == "planned" else None
 
+    @property
+    def rows(self) -> list[Option]:
+        rows = [self.plain, self.best_plain, *self.options, self.chosen]
+        return list(dict.fromkeys(rows))
 
-def _seconds(candidate: Candidate) -> float:
-    return candidate.seconds if candidate.fits else float("inf")
+    @property
+    def why(self) -> str:
+        """What was chosen and why, in a line."""
+        chosen, plain = self.chosen, self.best_plain
+        start = f"{self._what()}: {chosen.seconds:,.1f} s"
+        if chosen.kind != "plain":
+            bound = _BOUND[plain.predicted.bound_by]
+            return f"{start}, against {plain.seconds:,.1f} s for a plain one, {bound}"
+        reason = self.only_plain or "mapping more copies would not pay"
+        return f"{start}, {_BOUND[chosen.predicted.bound_by]}; {reason}"
 
-
-def read_speeds(text: str) -> list[float]:
-    """Bytes a second for each server, fastest first, from `4x200MB/s,4x50MB/s` or `200,50`."""
-    speeds: list[float] = []
-    for item in filter(str.strip, re.split("[,;]", text)):
-        *count, speed = re.split("[xX×*]", item, maxsplit=1)
-        unit = "MB/s" * speed.strip()[-1:].isdigit()
-        servers = exact.whole(count[0], "a count in `speeds`", limits.MAX_SERVERS) if count else 1
-        speeds += [units.rate(speed.strip() + unit, "a speed in `speeds`")] * servers
-        if len(speeds) > limits.MAX_SERVERS:
-            break
-    if not 2 <= len(speeds) <= limits.MAX_SERVERS:
-        raise InputError(
-            f"`speeds` must list from 2 to {limits.MAX_SERVERS:,} servers, "
-            f"as in 4x200MB/s,4x50MB/s; got {text[:60]!r}"
-        )
-    return sorted(speeds, reverse=True)
-
-
-def advise(cluster: Cluster, workload: Workload, fast: int | None = None) -> Advice:
-    """Each built-in scheme at each r, and the planner's own plan if that beats them all.
-
-    Schemes have `fast` fast servers, or else the best number.
-    """
-    try:
-        input, kinds = Input(cluster, workload), KINDS
-    except InputError:  # the disks are too small for any plan; plain Dask can stream its input
-        cluster = replace(cluster, servers=tuple(replace(n, storage=None) for n in cluster.servers))
-        input, kinds = Input(cluster, workload), ()
-    model = Model(cluster, workload, Costs())
-    search = Search(model, input, usable(cluster, TRANSPORTS), None, kinds, PATIENCE)
-    explore(search, fast)
-    everything = [*search.candidates, *search.too_large]
-    on_all = [
-        c for c in everything if c.kind == "plain" and not c.setting and c.usage.reduced.all()
-    ]
-    plain = min(on_all, key=lambda candidate: candidate.seconds)
-    best_plain = search.plain if search.plain.seconds * MARGIN < plain.seconds else plain
-    planned = None if search.best.kind == "plain" or search.best.setting else search.best
-    return Advice(plain, best_plain, _best_of_each(everything), planned)
-
-
-def _best_of_each(candidates: Sequence[Candidate]) -> list[Candidate]:
-    best: dict[tuple[Fraction, int], Candidate] = {}
-    for candidate in candidates:
-        if setting := candidate.setting:
-            key = setting.r, schemes.every().index(setting.scheme)
-            best[key] = min(best.get(key, candidate), candidate, key=_seconds)
-    return [best[key] for key in sorted(best)]
-
-
-def _flags(option: Candidate) -> str:
-    """With no plan options, `run` asks the planner."""
-    words = []
-    if s := option.setting:
-        words = [f"--K {s.K}", *[f"--lambda {s.lam}"] * s.has_helpers, f"--scheme {s.scheme.name}"]
-        words += [f"--{name.replace('_', '-')} {value}" for name, value in s.arguments.items()]
-    return " ".join([*words, f"--transport {option.transport}"])
-
-
-def as_json(advice: Advice) -> dict[str, object]:
-    chosen, best_plain = advice.recommended, _plain_row(advice.best_plain)
-    return {
-        "recommended": _row(chosen) if chosen else {"scheme": "plain", **best_plain},
-        "plain": _plain_row(advice.plain),
-        "best_plain": best_plain,
-        "planned": advice.planned and _row(advice.planned),
-        "options": [_row(option) for option in advice.options],
-    }
-
-
-def _plain_row(plain: Candidate) -> dict[str, object]:
-    return {"K": plain.usage.servers, "reducers": plain.usage.reducers, **_times(plain.prediction)}
-
-
-def _row(option: Candidate) -> dict[str, object]:
-    return {
-        "K": option.usage.servers,
-        "reducers": option.usage.reducers,
-        **_figures(option),
-        "transport": option.transport if option.fits else None,
-        "flags": _flags(option) if option.fits else None,
-        **(_times(option.prediction) if option.fits else {"seconds": None}),
-    }
-
-
-def _figures(option: Candidate) -> dict[str, Any]:
-    if s := option.setting:
+    def as_json(self) -> dict[str, object]:
+        times = self.chosen.predicted.as_json()
         return {
-            "scheme": s.scheme.name,
-            "senders": s.scheme.senders,
-            "lambda": str(s.lam),
-            "r": str(s.r),
-            "r_star": str(s.level) if s.has_helpers else None,
-            "L": str(s.load),
-            "mu1": str(s.mu1),
-            "batches": s.size.batches,
-            "groups": count_groups(s),
+            "recommended": self.recommended.as_json(),
+            "plain": self.plain.as_json(),
+            "best_plain": self.best_plain.as_json(),
+            "planned": self.planned and self.planned.as_json(),
+            "options": [option.as_json() for option in self.options],
+            "kind": self.chosen.kind,
+            "transport": self.chosen.transport,
+            "seconds": times["seconds"],
+            "parts": times["parts"],
+            "plain_seconds": round(self.best_plain.seconds, 2),
+            "left_out": self.left_out,
+            "why": self.why,
         }
-    usage = option.usage
-    # The plan is not built, so its figures are floats. They are shown as the simplest fractions.
-    gain = max(usage.uses / max(usage.terms, 1) - 1, 1)
-    amounts = option.copies, usage.received.sum() / gain, usage.mapped.max()
-    r, L, mu1 = (str(Fraction(amount).limit_denominator(1000)) for amount in amounts)
-    return {
-        "scheme": "planned",
-        "senders": "peers",
-        "lambda": str(Fraction(usage.reducers, usage.servers)),
-        "r": r,
-        "r_star": None,
-        "L": L,
-        "mu1": mu1,
-        "batches": int(usage.batches),
-        "groups": int(usage.groups),
-    }
 
+    def as_text(self) -> str:
+        lines = aligned([_HEADER, *(row.cells() for row in self.rows)], left=_WORD_COLUMNS)
+        return "\n".join([*lines, "", *self._verdict()])
 
-def _times(prediction: Prediction) -> dict[str, object]:
-    return {
-        "seconds": round(prediction.seconds, 2),
-        "parts": {part: round(getattr(prediction, part), 2) for part in PARTS},
-        "bound_by": prediction.bound_by,
-        "tasks": prediction.tasks,
-    }
+    def __repr__(self) -> str:
+        return self.as_text()
 
+    def _repr_html_(self) -> str:
+        table = document.Table(_HEADER, [row.cells() for row in self.rows])
+        return document.as_html([[table, *map(document.note, self._verdict())]])
 
-def as_text(advice: Advice) -> str:
-    plan = ["r", "scheme", "K", "λ", "μ₁", "L", "batches", "groups"]
-    rows = [[*plan, "transport", "tasks", "seconds", "bound by"]]
-    for plain in [advice.plain, *[advice.best_plain] * (advice.best_plain is not advice.plain)]:
-        usage = plain.usage
-        shares = (f"{x:.3g}" for x in (usage.reducers / usage.servers, usage.mapped.max()))
-        rows.append(["1", "plain Dask", f"{usage.servers:,}", *shares, *[""] * 4])
-        rows[-1] += _time_cells(plain.prediction)
-    rows += map(_cells, filter(None, [*advice.options, advice.planned]))
-    return "\n".join([*aligned(rows, left=(1, 8, 11)), "", _verdict(advice)])
+    def _what(self) -> str:
+        chosen = self.chosen
+        copies = f"each byte mapped {float(chosen.r):.3g} times"
+        what = {
+            "plain": "a plain all-to-all",
+            "local": "no shuffle, each reducer mapping everything",
+            "uncoded": f"an uncoded shuffle, {copies}",
+            "coded": f"a coded shuffle by {chosen.transport}, {copies}",
+        }[chosen.kind]
+        what += f", on {counted(chosen.K, 'server', 'servers')}"
+        if chosen.reducers < chosen.K:
+            what += f" of which {counted(chosen.reducers, 'reduces', 'reduce')}"
+        if self.left_out:
+            what += f", without {', '.join(self.left_out[:MOST_NAMED])}"
+        if len(self.left_out) > MOST_NAMED:
+            what += f" and {len(self.left_out) - MOST_NAMED:,} more"
+        return what
 
+    def _verdict(self) -> list[str]:
+        best = self.recommended
+        if best.scheme == "plain":
+            reason = f": {self.only_plain}" if self.only_plain else ""
+            lines = [f"Recommended: plain Dask{self._on(best)}, {best.seconds:,.1f} s{reason}."]
+        else:
+            own = "" if best.flags else " and the planner's own plan, which --output saves"
+            gain = self.best_plain.seconds / best.seconds
+            lines = [
+                f"Recommended: {best.command_line}{own}",
+                f"It takes {best.seconds:,.1f} s{self._on(best)}, if each server holds its input "
+                f"locally: up to {float(100 * best.mu1):.3g}% of it.",
+                f"That is {gain:.2f} times as fast as plain Dask{self._on(self.best_plain)}.",
+            ]
+        least = min(row.seconds for row in self.rows if row.can_run)
+        if round(least, 1) < round(best.seconds, 1):
+            lines.append(
+                f"The quickest row takes {least:,.1f} s, but a less simple plan must gain "
+                f"{MARGIN - 1:.0%} and {MARGIN_SECONDS} s."
+            )
+        return lines
 
-def _cells(option: Candidate) -> list[str]:
-    row = _figures(option)
-    r, *shares = (f"{float(Fraction(row[key])):.3g}" for key in ("r", "lambda", "mu1", "L"))
-    counts = map(exact.readable, (row["batches"], row["groups"]))
-    times = [option.transport, *_time_cells(option.prediction)]
-    times = times if option.fits else ["", "", "", "too large"]
-    return [r, row["scheme"], f"{option.usage.servers:,}", *shares, *counts, *times]
-
-
-def _time_cells(prediction: Prediction) -> list[str]:
-    return [exact.readable(prediction.tasks), f"{prediction.seconds:,.1f}", prediction.bound_by]
-
-
-def _verdict(advice: Advice) -> str:
-    best, plain = advice.quickest, advice.best_plain
-    dask = "plain Dask" + _on(plain, advice)
-    if best is None:
-        return f"Recommended: {dask}. No plan fits the storage and the limits on size."
-    if advice.recommended is None:
+    def _on(self, option: Option) -> str:
         return (
-            f"Recommended: {dask}, {plain.seconds:,.1f} s. The best plan takes "
-            f"{best.seconds:,.1f} s, and more copies are advised only where they are "
-            f"{WORTHWHILE} times as fast."
+            f" on {option.K:,} of the {self.servers:,} servers" if self.servers > option.K else ""
         )
-    own = "" if best.setting else " and no plan options, so that the planner chooses"
-    share = f"{100 * best.usage.mapped.max():.3g}%"
-    return (
-        f"Recommended: {_flags(best)}{own}\n"
-        f"It takes {best.seconds:,.1f} s{_on(best, advice)}, "
-        f"if each server holds its input locally: up to {share} of it.\n"
-        f"That is {plain.seconds / best.seconds:.1f} times as fast as {dask}."
+
+
+def advice_from(search: Search, only_plain: str | None) -> Advice:
+    """The report of a search that has been settled."""
+    priced = [*search.candidates, *search.too_large]
+    best = search.best
+    all_to_alls = [candidate for candidate in priced if candidate.kind == "plain"]
+    best_plain = best if best.kind == "plain" else min(all_to_alls, key=_rank)
+    plain = best_plain
+    if not plain.usage.reduced.all():
+        on_all = [candidate for candidate in all_to_alls if candidate.usage.reduced.all()]
+        plain = min(on_all, key=lambda candidate: candidate.seconds, default=plain)
+    busy = best.usage.mapped + best.usage.reduced
+    return Advice(
+        chosen=_option(best),
+        plain=_option(plain),
+        best_plain=_option(best_plain),
+        options=[_option(candidate) for candidate in _best_of_each_scheme(priced)],
+        servers=len(search.names),
+        left_out=[name for name, share in zip(search.names, busy, strict=True) if not share],
+        only_plain=only_plain,
     )
 
 
-def _on(candidate: Candidate, advice: Advice) -> str:
-    used, K = candidate.usage.servers, advice.plain.usage.servers
-    return f" on {used:,} of the {K:,} servers" if used < K else ""
+def _rank(candidate: Candidate) -> tuple[bool, float]:
+    return not candidate.fits, candidate.seconds
+
+
+def _best_of_each_scheme(candidates: Sequence[Candidate]) -> list[Candidate]:
+    best: dict[tuple[Fraction, int], Candidate] = {}
+    for candidate in candidates:
+        if candidate.setting and candidate.kind != "plain":
+            key = candidate.setting.r, schemes.every().index(candidate.setting.scheme)
+            best[key] = min(best.get(key, candidate), candidate, key=_rank)
+    return [best[key] for key in sorted(best)]
+
+
+def _option(candidate: Candidate) -> Option:
+    usage, setting = candidate.usage, candidate.setting
+    shared: dict[str, Any] = {
+        "kind": candidate.kind,
+        "K": usage.servers,
+        "reducers": usage.reducers,
+        "transport": candidate.transport,
+        "predicted": candidate.prediction,
+        "fits": candidate.fits,
+    }
+    if setting and candidate.kind != "plain":
+        return Option(
+            scheme=setting.scheme.name,
+            senders=setting.scheme.senders,
+            lam=setting.lam,
+            r=setting.r,
+            L=setting.load,
+            mu1=setting.mu1,
+            batches=setting.size.batches,
+            groups=count_groups(setting),
+            flags=_flags(setting),
+            **shared,
+        )
+    return Option(
+        scheme="plain" if candidate.kind == "plain" else "planned",
+        senders="peers",
+        lam=Fraction(usage.reducers, usage.servers),
+        r=_simplest(candidate.copies),
+        L=_simplest(usage.load or usage.received.sum()),
+        mu1=_simplest(usage.mapped.max()),
+        batches=int(usage.batches),
+        groups=int(usage.groups),
+        flags=(),
+        **shared,
+    )
+
+
+def _simplest(amount: float) -> Fraction:
+    """The model works in floats."""
+    return Fraction(amount).limit_denominator(10_000)
+
+
+def _flags(setting: Setting) -> tuple[str, ...]:
+    flags = [f"--K {setting.K}"]
+    if setting.has_helpers:
+        flags.append(f"--lambda {setting.lam}")
+    flags.append(f"--scheme {setting.scheme.name}")
+    flags += [f"--{name.replace('_', '-')} {value}" for name, value in setting.arguments.items()]
+    return tuple(flags)

@@ -1,25 +1,27 @@
 """The quickest plan for a cluster and a workload."""
 
+import dataclasses
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from operator import attrgetter
 
 from msgspec.structs import replace
 
 from design import exact, limits
-from design.describe import counted
 from design.errors import InputError
 from design.plan import Plan
-from design.planner.cluster import Cluster
+from design.planner.advice import Advice, advice_from
+from design.planner.cluster import Cluster, TooLittleStorage
 from design.planner.coded import offer_coded
 from design.planner.costs import TRANSPORTS, Costs, Model, Prediction
 from design.planner.families import family_candidates
-from design.planner.search import KINDS, Kind, Search
+from design.planner.report import Report
+from design.planner.search import KINDS, MOST_SECONDS, Kind, Search
 from design.planner.tuning import tune_uncoded
 from design.planner.uncoded import offer_uncoded
 from design.planner.workload import Input, Workload
 
 FAMILY_SECONDS = 0.03
-MOST_NAMED = 4
 
 
 @dataclass(frozen=True)
@@ -33,6 +35,16 @@ class Choice:
     #: For the best all-to-all that maps each file once.
     plain: Prediction
     why: str
+    #: All that was priced.
+    advice: Advice = field(repr=False)
+
+    @property
+    def report(self) -> Report:
+        figures = {"L_lower_bound": str(self.plan.lower_bound), **self.advice.as_json()}
+        return Report(self.plan, figures, [f"Chose {self.why}."])
+
+    def _repr_html_(self) -> str:
+        return self.advice._repr_html_() + self.report.as_html()
 
 
 def choose(
@@ -44,12 +56,14 @@ def choose(
     kinds: Collection[Kind] = KINDS,
     patience: float = 0.0,
     costs: Costs | None = None,
+    fast: int | None = None,
 ) -> Choice:
     """The plan and transport of least predicted time. The same arguments give the same choice.
 
     Batches are stretches of the input in its order, and each is mapped only where it is held.
     A plain all-to-all is always a candidate, beside plans of the other `kinds`. Planning takes a
     small share of the time that it could save, or about `patience` seconds if that is more.
+    Built-in schemes have `fast` fast servers, or else the best number.
     """
     if functions is not None:
         functions = exact.whole(functions, "`functions`", limits.MAX_FUNCTIONS)
@@ -57,12 +71,27 @@ def choose(
         raise InputError(f"`kinds` must be a list of some of {', '.join(KINDS)}; got {kinds}")
     model, input = Model(cluster, workload, costs or Costs()), Input(cluster, workload)
     search = Search(model, input, usable(cluster, transports), functions, kinds, patience)
-    explore(search)
-    best, plan = search.settle()
-    plan = _tidied(plan, cluster)
-    what = _what(plan, best.kind, best.transport, cluster)
-    why = f"{what}: {_times(search, best.kind, best.prediction)}"
-    return Choice(plan, best.transport, best.kind, best.prediction, search.plain.prediction, why)
+    advice = _explore(search, fast)
+    plan = _tidied(search.best.built(), cluster)
+    chosen = advice.chosen
+    plain = advice.best_plain.predicted
+    return Choice(plan, chosen.transport, chosen.kind, chosen.predicted, plain, advice.why, advice)
+
+
+def advise(cluster: Cluster, workload: Workload, fast: int | None = None) -> Advice:
+    """The report of `choose`, with every transport and all its patience, but with no plan."""
+    kinds = KINDS
+    try:
+        input = Input(cluster, workload)
+    except TooLittleStorage:  # plain Dask can stream its input
+        servers = tuple(dataclasses.replace(node, storage=None) for node in cluster.servers)
+        cluster = dataclasses.replace(cluster, servers=servers)
+        input = Input(cluster, workload)
+        kinds = ()
+    model = Model(cluster, workload, Costs())
+    search = Search(model, input, usable(cluster, TRANSPORTS), None, kinds, MOST_SECONDS)
+    advice = _explore(search, fast)
+    return advice if kinds else dataclasses.replace(advice, only_plain="no plan fits the storage")
 
 
 def predict(
@@ -88,20 +117,23 @@ def _check_transports(transports: Collection[str]) -> None:
         raise InputError(f"`transports` must be some of {', '.join(TRANSPORTS)}; got {transports}")
 
 
-def explore(search: Search, fast: int | None = None) -> None:
+def _explore(search: Search, fast: int | None) -> Advice:
     """Offer candidates, the simplest first, for as long as looking further can pay."""
     plain = offer_uncoded(search, once=True)
-    if _why_plain(search):
+    if only_plain := _why_plain(search):
         tune_uncoded(search, plain, once=True)
-        return
-    copied = offer_uncoded(search, once=False)
-    if search.spend(FAMILY_SECONDS):
-        for candidate in family_candidates(search, fast):
-            search.offer(candidate)
-    tune_uncoded(search, plain, once=True)
-    tune_uncoded(search, copied, once=False)
-    if "coded" in search.kinds:
-        offer_coded(search)
+    else:
+        copied = offer_uncoded(search, once=False)
+        if search.spend(FAMILY_SECONDS):
+            # No built-in scheme is simpler to ask for than another.
+            for candidate in sorted(family_candidates(search, fast), key=attrgetter("seconds")):
+                search.offer(candidate)
+        tune_uncoded(search, plain, once=True)
+        tune_uncoded(search, copied, once=False)
+        if "coded" in search.kinds:
+            offer_coded(search)
+    search.settle()
+    return advice_from(search, only_plain)
 
 
 def _why_plain(search: Search) -> str | None:
@@ -118,41 +150,3 @@ def _tidied(plan: Plan, cluster: Cluster) -> Plan:
     used = {server.name: server for server in plan.servers if server.reduces}
     used |= {server.name: server for server in plan.servers if plan.mapped[server.name]}
     return replace(plan, servers=tuple(used[name] for name in cluster.names if name in used))
-
-
-def _what(plan: Plan, kind: Kind, transport: str, cluster: Cluster) -> str:
-    copies = f"each byte mapped {float(plan.computation_load):.3g} times"
-    what = {
-        "plain": "a plain all-to-all",
-        "local": "no shuffle, each reducer mapping everything",
-        "uncoded": f"an uncoded shuffle, {copies}",
-        "coded": f"a coded shuffle by {transport}, {copies}",
-    }[kind]
-    reducers = sum(bool(server.reduces) for server in plan.servers)
-    what += f", on {counted(len(plan.servers), 'server', 'servers')}"
-    if reducers < len(plan.servers):
-        what += f" of which {counted(reducers, 'reduces', 'reduce')}"
-    if left_out := [name for name in cluster.names if name not in plan.mapped]:
-        more = len(left_out) - MOST_NAMED
-        what += f", without {', '.join(left_out[:MOST_NAMED])}" + f" and {more:,} more" * (more > 0)
-    return what
-
-
-def _times(search: Search, kind: Kind, predicted: Prediction) -> str:
-    if kind != "plain":
-        plain = search.plain.prediction
-        bound = _BOUND[plain.bound_by]
-        return (
-            f"{predicted.seconds:,.1f} s, against {plain.seconds:,.1f} s for a plain one, {bound}"
-        )
-    reason = _why_plain(search) or "mapping more copies would not pay"
-    return f"{predicted.seconds:,.1f} s, {_BOUND[predicted.bound_by]}; {reason}"
-
-
-_BOUND = {
-    "start": "mostly starting",
-    "map": "bound by mapping",
-    "network": "bound by the network",
-    "scheduler": "bound by the scheduler",
-    "reduce": "bound by reducing",
-}

@@ -16,6 +16,10 @@ from design.storage import StrPath, read_text, replacing
 MAX_FILE_BYTES = 10**7
 
 
+class TooLittleStorage(InputError):
+    """The servers cannot hold the input between them."""
+
+
 @dataclass(frozen=True)
 class Node:
     """One server of a cluster. What is None is not known, or is left to the planner."""
@@ -78,7 +82,7 @@ class Cluster:
         """The share of the input that each server can hold. Together they must hold it all."""
         shares = [_storage_share(node, input_bytes) for node in self.servers]
         if (total := sum(shares)) < 1:
-            raise InputError(
+            raise TooLittleStorage(
                 f"too little storage: the servers can hold only {total} of the input between "
                 f"them, and need room for {1 - total} more"
             )

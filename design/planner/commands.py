@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from fractions import Fraction
@@ -9,16 +10,17 @@ from typing import Any
 
 import click
 
-from design import cli, parameters, units
+from design import cli, exact, limits, parameters, units
 from design.errors import InputError
 from design.plan.planfile import load_placement, save
-from design.planner import advice, costs, report, search
-from design.planner.choice import Choice, choose
+from design.planner import costs, search
+from design.planner.choice import Choice, advise, choose
 from design.planner.cluster import Cluster, Node, read_cluster
 from design.planner.load import Optimum, best_shuffle, least_load
 from design.planner.workload import Workload
 
 _json = click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
+_output = click.option("--output", metavar="FILE", help="Save the plan.")
 _value_size = click.option(
     "--value-size", metavar="SIZE", help="All that is mapped.  [default: as the input]"
 )
@@ -29,21 +31,27 @@ _value_size = click.option(
 @click.option("--placement", metavar="FILE", help="A plan file that is to get its messages.")
 @click.option("--input-size", metavar="SIZE", help="Such as 4GB: plan for the least time.")
 @_value_size
-@click.option("--output", metavar="FILE", help="Save the plan.")
+@_output
 @click.option("--plot", metavar="FILE", help="Plot load against storage, as PNG, SVG or PDF.")
 @_json
 def plan_command(as_json: bool, **given: Any) -> None:
     """Find the plan of least load, or with --input-size of least time."""
     _check_options(**given)
+    found: Optimum | Choice
     if given["placement"] is not None:
-        found = report.of_optimum(_for_placement(given["placement"]))
+        found = _for_placement(given["placement"])
     elif given["input_size"] is not None:
-        found = report.of_choice(*_for_time(given["cluster"], **_sizes(given)))
+        found = _for_time(given["cluster"], **_sizes(given))
     else:
-        found = report.of_optimum(_for_load(given["cluster"], given["plot"]))
+        found = _for_load(given["cluster"], given["plot"])
     if given["output"] is not None:
         save(found.plan, given["output"])
-    click.echo(json.dumps(found.as_json(given["output"])) if as_json else found.as_text())
+    if as_json:
+        click.echo(json.dumps(found.report.as_json(given["output"])))
+        return
+    if isinstance(found, Choice):
+        click.echo(found.advice.as_text() + "\n")
+    click.echo(found.report.as_text())
 
 
 def _check_options(cluster: str | None, placement: str | None, **given: str | None) -> None:
@@ -93,7 +101,7 @@ def _for_load(path: str, plot: str | None) -> Optimum:
     return found
 
 
-def _for_time(path: str, **sizes: Any) -> tuple[Choice, list[str]]:
+def _for_time(path: str, **sizes: Any) -> Choice:
     cluster = read_cluster(path)
     if any(node.speed is None for node in cluster.servers):
         speed = units.readable_size(costs.DEFAULT_SPEED)
@@ -102,9 +110,11 @@ def _for_time(path: str, **sizes: Any) -> tuple[Choice, list[str]]:
         rate = costs.DEFAULT_RATE * 8 / 1e9
         parameters.notice(f"the {cluster.network} network has no rate: {rate:g}gbit is assumed")
     with _naming(path):
-        workload = Workload.unplaced(**sizes)
-        choice = choose(cluster, workload, costs.TRANSPORTS, patience=search.MOST_SECONDS)
-    return choice, cluster.names
+        return _quickest(cluster, Workload.unplaced(**sizes))
+
+
+def _quickest(cluster: Cluster, workload: Workload, fast: int | None = None) -> Choice:
+    return choose(cluster, workload, costs.TRANSPORTS, patience=search.MOST_SECONDS, fast=fast)
 
 
 @contextmanager
@@ -130,15 +140,16 @@ def _naming(path: str) -> Iterator[None]:
 @click.option("--slow-link-rate", metavar="RATE", help="Of each slow server's link, with --lambda.")
 @click.option("--storage", metavar="SIZE", help="The most input that one server can hold.")
 @click.option("--no-multicast", is_flag=True, help="The network carries none, as in a cloud.")
+@_output
 @_json
-def advise_command(no_multicast: bool, as_json: bool, **given: Any) -> None:
+def advise_command(no_multicast: bool, output: str | None, as_json: bool, **given: Any) -> None:
     """Predict each scheme's time and plain Dask's, and recommend one."""
 
     def read(name: str, reader: Callable[[object, str], float]) -> float | None:
         text = given[name]
         return None if text is None else reader(text, "--" + name.replace("_", "-"))
 
-    speeds = advice.read_speeds(given["speeds"])
+    speeds = read_speeds(given["speeds"])
     fast = None if given["lam"] is None else parameters.fast_servers(len(speeds), given["lam"])
     rate, thin = units.rate(given["link_rate"], "--link-rate"), read("slow_link_rate", units.rate)
     if thin and fast is None:
@@ -151,5 +162,29 @@ def advise_command(no_multicast: bool, as_json: bool, **given: Any) -> None:
         Node(f"w{k + 1}", speed, room, min(thin, rate) if thin and k >= (fast or 0) else None)
         for k, speed in enumerate(speeds)
     )
-    found = advice.advise(Cluster(nodes, given["network"], rate, not no_multicast), workload, fast)
-    click.echo(json.dumps(advice.as_json(found)) if as_json else advice.as_text(found))
+    cluster = Cluster(nodes, given["network"], rate, not no_multicast)
+    if output is None:
+        found = advise(cluster, workload, fast)
+    else:
+        choice = _quickest(cluster, workload, fast)
+        save(choice.plan, output)
+        found = choice.advice
+    click.echo(json.dumps(found.as_json()) if as_json else found.as_text())
+
+
+def read_speeds(text: str) -> list[float]:
+    """Bytes a second for each server, fastest first, from `4x200MB/s,4x50MB/s` or `200,50`."""
+    speeds: list[float] = []
+    for item in filter(str.strip, re.split("[,;]", text)):
+        *count, speed = re.split("[xX×*]", item, maxsplit=1)
+        unit = "MB/s" if speed.strip()[-1:].isdigit() else ""
+        servers = exact.whole(count[0], "a count in `speeds`", limits.MAX_SERVERS) if count else 1
+        speeds += [units.rate(speed.strip() + unit, "a speed in `speeds`")] * servers
+        if len(speeds) > limits.MAX_SERVERS:
+            break
+    if not 2 <= len(speeds) <= limits.MAX_SERVERS:
+        raise InputError(
+            f"`speeds` must list from 2 to {limits.MAX_SERVERS:,} servers, "
+            f"as in 4x200MB/s,4x50MB/s; got {text[:60]!r}"
+        )
+    return sorted(speeds, reverse=True)

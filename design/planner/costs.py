@@ -3,6 +3,7 @@
     start | map, send and schedule, overlapped round by round | reduce
 
 The slowest of the three overlapped parts sets the pace, and the others add one round's worth.
+Nobody waits for a slow server whose batches the reducers have too: see `Model._as_run`.
 """
 
 from collections import Counter, defaultdict
@@ -15,6 +16,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from design import document
 from design.errors import InputError
 from design.plan import Plan
 from design.planner.cluster import Cluster
@@ -39,6 +41,7 @@ TYPICAL_ROUNDS = 6
 THRIFT = 0.01
 #: Fewer rounds need more memory, so they must be this much quicker.
 FEWER_ROUNDS = 1.01
+HALVINGS = 12
 
 
 @dataclass(frozen=True)
@@ -103,6 +106,9 @@ class Usage:
     #: Of a sender and a set of receivers, and the size of them all as a share of all values.
     bundles: float = 0
     load: float = 0
+    #: For each slow server that need not be waited for, what the reducers would send in its place.
+    #: It is 0 for the other servers.
+    cover: Floats | None = None
 
     @property
     def servers(self) -> int:
@@ -124,6 +130,8 @@ class Prediction:
     reduce: float
     rounds: int
     tasks: int
+    #: The share of the slow servers' messages that they send in time, if others can send the rest.
+    slow_share: float | None = None
 
     @property
     def seconds(self) -> float:
@@ -138,6 +146,29 @@ class Prediction:
     @property
     def bound_by(self) -> str:
         return max(PARTS, key=lambda part: getattr(self, part))
+
+    def as_json(self) -> dict[str, Any]:
+        return {
+            "seconds": round(self.seconds, 2),
+            "parts": {part: round(getattr(self, part), 2) for part in PARTS},
+            "bound_by": self.bound_by,
+            "tasks": self.tasks,
+            "slow_share": self.slow_share and round(self.slow_share, 3),
+        }
+
+    def _repr_html_(self) -> str:
+        seconds = [f"{getattr(self, part):,.2f}" for part in (*PARTS, "seconds")]
+        table = document.Table(["", *PARTS, "all, overlapped"], [["seconds", *seconds]])
+        return document.as_html([[table]])
+
+
+def cover_ratio(terms: int, transport: str) -> float:
+    """What reducers send in place of a slow server's XOR of that many terms, over what it would.
+
+    They cut each term in terms − 1 parts, and each multicasts one XOR of parts. Without
+    multicast, each term crosses the senders' links once whoever sends it.
+    """
+    return terms / (terms - 1) if transport == "multicast" and terms > 1 else 1
 
 
 def senders_of(send: Send, transport: str) -> Iterator[tuple[int, float]]:
@@ -180,31 +211,85 @@ class Model:
         speeds = 1 / ((self._mapping + self._reducing) * self._crowd + 1e-12)
         return self.costs.start + 1 / float(speeds.sum())
 
-    def predict(self, usage: Usage, transport: str) -> Prediction:
+    def predict(self, planned: Usage, transport: str) -> Prediction:
         """In the number of rounds that is quickest."""
         costs = self.costs
-        received = self._heard(usage) if transport == "multicast" else usage.received
+        usage, slow_share = self._as_run(planned, transport)
+        received = self._heard(planned) if transport == "multicast" else usage.received
         traffic = usage.sent + usage.received
         coding = usage.uses * costs.use + usage.pairs * costs.pair
         a_round = usage.mapped * usage.batches * costs.block
         a_round += coding * traffic / max(traffic.sum(), 1e-12)
         a_round += (usage.mapped + usage.reduced > 0) * costs.tasks_a_round * costs.step
-        moving = self.value_bytes * (usage.sent * costs.sent + received * costs.received)
+        work = self._work(usage.mapped, usage.sent, received)
         spilled = np.maximum(usage.reduced * self.value_bytes - self._store, 0)
-        link, medium = self._wire_seconds(transport)
-        links = np.maximum(usage.sent, received) * link
-        typical = 0 if medium else costs.contention * links.sum() / max(usage.servers, 1)
-        network = float(max(links.max(), typical, usage.sent.sum() * medium))
+        network = self._network(usage.sent, received, usage.servers, transport)
         start = max(costs.start, usage.servers * costs.join) + usage.terms * costs.term
         reduce = self._elapsed(usage.reduced * self._reducing + spilled * costs.spilled)
         options = []
-        for rounds in self._rounds(usage):
+        for rounds in self._rounds(planned):
             tasks = rounds * usage.servers * costs.tasks_a_round
-            mapping = self._elapsed(usage.mapped * self._mapping + moving + rounds * a_round)
-            scheduler = tasks * costs.task
-            options.append(Prediction(start, mapping, network, scheduler, reduce, rounds, tasks))
+            busy = work + rounds * a_round
+            if usage.cover is not None:
+                busy = np.minimum(busy, busy[usage.cover == 0].max())
+            parts = start, self._elapsed(busy), network, tasks * costs.task, reduce
+            options.append(Prediction(*parts, rounds, tasks, slow_share))
         enough = FEWER_ROUNDS * min(option.seconds for option in options)
         return next(option for option in options if option.seconds <= enough)
+
+    def _as_run(self, usage: Usage, transport: str) -> tuple[Usage, float | None]:
+        """The usage if slow servers send only what they are ready for, and the share that it is.
+
+        The longer the shuffle lasts, the more they send, and the less the reducers have left to
+        send for them. So it lasts for the one time that is just enough for what is then left.
+        """
+        if usage.cover is None:
+            return usage, None
+        cover, slow = usage.cover, usage.cover > 0
+        link, _ = self._wire_seconds(transport)
+        computing = self._work(usage.mapped, usage.sent, usage.received) * self._crowd
+        whole_share = np.maximum(computing, usage.sent * link) + 1e-12
+        each_reducer = (usage.reduced > 0) / usage.reducers
+        servers = usage.servers
+
+        def done_within(seconds: float) -> Floats:
+            return np.where(slow, np.minimum(seconds / whole_share, 1), 1)
+
+        def sent_with(done: Floats) -> Floats:
+            sent: Floats = usage.sent * done + each_reducer * (cover @ (1 - done))
+            return sent
+
+        def needed_after(seconds: float) -> float:
+            sent = sent_with(done_within(seconds))
+            mapping = self._work(usage.mapped, sent, usage.received) * self._crowd
+            network = self._network(sent, usage.received, servers, transport)
+            return max(mapping[~slow].max(), network)
+
+        too_short, enough = 0.0, float(whole_share[slow].max())
+        if needed_after(enough) > enough * (1 + 1e-9):
+            return usage, 1.0
+        enough = min(enough, 2 * needed_after(0))
+        for _ in range(HALVINGS):
+            middle = (too_short + enough) / 2
+            if needed_after(middle) > middle * (1 + 1e-9):
+                too_short = middle
+            else:
+                enough = middle
+        done = done_within(enough)
+        as_run = replace(usage, mapped=usage.mapped * done, sent=sent_with(done))
+        return as_run, float(cover @ done / cover.sum())
+
+    def _work(self, mapped: Floats, sent: Floats, received: Floats) -> Floats:
+        """Each server's processor seconds, but for those of each round and of reducing."""
+        moving = self.value_bytes * (sent * self.costs.sent + received * self.costs.received)
+        work: Floats = mapped * self._mapping + moving
+        return work
+
+    def _network(self, sent: Floats, received: Floats, servers: int, transport: str) -> float:
+        link, medium = self._wire_seconds(transport)
+        links = np.maximum(sent, received) * link
+        typical = 0 if medium else self.costs.contention * links.sum() / max(servers, 1)
+        return float(max(links.max(), typical, sent.sum() * medium))
 
     def _rounds(self, usage: Usage) -> list[int]:
         """The numbers to choose from, the greatest first."""
@@ -267,7 +352,14 @@ class Model:
             sends[number[sender], set_of([number[name] for name in receivers])] += size
         traffic = self.traffic(sends, transport)
         counts = plan.functions, len(shares), terms, uses
-        return Usage(mapped, reduced, *traffic, *counts, *count_routes(sends))
+        cover = np.zeros(self.K)
+        spare = {number[name] for name in _spare_servers(plan)}
+        for send, size in sends.items():
+            if send[0] in spare:
+                _, times = next(senders_of(send, transport))
+                cover[send[0]] += size * times * cover_ratio(send[1].bit_count(), transport)
+        routes = count_routes(sends)
+        return Usage(mapped, reduced, *traffic, *counts, *routes, cover if cover.any() else None)
 
     def minimise_time(self, programme: Programme, transport: str) -> None:
         """Give a programme the linear part of `predict` as its cost.
@@ -317,6 +409,16 @@ class Model:
         for machine, joint in machines.items():
             _at_least(programme, pooled, (part, "machine", machine), joint)
         _at_least(programme, part, part, {pooled: 1 - crowding, crowded: crowding})
+
+
+def _spare_servers(plan: Plan) -> set[str]:
+    """The slow servers that reduce nothing, and map only what a fast server maps too."""
+    spare = {s.name for s in plan.servers if s.role == "slow" and not s.reduces}
+    fast = set(plan.fast)
+    for batch in plan.batches if spare else ():
+        if fast.isdisjoint(batch.mappers):
+            spare.difference_update(batch.mappers)
+    return spare
 
 
 def _at_least(

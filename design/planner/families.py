@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from design import schemes
 from design.builder import assemble
 from design.plan import Batch, Message, Plan, Server
-from design.planner.costs import Usage
+from design.planner.costs import Usage, cover_ratio
 from design.planner.search import Candidate, Search
 from design.planner.shares import Given
 from design.setting import Setting
@@ -92,19 +92,30 @@ def _usages(search: Search, setting: Setting, servers: Numbers) -> Iterator[tupl
         min(x, 1e30) for x in (size.batches, size.terms, count_groups(setting))
     )
     pairs = setting.senders * (n - (not setting.has_helpers))
-    counts = (
-        setting.functions,
-        batches,
-        terms,
-        terms * (1 + size.terms / size.messages),
-        pairs,
-        groups,
-    )
+    each_function = size.messages // -(-setting.functions // n)
+    bundles = min(each_function, setting.senders * groups, 1e30)
     for transport in search.transports:
         sent = senders * (lacked if transport == "unicast" else load)
+        has_cover = setting.has_helpers and setting.level >= 1
+        cover = sent * cover_ratio(size.terms // size.messages, transport) if has_cover else None
         if transport == "relay":
-            sent += reducers * (lacked - load) / n
-        yield transport, Usage(mapped, reducers * padding / n, sent, reducers * lacked / n, *counts)
+            sent = sent + reducers * (lacked - load) / n
+        usage = Usage(
+            mapped=mapped,
+            reduced=reducers * padding / n,
+            sent=sent,
+            received=reducers * lacked / n,
+            functions=setting.functions,
+            batches=batches,
+            terms=terms,
+            uses=terms * (1 + size.terms / size.messages),
+            pairs=pairs,
+            groups=groups,
+            bundles=bundles,
+            load=load,
+            cover=cover,
+        )
+        yield transport, usage
 
 
 def count_groups(setting: Setting) -> int:

@@ -25,6 +25,7 @@ from design.planner.greedy import greedy_messages
 from design.planner.lanes import Functions, Multicasts, assemble, columns, numbered
 from design.planner.linear import Amount, Programme, Solution, Unsolved
 from design.planner.programme import Lack
+from design.planner.report import Report, legible
 from design.planner.sets import Servers, members, set_of, subsets
 from design.planner.shares import Given, deal_functions
 from design.planner.uncoded import wrapped
@@ -53,6 +54,31 @@ class Optimum:
     optimal: bool
     #: What was held fixed.
     over: Literal["storage", "placement"]
+
+    @property
+    def report(self) -> Report:
+        gap = self.plan.load - self.bound
+        optimal = self.optimal or not gap
+        figures = {"L_lower_bound": str(self.bound), "gap": str(gap), "optimal": optimal}
+        return Report(self.plan, figures, self._remarks())
+
+    def _remarks(self) -> list[str]:
+        load = self.plan.load
+        fixed = (
+            "this placement" if self.over == "placement" else "any placement within this storage"
+        )
+        scope = f"with {fixed} and these shares of the functions"
+        if load == self.bound:
+            return [f"Optimal: {scope}, no shuffle of any kind has a lower load."]
+        bound = f"no shuffle of any kind has L < {legible(self.bound)}"
+        if self.bound:
+            bound += f"; this plan's is {float(load / self.bound):.3g} times that"
+        if self.optimal:
+            return [f"Optimal: {scope}, no one-shot XOR plan has a lower load.", f"Bound: {bound}."]
+        return [f"Bound: {scope}, {bound}."]
+
+    def _repr_html_(self) -> str:
+        return self.report.as_html()
 
 
 def least_load(

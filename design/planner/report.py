@@ -1,26 +1,25 @@
-"""What the command `plan` prints."""
+"""A plan that the planner found, as the command `plan` prints it and a notebook shows it."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
-from math import lcm
 
-from design import describe, tables
+from design import describe, document, tables
 from design.plan import Plan
-from design.planner.choice import Choice
-from design.planner.costs import PARTS
-from design.planner.load import Optimum
 
 MOST_ROWS = 32
 #: A fraction with a larger denominator is shown as a decimal.
 LEGIBLE = 20_000
 
+_HEADER = ("server", "maps", "reduces", "sends")
+
 
 @dataclass(frozen=True)
 class Report:
     plan: Plan
+    #: What is known of the plan, as JSON data and in words.
     figures: Mapping[str, object]
-    lines: Sequence[str]
+    remarks: Sequence[str]
 
     def as_json(self, output: str | None) -> dict[str, object]:
         plan = self.plan
@@ -41,26 +40,36 @@ class Report:
         }
 
     def as_text(self) -> str:
-        plan, rows = self.plan, self._rows()
-        table = [[name, *map(_legible, shares)] for name, *shares in rows[:MOST_ROWS]]
-        lines = tables.aligned([["server", "maps", "reduces", "sends"], *table], left=(0,))
-        lines += [f"and {len(rows) - MOST_ROWS:,} more"] * (len(rows) > MOST_ROWS)
+        table = tables.aligned([_HEADER, *self._cells()], left=(0,))
+        return "\n".join([*table, "", *self._lines()])
+
+    def as_html(self) -> str:
+        table = document.Table(_HEADER, self._cells())
+        return document.as_html([[table, *map(document.note, self._lines())]])
+
+    def _cells(self) -> list[list[str]]:
+        rows = self._rows()
+        cells = [[name, *map(legible, shares)] for name, *shares in rows[:MOST_ROWS]]
+        if len(rows) > MOST_ROWS:
+            cells.append([f"and {len(rows) - MOST_ROWS:,} more", "", "", ""])
+        return cells
+
+    def _lines(self) -> list[str]:
+        plan = self.plan
         summary = (
-            f"L = {_legible(plan.load)} (uncoded {_legible(plan.uncoded_load)}), "
-            f"r = {_legible(plan.computation_load)}, N = {plan.functions:,}, "
+            f"L = {legible(plan.load)} (uncoded {legible(plan.uncoded_load)}), "
+            f"r = {legible(plan.computation_load)}, N = {plan.functions:,}, "
             f"{describe.counted(len(plan.batches), 'batch', 'batches')}, "
             f"{describe.counted(len(plan.messages), 'message', 'messages')}"
         )
-        return "\n".join([*lines, "", summary, *self.lines])
+        return [summary, *self.remarks]
 
     def _rows(self) -> list[tuple[str, Fraction, Fraction, Fraction]]:
         plan = self.plan
-        unit = lcm(*(batch.share.denominator for batch in plan.batches))
-        sizes = [int(batch.share * unit) for batch in plan.batches]
         return [
             (
                 server.name,
-                Fraction(sum(sizes[batch] for batch in plan.mapped[server.name]), unit),
+                plan.stored[server.name],
                 Fraction(len(server.reduces), plan.functions),
                 plan.sent[server.name],
             )
@@ -68,35 +77,5 @@ class Report:
         ]
 
 
-def _legible(amount: Fraction) -> str:
+def legible(amount: Fraction) -> str:
     return str(amount) if amount.denominator <= LEGIBLE else f"{float(amount):.4f}"
-
-
-def of_optimum(found: Optimum) -> Report:
-    load, bound = found.plan.load, found.bound
-    scope = "this placement" if found.over == "placement" else "any placement within this storage"
-    scope += " and these shares of the functions"
-    if load == bound:
-        lines = [f"Optimal: with {scope}, no shuffle of any kind has a lower load."]
-    else:
-        gap = f"no shuffle of any kind has L < {_legible(bound)}"
-        gap += f"; this plan's is {float(load / bound):.3g} times that." if bound else "."
-        lines = [f"Optimal: with {scope}, no one-shot XOR plan has a lower load."] * found.optimal
-        lines += [f"Bound: {gap}" if found.optimal else f"Bound: with {scope}, {gap}"]
-    optimal = found.optimal or load == bound
-    figures = {"L_lower_bound": str(bound), "gap": str(load - bound), "optimal": optimal}
-    return Report(found.plan, figures, lines)
-
-
-def of_choice(choice: Choice, names: Sequence[str]) -> Report:
-    figures = {
-        "L_lower_bound": str(choice.plan.lower_bound),
-        "kind": choice.kind,
-        "transport": choice.transport,
-        "seconds": round(choice.predicted.seconds, 2),
-        "parts": {part: round(getattr(choice.predicted, part), 2) for part in PARTS},
-        "plain_seconds": round(choice.plain.seconds, 2),
-        "left_out": [name for name in names if name not in choice.plan.mapped],
-        "why": choice.why,
-    }
-    return Report(choice.plan, figures, [f"Chose {choice.why}."])

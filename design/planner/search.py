@@ -29,6 +29,8 @@ MOST_SECONDS = 5.0
 #: Servers are told apart where one has this much more capacity than the next.
 GAP = 1.25
 MOST_GAPS = 4
+#: Terms of a plan that is built to check its price.
+MOST_REPRICED = 100_000
 
 
 @dataclass(frozen=True)
@@ -41,6 +43,9 @@ class Candidate:
     plan: Plan | Callable[[], Plan]
     #: If it is of a built-in family.
     setting: Setting | None = None
+
+    def built(self) -> Plan:
+        return self.plan if isinstance(self.plan, Plan) else self.plan()
 
     @cached_property
     def seconds(self) -> float:
@@ -123,12 +128,17 @@ class Search:
         usage = self.model.usage(plan, transport)
         return Candidate(usage, transport, self.model.predict(usage, transport), plan)
 
-    def settle(self) -> tuple[Candidate, Plan]:
-        """Build the best. If it then turns out slower than it promised, look again."""
-        while callable((best := self.best).plan):
+    def settle(self) -> None:
+        """Build the best, and look again if it is slower than it promised.
+
+        A built-in scheme's counts are exact, and a large plan's errors even out: neither is built.
+        """
+        while True:
+            best = self.best
+            if isinstance(best.plan, Plan) or best.setting or best.usage.terms > MOST_REPRICED:
+                return
             built = self.price_built(best.plan(), best.transport)
             self.candidates = [built if other is best else other for other in self.candidates]
-        return best, best.plan
 
     def offer(self, candidate: Candidate) -> None:
         if candidate.kind in ("plain", *self.kinds):
@@ -146,8 +156,13 @@ class Search:
 
     @property
     def best(self) -> Candidate:
-        others = [candidate for candidate in self.candidates if candidate.kind != "plain"]
-        return _quickest([self.plain, *others]) or self.plain
+        return _quickest(sorted(self.candidates, key=self._complexity)) or self.plain
+
+    def _complexity(self, candidate: Candidate) -> int:
+        """Where the input is still to be placed, a few flags describe a built-in scheme."""
+        if candidate.kind == "plain":
+            return 0
+        return 1 if candidate.setting and not self.input.placed else 2
 
     @property
     def worth(self) -> float:

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 from fractions import Fraction
+from html import escape
 
 from design.describe import counted
 from design.errors import InputError
@@ -65,6 +66,9 @@ class Result:
             f"# L = {self.load}, with {batches} for each slow server\n"
             + format_table(self.table).rstrip()
         )
+
+    def _repr_html_(self) -> str:
+        return f"<pre>{escape(str(self))}</pre>"
 
 
 def search(

@@ -29,8 +29,9 @@ TermKey = tuple[ValueKey, int, int, int]
 Encoding = tuple[int, tuple[int, ...], tuple[int, ...], tuple[int, ...]]
 #: (lane, received, known): the lane is the XOR of received messages and known lanes.
 Decoding = tuple[int, tuple[int, ...], tuple[int, ...]]
-#: By (slice, batch): digests of its input and of its values, and whose they are.
-Fingerprints = dict[tuple[int, int], tuple[int, int, str]]
+#: By (slice, batch): digests of its input, of its values, and of its values with their order
+#: disregarded; and whose they are.
+Fingerprints = dict[tuple[int, int], tuple[int, int, int, str]]
 
 
 def as_section(function: Function) -> Section:

@@ -1,4 +1,4 @@
-"""Sort with a straggler and with a killed worker, beside plain Dask. Needs root.
+"""Sort with a straggler and with a killed worker, beside plain Dask.
 
     python -m examples.benchmark_faults [--K 8|64] [--fault NAME]... [--only NAME[=RUNS]]...
 
@@ -7,9 +7,7 @@ is a fast server, and the last worker a slow one. K = 8 has λ = 0.5 and r* = 2,
 benchmark's resolvable plan.
 """
 
-import signal
 import sys
-import threading
 import time
 from collections.abc import Callable, Sequence
 
@@ -18,30 +16,16 @@ import click
 from examples.benchmark_sort import HALVES, QUARTERS, SIXTY_FOUR, SLOW
 from examples.lab import bench
 from examples.lab.bench import Contender, Data, Result, median, print_row
-from examples.lab.cluster import Cluster
-from examples.lab.network import unavailable
+from executor.lab.cluster import Cluster
+from executor.lab.network import unavailable
 
 SLOWDOWN = 10
-TURN = 0.01  # seconds for which a straggler runs at a time
 
 
 def straggling(cluster: Cluster, data: Data, how: str, worker: int, usual: float) -> Result:
     """The worker is stopped for 90 ms in every 100, as a container at its CPU quota is."""
-    done = threading.Event()
-
-    def throttle() -> None:
-        while not done.wait(TURN):
-            cluster.signal(worker, signal.SIGSTOP)
-            done.wait(TURN * (SLOWDOWN - 1))
-            cluster.signal(worker, signal.SIGCONT)
-
-    thread = threading.Thread(target=throttle)
-    thread.start()
-    try:
+    with cluster.slowed([worker], SLOWDOWN):
         return bench.sort(cluster, data, how)
-    finally:
-        done.set()
-        thread.join()
 
 
 def killed(cluster: Cluster, data: Data, how: str, worker: int, usual: float) -> Result:

@@ -1,4 +1,4 @@
-"""Jobs with no plan options, beside the best plain Dask for each cluster. Needs root and iproute2.
+"""Jobs with no plan options, beside the best plain Dask for each cluster. Needs Linux and iproute2.
 
     python -m examples.benchmark_planner [--size MB] [--repeats N] [--only NAME[=RUNS]]... [CASE]...
 
@@ -22,9 +22,9 @@ import click
 
 from examples.lab import bench, disks, words
 from examples.lab.bench import Contender, Result, median, print_row
-from examples.lab.cluster import Cluster
 from examples.lab.disks import Layout
-from examples.lab.network import Network, unavailable
+from executor.lab.cluster import Cluster
+from executor.lab.network import Network, unavailable
 
 SCATTERED, ONE_COPY, EVERYTHING = disks.scattered(3), disks.one_copy(), disks.everywhere()
 AUTO = "--transport auto"
@@ -154,7 +154,7 @@ def counting(cluster: Cluster, size: int, layout: Layout) -> Iterator[Job]:
     with tempfile.TemporaryDirectory(prefix="coded-text-") as scratch:
         folder, output = Path(scratch, "input"), Path(scratch, "output")
         counts = words.write_words(folder, size, layout.files)
-        cluster.lay_out(folder, layout.holdings(max(cluster.processes)))
+        disks.lay_out(cluster, folder, layout)
         yield partial(count_words, cluster, counts, output)
 
 

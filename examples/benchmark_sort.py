@@ -1,4 +1,4 @@
-"""Sort on a closed network, beside plain Dask on the same disks. Needs root and iproute2.
+"""Sort on a closed network, beside plain Dask on the same disks. Needs Linux and iproute2.
 
     python -m examples.benchmark_sort [--size MB] [--repeats N] [--only NAME[=RUNS]]... [CASE]...
 
@@ -14,7 +14,7 @@ import click
 from examples.lab import bench, disks
 from examples.lab.bench import Contender, Result, asymmetric, median, print_row
 from examples.lab.disks import Layout
-from examples.lab.network import Network, unavailable
+from executor.lab.network import Network, unavailable
 
 BASELINE = "Dask all-to-all"
 EVERYTHING = disks.everywhere(24)

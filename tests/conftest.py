@@ -7,7 +7,7 @@ import time
 import pytest
 from distributed import Client
 
-from examples.lab.cluster import dask_cluster
+from executor.lab.cluster import dask_cluster
 
 WORKERS = 5
 

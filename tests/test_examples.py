@@ -3,15 +3,16 @@
 import re
 import subprocess
 import sys
+from pathlib import Path
 from pydoc_data.topics import topics
 
 import numpy as np
 import pytest
 
 from examples import log_aggregation, pagerank
-from examples.lab.cluster import ROOT
-from examples.lab.network import unavailable
+from executor.lab.network import unavailable
 
+ROOT = Path(__file__).parents[1]
 needs_network = pytest.mark.skipif(bool(REASON := unavailable()), reason=REASON or "")
 
 

@@ -1,1 +1,1 @@
-"""A closed network and a real Dask cluster on one machine, for the benchmarks and the tests."""
+"""What the benchmarks need beyond `executor.lab`: peers, data, disks and tables."""

@@ -2,10 +2,12 @@
 
 import fnmatch
 import json
+import os
 import re
 import shutil
 import signal
 import subprocess
+import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -17,10 +19,11 @@ from typing import Any
 import click
 import psutil
 
-from examples.lab.cluster import Cluster, dask_cluster, environment
+from examples.lab import disks
 from examples.lab.disks import Layout, everywhere
-from examples.lab.network import Network, closed_network
-from examples.lab.records import check_sorted, fingerprint, write_records
+from executor.lab.cluster import Cluster, dask_cluster, environment
+from executor.lab.network import Network, closed_network, program
+from executor.lab.records import check_sorted, fingerprint, write_records
 
 
 @dataclass(frozen=True)
@@ -59,8 +62,7 @@ def is_peer(how: str) -> bool:
 
 
 def lay_out(cluster: Cluster, data: Data, layout: Layout) -> None:
-    """Give each worker its files. The client gets none."""
-    cluster.lay_out(data.folder, layout.holdings(max(cluster.processes)))
+    disks.lay_out(cluster, data.folder, layout)
 
 
 def sort(
@@ -191,6 +193,13 @@ def print_row(*cells: object, header: bool = False) -> None:
     print("|", " | ".join(map(str, cells)), "|", flush=True)
     if header:
         print("|---" * len(cells) + "|")
+
+
+def become_root() -> None:
+    """Start this program again as root of namespaces of its own, so that it can enter a host."""
+    if os.geteuid():
+        unshare = program("unshare")
+        os.execv(unshare, [unshare, "--map-root-user", "--net", sys.executable, *sys.orig_argv[1:]])
 
 
 @contextmanager

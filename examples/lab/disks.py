@@ -2,6 +2,7 @@
 
 import json
 import random
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -10,8 +11,8 @@ from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
-from examples.lab.cluster import environment
-from examples.lab.records import SIZE, file_name, write_records
+from executor.lab.cluster import Cluster, environment
+from executor.lab.records import SIZE, file_name, write_records
 
 #: The names of the files that each worker holds, by the worker's number.
 Holdings = dict[int, list[str]]
@@ -24,6 +25,17 @@ class Layout:
     title: str
     files: int
     holdings: Callable[[int], Holdings]
+
+
+def lay_out(cluster: Cluster, source: Path, layout: Layout) -> None:
+    """Leave each worker with just its files of `source`, as hard links. The client gets none."""
+    holdings = layout.holdings(max(cluster.processes))
+    for host in {*cluster.processes, *holdings}:
+        disk = cluster.disk(host)
+        for path in disk.iterdir():
+            shutil.rmtree(path) if path.is_dir() else path.unlink()
+        for name in holdings.get(host, ()):
+            (disk / name).hardlink_to(source / name)
 
 
 @cache

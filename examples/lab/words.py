@@ -14,9 +14,9 @@ from dask.task_spec import List
 from distributed import Client
 
 from examples.lab.peers import Graph
-from examples.lab.records import file_name
 from executor import Block
 from executor.jobs.wordcount import WordCount
+from executor.lab.records import file_name
 
 VOCABULARY = 1_000_000
 LINE = 12  # words

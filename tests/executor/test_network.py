@@ -1,7 +1,6 @@
 """Real multicast, inside a closed network of namespaces, judged by the kernel's counters."""
 
 import json
-import shlex
 import shutil
 import signal
 import subprocess
@@ -10,17 +9,17 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
 import pytest
-from distributed import Client, Security
+from distributed import Security
 
 import design
-import executor
 from design import catalogue
 from examples.lab import bench
-from examples.lab.cluster import dask_cluster, environment
-from examples.lab.network import closed_network, unavailable
+from executor.lab.cluster import dask_cluster, environment
+from executor.lab.network import closed_network, unavailable
 from tests.executor import data
 
 pytestmark = pytest.mark.skipif(bool(REASON := unavailable()), reason=REASON or "")
+needs_nft = pytest.mark.skipif(bool(NO_NFT := unavailable("nft")), reason=NO_NFT or "")
 
 PLAN = "--K 8 --lambda 0.5 --r-star 2 --fast w1,w2,w3,w4 --patience inf"
 MULTICAST = f"{PLAN} --transport multicast"
@@ -123,14 +122,15 @@ def test_a_narrow_range_of_groups_is_shared(lab, small):
     assert (report["transport"], report["repair_bytes"]) == ("multicast", 0)
 
 
-def test_each_reducer_with_a_disk_of_its_own_writes_the_part(text):
+def test_each_reducer_with_a_disk_of_its_own_writes_the_part(text, tmp_path):
     plan = catalogue.plan("cascaded-4-2-2")
+    design.save(plan, tmp_path / "plan.json")
     with (
-        dask_cluster(4, private_disks=True, forked=True) as cluster,
-        Client(cluster.address, set_as_default=False) as client,
+        closed_network(5) as network,
+        dask_cluster(4, network, private_disks=True, forked=True) as cluster,
     ):
-        options = {"plan": plan, "client": client, "fast": "w1,w2,w3,w4", "patience": float("inf")}
-        executor.run("wordcount", text, cluster.input / "out", **options)
+        options = f"--plan {tmp_path}/plan.json --fast w1,w2,w3,w4 --patience inf"
+        finished(run(cluster, "wordcount", text, cluster.input / "out", options))
         parts = {}
         for number, server in enumerate(plan.servers, 1):
             own = {path.name: path.read_text() for path in (cluster.disk(number) / "out").iterdir()}
@@ -150,6 +150,7 @@ def test_relay_spares_the_slow_servers(lab, large):
     assert L * large.size < sum(result.sent[5:]) <= 1.15 * L * large.size
 
 
+@needs_nft
 def test_two_percent_loss_costs_little(lab, large):
     # Single datagrams, or the kernel would drop them forty at a time and the count would swing.
     with mischief(lab, "portable"), lab.network.impaired("numgen random mod 100 < 2 drop"):
@@ -158,6 +159,7 @@ def test_two_percent_loss_costs_little(lab, large):
     assert result.report["wire_bytes"] <= 1.2 * L * large.size
 
 
+@needs_nft
 @pytest.mark.parametrize("options", [PACED, MULTICAST], ids=["paced", "feedback"])
 def test_twenty_percent_loss_changes_no_output(options, lab, small):
     with lab.network.impaired("numgen random mod 100 < 20 drop"):
@@ -171,6 +173,7 @@ def test_bad_datagrams_change_no_output(lab, small):
         assert bench.sort(lab, small, PACED).report["repair_bytes"]
 
 
+@needs_nft
 def test_blocked_multicast_is_finished_by_unicast(lab, text, out):
     with lab.network.impaired("drop"):
         ended = run(lab, "wordcount", text, out, MULTICAST)
@@ -240,21 +243,22 @@ def test_multicast_on_a_local_cluster(text, out):
 @pytest.mark.skipif(not shutil.which("rsync"), reason="rsync is not installed")
 def test_each_worker_holds_only_its_own_files(command, tmp_path, out):
     """Each worker sees its own copy of the folder, mounted over the real one."""
-    source, plan = tmp_path / "données 1", "--K 3 --lambda 2/3 --r-star 1"
-    source.mkdir()
-    for number in range(10):
-        (source / f"{number}.txt").write_text(f"word{number} shared\n")
-    expected = data.word_counts(source)
-    with dask_cluster(0, worker_options=["--no-nanny"]) as cluster:
+    plan = "--K 3 --lambda 2/3 --r-star 1"
+    with (
+        closed_network(4) as network,
+        dask_cluster(3, network, private_disks=True, forked=True) as cluster,
+    ):
+        source = cluster.input / "données 1"
+        source.mkdir()
+        for number in range(10):
+            (source / f"{number}.txt").write_text(f"word{number} shared\n")
+        expected = data.word_counts(source)
         for number, server in enumerate(["f1", "f2", "s1"], 1):
             listed = command("files wordcount", source, plan, "--server", server).out
             rsync = ["rsync", "-a", "--files-from=-", "/", tmp_path / server]
             subprocess.run(rsync, input=listed, text=True, check=True)
-            mount = shlex.join(["mount", "--bind", f"{tmp_path / server}{source}", str(source)])
-            cluster.start_workers(
-                [number], ["unshare", "-m", "sh", "-c", f'{mount} && exec "$@"', "-"]
-            )
-        assert len(list((tmp_path / "f1").rglob("*.txt"))) == 5
+            shutil.move(f"{tmp_path / server}{source}", cluster.disk(number))
+        assert len(list(cluster.disk(1).rglob("*.txt"))) == 5
         for path in source.iterdir():  # the client holds none
             path.unlink()
 
@@ -263,7 +267,7 @@ def test_each_worker_holds_only_its_own_files(command, tmp_path, out):
         swapped = run(cluster, "wordcount", source, tmp_path / "a", f"{plan} --fast w2,w1")
         assert swapped.returncode == 2
         assert f"worker w2 (f1) cannot read {source}" in swapped.stderr
-        min((tmp_path / "f1").rglob("*.txt")).write_text("wordX shared\n")
+        min(cluster.disk(1).rglob("*.txt")).write_text("wordX shared\n")
         differing = run(cluster, "wordcount", source, tmp_path / "b", f"{plan} --fast w1,w2")
         assert differing.returncode == 1
         for part in ("batch 0", "worker w1", "worker w3", "copies of its input differ"):

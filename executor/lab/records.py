@@ -6,6 +6,8 @@ from pathlib import Path
 
 import numpy as np
 
+from executor.errors import RunFailed
+
 SIZE = 100
 CHUNK = 10_000  # records: few enough to stay in the cache
 
@@ -18,15 +20,20 @@ def write_records(folder: Path, size: int, files: int = 8, seed: int = 0) -> Non
     folder.mkdir(parents=True)
     random = np.random.default_rng(seed)
     for number in range(files):
-        length = size // SIZE // files * SIZE
-        words = random.bit_generator.random_raw(-(-length // 8))
-        words.view(np.uint8)[:length].tofile(folder / file_name(number))
+        write_random(folder / file_name(number), size // SIZE // files * SIZE, random)
+
+
+def write_random(path: Path, size: int, random: np.random.Generator) -> None:
+    with path.open("wb") as file:
+        while left := size - file.tell():
+            file.write(random.bytes(min(left, CHUNK * SIZE)))
 
 
 def _chunks(files: Iterable[Path]) -> Iterator[bytes]:
     for path in sorted(files):
         with path.open("rb") as file:
-            yield from iter(lambda: file.read(CHUNK * SIZE), b"")
+            while chunk := file.read(CHUNK * SIZE):
+                yield chunk
 
 
 def fingerprint(files: Iterable[Path]) -> tuple[int, int]:
@@ -40,12 +47,17 @@ def fingerprint(files: Iterable[Path]) -> tuple[int, int]:
     return count, total % 2**64
 
 
-def check_sorted(output: Path, expected: tuple[int, int]) -> None:
-    parts, last = list(output.glob("part-*")), b""
+def check_order(parts: Iterable[Path]) -> None:
+    last = b""
     for chunk in _chunks(parts):
         records = np.frombuffer(last + chunk, f"S{SIZE}")
         if (records[1:] < records[:-1]).any():
-            raise AssertionError(f"{output} is out of order")
+            raise RunFailed("the output is out of order")
         last = chunk[-SIZE:]
+
+
+def check_sorted(output: Path, expected: tuple[int, int]) -> None:
+    parts = list(output.glob("part-*"))
+    check_order(parts)
     if fingerprint(parts) != expected:
-        raise AssertionError(f"{output} does not hold the input's records")
+        raise RunFailed(f"{output} does not hold the input's records")

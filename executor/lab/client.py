@@ -1,0 +1,46 @@
+"""Use a cluster from a process on its host 0, since the caller may be outside the network."""
+
+import pickle
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import TypeVar
+
+from distributed import Client
+
+from design import InputError
+from executor.errors import RunFailed
+from executor.lab.cluster import Cluster
+
+T = TypeVar("T")
+
+
+def on_client(cluster: Cluster, function: Callable[[Client], T]) -> T:
+    """Return what the function returns there, or raise its InputError or RunFailed."""
+    call = cluster.folder / "call.pickle"
+    answer = cluster.folder / "answer.pickle"
+    log = cluster.folder / "client.log"
+    call.write_bytes(pickle.dumps(function))
+    answer.unlink(missing_ok=True)
+    cluster.start(0, __name__, [cluster.address, str(call), str(answer)], log).wait()
+    if not answer.exists():
+        raise RunFailed(f"the client's process failed:\n{log.read_text(errors='replace')}")
+    result: T = pickle.loads(answer.read_bytes())
+    if isinstance(result, InputError | RunFailed):
+        raise result
+    return result
+
+
+def main() -> None:
+    address, call, answer = sys.argv[1:]
+    function = pickle.loads(Path(call).read_bytes())
+    with Client(address, set_as_default=False) as client:
+        try:
+            result = function(client)
+        except (InputError, RunFailed) as error:
+            result = error
+    Path(answer).write_bytes(pickle.dumps(result))
+
+
+if __name__ == "__main__":
+    main()

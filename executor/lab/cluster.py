@@ -1,0 +1,223 @@
+"""A Dask scheduler and workers as separate processes, which can be slowed, stopped or killed."""
+
+import json
+import os
+import shutil
+import signal
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import psutil
+
+from executor.errors import RunFailed
+from executor.lab.keeper import Child, Keeper, Start
+from executor.lab.network import Network
+
+STARTUP = 120  # seconds
+TURN = 0.01  # seconds for which a slowed worker runs at a time
+SCHEDULER = "distributed.cli.dask_scheduler"
+WORKER = "distributed.cli.dask_worker"
+
+#: What a nanny would set for its worker.
+NANNY_ENVIRONMENT = {
+    "MALLOC_TRIM_THRESHOLD_": "65536",
+    "OMP_NUM_THREADS": "1",
+    "MKL_NUM_THREADS": "1",
+    "OPENBLAS_NUM_THREADS": "1",
+}
+#: Dask's watch on itself takes 2% of a core in each idle worker, and all share one machine.
+QUIET = {
+    "DASK_DISTRIBUTED__WORKER__PROFILE__ENABLED": "False",
+    "DASK_DISTRIBUTED__WORKER__MEMORY__MONITOR_INTERVAL": "2s",
+    "DASK_DISTRIBUTED__ADMIN__TICK__INTERVAL": "2s",
+    "DASK_DISTRIBUTED__ADMIN__TICK__CYCLE": "10s",
+    "DASK_DISTRIBUTED__ADMIN__TICK__LIMIT": "1m",
+    "DASK_DISTRIBUTED__ADMIN__SYSTEM_MONITOR__INTERVAL": "10s",
+}
+#: What a worker that has run a job has imported.
+PRELOADED = (
+    WORKER,
+    "executor.jobs",
+    "executor.transports.multicast",
+    "executor.files.worker.node",
+    "executor.files.worker.plugin",
+)
+
+
+@dataclass
+class Cluster:
+    """Worker n is named `wn`. It runs on host n of the network, or on the loopback interface."""
+
+    folder: Path
+    keeper: Keeper
+    network: Network | None
+    worker_options: Sequence[str]
+    common_options: Sequence[str]
+    private_disks: bool
+    forked: bool
+    #: By host. Host 0 has the scheduler.
+    processes: dict[int, Child] = field(default_factory=dict)
+
+    @property
+    def scheduler_file(self) -> Path:
+        return self.folder / "scheduler.json"
+
+    @property
+    def address(self) -> str:
+        return str(json.loads(self.scheduler_file.read_text())["address"])
+
+    @property
+    def input(self) -> Path:
+        return self.folder / "input"
+
+    def disk(self, host: int) -> Path:
+        """With private disks, what the host sees as `input`. Host 0 sees the real one."""
+        folder = self.folder / "disks" / str(host) if host else self.input
+        folder.mkdir(parents=True, exist_ok=True)
+        return folder
+
+    def log(self, host: int) -> Path:
+        return self.folder / f"{host}.log"
+
+    def python(self, host: int = 0) -> list[str]:
+        """The words that run Python on that host."""
+        return [*(self.network.prefix(host) if self.network else ()), sys.executable]
+
+    def start(
+        self,
+        host: int,
+        module: str,
+        arguments: Sequence[str],
+        log: Path,
+        mounts: Mapping[str, str] | None = None,
+    ) -> Child:
+        """Run `python -m module` on that host, for no longer than the cluster lasts."""
+        log.write_bytes(b"")
+        start = Start(
+            module,
+            arguments,
+            str(log),
+            seed=None if self.forked else host + 1,
+            namespace=self.network.namespaces[host].path if self.network else None,
+            mounts=mounts or {},
+        )
+        return self.keeper.start(start)
+
+    def start_scheduler(self) -> None:
+        arguments = [*self._arguments(0), "--port", "0"]
+        self.processes[0] = self.start(0, SCHEDULER, arguments, self.log(0))
+        self._await_log(0, "Scheduler at")
+
+    def start_workers(self, numbers: Sequence[int]) -> None:
+        """Start them, and wait until they have joined."""
+        options = ["--nthreads", "1", "--local-directory", str(self.folder), *self.worker_options]
+        if self.forked:
+            options.append("--no-nanny")
+        for n in numbers:
+            self.stop(n)
+            arguments = [*self._arguments(n), "--name", f"w{n}", *options]
+            mounts = {str(self.disk(0)): str(self.disk(n))} if self.private_disks else {}
+            self.processes[n] = self.start(n, WORKER, arguments, self.log(n), mounts)
+        for n in numbers:
+            self._await_log(n, "Registered to")
+
+    def _arguments(self, host: int) -> list[str]:
+        return [
+            *("--host", self.network.address(host) if self.network else "127.0.0.1"),
+            *("--scheduler-file", str(self.scheduler_file)),
+            *("--no-dashboard", "--dashboard-address", "127.0.0.1:0"),
+            *self.common_options,
+        ]
+
+    def _await_log(self, host: int, text: str) -> None:
+        deadline = time.monotonic() + STARTUP
+        while text not in (log := self.log(host).read_text()):
+            if self.processes[host].poll() is not None or time.monotonic() > deadline:
+                raise RunFailed(f"Dask did not start on host {host}:\n{log}")
+            time.sleep(0.05)
+
+    def worker(self, number: int) -> psutil.Process:
+        """The worker's own process, which is a nanny's child if it has a nanny."""
+        top = psutil.Process(self.processes[number].pid)
+        return next((p for p in top.children() if "spawn_main" in " ".join(p.cmdline())), top)
+
+    def signal(self, host: int, number: int) -> None:
+        """Signal the host's Dask process, and its children."""
+        self.processes[host].signal(number)
+
+    def stop(self, host: int) -> None:
+        if host in self.processes:
+            self.signal(host, signal.SIGKILL)
+            self.processes.pop(host).wait()
+
+    @contextmanager
+    def slowed(self, workers: Sequence[int], slowdown: float) -> Iterator[None]:
+        """Meanwhile these workers run for one part in `slowdown` of the time.
+
+        For the rest they are stopped, as a container at its processor quota is. They take turns,
+        so that they do not compete for the processors when they run.
+        """
+        done = threading.Event()
+
+        def throttle(worker: Child, first_stop: float) -> None:
+            stop = first_stop
+            while slowdown > 1 and not done.is_set():
+                worker.signal(signal.SIGSTOP)
+                done.wait(stop)
+                worker.signal(signal.SIGCONT)
+                resumed = time.monotonic()
+                done.wait(TURN)
+                stop = (time.monotonic() - resumed) * (slowdown - 1)
+
+        with ThreadPoolExecutor(len(self.processes)) as threads:
+            try:
+                for place, n in enumerate(workers):
+                    first_stop = TURN * slowdown * place / len(workers)
+                    threads.submit(throttle, self.processes[n], first_stop)
+                yield
+            finally:
+                done.set()
+
+
+def environment(**extra: str) -> dict[str, str]:
+    """For a process that imports what this one does, and has none of its Dask settings."""
+    kept = {name: value for name, value in os.environ.items() if not name.startswith("DASK_")}
+    kept.pop("PYTHONDONTWRITEBYTECODE", None)  # installed packages are not compiled at each start
+    return {**kept, "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)), **extra}
+
+
+@contextmanager
+def dask_cluster(
+    workers: int,
+    network: Network | None = None,
+    worker_options: Sequence[str] = (),
+    common_options: Sequence[str] = (),
+    *,
+    private_disks: bool = False,
+    forked: bool = False,
+) -> Iterator[Cluster]:
+    """A running cluster of single-threaded workers.
+
+    With `private_disks`, which need a network or root, each worker sees a folder of its own at the
+    path `input`. `forked` workers start far sooner, but have no nannies and share one hash seed.
+    """
+    prefix = network.switch.prefix if network else []
+    variables = environment(**NANNY_ENVIRONMENT, **QUIET) if forked else environment()
+    with ExitStack() as stack:
+        folder = Path(tempfile.mkdtemp(prefix="coded-cluster-"))
+        stack.callback(shutil.rmtree, folder, ignore_errors=True)
+        keeper = Keeper(folder, prefix, variables, PRELOADED if forked else ())
+        stack.callback(keeper.close)
+        cluster = Cluster(
+            folder, keeper, network, worker_options, common_options, private_disks, forked
+        )
+        cluster.start_scheduler()
+        cluster.start_workers(range(1, workers + 1))
+        yield cluster

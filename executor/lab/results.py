@@ -1,0 +1,176 @@
+"""What an experiment measured, as a table, JSON, CSV or a chart."""
+
+import csv
+import io
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from fractions import Fraction
+from html import escape
+from typing import TYPE_CHECKING, Any
+
+from design import tables
+from design.units import readable_size
+from executor.report import Report
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+METHODS = {
+    "namespaces": (
+        "Network: namespaces. The workers multicast on a closed network, and the kernel holds them "
+        "to a shared {rate}."
+    ),
+    "paced": (
+        "Network: paced. A shared {rate} is emulated on loopback. Each message takes its time and "
+        "is counted once, as a multicast would be, though each receiver gets a copy by TCP."
+    ),
+}
+
+
+@dataclass(frozen=True)
+class Measurement:
+    seconds: float
+    kernel_bytes: int | None
+    report: Report
+
+
+@dataclass(frozen=True)
+class Row:
+    """One scheme at one setting. Of several runs, it has the figures of the median one."""
+
+    scheme: str
+    K: int
+    lam: Fraction
+    r_star: Fraction
+    r: Fraction
+    slowdown: Fraction
+    seconds: float
+    seconds_least: float
+    seconds_most: float
+    #: What the kernel counted on the medium, with headers and requests. None if it was emulated.
+    kernel_bytes: int | None
+    report: Report = field(repr=False)
+
+    @property
+    def wire_bytes(self) -> int:
+        return self.report.wire_bytes
+
+    @property
+    def L_planned(self) -> Fraction:
+        return self.report.L_planned
+
+    @property
+    def L_measured(self) -> float:
+        return self.report.L_measured
+
+    @property
+    def planned_bytes(self) -> int:
+        """The proved load's share of the job's values."""
+        return round(self.L_planned * int(self.report.to_json()["value_bytes"]))
+
+    def figures(self) -> dict[str, Any]:
+        return {
+            "scheme": self.scheme,
+            "K": self.K,
+            "lambda": self.lam,
+            "r_star": self.r_star,
+            "r": self.r,
+            "slowdown": self.slowdown,
+            "seconds": round(self.seconds, 3),
+            "seconds_least": round(self.seconds_least, 3),
+            "seconds_most": round(self.seconds_most, 3),
+            "wire_bytes": self.wire_bytes,
+            "kernel_bytes": self.kernel_bytes,
+            "planned_bytes": self.planned_bytes,
+            "L_planned": self.L_planned,
+            "L_measured": self.L_measured,
+        }
+
+
+@dataclass(frozen=True, repr=False)
+class Experiment:
+    #: "namespaces" or "paced".
+    network: str
+    #: Of the shared medium, in bytes a second.
+    rate: float
+    rows: Sequence[Row]
+
+    def to_json(self) -> dict[str, Any]:
+        """As `--json` prints it. Exact numbers are strings."""
+        rows = []
+        for row in self.rows:
+            figures = _with_fractions_as(str, row.figures())
+            rows.append({**figures, "report": {**row.report.to_json(), "output": None}})
+        return {"network": self.network, "note": self._method(), "rows": rows}
+
+    def to_csv(self) -> str:
+        """Every number is a decimal, for a spreadsheet."""
+        rows = [
+            {**_with_fractions_as(_decimal, row.figures()), "network": self.network}
+            for row in self.rows
+        ]
+        text = io.StringIO()
+        writer = csv.DictWriter(text, rows[0], lineterminator="\n")
+        writer.writeheader()
+        writer.writerows(rows)
+        return text.getvalue()
+
+    def figure(self) -> "Figure":
+        """Each row's time and bytes, with the proved load marked on the bytes."""
+        from executor.lab.chart import chart  # matplotlib is slow to import
+
+        return chart(self.rows, f"{self._title()} ({self.network})")
+
+    def __repr__(self) -> str:
+        lines = tables.aligned(self._table(), left=[3])
+        return "\n".join(
+            [self._title(), "", *lines, "", "Every output was checked.", self._method()]
+        )
+
+    def _repr_html_(self) -> str:
+        header, *rows = self._table()
+        table = tables.html_table(header, rows)
+        return f"<p>{escape(self._title())}</p>{table}<p>{escape(self._method())}</p>"
+
+    def _title(self) -> str:
+        first = self.rows[0]
+        size = readable_size(first.report.to_json()["input_bytes"])
+        return f"{size} on {first.K} workers that share {self._readable_rate()}"
+
+    def _method(self) -> str:
+        return METHODS[self.network].format(rate=self._readable_rate())
+
+    def _readable_rate(self) -> str:
+        return f"{self.rate * 8 / 10**6:g} Mbit/s"
+
+    def _table(self) -> list[Sequence[str]]:
+        header = ("λ", "r*", "slowdown", "scheme", "r", "seconds", "sent", "L proved", "L measured")
+        return [header, *map(_cells, self.rows)]
+
+
+def _cells(row: Row) -> Sequence[str]:
+    seconds = f"{row.seconds:.2f}"
+    if row.seconds_least < row.seconds_most:
+        seconds += f" ({row.seconds_least:.2f}–{row.seconds_most:.2f})"
+    return (
+        str(row.lam),
+        str(row.r_star),
+        _decimal(row.slowdown),
+        row.scheme,
+        str(row.r),
+        seconds,
+        readable_size(row.wire_bytes),
+        f"{row.L_planned} = {float(row.L_planned):.3f}",
+        f"{row.L_measured:.3f}",
+    )
+
+
+def _decimal(number: Fraction) -> str:
+    return f"{float(number):.6g}"
+
+
+def _with_fractions_as(spell: Callable[[Fraction], str], figures: dict[str, Any]) -> dict[str, Any]:
+    return {
+        name: spell(value) if isinstance(value, Fraction) else value
+        for name, value in figures.items()
+    }

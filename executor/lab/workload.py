@@ -1,0 +1,110 @@
+"""An experiment's job with its input, and what every output must equal."""
+
+import pickle
+import shutil
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import xxhash
+from distributed import Client
+
+from design import InputError, Plan, units
+from executor.files.client.api import run
+from executor.jobs.base import BlockJob
+from executor.jobs.sort import Sort
+from executor.lab import records
+from executor.report import Report
+from executor.settings import Options
+
+RECORDS_SIZE = "48MB"
+#: A mapper of lines runs in Python, which is slower than the sort.
+TEXT_SIZE = "2MB"
+SMALLEST = 10_000
+VOCABULARY = 50_000
+WORDS_IN_A_LINE = 12
+
+
+@dataclass(frozen=True)
+class Timed:
+    seconds: float
+    report: Report
+
+
+@dataclass(frozen=True)
+class Workload:
+    #: The job, pickled with the user's own modules.
+    job: bytes
+    inputs: Sequence[str]
+    output: Path
+    encoding: str
+
+    def run(self, plan: Plan, options: Options, client: Client) -> Timed:
+        job = pickle.loads(self.job)
+        shutil.rmtree(self.output, ignore_errors=True)
+        start = time.perf_counter()
+        report = run(
+            job,
+            self.inputs,
+            self.output,
+            plan=plan,
+            client=client,
+            encoding=self.encoding,
+            **options,
+        )
+        return Timed(time.perf_counter() - start, report)
+
+
+def input_size(job: BlockJob, size: str | None, folder: str) -> int:
+    """The bytes of input to make, if there is room in the folder for them and for an output."""
+    if size is None:
+        size = RECORDS_SIZE if job.record_size else TEXT_SIZE
+    count = int(units.size(size, "`size`"))
+    if count < SMALLEST:
+        raise InputError(f"`size` must be at least {units.readable_size(SMALLEST)}; got {size}")
+    free = shutil.disk_usage(folder).free
+    if 2 * count > free:
+        raise InputError(
+            f"`size` is {size}, but {folder} has only {units.readable_size(free)} free for the "
+            "input and the output; TMPDIR can name another folder"
+        )
+    return count
+
+
+def write_input(job: BlockJob, path: Path, size: int) -> None:
+    """Random records of the job's size, or else random words."""
+    if job.record_size:
+        records.write_random(path, size - size % job.record_size, np.random.default_rng(0))
+    else:
+        _write_text(path, size)
+
+
+def _write_text(path: Path, size: int) -> None:
+    """The n-th commonest word is 1/n as common as the first, as in real text."""
+    random = np.random.default_rng(0)
+    words = np.array([f"w{rank:x}" for rank in range(VOCABULARY)])
+    chances = 1 / np.arange(1, VOCABULARY + 1)
+    chances /= chances.sum()
+    with path.open("wb") as file:
+        while file.tell() < size:
+            lines = random.choice(words, (1000, WORDS_IN_A_LINE), p=chances).tolist()
+            text = "".join(" ".join(line) + "\n" for line in lines)
+            file.write(text[: size - file.tell()].encode())
+
+
+def digest(job: BlockJob, output: Path) -> tuple[int, int]:
+    """The same for two outputs that have the same records or lines, in whichever parts."""
+    parts = list(output.glob("part-*"))
+    if isinstance(job, Sort):
+        records.check_order(parts)
+        return records.fingerprint(parts)
+    count = 0
+    total = 0
+    for part in parts:
+        with part.open("rb") as lines:
+            for line in lines:
+                count += 1
+                total += xxhash.xxh3_64_intdigest(line)
+    return count, total

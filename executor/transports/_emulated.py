@@ -1,0 +1,64 @@
+"""A stand-in for multicast on a shared medium, for an experiment that has only loopback.
+
+The scheduler keeps the medium's timetable. A sender books each message there once, waits until it
+would have crossed, and then hands a copy to each receiver over Dask's connections.
+"""
+
+import asyncio
+import time
+from collections.abc import Awaitable, Callable, Mapping
+from typing import Any, ClassVar
+
+from distributed import Client
+
+from executor.exchange import buffers
+from executor.exchange.buffers import Bytes
+from executor.exchange.duties import Servers
+from executor.transports import Transport, by_receiver
+
+#: The bytes that are booked at a time, so that a sender which is stopped soon leaves the medium.
+BURST = 128_000
+#: Seconds of an idle medium that a booking may make up for, since asking takes time.
+CREDIT = 0.02
+
+
+class Emulated(Transport):
+    NOTE = "The medium was emulated: each message counts once, though each receiver had a copy."
+    book: ClassVar[Callable[..., Awaitable[float]]]
+
+    async def send(self, transfer: int, bundles: Mapping[Servers, Bytes]) -> dict[str, Bytes]:
+        size = sum(map(len, bundles.values()))
+        for start in range(0, size, BURST):
+            burst = min(BURST, size - start)
+            self.link.counters.add(wire=burst)
+            await asyncio.sleep(await Emulated.book(size=burst))
+        return {receiver: buffers.join(some) for receiver, some in by_receiver(bundles).items()}
+
+    async def collect(self, sender: str, payload: Bytes) -> Bytes:
+        return payload
+
+
+class _Timetable:
+    def __init__(self, rate: float) -> None:
+        self._rate = rate
+        self._free_at = 0.0
+
+    def book(self, size: int) -> float:
+        """The seconds until these bytes have crossed, after all that were booked before them."""
+        now = time.monotonic()
+        self._free_at = max(self._free_at, now - CREDIT) + size / self._rate
+        return self._free_at - now
+
+
+def emulate_medium(client: Client, rate: float) -> None:
+    """Give the cluster a medium of that many bytes a second."""
+    client.run_on_scheduler(_keep_timetable, rate)
+    client.run(_find_timetable)
+
+
+def _keep_timetable(rate: float, dask_scheduler: Any) -> None:
+    dask_scheduler.handlers["book_medium"] = _Timetable(rate).book
+
+
+def _find_timetable(dask_worker: Any) -> None:
+    Emulated.book = dask_worker.scheduler.book_medium

@@ -50,7 +50,7 @@ class Files(Intake):
 
     def __init__(self, patterns: Sequence[str], reader: FileReader) -> None:
         self.patterns, self.reader = patterns, reader
-        self._here = list_files(patterns)
+        self._here = list_files(patterns, on_client=True)
         self._batches: dict[int, Pieces] | None = None
 
     def with_batches(self, batches: Sequence[Sequence[Piece]]) -> "Files":

@@ -2,18 +2,38 @@
 
 import os
 import re
+import stat
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from fnmatch import fnmatchcase
 from glob import escape
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 from urllib.parse import unquote
 
 from design import InputError
-from executor.io.storage import Disks, FileInfo, file_system, is_url, remote_info, split_url
+from executor.io.passwords import Url
+from executor.io.storage import (
+    Disks,
+    FileInfo,
+    check_empty,
+    file_system,
+    is_url,
+    naming,
+    remote_info,
+    split_url,
+)
 
-__all__ = ["FileInfo", "Listing", "absolute", "is_url", "list_files", "local_files", "merge"]
+__all__ = [
+    "FileInfo",
+    "Listing",
+    "absolute",
+    "is_url",
+    "list_exact",
+    "list_files",
+    "local_files",
+    "merge",
+]
 
 #: For each pattern, the files that it matches on one machine.
 Listing = list[dict[str, FileInfo]]
@@ -33,7 +53,7 @@ def absolute(pattern: str | os.PathLike[str]) -> str:
     if not text:
         raise InputError("an input is the empty string; give a file, a folder or a glob")
     if is_url(text):
-        return text
+        return Url(text[:])
     text = os.path.expanduser(text)
     is_glob = _has_wildcard(text) and not os.path.exists(text)
     through, up, rest = ("/" + text).rpartition("/../")
@@ -48,15 +68,30 @@ def _has_wildcard(text: str) -> bool:
     return any(sign in text for sign in "*?[")
 
 
-def list_files(patterns: Iterable[str]) -> Listing:
-    """What each file, folder, glob or URL matches here."""
-    listing, disks = [], Disks()
+def list_files(patterns: Iterable[str], on_client: bool = False) -> Listing:
+    """What each file, folder, glob or URL matches here.
+
+    A client need not be allowed on the way to the input, since the workers may be another user.
+    """
+    listing: Listing = []
+    disks = Disks()
     for pattern in patterns:
-        try:
+        with naming("list", pattern):
             tree = _RemoteTree(pattern) if is_url(pattern) else _LocalTree(pattern, disks)
-            listing.append(dict(tree.matches(tree.start, tree.steps)))
-        except Exception as error:  # each of fsspec's file systems has its own classes
-            raise InputError(f"cannot list {pattern}: {str(error) or repr(error)}") from error
+            if on_client and not is_url(pattern) and not os.path.lexists(tree.start):
+                listing.append({})
+            else:
+                listing.append(dict(tree.matches(tree.start, tree.steps)))
+    return listing
+
+
+def list_exact(paths: Iterable[str]) -> Listing:
+    """Each of these local files, if it is here. No name is taken for a glob or a folder."""
+    listing: Listing = []
+    disks = Disks()
+    for path in paths:
+        with naming("list", path):
+            listing.append({path: disks.info(path)} if os.path.isfile(path) else {})
     return listing
 
 
@@ -65,7 +100,7 @@ def local_files(patterns: Iterable[str]) -> Iterator[str]:
     for pattern in patterns:
         path = absolute(pattern.rpartition("::")[2]) if is_url(pattern) else pattern
         if not is_url(path):
-            yield from list_files([path])[0]
+            yield from list_files([path], on_client=True)[0]
 
 
 def merge(
@@ -120,6 +155,14 @@ def _from_first_wildcard(path: str) -> tuple[str, list[str]]:
     return (path[: found.start()], found.group().split("/")) if found else (path, [])
 
 
+class _Entry(NamedTuple):
+    """In an object store, one name can be both a file and a folder, and a name can be empty."""
+
+    name: str
+    #: None for a link that leads nowhere, and so may stand for either.
+    is_folder: bool | None
+
+
 class _Tree(ABC):
     """Expands one pattern as a shell does. fsspec's glob enters hidden folders and skips links."""
 
@@ -128,103 +171,162 @@ class _Tree(ABC):
     steps: list[str]
 
     @abstractmethod
-    def is_folder(self, path: str) -> bool | None:
-        """None if there is nothing of that name."""
+    def kinds(self, path: str) -> list[bool | None]:
+        """For each thing of that name, whether it is a folder."""
 
     @abstractmethod
-    def children(self, folder: str) -> dict[str, bool]:
-        """Each name in the folder, and whether it is a folder."""
+    def children(self, folder: str) -> list[_Entry]:
+        """What is in the folder."""
 
     @abstractmethod
     def file(self, path: str) -> tuple[str, FileInfo]:
         """The name by which any machine can open the file, and its details."""
 
+    def inside(self, folder: str, name: str) -> str:
+        return _join(folder, name)
+
     def matches(self, path: str, steps: Sequence[str]) -> Iterator[tuple[str, FileInfo]]:
-        if (is_folder := self.is_folder(path)) is not None:
+        for is_folder in self.kinds(path):
             yield from self._below(path, is_folder, steps)
 
     def _below(
-        self, path: str, is_folder: bool, steps: Sequence[str]
+        self, path: str, is_folder: bool | None, steps: Sequence[str]
     ) -> Iterator[tuple[str, FileInfo]]:
+        if is_folder is None:
+            raise FileNotFoundError(f"{path} is a link that leads nowhere")
         if not is_folder:
             if not steps:
                 yield self.file(path)
             return
         step, *rest = steps or ["*"]  # a folder stands for all that is in it
-        if not _has_wildcard(step):
-            yield from self.matches(_join(path, step), rest)
+        if not step:
+            yield from self._below(path, True, rest)
+        elif not _has_wildcard(step):
+            yield from self.matches(self.inside(path, step), rest)
         elif step == "**" and rest:
             yield from self._below(path, True, rest)
-            for name, inner in self._chosen(self.children(path), "*"):
-                yield from self._below(_join(path, name), inner, steps)
+            for entry in _chosen(self.children(path), "*"):
+                yield from self._below(self.inside(path, entry.name), entry.is_folder, steps)
         else:
             children = self.children(path)
-            named = [(step, children[step])] if steps and step in children else []
-            for name, inner in named or self._chosen(children, step):
-                yield from self._below(_join(path, name), inner, rest)
+            named = [entry for entry in children if steps and entry.name == step]
+            for entry in named or _chosen(children, step):
+                yield from self._below(self.inside(path, entry.name), entry.is_folder, rest)
 
-    @staticmethod
-    def _chosen(children: dict[str, bool], step: str) -> Iterator[tuple[str, bool]]:
-        return (c for c in children.items() if _is_match(c[0], step) and _is_data(*c))
+
+def _chosen(entries: Iterable[_Entry], step: str) -> list[_Entry]:
+    return [e for e in entries if _is_match(e.name, step) and _is_data(e.name, bool(e.is_folder))]
 
 
 class _LocalTree(_Tree):
     def __init__(self, pattern: str, disks: Disks) -> None:
-        self.start, self.steps = _from_first_wildcard(pattern.replace(os.sep, "/"))
-        self.start, self._disks = self.start or ".", disks
+        start, self.steps = _from_first_wildcard(pattern.replace(os.sep, "/"))
+        self.start = start or "."
+        self._disks = disks
 
-    def is_folder(self, path: str) -> bool | None:
-        return os.path.isdir(path) if os.path.exists(path) else None
+    def kinds(self, path: str) -> list[bool | None]:
+        """Unlike `os.path.exists`, it does not take a forbidden folder for an empty one."""
+        try:
+            return [stat.S_ISDIR(os.stat(path).st_mode)]
+        except (FileNotFoundError, NotADirectoryError):
+            return [None] if os.path.islink(path.rstrip("/")) else []
 
-    def children(self, folder: str) -> dict[str, bool]:
+    def children(self, folder: str) -> list[_Entry]:
         with os.scandir(folder) as entries:
-            return {entry.name: entry.is_dir() for entry in entries if not _loops(entry)}
+            kinds = {entry: _is_folder(entry) for entry in entries}
+        return [_Entry(e.name, kind) for e, kind in kinds.items() if not (kind and _loops(e))]
 
     def file(self, path: str) -> tuple[str, FileInfo]:
         return path, self._disks.info(path)
 
 
+def _is_folder(entry: os.DirEntry[str]) -> bool | None:
+    return None if entry.is_symlink() and not os.path.exists(entry) else entry.is_dir()
+
+
 def _loops(entry: os.DirEntry[str]) -> bool:
     """Whether it links to a folder that it was reached through, so that a walk would not end."""
-    if not (entry.is_symlink() and entry.is_dir()):
+    if not entry.is_symlink():
         return False
     link = Path(entry.path)
     return any(parent.resolve().is_relative_to(link.resolve()) for parent in link.parents)
 
 
 class _RemoteTree(_Tree):
+    """Its paths are an object store's keys: a folder holds those that go on with one more slash."""
+
     def __init__(self, url: str) -> None:
         self._fs, path = file_system(url)
         self._before, link, self._after = split_url(url)
-        self._details: dict[str, Any] = {}
-        self.start, self.steps = _from_first_wildcard(path)
-        if self.steps and path.startswith("http") and self.is_folder(path) is not None:
-            self.start, self.steps = path, []  # the ? began a query
+        self._is_web = path.startswith(("http://", "https://"))
+        self._files: dict[str, Any] = {}
+        start, self.steps = _from_first_wildcard(path)
+        if self.steps and self._is_web and self.kinds(path):
+            start, self.steps = path, []  # the ? began a query
+        self.start = start.removesuffix("/") if self.steps else start
         # Paths lack the URL's host, port and user, so files are named from the URL itself.
         self._base = link.rstrip("/").removesuffix("/".join(self.steps)) if self.steps else link
-        if self.steps and link.endswith("/"):
+        if link.endswith("/") and not self._is_web:
             self.steps.append("")
+        self._root = "/" if path.startswith("/") else ""
 
-    def is_folder(self, path: str) -> bool | None:
+    def inside(self, folder: str, name: str) -> str:
+        if not folder:
+            return self._root + name
+        return _join(folder, name) if self._is_web or folder == "/" else f"{folder}/{name}"
+
+    def kinds(self, path: str) -> list[bool | None]:
         try:
-            self._details[path] = self._fs.info(path)
+            details = self._fs.info(path or self._root)
         except FileNotFoundError:
-            return None
-        return bool(self._fs.isdir(path))  # over HTTP, `info` calls everything a file
+            return []
+        if details["type"] == "directory":
+            return [True]
+        self._files[path] = details
+        if self._is_web or details["type"] != "file":  # over HTTP, `info` calls everything a file
+            return [bool(self._fs.isdir(path))]
+        return [False, True] if self._has_keys_below(path) else [False]
 
-    def children(self, folder: str) -> dict[str, bool]:
-        children = {}
-        for details in self._fs.ls(folder, detail=True):
-            name = details["name"].strip("/").removeprefix(folder.strip("/")).lstrip("/")
-            if name:  # an object store may list a folder as its own first entry
-                self._details[_join(folder, name)] = details
-                children[name] = details["type"] == "directory"
-        return children
+    def _has_keys_below(self, path: str) -> bool:
+        """Only object stores, which fsspec reaches asynchronously, let a file be a folder too."""
+        return self._fs.async_impl and bool(self.children(path))
+
+    def children(self, folder: str) -> list[_Entry]:
+        is_empty_name = folder.endswith("/") and folder != "/" and not self._is_web
+        if is_empty_name:  # `ls` would drop the slash, and list the folder above
+            listed = self._fs.find(folder.rstrip("/"), detail=True).values()
+        else:
+            listed = self._fs.ls(folder or self._root, detail=True)
+        prefix = self.inside(folder, "").lstrip("/")
+        entries = set()
+        for details in listed:
+            key = details["name"].lstrip("/")
+            if not key.startswith(prefix):
+                continue
+            name, slash, rest = key.removeprefix(prefix).partition("/")
+            is_folder = details["type"] == "directory" or bool(slash)
+            if name or rest or self._is_under_empty_name(details, is_folder):
+                entries.add(_Entry(name, is_folder))
+                if not is_folder:
+                    self._files[self.inside(folder, name)] = details
+        return list(entries)
+
+    def _is_under_empty_name(self, details: Mapping[str, Any], is_folder: bool) -> bool:
+        """Whether an entry with no name is more than the mark that stands for the folder itself."""
+        if is_folder:
+            return self._fs.async_impl and not self._is_web
+        return bool(details.get("size"))
 
     def file(self, path: str) -> tuple[str, FileInfo]:
-        details = self._details[path]
+        details = self._files[path]
         if details["type"] != "file" or details.get("size") is None:
             details = self._fs.info(path)
-        below = path.removeprefix(self.start).lstrip("/")
-        link = _join(self._base, below) if below else self._base
-        return self._before + link + self._after, remote_info(details)
+        link = self._base
+        if path != self.start:
+            below = path.removeprefix(self.inside(self.start, ""))
+            link = _join(self._base, "") + below
+        url = Url(self._before + link + self._after)
+        info = remote_info(url, details)
+        if info.size == 0:
+            check_empty(url, self._fs.cat_file(path))
+        return url, info

@@ -1,14 +1,20 @@
 """One file, on a disk or at a URL: its size, its version and its bytes. Client and workers."""
 
+import io
 import os
+import socket
 import stat
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
-from pathlib import PurePath
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from functools import cache, lru_cache
+from pathlib import Path, PurePath
 from typing import Any, NamedTuple
+
+from xxhash import xxh3_128
 
 from design import InputError
 from executor.errors import RunFailed
+from executor.io.passwords import Url, without_secrets
 
 #: Mounts whose files lie on other machines. So do those of FUSE, other than `fuseblk`.
 _NETWORK_MOUNTS = (
@@ -17,16 +23,22 @@ _NETWORK_MOUNTS = (
 )
 #: What fsspec's file systems call a file's version, the most telling first.
 _VERSION_KEYS = ("ETag", "generation", "CRC", "mtime", "modify", "Last-Modified")
+_ONE_CONNECTION = ("ftp", "sftp", "ssh")
+# Bytes fetched from a URL at a time: around a place in a file, and when it is read through.
+SHORT_READ_AHEAD = 64 << 10
+LONG_READ_AHEAD = 4 << 20
 
 
 class FileInfo(NamedTuple):
-    """A file as one machine sees it."""
+    """A file as one machine sees it. Two machines that give equal ones see the very same file."""
 
     size: int
-    #: Changes when the file does. Copies on different disks have different stamps.
+    #: Changes when the file does.
     stamp: str
     #: False for a URL or a network mount.
     own_disk: bool
+    #: The machine and device that it lies on, unless every machine reaches the same one.
+    place: str = ""
 
 
 def is_url(path: str) -> bool:
@@ -41,16 +53,22 @@ def split_url(url: str) -> tuple[str, str, str]:
     return url[:start], link, joint + after
 
 
-def file_system(url: str) -> tuple[Any, str]:
-    """fsspec's file system and the path within it, with no listing left from an earlier job."""
+def file_system(url: str, private: bool = False) -> tuple[Any, str]:
+    """fsspec's file system and the path within it, with no listing left from an earlier job.
+
+    A `private` one shares no connection that only one thread may use at a time.
+    """
     from fsspec.core import url_to_fs  # slow to import, and most jobs have no URL
 
-    if is_url(inner := split_url(url)[2].removeprefix("::")):
+    url = url.whole if isinstance(url, Url) else url
+    _, link, after = split_url(url)
+    protocol, _, location = link.partition("://")
+    if is_url(inner := after.removeprefix("::")):
         url_to_fs(inner)[0].invalidate_cache()
-    fs, path = url_to_fs(url)
+    options = {"skip_instance_cache": True} if private and protocol in _ONE_CONNECTION else {}
+    fs, path = url_to_fs(url, **options)
     fs.invalidate_cache()
-    protocol, _, location = split_url(url)[1].partition("://")
-    if protocol in ("ftp", "sftp", "ssh"):  # fsspec would end their paths at a ? or #
+    if protocol in _ONE_CONNECTION:  # fsspec would end their paths at a ? or #
         path = "/" + location.partition("/")[2].strip("/")
     return fs, path
 
@@ -65,10 +83,30 @@ class Disks:
         status = os.stat(path)
         if not stat.S_ISREG(status.st_mode):
             raise ValueError(f"{path} is not a regular file of known size")
+        if status.st_size == 0:
+            with open(path, "rb") as file:
+                check_empty(path, file.read(1))
         if status.st_dev not in self._own:
             self._own[status.st_dev] = _is_on_own_disk(path)
         own = self._own[status.st_dev]  # a network mount may renumber its inodes
-        return FileInfo(status.st_size, _local_stamp(status, with_inode=own), own)
+        place = f"{_machine()} {status.st_dev}" if own else ""
+        return FileInfo(status.st_size, _local_stamp(status, with_inode=own), own, place)
+
+
+def check_empty(path: str, content: bytes) -> None:
+    """Files under /proc, and those of some mounts and web servers, are all listed as empty."""
+    if content:
+        raise ValueError(f"{path} is listed as empty, but is not; copy it to a regular file")
+
+
+@cache
+def _machine() -> str:
+    """Within one start of one kernel, a device and an inode name one file."""
+    import psutil
+
+    with suppress(OSError):
+        return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+    return f"{socket.gethostname()} {psutil.boot_time()}"
 
 
 def _is_on_own_disk(path: str) -> bool:
@@ -86,53 +124,127 @@ def _local_stamp(status: os.stat_result, with_inode: bool) -> str:
     return f"{times} inode {status.st_ino}" if with_inode else times
 
 
-def remote_info(details: Mapping[str, Any]) -> FileInfo:
+def remote_info(url: str, details: Mapping[str, Any]) -> FileInfo:
     if details["type"] != "file" or not isinstance(details.get("size"), int):
-        raise ValueError(f"{details['name']} is not a regular file of known size")
+        raise ValueError(f"{url} is not a regular file of known size")
     stamp = next((str(details[key]) for key in _VERSION_KEYS if details.get(key)), "")
-    return FileInfo(details["size"], stamp, own_disk=False)
+    # A cache, or an archive on a disk, is each process's own. A zip's checksums tell those apart.
+    cached, _, archive = split_url(url)
+    is_private = cached or (archive and "CRC" not in details)
+    place = f"{_machine()} process {os.getpid()}" if is_private else ""
+    return FileInfo(details["size"], stamp, own_disk=False, place=place)
+
+
+@contextmanager
+def naming(doing: str, path: str) -> Iterator[None]:
+    """Turn whatever a codec or a file system raises into an InputError that names the file."""
+    try:
+        yield
+    except (InputError, RunFailed, MemoryError):
+        raise
+    except Exception as error:
+        cause = str(error) or repr(error)
+        if is_url(path):
+            raise InputError(f"cannot {doing} {path}: {without_secrets(cause, path)}") from None
+        raise InputError(f"cannot {doing} {path}: {cause}") from error
+
+
+class InputFile(io.RawIOBase):
+    """A file's bytes as stored. It ends at its listed size, and raises if it ends before."""
+
+    def __init__(self, path: str, size: int, stamp: str | None, private: bool = False) -> None:
+        self._path = path
+        self._size = size
+        self._stamp = stamp
+        self._position = 0
+        self._file: Any = None
+        with naming("read", path):
+            if is_url(path):
+                self._fs, self._name = file_system(path, private)
+                # fsspec's own buffers take a short answer for the end of the file.
+                self._file = self._fs.open(
+                    self._name, "rb", block_size=SHORT_READ_AHEAD, cache_type="none"
+                )
+            else:
+                self._file = io.FileIO(path)
+
+    def buffered(self, read_ahead: int) -> io.BufferedReader:
+        return io.BufferedReader(self, read_ahead if is_url(self._path) else io.DEFAULT_BUFFER_SIZE)
+
+    @contextmanager
+    def reading(self) -> Iterator[None]:
+        """Raises unless the file is still the version that was listed.
+
+        The check follows the reading, so that it also sees a change made meanwhile.
+        """
+        with naming("read", self._path):
+            try:
+                yield
+            finally:  # a change is the cause of any other error
+                size, stamp = self._version()
+                if size != self._size or (self._stamp and stamp != self._stamp):
+                    raise RunFailed(f"{self._path} changed while the job was reading it")
+
+    def _version(self) -> tuple[int, str]:
+        if not is_url(self._path):
+            # Not fstat: on Windows its change time is not the one that the listing had from stat.
+            status = os.stat(self._path)
+            return status.st_size, _local_stamp(status, with_inode="inode" in (self._stamp or ""))
+        self._fs.invalidate_cache()
+        info = remote_info(self._path, self._fs.info(self._name))
+        if split_url(self._path)[0] and self._file.seek(0, os.SEEK_END) != info.size:
+            raise OSError("its cached copy is out of date")
+        return info.size, info.stamp
+
+    def readinto(self, buffer: Any, /) -> int:
+        view = memoryview(buffer).cast("B")[: max(self._size - self._position, 0)]
+        if not view:
+            return 0
+        self._file.seek(self._position)
+        if is_url(self._path):
+            data = self._file.read(len(view))[: len(view)]
+            count = len(data)
+            view[:count] = data
+        else:
+            count = self._file.readinto(view)
+        if not count:
+            raise EOFError(f"it ends after {self._position} of its {self._size} bytes")
+        self._position += count
+        return count
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET, /) -> int:
+        self._position = offset + (0, self._position, self._size)[whence]
+        return self._position
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def close(self) -> None:
+        if self._file is not None:
+            self._file.close()
+        super().close()
 
 
 @contextmanager
 def open_input(path: str, size: int, stamp: str | None, read_ahead: int) -> Iterator[Any]:
-    """The file's bytes as stored. Raises unless it is still the version that was listed.
-
-    The check follows the reading, so that it also sees a change made meanwhile.
-    """
-    try:
-        file, version = _open_url(path, read_ahead) if is_url(path) else _open_local(path, stamp)
-        with file:
-            try:
-                yield file
-            finally:  # a change is the cause of any other error
-                size_now, stamp_now = version()
-                if size_now != size or (stamp and stamp_now != stamp):
-                    raise RunFailed(f"{path} changed while the job was reading it")
-    except (InputError, RunFailed, MemoryError):
-        raise
-    except Exception as error:  # each codec and each file system has its own classes
-        raise InputError(f"cannot read {path}: {str(error) or repr(error)}") from error
+    """The file's bytes as stored. Raises unless it is still the version that was listed."""
+    stored = InputFile(path, size, stamp)
+    with stored.buffered(read_ahead) as file, stored.reading():
+        yield file
 
 
-def _open_local(path: str, stamp: str | None) -> tuple[Any, Callable[[], tuple[int, str]]]:
-    file = open(path, "rb")  # noqa: SIM115 (the caller closes it)
+@lru_cache(maxsize=1 << 16)
+def _digest(path: str, info: FileInfo) -> str:
+    digest = xxh3_128()
+    with open_input(path, info.size, info.stamp, LONG_READ_AHEAD) as file:
+        while data := file.read(1 << 20):
+            digest.update(data)
+    return digest.hexdigest()
 
-    def version() -> tuple[int, str]:
-        status = os.fstat(file.fileno())
-        return status.st_size, _local_stamp(status, with_inode="inode" in (stamp or ""))
 
-    return file, version
-
-
-def _open_url(url: str, read_ahead: int) -> tuple[Any, Callable[[], tuple[int, str]]]:
-    fs, path = file_system(url)
-    file = fs.open(path, "rb", block_size=read_ahead)
-
-    def version() -> tuple[int, str]:
-        fs.invalidate_cache()
-        size, stamp, _ = remote_info(fs.info(path))
-        if split_url(url)[0] and file.seek(0, os.SEEK_END) != size:
-            raise OSError("its cached copy is out of date")
-        return size, stamp
-
-    return file, version
+def content_digest(path: str, info: FileInfo) -> str:
+    """A process reads each version of a file once for this, if it can tell versions apart."""
+    return _digest(path, info) if info.stamp else _digest.__wrapped__(path, info)

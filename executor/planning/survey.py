@@ -1,7 +1,8 @@
 """Before any work: what does each worker have? `answer` runs on the worker."""
 
 import asyncio
-from collections.abc import Mapping, Sequence
+import time
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from importlib.util import find_spec
 
 import psutil
@@ -11,9 +12,11 @@ from msgspec import Struct
 from design import InputError
 from executor.exchange import store
 from executor.exchange.requests import Request
-from executor.io.listing import Listing, list_files
+from executor.io.listing import Listing, list_exact, list_files
+from executor.notices import notice
 from executor.planning.cluster import Member, call
 from executor.planning.versions import versions
+from executor.planning.workers import in_good_time
 
 
 class Findings(Struct, frozen=True):
@@ -31,6 +34,8 @@ class Survey(Request[Findings], frozen=True):
     patterns: Sequence[str]
     packages: Sequence[str]
     modules: Sequence[str]
+    #: Whether each pattern is the exact path of a local file.
+    exact: bool = False
 
 
 class Surveys:
@@ -47,6 +52,29 @@ class Surveys:
         return self._found[worker]
 
 
+async def ask_all(
+    survey: Callable[[Member], Awaitable[Findings]],
+    workers: Sequence[Member],
+    deadline: float,
+    is_enough: Callable[[Mapping[Member, Findings]], bool],
+) -> dict[Member, Findings]:
+    """The answers that come by the deadline, or sooner if those of the prompt workers are enough.
+
+    A worker that has not answered has not said that it holds nothing.
+    """
+    answers = await in_good_time(survey, workers)
+    silent = [worker for worker in workers if worker not in answers]
+    if silent and not is_enough(answers):
+        notice(f"waiting for {names(silent)}, which may hold input that no other worker has")
+        left = max(deadline - time.monotonic(), 0)
+        answers |= await in_good_time(survey, silent, left, slack=left)
+    return {worker: answers[worker] for worker in workers if worker in answers}
+
+
+def names(workers: Iterable[Member]) -> str:
+    return ", ".join(f"worker {worker.name}" for worker in workers)
+
+
 async def answer(request: Survey, dask_worker: Worker) -> Findings | InputError:
     try:
         return await asyncio.to_thread(_look, request, dask_worker)
@@ -57,7 +85,7 @@ async def answer(request: Survey, dask_worker: Worker) -> Findings | InputError:
 def _look(request: Survey, worker: Worker) -> Findings:
     return Findings(
         versions(request.packages),
-        list_files(request.patterns),
+        list_exact(request.patterns) if request.exact else list_files(request.patterns),
         [name for name in request.modules if find_spec(name) is None],
         store.budget(worker),
         _mtu(worker.ip),

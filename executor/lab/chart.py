@@ -40,7 +40,7 @@ def chart(rows: Sequence["Row"], title: str) -> Figure:
         setting = f"\nλ = {lam}\nr* = {r_star}" if several_settings else ""
         labels.append(f"{float(slowdown):g}×{setting}")
     if not several_settings:
-        title += f"\nλ = {rows[0].lam}, r* = {rows[0].r_star}"
+        title += f"; λ = {rows[0].lam}, r* = {rows[0].r_star}"
 
     bars = max(places[-1] + 1, 4 * len(labels))  # a label may need more room than its bars
     with column_figure(INCHES_AROUND + INCHES_FOR_A_BAR * bars) as picture:
@@ -59,7 +59,7 @@ def chart(rows: Sequence["Row"], title: str) -> Figure:
         (marks,) = sent.plot(proved, places, "k|", markersize=7, label="proved load")
         _write_beside(sent, places, megabytes, list(map(max, megabytes, proved)))
 
-        time.set(xlabel="seconds", ylabel="slowdown of the slow servers")
+        time.set(xlabel="seconds", ylabel="slowdown")
         time.set_yticks(middles, labels)
         time.invert_yaxis()
         sent.set(xlabel="megabytes sent")

@@ -111,6 +111,11 @@ class Trial:
     slowdown: Fraction
     contender: Contender
 
+    @property
+    def slowed_workers(self) -> list[int]:
+        """Those that take no part are left idle, so that they cannot hold up the fast ones."""
+        return [n for n in self.setting.slow_workers if n <= len(self.contender.plan.servers)]
+
     def row(self, runs: Sequence[Measurement]) -> Row:
         in_order = sorted(runs, key=lambda run: run.seconds)
         median = in_order[len(runs) // 2]
@@ -164,7 +169,7 @@ class Bench:
             compress=False,  # or the bytes would say more of the data than of the scheme
         )
         before = network.carried() if network else 0
-        with self._cluster.slowed(trial.setting.slow_workers, float(trial.slowdown)):
+        with self._cluster.slowed(trial.slowed_workers, float(trial.slowdown)):
             timed = on_client(self._cluster, partial(self._work.run, trial.contender.plan, options))
         kernel_bytes = network.carried() - before if network else None
         if workload.digest(self._job, self._work.output) != self._expected:

@@ -119,7 +119,7 @@ class Experiment:
         """Each row's time and bytes, with the proved load marked on the bytes."""
         from executor.lab.chart import chart  # matplotlib is slow to import
 
-        return chart(self.rows, f"{self._title()} ({self.network})")
+        return chart(self.rows, f"{self._title()}\nnetwork: {self.network}")
 
     def __repr__(self) -> str:
         lines = tables.aligned(self._table(), left=[3])

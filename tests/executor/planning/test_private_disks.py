@@ -7,10 +7,10 @@ import subprocess
 import pytest
 
 from examples.lab import bench, disks
-from examples.lab.cluster import dask_cluster, environment
-from examples.lab.network import closed_network, unavailable
+from executor.lab.cluster import dask_cluster, environment
+from executor.lab.network import closed_network, unavailable
 
-pytestmark = pytest.mark.skipif(bool(REASON := unavailable()), reason=REASON or "")
+pytestmark = pytest.mark.skipif(bool(REASON := unavailable("nft")), reason=REASON or "")
 
 MBIT = 125_000
 

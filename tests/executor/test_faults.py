@@ -14,9 +14,9 @@ from distributed import Client, SchedulerPlugin, get_worker
 import design
 import executor
 from design import catalogue
-from examples.lab.cluster import dask_cluster, environment
 from executor import RunFailed
 from executor.jobs.sort import Sort
+from executor.lab.cluster import dask_cluster, environment
 from tests.executor import data
 from tests.executor.data import FAST, K5, joined, read_output, sorted_records
 

@@ -101,12 +101,21 @@ class Run:
     leases: dict[str, Future[Any]] = field(default_factory=dict)
     #: The servers that still have work to do. The loss of any other is only noted.
     needed: Collection[str] = ()
+    #: The slow servers whose work others can do. Nothing waits for them.
+    optional: Collection[str] = ()
+    #: Workers that are not needed, but have an earlier output on a disk that no reducer shares.
+    keepers: set[str] = field(default_factory=set)
     #: Workers that are not needed, and not worth waiting for.
     absent: set[str] = field(default_factory=set)
 
     @property
     def servers(self) -> list[str]:
         return [server.name for server in self.plan.servers]
+
+    @property
+    def essential(self) -> list[str]:
+        """The servers that the job waits for."""
+        return [name for name in self.servers if name not in self.optional]
 
     @property
     def addresses(self) -> dict[str, str]:
@@ -139,6 +148,10 @@ class Run:
         except OSError:
             raise RunFailed("the scheduler does not answer") from None
         return reply
+
+    async def ask(self, name: str, request: Request[Reply]) -> Reply:
+        """Wait for the reply however long it takes. Raises ServerLost."""
+        return (await self._ask({name: request}))[name]
 
     async def ask_each(self, requests: Mapping[str, Request[Reply]]) -> dict[str, Reply]:
         """A worker that is not needed may fail to answer. It then has no reply, now or later."""

@@ -35,6 +35,8 @@ LOOPBACK = "127.0.0.1"
 _STARTING = (
     {"distributed.worker.multiprocessing-method": "forkserver"} if sys.platform == "linux" else {}
 )
+# A start changes the process's `__main__` and Dask's configuration, and then puts them back.
+_ONE_START = threading.Lock()
 
 
 @contextmanager
@@ -55,7 +57,7 @@ def local_client(names: Sequence[str], memory_limit: float | None = None) -> Ite
         "dashboard_address": f"{LOOPBACK}:0",
     }
     with ExitStack() as stack:
-        with _children_deaf_to_ctrl_c(), _script_hidden(), dask.config.set(_STARTING):
+        with _ONE_START, _children_deaf_to_ctrl_c(), _script_hidden(), dask.config.set(_STARTING):
             workers = {name: {"cls": _OneLife, "options": worker} for name in names}
             cluster = SpecCluster(
                 workers, {"cls": Scheduler, "options": scheduler}, silence_logs=quiet
@@ -74,10 +76,24 @@ class _OneLife(Nanny):
         return await super().instantiate() if self.process is None else self.status
 
 
+class _Fileless(ModuleType):
+    """A module without its file. Other threads still find, and can pickle, what it defines."""
+
+    def __init__(self, module: ModuleType) -> None:
+        super().__init__(module.__name__)
+        self.__module = module
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "__file__":
+            raise AttributeError(name)
+        return getattr(self.__module, name)
+
+
 @contextmanager
 def _script_hidden() -> Iterator[None]:
     """Or each worker would import the user's script, and so run it. Jobs travel by value."""
-    script, sys.modules["__main__"] = sys.modules["__main__"], ModuleType("__main__")
+    script = sys.modules["__main__"]
+    sys.modules["__main__"] = _Fileless(script)
     try:
         yield
     finally:

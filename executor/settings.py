@@ -1,6 +1,8 @@
 """How a run uses the cluster. The defaults suit most."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from ipaddress import IPv4Network
 from typing import TypedDict
@@ -29,6 +31,8 @@ class Options(TypedDict, total=False):
 
 @dataclass(frozen=True)
 class Settings:
+    """Any option may be given as text. It is kept as the value that the text means."""
+
     transport: str = "unicast"
     #: The workers to use as the fast servers, by name.
     fast: str | Sequence[str] | None = None
@@ -48,23 +52,24 @@ class Settings:
     proof_timeout: float | None = None
 
     def __post_init__(self) -> None:
-        if self.transport not in TRANSPORT_NAMES:
-            names = ", ".join(TRANSPORT_NAMES)
-            raise InputError(f"`transport` must be one of {names}; got {self.transport!r}")
-        if not self.patience >= 1:
-            raise InputError(f"`patience` must be at least 1; got {self.patience}")
-        if not self.dead_after > 0:
-            raise InputError(f"`dead_after` must be above 0 seconds; got {self.dead_after}")
-        exact.whole(self.ttl, "ttl", 255, least=0)
+        parsed = {
+            "transport": _transport(self.transport),
+            "fast": _names(self.fast),
+            "patience": _number(self.patience, "`patience`"),
+            "dead_after": _seconds(self.dead_after, "`dead_after`"),
+            "ttl": exact.whole(self.ttl, "ttl", 255, least=0),
+            "multicast_groups": _multicast_range(self.multicast_groups),
+        }
         if self.rounds is not None:
-            exact.whole(self.rounds, "rounds", MAX_ROUNDS)
-        if self.proof_timeout is not None and not self.proof_timeout > 0:
-            raise InputError(f"`proof_timeout` must be above 0 seconds; got {self.proof_timeout}")
-        if not _is_multicast(self.multicast_groups):
-            raise InputError(
-                f"`multicast_groups` must be a range of IPv4 multicast addresses, such as "
-                f"{Settings.multicast_groups}; got {self.multicast_groups!r}"
-            )
+            parsed["rounds"] = exact.whole(self.rounds, "rounds", MAX_ROUNDS)
+        if self.compress is not None:
+            parsed["compress"] = yes_or_no(self.compress, "`compress`")
+        if self.proof_timeout is not None:
+            parsed["proof_timeout"] = _seconds(self.proof_timeout, "`proof_timeout`")
+        for option, value in parsed.items():
+            object.__setattr__(self, option, value)
+        if self.patience < 1:
+            raise InputError(f"`patience` must be at least 1; got {self.patience}")
         self.rate()
 
     def rate(self) -> float | None:
@@ -72,12 +77,52 @@ class Settings:
         return None if self.link_rate is None else units.rate(self.link_rate, "link rate")
 
     def fast_names(self) -> list[str]:
-        names = self.fast.split(",") if isinstance(self.fast, str) else self.fast or ()
-        return [name for given in names if (name := str(given).strip())]
+        return list(self.fast or ())
 
 
-def _is_multicast(addresses: str) -> bool:
-    try:
-        return IPv4Network(addresses).is_multicast
-    except ValueError:
+def yes_or_no(value: object, name: str) -> bool:
+    """A switch, which may have come as text from a file or the environment."""
+    word = str(value).strip().lower()
+    if word in ("true", "yes", "on", "1"):
+        return True
+    if word in ("false", "no", "off", "0"):
         return False
+    raise InputError(f"{name} must be True or False; got {value!r:.40}")
+
+
+def _transport(value: object) -> str:
+    name = str(value).strip().lower()
+    if name not in (*TRANSPORT_NAMES, "_emulated"):  # the experiment's own
+        raise InputError(f"`transport` must be one of {', '.join(TRANSPORT_NAMES)}; got {value!r}")
+    return name
+
+
+def _names(value: object) -> tuple[str, ...] | None:
+    if value is None:
+        return None
+    if isinstance(value, str) or not isinstance(value, Iterable):  # Dask's names may be numbers
+        value = str(value).split(",")
+    return tuple(name for given in value if (name := str(given).strip()))
+
+
+def _number(value: object, name: str) -> float:
+    if str(value).strip().lower() in ("inf", "infinity"):
+        return math.inf
+    return float(exact.literal(value, name).value)
+
+
+def _seconds(value: object, name: str) -> float:
+    seconds = _number(value, name)
+    if seconds <= 0:
+        raise InputError(f"{name} must be above 0 seconds; got {value}")
+    return seconds
+
+
+def _multicast_range(value: object) -> str:
+    with suppress(ValueError):
+        if (addresses := IPv4Network(str(value).strip())).is_multicast:
+            return str(addresses)
+    raise InputError(
+        f"`multicast_groups` must be a range of IPv4 multicast addresses, such as "
+        f"{Settings.multicast_groups}; got {value!r}"
+    )

@@ -46,6 +46,34 @@ class Processor(Struct, frozen=True):
     core: float
 
 
+def pooled(hardware: Mapping[str, trials.Hardware]) -> dict[str, trials.Hardware]:
+    """Each worker with the processors that it competes for, as if those were a machine.
+
+    Workers that srun or taskset has bound to different processors are not in each other's way.
+    """
+    pools: list[set[str]] = []
+    for worker, own in hardware.items():
+        rivals = [pool for pool in pools if any(_compete(own, hardware[w]) for w in pool)]
+        pools = [pool for pool in pools if pool not in rivals]
+        pools.append({worker}.union(*rivals))
+    found = {}
+    for number, pool in enumerate(pools):
+        affinities = {hardware[worker].affinity for worker in pool}
+        for worker in pool:
+            own = hardware[worker]
+            cpus = own.cpus
+            if len(affinities) > 1 and cpus == len(own.affinity):  # no quota holds it lower
+                cpus = len(frozenset().union(*affinities))
+            found[worker] = trials.Hardware(f"{own.machine}/{number}", cpus, own.memory)
+    return found
+
+
+def _compete(one: trials.Hardware, other: trials.Hardware) -> bool:
+    if one.machine != other.machine:
+        return False
+    return one.affinity == other.affinity or bool(one.affinity & other.affinity)
+
+
 class Trials:
     """One measurement. A worker that falls silent is dropped, so it is waited for only once."""
 
@@ -67,6 +95,7 @@ class Trials:
 
     async def processors(self, hardware: Mapping[str, trials.Hardware]) -> dict[str, Processor]:
         readings = await self._all(trials.Compute(COMPUTE))
+        hardware = pooled(hardware)
         on = {worker: hardware[worker].machine for worker in readings}
         machines: dict[str, list[float]] = defaultdict(list)
         for worker, reading in readings.items():

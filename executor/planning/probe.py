@@ -12,7 +12,8 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
-from dask.system import CPU_COUNT
+import psutil
+from dask.system import cpu_count
 from distributed import Worker
 from distributed.comm.core import Comm, connect
 from distributed.core import Status
@@ -182,7 +183,10 @@ def hardware(worker: Worker) -> trials.Hardware:
     machine = socket.gethostname()
     with suppress(OSError):
         machine += Path("/proc/sys/kernel/random/boot_id").read_text().strip()
-    return trials.Hardware(machine, CPU_COUNT, worker.memory_manager.memory_limit or MEMORY_LIMIT)
+    memory = worker.memory_manager.memory_limit or MEMORY_LIMIT
+    process = psutil.Process()
+    affinity = process.cpu_affinity() if hasattr(process, "cpu_affinity") else ()  # not on macOS
+    return trials.Hardware(machine, cpu_count(), memory, frozenset(affinity))
 
 
 async def answer(worker: Worker, request: trials.Trial[Any]) -> Any:

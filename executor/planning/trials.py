@@ -20,9 +20,11 @@ class Trial(Request[Reply], frozen=True):
 class Hardware(Struct, frozen=True):
     #: The same for workers that share processors.
     machine: str
-    #: The processors that it may use.
+    #: How many processors it may use.
     cpus: int
     memory: int
+    #: The numbers of the processors that it may run on, where the system tells.
+    affinity: frozenset[int] = frozenset()
 
 
 class Open(Trial[Hardware], frozen=True):

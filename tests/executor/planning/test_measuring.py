@@ -1,11 +1,16 @@
-"""The order of the link trials, on networks whose flows are calculated."""
+"""The trials, on networks and processors whose readings are calculated."""
 
 import asyncio
 from fractions import Fraction
 
 import pytest
 
+from executor.planning import trials
+from executor.planning.cluster import Member
+from executor.planning.description import as_cluster
 from executor.planning.measuring import Trials
+from executor.planning.remembering import Measurement
+from executor.settings import Settings
 
 MBIT = 119_040  # of payload
 
@@ -54,3 +59,26 @@ def test_a_network_is_read_as_it_is(links, medium, expected):
     found = asyncio.run(Calculated({f"w{n}": rate for n, rate in enumerate(links)}, medium).links())
     assert found.shared == bool(medium)
     assert [rate / 125_000 for _, rate in sorted(found.rates.items())] == pytest.approx(expected)
+
+
+@pytest.mark.parametrize(
+    ("affinities", "cores"),
+    [
+        ([{0}, {1}, {2}, {3}], [None] * 4),
+        ([{0, 1}] * 3, [2] * 3),
+        ([{0}, {0}, {1}], [1, 1, None]),
+        ([{0, 1}, {2, 3}, {1, 2}, {3}, {0}], [4] * 5),
+    ],
+)
+def test_only_workers_bound_to_the_same_processors_share_them(affinities, cores):
+    async def ask(worker, request):
+        return trials.Speed(by_clock=1e7, by_processor=1e7)
+
+    hardware = {
+        f"w{n}": trials.Hardware("host", len(own), 10**9, frozenset(own))
+        for n, own in enumerate(affinities)
+    }
+    found = Measurement(asyncio.run(Trials(ask, list(hardware)).processors(hardware)))
+    cluster = as_cluster(found, [Member(name, name) for name in hardware], Settings())
+    assert [node.cores for node in cluster.servers] == cores
+    assert [node.speed == 1e7 for node in cluster.servers] == [own is None for own in cores]

@@ -10,6 +10,7 @@ from typing import Any
 from distributed import Client
 
 from design import InputError
+from design.describe import counted
 from executor.errors import RunFailed
 from executor.io.output import OutputError
 
@@ -36,7 +37,7 @@ async def members(client: Client, at_least: int) -> list[Member]:
             break
         await asyncio.sleep(0.1)
     if len(workers) < at_least:
-        raise InputError(f"the plan needs {at_least} workers, and the cluster has {len(workers)}")
+        raise too_few(at_least, len(workers))
     found = (
         Member(str(info["name"]), address, info["status"] == "paused", info["nthreads"])
         for address, info in workers.items()
@@ -44,9 +45,15 @@ async def members(client: Client, at_least: int) -> list[Member]:
     return sorted(found, key=lambda member: _natural(member.name))
 
 
+def too_few(needed: int, present: int, why: str = "") -> InputError:
+    workers = counted(needed, "worker", "workers")
+    return InputError(f"the plan needs {workers}, and the cluster has {present}{why}")
+
+
 async def _workers(client: Client) -> dict[str, dict[str, Any]]:
-    info = await scheduler_of(client).identity(n_workers=-1)
-    return dict(info["workers"])
+    """All but those that are closing, as an adaptive cluster's idle workers may be."""
+    workers = (await scheduler_of(client).identity(n_workers=-1))["workers"]
+    return {at: info for at, info in workers.items() if not info["status"].startswith("clos")}
 
 
 def scheduler_of(client: Client) -> Any:

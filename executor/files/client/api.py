@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterable
-from contextlib import ExitStack
+from contextlib import AsyncExitStack, ExitStack
 from pathlib import Path
 from typing import Unpack
 
@@ -13,10 +13,10 @@ from executor.connect import local_client, on_loop
 from executor.exchange.duties import Function
 from executor.files.client.driver import Driver
 from executor.files.client.progress import Progress, progress_bars
-from executor.files.client.report import Report, report
+from executor.files.client.report import report
 from executor.files.client.start import surveys_for
 from executor.files.client.state import Journal, Run, Submission, new_name
-from executor.files.planning.choosing import assign, for_local_cluster
+from executor.files.planning.choosing import assign, for_local_cluster, with_enough_workers
 from executor.io.inputs import Files
 from executor.io.listing import absolute, is_url
 from executor.io.output import OutputFolder
@@ -24,7 +24,8 @@ from executor.io.readers import file_reader
 from executor.jobs import find_job
 from executor.jobs.base import BlockJob
 from executor.planning.assignment import Assignment, Given
-from executor.settings import Options, Settings
+from executor.report import Report
+from executor.settings import Options, Settings, yes_or_no
 
 PathLike = str | os.PathLike[str]
 
@@ -50,6 +51,7 @@ def run(
     `multicast_groups`, `compress` and `proof_timeout`, as on the command line.
     Raises `design.InputError` or `RunFailed`.
     """
+    overwrite = overwrite is not None and yes_or_no(overwrite, "`overwrite`")
     submission = file_submission(job, inputs, output, overwrite, encoding, Settings(**options))
     return execute(submission, given_plan(plan), client or current_client())
 
@@ -121,15 +123,17 @@ async def _run(
     progress: Progress,
 ) -> Report:
     surveys = surveys_for(client, submission)
-    with journal.timing("start"):
-        if not isinstance(given, Assignment):
-            given = await assign(client, submission, given, surveys)
-    plan, workers = given.plan, dict(given.workers)
-    functions: list[Function] = list(range(plan.functions))
-    run = Run(submission, client, journal, progress, workers, given.transport, plan, functions)
-    run.rate = submission.settings.rate() or given.pace
-    driver = Driver(run, given, surveys)
-    results = await driver.drive()
+    async with AsyncExitStack() as stack:
+        with journal.timing("start"):
+            if not isinstance(given, Assignment):
+                await stack.enter_async_context(with_enough_workers(client, submission, given))
+                given = await assign(client, submission, given, surveys)
+        plan, workers = given.plan, dict(given.workers)
+        functions: list[Function] = list(range(plan.functions))
+        run = Run(submission, client, journal, progress, workers, given.transport, plan, functions)
+        run.rate = submission.settings.rate() or given.pace
+        driver = Driver(run, given, surveys)
+        results = await driver.drive()
     assert driver.layout
     return report(run, given, driver.layout, results)
 

@@ -1,5 +1,7 @@
 """Who decides the plan: the planner, unless the user has given a plan or any of its options."""
 
+from contextlib import AbstractAsyncContextManager
+
 from distributed import Client
 
 from design import InputError, Plan, build, exact, parameters
@@ -8,6 +10,7 @@ from executor.files.planning.automatic import plan_files
 from executor.files.planning.holdings import Survey
 from executor.io.inputs import Files
 from executor.notices import notice
+from executor.planning.adaptive import scaled_up
 from executor.planning.assignment import MOST_LOCAL_WORKERS, Assignment, Given
 from executor.planning.explicit import fit
 
@@ -34,6 +37,16 @@ def for_local_cluster(given: Given, submission: Submission) -> tuple[Given, list
             given = {**given, "lam": f"{(K + 1) // 2}/{K}"}
         given = build(**given)
     return given, [server.name for server in given.servers]
+
+
+def with_enough_workers(
+    client: Client, submission: Submission, given: Given
+) -> AbstractAsyncContextManager[None]:
+    if isinstance(given, Plan):
+        return scaled_up(client, len(given.servers), can_use_more=False)
+    if "K" not in parameters.missing(given):
+        return scaled_up(client, exact.whole(given["K"], "K", 10**6, least=2), can_use_more=False)
+    return scaled_up(client, 1 if _is_left_to_us(given, submission) else 2, can_use_more=True)
 
 
 async def assign(

@@ -16,6 +16,7 @@ from executor.files.planning.job_costs import with_costs
 from executor.io.inputs import Files
 from executor.notices import notice
 from executor.planning import speeds
+from executor.planning.adaptive import scaled_up
 from executor.planning.cluster import Member, members
 from executor.planning.description import as_cluster, describe
 from executor.planning.remembering import measured
@@ -70,7 +71,13 @@ def _in_bits(rate: float) -> str:
 
 async def measure(client: Client, settings: Settings, job: Submission | None) -> Overview:
     """The speeds are of mapping that job's input, or else of a stock task."""
-    workers, start = await members(client, 2), time.perf_counter()
+    async with scaled_up(client, 2, can_use_more=False):
+        return await _measure(client, settings, job)
+
+
+async def _measure(client: Client, settings: Settings, job: Submission | None) -> Overview:
+    workers = await members(client, 2)
+    start = time.perf_counter()
     found = await measured(client, workers, settings, fresh=True)
     answered = [worker for worker in workers if worker.address in found.processors]
     if not answered:

@@ -7,17 +7,21 @@ if TYPE_CHECKING:
     from executor.dataframe.api import coded, place, shuffle
     from executor.errors import RunFailed
     from executor.files.client.api import run
-    from executor.files.client.report import Report
     from executor.jobs.base import Block, BlockJob
     from executor.jobs.mapreduce import MapReduce
+    from executor.lab.experiment import experiment
+    from executor.lab.results import Experiment
+    from executor.report import Report
 
 __all__ = [
     "Block",
     "BlockJob",
+    "Experiment",
     "MapReduce",
     "Report",
     "RunFailed",
     "coded",
+    "experiment",
     "place",
     "run",
     "shuffle",
@@ -27,10 +31,12 @@ __all__ = [
 _HOMES = {
     "Block": "jobs.base",
     "BlockJob": "jobs.base",
+    "Experiment": "lab.results",
     "MapReduce": "jobs.mapreduce",
-    "Report": "files.client.report",
+    "Report": "report",
     "RunFailed": "errors",
     "coded": "dataframe.api",
+    "experiment": "lab.experiment",
     "place": "dataframe.api",
     "run": "files.client.api",
     "shuffle": "dataframe.api",

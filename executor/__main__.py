@@ -1,21 +1,27 @@
-"""`python -m executor`: run jobs, measure workers, and list the files that each server needs."""
+"""`python -m executor`: run jobs and experiments, measure workers, and list each server's files."""
 
 import atexit
 import gc
 import json
 import logging
 import signal
-import sys
-from contextlib import redirect_stdout
 from typing import Any
 
 import click
 
 from design import InputError, cli, units
 from design.cli import PlanChoice
-from executor.cli import CLUSTER, cluster_options, connected, encoding_option, json_option
+from executor.cli import (
+    CLUSTER,
+    cluster_options,
+    connected,
+    encoding_option,
+    json_option,
+    printing_to_stderr,
+)
 from executor.errors import NotProved, RunFailed
 from executor.files.planning.commands import files_command, measure_command
+from executor.lab.command import experiment_command
 from executor.settings import TRANSPORT_NAMES, Settings
 
 # Each command imports Dask itself, so that --help and a typing mistake are answered at once.
@@ -106,7 +112,7 @@ def run_command(
     for name in _LOGGERS:  # a failure reaches the user once, from us
         logging.getLogger(name).setLevel(logging.CRITICAL)
     try:
-        with redirect_stdout(sys.stderr):  # whatever the job prints is not the result
+        with printing_to_stderr():
             submission = file_submission(job, inputs, output, overwrite, encoding, settings)
             with connected(given) as client:
                 report = execute(submission, choice.given(), client, memory)
@@ -119,6 +125,7 @@ def run_command(
 
 commands.add_command(files_command)
 commands.add_command(measure_command)
+commands.add_command(experiment_command)
 
 if __name__ == "__main__":
     # Importing Dask and building a plan make many objects and no garbage. Collecting as often as

@@ -1,7 +1,9 @@
 """The options that the executor's commands share."""
 
+import os
+import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stdout
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -29,6 +31,22 @@ def cluster_options(command: Callable[..., Any]) -> Callable[..., Any]:
         flag = "--" + name.replace("_", "-")
         command = click.option(flag, metavar=metavar, help="As for `dask worker`.")(command)
     return command
+
+
+@contextmanager
+def printing_to_stderr() -> Iterator[None]:
+    """Keep what a job prints out of the result, be it from C code, a subprocess or a worker."""
+    stdout = sys.stdout
+    stdout.flush()
+    kept = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        with redirect_stdout(sys.stderr):
+            yield
+    finally:
+        stdout.flush()
+        os.dup2(kept, 1)
+        os.close(kept)
 
 
 @contextmanager

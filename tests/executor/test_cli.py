@@ -12,7 +12,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from examples.lab.cluster import environment
+from executor.lab.cluster import environment
 from tests.conftest import eventually
 from tests.executor import data
 
@@ -198,3 +198,24 @@ def test_a_mistake_exits_with_2(words, message, command, text, request, tmp_path
     ended = command("run --output out", PLAN, words)
     assert (ended.status, ended.out, Path("out").exists()) == (2, "", False)
     assert message in ended.err
+
+
+def test_what_a_job_prints_is_not_in_the_result(tmp_path, out):
+    (tmp_path / "in.txt").write_text("a\n")
+    (tmp_path / "job.py").write_text(
+        "import os\n"
+        "os.write(1, b'loading\\n')\n"
+        "def mapper(line):\n"
+        "    print('mapping', flush=True)\n"
+        "    yield line, 1\n"
+        "def reducer(key, values):\n"
+        "    return sum(values)\n"
+    )
+    words = ["run", tmp_path / "job.py", tmp_path / "in.txt", "--output", out, "--json"]
+    words += ["--K", "2", "--lambda", "0.5"]
+    done = subprocess.run(
+        [sys.executable, "-m", "executor", *words], capture_output=True, text=True
+    )
+    assert json.loads(done.stdout)["lost"] == []
+    assert "loading" in done.stderr
+    assert "mapping" in done.stderr

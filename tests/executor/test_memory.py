@@ -6,8 +6,8 @@ from distributed import Client, get_worker
 
 import design
 import executor
-from examples.lab.cluster import dask_cluster
 from executor.jobs.wordcount import WordCount
+from executor.lab.cluster import dask_cluster
 from tests.conftest import eventually
 from tests.executor import data
 

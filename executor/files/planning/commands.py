@@ -1,15 +1,19 @@
 """The commands `files` and `measure`. Each imports Dask itself, so that --help is quick."""
 
 import json
-import sys
-from contextlib import redirect_stdout
 from typing import Any
 
 import click
 
 from design import InputError, cli
 from design.cli import PlanChoice
-from executor.cli import cluster_options, connected, encoding_option, json_option
+from executor.cli import (
+    cluster_options,
+    connected,
+    encoding_option,
+    json_option,
+    printing_to_stderr,
+)
 from executor.errors import RunFailed
 from executor.settings import Settings
 
@@ -39,7 +43,8 @@ def files_command(
     """
     from executor.files.planning import locality
 
-    needs = locality.files_by_server(job, inputs, choice.plan(), encoding, server)
+    with printing_to_stderr():
+        needs = locality.files_by_server(job, inputs, choice.plan(), encoding, server)
     if as_json:
         click.echo(json.dumps({name: list(files) for name, files in needs.items()}))
     elif server is not None:
@@ -89,7 +94,7 @@ def measure_command(
 
     settings = Settings(transport, ttl=ttl, multicast_groups=multicast_groups)
     try:
-        with redirect_stdout(sys.stderr), connected(given) as client:
+        with printing_to_stderr(), connected(given) as client:
             if client is None:
                 raise InputError("give --scheduler or --scheduler-file")
             tried = file_submission(job, inputs, None, False, encoding, settings) if job else None

@@ -55,7 +55,8 @@ def commands() -> None:
     "--patience",
     default=Settings.patience,
     show_default=True,
-    help="Go on without a server that is this many times slower than its peers; inf waits.",
+    help="Give up a reducer that is this many times slower than its peers. With inf, run the plan "
+    "exactly and wait for every server, slow ones too.",
 )
 @click.option(
     "--dead-after",

@@ -59,6 +59,10 @@ class Transport(ABC):
     async def collect(self, sender: str, payload: Any) -> "Bytes":
         """The sender's bundles for this server, end to end in the order that it gave them."""
 
+    def wire_bytes(self, bundles: Mapping["Servers", "Bytes"]) -> int:
+        """What sending the bundles will put on the network."""
+        return sum(len(data) * len(receivers) for receivers, data in bundles.items())
+
     async def probe(self) -> None:  # noqa: B027 (optional)
         """Raise TransportUnusable if what this server sends would not arrive."""
 

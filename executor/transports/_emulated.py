@@ -26,8 +26,11 @@ class Emulated(Transport):
     NOTE = "The medium was emulated: each message counts once, though each receiver had a copy."
     book: ClassVar[Callable[..., Awaitable[float]]]
 
+    def wire_bytes(self, bundles: Mapping[Servers, Bytes]) -> int:
+        return sum(map(len, bundles.values()))
+
     async def send(self, transfer: int, bundles: Mapping[Servers, Bytes]) -> dict[str, Bytes]:
-        size = sum(map(len, bundles.values()))
+        size = self.wire_bytes(bundles)
         for start in range(0, size, BURST):
             burst = min(BURST, size - start)
             self.link.counters.add(wire=burst)

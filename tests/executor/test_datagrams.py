@@ -9,11 +9,11 @@ import pytest
 from executor.transports._pacing import IDLENESS, LATENESS, Feedback, FixedRate
 from executor.transports.multicast.datagrams import HEADER, Assembly, Inbox, frame, unpadded
 
-TAG, SIZE, SEED = 77, 200, 5
+TAG, SIZE, KEY = 77, 200, bytes(range(32))
 
 
 def datagrams_of(data):
-    rows, label = frame(TAG, 0, np.frombuffer(data, np.uint8), SIZE, SEED)
+    rows, label = frame(TAG, 0, np.frombuffer(data, np.uint8), SIZE, KEY)
     wire = bytes(unpadded(rows, label))
     return rows, label, [wire[at : at + SIZE] for at in range(0, len(wire), SIZE)]
 
@@ -34,12 +34,14 @@ def test_repairs_undo_loss_repeats_disorder_strays_and_corruption(seed):
     inbox = new_inbox()
     for datagram in arriving:
         inbox.add(datagram, len(datagram))
-    bundle = Assembly(label, SIZE, SEED, inbox.take(TAG).get(0, ()))
-    for needs in (bundle.missing, bundle.damaged):
-        wanted = needs()
-        bundle.fill(wanted, rows[wanted])
-    assert not len(bundle.damaged())
-    assert bundle.copy_to(np.empty(len(data), np.uint8)).tobytes() == data
+    bundle = Assembly(label, SIZE, inbox.take(TAG).get(0, ()))
+    bundle.fill(rows[bundle.missing])
+    out = np.empty(len(data), np.uint8)
+    if not bundle.decrypt_to(out, KEY):
+        bundle.discard()
+        bundle.fill(rows[bundle.missing])
+        assert bundle.decrypt_to(out, KEY)
+    assert out.tobytes() == data
 
 
 def test_a_clean_stream_needs_no_repair():
@@ -47,8 +49,21 @@ def test_a_clean_stream_needs_no_repair():
     inbox = new_inbox()
     inbox.add(b"".join(sent), SIZE)
     assert inbox.is_complete(TAG, [label])
-    bundle = Assembly(label, SIZE, SEED, inbox.take(TAG)[0])
-    assert len(bundle.missing()) == len(bundle.damaged()) == 0
+    bundle = Assembly(label, SIZE, inbox.take(TAG)[0])
+    assert len(bundle.missing) == 0
+    out = np.empty(label.length, np.uint8)
+    assert not bundle.decrypt_to(out, bytes(32))
+    assert bundle.decrypt_to(out, KEY)
+
+
+def test_datagrams_show_nothing_of_the_data_even_if_it_is_sent_twice():
+    data = b"sixteen bytes..." * 3000
+    first, second = (datagrams_of(data)[2] for _ in range(2))
+    headers = [HEADER.pack(TAG, 0, index) for index in range(len(first))]
+    assert [datagram[: HEADER.size] for datagram in first] == headers
+    payloads = b"".join(datagram[HEADER.size :] for datagram in first + second)
+    blocks = {payloads[at : at + 16] for at in range(0, len(payloads), 16)}
+    assert len(blocks - {data[:16]}) == 2 * 3000
 
 
 def test_a_flood_is_held_only_up_to_the_limit():

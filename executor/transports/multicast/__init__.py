@@ -2,22 +2,21 @@
 
 sender                                    receiver
   |------ datagrams, to a group ----------->| held unchecked, up to a limit
-  |====== labels: lengths and digests =====>| the payload
+  |====== labels: lengths and seals =======>| the payload
   |<===== which datagrams are missing ======|
-  |====== those datagrams =================>| check digests, decrypt
+  |====== those datagrams =================>| decrypt, and check the seals
 """
 
 import asyncio
 import hashlib
 import struct
 from collections import deque
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack
 from ipaddress import IPv4Network
 from typing import Any
 
-import numpy as np
 from numpy.typing import NDArray
 
 from executor.errors import RunFailed, TransportUnusable
@@ -27,7 +26,15 @@ from executor.exchange.duties import Servers
 from executor.transports import Link, Transport, by_receiver
 from executor.transports._pacing import Feedback
 from executor.transports.multicast import udp
-from executor.transports.multicast.datagrams import HEADER, Assembly, Inbox, Label, frame, unpadded
+from executor.transports.multicast.datagrams import (
+    HEADER,
+    Assembly,
+    Inbox,
+    Label,
+    datagram_count,
+    frame,
+    unpadded,
+)
 from executor.waiting import together
 
 PORTS = range(20_000, 32_000)  # below the ephemeral ports
@@ -50,9 +57,8 @@ class Multicast(Transport):
     def __init__(self, link: Link) -> None:
         super().__init__(link)
         network = link.network
-        material = hashlib.shake_256(network.secret).digest(54)
-        self._token, self._seed, first, port, key = struct.unpack("<QQIH32s", material)
-        self._cipher = _cipher(key)
+        material = hashlib.shake_256(network.secret).digest(46)
+        self._token, first, port, self._key = struct.unpack("<QIH32s", material)
         self._size = min(network.mtu, 1500) - IP_AND_UDP
         self._servers = list(network.addresses)
         # In a range that is too small, sets share a group and ignore each other's datagrams.
@@ -127,6 +133,11 @@ class Multicast(Transport):
         self._in.drain()
         return self._inbox.heard[sender]
 
+    def wire_bytes(self, bundles: Mapping[Servers, Bytes]) -> int:
+        lengths = [len(data) for data in bundles.values()]
+        datagrams = sum(datagram_count(length, self._size) for length in lengths)
+        return sum(lengths) + datagrams * (HEADER.size + IP_AND_UDP + ETHERNET)
+
     async def send(self, transfer: int, bundles: Mapping[Servers, Bytes]) -> dict[str, Payload]:
         self._unsent.append(transfer)
         labels = await self._loop.run_in_executor(self._line, self._transmit, transfer, bundles)
@@ -136,8 +147,7 @@ class Multicast(Transport):
         tag, labels = self._tag(self.link.server, transfer), {}
         self._kept[transfer] = kept = []
         for number, (receivers, data) in enumerate(bundles.items()):
-            sealed = self._sealed(tag, number, data)
-            rows, labels[receivers] = frame(tag, number, sealed, self._size, self._seed)
+            rows, labels[receivers] = frame(tag, number, data, self._size, self._key)
             kept.append(rows)
             self._pour(unpadded(rows, labels[receivers]), receivers)
         self._unsent.popleft()
@@ -159,21 +169,18 @@ class Multicast(Transport):
         tag = self._tag(sender, transfer)
         await self._await_stragglers(tag, labels)
         reads = self._inbox.take(tag)
-        bundles = {
-            label.bundle: Assembly(label, self._size, self._seed, reads.pop(label.bundle, ()))
-            for label in labels
-        }
-        await self._repair(sender, transfer, bundles, Assembly.missing)
-        if await self._repair(sender, transfer, bundles, Assembly.damaged) and any(
-            len(bundle.damaged()) for bundle in bundles.values()
-        ):
-            raise RunFailed(f"what {sender} sent again to {self.link.server} is damaged")
-        if self._cipher:
-            return buffers.join([self._opened(tag, n, bundle) for n, bundle in bundles.items()])
-        data, at = buffers.empty(sum(label.length for label in labels)), 0
-        for label in labels:
-            bundles[label.bundle].copy_to(data[at : at + label.length])
-            at += label.length
+        bundles = [Assembly(label, self._size, reads.pop(label.bundle, ())) for label in labels]
+        await self._repair(sender, transfer, bundles)
+        data = buffers.empty(sum(label.length for label in labels))
+        start = 0
+        for bundle in bundles:
+            out = data[start : start + bundle.label.length]
+            start += len(out)
+            if not bundle.decrypt_to(out, self._key):
+                bundle.discard()  # some datagram was damaged or forged
+                await self._repair(sender, transfer, [bundle])
+                if not bundle.decrypt_to(out, self._key):
+                    raise RunFailed(f"what {sender} sent again to {self.link.server} is damaged")
         return data
 
     async def _await_stragglers(self, tag: int, labels: Sequence[Label]) -> None:
@@ -185,19 +192,14 @@ class Multicast(Transport):
             await asyncio.sleep(STRAGGLING)
             self._in.drain()
 
-    async def _repair(
-        self,
-        sender: str,
-        transfer: int,
-        bundles: Mapping[int, Assembly],
-        needs: Callable[[Assembly], NDArray[Any]],
-    ) -> bool:
-        wanted = {n: indices for n, bundle in bundles.items() if len(indices := needs(bundle))}
-        if wanted:
+    async def _repair(self, sender: str, transfer: int, bundles: Sequence[Assembly]) -> None:
+        """Fetch the datagrams that these bundles lack."""
+        gapped = {bundle.label.bundle: bundle for bundle in bundles if len(bundle.missing)}
+        if gapped:
+            wanted = {number: bundle.missing for number, bundle in gapped.items()}
             again = await self.link.call(sender, Multicast.resend, transfer, wanted)
             for number, rows in again.items():
-                bundles[number].fill(wanted[number], rows)
-        return bool(wanted)
+                gapped[number].fill(rows)
 
     async def resend(self, transfer: int, wanted: Mapping[int, NDArray[Any]]) -> dict[int, Bytes]:
         rows = {number: self._kept[transfer][number][some] for number, some in wanted.items()}
@@ -206,30 +208,9 @@ class Multicast(Transport):
         self.link.counters.add(wire=size, repair=size)
         return rows
 
-    def _sealed(self, tag: int, bundle: int, data: Bytes) -> Bytes:
-        if self._cipher is None:
-            return data
-        return np.frombuffer(self._cipher.encrypt(_nonce(tag, bundle), data, None), np.uint8)
-
-    def _opened(self, tag: int, number: int, bundle: Assembly) -> Any:
-        assert self._cipher
-        sealed = bundle.copy_to(buffers.empty(bundle.length))
-        return self._cipher.decrypt(_nonce(tag, number), sealed, None)
-
     def forget(self, transfer: int) -> None:
         self._kept.pop(transfer, None)
 
     def close(self) -> None:
         self._resources.close()
         self._kept.clear()
-
-
-def _cipher(key: bytes) -> Any:
-    from cryptography.hazmat.primitives.ciphers.aead import AESGCM  # slow to import, seldom used
-
-    return AESGCM(key)
-
-
-def _nonce(tag: int, bundle: int) -> bytes:
-    """Never repeated under one key: an attempt sends each transfer once."""
-    return struct.pack("<QI", tag, bundle)

@@ -1,43 +1,47 @@
-"""Cut a bundle into datagrams, and put it together again from whatever arrives.
+"""Encrypt a bundle into datagrams, and put it together again from whatever arrives.
 
-    | tag (8 bytes) | bundle (4) | index (4) | payload ... |
+    | tag (8 bytes) | bundle (4) | index (4) | ciphertext ... |
 
 The tag stands for the attempt, the sender and the transfer. A header only says where a datagram
-claims to belong: its content counts once it matches a digest that came over Dask's connection.
+claims to belong: a bundle counts once it matches the seal that came over Dask's connection.
 """
 
+import secrets
 import struct
 import threading
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from operator import ne
 from typing import Any, NamedTuple
 
 import numpy as np
+from cryptography.exceptions import InvalidTag
+from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
 from numpy.typing import NDArray
-from xxhash import xxh3_64_intdigest as digest
 
 from executor.exchange import buffers
 from executor.exchange.buffers import Bytes
 
 HEADER = struct.Struct("<QII")
-BLOCK = 32  # datagrams under one digest
-_NONE = np.empty(0, np.uint32)
+#: Datagrams that pass through the cipher at a time: few enough to stay in the processor's cache.
+STRETCH = 128
 
 
 class Label(NamedTuple):
-    """What is needed to rebuild and check one bundle."""
+    """What is needed, beside the key, to rebuild and check one bundle."""
 
     bundle: int
     length: int
-    digests: list[int]
+    #: Drawn at random, so that it cannot repeat however senders number their transfers.
+    nonce: bytes
+    #: AES-GCM's authentication tag.
+    seal: bytes
 
 
 def _headers(rows: Bytes) -> NDArray[Any]:
     return rows[:, : HEADER.size].view([("tag", "<u8"), ("bundle", "<u4"), ("index", "<u4")])[:, 0]
 
 
-def _count(length: int, size: int) -> int:
+def datagram_count(length: int, size: int) -> int:
     return -(-length // (size - HEADER.size))
 
 
@@ -45,21 +49,30 @@ def _rows(count: int, size: int) -> Bytes:
     return buffers.empty(count * size).reshape(count, size)
 
 
-def _digests(rows: Bytes, seed: int) -> list[int]:
-    return [digest(rows[at : at + BLOCK].data, seed) for at in range(0, len(rows), BLOCK)]
+def _stretches(rows: Bytes, text: Bytes) -> Iterator[tuple[Bytes, Bytes, Bytes]]:
+    """A few datagrams' payloads, room to lay them end to end, and their stretch of the text."""
+    width = rows.shape[1] - HEADER.size
+    room = _rows(min(len(rows), STRETCH), width)
+    for first in range(0, len(rows), STRETCH):
+        payloads = rows[first : first + STRETCH, HEADER.size :]
+        yield payloads, room[: len(payloads)], text[first * width : (first + STRETCH) * width]
 
 
-def frame(tag: int, bundle: int, data: Bytes, size: int, seed: int) -> tuple[Bytes, Label]:
+def frame(tag: int, bundle: int, data: Bytes, size: int, key: bytes) -> tuple[Bytes, Label]:
     """The datagrams as rows of `size` bytes, the last padded with zeros, and their label."""
-    payload = size - HEADER.size
-    rows = _rows(_count(len(data), size), size)
+    rows = _rows(datagram_count(len(data), size), size)
     headers = _headers(rows)
-    headers["tag"], headers["bundle"], headers["index"] = tag, bundle, np.arange(len(rows))
-    whole, rest = divmod(len(data), payload)
-    rows[:whole, HEADER.size :] = data[: whole * payload].reshape(whole, payload)
-    rows[whole:, HEADER.size : HEADER.size + rest] = data[whole * payload :]
-    rows[whole:, HEADER.size + rest :] = 0
-    return rows, Label(bundle, len(data), _digests(rows, seed))
+    headers["tag"] = tag
+    headers["bundle"] = bundle
+    headers["index"] = np.arange(len(rows))
+    nonce = secrets.token_bytes(12)
+    encryptor = Cipher(algorithms.AES(key), modes.GCM(nonce)).encryptor()
+    for payloads, room, plain in _stretches(rows, data):
+        room[-1] = 0
+        encryptor.update_into(plain.data, room.reshape(-1).data)
+        payloads[:] = room
+    encryptor.finalize()
+    return rows, Label(bundle, len(data), nonce, encryptor.tag)
 
 
 def unpadded(rows: Bytes, label: Label) -> memoryview:
@@ -70,38 +83,41 @@ def unpadded(rows: Bytes, label: Label) -> memoryview:
 class Assembly:
     """One bundle at a receiver."""
 
-    def __init__(self, label: Label, size: int, seed: int, reads: Sequence[bytes]) -> None:
-        self.length, self._digests, self._seed = label.length, label.digests, seed
-        count = _count(label.length, size)
-        self.rows = buffers.join(reads).reshape(-1, size)
-        #: Which datagrams have come, or None if they are all there and sound, as is usual.
-        self._present: NDArray[np.bool_] | None = None
-        if len(self.rows) != count or _digests(self.rows, seed) != label.digests:
-            arrived, indices = self.rows, _headers(self.rows)["index"]
-            self.rows, self._present = _rows(count, size), np.zeros(count, bool)
-            self.fill(indices[indices < count], arrived[indices < count])
+    def __init__(self, label: Label, size: int, reads: Sequence[bytes]) -> None:
+        self.label = label
+        arrived = buffers.join(reads).reshape(-1, size)
+        indices = _headers(arrived)["index"]
+        expected = np.arange(datagram_count(label.length, size), dtype=np.uint32)
+        #: The indices of the datagrams that have not come.
+        self.missing = expected[:0]
+        self._rows = arrived
+        if not np.array_equal(indices, expected):
+            belongs = indices < len(expected)
+            self._rows = _rows(len(expected), size)
+            self._rows[indices[belongs]] = arrived[belongs]
+            self.missing = np.delete(expected, indices[belongs])
 
-    def fill(self, indices: NDArray[Any], rows: Bytes) -> None:
-        if self._present is not None:
-            self.rows[indices] = rows
-            self._present[indices] = True
+    def fill(self, rows: Bytes) -> None:
+        """Take the missing datagrams."""
+        self._rows[self.missing] = rows
+        self.missing = self.missing[:0]
 
-    def missing(self) -> NDArray[Any]:
-        return _NONE if self._present is None else np.flatnonzero(~self._present).astype(np.uint32)
+    def discard(self) -> None:
+        """Count every datagram as missing."""
+        self.missing = np.arange(len(self._rows), dtype=np.uint32)
 
-    def damaged(self) -> NDArray[Any]:
-        """The datagrams of every block that does not match its digest."""
-        if self._present is None:
-            return _NONE
-        wrong = list(map(ne, _digests(self.rows, self._seed), self._digests))
-        return np.flatnonzero(np.repeat(wrong, BLOCK)[: len(self.rows)]).astype(np.uint32)
-
-    def copy_to(self, out: Bytes) -> Bytes:
-        payloads = self.rows[:, HEADER.size :]
-        whole, rest = divmod(self.length, payloads.shape[1])
-        out[: self.length - rest].reshape(payloads[:whole].shape)[:] = payloads[:whole]
-        out[self.length - rest :] = payloads[whole:, :rest].reshape(-1)
-        return out
+    def decrypt_to(self, out: Bytes, key: bytes) -> bool:
+        """Whether the bundle is what its sender sealed. If not, `out` holds nonsense."""
+        mode = modes.GCM(self.label.nonce, self.label.seal)
+        decryptor = Cipher(algorithms.AES(key), mode).decryptor()
+        for payloads, room, plain in _stretches(self._rows, out):
+            room[:] = payloads
+            decryptor.update_into(room.reshape(-1)[: len(plain)].data, plain.data)
+        try:
+            decryptor.finalize()
+        except InvalidTag:
+            return False
+        return True
 
 
 class Inbox:
@@ -148,7 +164,7 @@ class Inbox:
 
     def is_complete(self, tag: int, labels: Iterable[Label]) -> bool:
         counts = self.counts(tag)
-        return all(counts.get(x.bundle, 0) >= _count(x.length, self._size) for x in labels)
+        return all(counts.get(x.bundle, 0) >= datagram_count(x.length, self._size) for x in labels)
 
     def take(self, tag: int) -> dict[int, list[bytes]]:
         """Hand over the tag's datagrams, and drop any that come later."""

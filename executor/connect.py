@@ -16,7 +16,7 @@ from types import ModuleType
 from typing import Any, TypeVar
 
 import dask.config
-from distributed import Client, Nanny, Scheduler, Security, SpecCluster
+from distributed import Client, Nanny, Scheduler, Security, SpecCluster, default_client
 from distributed.comm.addressing import get_address_host_port
 from distributed.core import Status
 from distributed.system import MEMORY_LIMIT
@@ -37,6 +37,14 @@ _STARTING = (
 )
 # A start changes the process's `__main__` and Dask's configuration, and then puts them back.
 _ONE_START = threading.Lock()
+
+
+def current_client() -> Client | None:
+    try:
+        client: Client = default_client()
+    except ValueError:
+        return None
+    return client
 
 
 @contextmanager

@@ -81,6 +81,13 @@ class OutputFolder:
         if self._needs_clearing():
             self.check()
 
+    def look(self) -> bool:
+        """Whether a commit must change this disk, though no writer shares it."""
+        if self._staging.disk() or not self._needs_clearing():
+            return False
+        self.check()
+        return True
+
     def _needs_clearing(self) -> bool:
         with suppress(OSError):
             if any(other.is_in_the_way() for other in self._sweep()):

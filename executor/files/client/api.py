@@ -6,10 +6,10 @@ from contextlib import AsyncExitStack, ExitStack
 from pathlib import Path
 from typing import Unpack
 
-from distributed import Client, default_client
+from distributed import Client
 
 from design import InputError, Plan
-from executor.connect import local_client, on_loop
+from executor.connect import current_client, local_client, on_loop
 from executor.exchange.duties import Function
 from executor.files.client.driver import Driver
 from executor.files.client.progress import Progress, progress_bars
@@ -54,14 +54,6 @@ def run(
     overwrite = overwrite is not None and yes_or_no(overwrite, "`overwrite`")
     submission = file_submission(job, inputs, output, overwrite, encoding, Settings(**options))
     return execute(submission, given_plan(plan), client or current_client())
-
-
-def current_client() -> Client | None:
-    try:
-        client: Client = default_client()
-    except ValueError:
-        return None
-    return client
 
 
 def file_submission(

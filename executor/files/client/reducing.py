@@ -13,9 +13,9 @@ from executor.exchange.duties import Function, as_section
 from executor.files.client.graph import Graph, fetch, finished
 from executor.files.client.state import Run
 from executor.files.client.stragglers import Stragglers
-from executor.files.protocol import Reduce
+from executor.files.protocol import OnFolder, Reduce
 from executor.io import commit
-from executor.io.output import OutputError
+from executor.io.output import OutputError, OutputFolder
 from executor.planning.cluster import scheduler_of
 from executor.waiting import together
 
@@ -51,6 +51,12 @@ class Reduces:
         self.writers = self._choose_writers()
         for task in [task for task in self._futures if task.server not in run.servers]:
             self._futures.pop(task).release()
+
+    async def look_at(self, name: str) -> None:
+        """Find out if a worker that writes nothing has an earlier output on a disk of its own."""
+        run = self._run
+        if run.submission.folder and await run.ask(name, OnFolder(OutputFolder.look, ())):
+            run.keepers.add(name)
 
     def _choose_writers(self) -> dict[str, list[Function]]:
         """Of a function's reducers, one on each disk."""

@@ -117,7 +117,7 @@ class Cluster:
 
     def start_workers(self, numbers: Sequence[int]) -> None:
         """Start them, and wait until they have joined."""
-        options = ["--nthreads", "1", "--local-directory", str(self.folder), *self.worker_options]
+        options = ["--nthreads", "1", *self.worker_options]
         if self.forked:
             options.append("--no-nanny")
         for n in numbers:
@@ -209,10 +209,12 @@ def dask_cluster(
     path `input`. `forked` workers start far sooner, but have no nannies and share one hash seed.
     """
     prefix = network.switch.prefix if network else []
-    variables = environment(**NANNY_ENVIRONMENT, **QUIET) if forked else environment()
     with ExitStack() as stack:
         folder = Path(tempfile.mkdtemp(prefix="coded-cluster-"))
         stack.callback(shutil.rmtree, folder, ignore_errors=True)
+        variables = environment(DASK_TEMPORARY_DIRECTORY=str(folder))
+        if forked:
+            variables |= NANNY_ENVIRONMENT | QUIET
         keeper = Keeper(folder, prefix, variables, PRELOADED if forked else ())
         stack.callback(keeper.close)
         cluster = Cluster(

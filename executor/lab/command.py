@@ -4,6 +4,7 @@ import json
 import os
 import signal
 import sys
+from collections.abc import Callable
 from contextlib import redirect_stdout
 from typing import Any
 
@@ -17,7 +18,9 @@ from executor.errors import NotProved, RunFailed
 from executor.settings import Settings
 
 
-def _repeated(flag: str, name: str, text: str, metavar: str = "NUMBER") -> Any:
+def _repeated(
+    flag: str, name: str, text: str, metavar: str = "NUMBER"
+) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
     return click.option(flag, name, metavar=metavar, multiple=True, help=text)
 
 
@@ -65,11 +68,12 @@ def experiment_command(
     INPUTS its input is made up. --lambda, --r-star, --beta, --slowdown and --scheme may be
     repeated.
     """
-    from design.pictures import picture_format, save_figure
     from executor.lab.experiment import experiment
 
     if plot is not None:
-        picture_format(plot)
+        from design import pictures  # matplotlib is slow to import
+
+        pictures.picture_format(plot)
     _check_outputs([csv, plot], [plan, pda, given["job"], *given["inputs"]])
     own = _own_plan(plan, pda, given)
     for number in (signal.SIGINT, signal.SIGTERM):  # both end it, even in a background job
@@ -85,7 +89,7 @@ def experiment_command(
         with replacing(csv) as file:
             file.write(result.to_csv().encode())
     if plot:
-        save_figure(result.figure(), plot)
+        pictures.save_figure(result.figure(), plot)
     return 0
 
 

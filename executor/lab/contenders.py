@@ -66,6 +66,8 @@ def setting_of(plan: Plan) -> Setting:
         raise InputError(
             f"the plan has {len(plan.servers):,} servers; the limit is {MOST_LOCAL_WORKERS}"
         )
+    if plan.sums:
+        raise InputError("a plan of sums runs several jobs at once, and the experiment runs one")
     if not plan.fast:
         raise InputError("the plan has no fast server, so every worker would be slowed")
     return Setting(len(plan.servers), len(plan.fast), plan.computation_load - 1)
@@ -76,8 +78,12 @@ def built_in(setting: Setting, names: Sequence[str]) -> Iterator[Contender]:
     for name in names:
         if why := _why_not(name, setting):
             notice(f"{name} is left out at λ = {setting.lam} and r* = {setting.r_star}: {why}")
-        else:
-            yield Contender(name, _plan(name, setting))
+            continue
+        try:
+            plan = _plan(name, setting)
+        except InputError as error:
+            raise InputError(f"{name}, which `scheme` can leave out: {error}") from None
+        yield Contender(name, plan)
 
 
 def _why_not(scheme: str, setting: Setting) -> str | None:

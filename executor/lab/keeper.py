@@ -55,7 +55,7 @@ class Child:
     def signal(self, number: int) -> None:
         """Signal it and its children."""
         if self.poll() is None:  # or its id may be another's by now
-            with suppress(ProcessLookupError):
+            with suppress(ProcessLookupError, PermissionError):  # macOS refuses one that is dying
                 os.killpg(self.pid, number)
 
     def wait(self) -> None:
@@ -71,6 +71,7 @@ class Keeper:
         environment: Mapping[str, str],
         preloaded: Sequence[str],
     ) -> None:
+        self._started: list[Child] = []
         self._process = subprocess.Popen(
             [*prefix, sys.executable, "-m", __name__, str(folder), *preloaded],
             cwd=folder,
@@ -86,12 +87,17 @@ class Keeper:
         assert self._process.stdout
         try:
             self._process.stdin.write(msgspec.json.encode(start) + b"\n")
-            return Child(int(self._process.stdout.readline()))
+            child = Child(int(self._process.stdout.readline()))
         except (BrokenPipeError, ValueError):
             raise RunFailed("the process that starts the workers has ended") from None
+        self._started.append(child)
+        return child
 
     def close(self) -> None:
+        self._process.terminate()  # a fork of this program may hold the pipe open
         self._process.communicate()
+        for child in self._started:  # in case the keeper itself was killed
+            child.signal(signal.SIGKILL)
 
 
 def _serve(folder: str, *preloaded: str) -> None:
@@ -108,6 +114,7 @@ def _serve(folder: str, *preloaded: str) -> None:
                 return
     finally:
         if os.getpid() == keeper.pid:
+            signal.signal(signal.SIGTERM, signal.SIG_IGN)
             _clear_up(keeper.children(recursive=True), folder)
 
 

@@ -201,7 +201,10 @@ def _held(unshare: Sequence[str]) -> Iterator[int]:
         said = holder.stdout.readline().strip()
         if said != "ready":
             raise NoNetwork(f"namespaces are not allowed here ({said})")
-        yield holder.pid
+        try:
+            yield holder.pid
+        finally:
+            holder.kill()  # a fork of this process may hold the pipe open
 
 
 def _wire(network: Network) -> None:

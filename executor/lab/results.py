@@ -28,13 +28,6 @@ METHODS = {
 
 
 @dataclass(frozen=True)
-class Measurement:
-    seconds: float
-    kernel_bytes: int | None
-    report: Report
-
-
-@dataclass(frozen=True)
 class Row:
     """One scheme at one setting. Of several runs, it has the figures of the median one."""
 

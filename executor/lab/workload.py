@@ -4,7 +4,7 @@ import pickle
 import shutil
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -26,6 +26,9 @@ SMALLEST = 10_000
 VOCABULARY = 50_000
 WORDS_IN_A_LINE = 12
 
+#: A count of records or lines, and the sum of their hashes.
+Digest = tuple[int, int]
+
 
 @dataclass(frozen=True)
 class Timed:
@@ -40,6 +43,18 @@ class Workload:
     inputs: Sequence[str]
     output: Path
     encoding: str
+    #: The digest of a right output, if it is known without running the job.
+    expected: Digest | None = None
+
+    def with_made_up_input(self, path: Path, size: int) -> "Workload":
+        """Write random records of the job's size, or else random words."""
+        job = pickle.loads(self.job)
+        if job.record_size:
+            records.write_random(path, size - size % job.record_size, np.random.default_rng(0))
+        else:
+            _write_text(path, size)
+        expected = records.fingerprint([path]) if type(job) is Sort else None
+        return replace(self, inputs=[str(path)], encoding="utf-8", expected=expected)
 
     def run(self, plan: Plan, options: Options, client: Client) -> Timed:
         job = pickle.loads(self.job)
@@ -55,6 +70,14 @@ class Workload:
             **options,
         )
         return Timed(time.perf_counter() - start, report)
+
+    def digest(self) -> Digest:
+        """Of the last run's output. A sort's must also be in order."""
+        parts = list(self.output.glob("part-*"))
+        if type(pickle.loads(self.job)) is not Sort:
+            return _digest_of_lines(parts)
+        records.check_order(parts)
+        return records.fingerprint(parts)
 
 
 def input_size(job: BlockJob, size: str | None, folder: str) -> int:
@@ -73,14 +96,6 @@ def input_size(job: BlockJob, size: str | None, folder: str) -> int:
     return count
 
 
-def write_input(job: BlockJob, path: Path, size: int) -> None:
-    """Random records of the job's size, or else random words."""
-    if job.record_size:
-        records.write_random(path, size - size % job.record_size, np.random.default_rng(0))
-    else:
-        _write_text(path, size)
-
-
 def _write_text(path: Path, size: int) -> None:
     """The n-th commonest word is 1/n as common as the first, as in real text."""
     random = np.random.default_rng(0)
@@ -94,12 +109,7 @@ def _write_text(path: Path, size: int) -> None:
             file.write(text[: size - file.tell()].encode())
 
 
-def digest(job: BlockJob, output: Path) -> tuple[int, int]:
-    """The same for two outputs that have the same records or lines, in whichever parts."""
-    parts = list(output.glob("part-*"))
-    if isinstance(job, Sort):
-        records.check_order(parts)
-        return records.fingerprint(parts)
+def _digest_of_lines(parts: Sequence[Path]) -> Digest:
     count = 0
     total = 0
     for part in parts:

@@ -1,0 +1,130 @@
+"""Run one plan at one slowdown in the lab, and check its output."""
+
+import os
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from fractions import Fraction
+from functools import partial
+
+from distributed import Client
+
+from design import build
+from executor.errors import RunFailed
+from executor.lab.client import on_client
+from executor.lab.cluster import Cluster, dask_cluster
+from executor.lab.contenders import Contender, Setting
+from executor.lab.network import closed_network
+from executor.lab.results import Row
+from executor.lab.workload import Digest, Workload
+from executor.notices import notice
+from executor.report import Report
+from executor.settings import Options
+from executor.transports._emulated import emulate_medium
+
+
+@dataclass(frozen=True)
+class Measurement:
+    seconds: float
+    kernel_bytes: int | None
+    report: Report
+
+
+@dataclass(frozen=True)
+class Trial:
+    setting: Setting
+    slowdown: Fraction
+    contender: Contender
+
+    @property
+    def slowed_workers(self) -> list[int]:
+        """Those that take no part are left idle, so that they cannot hold up the fast ones."""
+        return [n for n in self.setting.slow_workers if n <= len(self.contender.plan.servers)]
+
+    def row(self, runs: Sequence[Measurement]) -> Row:
+        in_order = sorted(runs, key=lambda run: run.seconds)
+        median = in_order[len(runs) // 2]
+        return Row(
+            scheme=self.contender.scheme,
+            K=self.setting.K,
+            lam=self.setting.lam,
+            r_star=self.setting.r_star,
+            r=self.contender.plan.computation_load,
+            slowdown=self.slowdown,
+            seconds=median.seconds,
+            seconds_least=in_order[0].seconds,
+            seconds_most=in_order[-1].seconds,
+            kernel_bytes=median.kernel_bytes,
+            report=median.report,
+        )
+
+    def __str__(self) -> str:
+        return (
+            f"the {self.contender.scheme} plan at λ = {self.setting.lam}, "
+            f"r* = {self.setting.r_star} and slowdown {self.slowdown}"
+        )
+
+
+@dataclass(frozen=True)
+class Runner:
+    cluster: Cluster
+    work: Workload
+    link_rate: str
+    patience: float
+    #: What one worker's output came to, by the number of functions.
+    _references: dict[int, Digest] = field(default_factory=dict)
+
+    def measure(self, trial: Trial) -> Measurement:
+        plan = trial.contender.plan
+        network = self.cluster.network
+        options = Options(
+            fast=[f"w{n + 1}" for n in range(len(plan.fast))],
+            transport="multicast" if network else "_emulated",
+            link_rate=self.link_rate,
+            patience=self.patience,
+            compress=False,  # or the bytes would say more of the data than of the scheme
+        )
+        before = network.carried() if network else 0
+        with self.cluster.slowed(trial.slowed_workers, float(trial.slowdown)):
+            timed = on_client(self.cluster, partial(self.work.run, plan, options))
+        kernel_bytes = network.carried() - before if network else None
+
+        found = self.work.digest()
+        if found != (self.work.expected or self._reference(plan.functions)):
+            raise RunFailed(
+                f"the output of {trial} is not that of one worker with no shuffle; "
+                "do the job's results depend on where its input is cut into blocks?"
+            )
+        used = timed.report.to_json()["transport"]
+        if used != options["transport"]:
+            notice(f"{trial} fell back on {used}")
+        return Measurement(timed.seconds, kernel_bytes, timed.report)
+
+    def _reference(self, functions: int) -> Digest:
+        if functions not in self._references:
+            alone = build(1, scheme="conventional", r=1, N=functions)
+            on_client(self.cluster, partial(self.work.run, alone, Options(fast="w1")))
+            self._references[functions] = self.work.digest()
+        return self._references[functions]
+
+
+@contextmanager
+def sharing_a_medium(K: int, rate: float, method: str) -> Iterator[Cluster]:
+    """K workers whose messages share that many bytes a second."""
+    with ExitStack() as stack:
+        network = None
+        if method == "namespaces":
+            network = stack.enter_context(closed_network(K + 1))
+            network.share_medium(f"{rate * 8:.0f}bit")
+        forked = sys.platform == "linux"  # macOS's libraries do not survive a fork
+        cluster = stack.enter_context(dask_cluster(K, network, ["--no-nanny"], forked=forked))
+        on_client(cluster, partial(_work_in, os.getcwd()))
+        if not network:
+            on_client(cluster, partial(emulate_medium, rate=rate))
+        yield cluster
+
+
+def _work_in(folder: str, client: Client) -> None:
+    """A job may open files by relative paths, as it can on `run`'s local cluster."""
+    client.run(os.chdir, folder)

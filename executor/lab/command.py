@@ -64,7 +64,7 @@ def experiment_command(
 ) -> int:
     """Time the core scheme beside its rivals, with slowed workers and a limited network.
 
-    All runs on this machine, and needs no root. JOB is sort, wordcount or FILE.py, and with no
+    It runs on this machine, and needs no root. JOB is sort, wordcount or FILE.py, and with no
     INPUTS its input is made up. --lambda, --r-star, --beta, --slowdown and --scheme may be
     repeated.
     """

@@ -14,7 +14,7 @@ from distributed import Client
 from executor.exchange import buffers
 from executor.exchange.buffers import Bytes
 from executor.exchange.duties import Servers
-from executor.transports import Transport, by_receiver
+from executor.transports import Link, Transport, by_receiver
 
 #: The bytes that are booked at a time, so that a sender which is stopped soon leaves the medium.
 BURST = 128_000
@@ -26,15 +26,20 @@ class Emulated(Transport):
     NOTE = "The medium was emulated: each message counts once, though each receiver had a copy."
     book: ClassVar[Callable[..., Awaitable[float]]]
 
+    def __init__(self, link: Link) -> None:
+        super().__init__(link)
+        self._turn = asyncio.Lock()
+
     def wire_bytes(self, bundles: Mapping[Servers, Bytes]) -> int:
         return sum(map(len, bundles.values()))
 
     async def send(self, transfer: int, bundles: Mapping[Servers, Bytes]) -> dict[str, Bytes]:
         size = self.wire_bytes(bundles)
-        for start in range(0, size, BURST):
-            burst = min(BURST, size - start)
-            self.link.counters.add(wire=burst)
-            await asyncio.sleep(await Emulated.book(size=burst))
+        async with self._turn:  # one transfer at a time, as with multicast
+            for start in range(0, size, BURST):
+                burst = min(BURST, size - start)
+                self.link.counters.add(wire=burst)
+                await asyncio.sleep(await Emulated.book(size=burst))
         return {receiver: buffers.join(some) for receiver, some in by_receiver(bundles).items()}
 
     async def collect(self, sender: str, payload: Bytes) -> Bytes:

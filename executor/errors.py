@@ -24,8 +24,12 @@ class NotProved(RunFailed):
 class ReplicasDisagree(RunFailed):
     """Two mappers of a batch differ. XOR decoding would be silently wrong."""
 
-    def __init__(self, batch: int, servers: Sequence[str], same_input: bool) -> None:
+    def __init__(
+        self, batch: int, servers: Sequence[str], same_input: bool, only_order: bool = False
+    ) -> None:
         super().__init__(batch, servers, same_input)
+        #: Whether they gave the same values in another order, so that either replica is right.
+        self.only_order = only_order
 
     def __str__(self) -> str:
         batch, servers, same_input = self.args
@@ -42,7 +46,9 @@ def check_replicas(known: Fingerprints, new: Fingerprints) -> None:
     for block, theirs in new.items():
         first = known.setdefault(block, theirs)
         if first[:2] != theirs[:2]:
-            raise ReplicasDisagree(block[1], (first[2], theirs[2]), first[0] == theirs[0])
+            same_input = first[0] == theirs[0]
+            only_order = same_input and first[2] == theirs[2]
+            raise ReplicasDisagree(block[1], (first[3], theirs[3]), same_input, only_order)
 
 
 class ServerLost(Exception):

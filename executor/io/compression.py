@@ -7,7 +7,14 @@ from collections.abc import Callable
 from functools import lru_cache
 from typing import Any
 
-from executor.io.storage import is_url, split_url
+from executor.io.storage import (
+    LONG_READ_AHEAD,
+    FileInfo,
+    is_url,
+    once_a_version,
+    open_input,
+    split_url,
+)
 
 _ARCHIVES = (".zip", ".7z", ".rar", ".tar", ".tgz", ".tbz2", ".txz", ".tzst")
 _OTHER_CODECS = (".snappy", ".lzo", ".deflate")
@@ -57,13 +64,27 @@ _CODECS: dict[str, Callable[[Any], Any]] = {
 
 
 def _own_name(path: str) -> str:
-    return (split_url(path)[1] if is_url(path) else path).lower()
+    name = (split_url(path)[1] if is_url(path) else path).lower()
+    return name.partition("?")[0] if name.startswith(("http://", "https://")) else name
 
 
 @lru_cache(maxsize=16)  # each read of a block asks several times
 def codec(path: str) -> Callable[[Any], Any] | None:
     """What turns the open file into one of its content, if its name says that it is compressed."""
     return _CODECS.get(os.path.splitext(_own_name(path))[1])
+
+
+@once_a_version
+def unpacked_size(path: str, info: FileInfo) -> int:
+    """Counted, since what a format states is absent, or only of one stream, or wraps at 4 GB."""
+    decompress = codec(path)
+    assert decompress
+    total = 0
+    with open_input(path, info.size, info.stamp, LONG_READ_AHEAD) as stored:
+        file = decompress(stored)
+        while data := file.read(1 << 18):
+            total += len(data)
+    return total
 
 
 def must_be_unpacked(path: str) -> str | None:
@@ -82,9 +103,13 @@ class _Streams(io.RawIOBase):
     def __init__(self, file: Any, decompressor: Callable[[], Any]) -> None:
         self._file, self._decompressor = file, decompressor
         self._stream = decompressor()
+        self._position = 0
 
     def readable(self) -> bool:
         return True
+
+    def tell(self) -> int:
+        return self._position
 
     def readinto(self, buffer: Any, /) -> int:
         content = b""
@@ -99,6 +124,7 @@ class _Streams(io.RawIOBase):
                 raise EOFError("the compressed file ends too soon")
             content = self._stream.decompress(data, len(buffer))
         buffer[: len(content)] = content
+        self._position += len(content)
         return len(content)
 
     def _next_start(self) -> bytes:

@@ -1,15 +1,14 @@
 """The input as the client knows it, and how its files are dealt to a plan's batches."""
 
 import copy
-from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from itertools import islice
 from typing import TypeVar
 
-from design import InputError, Plan
+from design import Plan
 from executor.errors import RunFailed
-from executor.io.listing import FileInfo, Listing, list_files, merge
+from executor.io.listing import Listing, list_files, merge
 from executor.io.readers import FileReader
 from executor.io.source import (
     Piece,
@@ -25,32 +24,16 @@ from executor.notices import notice
 T = TypeVar("T")
 
 
-class Intake(ABC):
-    """A job's input before there is a plan to cut it by: files, or a DataFrame."""
-
-    #: What each worker should look for on its own disk.
-    patterns: Sequence[str] = ()
-    #: The packages whose versions decide the bytes of a block.
-    packages: Sequence[str] = ()
-    #: Whether the source's size is in real bytes.
-    sized = True
-
-    @abstractmethod
-    def source(
-        self, plan: Plan, copies: Mapping[str, Listing], name: Callable[[str], str]
-    ) -> Source:
-        """The batches, given what each server found. `name` names a server's worker."""
-
-    def check_here(self) -> None:  # noqa: B027 (optional)
-        """Raise InputError for what is plainly wrong, given that the workers will be local."""
-
-
-class Files(Intake):
+class Files:
     """The input is whatever the client or any worker finds, so none needs to hold all of it."""
 
+    sized = True
+
     def __init__(self, patterns: Sequence[str], reader: FileReader) -> None:
-        self.patterns, self.reader = patterns, reader
-        self._here = list_files(patterns, on_client=True)
+        self.patterns = patterns
+        self.reader = reader
+        #: What the client finds.
+        self.here = list_files(patterns, on_client=True)
         self._batches: dict[int, Pieces] | None = None
 
     def with_batches(self, batches: Sequence[Sequence[Piece]]) -> "Files":
@@ -60,40 +43,37 @@ class Files(Intake):
         return files
 
     def check_here(self) -> None:
+        """Raise InputError for what is plainly wrong, given that the workers will be local."""
+        if not all(self.here):
+            list_files(self.patterns)  # it names a forbidden folder as the cause
         self.sizes()
 
     def sizes(self, *copies: Listing) -> dict[str, int]:
         """Every file once, with its size: in the order of the patterns, then by name."""
-        return _together(self._sizes_by_pattern(copies))
+        return in_one(self._sizes_by_pattern(copies))
 
     def _sizes_by_pattern(self, copies: Sequence[Listing]) -> list[dict[str, int]]:
-        by_pattern = merge(self.patterns, self._here, copies)
-        for path, size in _together(by_pattern).items():
+        by_pattern = merge(self.patterns, self.here, copies)
+        for path, size in in_one(by_pattern).items():
             self.reader.check_size(path, size)
         return by_pattern
 
     def cut(self, plan: Plan, *copies: Listing) -> Source:
         """The batches, to be read on this machine."""
-        stamps = {path: info.stamp for path, info in _together(self._here).items()}
+        stamps = {path: info.stamp for path, info in in_one(self.here).items()}
         return Source(self.reader.expecting(stamps), self._deal(plan, copies))
 
-    def source(
-        self, plan: Plan, copies: Mapping[str, Listing], name: Callable[[str], str]
-    ) -> Source:
-        batches = self._deal(plan, list(copies.values()))
-        held = {server: _together(listing) for server, listing in copies.items()}
-        for number, batch in enumerate(plan.batches):
-            for piece in self.reader.needed(batches[number]):
-                for server in batch.mappers:
-                    _check_copy(piece, number, server, held, name)
-        stamps = {}
-        for server, files in held.items():
-            stamps[server] = {path: info.stamp for path, info in files.items()}
-        return Source(self.reader, batches, stamps)
+    def source(self, plan: Plan, copies: Sequence[Listing]) -> Source:
+        """The batches, given what some workers found."""
+        return Source(self.reader, self._deal(plan, copies))
 
     def _deal(self, plan: Plan, copies: Sequence[Listing]) -> dict[int, Pieces]:
+        batches = self._deal_bytes(plan, copies)
+        return {number: self.reader.owned(pieces) for number, pieces in batches.items()}
+
+    def _deal_bytes(self, plan: Plan, copies: Sequence[Listing]) -> dict[int, Pieces]:
         by_pattern = self._sizes_by_pattern(copies)
-        sizes = _together(by_pattern)
+        sizes = in_one(by_pattern)
         if self._batches is not None:
             _check_covered(sizes, self._batches)
             return self._batches
@@ -113,7 +93,7 @@ class Files(Intake):
         return cut_by_shares(equal_slices(whole_files(sizes), plan.jobs), plan)
 
 
-def _together(by_pattern: Sequence[Mapping[str, T]]) -> dict[str, T]:
+def in_one(by_pattern: Sequence[Mapping[str, T]]) -> dict[str, T]:
     return {path: entry for found in by_pattern for path, entry in found.items()}
 
 
@@ -139,22 +119,4 @@ def _check_covered(sizes: Mapping[str, int], batches: Mapping[int, Pieces]) -> N
             raise RunFailed(f"{path} has {size} bytes, but the job was planned for {dealt[path]}")
 
 
-def _check_copy(
-    piece: Piece,
-    batch: int,
-    server: str,
-    held: Mapping[str, Mapping[str, FileInfo]],
-    name: Callable[[str], str],
-) -> None:
-    if piece.name not in held[server]:
-        raise InputError(
-            f"{name(server)} cannot read {piece.name}, which it must map in batch {batch}; "
-            "`python -m executor files` lists what each server needs"
-        )
-    if held[server][piece.name].size != piece.size:
-        told = ", ".join(
-            f"{files[piece.name].size} bytes on {name(holder)}"
-            for holder, files in held.items()
-            if piece.name in files
-        )
-        raise RunFailed(f"replicas of batch {batch} disagree: {piece.name} has {told}")
+Intake = Files

@@ -2,8 +2,9 @@
 
 import datetime as dt
 import json
+import math
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from decimal import Decimal
 from fractions import Fraction
 from typing import Any
@@ -11,7 +12,7 @@ from uuid import UUID
 
 import numpy as np
 
-_PLAIN = {type(None), bool, int, float, str}
+_PLAIN = {type(None), bool, int, str}
 #: The decimal places of a second that each of numpy's small units needs.
 _PLACES = {"s": 0, "ms": 3, "us": 6, "ns": 9, "ps": 12, "fs": 15, "as": 18}
 _SECONDS = {"m": 60, "h": 3600, "D": 86_400, "W": 604_800}
@@ -29,27 +30,36 @@ def _plain(value: Any) -> Any:
     """The value in the types that JSON has."""
     if type(value) in _PLAIN:
         return value
+    if isinstance(value, float):
+        return value if math.isfinite(value) else _not_finite(value)
     if isinstance(value, list | tuple):
         return value if _PLAIN.issuperset(map(type, value)) else [_plain(item) for item in value]
     if isinstance(value, Mapping):
-        return _object(value)
+        return _object(value.items())
     if isinstance(value, set | frozenset):
         return [_plain(item) for item in _ordered(value)]
     if isinstance(value, np.ndarray | np.generic):
         return _from_numpy(value)
     # A job that made none of pandas' types should not pay for importing it.
-    if (pandas := sys.modules.get("pandas")) and type(value).__module__.startswith("pandas"):
+    if pandas := sys.modules.get("pandas"):
         return _from_pandas(value, pandas)
     return _scalar(value)
 
 
+def _not_finite(number: float) -> str:
+    """JSON has no such numbers. Python's `float` and JavaScript's `Number` read these strings."""
+    if math.isnan(number):
+        return "NaN"
+    return "Infinity" if number > 0 else "-Infinity"
+
+
 def _scalar(value: Any) -> Any:
-    if isinstance(value, str | int | float):
+    if isinstance(value, str | int):
         return value
     if isinstance(value, bytes | bytearray):
         return value.hex()
     if isinstance(value, complex):
-        return [value.real, value.imag]
+        return _plain([value.real, value.imag])
     if isinstance(value, Decimal | Fraction | UUID):  # a float would round the first two
         return str(value)
     if isinstance(value, dt.timedelta):
@@ -61,14 +71,14 @@ def _scalar(value: Any) -> Any:
     raise TypeError(f"the type {type(value).__name__} is not supported")
 
 
-def _object(mapping: Mapping[Any, Any]) -> dict[str, Any]:
+def _object(items: Iterable[tuple[Any, Any]]) -> dict[str, Any]:
     """JSON's keys are strings, so any other key is written as the text of its JSON."""
     written = {}
-    for key, value in mapping.items():
+    for key, value in items:
         plain = _plain(key)
         name = plain if isinstance(plain, str) else json.dumps(plain)
         if name in written:  # a reader would keep only one of them
-            raise TypeError(f"two keys of a dict would both be written as {name!r}")
+            raise TypeError(f"two keys or labels would both be written as {name!r}")
         written[name] = _plain(value)
     return written
 
@@ -127,6 +137,8 @@ def _duration(count: int, places: int) -> str:
 def _from_pandas(value: Any, pandas: Any) -> Any:
     if value is pandas.NaT or value is pandas.NA:
         return None
+    if isinstance(value, pandas.Series | pandas.DataFrame):
+        return _object(value.items())
     if isinstance(value, pandas.Timedelta):
         return _numpy_duration(value.to_timedelta64())
     if isinstance(value, pandas.Period):

@@ -106,17 +106,10 @@ def local_files(patterns: Iterable[str]) -> Iterator[str]:
 def merge(
     patterns: Sequence[str], here: Listing, copies: Iterable[Listing]
 ) -> list[dict[str, int]]:
-    """For each pattern, the size of every file that any machine found, in order of name.
-
-    Where the workers' copies differ, the largest counts, so that none is silently cut short.
-    """
+    """For each pattern, the size of every file that any machine found, in order of name."""
     merged = []
-    for pattern, own, *theirs in zip(patterns, here, *copies, strict=True):
-        sizes: dict[str, int] = {}
-        for found in theirs:
-            for path, info in found.items():
-                sizes[path] = max(info.size, sizes.get(path, 0))
-        sizes = {path: info.size for path, info in own.items()} | sizes
+    for pattern, *listed in zip(patterns, here, *copies, strict=True):
+        sizes = {path: info.size for found in listed for path, info in found.items()}
         if not sizes:
             raise InputError(f"no input file matches {pattern}")
         merged.append({path: sizes[path] for path in sorted(_literal_first(pattern, [*sizes]))})

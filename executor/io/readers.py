@@ -1,14 +1,16 @@
-"""Read whole records from byte ranges of files. The client makes a reader; workers use it."""
+"""Read whole records from pieces of files. The client makes a reader; workers use it."""
 
 import codecs
 import io
 import os
+import re
 from abc import abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, closing
 from dataclasses import dataclass, field, replace
 from fractions import Fraction
 from functools import partial
+from itertools import accumulate
 from math import ceil
 from typing import Any, Self
 
@@ -18,44 +20,68 @@ from xxhash import xxh3_64_intdigest as digest
 
 from design import InputError
 from executor.exchange import buffers
+from executor.io import cursors
 from executor.io.compression import codec, must_be_unpacked
+from executor.io.cursors import Bookmarks, Text
 from executor.io.source import Chunk, Piece, Pieces, Reader, length, split
-from executor.io.storage import open_input
+from executor.io.storage import SHORT_READ_AHEAD, open_input
+from executor.io.tables import CSV, Header, Row, count_lines
 
 SAMPLE_WINDOW = 32_000  # bytes read in one place
-# Bytes fetched from a URL beyond what is asked for: within a file, and when it is read whole.
-SHORT_READ_AHEAD, LONG_READ_AHEAD = 64 << 10, 8 << 20
+#: In these encodings, what follows a line end decodes alike whatever came before it.
+_STATELESS = re.compile(r"utf-8|ascii|iso8859|cp\d|mac-|koi8|euc_|gb|big5|shift_jis|tis-")
 
 
-def file_reader(record_size: int | None, encoding: str) -> "FileReader":
-    """A reader of binary records of that size, or of lines in that encoding."""
+def file_reader(
+    record_size: int | None, encoding: str, input_format: str | CSV | None = None
+) -> "FileReader":
+    """A reader of binary records of that size, or else of lines or rows in that encoding."""
     if record_size is not None:
         if not isinstance(record_size, int) or record_size < 1:
             raise InputError(f"record_size must be a positive integer; got {record_size!r}")
+        if input_format is not None:
+            raise InputError("a job has either a record_size or an input_format, not both")
         return RecordReader(record_size)
     try:
         "".encode(encoding)
     except LookupError:
         raise InputError(f"`encoding` must be a text encoding; got {encoding!r}") from None
-    return LineReader(codecs.lookup(encoding).name.removesuffix("-sig"))
+    encoding = codecs.lookup(encoding).name.removesuffix("-sig")
+    if input_format is None:
+        return LineReader(encoding)
+    if isinstance(input_format, CSV):
+        return RowReader(encoding, input_format)
+    if str(input_format).lower() == "csv":
+        return RowReader(encoding, CSV())
+    raise InputError(f'input_format must be "csv" or an executor.CSV; got {input_format!r}')
 
 
 @dataclass(frozen=True)
 class FileReader(Reader):
-    """A file that cannot be entered in the middle belongs to the piece with its first byte."""
-
     #: The version of each file that this worker listed. Any other is refused.
     stamps: Mapping[str, str] = field(default_factory=dict, kw_only=True)
+    _bookmarks: Bookmarks = field(default_factory=Bookmarks, init=False, compare=False, repr=False)
 
     def expecting(self, stamps: Mapping[str, str]) -> Self:
         return replace(self, stamps=stamps)
 
     def splittable(self, path: str) -> bool:
+        """Whether several batches can share the file. Any file can be cut into rounds."""
         return codec(path) is None
 
-    def needed(self, pieces: Iterable[Piece]) -> Pieces:
-        """The pieces for which a file must be opened."""
-        return tuple(p for p in pieces if p.start == 0 or self.splittable(p.name))
+    def seekable(self, path: str) -> bool:
+        """Whether a piece of the file can be read without reading what comes before it."""
+        return self.splittable(path)
+
+    def owned(self, pieces: Iterable[Piece]) -> Pieces:
+        """A batch's pieces, given that a file that cannot be shared goes with its first byte."""
+        owned = []
+        for piece in pieces:
+            if self.splittable(piece.name):
+                owned.append(piece)
+            elif piece.start == 0:
+                owned.append(piece._replace(stop=piece.size))
+        return tuple(owned)
 
     def check_size(self, path: str, size: int) -> None:
         """Raise InputError if no valid file has that name and size."""
@@ -63,17 +89,15 @@ class FileReader(Reader):
             raise InputError(f"{path} {reason}: unpack it first")
 
     def check(self, pieces: Iterable[Piece]) -> None:
-        for piece in {piece.name: piece for piece in self.needed(pieces)}.values():
+        for piece in {piece.name: piece for piece in pieces}.values():
             with self._open(piece):
                 pass
 
-    @contextmanager
-    def _open(self, piece: Piece) -> Iterator[Any]:
-        """The file's content, decompressed if need be."""
-        decompress = codec(piece.name)
-        ahead = LONG_READ_AHEAD if decompress else SHORT_READ_AHEAD
-        with open_input(piece.name, piece.size, self.stamps.get(piece.name), ahead) as file:
-            yield decompress(file) if decompress else file
+    def close(self) -> None:
+        self._bookmarks.close()
+
+    def _open(self, piece: Piece) -> AbstractContextManager[Any]:
+        return open_input(piece.name, piece.size, self.stamps.get(piece.name), SHORT_READ_AHEAD)
 
     def sample(self, pieces: Iterable[Pieces], share: float) -> Chunk:
         chosen: list[Piece] = []
@@ -83,15 +107,10 @@ class FileReader(Reader):
             starts = (Fraction(window, count) for window in range(count))
             windows = split(batch, [(start, start + width) for start in starts])
             chosen += (p for window in windows for p in window if self.splittable(p.name))
-            chosen += (p for p in self.needed(batch) if not self.splittable(p.name))
-        return self._read(tuple(chosen), share)
-
-    def read(self, pieces: Pieces) -> Chunk:
-        return self._read(self.needed(pieces), 1)
-
-    @abstractmethod
-    def _read(self, pieces: Pieces, share: float) -> Chunk:
-        """Of a compressed file, only about the first `share` is read."""
+            whole = (p for p in batch if not self.splittable(p.name))
+            chosen += (p._replace(stop=ceil(p.stop * share)) for p in whole)
+        with closing(replace(self)) as reader:  # the rounds have no use for its cursors
+            return reader.read(tuple(chosen))
 
 
 @dataclass(frozen=True)
@@ -103,27 +122,23 @@ class RecordReader(FileReader):
     def check_size(self, path: str, size: int) -> None:
         super().check_size(path, size)
         if self.splittable(path):
-            self._check_whole(path, size)
+            cursors.check_whole(path, size, self.size)
 
-    def _check_whole(self, path: str, size: int) -> None:
-        if size % self.size:
-            raise InputError(f"{path} has {size} bytes: not whole {self.size}-byte records")
-
-    def _read(self, pieces: Pieces, share: float) -> Chunk:
-        arrays = [self._records(piece, share) for piece in pieces]
+    def read(self, pieces: Pieces) -> Chunk:
+        arrays = [self._records(piece) for piece in pieces]
         data = arrays[0] if len(arrays) == 1 else buffers.join(arrays)
-        return Chunk(data.data, digest(data.data), lambda line: _describe(pieces))
+        return Chunk(
+            data.data, digest(data.data), lambda line: _describe(pieces), files=_files(pieces)
+        )
 
-    def _records(self, piece: Piece, share: float) -> Any:
+    def _records(self, piece: Piece) -> Any:
+        if not self.seekable(piece.name):
+            cursor = partial(cursors.RecordCursor, piece, self.stamps.get(piece.name), self.size)
+            return np.frombuffer(self._bookmarks.read(piece, cursor), np.uint8)
         with self._open(piece) as file:
-            if not self.splittable(piece.name):
-                data = file.read(self._round_up(ceil(piece.size * share)) if share < 1 else -1)
-                self._check_whole(piece.name, len(data))
-                return np.frombuffer(data, np.uint8)
             records = buffers.empty(self._round_up(piece.stop) - self._round_up(piece.start))
             file.seek(self._round_up(piece.start))
-            if file.readinto(records.data) != len(records):
-                raise EOFError("it is shorter than its listed size")
+            file.readinto(records.data)
             return records
 
     def _round_up(self, offset: int) -> int:
@@ -131,34 +146,46 @@ class RecordReader(FileReader):
 
 
 @dataclass(frozen=True)
-class LineReader(FileReader):
-    """Lines, as a `str` in which each ends in "\\n"."""
+class TextReader(FileReader):
+    """Text, as a `str` that ends in "\\n"."""
 
     encoding: str
 
     def splittable(self, path: str) -> bool:
-        return super().splittable(path) and self._has_plain_line_ends()
+        is_plain = _STATELESS.match(self.encoding) and "\n".encode(self.encoding) == b"\n"
+        return bool(is_plain) and super().splittable(path)
 
-    def _has_plain_line_ends(self) -> bool:
-        """Whether the byte 0A always ends a line, as it does not in UTF-16."""
-        return "\n".encode(self.encoding) == b"\n"
+    def read(self, pieces: Pieces) -> Chunk:
+        hasher = xxh3_64()
+        texts = [self._text(piece, hasher) for piece in pieces]
+        data = "".join(text.content for text in texts)
+        locate = partial(_locate, pieces, texts)
+        starts = partial(_starts, texts)
+        rows = partial(_rows, texts) if isinstance(self, RowReader) else None
+        return Chunk(
+            data, hasher.intdigest(), locate, rows=rows, files=_files(pieces), starts=starts
+        )
 
-    def _read(self, pieces: Pieces, share: float) -> Chunk:
-        hasher, texts, offsets = xxh3_64(), [], []
-        for piece in pieces:
-            offset, raw = self._lines(piece, share)
-            hasher.update(raw)
-            texts.append(self._decoded(raw, piece.name, offset))
-            offsets.append(offset)
-        locate = partial(self._locate, pieces, offsets, texts)
-        return Chunk("".join(texts), hasher.intdigest(), locate)
+    @abstractmethod
+    def _text(self, piece: Piece, hasher: xxh3_64) -> Text:
+        """The piece's records. What they were read from is added to the hasher."""
 
-    def _lines(self, piece: Piece, share: float) -> tuple[int, bytes]:
+
+@dataclass(frozen=True)
+class LineReader(TextReader):
+    def _text(self, piece: Piece, hasher: xxh3_64) -> Text:
+        if not self.seekable(piece.name):
+            cursor = partial(cursors.LineCursor, piece, self.stamps.get(piece.name), self.encoding)
+            text = self._bookmarks.read(piece, cursor)
+            hasher.update(text.content.encode(errors="surrogatepass"))
+            return text
+        offset, raw = self._lines(piece)
+        hasher.update(raw)
+        content = self._decoded(raw, piece.name, offset)
+        return Text(content, partial(self._lines_before, piece, offset))
+
+    def _lines(self, piece: Piece) -> tuple[int, bytes]:
         with self._open(piece) as file:
-            if not self.splittable(piece.name):
-                if share < 1 and self._has_plain_line_ends():
-                    return 0, file.read(ceil(piece.size * share)) + file.readline()
-                return 0, file.read()
             if piece.start:  # the line under way belongs to an earlier piece
                 file.seek(piece.start - 1)
                 _skip_line(file, piece.stop)
@@ -169,33 +196,50 @@ class LineReader(FileReader):
     def _decoded(self, raw: bytes, path: str, offset: int) -> str:
         try:
             text = io.TextIOWrapper(io.BytesIO(raw), self.encoding).read()
-        except UnicodeError as error:
-            raise self._not_text(path, offset + getattr(error, "start", 0)) from None
+        except UnicodeDecodeError as error:
+            raise cursors.not_text(path, self.encoding, offset + error.start) from None
         if offset == 0:
-            if text.startswith("\ufffe"):  # a byte-order mark, in the other byte order
-                raise self._not_text(path, 0)
-            text = text.removeprefix("\ufeff")
-        return text + "\n" if text and text[-1] != "\n" else text
-
-    def _not_text(self, path: str, near: int) -> InputError:
-        return InputError(
-            f"{path} is not {self.encoding} text near byte {near}; give its `encoding`"
-        )
-
-    def _locate(
-        self, pieces: Pieces, offsets: Sequence[int], texts: Sequence[str], line: int | None
-    ) -> str:
-        if line is not None:
-            for piece, offset, text in zip(pieces, offsets, texts, strict=True):
-                if line < text.count("\n"):
-                    return f"{piece.name}, line {self._lines_before(piece, offset) + line + 1}"
-                line -= text.count("\n")
-        return _describe(pieces)
+            text = cursors.without_mark(text, path, self.encoding)
+        return cursors.with_last_end(text)
 
     def _lines_before(self, piece: Piece, offset: int) -> int:
         with self._open(piece) as file:
             sizes = (min(1 << 20, offset - start) for start in range(0, offset, 1 << 20))
             return sum(file.read(size).count(b"\n") for size in sizes)
+
+
+@dataclass(frozen=True)
+class RowReader(TextReader):
+    """The rows of CSV files, without their headers."""
+
+    options: CSV
+
+    def seekable(self, path: str) -> bool:
+        """A line end may be within quotes."""
+        return False
+
+    def _text(self, piece: Piece, hasher: xxh3_64) -> Text:
+        header = self._header(piece)
+        given = piece, self.stamps.get(piece.name), self.encoding, header
+        if self.splittable(piece.name):
+            places = self._bookmarks.places.setdefault(piece.name, set())
+            with closing(cursors.SeekingRowCursor(*given, places)) as cursor:
+                text = cursor.read(piece)
+        else:
+            text = self._bookmarks.read(piece, partial(cursors.RowCursor, *given))
+        hasher.update(f"{header}{text.content}".encode(errors="surrogatepass"))
+        return text
+
+    def _header(self, piece: Piece) -> Header:
+        headers = self._bookmarks.headers
+        if piece.name not in headers:
+            with self._open(piece) as stored:
+                decompress = codec(piece.name)
+                file = decompress(stored) if decompress else stored
+                text = io.TextIOWrapper(file, self.encoding, newline="")
+                with cursors.decoding(piece.name, self.encoding, file):
+                    headers[piece.name] = Header(piece.name, text, self.options)
+        return headers[piece.name]
 
 
 def _skip_line(file: Any, stop: int) -> None:
@@ -206,6 +250,34 @@ def _skip_line(file: Any, stop: int) -> None:
             return
 
 
+def _rows(texts: Sequence[Text]) -> Iterator[tuple[int, Row]]:
+    passed = 0
+    for text in texts:
+        assert text.header
+        for line, row in text.header.rows(text.content, text.lines_before()):
+            yield passed + line, row
+        passed += count_lines(text.content)
+
+
+def _starts(texts: Sequence[Text]) -> Iterable[int]:
+    return accumulate((count_lines(text.content) for text in texts[:-1]), initial=0)
+
+
+def _files(pieces: Pieces) -> list[str]:
+    return [piece.name for piece in pieces]
+
+
+def _locate(pieces: Pieces, texts: Sequence[Text], line: int | None) -> str:
+    if line is not None:
+        for piece, text in zip(pieces, texts, strict=True):
+            if line < count_lines(text.content):
+                return f"{piece.name}, line {text.lines_before() + line + 1}"
+            line -= count_lines(text.content)
+    return _describe(pieces)
+
+
 def _describe(pieces: Pieces) -> str:
     shown = [f"{p.name}, bytes {p.start} to {p.stop}" for p in pieces[:3]]
-    return "; ".join(shown + [f"{len(pieces) - 3} more files"] * (len(pieces) > 3))
+    if len(pieces) > 3:
+        shown.append(f"{len(pieces) - 3} more files")
+    return "; ".join(shown)

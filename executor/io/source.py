@@ -2,13 +2,14 @@
 
 from abc import ABC, abstractmethod
 from bisect import bisect_right
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from fractions import Fraction
 from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
 from design import Plan
+from executor.io.tables import Row
 
 
 class Piece(NamedTuple):
@@ -18,6 +19,12 @@ class Piece(NamedTuple):
     size: int
     start: int
     stop: int
+    #: For a compressed file that has been measured, the size of its content. The range is of that.
+    unpacked: int = 0
+
+    @property
+    def is_last(self) -> bool:
+        return self.stop == (self.unpacked or self.size)
 
 
 Pieces = tuple[Piece, ...]
@@ -31,6 +38,11 @@ class Chunk(NamedTuple):
     locate: Callable[[int | None], str]
     #: Bytes that came from other workers to make this chunk.
     fetched: int = 0
+    #: For CSV, gives each row after the number of its line.
+    rows: Callable[[], Iterator[tuple[int, Row]]] | None = None
+    #: The file of each piece and, for text, the number of the piece's first line.
+    files: Sequence[str] = ()
+    starts: Callable[[], Iterable[int]] = list
 
 
 class Reader(ABC):
@@ -47,6 +59,9 @@ class Reader(ABC):
     def check(self, pieces: Iterable[Piece]) -> None:  # noqa: B027 (optional)
         """Raise InputError if this machine cannot read the pieces."""
 
+    def close(self) -> None:  # noqa: B027 (optional)
+        """Close the files that are open between rounds."""
+
     def only(self, pieces: Iterable[Piece]) -> "Reader":
         """A reader of these pieces alone, if that is less to send."""
         return self
@@ -62,8 +77,6 @@ class Source:
 
     reader: Reader
     batches: Mapping[int, Pieces]
-    #: For each server, the version of each file that it listed.
-    stamps: Mapping[str, Mapping[str, str]] = field(default_factory=dict)
 
     @classmethod
     def cut(cls, reader: Reader, sizes: Mapping[str, int], plan: Plan) -> "Source":
@@ -72,23 +85,37 @@ class Source:
 
     @property
     def size(self) -> int:
-        return sum(map(length, self.batches.values()))
+        """In bytes as they are stored."""
+        return sum(p.size if p.unpacked else p.stop - p.start for p in self.pieces())
+
+    @property
+    def unpacked_size(self) -> int:
+        return length(self.pieces())
+
+    def with_unpacked(self, sizes: Mapping[str, int]) -> "Source":
+        """The same batches, in which these compressed files count by their content."""
+
+        def measured(piece: Piece) -> Piece:
+            size = sizes.get(piece.name)
+            return piece._replace(stop=size, unpacked=size) if size else piece
+
+        batches = {number: tuple(map(measured, some)) for number, some in self.batches.items()}
+        return replace(self, batches=batches)
 
     def pieces(self) -> Iterable[Piece]:
         return (piece for pieces in self.batches.values() for piece in pieces)
 
-    def held_by(self, server: str, plan: Plan) -> "Source":
+    def held_by(self, server: str, plan: Plan, stamps: Mapping[str, str]) -> "Source":
+        """`stamps` has the version of each file that the server listed."""
         held = {n: self.batches[n] for n, b in enumerate(plan.batches) if server in b.mappers}
         pieces = [piece for batch in held.values() for piece in batch]
-        reader = self.reader.only(pieces)
-        if listed := self.stamps.get(server):
-            reader = reader.expecting({p.name: listed[p.name] for p in pieces if p.name in listed})
-        return Source(reader, held)
+        needed = {piece.name: stamps[piece.name] for piece in pieces if piece.name in stamps}
+        return Source(self.reader.only(pieces).expecting(needed), held)
 
-    def read(self, batch: int, round: int, rounds: int) -> Chunk:
+    def read(self, batch: int, part: int, parts: int) -> Chunk:
         pieces = self.batches[batch]
-        if rounds > 1:
-            (pieces,) = split(pieces, [(Fraction(round, rounds), Fraction(round + 1, rounds))])
+        if parts > 1:
+            (pieces,) = split(pieces, [(Fraction(part, parts), Fraction(part + 1, parts))])
         return self.reader.read(pieces)
 
 
@@ -133,7 +160,7 @@ def split(pieces: Pieces, spans: Sequence[tuple[Fraction, Fraction]]) -> list[Pi
             shift = piece.start - starts[number]
             number += 1
             stop = min(high, starts[number])
-            inside.append(Piece(piece.name, piece.size, low + shift, stop + shift))
+            inside.append(Piece(piece.name, piece.size, low + shift, stop + shift, piece.unpacked))
             low = stop
         result.append(tuple(inside))
     return result

@@ -4,17 +4,19 @@ import io
 import os
 import socket
 import stat
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from functools import cache, lru_cache
+from functools import cache, lru_cache, wraps
 from pathlib import Path, PurePath
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from xxhash import xxh3_128
 
 from design import InputError
 from executor.errors import RunFailed
 from executor.io.passwords import Url, without_secrets
+
+T = TypeVar("T")
 
 #: Mounts whose files lie on other machines. So do those of FUSE, other than `fuseblk`.
 _NETWORK_MOUNTS = (
@@ -236,15 +238,21 @@ def open_input(path: str, size: int, stamp: str | None, read_ahead: int) -> Iter
         yield file
 
 
-@lru_cache(maxsize=1 << 16)
-def _digest(path: str, info: FileInfo) -> str:
+def once_a_version(read: Callable[[str, FileInfo], T]) -> Callable[[str, FileInfo], T]:
+    """Remember what was found in a file, if its versions can be told apart."""
+    remembered = lru_cache(maxsize=1 << 16)(read)
+
+    @wraps(read)
+    def find(path: str, info: FileInfo) -> T:
+        return remembered(path, info) if info.stamp else read(path, info)
+
+    return find
+
+
+@once_a_version
+def content_digest(path: str, info: FileInfo) -> str:
     digest = xxh3_128()
     with open_input(path, info.size, info.stamp, LONG_READ_AHEAD) as file:
         while data := file.read(1 << 20):
             digest.update(data)
     return digest.hexdigest()
-
-
-def content_digest(path: str, info: FileInfo) -> str:
-    """A process reads each version of a file once for this, if it can tell versions apart."""
-    return _digest(path, info) if info.stamp else _digest.__wrapped__(path, info)

@@ -5,6 +5,8 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Protocol
 
 from executor.io.jsonlines import json_line
+from executor.io.source import Chunk
+from executor.io.tables import CSV, Row
 
 
 class StoredValue(Protocol):
@@ -36,13 +38,43 @@ class Block:
         self.wanted = wanted
         self.job = job
         self._locate = locate
+        self._rows: Callable[[], Iterator[tuple[int, Row]]] | None = None
+        self._watch: Callable[[int], None] = lambda line: None
         self._line: int | None = None
+        #: What the mapper gave, encoded, if the block's values no longer show it.
+        self._uncombined: bytes | None = None
+
+    @classmethod
+    def of(
+        cls,
+        chunk: Chunk,
+        functions: int,
+        wanted: frozenset[int],
+        job: int = 0,
+        watch: Callable[[int], None] = lambda line: None,
+    ) -> "Block":
+        """`watch` is given the number of each line before the job is."""
+        block = cls(chunk.data, functions, wanted, chunk.locate, job)
+        block._rows = chunk.rows
+        block._watch = watch
+        return block
 
     def lines(self) -> Iterator[str]:
         """The lines without their ends. An error in the loop is reported with its line."""
         for number, line in enumerate(self.data.split("\n")[:-1]):
+            self._watch(number)
             self._line = number
             yield line
+        self._line = None
+
+    def rows(self) -> Iterator[Row]:
+        """The rows, if the job's `input_format` is CSV. Each is a dict from column name to text."""
+        if self._rows is None:
+            raise TypeError('a block has rows only if the job\'s input_format is "csv"')
+        for number, row in self._rows():
+            self._watch(number)
+            self._line = number
+            yield row
         self._line = None
 
     def __str__(self) -> str:
@@ -57,6 +89,8 @@ class BlockJob(ABC):
 
     #: Bytes in a binary record, or None for lines of text.
     record_size: int | None = None
+    #: "csv" or a `CSV`, for a job that takes `Block.rows`.
+    input_format: str | CSV | None = None
     #: About how much input `sample` should see, over all servers. With 0 it is not called.
     sample_bytes: int = 0
     #: A promise that `map` gives the same values for the same block. Replicas then compute only

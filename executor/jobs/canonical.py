@@ -1,4 +1,4 @@
-"""Encodings that give the same bytes in every process, whatever its hash seed.
+"""Encodings that give the same bytes for a value in every process, whatever its hash seed.
 
 Pickle does not. Canonical CBOR does, once Python's own distinctions are spelled out as tags.
 """
@@ -114,7 +114,7 @@ def _sorted(items: Iterable[Any]) -> list[Any]:
 
 
 def _flat(mapping: dict[Any, Any]) -> list[Any]:
-    return list(chain.from_iterable((key, mapping[key]) for key in _sorted(mapping)))
+    return list(chain.from_iterable(mapping.items()))
 
 
 def _paired(flat: list[Any]) -> dict[Any, Any]:

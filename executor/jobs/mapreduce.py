@@ -9,12 +9,15 @@ from operator import itemgetter
 from types import GeneratorType
 from typing import Any
 
+import numpy as np
 from msgspec import msgpack
 from xxhash import xxh3_64_intdigest
 
+from executor.io.tables import CSV
 from executor.jobs import canonical
 from executor.jobs.base import Block, StoredValue
 from executor.jobs.keyed import KeyedJob, is_between
+from executor.jobs.snapshots import IMMUTABLE, snapshot
 
 # A value is pages of (key bytes, encoded key and values), sorted by key bytes. A reducer merges
 # all its values at once, and holds only one page of each.
@@ -28,23 +31,30 @@ class MapReduce(KeyedJob):
     """`mapper(line)` yields (key, value) pairs; `reducer(key, values)` returns the result.
 
     `combiner(key, values)` may fold a key's values within a block into one. Results are
-    (key, result) pairs. A reducer sees values in the order of their lines; those that one line
-    gives one key come in ascending order, since a mapper may have drawn them from a set.
+    (key, result) pairs. A reducer sees values in the order in which the mapper gave them.
+    With `input_format="csv"`, the mapper takes each row, as a dict, in place of each line.
     """
 
     def __init__(
         self,
-        mapper: Callable[[str], Iterable[tuple[Any, Any]] | None],
+        mapper: Callable[[Any], Iterable[tuple[Any, Any]] | None],
         reducer: Callable[[Any, list[Any]], Any],
         combiner: Callable[[Any, list[Any]], Any] | None = None,
+        *,
+        input_format: str | CSV | None = None,
     ) -> None:
         self.mapper = mapper
         self.reducer = reducer
         self.combiner = combiner
+        if input_format is not None:
+            self.input_format = input_format
 
     def map(self, block: Block) -> dict[int, bytes]:
+        groups = self._grouped(block.rows() if self.input_format else block.lines())
+        if self.combiner:  # it may make other bytes of the same values in another order
+            block._uncombined = _encoded_quickly(groups)
         entries: dict[int, list[Entry]] = defaultdict(list)
-        for key, values in self._grouped(block.lines()).items():
+        for key, values in groups.items():
             name = canonical.key_bytes(key)
             entries[xxh3_64_intdigest(name) % block.functions].append(
                 self._entry(name, key, values)
@@ -79,17 +89,14 @@ class MapReduce(KeyedJob):
     def _between(self, value: memoryview, low: bytes | None, high: bytes | None) -> bytes:
         return _paged([entry for entry in _entries(value) if is_between(entry[0], low, high)])
 
-    def _grouped(self, lines: Iterable[str]) -> dict[Any, list[Any]]:
+    def _grouped(self, records: Iterable[Any]) -> dict[Any, list[Any]]:
         groups: dict[Any, list[Any]] = defaultdict(list)
-        for line in lines:
-            pairs = list(self.mapper(line) or ())
-            for pair in pairs:
+        for record in records:
+            for pair in self.mapper(record) or ():
                 if not isinstance(pair, _PAIRS) or len(pair) != 2:
                     raise TypeError(f"a mapper must yield (key, value) pairs; got {pair!r:.80}")
-            if len(pairs) > 1 and len(dict(pairs)) < len(pairs):
-                pairs = _in_fixed_order(pairs)
-            for key, value in pairs:
-                groups[key].append(value)
+                key, value = pair
+                groups[key].append(value if type(value) in IMMUTABLE else snapshot(value))
         return groups
 
 
@@ -104,23 +111,18 @@ def _merged(values: Iterable[StoredValue]) -> Iterator[tuple[bytes, Any, list[An
         yield name, key, [value for _, some in blocks for value in some]
 
 
-def _in_fixed_order(pairs: list[tuple[Any, Any]]) -> list[tuple[Any, Any]]:
-    """One line's pairs, with each key's values in an order that no hash seed changes."""
-    by_key: dict[Any, list[tuple[Any, Any]]] = defaultdict(list)
-    for key, value in pairs:
-        by_key[key].append((key, value))
-    return [pair for same in by_key.values() for pair in _ascending(same)]
-
-
-def _ascending(pairs: list[tuple[Any, Any]]) -> list[tuple[Any, Any]]:
-    kinds = {(type(key), type(value)) for key, value in pairs}
-    if len(pairs) > 1 and kinds not in ({(str, int)}, {(str, str)}):
-        # Equal values may differ in type, and some do not compare: settle those first.
-        pairs.sort(key=lambda pair: canonical.dumps([pair[1], pair[0]]))
+def _encoded_quickly(groups: dict[Any, list[Any]]) -> bytes:
+    """Bytes whose counts tell whether two replicas were given the same values. Never decoded."""
     try:
-        return sorted(pairs, key=itemgetter(1))
-    except (TypeError, ValueError):
-        return pairs
+        return msgpack.encode(list(groups.values()), enc_hook=_bytes_of)
+    except (TypeError, ValueError, OverflowError, RecursionError):
+        return repr(list(groups.values())).encode(errors="replace")
+
+
+def _bytes_of(value: Any) -> Any:
+    if isinstance(value, np.ndarray | np.generic):
+        return value.tolist() if value.dtype == object else value.tobytes()
+    return getattr(value, "__dict__", None) or repr(value)
 
 
 def _paged(entries: list[Entry]) -> bytes:

@@ -1,81 +1,135 @@
-"""Pickle a job so that workers need none of the user's own modules."""
+"""Bring a job to the workers as it stands on the client.
 
-import io
-import marshal
-import site
-import sys
-import sysconfig
-import threading
-from collections.abc import Callable, Iterable
-from functools import lru_cache
-from types import CodeType
-from typing import Any
+A job file travels as source, and each worker runs it. A job that was given as an object travels
+pickled. So does a job file as well, for the workers on which its set-up fails or makes other
+data: it may read a file that only the client has, or the clock.
+"""
 
-import cloudpickle
+import decimal
+import pickle
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
+from contextvars import Context, copy_context
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from design import InputError
+from executor.io.readers import FileReader, file_reader
+from executor.jobs import pickling
 from executor.jobs.base import BlockJob
-
-_OURS = {"design", "verify", "executor", "__main__", "__mp_main__"}
-_Cached = type(lru_cache(len))
-_registry = threading.Lock()  # cloudpickle's list of modules is global
+from executor.jobs.project import Project, ProjectOnDisk, Source
+from executor.jobs.state import state_digest
 
 
-def own_modules() -> list[str]:
-    """The loaded top-level modules that no installer put there."""
-    paths = sysconfig.get_paths()
-    installed = (paths["stdlib"], *site.getsitepackages(), site.getusersitepackages())
-    places = {name: _place(vars(module)) for name, module in _top_level()}
-    return [name for name, place in places.items() if place and not place.startswith(installed)]
+class Samples(NamedTuple):
+    """The arguments of `BlockJob.prepare`."""
+
+    summaries: Sequence[Any]
+    functions: int
 
 
-def _place(names: dict[str, Any]) -> str | None:
-    """A module's file, or the folder of a package that has no `__init__.py`."""
-    place: str | None = names.get("__file__") or next(iter(names.get("__path__") or ()), None)
-    return place
+@dataclass(frozen=True)
+class Job:
+    """A job on the client."""
+
+    code: BlockJob
+    #: In which it was set up. It holds the settings of decimal and of numpy.
+    context: Context
+    project: ProjectOnDisk | None = None
+    samples: Samples | None = None
+
+    @classmethod
+    def from_object(cls, code: BlockJob) -> "Job":
+        return cls(code, copy_context())
+
+    @classmethod
+    def from_file(cls, path: str) -> "Job":
+        project = ProjectOnDisk(path)
+        context = Context()
+        return cls(context.run(project.run), context, project)
+
+    @property
+    def record_size(self) -> int | None:
+        return self.code.record_size
+
+    @property
+    def sample_bytes(self) -> int:
+        return self.code.sample_bytes
+
+    def reader(self, encoding: str) -> FileReader:
+        return file_reader(self.code.record_size, encoding, self.code.input_format)
+
+    def prepared(self, samples: Samples) -> "Job":
+        code = self.context.copy().run(self.code.prepare, *samples)
+        return replace(self, code=code, samples=samples)
 
 
-def _top_level() -> list[tuple[str, object]]:
-    return [
-        (name, module)
-        for name, module in list(sys.modules.items())
-        if "." not in name and name not in _OURS and getattr(module, "__name__", None) == name
-    ]
+class _Pickled(NamedTuple):
+    code: BlockJob
+    decimals: decimal.Context
+    numpy_errors: Any
 
 
-class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
-    """Keeps the file names of code, which cloudpickle drops and a traceback needs.
-
-    It also sends a cached function as it would the plain one, and not by name alone.
-    """
-
-    def reducer_override(self, item: Any) -> Any:
-        if isinstance(item, CodeType):
-            return marshal.loads, (marshal.dumps(item),)
-        if isinstance(item, _Cached) and self._is_users(item.__module__):
-            return _cached, (item.__wrapped__, item.cache_parameters())
-        return super().reducer_override(item)
-
-    def _is_users(self, module: str) -> bool:
-        by_value = {"__main__", *cloudpickle.list_registry_pickle_by_value()}
-        return module not in sys.modules or module.partition(".")[0] in by_value
+class _Parcel(NamedTuple):
+    #: A `_Pickled`, unless the job can travel only as source.
+    pickled: bytes | None
+    sources: Mapping[str, Source] = {}
+    samples: bytes | None = None
+    #: The client's `state_digest`.
+    state: str = ""
 
 
-def _cached(function: Callable[..., Any], parameters: dict[str, Any]) -> Any:
-    return lru_cache(**parameters)(function)
+def pack(job: Job, missing: Iterable[str]) -> bytes:
+    """`missing` has the user's modules that some worker cannot import."""
+    context = job.context.copy()
+    whole = _Pickled(job.code, context.run(decimal.getcontext), context.run(np.geterr))
+    if job.project is None:
+        return pickle.dumps(_Parcel(_pickled(whole, missing)))
+    pickled = None
+    if not job.project.imports_late:
+        with suppress(InputError):
+            pickled = _pickled(whole, missing)
+    samples = _pickled(job.samples, missing) if job.samples else None
+    state = state_digest(job.code, job.project.modules)
+    return pickle.dumps(_Parcel(pickled, job.project.sources, samples, state))
 
 
-def pack(job: BlockJob, modules: Iterable[str]) -> bytes:
-    """The job, with whatever it uses of these modules."""
-    with _registry:
-        added = set(modules) - cloudpickle.list_registry_pickle_by_value()
-        for name in added:
-            cloudpickle.register_pickle_by_value(sys.modules[name])
-        try:
-            _Pickler(file := io.BytesIO()).dump(job)
-            return file.getvalue()
-        except Exception as error:
-            raise InputError(f"the job cannot be sent to the workers: {error}") from error
-        finally:
-            for name in added:
-                cloudpickle.unregister_pickle_by_value(sys.modules[name])
+def _pickled(item: object, missing: Iterable[str]) -> bytes:
+    """A worker's own copy of a module lacks what the client did to it, so it is the last resort."""
+    with suppress(Exception):
+        return pickling.dumps(item, {*missing, *pickling.plain_modules()})
+    try:
+        return pickling.dumps(item, missing)
+    except Exception as error:
+        raise InputError(f"the job cannot be sent to the workers: {error}") from error
+
+
+def unpack(packed: bytes) -> BlockJob:
+    """The job, set up in the calling thread."""
+    try:
+        return _unpacked(pickle.loads(packed))
+    except (Exception, SystemExit) as error:
+        kind = "" if isinstance(error, InputError) else f"{type(error).__name__}: "
+        raise InputError(f"cannot load the job: {kind}{error}") from None
+
+
+def _unpacked(parcel: _Parcel) -> BlockJob:
+    project = Project(dict(parcel.sources))
+    if parcel.pickled is None:
+        return _from_source(project, parcel.samples)
+    if parcel.sources:
+        with suppress(Exception):
+            code = _from_source(project, parcel.samples)
+            if state_digest(code, project.modules) == parcel.state:
+                return code
+    whole: _Pickled = pickle.loads(parcel.pickled)
+    decimal.setcontext(whole.decimals)
+    np.seterr(**whole.numpy_errors)
+    return whole.code
+
+
+def _from_source(project: Project, samples: bytes | None) -> BlockJob:
+    code = project.run()
+    return code.prepare(*pickle.loads(samples)) if samples else code

@@ -3,8 +3,8 @@
 import asyncio
 import time
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
-from typing import NamedTuple, TypeVar
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple, NoReturn, TypeVar
 
 from distributed import Client
 
@@ -17,6 +17,8 @@ from executor.planning.survey import Findings, Survey, Surveys, ask_all, names
 from executor.waiting import first, in_thread, together, within
 
 H = TypeVar("H")
+T = TypeVar("T")
+Read = Callable[[str, FileInfo], T]
 
 #: A worker, or None for the client.
 Holder = Member | None
@@ -98,7 +100,7 @@ async def check_contents(client: Client, copies: Copies, dead_after: float) -> N
     asked = (_digests_at(client, holder, files, dead_after) for holder, files in to_read.items())
     seen: dict[str, tuple[str, Holder]] = {}
     for holder, digests in zip(to_read, await together(asked), strict=True):
-        for path, digest in zip(to_read[holder], digests, strict=True):
+        for path, digest in digests.items():
             expected, other = seen.setdefault(path, (digest, holder))
             if digest != expected:
                 raise RunFailed(
@@ -109,17 +111,14 @@ async def check_contents(client: Client, copies: Copies, dead_after: float) -> N
 
 async def _digests_at(
     client: Client, holder: Holder, files: Mapping[str, FileInfo], dead_after: float
-) -> list[str]:
+) -> dict[str, str]:
     if holder is None:
-        return await in_thread(_digests, files)
+        return dict(zip(files, await in_thread(_each, content_digest, files), strict=True))
     try:
-        digests: list[str] = await first(
-            call(client, holder, _answer, files),
-            _until_silent(client, holder, dead_after),
-        )
+        reading = for_each_file(client, holder, content_digest, files)
+        return await first(reading, _until_silent(client, holder, dead_after))
     except OSError:
         raise Unanswered(holder) from None
-    return digests
 
 
 class Unanswered(RunFailed):
@@ -133,22 +132,30 @@ class Unanswered(RunFailed):
         return f"no answer from {_name(self.worker)}, whose copies of the input had to be compared"
 
 
-async def _until_silent(client: Client, worker: Member, dead_after: float) -> None:
+async def _until_silent(client: Client, worker: Member, dead_after: float) -> NoReturn:
     """Large files take any time to read, so the limit is on answering a trivial call."""
     while True:
         await asyncio.sleep(1)
         await within(dead_after, call(client, worker, time.time))
 
 
-async def _answer(files: Mapping[str, FileInfo]) -> list[str] | Exception:
+async def for_each_file(
+    client: Client, worker: Member, read: Read[T], files: Mapping[str, FileInfo]
+) -> dict[str, T]:
+    """Have the worker apply the function to each of these files of its own."""
+    found = await call(client, worker, _answer, read, files)
+    return dict(zip(files, found, strict=True))
+
+
+async def _answer(read: Read[T], files: Mapping[str, FileInfo]) -> list[T] | Exception:
     try:
-        return await asyncio.to_thread(_digests, files)
+        return await asyncio.to_thread(_each, read, files)
     except (InputError, RunFailed) as error:
         return type(error)(str(error))  # its cause may not pickle
 
 
-def _digests(files: Mapping[str, FileInfo]) -> list[str]:
-    return [content_digest(path, info) for path, info in files.items()]
+def _each(read: Read[T], files: Mapping[str, FileInfo]) -> list[T]:
+    return [read(path, info) for path, info in files.items()]
 
 
 def _name(holder: Holder) -> str:

@@ -4,18 +4,21 @@ from executor.exchange import buffers
 from executor.exchange.coding import Coder
 from executor.exchange.duties import as_section
 from executor.exchange.store import Shelf, Store
-from executor.files.work import Shape
+from executor.files.work import Shape, Work
 from executor.files.worker.node import Node
 from executor.files.worker.values import Values
 from executor.io.inputs import Files
-from executor.io.readers import file_reader
+from executor.jobs import find_job
+from executor.jobs.runner import Runner
+from executor.jobs.shipping import Samples, pack
 from executor.planning.proof import proved
 from executor.planning.schedule import merge_sets, schedule
 from executor.transports import by_receiver
 
 
 def nodes_of(plan, job, folder, rounds=1, budget=1 << 30, encoding="utf-8", waves=1):
-    source = Files([str(folder)], file_reader(job.record_size, encoding)).cut(plan)
+    job = find_job(job)
+    source = Files([str(folder)], job.reader(encoding)).cut(plan)
     jobs, cut = (
         [batch.job for batch in plan.batches],
         (1, 1, rounds) if plan.sums else (rounds, waves),
@@ -23,10 +26,15 @@ def nodes_of(plan, job, folder, rounds=1, budget=1 << 30, encoding="utf-8", wave
     shape = Shape(plan.functions, jobs, plan.sums, *cut)
     if job.sample_bytes:
         share = min(1, job.sample_bytes / max(source.size, 1))
-        sampler = Node("sampler", job, source, Values(Shelf(Store(0))), shape)
-        job = job.prepare(sampler.sample(source.batches, share).summaries, plan.functions)
+        runner = Runner("sampler", pack(job, ()))
+        sampler = Node("sampler", runner, source, Values(Shelf(Store(0))), shape)
+        job = job.prepared(Samples(sampler.sample(source.batches, share).summaries, plan.functions))
+        sampler.close()
+    packed = pack(job, ())
     return {
-        name: Node(name, job, source.held_by(name, plan), Values(Shelf(Store(budget))), shape)
+        name: Node.start(
+            name, Work(packed, source.held_by(name, plan, {}), shape), Values(Shelf(Store(budget)))
+        )
         for name in plan.mapped
     }
 

@@ -116,8 +116,8 @@ def test_a_zone_keeps_its_rules():
     assert next_day.isoformat() == "2024-03-31T12:00:00+02:00"
 
 
-def test_a_dicts_keys_come_back_sorted():
-    assert list(canonical.loads(canonical.dumps({"b": 1, "c": 2, "aa": 3}))) == ["aa", "b", "c"]
+def test_a_dict_keeps_its_order():
+    assert list(canonical.loads(canonical.dumps({"b": 1, "c": 2, "aa": 3}))) == ["b", "c", "aa"]
 
 
 @pytest.mark.parametrize(

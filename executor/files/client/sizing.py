@@ -6,6 +6,7 @@ from math import ceil, inf
 from design import Plan
 from design.planner.rounds import SMALLEST_VALUE, WINDOW, Extent, rounds_to_fit
 from executor.files.work import LAST_WAVE, Shape
+from executor.io.source import Source, length
 
 
 def mapped_shares(plan: Plan) -> dict[str, float]:
@@ -17,14 +18,16 @@ def mapped_shares(plan: Plan) -> dict[str, float]:
 
 
 class Sizing:
-    """`size` is the input's, and `budget` the bytes that the smallest worker can spare."""
+    """`budget` is the bytes that the smallest worker can spare."""
 
-    def __init__(self, plan: Plan, size: int, budget: int) -> None:
+    def __init__(self, plan: Plan, source: Source, budget: int) -> None:
+        size = source.unpacked_size
+        lengths = {number: length(pieces) for number, pieces in source.batches.items()}
         bundles = {(message.sender, message.receivers) for message in plan.messages}
         self._plan, self._budget = plan, budget
         self._extent = Extent(
             size,
-            busiest=size * max(mapped_shares(plan).values()),
+            busiest=max(sum(map(lengths.__getitem__, own)) for own in plan.mapped.values()),
             batches=len(plan.batches),
             functions=plan.functions,
             pairs=len({(sender, to) for sender, receivers in bundles for to in receivers}),

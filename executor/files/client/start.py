@@ -1,6 +1,5 @@
 """Before the shuffle: check the workers, have them join the run, and sample the input."""
 
-import asyncio
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -12,26 +11,26 @@ from msgspec.structs import replace
 from design import InputError
 from executor.errors import RunFailed, ServerLost, users_code
 from executor.files import protocol
+from executor.files.client import reading
 from executor.files.client.graph import Graph
 from executor.files.client.sizing import Sizing
 from executor.files.client.state import Run, Submission
 from executor.files.work import Sample, Sampled, Shape, Work
 from executor.io.source import Source
-from executor.jobs import shipping
+from executor.jobs import pickling, shipping
 from executor.planning.assignment import Assignment
 from executor.planning.cluster import members
 from executor.planning.network import SLOW_LINK
 from executor.planning.survey import Findings, Survey, Surveys
 from executor.planning.versions import versions
-from executor.waiting import together
+from executor.waiting import in_thread, together
 
 MOST_SAMPLED = 400  # batches
 SECTION_SAMPLE = 500_000  # bytes, for a job that takes a sample only to be cut in sections
 
 
 def surveys_for(client: Client, submission: Submission) -> Surveys:
-    intake = submission.intake
-    return Surveys(client, Survey(intake.patterns, intake.packages, shipping.own_modules()))
+    return Surveys(client, Survey(submission.intake.patterns, (), pickling.own_modules()))
 
 
 @dataclass(frozen=True)
@@ -46,39 +45,44 @@ class Layout:
     mtu: int
     #: Whether a function can be cut in sections.
     can_cut: bool
+    surveys: Surveys
+    #: Whether every worker was asked for its files before the input was cut.
+    is_all_listed: bool
 
 
 async def survey(run: Run, surveys: Surveys) -> dict[str, Findings]:
-    ours = versions(run.submission.intake.packages)
+    """What the servers that the job waits for have."""
+    found = await together(_survey(run, surveys, server) for server in run.essential)
+    return dict(zip(run.essential, found, strict=True))
 
-    async def one(server: str) -> Findings:
-        try:
-            found = await surveys(run.workers[server])
-        except OSError:
-            raise ServerLost(server, "could not be reached") from None
-        for package, version in ours.items():
-            if (theirs := found.versions[package]) != version:
-                raise InputError(
-                    f"{run.name(server)} has {package} {theirs}; the client has {version}"
-                )
-        return found
 
-    return dict(zip(run.servers, await together(map(one, run.servers)), strict=True))
+async def _survey(run: Run, surveys: Surveys, server: str) -> Findings:
+    try:
+        found = await surveys(run.workers[server])
+    except OSError:
+        raise ServerLost(server, "could not be reached") from None
+    for package, version in versions(()).items():
+        if (theirs := found.versions[package]) != version:
+            raise InputError(f"{run.name(server)} has {package} {theirs}; the client has {version}")
+    return found
 
 
 async def lay_out(run: Run, surveys: Surveys, assignment: Assignment) -> Layout:
-    submission, found, source = run.submission, await survey(run, surveys), assignment.source
+    submission = run.submission
+    found = await survey(run, surveys)
     # After a loss, only the first plan's scheme says if batches are whole files.
     plan = replace(run.plan, scheme=assignment.plan.scheme)
-    if plan.sums and not submission.job._has("combine"):
+    if plan.sums and not submission.job.code._has("combine"):
         raise InputError("this plan sends sums of values, so the job needs a combiner")
-    if source is None:
-        copies = {server: findings.listing for server, findings in found.items()}
-        source = await asyncio.to_thread(submission.intake.source, plan, copies, run.name)
+    source = assignment.source or await reading.cut(run, surveys, plan, found)
+    source = await reading.measured(run, source, found)
     budget = min(findings.budget for findings in found.values())
-    sizing, outlook = Sizing(plan, source.size, budget), assignment.outlook
-    slices = submission.settings.rounds or sizing.slices(outlook.rounds if outlook else None)
-    can_cut = submission.job._has("_section") and not (submission.stay or plan.sums)
+    sizing = Sizing(plan, source, budget)
+    outlook = assignment.outlook
+    # The planner has seen only the sizes of files as they are stored.
+    planned = outlook.rounds if outlook and source.size == source.unpacked_size else None
+    slices = submission.settings.rounds or sizing.slices(planned)
+    can_cut = submission.job.code._has("_section") and not (submission.stay or plan.sums)
     waves = can_cut and bool(submission.job.sample_bytes)
     waves = waves and (outlook is None or outlook.waits_for_network)
     return Layout(
@@ -88,6 +92,8 @@ async def lay_out(run: Run, surveys: Surveys, assignment: Assignment) -> Layout:
         sorted({name for findings in found.values() for name in findings.missing_modules}),
         min(findings.mtu for findings in found.values()),
         can_cut,
+        surveys,
+        is_all_listed=assignment.source is not None,
     )
 
 
@@ -100,11 +106,28 @@ def lease(run: Run, names: Iterable[str]) -> None:
 
 async def join(run: Run, layout: Layout, servers: Iterable[str]) -> None:
     """Each worker also checks that it can read its input."""
-    job, joins = shipping.pack(run.submission.job, layout.modules), {}
-    for server in servers:
-        work = Work(job, layout.source.held_by(server, run.plan), layout.shape)
-        joins[server] = protocol.Join(server, run.submission.folder, work)
-    await run.ask_each(joins)
+    job = await in_thread(shipping.pack, run.submission.job, layout.modules)
+    joins = {server: await _join(run, layout, job, server) for server in servers}
+    found = await survey(run, layout.surveys)
+    await together([run.ask_each(joins), reading.compare_copies(run, layout.source, found)])
+
+
+async def admit(run: Run, surveys: Surveys, layout: Layout, server: str) -> None:
+    """Have one optional server join, however long it takes."""
+    job = await in_thread(shipping.pack, run.submission.job, layout.modules)
+    await run.ask(server, await _join(run, layout, job, server))
+
+
+async def _join(run: Run, layout: Layout, job: bytes, server: str) -> protocol.Join:
+    found = await _survey(run, layout.surveys, server)
+    source = reading.held_by(run, layout.source, server, found)
+    return protocol.Join(server, run.submission.folder, Work(job, source, layout.shape))
+
+
+async def confirm(run: Run, surveys: Surveys, layout: Layout) -> None:
+    """Raise unless the batches hold all that any worker of the cluster has of the input."""
+    if not layout.is_all_listed:
+        await reading.check_nothing_left_out(run, surveys, layout.source)
 
 
 async def join_the_others(run: Run) -> None:
@@ -131,7 +154,7 @@ async def prepare(run: Run, layout: Layout, link_rate: float | None) -> tuple[by
     compress = (settings.rate() or link_rate or float("inf")) <= SLOW_LINK
     if size := job.sample_bytes or SECTION_SAMPLE * run.has_sections:
         try:
-            samples = await _samples(run, min(size / max(layout.source.size, 1), 1))
+            samples = await _samples(run, min(size / max(layout.source.unpacked_size, 1), 1))
         except RunFailed:
             if job.sample_bytes:
                 raise
@@ -139,20 +162,22 @@ async def prepare(run: Run, layout: Layout, link_rate: float | None) -> tuple[by
             return None, compress if settings.compress is None else settings.compress
         with users_code("the job failed while preparing", "from its samples"):
             summaries = [summary for sample in samples for summary in sample.summaries]
-            job = job.prepare(summaries, layout.shape.functions)
-        packed = shipping.pack(job, layout.modules)
+            job = job.prepared(shipping.Samples(summaries, layout.shape.functions))
+        packed = await in_thread(shipping.pack, job, layout.modules)
         compress = compress and any(sample.compressible for sample in samples)
     return packed, compress if settings.compress is None else settings.compress
 
 
 async def _samples(run: Run, share: float) -> list[Sampled]:
     fast = set(run.plan.fast)
+    essential = set(run.essential)
     batches: dict[str, list[int]] = defaultdict(list)
     # Opening thousands of equal batches would cost more than a longer look at some of them.
     alike = len({batch.share for batch in run.plan.batches}) == 1
     stride = max(1, min(len(run.plan.batches) // MOST_SAMPLED, int(1 / share))) if alike else 1
     for number, batch in islice(enumerate(run.plan.batches), stride // 2, None, stride):
-        able = [name for name in batch.mappers if name in fast] or batch.mappers
+        mappers = [name for name in batch.mappers if name in essential]
+        able = [name for name in mappers if name in fast] or mappers
         batches[min(able, key=lambda name: len(batches[name]))].append(number)
     asked = {server: Sample(some, share * stride) for server, some in batches.items() if some}
     return list((await run.ask_each(asked)).values())

@@ -35,7 +35,7 @@ async def plan_files(
 ) -> Assignment:
     holdings = await find_holdings(client, intake, survey, submission.settings.dead_after)
     files = await in_thread(holdings.files)
-    if not submission.job._ordered:  # files that are held alike can then share a batch
+    if not submission.job.code._ordered:  # files that are held alike can then share a batch
         files = tuple(sorted(files, key=lambda file: (file.remote, file.holders)))
     workload, began = Workload(files), time.perf_counter()
     large = workload.size > SMALL_INPUT
@@ -81,13 +81,13 @@ def _source(plan: Plan, files: Sequence[File], holdings: Holdings) -> Source:
     """The planner's batches are consecutive stretches of the files as it was given them."""
     ends = accumulate((batch.share for batch in plan.batches), initial=Fraction())
     batches = split(whole_files({file.name: file.size for file in files}), list(pairwise(ends)))
-    listings = {worker.name: found.listing for worker, found in holdings.findings.items()}
-    return holdings.intake.with_batches(batches).source(plan, listings, "worker {}".format)
+    listings = [found.listing for found in holdings.findings.values()]
+    return holdings.intake.with_batches(batches).source(plan, listings)
 
 
 def _standbys(plan: Plan, source: Source, holdings: Holdings) -> list[list[str]]:
     standbys = []
     for number, batch in enumerate(plan.batches):
-        paths = {piece.name for piece in holdings.intake.reader.needed(source.batches[number])}
+        paths = {piece.name for piece in source.batches[number]}
         standbys.append([name for name in holdings.readers(paths) if name not in batch.mappers])
     return standbys

@@ -1,21 +1,21 @@
 """Which worker holds which input file."""
 
 import time
-from collections import defaultdict
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
-from statistics import median
 
 from distributed import Client
+from distributed.comm.addressing import get_address_host
 
 from design import InputError
 from design.planner import File
 from executor.errors import RunFailed
 from executor.io.inputs import Files
-from executor.io.listing import FileInfo
+from executor.io.listing import Listing
 from executor.notices import notice
 from executor.planning.cluster import Member
-from executor.planning.survey import Findings
-from executor.planning.workers import in_good_time, running, short_of_memory
+from executor.planning.copies import Holder, by_path, check_sizes
+from executor.planning.survey import Findings, ask_all, names
+from executor.planning.workers import running, short_of_memory
 
 Survey = Callable[[Member], Awaitable[Findings]]
 
@@ -24,28 +24,40 @@ class Holdings:
     """What the workers found. Those that are paused show what the input is, but map none of it."""
 
     def __init__(self, intake: Files, findings: Mapping[Member, Findings]) -> None:
-        self.intake, self.findings = intake, findings
+        self.intake = intake
+        self.findings = findings
         self.able = [worker for worker in findings if not worker.paused]
-        self._copies: dict[str, dict[Member, FileInfo]] = defaultdict(dict)
-        for worker, found in findings.items():
-            for matches in found.listing:
-                for path, info in matches.items():
-                    self._copies[path][worker] = info
+        self.copies = by_path({worker: found.listing for worker, found in findings.items()})
 
-    @property
-    def usual_copies(self) -> float:
-        return median(map(len, self._copies.values())) if self._copies else 0
+    def sizes(self) -> dict[str, int]:
+        """The input, in its order. Raises if two copies of a file differ in size."""
+        listings: dict[Holder, Listing] = {w: found.listing for w, found in self.findings.items()}
+        sizes = self.intake.sizes(*listings.values())
+        copies = by_path({None: self.intake.here, **listings})
+        check_sizes({path: copies[path] for path in sizes})
+        return sizes
+
+    def leaves_nothing_unseen(self) -> bool:
+        """Whether another worker could add no file: each input is one file, or on no own disk."""
+        for number, pattern in enumerate(self.intake.patterns):
+            listed = [found.listing[number] for found in self.findings.values()]
+            infos = [info for matches in listed for info in matches.values()]
+            is_one_file = pattern in self.copies
+            if not is_one_file and (not infos or any(info.own_disk for info in infos)):
+                return False
+        return True
+
+    def is_on_one_disk(self, others: Sequence[Member]) -> bool:
+        """Whether all see the very same files as the client, and the others are on their hosts."""
+        hosts = {get_address_host(worker.address) for worker in self.findings}
+        is_same = all(found.listing == self.intake.here for found in self.findings.values())
+        return is_same and all(get_address_host(worker.address) in hosts for worker in others)
 
     def files(self) -> tuple[File, ...]:
-        """The input, in its order."""
-        sizes = self.intake.sizes(*(found.listing for found in self.findings.values()))
-        return tuple(self._file(path, size) for path, size in sizes.items() if size)
+        return tuple(self._file(path, size) for path, size in self.sizes().items() if size)
 
     def _file(self, path: str, size: int) -> File:
-        copies = self._copies[path]
-        if any(info.size != size for info in copies.values()):
-            told = ", ".join(f"{info.size} bytes on worker {w.name}" for w, info in copies.items())
-            raise RunFailed(f"replicas disagree: {path} has {told}")
+        copies = self.copies.get(path)
         if not copies:
             raise InputError(
                 f"no worker holds {path}: the client finds it, but none of the "
@@ -55,12 +67,12 @@ class Holdings:
         if not readers:
             raise RunFailed(f"{short_of_memory(list(copies))}, and no other worker holds {path}")
         holders = [worker for worker in readers if copies[worker].own_disk]
-        names = tuple(worker.name for worker in holders or readers)
-        return File(path, size, names, not holders, self.intake.reader.splittable(path))
+        chosen = tuple(worker.name for worker in holders or readers)
+        return File(path, size, chosen, not holders, self.intake.reader.splittable(path))
 
     def readers(self, paths: Iterable[str]) -> list[str]:
         """The workers that could map all these files, from their own disks if possible."""
-        copies = [self._copies[path] for path in paths]
+        copies = [self.copies[path] for path in paths]
         able = [worker for worker in self.able if all(worker in some for some in copies)]
         able.sort(key=lambda worker: sum(not some[worker].own_disk for some in copies))
         return [worker.name for worker in able]
@@ -76,21 +88,17 @@ async def find_holdings(
 async def among(
     workers: Sequence[Member], intake: Files, survey: Survey, dead_after: float
 ) -> Holdings:
-    """Go on without a silent worker only if the input has so many copies that none is missed."""
-    deadline = time.monotonic() + dead_after
-    answers = await in_good_time(survey, workers)
-    silent = [worker for worker in workers if worker not in answers]
-    if silent and Holdings(intake, answers).usual_copies <= len(silent):
-        notice(f"waiting for {_names(silent)}, which may hold input that no other worker has")
-        answers |= await in_good_time(survey, silent, deadline - time.monotonic(), slack=dead_after)
-        if silent := [worker for worker in workers if worker not in answers]:
+    """What these workers hold. Raises if one stays silent that may hold input of its own."""
+
+    def is_enough(answers: Mapping[Member, Findings]) -> bool:
+        return Holdings(intake, answers).leaves_nothing_unseen()
+
+    answers = await ask_all(survey, workers, time.monotonic() + dead_after, is_enough)
+    holdings = Holdings(intake, answers)
+    if silent := [worker for worker in workers if worker not in answers]:
+        if not (holdings.leaves_nothing_unseen() or holdings.is_on_one_disk(silent)):
             raise RunFailed(
-                f"no answer from {_names(silent)}, which may hold input that no other worker has"
+                f"no answer from {names(silent)}, which may hold input that no other worker has"
             )
-    elif silent:
-        notice(f"no answer from {_names(silent)}; going on with the other workers")
-    return Holdings(intake, {worker: answers[worker] for worker in workers if worker in answers})
-
-
-def _names(workers: Sequence[Member]) -> str:
-    return ", ".join(f"worker {worker.name}" for worker in workers)
+        notice(f"no answer from {names(silent)}; going on with the other workers")
+    return holdings

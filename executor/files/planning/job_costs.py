@@ -10,7 +10,6 @@ from executor.files import protocol, work
 from executor.files.planning.holdings import Holdings
 from executor.io.source import whole_files
 from executor.jobs import shipping
-from executor.jobs.base import BlockJob
 from executor.planning.cluster import call
 from executor.planning.description import Description, speed_alone
 from executor.planning.figures import rounded
@@ -23,7 +22,7 @@ MOST_FILES = 16
 
 
 async def with_costs(
-    client: Client, job: BlockJob, holdings: Holdings, found: Description, workload: Workload
+    client: Client, job: shipping.Job, holdings: Holdings, found: Description, workload: Workload
 ) -> Workload | None:
     """None if the trial, on the fastest worker that has input, fails or takes too long."""
     holders = {name for file in workload.files for name in file.holders}

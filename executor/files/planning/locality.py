@@ -9,7 +9,6 @@ from design.plan.validate import validate
 from design.units import readable_size
 from executor.io.inputs import Files
 from executor.io.listing import absolute
-from executor.io.readers import file_reader
 from executor.jobs import find_job
 
 
@@ -21,10 +20,10 @@ def files_by_server(
     needs: dict[str, dict[str, int]] = {server.name: {} for server in plan.servers}
     if only is not None and only not in needs:
         raise InputError(f"`server` names {only!r}, but the servers are {', '.join(needs)}")
-    files = Files([*map(absolute, inputs)], file_reader(find_job(job).record_size, encoding))
+    files = Files([*map(absolute, inputs)], find_job(job).reader(encoding))
     for number, pieces in files.cut(plan).batches.items():
         for name in plan.batches[number].mappers:
-            needs[name].update((piece.name, piece.size) for piece in files.reader.needed(pieces))
+            needs[name].update((piece.name, piece.size) for piece in pieces)
     return needs if only is None else {only: needs[only]}
 
 

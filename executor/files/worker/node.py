@@ -1,16 +1,13 @@
-"""Run the job's own code on one server: sample, map, add and reduce. It knows nothing of Dask."""
+"""One server's part of a job: the blocks that it maps, and the values that it holds."""
 
-import pickle
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 from xxhash import xxh3_64
 
-from design import InputError
-from executor.errors import ServerLost, check_replicas, users_code
+from executor.errors import ReplicasDisagree, ServerLost, check_replicas
 from executor.exchange import compression
 from executor.exchange.counters import Counters
 from executor.exchange.duties import Fingerprints, Function, ValueKey, as_section
@@ -18,15 +15,17 @@ from executor.exchange.store import Store
 from executor.files.work import LAST_WAVE, Sampled, Shape, Work
 from executor.files.worker.values import Values
 from executor.io.source import Chunk, Source
-from executor.jobs.base import Block, BlockJob, StoredValue
+from executor.jobs.base import Block, StoredValue
+from executor.jobs.runner import Runner
 
 EMPTY = memoryview(b"")
+COUNTED_AT_ONCE = 1 << 16  # bytes: numpy widens each to eight
 
 
 @dataclass
 class Node:
     name: str
-    job: BlockJob
+    runner: Runner
     source: Source
     held: Values
     shape: Shape
@@ -35,34 +34,39 @@ class Node:
     fingerprints: Fingerprints = field(default_factory=dict)
     reduced: dict[tuple[Function, int], int] = field(default_factory=dict)
     closed: bool = False
+    #: Told the slice, the batch and the files that a user's mapper is about to be given.
+    on_file: Callable[[int, int, str], None] | None = None
+    #: The batches of which it has mapped a slice.
+    _begun: set[int] = field(default_factory=set)
 
     @classmethod
     def start(cls, name: str, work: Work, held: Values) -> "Node":
-        return cls(name, _load_job(work.job), work.source, held, work.shape)
+        return cls(name, Runner(name, work.job), work.source, held, work.shape)
 
     def take_on(self, work: Work) -> None:
         """Accept these batches. Raises InputError if they cannot be read."""
-        self.source = work.source
+        if work.source is not self.source:
+            self.source.reader.close()
+            self.source = work.source
         work.source.reader.check(work.source.pieces())
 
     def use(self, job: bytes) -> None:
         """Go on with the job as its samples have made it."""
-        self.job = _load_job(job)
+        self.runner.use(job)
 
     def sample(self, batches: Iterable[int], share: float) -> Sampled:
         chunk = self.source.reader.sample([self.source.batches[b] for b in batches], share)
         if not len(chunk.data):
             return Sampled([], False)
-        block = Block(chunk.data, self.shape.functions, frozenset(), chunk.locate)
-        with self._users_code("sampling", block):
-            summary = self.job.sample(block)
+        block = Block.of(chunk, self.shape.functions, frozenset(), watch=self._check_open)
+        summary = self.runner.sample(block)
         is_noise = isinstance(chunk.data, memoryview) and not compression.pays(chunk.data)
         return Sampled([summary], not is_noise)
 
     def map(self, round: int, wanted: Mapping[int, Collection[Function]]) -> None:
         """Map what the store lacks."""
         # Such a job computes all values anyway. Keeping them saves a recovery from mapping again.
-        self.held.keeps_spares = not self.job.deterministic
+        self.held.keeps_spares = not self.runner.deterministic
         with self.counters.timing("map"):
             for batch, functions in wanted.items():
                 self._check_open()
@@ -79,36 +83,67 @@ class Node:
             values = {f: held[batch, f][:] for f in wanted}  # only new sections are lacking
         else:
             values = self._values(number, batch, wanted)
-        functions = lacking if self.job.deterministic else {*lacking, *values}
+        functions = lacking if self.runner.deterministic else {*lacking, *values}
         for wave in range(first_wave, self.shape.waves):
             cut = (((batch, f), self._section(values, f, wave)) for f in functions)
             self.held.put(wave * self.shape.slices + number, cut)
 
     def _values(self, number: int, batch: int, wanted: frozenset[int]) -> dict[int, memoryview]:
         """One slice's values, once they are known to be like those of the batch's other mappers."""
-        blocks, inputs, total = self.shape.blocks, xxh3_64(), dict[int, memoryview]()
-        for part in range(number * blocks, (number + 1) * blocks):
-            chunk = self.source.read(batch, part, self.shape.slices * blocks)
-            inputs.update(str(chunk.digest).encode())
-            if chunk.fetched:
-                self.counters.add(wire=chunk.fetched)
-            if len(chunk.data):
-                for f, value in self._map_block(chunk, batch, wanted).items():
-                    total[f] = self.add([total[f], value]) if f in total else value
-        outputs = 0 if self.job.deterministic else _digest(total)
-        self.compare({(number, batch): (inputs.intdigest(), outputs, self.name)})
+        if batch not in self._begun:
+            self._begun.add(batch)
+            self._check_earlier_slices(number, batch)
+        if not self.runner.deterministic:  # replicas can be compared only on what both compute
+            wanted = frozenset(range(self.shape.functions))
+        inputs = xxh3_64()
+        unordered = xxh3_64()
+        total: dict[int, memoryview] = {}
+        for chunk in self._chunks(number, batch, inputs):
+            watch = self._watcher(chunk, number, batch)
+            block = Block.of(chunk, self.shape.functions, wanted, self.shape.jobs[batch], watch)
+            values = self.runner.map(block)
+            if not self.runner.deterministic:
+                unordered.update(_byte_counts(block, values))
+            for f, value in values.items():
+                total[f] = self.add([total[f], value]) if f in total else value
+        outputs = 0 if self.runner.deterministic else _digest(total)
+        digests = inputs.intdigest(), outputs, unordered.intdigest()
+        self.compare({(number, batch): (*digests, self.name)})
         return total
 
-    def _map_block(self, chunk: Chunk, batch: int, wanted: frozenset[int]) -> dict[int, memoryview]:
-        every = range(self.shape.functions)
-        if not self.job.deterministic:  # replicas can be compared only on what both compute
-            wanted = frozenset(every)
-        block = Block(chunk.data, len(every), wanted, chunk.locate, job=self.shape.jobs[batch])
-        with self._users_code("mapping", block):
-            given = self.job.map(block)
-            if strays := [f for f in given if f not in every]:
-                raise ValueError(f"functions go from 0 to {every[-1]}; got {strays[0]!r}")
-            return {int(f): _as_bytes(given[f]) for f in given if f in wanted}
+    def _chunks(self, number: int, batch: int, inputs: xxh3_64) -> Iterator[Chunk]:
+        """The slice's blocks that are not empty. Their digests go to `inputs`."""
+        blocks = self.shape.blocks
+        for part in range(number * blocks, (number + 1) * blocks):
+            self._check_open()
+            chunk = self.source.read(batch, part, self.shape.slices * blocks)
+            inputs.update(str(chunk.digest).encode())
+            if len(chunk.data):
+                yield chunk
+
+    def _check_earlier_slices(self, number: int, batch: int) -> None:
+        """A server that takes a batch over must have the copy that the first slices came from."""
+        for earlier in range(number):
+            if theirs := self.fingerprints.get((earlier, batch)):
+                inputs = xxh3_64()
+                for _ in self._chunks(earlier, batch, inputs):
+                    pass
+                if inputs.intdigest() != theirs[0]:
+                    raise ReplicasDisagree(batch, (theirs[3], self.name), same_input=False)
+
+    def _watcher(self, chunk: Chunk, number: int, batch: int) -> Callable[[int], None]:
+        """What a block calls as its mapping begins, with -1, and then before each line."""
+        if (on_file := self.on_file) is None or self.runner.is_built_in:
+            return self._check_open
+        names = [str(name) for name in chunk.files]
+        coming = [(-1, ", ".join(names)), *zip(chunk.starts(), names, strict=False)][::-1]
+
+        def watch(line: int) -> None:
+            self._check_open()
+            while coming and coming[-1][0] <= line:
+                on_file(number, batch, coming.pop()[1])
+
+        return watch
 
     def _section(self, values: Mapping[int, memoryview], f: Function, wave: int) -> memoryview:
         if self.shape.waves == 1 and isinstance(f, int):
@@ -118,7 +153,7 @@ class Node:
         low, high = (number + ends[wave]) / of, (number + ends[wave + 1]) / of
         if not values.get(function):
             return EMPTY
-        data = _as_bytes(self.job._section(values[function], function, low, high))
+        data = self.runner.section(values[function], function, low, high)
         # A view would keep the whole value in memory until the last wave is sent, so copy it.
         return memoryview(bytes(data)) if wave and f not in self.held.functions else data
 
@@ -152,50 +187,36 @@ class Node:
         some = [value[:] for value in values if len(value)]
         if len(some) < 2:
             return some[0] if some else EMPTY
-        with self._users_code("adding", f"{len(some)} values"):
-            return _as_bytes(self.job.combine(some))
+        return self.runner.combine(some)
 
-    def reduce(self, function: Function, wave: int) -> Iterator[Any]:
+    def reduce(self, function: Function, wave: int) -> list[Any]:
+        return self.runner.results(self._to_reduce(function, wave), as_section(function).function)
+
+    def write(self, function: Function, wave: int, write: Callable[[memoryview], object]) -> None:
+        """Hand over each result as it is written to the function's part. Keep no reference."""
+        self.runner.write(self._to_reduce(function, wave), as_section(function).function, write)
+
+    def formatted(self, function: Function, wave: int) -> list[bytes]:
+        results: list[bytes] = []
+        self.write(function, wave, lambda data: results.append(bytes(data)))
+        return results
+
+    def _to_reduce(self, function: Function, wave: int) -> list[StoredValue]:
         rounds = range(wave * self.shape.slices, (wave + 1) * self.shape.slices)
         self._check_open()
         values = [self.value(r, (some, function)) for some in self.shape.inputs() for r in rounds]
         self.reduced[function, wave] = sum(map(len, values))
-        with self.reducing(function):
-            reduced = self.job.reduce([value for value in values if len(value)])
-            if isinstance(reduced, dict | str | bytes):  # iterating would take it apart
-                raise TypeError(f"reduce must yield its results; got a {type(reduced).__name__}")
-            for result in reduced:
-                self._check_open()
-                yield result
-
-    def formatted(self, function: Function, wave: int) -> Iterator[memoryview]:
-        """The results, as they are written to the function's part."""
-        for result in self.reduce(function, wave):
-            try:
-                data = memoryview(self.job.format(result))
-            except Exception:
-                with self.reducing(function):
-                    raise
-            yield data
-
-    def reducing(self, function: Function) -> AbstractContextManager[None]:
-        return self._users_code("reducing", f"function {as_section(function).function}")
+        return [value for value in values if len(value)]
 
     def close(self) -> None:
         self.closed = True
+        self.runner.close()
+        self.source.reader.close()
         self.held.close()
 
-    def _check_open(self) -> None:
+    def _check_open(self, line: int = 0) -> None:
         if self.closed:
             raise ServerLost(self.name, "left the run")
-
-    def _users_code(self, doing: str, what: object) -> AbstractContextManager[None]:
-        return users_code(f"the job failed on {self.name} while {doing}", what)
-
-
-def _as_bytes(buffer: Any) -> memoryview:
-    """A flat view of any contiguous buffer."""
-    return np.frombuffer(buffer, np.uint8).data
 
 
 def _digest(values: Mapping[int, memoryview]) -> int:
@@ -207,9 +228,12 @@ def _digest(values: Mapping[int, memoryview]) -> int:
     return digest.intdigest()
 
 
-def _load_job(job: bytes) -> BlockJob:
-    try:
-        loaded: BlockJob = pickle.loads(job)
-    except Exception as error:
-        raise InputError(f"cannot load the job: {type(error).__name__}: {error}") from None
-    return loaded
+def _byte_counts(block: Block, values: Mapping[int, memoryview]) -> bytes:
+    """How often each byte occurs, which is the same for the same items in any order."""
+    given = values if block._uncombined is None else {0: block._uncombined}
+    counts = np.zeros((block.functions, 256), np.int64)
+    for function, value in given.items():
+        data = np.frombuffer(value, np.uint8)
+        for start in range(0, len(data), COUNTED_AT_ONCE):
+            counts[function] += np.bincount(data[start : start + COUNTED_AT_ONCE], minlength=256)
+    return counts.tobytes()

@@ -1,22 +1,23 @@
 """Try a job on a little of its input, to learn what it costs."""
 
-import pickle
 import tempfile
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from fractions import Fraction
 from functools import partial
 from itertools import chain
+from math import ceil
 from pathlib import Path
-from typing import Any
 
 from msgspec.structs import astuple
 
 from executor.exchange import buffers
 from executor.files.work import TryJob
-from executor.io.source import length, split
+from executor.io.source import Chunk, length, split
 from executor.jobs.base import Block, BlockJob
+from executor.jobs.shipping import unpack
+from executor.jobs.thread import JobThread
 from executor.planning.trials import JobCosts
 
 #: Bytes. The first block is small because a mapper may take seconds for a line.
@@ -30,9 +31,14 @@ QUICK = 0.5
 
 def rehearse(request: TryJob, folder: str) -> JobCosts | None:
     """The costs on the largest block that there is time for."""
+    with closing(JobThread()) as thread:
+        return thread.call(_rehearse, request, folder)
+
+
+def _rehearse(request: TryJob, folder: str) -> JobCosts | None:
     costs, size, total = None, SMALLEST, length(request.pieces)
     with suppress(Exception, SystemExit):  # the run itself will meet the fault, and name its place
-        job = pickle.loads(request.job)
+        job = unpack(request.job)
         while True:
             seconds: list[float] = []
             trial = partial(_on_a_sample, job, request, min(size / total, 1), folder)
@@ -53,10 +59,11 @@ def _on_a_sample(
     job: BlockJob, request: TryJob, share: float, folder: str, seconds: list[float]
 ) -> JobCosts | None:
     with _timing(seconds):
-        data = _read(request, share)
+        chunk = _read(request, share)
+    data = chunk.data
     if not len(data):
         return None
-    block = partial(Block, data, request.functions, frozenset(range(request.functions)))
+    block = partial(Block.of, chunk, request.functions, frozenset(range(request.functions)))
     if job.sample_bytes:
         job = job.prepare([job.sample(block())], request.functions)
     with _timing(seconds):
@@ -69,14 +76,18 @@ def _on_a_sample(
     return JobCosts(size / len(data), len(data) / (reading + mapping), size / reducing)
 
 
-def _read(request: TryJob, share: float) -> Any:
-    """A few long stretches, as a run reads. A compressed file is sampled from its start."""
-    reader, pieces = request.reader, request.pieces
-    if not all(reader.splittable(piece.name) for piece in pieces):
-        return reader.sample([pieces], share).data
-    starts = [Fraction(number, STRETCHES) for number in range(STRETCHES)]
-    stretches = split(pieces, [(at, at + Fraction(share) / STRETCHES) for at in starts])
-    return reader.read(tuple(chain.from_iterable(stretches))).data
+def _read(request: TryJob, share: float) -> Chunk:
+    """A few long stretches, as a run reads; or the start of each file, if it cannot be entered."""
+    pieces = request.pieces
+    with closing(request.reader.expecting({})) as reader:
+        if not all(reader.seekable(piece.name) for piece in pieces):
+            # Short of the end, since a last piece would be all that the file unpacks to.
+            stops = (min(ceil(piece.size * share), piece.size - 1) for piece in pieces)
+            heads = (piece._replace(stop=stop) for piece, stop in zip(pieces, stops, strict=True))
+            return reader.read(tuple(heads))
+        starts = [Fraction(number, STRETCHES) for number in range(STRETCHES)]
+        stretches = split(pieces, [(at, at + Fraction(share) / STRETCHES) for at in starts])
+        return reader.read(tuple(chain.from_iterable(stretches)))
 
 
 @contextmanager

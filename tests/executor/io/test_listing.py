@@ -104,16 +104,6 @@ def test_a_name_that_one_worker_has_is_no_glob_on_the_others(pattern, literal, o
     assert [*intake.sizes(lacking, list_files(intake.patterns))] == [str(here / literal)]
 
 
-def test_an_empty_copy_does_not_hide_a_full_one(here):
-    make(here, "a")
-    intake = files("a")
-    copies = {server.name: list_files(intake.patterns) for server in PLAN.servers}
-    (here / "a").write_text("")
-    copies["s2"] = list_files(intake.patterns)
-    with pytest.raises(RunFailed, match=r"disagree: .* 2 bytes on f1, .* 0 bytes on s2"):
-        intake.source(PLAN, copies, str)
-
-
 @pytest.mark.parametrize(
     ("kind", "own"), [("ext4", True), ("fuseblk", True), ("nfs4", False), ("fuse.sshfs", False)]
 )

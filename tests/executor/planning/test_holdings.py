@@ -13,7 +13,7 @@ from executor.planning import workers
 from executor.planning.cluster import Member
 from executor.planning.survey import Findings
 
-A, B, C = (Member(name, f"tcp://{name}") for name in "abc")
+A, B, C = (Member(name, f"tcp://{name}:1") for name in "abc")
 PAUSED = Member("p", "tcp://p", paused=True)
 OWN, MOUNTED = FileInfo(10, "", True), FileInfo(10, "", False)
 
@@ -52,16 +52,18 @@ def test_a_paused_worker_maps_nothing_and_its_files_are_not_forgotten(files):
         Holdings(files, {A: found(x=OWN), PAUSED: found(y=OWN)}).files()
 
 
-@pytest.mark.parametrize("on_b", ["x", "y"])
-def test_a_silent_worker_is_passed_over_only_if_files_have_copies(on_b, files, monkeypatch):
+@pytest.mark.parametrize("seen", [OWN, MOUNTED])
+def test_a_silent_worker_is_passed_over_only_if_it_can_have_no_file_of_its_own(
+    seen, files, monkeypatch
+):
     monkeypatch.setattr(workers, "SLACK", 0.01)
 
     async def survey(worker):
-        await asyncio.sleep(60 * (worker == C))
-        return found(**{on_b if worker == B else "x": OWN})
+        await asyncio.sleep(60 if worker == C else 0)
+        return found(x=seen)
 
     finding = among([A, B, C], files, survey, dead_after=0.05)
-    if on_b == "x":
+    if seen is MOUNTED:
         assert asyncio.run(finding).able == [A, B]
     else:
         with pytest.raises(RunFailed, match="no answer from worker c, which may hold input"):

@@ -1,0 +1,141 @@
+"""See to it that a run reads exactly one whole version of every file that anyone has."""
+
+from collections import Counter, defaultdict
+from collections.abc import Mapping
+from contextlib import suppress
+
+from design import InputError, Plan
+from executor.errors import RunFailed, ServerLost
+from executor.files.client.state import Run
+from executor.files.planning.holdings import Holdings, among
+from executor.io.compression import codec, unpacked_size
+from executor.io.inputs import in_one
+from executor.io.listing import FileInfo, Listing
+from executor.io.source import Source
+from executor.planning.cluster import Member, members
+from executor.planning.copies import (
+    Holder,
+    Unanswered,
+    by_path,
+    check_contents,
+    check_sizes,
+    for_each_file,
+)
+from executor.planning.survey import Findings, Surveys, names
+from executor.waiting import in_thread, together
+
+#: Bytes of input up to which comparing all copies takes no time that anyone would notice.
+SMALL_INPUT = 32_000_000
+
+
+async def cut(run: Run, surveys: Surveys, plan: Plan, found: Mapping[str, Findings]) -> Source:
+    """The batches of a given plan, from what these servers and the client have."""
+    files = run.submission.intake
+    holdings = Holdings(files, {run.workers[server]: own for server, own in found.items()})
+    try:
+        await in_thread(holdings.sizes)
+    except InputError:  # a worker outside the plan may have what these lack
+        with suppress(RunFailed, InputError):
+            holdings = await _of_all_workers(run, surveys)
+        await in_thread(holdings.sizes)
+    return await in_thread(files.source, plan, [own.listing for own in holdings.findings.values()])
+
+
+def held_by(run: Run, source: Source, server: str, found: Findings) -> Source:
+    """What the server maps. Raises unless it has those files, in the expected sizes."""
+    listed = in_one(found.listing)
+    held = source.held_by(server, run.plan, {path: info.stamp for path, info in listed.items()})
+    for batch, pieces in held.batches.items():
+        for piece in pieces:
+            if piece.name not in listed:
+                raise InputError(
+                    f"{run.name(server)} cannot read {piece.name}, which it must map in batch "
+                    f"{batch}; `python -m executor files` lists what each server needs"
+                )
+            if (size := listed[piece.name].size) != piece.size:
+                raise RunFailed(
+                    f"replicas disagree: {piece.name} has {size} bytes on {run.name(server)}, "
+                    f"and {piece.size} elsewhere"
+                )
+    return held
+
+
+async def measured(run: Run, source: Source, found: Mapping[str, Findings]) -> Source:
+    """The source, once a mapper of each compressed file has found what size it unpacks to."""
+    if not any(codec(piece.name) for piece in source.pieces()):
+        return source
+    listed = {server: in_one(own.listing) for server, own in found.items()}
+    asked: dict[str, dict[str, FileInfo]] = defaultdict(dict)
+    load: Counter[str] = Counter()
+    for number, pieces in source.batches.items():
+        mappers = [name for name in run.plan.batches[number].mappers if name in found]
+        for piece in pieces:
+            holders = [name for name in mappers if piece.name in listed[name]]
+            if codec(piece.name) and holders:  # one with no holder is refused when servers join
+                server = min(holders, key=load.__getitem__)
+                asked[server][piece.name] = listed[server][piece.name]
+                load[server] += piece.size
+
+    async def measure(server: str) -> dict[str, int]:
+        try:
+            return await for_each_file(
+                run.client, run.workers[server], unpacked_size, asked[server]
+            )
+        except OSError:
+            raise ServerLost(server, "could not be reached") from None
+
+    return source.with_unpacked(in_one(await together(map(measure, asked))))
+
+
+async def compare_copies(run: Run, source: Source, found: Mapping[str, Findings]) -> None:
+    """Compare in full the copies of each file that is cut between batches.
+
+    Within one batch there is no need: its mappers compare each block as they read it.
+    """
+    batches = Counter(piece.name for piece in source.pieces())
+    listings: dict[Holder, Listing] = {run.workers[s]: own.listing for s, own in found.items()}
+    if source.size <= SMALL_INPUT:
+        listings = {None: run.submission.intake.here, **listings}
+        paths = set(batches)
+    else:
+        paths = {path for path, count in batches.items() if count > 1}
+    if not paths:
+        return
+    copies = {path: held for path, held in by_path(listings).items() if path in paths}
+    check_sizes(copies)
+    try:
+        await check_contents(run.client, copies, run.submission.settings.dead_after)
+    except Unanswered as error:
+        server = next(server for server in found if run.workers[server] == error.worker)
+        raise ServerLost(server, "could not be reached") from None
+
+
+async def check_nothing_left_out(run: Run, surveys: Surveys, source: Source) -> None:
+    """Raise if any worker, in the plan or not, has a file that the batches lack."""
+    holdings = await _of_all_workers(run, surveys)
+    dealt = {piece.name for piece in source.pieces()}
+    for path, size in (await in_thread(holdings.sizes)).items():
+        if size and path not in dealt:
+            raise InputError(
+                f"{path} is only on {names(holdings.copies[path])}, and the plan needs it "
+                "elsewhere; `python -m executor files` lists what each server needs"
+            )
+
+
+async def _of_all_workers(run: Run, surveys: Surveys) -> Holdings:
+    failures: list[InputError] = []
+
+    async def survey(worker: Member) -> Findings:
+        """A worker that the plan does not need may lack this package, or a URL's."""
+        try:
+            return await surveys(worker)
+        except InputError as error:
+            failures.append(error)
+            raise OSError from None
+
+    workers = list(dict.fromkeys([*run.workers.values(), *await members(run.client, 0)]))
+    submission = run.submission
+    try:
+        return await among(workers, submission.intake, survey, submission.settings.dead_after)
+    except RunFailed as error:
+        raise RunFailed(f"{error}; {failures[0]}" if failures else str(error)) from None

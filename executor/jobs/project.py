@@ -1,0 +1,266 @@
+"""A job file and the modules beside it, as source that the client and each worker run afresh.
+
+Its modules are in `sys.modules` only while they are being run. So no job meets another's
+`helpers`, nor one that the process imported before.
+"""
+
+import ast
+import builtins
+import importlib
+import os
+import sys
+import threading
+import traceback
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
+from importlib.util import decode_source, module_from_spec, spec_from_file_location
+from pathlib import Path
+from types import CodeType, ModuleType
+from typing import Any, NamedTuple
+
+from design import InputError
+from executor.jobs.base import BlockJob
+from executor.jobs.mapreduce import MapReduce
+
+MAIN = "coded_shuffle_job"
+OURS = {"design", "verify", "executor", "__main__", "__mp_main__"}
+
+_importing = threading.RLock()  # sys.modules, sys.path and sys.meta_path belong to the process
+
+
+class Source(NamedTuple):
+    #: On the client. A package that has no `__init__.py` has an empty text.
+    path: str
+    text: bytes
+
+
+class Project:
+    """One run of the sources, which are by the full names of their modules."""
+
+    def __init__(self, sources: dict[str, Source]) -> None:
+        self.sources = sources
+        self.modules: dict[str, ModuleType] = {}
+        self._builtins = {**vars(builtins), "__import__": self._import}
+        self._imported: dict[tuple[Any, ...], ModuleType] = {}
+        self._is_installed = False
+
+    def run(self) -> BlockJob:
+        """The file's `job`, or the job made of its `mapper`, `reducer` and `combiner`."""
+        path = self.sources[MAIN].path
+        try:
+            with self._installed():
+                spec = self._spec(MAIN)
+                sys.modules[MAIN] = module = module_from_spec(spec)
+                _Loader(MAIN, self).exec_module(module)
+                self._after_running()
+        except (Exception, SystemExit) as error:
+            frames = traceback.extract_tb(error.__traceback__)
+            lines = [f", line {frame.lineno}" for frame in frames if frame.filename == path]
+            place = path + (lines[-1] if lines else "")
+            raise InputError(f"{place}: {type(error).__name__}: {error}") from error
+        return _job_of(vars(module), path)
+
+    def find_spec(self, name: str, path: object = None, target: object = None) -> Any:
+        """As a finder on `sys.meta_path`."""
+        return self._spec(name) if name in self.sources else None
+
+    def _spec(self, name: str) -> ModuleSpec:
+        path = self.sources[name].path
+        is_package = name != MAIN and os.path.basename(path) == "__init__.py"
+        folders = [os.path.dirname(path)] if is_package else None
+        loader = _Loader(name, self)
+        spec = spec_from_file_location(
+            name, path, loader=loader, submodule_search_locations=folders
+        )
+        assert spec
+        return spec
+
+    def _after_running(self) -> None:
+        pass
+
+    def _owns(self, top_level: str) -> bool:
+        return top_level in self.sources
+
+    @contextmanager
+    def _installed(self) -> Iterator[None]:
+        """Let the process's imports find these modules, in place of any others of their names."""
+        with _importing:
+            if self._is_installed:
+                yield
+                return
+            others = self._take_from_process()
+            path = sys.path.copy()
+            sys.modules.update(self.modules)
+            # As `python FILE.py` would. It serves what is not source, such as a compiled module.
+            sys.path.insert(0, os.path.dirname(self.sources[MAIN].path))
+            sys.meta_path.insert(0, self)
+            self._is_installed = True
+            try:
+                yield
+            finally:
+                self._is_installed = False
+                sys.meta_path.remove(self)
+                sys.path[:] = path
+                self.modules = self._take_from_process()
+                sys.modules.update(others)
+
+    def _take_from_process(self) -> dict[str, ModuleType]:
+        names = [name for name in list(sys.modules) if self._owns(name.partition(".")[0])]
+        return {name: sys.modules.pop(name) for name in names}
+
+    def _import(
+        self,
+        name: str,
+        globals: Any = None,
+        locals: Any = None,
+        fromlist: Sequence[str] | None = (),
+        level: int = 0,
+    ) -> ModuleType:
+        """The import statement of these modules, which also works later, inside a function."""
+        if not level and name.partition(".")[0] not in self.sources:
+            return builtins.__import__(name, globals, locals, fromlist)
+        key = name, tuple(fromlist or ()), level, level and globals["__package__"]
+        if key not in self._imported:
+            with self._installed():
+                self._imported[key] = builtins.__import__(name, globals, locals, fromlist, level)
+        return self._imported[key]
+
+
+class _Loader(SourceFileLoader):
+    """Never reads compiled files, which miss an edit that keeps a file's size and second."""
+
+    def __init__(self, name: str, project: Project) -> None:
+        super().__init__(name, project.sources[name].path)
+        self._project = project
+
+    def get_source(self, fullname: str) -> str:
+        return decode_source(self._project.sources[self.name].text)
+
+    def get_code(self, fullname: str | None = None) -> CodeType:
+        text = self._project.sources[self.name].text
+        return compile(text, self.path, "exec", dont_inherit=True)
+
+    def exec_module(self, module: ModuleType) -> None:
+        vars(module)["__builtins__"] = self._project._builtins
+        exec(self.get_code(), vars(module))
+
+
+def is_from_source(module: ModuleType) -> bool:
+    return isinstance(vars(module).get("__loader__"), _Loader)
+
+
+class ProjectOnDisk(Project):
+    """The client's run, which gathers the sources as they are imported.
+
+    Those are from the job file's folder, and from any that the job itself adds to `sys.path`.
+    """
+
+    def __init__(self, path: str) -> None:
+        file = Path(path).absolute()
+        if not file.is_file():
+            raise InputError(f"the job file {path} does not exist")
+        try:
+            super().__init__({MAIN: _read(file)})
+            beside = {entry.name.removesuffix(".py") for entry in file.parent.iterdir()}
+        except OSError as error:
+            raise InputError(f"cannot read the job file {path}: {error}") from None
+        importlib.invalidate_caches()
+        self._folder = str(file.parent)
+        self._usual_folders = set(sys.path) - {self._folder}
+        search = [self._folder, *sys.path]
+        self._beside = {name for name in beside & set(sys.modules) if self._find(name, search)}
+        #: Whether a function imports one of these modules when it is called.
+        self.imports_late = False
+
+    def find_spec(self, name: str, path: object = None, target: object = None) -> Any:
+        self._gather(name.partition(".")[0])
+        return super().find_spec(name)
+
+    def _owns(self, top_level: str) -> bool:
+        return super()._owns(top_level) or top_level in self._beside
+
+    def _find(self, name: str, search: list[str]) -> Path | None:
+        """The module's file or the package's folder, if that is the project's."""
+        if name in OURS or (name in sys.stdlib_module_names and name in sys.modules):
+            return None
+        spec = PathFinder.find_spec(name, search)
+        if spec is None:
+            return None
+        place = next(iter(spec.submodule_search_locations or ()), spec.origin)
+        folders = {os.path.abspath(f) for f in search if f not in self._usual_folders}
+        if place is None or os.path.abspath(os.path.dirname(place)) not in folders:
+            return None
+        found = Path(place).absolute()
+        is_source = found.is_dir() or found.suffix == ".py"
+        return found if is_source else None
+
+    def _gather(self, name: str) -> None:
+        if name in self.sources or (name in sys.modules and name not in self._beside):
+            return
+        if found := self._find(name, sys.path):
+            self.sources.update(_sources_at(found, name))
+
+    def _after_running(self) -> None:
+        """Gather what has not been imported yet, since a function may do that."""
+        scanned: set[str] = set()
+        while waiting := self.sources.keys() - scanned:
+            scanned |= waiting
+            for module in waiting:
+                for name, is_late in _imports(module, self.sources[module]):
+                    self._gather(name)
+                    if is_late and name in self.sources:
+                        self.imports_late = True
+
+
+def _read(file: Path) -> Source:
+    return Source(str(file), file.read_bytes())
+
+
+def _sources_at(place: Path, name: str) -> dict[str, Source]:
+    """A module, or a package with all that is in it."""
+    if not place.is_dir():
+        return {name: _read(place)}
+    sources: dict[str, Source] = {}
+    for file in place.rglob("*.py"):
+        *folders, last = file.relative_to(place).with_suffix("").parts
+        if all(folder.isidentifier() for folder in folders) and file.is_file():
+            for depth in range(len(folders) + 1):
+                opening = place.joinpath(*folders[:depth], "__init__.py")
+                sources.setdefault(".".join([name, *folders[:depth]]), Source(str(opening), b""))
+            parts = folders if last == "__init__" else [*folders, last]
+            sources[".".join([name, *parts])] = _read(file)
+    return sources
+
+
+def _imports(module: str, source: Source) -> Iterator[tuple[str, bool]]:
+    """The top-level name that each import statement asks for, and whether it is in a function."""
+    try:
+        tree = ast.parse(source.text)
+    except (SyntaxError, ValueError):  # a package may hold a file that nothing imports
+        return
+    functions = [n for n in ast.walk(tree) if isinstance(n, ast.FunctionDef | ast.AsyncFunctionDef)]
+    late = {node for function in functions for node in ast.walk(function)}
+    for node in ast.walk(tree):
+        names = []
+        if isinstance(node, ast.Import):
+            names = [alias.name for alias in node.names]
+        elif isinstance(node, ast.ImportFrom):
+            names = [module if node.level else node.module or ""]
+        for name in names:
+            yield name.partition(".")[0], node in late
+
+
+def _job_of(names: dict[str, Any], path: str) -> BlockJob:
+    job = names.get("job")
+    if isinstance(job, BlockJob):
+        return job
+    for name, signature in (("mapper", "line"), ("reducer", "key, values")):
+        if not callable(names.get(name)):
+            raise InputError(f"{path} must define {name}({signature})")
+    return MapReduce(
+        names["mapper"],
+        names["reducer"],
+        names.get("combiner"),
+        input_format=names.get("input_format"),
+    )

@@ -1,5 +1,6 @@
 """Use a cluster from a process on its host 0, since the caller may be outside the network."""
 
+import os
 import pickle
 import sys
 from collections.abc import Callable
@@ -22,7 +23,8 @@ def on_client(cluster: Cluster, function: Callable[[Client], T]) -> T:
     log = cluster.folder / "client.log"
     call.write_bytes(pickle.dumps(function))
     answer.unlink(missing_ok=True)
-    cluster.start(0, __name__, [cluster.address, str(call), str(answer)], log).wait()
+    arguments = [cluster.address, os.getcwd(), str(call), str(answer)]
+    cluster.start(0, __name__, arguments, log).wait()
     if not answer.exists():
         raise RunFailed(f"the client's process failed:\n{log.read_text(errors='replace')}")
     result: T = pickle.loads(answer.read_bytes())
@@ -32,7 +34,8 @@ def on_client(cluster: Cluster, function: Callable[[Client], T]) -> T:
 
 
 def main() -> None:
-    address, call, answer = sys.argv[1:]
+    address, folder, call, answer = sys.argv[1:]
+    os.chdir(folder)
     function = pickle.loads(Path(call).read_bytes())
     with Client(address, set_as_default=False) as client:
         try:

@@ -13,8 +13,9 @@ from design.storage import StrPath
 from executor.files.client.api import given_plan
 from executor.files.client.progress import progress_bars
 from executor.io.listing import absolute
-from executor.jobs import BUILT_IN, find_job, shipping
+from executor.jobs import find_job, is_built_in
 from executor.jobs.base import BlockJob
+from executor.jobs.sort import Sort
 from executor.lab import contenders, workload
 from executor.lab.contenders import Contender, Setting
 from executor.lab.network import unavailable
@@ -60,8 +61,8 @@ def experiment(
     """
     if sys.platform == "win32":
         raise InputError("the experiment slows workers by signals, which Windows lacks: use WSL")
-    found = find_job(job)
-    packed = shipping.pack(found, shipping.own_modules())
+    found = find_job(job).code
+    portable = workload.portable(job)
     paths = [absolute(path) for path in _listed(inputs)]
     if paths and size is not None:
         raise InputError("`size` is for made-up input, and cannot be used with your own")
@@ -77,16 +78,16 @@ def experiment(
         for contender in rivals
     ]
     method = _method(network)
-    if not paths and type(found) not in BUILT_IN.values():
+    if not paths and not is_built_in(found):
         notice(f"no input given: the job gets {units.readable_size(made_bytes)} of made-up data")
 
     K = trials[0].setting.K
     measured: list[list[Measurement]] = [[] for _ in trials]
     with progress_bars() as progress, sharing_a_medium(K, rate, method) as cluster:
         progress("runs", 0, turns * len(trials))
-        work = Workload(packed, paths, cluster.folder / "output", encoding)
+        work = Workload(portable, type(found) is Sort, paths, cluster.folder / "output", encoding)
         if not paths:
-            work = work.with_made_up_input(cluster.input, made_bytes)
+            work = work.with_made_up_input(cluster.input, made_bytes, found.record_size)
         runner = Runner(cluster, work, link_rate, patience)
         widest = max(trials, key=lambda trial: len(trial.contender.plan.servers))
         runner.measure(replace(widest, slowdown=Fraction(1)))  # workers import and connect

@@ -119,12 +119,12 @@ def sharing_a_medium(K: int, rate: float, method: str) -> Iterator[Cluster]:
             network.share_medium(f"{rate * 8:.0f}bit")
         forked = sys.platform == "linux"  # macOS's libraries do not survive a fork
         cluster = stack.enter_context(dask_cluster(K, network, ["--no-nanny"], forked=forked))
-        on_client(cluster, partial(_work_in, os.getcwd()))
+        on_client(cluster, _share_folder)
         if not network:
             on_client(cluster, partial(emulate_medium, rate=rate))
         yield cluster
 
 
-def _work_in(folder: str, client: Client) -> None:
+def _share_folder(client: Client) -> None:
     """A job may open files by relative paths, as it can on `run`'s local cluster."""
-    client.run(os.chdir, folder)
+    client.run(os.chdir, os.getcwd())

@@ -1,6 +1,6 @@
 """An experiment's job with its input, and what every output must equal."""
 
-import pickle
+import os
 import shutil
 import time
 from collections.abc import Sequence
@@ -12,9 +12,10 @@ import xxhash
 from distributed import Client
 
 from design import InputError, Plan, units
+from design.storage import StrPath
 from executor.files.client.api import run
+from executor.jobs import pickling, shipping
 from executor.jobs.base import BlockJob
-from executor.jobs.sort import Sort
 from executor.lab import records
 from executor.report import Report
 from executor.settings import Options
@@ -38,26 +39,26 @@ class Timed:
 
 @dataclass(frozen=True)
 class Workload:
-    #: The job, pickled with the user's own modules.
-    job: bytes
+    #: From `portable`.
+    job: str | bytes
+    is_sort: bool
     inputs: Sequence[str]
     output: Path
     encoding: str
     #: The digest of a right output, if it is known without running the job.
     expected: Digest | None = None
 
-    def with_made_up_input(self, path: Path, size: int) -> "Workload":
-        """Write random records of the job's size, or else random words."""
-        job = pickle.loads(self.job)
-        if job.record_size:
-            records.write_random(path, size - size % job.record_size, np.random.default_rng(0))
+    def with_made_up_input(self, path: Path, size: int, record_size: int | None) -> "Workload":
+        """Write random records of that size, or else random words."""
+        if record_size:
+            records.write_random(path, size - size % record_size, np.random.default_rng(0))
         else:
             _write_text(path, size)
-        expected = records.fingerprint([path]) if type(job) is Sort else None
+        expected = records.fingerprint([path]) if self.is_sort else None
         return replace(self, inputs=[str(path)], encoding="utf-8", expected=expected)
 
     def run(self, plan: Plan, options: Options, client: Client) -> Timed:
-        job = pickle.loads(self.job)
+        job = self.job if isinstance(self.job, str) else shipping.unpack(self.job)
         shutil.rmtree(self.output, ignore_errors=True)
         start = time.perf_counter()
         report = run(
@@ -74,14 +75,23 @@ class Workload:
     def digest(self) -> Digest:
         """Of the last run's output. A sort's must also be in order."""
         parts = list(self.output.glob("part-*"))
-        if type(pickle.loads(self.job)) is not Sort:
+        if not self.is_sort:
             return _digest_of_lines(parts)
         records.check_order(parts)
         return records.fingerprint(parts)
 
 
+def portable(job: BlockJob | StrPath) -> str | bytes:
+    """A job's name or file as it is, or a job object packed with the user's own modules."""
+    if isinstance(job, BlockJob):
+        return shipping.pack(shipping.Job.from_object(job), pickling.own_modules())
+    return os.fspath(job)
+
+
 def input_size(job: BlockJob, size: str | None, folder: str) -> int:
     """The bytes of input to make, if there is room in the folder for them and for an output."""
+    if job.input_format:
+        raise InputError("give the job an input: only lines of words and records can be made up")
     if size is None:
         size = RECORDS_SIZE if job.record_size else TEXT_SIZE
     count = int(units.size(size, "`size`"))

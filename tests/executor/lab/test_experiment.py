@@ -169,6 +169,7 @@ def test_nothing_outlives_it_though_a_worker_is_stopped(ending, tmp_path):
         ("--plan plan.json --lambda 0.6", "cannot be used with --plan"),
         ("--plan sums.json", "a plan of sums"),
         ("sort plan.json --size 1MB", "cannot be used with your own"),
+        ("rows.py", "give the job an input"),
         ("shuffle", "job must be"),
     ],
 )
@@ -176,6 +177,7 @@ def test_a_bad_option_is_named(options, cause, command, no_namespaces, tmp_path,
     monkeypatch.chdir(tmp_path)
     design.save(design.build(5, 0.6, r_star=2), "plan.json")
     design.save(catalogue.plan("camr-6-2"), "sums.json")
+    Path("rows.py").write_text('input_format = "csv"\nmapper = reducer = lambda *given: ()\n')
     ended = command("experiment", options)
     assert (ended.status, ended.out) == (2, "")
     assert cause in ended.err

@@ -1,4 +1,4 @@
-"""Dask DataFrame queries on a closed network, with and without coding. Needs root.
+"""Dask DataFrame queries on a closed network, with and without coding.
 
     python -m examples.benchmark_frames [--size MB] [--repeats N] [--only NAME[=RUNS]]... [CASE]...
     python -m examples.benchmark_frames tpch [--scale FACTOR] [--query NUMBER]...
@@ -29,10 +29,10 @@ import executor
 from examples import pagerank
 from examples.lab import bench, tables
 from examples.lab.bench import Result, median, print_row
-from examples.lab.cluster import Cluster
-from examples.lab.network import Network, unavailable
 from examples.tpch import data as tpch
 from examples.tpch.queries import QUERIES
+from executor.lab.cluster import Cluster
+from executor.lab.network import Network, unavailable
 
 K, FILES = 8, 24
 PEER = "Dask"
@@ -354,6 +354,7 @@ def main(
 ) -> None:
     if reason := unavailable():
         sys.exit(reason)
+    bench.become_root()
     for name in cases or CASES:
         if name == "tpch":
             run_tpch(scale, numbers or list(QUERIES), GIVEN if given_plan else PLANNED)

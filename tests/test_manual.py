@@ -11,9 +11,10 @@ from pathlib import Path
 
 import pytest
 
-from examples.lab.cluster import ROOT, environment
+from executor.lab.cluster import environment
 from tests.executor import data
 
+ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 

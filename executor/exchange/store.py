@@ -7,6 +7,7 @@ file, in the worker's local directory.
 from __future__ import annotations
 
 import asyncio
+import mmap
 import tempfile
 import threading
 from typing import IO, Literal
@@ -119,6 +120,14 @@ class Shelf:
             self._file.readinto(data)  # type: ignore[attr-defined]
         return data
 
+    def map(self, offset: int, size: int) -> memoryview:
+        """For a brief look at scattered parts. The mapping goes with the last view of it."""
+        assert self._file
+        start = offset - offset % mmap.ALLOCATIONGRANULARITY
+        length = offset + size - start
+        mapping = mmap.mmap(self._file.fileno(), length, access=mmap.ACCESS_READ, offset=start)
+        return memoryview(mapping)[offset - start :]
+
     def _copy(self, data: memoryview) -> memoryview:
         if len(data) > len(self._slab):
             size = max(min(SLAB, self.store.budget // 4), len(data))
@@ -158,6 +167,11 @@ class Stored:
 
     def __len__(self) -> int:
         return self._size
+
+    def view(self) -> memoryview:
+        """All the bytes, of which only those that are used are read from disk."""
+        data = self.data
+        return self._shelf.map(self.offset, self._size) if data is None else data
 
     def __getitem__(self, span: slice) -> memoryview:
         if (data := self.data) is not None:

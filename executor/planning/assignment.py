@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from design import Plan
+from design import InputError, Plan
 from design.planner import Prediction
 from executor.io.source import Source
 from executor.planning.cluster import Member
@@ -35,3 +35,9 @@ class Assignment:
     pace: float | None = None
     #: The planner's view of the job, if it knows its costs. It says how to cut the work.
     outlook: Prediction | None = None
+
+
+def given_plan(plan: Plan | None) -> Given:
+    if not isinstance(plan, Plan | None):
+        raise InputError(f"`plan` must come from design.build or design.load; got {plan!r:.80}")
+    return {} if plan is None else plan

@@ -17,7 +17,7 @@ import design
 from executor import MapReduce, RunFailed
 from executor.jobs import canonical
 from tests.executor.data import K5, lines, plain_loop
-from tests.executor.dataframe.samples import OBJECTS, PARIS
+from tests.executor.frames.samples import OBJECTS, PARIS
 from tests.executor.simulation import simulate
 
 KEYS = [

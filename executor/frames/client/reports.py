@@ -1,0 +1,189 @@
+"""The report of a DataFrame's shuffle, which also says how its rows moved and why.
+
+The scheduler tells every listening client each shuffle's outcome. It does so before it tells of
+the query's result, and over the same connection.
+"""
+
+import asyncio
+import threading
+from collections import Counter, OrderedDict
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from fractions import Fraction
+from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
+
+from distributed import Client
+from msgspec import msgpack
+
+from design.units import readable_size
+from executor import transports
+from executor.frames.protocol import NAME, Outcome
+from executor.notices import log
+from executor.planning.assignment import Assignment
+from executor.report import Report, Row
+
+OnReport = Callable[[Report], object] | None
+
+#: Shuffles that a client remembers, since Dask may compute one again at any time.
+REMEMBERED = 1_000
+#: Seconds for which `on_report` may hold back the query's result, and all other news from Dask.
+LONGEST_CALL = 5.0
+
+_HOW = {
+    "direct": "each row sent once, straight to its worker",
+    "none": "nothing moved",
+    "p2p": "Dask's own P2P shuffle, whose bytes are not counted",
+    "tasks": "Dask's own shuffle by tasks, whose bytes are not counted",
+}
+
+
+@dataclass(frozen=True, repr=False)
+class FrameReport(Report):
+    #: "coded" or "uncoded" for a plan, or else "direct", "p2p", "tasks" or "none".
+    method: str = field(kw_only=True)
+    why: str = field(kw_only=True)
+
+    def to_json(self) -> dict[str, Any]:
+        return {**super().to_json(), "method": self.method, "why": self.why}
+
+    def rows(self) -> Iterator[Row]:
+        if self.method not in _HOW:
+            yield from super().rows()
+            return
+        yield "Shuffle", _HOW[self.method]
+        yield "Why", self.why
+        if self.method == "direct":
+            yield "Sent", readable_size(self.wire_bytes)
+
+
+class Facts(NamedTuple):
+    """What the client knows of a shuffle before it runs."""
+
+    #: How the rows move if no plan runs, and why.
+    method: str
+    why: str
+    assignment: Assignment | None = None
+
+
+def unmoved(why: str) -> FrameReport:
+    return FrameReport(Fraction(), 0.0, 0, {}, [], [], _details={}, method="none", why=why)
+
+
+def report(facts: Facts, outcome: Outcome) -> FrameReport:
+    if facts.method != "direct":
+        return FrameReport(
+            Fraction(1), 1.0, 0, {}, [], [], _details={}, method=facts.method, why=facts.why
+        )
+    if facts.assignment is None:
+        return _direct(outcome, facts.why)
+    if outcome.setback:
+        return _direct(outcome, f"its plan did not run: {outcome.setback}")
+    return _planned(outcome, facts.assignment, facts.why)
+
+
+def _direct(outcome: Outcome, why: str) -> FrameReport:
+    wire = sum(outcome.fetched.values())
+    details = {
+        "r": "1",
+        "value_bytes": outcome.value_bytes,
+        "sent_by": outcome.fetched,
+        "transport": "unicast",
+    }
+    return FrameReport(
+        L_planned=Fraction(*outcome.moved),
+        L_measured=wire / max(outcome.value_bytes, 1),
+        wire_bytes=wire,
+        seconds={"total": round(outcome.seconds, 3)},
+        lost=outcome.lost,
+        results=[],
+        _details=details,
+        method="direct",
+        why=why,
+    )
+
+
+def _planned(outcome: Outcome, chosen: Assignment, other_side: str) -> FrameReport:
+    """`other_side` says why one side of a join went without the plan, if one did."""
+    plan = chosen.plan
+    workers = {server.name: chosen.workers[server.name] for server in plan.servers}
+    totals: Counter[str] = Counter()
+    for counts in outcome.counts.values():
+        totals.update(counts)
+    sent_by = {}
+    for server, worker in workers.items():
+        sent = outcome.counts[worker.address].get("wire", 0)
+        sent_by[server] = round(sent) + outcome.fetched.get(worker.address, 0)
+    seconds = {"total": round(outcome.seconds, 3)}
+    for phase in ("encode", "decode"):
+        seconds[phase] = round(max(own.get(phase, 0) for own in outcome.counts.values()), 3)
+    details = {
+        "L_uncoded": str(plan.uncoded_load),
+        "r": str(plan.computation_load),
+        "batches": len(plan.batches),
+        "messages": len(plan.messages),
+        "transport": outcome.transport,
+        "rounds": outcome.rounds,
+        "value_bytes": outcome.value_bytes,
+        "message_bytes": round(totals["messages"]),
+        "compressed_bytes": round(totals["compressed"]),
+        "padding_bytes": round(totals["padding"]),
+        "repair_bytes": round(totals["repair"]),
+        "spilled_bytes": round(totals["spilled"]),
+        "sent_by": sent_by,
+        "workers": {server: worker.name for server, worker in workers.items()},
+        "note": transports.find(outcome.transport).NOTE,
+        "predicted_seconds": chosen.predicted and round(chosen.predicted, 3),
+    }
+    has_xors = any(len(message.terms) > 1 for message in plan.messages)
+    return FrameReport(
+        L_planned=plan.load,
+        L_measured=totals["messages"] / max(outcome.value_bytes, 1),
+        wire_bytes=round(totals["wire"]) + sum(outcome.fetched.values()),
+        seconds=seconds,
+        lost=outcome.lost,
+        results=[],
+        _details=details,
+        method="coded" if has_xors else "uncoded",
+        why="; ".join(filter(None, [chosen.why, other_side])),
+    )
+
+
+class _Listener:
+    def __init__(self) -> None:
+        self._expected: OrderedDict[str, tuple[Facts, OnReport]] = OrderedDict()
+
+    def expect(self, token: str, facts: Facts, on_report: OnReport) -> None:
+        self._expected[token] = facts, on_report
+        self._expected.move_to_end(token)
+        if len(self._expected) > REMEMBERED:
+            self._expected.popitem(last=False)
+
+    async def hear(self, event: tuple[float, bytes]) -> None:
+        """`on_report` gets a thread, so that it may use the client."""
+        outcome = msgpack.decode(event[1], type=Outcome)
+        facts, on_report = self._expected.get(outcome.token, (None, None))
+        if facts and on_report:
+            calling = asyncio.to_thread(_call, on_report, report(facts, outcome))
+            await asyncio.wait([asyncio.ensure_future(calling)], timeout=LONGEST_CALL)
+
+
+def _call(on_report: Callable[[Report], object], made: Report) -> None:
+    try:
+        on_report(made)
+    except Exception:
+        log.exception("on_report failed")
+
+
+_listeners: WeakKeyDictionary[Client, _Listener] = WeakKeyDictionary()
+_lock = threading.Lock()
+
+
+def expect(client: Client, token: str, facts: Facts, on_report: OnReport) -> None:
+    """Whoever optimised a shuffle last gets its reports."""
+    with _lock:
+        if on_report and client not in _listeners:
+            _listeners[client] = _Listener()
+            client.subscribe_topic(NAME, _listeners[client].hear)
+        if client in _listeners:
+            _listeners[client].expect(token, facts, on_report)

@@ -1,0 +1,312 @@
+"""The steps that replace Dask's shuffles in an optimised query.
+
+The client makes them, and the scheduler turns them into tasks. A step's name follows from its
+token and its sources' names alone, so one query always has the same names.
+"""
+
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from typing import Any, NamedTuple
+
+from dask.task_spec import Alias, Task, TaskRef
+from dask.tokenize import tokenize
+from dask.typing import Key
+
+from design import Plan
+from executor.frames import hook
+from executor.frames.protocol import BARRIER, SPLIT
+from executor.frames.worker import tasks
+
+
+class _Step(hook.Expr):
+    prefix = ""
+    #: The operands that tell it from other steps with the same token and sources.
+    named_by: tuple[str, ...] = ()
+
+    @cached_property
+    def _name(self) -> str:
+        return f"{self.prefix}-{self.deterministic_token}"
+
+    def __dask_tokenize__(self) -> str:
+        own = [self.operand(name) for name in ("token", *self.named_by)]
+        return str(tokenize(type(self).__name__, own, [dep._name for dep in self.dependencies()]))
+
+    def __str__(self) -> str:
+        return type(self).__name__
+
+    def _tree_repr_argument_construction(self, i: int, op: Any, header: str) -> str:
+        shown = i < len(self._parameters) and self._parameters[i] in ("routing", "side", "how")
+        return f"{header} {self._parameters[i]}={op!r}" if shown else header
+
+    def _node_label_args(self) -> list[Any]:
+        return list(self.dependencies())
+
+    @property
+    def _meta(self) -> Any:
+        return 0
+
+    def _divisions(self) -> Any:
+        return None, None
+
+
+class Split(_Step, hook.Blockwise):
+    """Blockwise, so that it is fused to the steps that make the partition."""
+
+    _parameters = ["frame", "token", "routing", "side"]  # noqa: RUF012
+    prefix = SPLIT
+    named_by = ("side",)
+
+    def _divisions(self) -> Any:
+        return (None,) * int(self.frame.npartitions + 1)
+
+    def _broadcast_dep(self, dep: Any) -> bool:
+        return False
+
+    def _task(self, name: Key, index: int) -> Task:
+        key = self.frame._name, index
+        if isinstance(self.frame, hook.FromGraph):  # Dask would run a task just to rename it
+            key = self.frame.operand("keys")[index]
+        source = self.side, index
+        return Task(name, tasks.split, TaskRef(key), self.token, self.routing, source, False)
+
+
+class Gate(_Step):
+    """Pins the nth task that waits for it to one of the nth workers."""
+
+    _parameters = ["token", "workers"]  # noqa: RUF012
+    prefix = "coded-pin"
+
+    def _task(self, name: Key, index: int) -> Task:
+        return Task(name, tasks.pin, self.workers)
+
+
+class Replica(NamedTuple):
+    """One server's computing of one partition."""
+
+    #: None for a server that maps nothing.
+    partition: int | None
+    #: The size of each file that it reads and that some workers lack.
+    files: Mapping[str, int]
+    #: For each partition of a placed frame that it reads, the copy on its worker.
+    copies: Mapping[Key, Key]
+
+
+class Recipes(NamedTuple):
+    """How each partition of a frame is computed."""
+
+    #: The frame's own steps, out of the sight of Dask's optimiser.
+    steps: Sequence[Any]
+    #: For each small table that they use, its name when they were cut from the query.
+    tables: Sequence[str]
+
+    def graph(self) -> dict[Key, Any]:
+        graph: dict[Key, Any] = {}
+        for step in self.steps:
+            graph.update(step._layer())
+        keys = [key for step in self.steps for dep in step.dependencies() for key in _keys(dep)]
+        converted: dict[Key, Any] = hook.convert_legacy_graph(graph, {*graph, *keys})
+        return converted
+
+
+class Replicas(_Step):
+    """Splits of which each computes its partition itself. Further operands are small tables."""
+
+    _parameters = ["token", "routing", "side", "frame_name", "recipes", "replicas", "gate"]  # noqa: RUF012
+    prefix = "coded-replica"
+    named_by = ("side",)
+
+    def _divisions(self) -> Any:
+        return (None,) * (len(self.replicas) + 1)
+
+    def _layer(self) -> dict[Key, Any]:
+        graph = self.recipes.graph()
+        for known, table in zip(self.recipes.tables, self.dependencies()[1:], strict=True):
+            if known != table._name:  # it has been fused since
+                graph.update({(known, n): Alias((known, n), k) for n, k in enumerate(_keys(table))})
+        keys = _keys(self)
+        return {k: self._replica(k, own, graph) for k, own in zip(keys, self.replicas, strict=True)}
+
+    def _replica(self, name: Key, replica: Replica, graph: Mapping[Key, Any]) -> Any:
+        gate = TaskRef((self.gate._name, 0))
+        if replica.partition is None:
+            return Task(name, tasks.last, gate, Task(None, tasks.attend, self.token))
+        key = self.frame_name, replica.partition
+        steps = []
+        for need in ancestors(graph, key):
+            if need in replica.copies:
+                steps.append(Alias(need, replica.copies[need]))
+            elif need in graph:
+                steps.append(graph[need])
+        source = self.side, replica.partition
+        frame = Task.fuse(*steps, key=key)
+        split = Task(None, tasks.split, frame, self.token, self.routing, source, True)
+        return Task(name, tasks.last, gate, Task(None, tasks.require, replica.files), split)
+
+
+class Barrier(_Step, hook.PartitionsFiltered):
+    """Further operands are the splits of each side.
+
+    Dask's `set_index` takes its divisions from the `_partitions` of the nearest step that has any.
+    """
+
+    _parameters = ["token", "spec", "wanted"]  # noqa: RUF012
+    _filtered = False
+
+    @property
+    def _partitions(self) -> Any:
+        return self.wanted or range(self.spec.outputs)
+
+    @cached_property
+    def _name(self) -> str:
+        return f"{BARRIER}-{self.token}-{self.deterministic_token}"
+
+    def _task(self, name: Key, index: int) -> Task:
+        receipts = [TaskRef(key) for side in self.dependencies() for key in _keys(side)]
+        return Task(name, tasks.barrier, self.spec, *receipts)
+
+
+class CodedOutputs(_Step, hook.BlockwiseIO):
+    """Blockwise, so that the next steps are fused to it and run where the rows arrive."""
+
+    _parameters = ["barrier", "token", "routing", "side"]  # noqa: RUF012
+    prefix = "codedoutput"
+    named_by = ("side",)
+
+    @property
+    def _meta(self) -> Any:
+        return self.routing.meta
+
+    def _divisions(self) -> Any:
+        return (None,) * int(self.barrier.spec.outputs + 1)
+
+    def _broadcast_dep(self, dep: Any) -> bool:
+        return True
+
+    def _task(self, name: Key, index: int) -> Task:
+        layout = TaskRef((self.barrier._name, 0))
+        return Task(name, tasks.output, layout, self.routing, self.side, index)
+
+
+class Joined(_Step, hook.Blockwise):
+    """The last step of Dask's P2P join: each pair of shuffled partitions, merged."""
+
+    _parameters = ["left", "right", "token", "meta", "how"]  # noqa: RUF012
+    prefix = "merge"
+
+    @property
+    def _meta(self) -> Any:
+        return self.meta
+
+    def _divisions(self) -> Any:
+        return self.left.divisions
+
+    def _task(self, name: Key, index: int) -> Task:
+        sides = TaskRef((self.left._name, index)), TaskRef((self.right._name, index))
+        return Task(name, hook.merge_chunk, *sides, result_meta=self.meta, **self.how)
+
+
+class FusedSteps(hook.Fused):
+    """Unlike Dask's, it still works if optimising the query again renames its sources."""
+
+    @classmethod
+    def of(cls, steps: Sequence[Any]) -> "FusedSteps":
+        return cls(steps, *_sources(steps))
+
+    def _task(self, name: Key, index: int) -> Any:
+        task = super()._task(name, index)
+        pairs = zip(_sources(self.exprs), self.dependencies(), strict=True)
+        names = {old._name: new._name for old, new in pairs if old._name != new._name}
+        if not names:
+            return task
+        keys: Any = task.dependencies
+        return task.substitute({k: (names[k[0]], k[1]) for k in keys if k[0] in names})
+
+
+class Announcement(_Step):
+    _parameters = ["token"]  # noqa: RUF012
+    prefix = "coded-report"
+
+    def _task(self, name: Key, index: int) -> Task:
+        return Task(name, tasks.announce, self.token)
+
+
+class _LikeItsFrame(_Step):
+    @property
+    def _meta(self) -> Any:
+        return self.frame._meta
+
+    def _divisions(self) -> Any:
+        return self.frame.divisions
+
+
+class Reported(_LikeItsFrame):
+    """One of Dask's own shuffles, whose outputs wait until the clients have been told of it."""
+
+    _parameters = ["frame", "announcement", "token"]  # noqa: RUF012
+    prefix = "shuffled"
+
+    def _task(self, name: Key, index: int) -> Task:
+        needs = TaskRef((self.announcement._name, 0)), TaskRef((self.frame._name, index))
+        return Task(name, tasks.last, *needs)
+
+
+class ReadWhereHeld(_LikeItsFrame):
+    """A reader of files that only some workers have. It is in a tuple, out of Dask's sight."""
+
+    _parameters = ["token", "reader", "files", "gate"]  # noqa: RUF012
+    prefix = "read"
+
+    @property
+    def frame(self) -> Any:
+        return self.reader[0]
+
+    def _task(self, name: Key, index: int) -> Task:
+        check = Task(None, tasks.require, self.files[index])
+        read = self.frame._task(name, index)
+        return Task(name, tasks.last, TaskRef((self.gate._name, 0)), check, read)
+
+
+class Placement(NamedTuple):
+    """Where `place` has put a frame."""
+
+    plan: Plan
+    #: The address of each server's worker.
+    workers: Mapping[str, str]
+    #: For each partition, its bytes and the keys of its copies.
+    sizes: Sequence[int]
+    copies: Sequence[Sequence[Key]]
+
+
+class Placed(hook.FromGraph):
+    """A persisted frame whose partitions have further copies on the cluster."""
+
+    _parameters = [*hook.FromGraph._parameters, "placement"]  # noqa: RUF012
+
+    def __dask_tokenize__(self) -> str:
+        return str(tokenize(self.operand("keys")))
+
+    def _tree_repr_lines(self, indent: int = 0, recursive: bool = True) -> list[str]:
+        return [" " * indent + "Placed"]
+
+
+def ancestors(graph: Mapping[Key, Any], key: Key) -> list[Key]:
+    """The key, and those of all the tasks that lead to it."""
+    found = {key: None}
+    stack = [key]
+    while stack:
+        task = graph.get(stack.pop())
+        new = sorted(task.dependencies.difference(found), key=str) if task else []
+        found.update(dict.fromkeys(new))
+        stack += new
+    return list(found)
+
+
+def _sources(steps: Sequence[Any]) -> list[Any]:
+    inside = {step._name for step in steps}
+    return [
+        source for step in steps for source in step.dependencies() if source._name not in inside
+    ]
+
+
+def _keys(step: Any) -> list[Key]:
+    return list(step.__dask_keys__())

@@ -1,0 +1,255 @@
+"""What passes between the client, the scheduler and the workers for a DataFrame's shuffle."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from dask.typing import Key
+from msgspec import Struct
+from numpy.typing import NDArray
+
+from executor.exchange.duties import Duties
+from executor.exchange.requests import Counts, Network, Orders, Request
+
+#: The name of the scheduler's plugin, of its messages to workers, and of the topic of reports.
+NAME = "coded-frames"
+#: How the key of a barrier begins.
+BARRIER = "coded-exchange"
+#: Dask never moves a task of this name to an idle worker, which would cost more than the task.
+SPLIT = "split-shuffle"
+
+#: A join has two sides, and any other shuffle has one. A source is (side, input partition).
+Source = tuple[int, int]
+
+
+# In the graph
+
+
+class Piece(NamedTuple):
+    """From start/whole to stop/whole of the rows that a source has for each function."""
+
+    source: Source
+    start: int
+    stop: int
+    whole: int
+
+
+class Coding(Struct, frozen=True):
+    """A proved plan, as the workers carry it out."""
+
+    #: The pieces in each batch, and the servers that map it.
+    batches: Sequence[Sequence[Piece]]
+    mappers: Sequence[Sequence[str]]
+    #: The output partitions of each function, and the servers that reduce it.
+    outputs: Sequence[range]
+    reducers: Sequence[Sequence[str]]
+    duties: Mapping[str, Duties]
+    #: Each attempt gives it a secret of its own.
+    network: Network
+    rates: Mapping[str, float | None]
+    rounds: int | None
+    #: The bytes that the smallest worker can spare.
+    budget: int
+
+
+class Spec(Struct, frozen=True):
+    """What a barrier is told."""
+
+    #: The shuffle's name, which is the same whenever its query is.
+    token: str
+    outputs: int
+    #: The names of the workers that should have the outputs, or none for all workers.
+    fast: Sequence[str] = ()
+    compress: bool = False
+    coding: Coding | None = None
+
+
+class Block(Struct, frozen=True):
+    """Rows of one side and one schema, sorted by their output and then by where they came from.
+
+    A *segment* is the rows that one input partition, or one piece of one, has for one output.
+    """
+
+    side: int
+    schema: bytes
+    #: For each segment, its output in the upper 32 bits and its place in the input in the lower.
+    places: NDArray[Any]
+    #: Segment n is the rows from bounds[n] up to bounds[n + 1].
+    bounds: NDArray[Any]
+    #: An Arrow record batch, which may have other rows too. It is a buffer, or `Stored`.
+    data: Any
+
+
+class Receipt(Struct, frozen=True):
+    """The result of a split."""
+
+    #: None for a server of a plan that maps nothing.
+    source: Source | None
+    rows: int = 0
+    size: int = 0
+    #: Digests of where the rows go and, for a replica, of the rows themselves.
+    routes: int = 0
+    content: int = 0
+    #: Its worker, and its task. The id is new each time that the task runs.
+    worker: str = ""
+    key: Key = ""
+    id: str = ""
+    #: With a local scheduler no worker can keep the rows, so they are here.
+    block: Block | None = None
+
+
+class Layout(Struct, frozen=True):
+    """The result of a barrier: where the rows are."""
+
+    token: str
+    #: How many rows each side has for each output, and their mean size in bytes.
+    rows: NDArray[Any]
+    width: float
+    #: Those that came with their receipts.
+    carried: Sequence[Block]
+    attempt: int = 0
+    #: The workers that have rows to be fetched.
+    holders: Sequence[str] = ()
+    #: For each output, the workers to which a plan has brought its rows, if one ran.
+    delivered: Sequence[Sequence[str]] = ()
+    #: For each worker, its outputs in the order in which Dask means to run them.
+    turns: Mapping[str, Sequence[int]] = {}
+    compress: bool = False
+
+
+class Outcome(Struct):
+    """What a shuffle did. Tasks give the scheduler their parts, and clients get the whole."""
+
+    token: str
+    #: Why its plan did not run, if it had one.
+    setback: str | None = None
+    transport: str = "unicast"
+    rounds: int = 0
+    value_bytes: int = 0
+    #: The share of the rows that lay on another worker than their output's.
+    moved: tuple[int, int] = (0, 1)
+    #: By worker, what a plan cost it, and what it sent to the outputs that fetched from it.
+    counts: dict[str, Counts] = {}
+    fetched: dict[str, int] = {}
+    seconds: float = 0.0
+    lost: list[str] = []
+
+
+# From a task to the scheduler
+
+
+class Join(Request[bool], frozen=True):
+    """Tell the worker when the shuffle ends. False if the scheduler has no such shuffle."""
+
+    token: str
+    worker: str
+    #: The task that asks.
+    key: Key
+
+
+class Begun(Struct, frozen=True):
+    attempt: int
+    turns: Mapping[str, Sequence[int]]
+    #: Why the plan may not run.
+    setback: str | None
+
+
+class Begin(Request[Begun | None], frozen=True):
+    """Start an attempt, and give each output a worker. None if some rows must be made again."""
+
+    token: str
+    worker: str
+    key: Key
+    #: The worker of each split.
+    splits: Mapping[Key, str]
+    #: A digest of where all the rows go.
+    routes: int
+    outputs: int
+    fast: Sequence[str]
+    #: The worker that a plan gives each output, if the plan can run.
+    planned: Sequence[str] | None
+
+
+class Trouble(Request[bool], frozen=True):
+    """An attempt cannot go on. False if the shuffle has been started again too often."""
+
+    token: str
+    attempt: int
+    #: The worker whose rows cannot be had, if that is the cause.
+    worker: str | None
+    reason: str
+
+
+class Pin(Request[None], frozen=True):
+    """Run the nth task that depends on this one on one of the nth workers."""
+
+    key: Key
+    workers: Sequence[Sequence[str]]
+
+
+class Elsewhere(Request[bool], frozen=True):
+    """The task cannot run on this worker. False if every worker has been tried."""
+
+    key: Key
+    worker: str
+
+
+# From one worker to another
+
+
+class Seal(Request[NDArray[Any]], frozen=True):
+    """Serve the rows of these receipts. The reply counts them, by side and output."""
+
+    attempt: int
+    receipts: Sequence[str]
+    outputs: int
+
+
+class Fetch(Request[list[Block]], frozen=True):
+    attempt: int
+    outputs: range
+    #: Whether the rows that a plan has brought are wanted too.
+    delivered: bool
+    compress: bool
+
+
+class Enlist(Request[None], frozen=True):
+    """Get ready to be this server of a plan."""
+
+    server: str
+    orders: Orders
+    batches: Sequence[Sequence[Piece]]
+    outputs: Sequence[range]
+    #: The batches that it maps, and the functions that it reduces.
+    mapped: frozenset[int]
+    functions: Sequence[int]
+    #: The id of the receipt for each source that it maps.
+    receipts: Mapping[Source, str]
+
+
+class Probe(Request[None], frozen=True):
+    """Check that what the server sends arrives."""
+
+    attempt: int
+
+
+class Send(Request[None], frozen=True):
+    attempt: int
+    round: int
+    stage: int
+
+
+class Decode(Request[None], frozen=True):
+    attempt: int
+    round: int
+    stage: int
+
+
+class Finished(Struct, frozen=True):
+    #: The rows that the server now has of its functions, by side and output.
+    rows: NDArray[Any]
+    counts: Counts
+
+
+class Finish(Request[Finished], frozen=True):
+    attempt: int
+    outputs: int

@@ -1,0 +1,199 @@
+"""Cut, join and pack blocks of rows. Nothing here does Python work for each small segment."""
+
+import struct
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
+from msgspec import msgpack
+from msgspec.structs import replace
+from numpy.typing import NDArray
+
+from executor.exchange import buffers
+from executor.exchange.store import Stored
+from executor.frames.protocol import Block
+from executor.frames.worker import codec
+
+SIDES = 2
+#: Rows. Segments that are shorter on average are cheaper to sort together than to slice apart.
+SHORT = 1_000
+#: Bytes of blocks that are sorted together at once.
+LARGEST_MERGE = 16_000_000
+
+_OUTPUT = 32  # the bits of a place below its output
+_INPUT = (1 << _OUTPUT) - 1
+_LENGTH = struct.Struct("<Q")
+
+
+def from_frame(
+    frame: pd.DataFrame, targets: NDArray[Any], keep_index: bool, side: int, partition: int
+) -> Block:
+    """`targets` has each row's output."""
+    order = pc.array_sort_indices(pa.array(targets))  # stable, and linear for few outputs
+    schema, batch = codec.encode(frame, keep_index, order)
+    counts = np.bincount(targets)
+    outputs = np.flatnonzero(counts)
+    places = outputs << _OUTPUT | partition
+    return Block(side, schema, places, _bounds(counts[outputs]), _as_bytes(batch))
+
+
+def to_frame(blocks: Sequence[Block], meta: pd.DataFrame) -> pd.DataFrame:
+    """The rows of blocks that are all of one output, in the order of the input."""
+    if not blocks:
+        return codec.empty(meta)
+    segments = _Segments(blocks)
+    batches = list(map(_batch, blocks))
+    parts = []
+    for number, start, count in segments.stretches():
+        parts.append((blocks[number].schema, batches[number].slice(start, count)))
+    return codec.decode(parts, meta)
+
+
+def rows(block: Block) -> int:
+    return int(block.bounds[-1] - block.bounds[0])
+
+
+def size(block: Block) -> int:
+    """Of a block that has no other rows in its data."""
+    return len(block.schema) + block.places.nbytes + block.bounds.nbytes + len(block.data)
+
+
+def count(blocks: Iterable[Block], outputs: int) -> NDArray[Any]:
+    """The rows of each side for each output."""
+    counts = np.zeros((SIDES, outputs), np.int64)
+    for block in blocks:
+        np.add.at(counts[block.side], block.places >> _OUTPUT, np.diff(block.bounds).astype(int))
+    return counts
+
+
+def select(blocks: Iterable[Block], outputs: range) -> list[Block]:
+    """The rows of these outputs. Nothing is copied."""
+    ends = np.array([outputs.start, outputs.stop]) << _OUTPUT
+    selected = []
+    for block in blocks:
+        first, last = block.places.searchsorted(ends).tolist()
+        if first < last:
+            places = block.places[first:last]
+            selected.append(replace(block, places=places, bounds=block.bounds[first : last + 1]))
+    return selected
+
+
+def share(block: Block, start: int, stop: int, whole: int, place: int) -> Block:
+    """From start/whole to stop/whole of the rows of one partition, at this place in the input."""
+    first = int(block.bounds[0])
+    low, high = (first + rows(block) * at // whole for at in (start, stop))
+    bounds = block.bounds.clip(low, high)
+    kept = np.flatnonzero(np.diff(bounds))
+    places = block.places[kept] & ~_INPUT | place
+    return replace(block, places=places, bounds=np.append(bounds[kept], bounds[-1]))
+
+
+def alone(block: Block) -> Block:
+    """The same rows, in data that has no others."""
+    return replace(block, bounds=block.bounds - block.bounds[0], data=_as_bytes(_batch(block)))
+
+
+def portable(block: Block) -> Block:
+    """One that can be pickled, as a view cannot."""
+    return replace(block, data=np.frombuffer(block.data, np.uint8))
+
+
+def bunches(blocks: Sequence[Block]) -> Iterator[list[int]]:
+    """The numbers of blocks that are worth merging. Each has no other rows in its data."""
+    alike: dict[tuple[int, bytes], list[int]] = defaultdict(list)
+    for number, block in enumerate(blocks):
+        if rows(block) < SHORT * len(block.places):
+            alike[block.side, block.schema].append(number)
+    for numbers in alike.values():
+        ends = np.cumsum([len(blocks[number].data) for number in numbers]) // LARGEST_MERGE
+        for bunch in np.split(numbers, np.flatnonzero(np.diff(ends)) + 1):
+            if len(bunch) > 1:
+                yield bunch.tolist()
+
+
+def merge(blocks: Sequence[Block]) -> Block:
+    """One block of the rows of several, which have the same side and schema."""
+    segments = _Segments(blocks)
+    batch = pa.concat_batches(list(map(_batch, blocks)))
+    firsts = _bounds(list(map(rows, blocks)))[segments.blocks] + segments.starts
+    bounds = _bounds(segments.counts)
+    order = np.repeat(firsts.astype(int) - bounds[:-1], segments.counts)
+    order += np.arange(len(order))
+    data = _as_bytes(pc.take(batch, order, boundscheck=False))
+    return replace(blocks[0], places=segments.places, bounds=bounds, data=data)
+
+
+def tidied(blocks: Sequence[Block]) -> list[Block]:
+    """The same rows, with the blocks that are worth merging merged."""
+    left = dict(enumerate(blocks))
+    merged = [merge([left.pop(number) for number in bunch]) for bunch in bunches(blocks)]
+    return [*merged, *left.values()]
+
+
+def pack(blocks: Sequence[Block]) -> memoryview:
+    """Bytes that are the same wherever the rows are. Those of the rows start on whole words."""
+    if not blocks:
+        return memoryview(b"")
+    entries = []
+    for block in blocks:
+        segments = block.places.tobytes(), block.bounds.tobytes()
+        entries.append((block.side, block.schema, *segments, len(block.data)))
+    header = msgpack.encode(entries)
+    padding = bytes(-len(header) % _LENGTH.size)
+    data = [block.data for block in blocks]
+    return buffers.join([_LENGTH.pack(len(header)), header, padding, *data]).data
+
+
+def unpack(packed: memoryview) -> list[Block]:
+    if not packed:
+        return []
+    (length,) = _LENGTH.unpack(packed[: _LENGTH.size])
+    entries = msgpack.decode(packed[_LENGTH.size : _LENGTH.size + length])
+    at = _LENGTH.size + length + -length % _LENGTH.size
+    blocks = []
+    for side, schema, places, bounds, length in entries:
+        segments = np.frombuffer(places, np.int64), np.frombuffer(bounds, np.uint32)
+        blocks.append(Block(side, schema, *segments, packed[at : at + length]))
+        at += length
+    return blocks
+
+
+class _Segments:
+    """The segments of several blocks, in the order of their places."""
+
+    def __init__(self, blocks: Sequence[Block]) -> None:
+        places = np.concatenate([block.places for block in blocks])
+        order = places.argsort(kind="stable")
+        numbers = np.repeat(np.arange(len(blocks)), [len(block.places) for block in blocks])
+        starts = np.concatenate([block.bounds[:-1] - block.bounds[0] for block in blocks])
+        stops = np.concatenate([block.bounds[1:] - block.bounds[0] for block in blocks])
+        self.places = places[order]
+        #: Which block each is in, and where among that block's rows.
+        self.blocks = numbers[order]
+        self.starts = starts[order]
+        self.counts = (stops - starts)[order]
+
+    def stretches(self) -> Iterator[tuple[int, int, int]]:
+        """(block, start, count) for each series of neighbours that are in one block."""
+        firsts = np.flatnonzero(np.diff(self.blocks, prepend=-1))
+        columns = self.blocks[firsts], self.starts[firsts], np.add.reduceat(self.counts, firsts)
+        return zip(*(column.tolist() for column in columns), strict=True)
+
+
+def _bounds(counts: Any) -> NDArray[np.uint32]:
+    bounds = np.zeros(len(counts) + 1, np.uint32)
+    bounds[1:] = np.cumsum(counts)
+    return bounds
+
+
+def _batch(block: Block) -> Any:
+    data = block.data.view() if isinstance(block.data, Stored) else block.data
+    return codec.read(block.schema, data).slice(int(block.bounds[0]), rows(block))
+
+
+def _as_bytes(batch: Any) -> memoryview:
+    return memoryview(batch.serialize()).cast("B")

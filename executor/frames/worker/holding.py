@@ -1,0 +1,239 @@
+"""The rows of one shuffle that one worker holds, and its answers to the other workers.
+
+Rows are never written to another worker's holding, except by a plan, into the state of one
+numbered attempt. So an attempt that the scheduler has given up cannot add to the next.
+"""
+
+import asyncio
+import pickle
+import secrets
+import threading
+from collections.abc import Awaitable, Sequence
+from dataclasses import dataclass, field
+from functools import singledispatchmethod
+from typing import Any, TypeVar
+from weakref import WeakKeyDictionary
+
+from distributed import Worker
+from msgspec.structs import replace
+from numpy.typing import NDArray
+
+from executor.errors import ServerLost
+from executor.exchange import calls, compression
+from executor.exchange.requests import Deliver, Reply, Request, ToTransport
+from executor.exchange.store import open_shelf
+from executor.frames import protocol, scheduler
+from executor.frames.protocol import NAME, Block
+from executor.frames.worker import blocks, codec
+from executor.frames.worker.coding import Server
+from executor.frames.worker.reading import Reader
+from executor.waiting import first
+
+T = TypeVar("T")
+
+
+class GivenUp(Exception):
+    """The scheduler has ended the attempt, or the whole shuffle."""
+
+
+@dataclass
+class _Attempt:
+    over: asyncio.Event = field(default_factory=asyncio.Event)
+    #: What the barrier has sealed, for the outputs to fetch.
+    served: list[Block] | None = None
+    server: Server | None = None
+    reader: Reader | None = None
+
+    def end(self) -> None:
+        self.over.set()
+        for part in (self.server, self.reader):
+            if part:
+                part.close()
+        self.served = self.server = self.reader = None
+
+
+class Holding:
+    def __init__(self, worker: Worker, token: str) -> None:
+        self.worker = worker
+        self._token = token
+        self._name = f"{NAME}-{token}"
+        self._shelf = open_shelf(worker)
+        self._peers = calls.Peers(worker, self._name, worker.address, {})
+        #: By the ids of their receipts. A merged block has several.
+        self._blocks: dict[frozenset[str], Block] = {}
+        self._attempts: dict[int, _Attempt] = {}
+        self._sealing = threading.Lock()
+        self._closed = False
+        calls.listen(worker, self._name, self._answer)
+
+    def keep(self, block: Block) -> str:
+        """Returns the id for its receipt."""
+        receipt = secrets.token_hex(8)
+        self._blocks[frozenset([receipt])] = self._stored(block)
+        return receipt
+
+    # On the event loop
+
+    async def ask(self, worker: str, request: Request[Reply]) -> Reply:
+        if worker != self.worker.address:
+            return await self._peers.ask(worker, request)
+        reply: Reply = await self._answer(request)
+        return reply
+
+    async def during(self, attempt: int, work: Awaitable[T]) -> T:
+        """Raises GivenUp as soon as the attempt is over, even if a dead worker holds it up."""
+        over = self._attempt(attempt).over
+
+        async def given_up() -> T:
+            await over.wait()
+            raise GivenUp
+
+        return await first(given_up(), work)
+
+    def reader(self, layout: protocol.Layout) -> Reader:
+        attempt = self._attempt(layout.attempt)
+        if attempt.over.is_set():
+            raise GivenUp
+        if attempt.reader is None:
+            attempt.reader = Reader(layout, self.worker.address, self.ask, self._shelf)
+        return attempt.reader
+
+    def end_attempt(self, number: int) -> None:
+        self._attempt(number).end()
+
+    def close(self) -> None:
+        self._closed = True
+        self.worker.handlers.pop(self._name, None)
+        for attempt in list(self._attempts.values()):
+            attempt.end()
+        self._blocks.clear()
+        self._shelf.close()
+        codec.forget_schemas()
+
+    def _attempt(self, number: int) -> _Attempt:
+        if number not in self._attempts:
+            self._attempts[number] = _Attempt()
+            if self._closed:
+                self._attempts[number].end()
+        return self._attempts[number]
+
+    def _server(self, attempt: int) -> Server:
+        if server := self._attempt(attempt).server:
+            return server
+        raise ServerLost(self.worker.address, "has left the attempt")
+
+    @singledispatchmethod
+    async def _answer(self, request: Request[Any]) -> Any:
+        raise NotImplementedError(type(request))
+
+    @_answer.register
+    async def _seal(self, request: protocol.Seal) -> NDArray[Any]:
+        served = await asyncio.to_thread(self._merged, frozenset(request.receipts))
+        self._attempt(request.attempt).served = served
+        return blocks.count(served, request.outputs)
+
+    @_answer.register
+    async def _fetch(self, request: protocol.Fetch) -> list[Block]:
+        served = self._attempt(request.attempt).served
+        if served is None:
+            raise ServerLost(self.worker.address, "no longer has its rows")
+        if request.delivered:
+            served = [*served, *self._server(request.attempt).delivered]
+        return await asyncio.to_thread(_outgoing, served, request)
+
+    @_answer.register
+    async def _enlist(self, request: protocol.Enlist) -> None:
+        own = {source: self._block(receipt) for source, receipt in request.receipts.items()}
+        attempt = self._attempt(request.orders.attempt)
+        if attempt.server:  # its transport did not get through
+            attempt.server.close()
+        if not attempt.over.is_set():
+            addresses = request.orders.network.addresses
+            peers = calls.Peers(self.worker, self._name, request.server, addresses)
+            attempt.server = Server(request, own, self._shelf, peers)
+
+    @_answer.register
+    async def _for_server(
+        self, request: protocol.Probe | protocol.Send | protocol.Decode | protocol.Finish
+    ) -> Any:
+        return await self._server(request.attempt).answer(request)
+
+    @_answer.register
+    async def _from_server(self, request: Deliver | ToTransport) -> Any:
+        return await self._server(request.attempt).exchange.answer(request)
+
+    def _block(self, receipt: str) -> Block:
+        try:
+            return self._blocks[frozenset([receipt])]
+        except KeyError:
+            raise ServerLost(self.worker.address, "no longer has its rows") from None
+
+    # In a thread
+
+    def _stored(self, block: Block) -> Block:
+        return replace(block, data=self._shelf.keep(block.data, "lasting"))
+
+    def _merged(self, receipts: frozenset[str]) -> list[Block]:
+        """The rows of just these receipts. Small partitions are merged, once for all outputs."""
+        with self._sealing:
+            names = [ids for ids in list(self._blocks) if ids <= receipts]
+            if sum(map(len, names)) < len(receipts):
+                raise ServerLost(self.worker.address, "no longer has its rows")
+            own = {ids: self._blocks[ids] for ids in names}
+            for bunch in blocks.bunches(list(own.values())):
+                members = [names[number] for number in bunch]
+                merged = blocks.merge([own[ids] for ids in members])
+                for ids in members:
+                    self._blocks.pop(ids, None)
+                    self._shelf.drop(own.pop(ids).data)
+                ids = frozenset().union(*members)
+                own[ids] = self._blocks[ids] = self._stored(merged)
+            return list(own.values())
+
+
+def _outgoing(served: Sequence[Block], request: protocol.Fetch) -> list[Block]:
+    outgoing = []
+    for block in map(blocks.alone, blocks.select(served, request.outputs)):
+        data = compression.pack(block.data) if request.compress else block.data
+        outgoing.append(blocks.portable(replace(block, data=data)))
+    return outgoing
+
+
+class _Holdings(dict[str, Holding]):
+    """One worker's, by their shuffles' tokens."""
+
+    def __init__(self) -> None:
+        self.joining = threading.Lock()
+
+    def hear(self, token: str, attempt: int | None) -> None:
+        """The scheduler has ended an attempt or, with none, the shuffle."""
+        if token in self and attempt is None:
+            self.pop(token).close()
+        elif token in self and attempt is not None:
+            self[token].end_attempt(attempt)
+
+
+_workers: WeakKeyDictionary[Worker, _Holdings] = WeakKeyDictionary()
+
+
+def join(worker: Worker, token: str) -> Holding | None:
+    """This worker's part of a shuffle, or None if its scheduler runs no such shuffle."""
+    holdings = _workers.setdefault(worker, _Holdings())
+    with holdings.joining:
+        if holding := holdings.get(token):
+            return holding
+        # These come with the scheduler's tasks, and so in order with them.
+        worker.stream_handlers[NAME] = holdings.hear
+        holding = holdings[token] = Holding(worker, token)
+        if ask_scheduler(worker, protocol.Join(token, worker.address, worker.get_current_task())):
+            return holding
+        holdings.hear(token, None)
+        return None
+
+
+def ask_scheduler(worker: Worker, request: Request[Reply]) -> Reply:
+    """From a task's thread."""
+    function = pickle.dumps(scheduler.serve)
+    asking = worker.scheduler.run_function(function=function, args=pickle.dumps([request]))
+    reply: Reply = pickle.loads(calls.wait(worker, asking)["result"])
+    return reply

@@ -1,0 +1,175 @@
+"""The tasks that stand for a shuffle in a query's graph."""
+
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from distributed import Reschedule, Worker, get_worker, secede
+from msgspec import msgpack
+from msgspec.structs import replace
+from xxhash import xxh3_64, xxh3_64_intdigest
+
+from executor.errors import RunFailed, ServerLost
+from executor.exchange import calls
+from executor.frames import protocol
+from executor.frames.protocol import NAME, Block, Layout, Outcome, Receipt, Source, Spec
+from executor.frames.worker import blocks
+from executor.frames.worker.barrier import Barrier
+from executor.frames.worker.holding import GivenUp, Holding, ask_scheduler, join
+from executor.frames.worker.routing import Routing
+
+
+def split(frame: Any, token: str, routing: Routing, source: Source, is_replica: bool) -> Receipt:
+    """Sort a partition's rows by their outputs, and leave them on this worker."""
+    side, partition = source
+    frame, targets = routing.route(frame, partition)
+    block = blocks.from_frame(frame, targets, routing.keep_index, side, partition)
+    routes = xxh3_64_intdigest(targets.data)
+    content = _digest(block) if is_replica else 0
+    receipt = Receipt(source, len(frame), len(block.data), routes, content)
+    if (holding := _holding(token)) is None:
+        return replace(receipt, block=blocks.portable(block))
+    return _signed(receipt, holding.worker, holding.keep(block))
+
+
+def attend(token: str) -> Receipt:
+    """Have a server that maps nothing take part."""
+    holding = _holding(token)
+    return _signed(Receipt(None), holding.worker, "") if holding else Receipt(None)
+
+
+def barrier(spec: Spec, *receipts: Receipt) -> Layout:
+    work = Barrier(spec, receipts)
+    splits = {receipt.key: receipt.worker for receipt in receipts if receipt.worker}
+    if not splits:
+        return work.carried_layout()
+    worker = get_worker()
+    holding = join(worker, spec.token)
+    begin = protocol.Begin(
+        spec.token,
+        worker.address,
+        worker.get_current_task(),
+        splits,
+        work.routes(),
+        spec.outputs,
+        spec.fast,
+        work.planned_workers(),
+    )
+    if holding is None or (begun := ask_scheduler(worker, begin)) is None:
+        raise Reschedule
+    work.give_up_plan(begun.setback)
+    secede()  # it only waits, and the worker's thread can do other work meanwhile
+    with _again_if_lost(worker, spec.token, begun.attempt):
+        layout = calls.wait(worker, holding.during(begun.attempt, work.run(holding, begun)))
+    _tell(worker, work.outcome)
+    return layout
+
+
+def output(layout: Layout, routing: Routing, side: int, number: int) -> Any:
+    """The scheduler runs this on the worker that fetches its rows ahead, but any would do."""
+    found = [block for block in layout.carried if block.side == side]
+    found = blocks.select(found, range(number, number + 1))
+    expected = layout.rows[side, number]
+    if sum(map(blocks.rows, found)) < expected:
+        worker = get_worker()
+        with _again_if_lost(worker, layout.token, layout.attempt):
+            found += read(worker, layout, side, number)
+    frame = blocks.to_frame(found, routing.meta)
+    if len(frame) != expected:
+        raise RunFailed(f"a shuffle had {expected:,} rows for a partition, and gave {len(frame):,}")
+    return routing.finish(frame)
+
+
+def read(worker: Worker, layout: Layout, side: int, number: int) -> list[Block]:
+    """An output's rows, from the workers that hold them. Raises GivenUp or ServerLost."""
+
+    async def fetch(holding: Holding) -> tuple[list[Block], dict[str, int]]:
+        reader = holding.reader(layout)
+        found = await holding.during(layout.attempt, reader.read(side, number))
+        return found, reader.take_untold()
+
+    if (holding := join(worker, layout.token)) is None:
+        raise GivenUp
+    found, fetched = calls.wait(worker, fetch(holding))
+    if fetched:
+        _tell(worker, Outcome(layout.token, fetched=fetched))
+    return found
+
+
+def pin(workers: Sequence[Sequence[str]], result: Any = None) -> Any:
+    """Dask drops the annotations that would pin a DataFrame's tasks, so they wait for this one."""
+    if worker := _worker():
+        ask_scheduler(worker, protocol.Pin(worker.get_current_task(), workers))
+    return result
+
+
+def require(files: Mapping[str, int]) -> None:
+    """Move the task to a worker that has these files, at these sizes."""
+    worker = _worker()
+    lacking = [path for path, size in files.items() if not _has_file(path, size)]
+    if worker is None or not lacking:
+        return
+    secede()  # the scheduler may wait for a worker to come back
+    if ask_scheduler(worker, protocol.Elsewhere(worker.get_current_task(), worker.address)):
+        raise Reschedule
+    raise RunFailed(f"no worker has {lacking[0]} any longer, as it was when the query was made")
+
+
+def announce(token: str) -> None:
+    """Tell the clients that a shuffle which was left to Dask is running."""
+    if worker := _worker():
+        worker.log_event(NAME, msgpack.encode(Outcome(token)))
+
+
+def last(*values: Any) -> Any:
+    return values[-1]
+
+
+def _worker() -> Worker | None:
+    try:
+        return get_worker()
+    except ValueError:  # a local scheduler
+        return None
+
+
+def _holding(token: str) -> Holding | None:
+    worker = _worker()
+    return join(worker, token) if worker else None
+
+
+def _signed(receipt: Receipt, worker: Worker, id: str) -> Receipt:
+    return replace(receipt, worker=worker.address, key=worker.get_current_task(), id=id)
+
+
+def _has_file(path: str, size: int) -> bool:
+    return os.path.isfile(path) and os.path.getsize(path) == size
+
+
+def _digest(block: Block) -> int:
+    digest = xxh3_64(block.schema)
+    for part in (block.places.data, block.bounds.data, block.data):
+        digest.update(part)
+    return digest.intdigest()
+
+
+def _tell(worker: Worker, outcome: Outcome) -> None:
+    """It reaches the scheduler with the news that the task is done."""
+    if task := worker.state.tasks.get(worker.get_current_task()):
+        task.metadata.setdefault(NAME, []).append(msgpack.encode(outcome))
+
+
+@contextmanager
+def _again_if_lost(worker: Worker, token: str, attempt: int) -> Iterator[None]:
+    """The scheduler has lost rows made again, and then this task."""
+    try:
+        yield
+    except GivenUp:
+        trouble = protocol.Trouble(token, attempt, None, "was given up")
+    except ServerLost as loss:
+        trouble = protocol.Trouble(token, attempt, loss.server, f"{loss.server} {loss.reason}")
+    else:
+        return
+    if ask_scheduler(worker, trouble):
+        raise Reschedule
+    raise RunFailed(f"a shuffle keeps losing its rows: {trouble.reason}")

@@ -7,6 +7,8 @@ if TYPE_CHECKING:
     from executor.dataframe.api import coded, place, shuffle
     from executor.errors import RunFailed
     from executor.files.client.api import run
+    from executor.io.results import read_output
+    from executor.io.tables import CSV
     from executor.jobs.base import Block, BlockJob
     from executor.jobs.mapreduce import MapReduce
     from executor.lab.experiment import experiment
@@ -14,6 +16,7 @@ if TYPE_CHECKING:
     from executor.report import Report
 
 __all__ = [
+    "CSV",
     "Block",
     "BlockJob",
     "Experiment",
@@ -23,6 +26,7 @@ __all__ = [
     "coded",
     "experiment",
     "place",
+    "read_output",
     "run",
     "shuffle",
 ]
@@ -31,6 +35,7 @@ __all__ = [
 _HOMES = {
     "Block": "jobs.base",
     "BlockJob": "jobs.base",
+    "CSV": "io.tables",
     "Experiment": "lab.results",
     "MapReduce": "jobs.mapreduce",
     "Report": "report",
@@ -38,6 +43,7 @@ _HOMES = {
     "coded": "dataframe.api",
     "experiment": "lab.experiment",
     "place": "dataframe.api",
+    "read_output": "io.results",
     "run": "files.client.api",
     "shuffle": "dataframe.api",
 }

@@ -37,7 +37,7 @@ def commands() -> None:
 @commands.command("run")
 @click.argument("job")
 @click.argument("inputs", nargs=-1, required=True)
-@click.option("--output", metavar="DIR", required=True, help="Where reducers write their parts.")
+@click.option("--output", metavar="DIR", required=True, help="A folder or a URL, for the parts.")
 @click.option("--overwrite", is_flag=True, help="Replace the parts of an earlier run.")
 @encoding_option
 @cli.plan_options

@@ -1,30 +1,35 @@
 """Commit a job's output. This runs on the client, which takes every disk through each step.
 
-    prepare   join each part's sections; the new output is now safe
-    claim     wait until no other job is committing to the folder
+    prepare   join each part's sections
+    claim     wait until no other job is committing to the folder, and write down what is to be done
     unseal    take the old `_SUCCESS` away; if the job ends here, it is put back
     begin     note that there is no way back
-    swap      move the old parts aside, and the new ones in
+    swap      move the old parts out, and the new ones in
     seal      put the new `_SUCCESS` down
 
 A step starts only when the one before has ended on every disk. So a `_SUCCESS` on any disk means
-that all of them hold one job's whole output. The old parts are deleted when the folders close.
+that all of them hold one job's whole output. A URL is one disk, which every worker shares.
 """
 
 import asyncio
 import random
 import time
 from collections import defaultdict
-from collections.abc import Awaitable, Callable, Coroutine, Iterable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Collection, Coroutine, Iterable, Mapping, Sequence
 from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import Any
 
-from executor.io.output import OutputError, OutputFolder, Writer
+from executor.errors import RunFailed
+from executor.io.marker import Part
+from executor.io.output import OutputError, OutputFolder, PartSection, View
+from executor.io.staging import Staged, Turn
 
 #: each(function, {server: args}) runs function(folder, *args) on those servers, all at once.
 Each = Callable[[Callable[..., Any], Mapping[str, tuple[Any, ...]]], Awaitable[dict[str, Any]]]
-#: (function, section). A part is its sections in order, which are all written on one disk.
-PartSection = tuple[int, int]
+#: Given the disks that take part, finds the servers of any others that have an output by now.
+LookAgain = Callable[[Collection[str | None]], Awaitable[Collection[str]]]
+#: For each function, its sections in order.
+DiskParts = dict[int, list[Staged]]
 
 #: Seconds to wait for another job's commit to the same folder.
 CLAIM_WAIT = 60.0
@@ -32,41 +37,58 @@ CLAIM_WAIT = 60.0
 GRACE = 5.0
 
 
-class _Disk(NamedTuple):
-    """The server that acts for a disk, and the (section, writer) files of each part there."""
-
-    leader: str
-    parts: dict[int, list[tuple[int, str]]]
-
-
-async def open_output(
-    each: Each, writers: Sequence[str], others: Iterable[str] = ()
-) -> dict[str, str]:
-    """Get the writers ready. Those that share the folder are given the same name.
-
-    The `others` only look for an earlier output, so that it is refused before the work is done.
-    """
-    if idle := [server for server in others if server not in writers]:
-        await _on(each, idle, OutputFolder.check_unused)
-    opened: dict[str, Writer] = await _on(each, writers, OutputFolder.open)
-    return {server: writer.disk for server, writer in opened.items()}
-
-
-async def commit(each: Each, written: Mapping[str, Sequence[PartSection]]) -> None:
-    """Publish what each server wrote. Every live server is listed, even if it wrote nothing.
+async def commit(
+    each: Each, written: Mapping[str, Sequence[PartSection]], look_again: LookAgain
+) -> None:
+    """Publish what each server wrote. A server that only has an earlier output wrote nothing.
 
     After a loss, call it again with the sections as they now lie.
     """
+    views: dict[str, View] = await _on(each, written, OutputFolder.open)
+    disks = _disks(views, written)
+    turn = f"{time.monotonic_ns():020d}"
+    prepared = await each(OutputFolder.prepare, {s: (turn, parts) for s, parts in disks.items()})
+    parts = {name: part for own in prepared.values() for name, part in own.items()}
+    await _claim(each, disks, parts)
+    found = await look_again({view.disk for view in views.values()})
+    if more := {server: () for server in found if server not in written}:
+        await _on(each, disks, OutputFolder.withdraw)
+        await commit(each, {**written, **more}, look_again)
+    else:
+        await _to_its_end(_switch(each, disks))
+
+
+async def _on(
+    each: Each, servers: Iterable[str], step: Callable[..., Any], *args: Any
+) -> dict[str, Any]:
+    return await each(step, dict.fromkeys(servers, args))
+
+
+def _disks(
+    views: Mapping[str, View], written: Mapping[str, Sequence[PartSection]]
+) -> dict[str, DiskParts]:
+    """The server that acts for each disk, and the parts there."""
+    leaders: dict[str | None, str] = {}
+    sections: dict[str, dict[PartSection, Staged]] = defaultdict(dict)
+    # One that wrote a part leads, as the job waits for its answers.
+    for server in sorted(views, key=lambda server: not written[server]):
+        view = views[server]
+        leader = leaders.setdefault(view.disk, server)
+        # Reducers of one function that share a disk may each have written it: one copy will do.
+        sections[leader].update({section: view.sections[section] for section in written[server]})
+    disks: dict[str, DiskParts] = {leader: {} for leader in sections}
+    for leader, own in sections.items():
+        for function, section in sorted(own):
+            disks[leader].setdefault(function, []).append(own[function, section])
+    return disks
+
+
+async def _claim(each: Each, leaders: Collection[str], parts: Mapping[str, Part]) -> None:
     deadline = time.monotonic() + CLAIM_WAIT
     while True:
-        writers = await _locate(each, written)
-        disks = _disks(writers, written)
-        await _prepare(each, disks, durable=any(w.has_output for w in writers.values()))
-        leaders = [disk.leader for disk in disks]
-        claims = await _on(each, leaders, OutputFolder.claim)
-        # Before the claim, another job may have put its output on a disk that had none.
-        if all(claims.values()) and not await _locate(each, written.keys() - writers.keys()):
-            return await _to_its_end(_switch(each, disks))
+        claims = await _on(each, leaders, OutputFolder.claim, parts, len(leaders) == 1)
+        if all(claims.values()):
+            return
         await _on(each, leaders, OutputFolder.withdraw)
         if time.monotonic() > deadline:
             raise OutputError(
@@ -76,53 +98,17 @@ async def commit(each: Each, written: Mapping[str, Sequence[PartSection]]) -> No
         await asyncio.sleep(random.SystemRandom().uniform(0, 0.25))  # so that one gets ahead
 
 
-async def _on(each: Each, servers: Iterable[str], step: Callable[..., Any]) -> dict[str, Any]:
-    calls = dict.fromkeys(servers, ())
-    return await each(step, calls) if calls else {}
-
-
-async def _locate(each: Each, servers: Iterable[str]) -> dict[str, Writer]:
-    found = await _on(each, servers, OutputFolder.locate)
-    return {server: writer for server, writer in found.items() if writer}
-
-
-def _disks(
-    writers: Mapping[str, Writer], written: Mapping[str, Sequence[PartSection]]
-) -> list[_Disk]:
-    disks: dict[str, _Disk] = {}
-    # One that wrote a part leads, as the job waits for its answers; else one with write access.
-    for server in sorted(
-        writers, key=lambda server: (not written[server], not writers[server].name)
-    ):
-        disks.setdefault(writers[server].disk, _Disk(server, defaultdict(list)))
-    for server, sections in written.items():
-        if sections and server not in writers:
-            raise OutputError(f"{server} has closed the output folder before the commit")
-        for function, section in sections:
-            writer = writers[server]
-            disks[writer.disk].parts[function].append((section, writer.name))
-    return list(disks.values())
-
-
-async def _prepare(each: Each, disks: Sequence[_Disk], durable: bool) -> None:
-    turn = f"{time.monotonic_ns():020d}"
-    calls = {}
-    for leader, parts in disks:
-        # Reducers of one function that share a disk may each have written it: one copy will do.
-        once = {function: sorted(dict(files).items()) for function, files in parts.items()}
-        calls[leader] = (turn, once, durable)
-    await each(OutputFolder.prepare, calls)
-
-
-async def _switch(each: Each, disks: Sequence[_Disk]) -> None:
-    functions = {disk.leader: (list(disk.parts),) for disk in disks}
-    if len(disks) == 1:
-        await each(OutputFolder.switch_alone, functions)
-        return
-    await _on(each, functions, OutputFolder.unseal)
-    await _on(each, functions, OutputFolder.begin)
-    await each(OutputFolder.swap, functions)
-    await _on(each, functions, OutputFolder.seal)
+async def _switch(each: Each, leaders: Collection[str]) -> None:
+    alone = len(leaders) == 1
+    steps = [Turn.finish] if alone else [Turn.unseal, Turn.begin, Turn.swap, Turn.seal]
+    try:
+        for step in steps:
+            await _on(each, leaders, OutputFolder.advance, step)
+    except RunFailed as error:
+        raise OutputError(
+            f"{error}. This was during the commit: the folder holds the run that its _SUCCESS "
+            "names, and no whole output if it has none"
+        ) from None
 
 
 async def _to_its_end(work: Coroutine[Any, Any, None]) -> None:

@@ -1,41 +1,47 @@
-"""The output folder as one worker sees it. The client uses only `check` and `close`.
+"""The output folder as one worker sees it. The client only checks it, and closes it.
 
-commit.py calls the steps in order, on all workers. staging.py keeps their state on disk.
+commit.py calls the steps in order, on all workers. staging.py keeps their state in the folder.
 """
 
 import io
-import os
-import shutil
 import threading
 import time
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
-from pathlib import Path
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any, BinaryIO, NamedTuple
+
+from xxhash import xxh3_64
 
 from design import InputError
 from executor.errors import RunFailed
-from executor.io.listing import local_files
-from executor.io.staging import PREFIX, Staging, Turn, is_output, new_token, part_name
+from executor.io import marker
+from executor.io.marker import SUCCESS, Part, looks_like_part, part_name
+from executor.io.staging import Staged, Staging, Turn, run_of
+from executor.io.stores import Store
+from executor.io.stores.base import Write, new_token
 
 BUFFER = 64 << 10
-#: Seconds that the workers of a job that has just ended are given to clear up.
-CLEARING = 2.0
+#: Seconds between two looks at a run that seems dead. Its first lock may just have been made.
+SECOND_LOOK = 0.05
+
+#: (function, section). A part is its sections in order, which are all written on one disk.
+PartSection = tuple[int, int]
 
 
 class OutputError(RunFailed):
     """The output folder cannot be written. This is no fault of the job's code."""
 
 
-class Writer(NamedTuple):
+class View(NamedTuple):
     """What a worker tells the client about its folder."""
 
-    #: Equal exactly for the workers that share the folder.
-    disk: str
-    #: The suffix of the files that this worker wrote. Empty if it only sees the folder.
-    name: str
-    #: Whether the folder holds parts or a marker.
-    has_output: bool
+    #: Equal exactly for the workers that share the folder. None if the run has no staging there.
+    disk: str | None
+    #: Whether there is an earlier output, or another run's commit, that this run must replace.
+    is_used: bool
+    #: The worker's name as a writer, if it has opened the folder.
+    writer: str
+    sections: Mapping[PartSection, Staged]
 
 
 class OutputFolder:
@@ -45,134 +51,178 @@ class OutputFolder:
     """
 
     _turn: Turn  # set by `prepare`
+    _parts: dict[str, Staged]
 
-    def __init__(self, path: Path, overwrite: bool, run: str, inputs: Sequence[str] = ()) -> None:
-        self.path, self.overwrite, self.run, self.inputs = path, overwrite, run, inputs
-        self._staging = Staging(path, run)
-        self._name = ""  # as a writer, once it has opened the folder
-        self._lock: Any = None
+    def __init__(self, store: Store, overwrite: bool, run: str, inputs: Sequence[str] = ()) -> None:
+        self.store = store
+        self.path = store.location
+        self.overwrite = overwrite
+        self._inputs = inputs
+        self._staging = Staging(store, run)
+        self._writer = ""
+        self._release: Callable[[], None] | None = None
+        self._sections: dict[PartSection, Staged] = {}
         self._closed = False
         self._is_new = False  # whether the folder is known to have been made for this run
         self._opening = threading.Lock()  # `close` may come from another thread meanwhile
+        self._stepping = threading.Lock()  # after a loss, a step of the last try may still run
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return OutputFolder, (self.path, self.overwrite, self.run, self.inputs)
+        return OutputFolder, (self.store, self.overwrite, self._staging.run, self._inputs)
 
-    def check(self) -> None:
-        """Clear up after dead runs, and refuse a folder that this run may not change."""
+    # Before the work
+
+    def check(self, names: Collection[str] = ()) -> None:
+        """Clear up after dead runs, and refuse a folder that this run may not change.
+
+        `names` are the parts that it will write, once they are known.
+        """
         try:
-            self._is_new |= not (exists := self.path.exists())
-            if not exists or self._staging.disk():
+            self._is_new |= self.store.is_missing()
+            if self._staging.disk():
                 return  # the writer that made the staging has checked
-            deadline = time.monotonic() + CLEARING
-            while self._sweep() and not self.overwrite and time.monotonic() < deadline:
-                time.sleep(0.05)
-            names = os.listdir(self.path)
-        except FileNotFoundError:  # a run that had made it has just removed it
-            return
+            found = self._await_ending_runs()
+            self._check_may_replace(found)
+            if any(map(_is_output, found)):
+                for path in self.store.inputs(self._inputs, _is_output):
+                    raise InputError(f"{path} is an input, and the output would replace it")
+            if names and not any(map(run_of, found)):  # or another run may be changing the parts
+                self._earlier_parts(names)
         except OSError as error:
             raise InputError(f"cannot use {self.path} as the output folder: {error}") from None
-        self._check_may_replace(n for n in names if not n.startswith(self._staging.path.name))
-        if any(map(is_output, names)):
-            self._check_apart()
 
-    def check_unused(self) -> None:
-        """The check for a worker that writes nothing: only an earlier output matters."""
-        if self._needs_clearing():
-            self.check()
-
-    def look(self) -> bool:
-        """Whether a commit must change this disk, though no writer shares it."""
-        if self._staging.disk() or not self._needs_clearing():
-            return False
-        self.check()
-        return True
-
-    def _needs_clearing(self) -> bool:
-        with suppress(OSError):
-            if any(other.is_in_the_way() for other in self._sweep()):
-                return True
-        return self._has_output()
+    def _await_ending_runs(self) -> list[str]:
+        """Give those that are in the way time to end. Returns what the folder then holds."""
+        deadline = time.monotonic() + self.store.lingering
+        while True:
+            self._sweep()
+            found = [name for name in self.store.list() if run_of(name) != self._staging.run]
+            is_worth_waiting = found and all(map(run_of, found)) and not self.overwrite
+            if not is_worth_waiting or time.monotonic() > deadline:
+                return found
+            time.sleep(self.store.lingering / 40)
 
     def _check_may_replace(self, names: Iterable[str]) -> None:
         if not self.overwrite and (found := sorted(names)):
-            staged = all(name.startswith(PREFIX) for name in found)
+            staged = all(map(run_of, found))
             why = f" ({found[0]} belongs to a job that has not ended)" if staged else ""
             raise InputError(
                 f"{self.path} is not empty{why}; pass `overwrite=True` to replace its parts"
             )
 
-    def _check_apart(self) -> None:
-        """Refuse to replace a file that is also an input, under any name."""
-        for path in local_files(self.inputs):
-            for name in (Path(path), Path(path).resolve()):
-                if is_output(name.name) and name.parent.samefile(self.path):
-                    raise InputError(f"{path} is an input, and the output would replace it")
-
-    def _has_output(self) -> bool:
-        try:
-            return any(map(is_output, os.listdir(self.path)))
-        except OSError:
-            return False
+    def _earlier_parts(self, names: Collection[str]) -> set[str]:
+        """What a run that writes these parts may remove. Anything else in its way is refused."""
+        found = self.store.list()
+        files = {name for name, size in found.items() if size is not None}
+        alike = set(filter(looks_like_part, files))
+        stagings = [self._staging, *self._staging.others()]
+        ours = {name for staging in stagings for name in staging.intended()}
+        content = self.store.read(SUCCESS)
+        strangers = {*names, SUCCESS}.intersection(found) - files
+        named = marker.decode(content)
+        if named or (ours and content is None):  # a commit may have taken the marker away
+            ours.update(named.parts if named else ())
+            strangers |= files.intersection(names) - ours
+        elif content == b"":
+            ours.update(alike)
+        else:  # one that stayed would pass for a part of the new output
+            ours.update(names)
+            strangers |= alike - ours
+        if strangers:
+            raise InputError(
+                f"{min(strangers)} in {self.path} is in the way, and no {SUCCESS} there says that "
+                "a job wrote it; move it or delete it"
+            )
+        return ours & files
 
     def _sweep(self) -> list[Staging]:
         """Settle the dead runs, and return those that remain."""
-        for other in self._staging.others():
-            if not other.is_alive():
+        others = self._staging.others()
+        for other in others:
+            if self._is_dead(other):
                 other.settle()
-        return self._staging.others()
+        return others and self._staging.others()
 
-    def open(self) -> Writer:
-        """Get ready to write."""
-        if not self._name:
-            self.check()
+    @staticmethod
+    def _is_dead(other: Staging) -> bool:
+        if other.is_alive():
+            return False
+        time.sleep(SECOND_LOOK)
+        return not other.is_alive()
+
+    def open(self, names: Collection[str] = ()) -> View:
+        """Get ready to write, or to commit."""
+        if not self._writer:
+            self.check(names)
             try:
                 self._join_staging()
             except OSError as error:
                 raise InputError(self._complaint(error)) from None
-        if not (disk := self._staging.disk()):
-            raise OutputError(self._complaint(FileNotFoundError()))
-        self._is_new |= self._staging.made_folder.exists()
-        return Writer(disk, self._name, self._has_output())
+        with self._writing():
+            view = self._view()
+            if not view.disk:
+                raise FileNotFoundError
+        return view
 
     def _join_staging(self) -> None:
         with self._opening:
             if self._closed:
                 raise OSError("the run has ended")
-            if self._name:
+            if self._writer:
                 return
-            made_folder = not self.path.exists()
-            self.path.mkdir(parents=True, exist_ok=True)
-            name = new_token()
-            self._lock, self._name = self._staging.lock(name), name
-            self._staging.create()
-            if made_folder:
-                self._staging.made_folder.touch()
+            writer = new_token()
+            is_new = self.store.is_missing()
+            self._release = self.store.hold(self._staging.lock(writer))
+            self._writer = writer
+            self.store.create_staging(self._staging.name)
+            if is_new:
+                self.store.write(f"{self._staging.name}/made-folder", b"")
+            self._is_new |= "made-folder" in self._staging.files()
+
+    def look(self) -> View:
+        """For a worker that writes nothing, and may not be able to: only earlier output matters."""
+        with suppress(OSError):
+            view = self._view()
+            if view.is_used:
+                self.check()
+            return view
+        return View(None, False, "", {})
+
+    def _view(self) -> View:
+        runs = [self._staging, *self._sweep()]
+        found = self.store.list()
+        is_used = SUCCESS in found or any(run.claim in found or run.intended() for run in runs)
+        return View(self._staging.disk(), is_used, self._writer, dict(self._sections))
+
+    def check_seen(self, writers: Mapping[str, str]) -> None:
+        """Refuse a URL that is another place for some worker, as memory:// is."""
+        with self._writing():
+            found = self.store.list()
+        for name, writer in writers.items():
+            if self._staging.lock(writer) not in found:
+                raise InputError(f"the client cannot see what {name} writes to {self.path}")
+
+    # Writing
 
     @contextmanager
     def part(self, function: int, section: int = 0) -> Iterator[BinaryIO]:
         """A file for one section of a function's part. It counts only if the block ends well."""
-        with self._staged(self._section(function, section, self._name)) as file:
+        with self._staged(function) as raw:
+            file = io.BufferedWriter(raw, BUFFER)
             yield file
-
-    def _section(self, function: int, section: int, writer: str) -> Path:
-        return self._staging.path / f"{part_name(function)}.{section}.{writer}"
+            file.flush()
+        self._sections[function, section] = raw.staged()
 
     @contextmanager
-    def _staged(self, target: Path) -> Iterator[BinaryIO]:
-        draft = self._staging.path / f"draft-{new_token()}"
-        with self._writing():
-            file = io.BufferedWriter(_DraftFile(draft, self), BUFFER)
-        try:
-            yield file
+    def _staged(self, function: int) -> Iterator["_StagedFile"]:
+        name = f"{part_name(function)}.{new_token()}"
+        with ExitStack() as stack:
             with self._writing():
-                file.close()
-                draft.replace(target)
-        finally:
-            with suppress(OSError, OutputError):  # the first error is the one to report
-                file.close()
-            with suppress(OSError):
-                draft.unlink()
+                write = stack.enter_context(self.store.writing(f"{self._staging.name}/{name}"))
+            with _StagedFile(name, self._writing()(write)) as file:
+                yield file
+            with self._writing():
+                stack.close()
 
     @contextmanager
     def _writing(self) -> Iterator[None]:
@@ -182,120 +232,94 @@ class OutputFolder:
             raise OutputError(self._complaint(error)) from None
 
     def _complaint(self, error: OSError) -> str:
-        gone = isinstance(error, FileNotFoundError) and self._name
+        gone = isinstance(error, FileNotFoundError) and self._writer
         reason = "this job's staged files were removed" if gone else error.strerror or error
         return f"cannot write to {self.path}: {reason}"
 
-    # The steps of a commit. All but `locate` run on one worker for each disk.
+    # The steps of a commit. Each runs on one worker for each disk.
 
-    def locate(self) -> Writer | None:
-        """This worker's disk, unless the folder there holds nothing that a commit must change."""
-        if self._closed:
-            return None
-        if not self._name and (disk := self._staging.disk()):
-            return Writer(disk, "", self._has_output())
-        return self.open() if self._name or self._needs_clearing() else None
-
-    def prepare(
-        self, turn: str, parts: Mapping[int, Sequence[tuple[int, str]]], durable: bool
-    ) -> None:
-        """Make whole parts of their (section, writer) files. `durable` waits for the disk."""
-        self.open()
-        with self._writing():
+    def prepare(self, turn: str, parts: Mapping[int, Sequence[Staged]]) -> dict[str, Part]:
+        """Make whole parts of their sections."""
+        with self._stepping, self._writing():
             self._turn = self._staging.take_over(turn)
-            self._turn.set_alone(False)
-            ready = self._turn.parts()
-            for function, sections in parts.items():
-                if part_name(function) not in ready:
-                    files = [self._section(function, *section) for section in sections]
-                    self._join(files, self._turn.new / part_name(function), durable)
+            self._parts = {part_name(f): self._joined(f, parts[f]) for f in parts}
+        return {name: part.content for name, part in self._parts.items()}
 
-    def _join(self, sections: Sequence[Path], part: Path, durable: bool) -> None:
-        whole = sections[0]
-        if len(sections) > 1:  # copied, so that the sections survive if this worker does not
-            whole = self._staging.path / f"whole-{new_token()}"
-            with self._staged(whole) as file:
-                for section in sections:
-                    with section.open("rb") as source:
-                        shutil.copyfileobj(source, file, 1 << 20)
-        if durable:
-            with whole.open("rb+") as file:
-                os.fsync(file.fileno())
-        whole.replace(part)
-        for section in sections:
-            section.unlink(missing_ok=True)
+    def _joined(self, function: int, sections: Sequence[Staged]) -> Staged:
+        if len(sections) == 1:
+            return sections[0]
+        with self._staged(function) as whole:  # the sections stay, in case this worker is lost
+            for section in sections:
+                for chunk in self.store.chunks(f"{self._staging.name}/{section.file}"):
+                    whole.write(chunk)
+        return whole.staged()
 
-    def claim(self) -> bool:
-        """Whether this run now has the folder to itself.
+    def claim(self, everywhere: Mapping[str, Part], alone: bool) -> bool:
+        """Whether this run now has the folder to itself, and is ready to change it.
 
         Each run puts its claim down before it looks for others, so two cannot both see none.
         """
-        with self._writing():
-            self._staging.claim.touch()
-            if any(other.claim.exists() for other in self._sweep()):
+        with self._stepping, self._writing():
+            self.store.write(self._staging.claim, b"")
+            others = self._sweep()
+            found = self.store.list()
+            if any(other.claim in found for other in others):
                 return False
-            if not self._turn.has("replaced"):  # another run may have finished since `check`
-                self._check_may_replace(filter(is_output, os.listdir(self.path)))
+            if not self._turn.has_begun():  # another run may have finished since `check`
+                self._check_may_replace(filter(_is_output, found))
+            parts = {**everywhere, **{name: part.content for name, part in self._parts.items()}}
+            mark = marker.encode(self._staging.run, parts)
+            self._turn.intend(self._parts, mark, self._earlier_parts(parts), alone)
             return True
 
     def withdraw(self) -> None:
-        """Let another run go first, unless this one has already changed the folder."""
-        with self._writing():
-            if self._turn.is_untouched():
-                self._staging.claim.replace(self._turn.new.with_name("withdrawn"))
+        """Let another run go first."""
+        with self._stepping, self._writing():
+            self._turn.withdraw()
 
-    def unseal(self) -> None:
-        with self._writing():
-            self._turn.unseal()
-
-    def begin(self) -> None:
-        with self._writing():
-            self._turn.begin()
-
-    def swap(self, functions: Collection[int]) -> None:
-        with self._writing():
-            self._turn.swap([part_name(function) for function in functions])
-
-    def seal(self) -> None:
-        with self._writing():
-            self._turn.seal()
-            for other in self._staging.others():  # what a cut-short commit kept is now outdated
-                if not other.is_alive():
-                    with suppress(OSError):
-                        other.discard()
-
-    def switch_alone(self, functions: Collection[int]) -> None:
-        """All four steps, where there is no other disk to wait for."""
-        with self._writing():
-            self._turn.set_alone(True)
-        self.begin()
-        self.unseal()
-        self.swap(functions)
-        self.seal()
+    def advance(self, step: Callable[[Turn], None]) -> None:
+        with self._stepping, self._writing():
+            self._turn.take(step)
 
     def close(self, *, everyones: bool = True) -> None:
         """Leave the run. The staging goes if the run is over for everyone, or nobody is left."""
         with self._opening:
             self._closed = True
-            lock, self._lock = self._lock, None
+            if self._release:
+                self._release()
+                self._release = None
         with suppress(OSError):
-            self._is_new |= self._staging.made_folder.exists()
-            if self._name:
-                self._staging.unlock(self._name, lock)
+            self._is_new |= "made-folder" in self._staging.files()
+            if self._writer:
+                self.store.remove(self._staging.lock(self._writer))
             if everyones or not self._staging.is_alive():
                 self._staging.settle()
                 # This fails while another is still clearing up, so all try, and the last succeeds.
                 if self._is_new:
-                    self.path.rmdir()
+                    self.store.remove_if_empty()
 
 
-class _DraftFile(io.FileIO):
-    """Reports a full disk as the folder's fault, even from within the job's own code."""
+def _is_output(name: str) -> bool:
+    return name == SUCCESS or looks_like_part(name)
 
-    def __init__(self, path: Path, folder: OutputFolder) -> None:
-        super().__init__(path, "xb")
-        self._folder = folder
+
+class _StagedFile(io.RawIOBase):
+    """Measures what is written, for `_SUCCESS`."""
+
+    def __init__(self, name: str, write: Write) -> None:
+        self._name = name
+        self._write = write
+        self._size = 0
+        self._digest = xxh3_64()
+
+    def writable(self) -> bool:
+        return True
 
     def write(self, data: Any, /) -> int:
-        with self._folder._writing():
-            return super().write(data)
+        self._write(data)
+        self._digest.update(data)
+        self._size += len(data)
+        return len(data)
+
+    def staged(self) -> Staged:
+        return Staged(self._name, Part(self._size, self._digest.hexdigest()))

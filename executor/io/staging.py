@@ -1,131 +1,122 @@
-"""One run's staging folder. Workers change it, and any process may clear up after a dead run.
+"""One run's staging. Its workers change it, and any process may clear up after a dead run.
 
-The whole state of a commit is on disk, so whoever comes next can finish it or undo it:
+The whole state of a commit is in the output folder, so whoever comes next can finish or undo it:
 
-    _staging-RUN.WRITER.lock       locked for as long as that writer lives
+    _staging-RUN.WRITER.lock    held for as long as that writer lives
+    _staging-RUN.claim.lock     the run is committing, and other runs must wait
     _staging-RUN/
-        disk                       a name for this disk, which all who share it read
-        part-00000.SECTION.WRITER  what the writers have written
-        claim                      the run is committing, and other runs must wait
-        made-folder                the run made the output folder, and removes it if it fails
-        commit/TURN/
-            new/                   whole parts and `_SUCCESS`, until they are published
-            old/                   the earlier output; `replaced/` once all of it is here
-            begun                  some disk may have swapped its parts: there is no way back
-            alone                  no other disk takes part, so anyone may finish
+        disk-NAME               a name for this disk, which all who share it see
+        made-folder             the run made the output folder, and removes it if it fails
+        part-00000.TOKEN        what the writers have written
+        turn-TURN/              on a disk; at a URL, these files lie one level up
+            part-00000.TOKEN    whole parts and the marker, until they are published
+            _SUCCESS.TOKEN
+            intent              what the commit will do; renamed `begun` once there is no way back
+            old-*               the earlier output, on a disk
 
-The output folder changes only by renames into or out of commit/TURN. Whoever takes over renames
-TURN first, so a process that was frozen halfway can change nothing when it wakes.
+RUN ends in a checksum, so that no name of a user's is taken for ours. Every file that a commit
+needs is made before the output changes: from then on it only moves and deletes.
 """
 
-import os
 import re
-import secrets
-import shutil
-from collections.abc import Collection, Iterable
+import time
+import zlib
+from collections.abc import Callable
 from contextlib import suppress
-from pathlib import Path
-from typing import Any
 
-import locket
+import msgspec
+from msgspec import Struct
 
-SUCCESS = "_SUCCESS"
-PREFIX = "_staging-"
-_PART = re.compile(r"part-\d{5,}")
+from executor.io import marker
+from executor.io.marker import SUCCESS, Part
+from executor.io.stores import Store
+from executor.io.stores.base import new_token
 
-
-def part_name(function: int) -> str:
-    return f"part-{function:05d}"
-
-
-def is_output(name: str) -> bool:
-    return name == SUCCESS or bool(_PART.fullmatch(name))
+_ENTRY = re.compile(r"_staging-([0-9a-f]+)([0-9a-f]{8})(\.[0-9a-f]{16}(\.lock)?|\.claim\.lock)?")
+_OLD_MARKER = f"old-{SUCCESS}"
+#: Seconds before each further try at a step that changes the output.
+RETRIES = (0.05, 0.5)
 
 
-def new_token() -> str:
-    return secrets.token_hex(8)
+def _checksum(run: str) -> str:
+    return f"{zlib.crc32(f'coded-shuffle {run}'.encode()):08x}"
+
+
+def run_of(name: str) -> str | None:
+    """The run whose staging has this entry in an output folder, if any."""
+    match = _ENTRY.fullmatch(name)
+    return match[1] if match and match[2] == _checksum(match[1]) else None
+
+
+class Staged(Struct, frozen=True):
+    """A file in the staging that has been written to its end."""
+
+    file: str
+    content: Part
+
+
+class Intent(Struct, frozen=True):
+    """What a commit does to one disk."""
+
+    turn: str
+    #: By the name that each will have.
+    parts: dict[str, Staged]
+    marker: str
+    #: The parts of ours that are in the folder, or may be. Those that are not replaced go.
+    earlier: frozenset[str]
+    #: No other disk takes part, so anyone may finish.
+    alone: bool
+
+    @property
+    def files(self) -> set[str]:
+        return {self.marker, *(part.file for part in self.parts.values())}
+
+    @property
+    def names(self) -> set[str]:
+        """The parts that the folder may hold while the commit is under way."""
+        return {*self.parts, *self.earlier}
 
 
 class Staging:
     """A run's entries in one output folder."""
 
-    def __init__(self, folder: Path, run: str) -> None:
-        self.folder, self.run = folder, run
-        self.path = folder / f"{PREFIX}{run}"
-        self.claim = self.path / "claim"
-        self.made_folder = self.path / "made-folder"
+    def __init__(self, store: Store, run: str) -> None:
+        self.store = store
+        self.run = run
+        self.name = f"_staging-{run}{_checksum(run)}"
+        self.claim = f"{self.name}.claim.lock"
 
     def others(self) -> list["Staging"]:
         """The other runs, live or dead, that have entries in the folder."""
-        names = (name for name in os.listdir(self.folder) if name.startswith(PREFIX))
-        runs = {name.removeprefix(PREFIX).partition(".")[0] for name in names}
-        return [Staging(self.folder, run) for run in sorted(runs - {self.run})]
+        runs = {run for name in self.store.list() if (run := run_of(name))}
+        return [Staging(self.store, run) for run in sorted(runs - {self.run})]
 
-    def lock(self, writer: str) -> Any:
-        """Show that the run is alive. The system drops the lock if the process dies."""
-        path = self._beside(f"{writer}.lock")
-        lock = locket.lock_file(str(path))
-        while True:
-            try:
-                lock.acquire()
-            except OSError:
-                path.touch()  # this file system has no locks, so the file alone must do
-                return None
-            if path.exists():
-                return lock
-            lock.release()  # another run took the file for dead before it was locked
+    def entries(self) -> dict[str, int | None]:
+        return {name: size for name, size in self.store.list().items() if run_of(name) == self.run}
 
-    def unlock(self, writer: str, lock: Any) -> None:
-        if lock:
-            lock.release()
-        self._beside(f"{writer}.lock").unlink(missing_ok=True)
+    def files(self) -> dict[str, int | None]:
+        return self.store.list(self.name) if self.name in self.entries() else {}
 
-    def is_in_the_way(self) -> bool:
-        """Whether the run is committing, or has left a commit that only a new one can mend."""
-        return self.claim.exists() or (not self.is_alive() and os.access(self.path, os.W_OK))
+    def lock(self, writer: str) -> str:
+        return f"{self.name}.{writer}.lock"
 
     def is_alive(self) -> bool:
-        """Whether any writer holds its lock, or may. The locks of the dead are removed."""
-        for path in self._entries_beside():
-            if path.suffix == ".lock":
-                try:
-                    with locket.lock_file(str(path), timeout=0, retry_period=0):
-                        path.unlink(missing_ok=True)
-                except (locket.LockError, OSError):
-                    return True
-        return False
-
-    def create(self) -> None:
-        """Make the staging folder in one step, unless another writer has made it."""
-        if self.disk():
-            return
-        draft = self._beside(new_token())
-        turn = draft / "commit" / "0"
-        try:
-            for name in ("new", "old"):
-                (turn / name).mkdir(parents=True)
-            (turn / "new" / SUCCESS).touch()
-            (draft / "disk").write_text(new_token())
-            draft.rename(self.path)
-        except OSError:
-            shutil.rmtree(draft, ignore_errors=True)
-            if not self.disk():
-                raise
+        """Whether any writer holds its lock, or may."""
+        locks = (name for name in self.entries() if name.endswith(".lock") and name != self.claim)
+        return any(map(self.store.is_held, locks))
 
     def disk(self) -> str | None:
-        try:
-            return (self.path / "disk").read_text()
-        except (FileNotFoundError, NotADirectoryError):
-            return None
+        return next((name for name in self.files() if name.startswith("disk-")), None)
 
-    def take_over(self, name: str) -> "Turn":
-        """Become the one process that can change the folder. Only a later name may do so."""
-        turns = self.path / "commit"
-        current = max(os.listdir(turns), default="0")
-        if current > name and not name.startswith("end"):
-            raise OSError("the commit has passed to another process")
-        (turns / current).rename(turns / name)
-        return Turn(self.folder, turns / name)
+    def take_over(self, turn: str) -> "Turn":
+        """Become the process that changes the folder. Only a later turn may do so."""
+        return Turn(self, self.store.take_over(self.name, turn), turn)
+
+    def intended(self) -> set[str]:
+        """The parts that the run's commit knows to be ours."""
+        turns = [f"{self.name}/{name}" for name in self.files() if name.startswith("turn-")]
+        intents = (Turn(self, path).stored_intent() for path in (self.name, *turns))
+        return {name for intent in intents if intent for name in intent.names}
 
     def settle(self) -> None:
         """Finish or undo the commit of a run that is over, and remove its staging.
@@ -134,104 +125,153 @@ class Staging:
         staging stays, since it holds whatever the folder lacks of the old and the new output.
         """
         with suppress(OSError):  # another process has taken over, or this one may not write
-            if self.disk() and not self.take_over(f"end-{new_token()}").settle():
-                self.claim.unlink(missing_ok=True)
-                self._remove(self._entries_beside())
-            else:
-                self.discard()
+            is_settled = not self.disk() or self.take_over(f"end-{new_token()}").settle()
+            self.discard(keep=None if is_settled else self.name)
 
-    def discard(self) -> None:
-        with suppress(FileNotFoundError):  # half removed, it could be taken for another state
-            self.path.rename(self._beside(new_token()))
-        self._remove(self._entries_beside())
-
-    def _beside(self, suffix: str) -> Path:
-        return self.folder / f"{self.path.name}.{suffix}"
-
-    def _entries_beside(self) -> list[Path]:
-        start = self.path.name + "."
-        return [self.folder / name for name in os.listdir(self.folder) if name.startswith(start)]
-
-    @staticmethod
-    def _remove(paths: Iterable[Path]) -> None:
-        for path in paths:
-            shutil.rmtree(path, ignore_errors=True)
-            with suppress(OSError):
-                path.unlink()
+    def discard(self, keep: str | None = None) -> None:
+        """The claim goes last: until then, a frozen worker may have something to publish."""
+        for name, size in self.entries().items():
+            if size is None and name != keep:
+                self.store.remove_folder(name)
+        for name, size in self.entries().items():
+            if size is not None:
+                with suppress(OSError):  # on Windows, a lock is left for its holder to remove
+                    self.store.remove(name)
 
 
 class Turn:
-    """The right to change an output folder. Every step can be repeated.
+    """The right to change an output folder. Every step can be repeated."""
 
-    State is read by listing, which raises once another process has taken over.
-    """
+    _intent: Intent  # set by `intend`, or found by `settle`
 
-    def __init__(self, folder: Path, path: Path) -> None:
-        self._folder, self._path = folder, path
-        self.new = path / "new"
+    def __init__(self, staging: Staging, path: str, name: str = "") -> None:
+        self._name = name
+        self._staging = staging
+        self._store = staging.store
+        self._path = path
 
-    def has(self, name: str) -> bool:
-        return name in os.listdir(self._path)
+    def _inside(self, name: str) -> str:
+        return f"{self._path}/{name}"
 
-    def is_untouched(self) -> bool:
-        """Whether the folder is still as the run found it."""
-        return not (self.has("begun") or self.has("alone") or os.listdir(self._path / "old"))
+    def _files(self) -> set[str]:
+        """Raises once another process has taken over."""
+        if not (files := self._store.list(self._path)):
+            raise FileNotFoundError(self._path)
+        return set(files)
 
-    def parts(self) -> set[str]:
-        """This run's whole parts, published or not."""
-        published = os.listdir(self._folder) if self.has("replaced") else []
-        return set(filter(_PART.fullmatch, [*published, *os.listdir(self.new)]))
+    def _has(self, name: str) -> bool:
+        return name in self._files()
+
+    def has_begun(self) -> bool:
+        return self._has("begun")
+
+    def withdraw(self) -> None:
+        """Give up the claim, unless the run has already changed the folder."""
+        if self._files().isdisjoint(("begun", _OLD_MARKER)):
+            self._store.move({self._staging.claim: self._inside("withdrawn")})
+
+    def stored_intent(self) -> Intent | None:
+        for name in ("begun", "intent"):
+            with suppress(ValueError):  # it is missing, or half written
+                content = self._store.read(self._inside(name))
+                return msgspec.json.decode(content or b"", type=Intent)
+        return None
+
+    def intend(self, parts: dict[str, Staged], mark: bytes, earlier: set[str], alone: bool) -> None:
+        """Get everything ready. After a loss, this replaces what an earlier turn meant to do."""
+        store = self._store
+        before = self.stored_intent()
+        if before and before.turn > self._name:
+            raise OSError("the commit has passed to another process")
+        has_begun = self.has_begun()
+        intent = Intent(self._name, parts, f"{SUCCESS}.{new_token()}", frozenset(earlier), alone)
+        store.write(self._inside(intent.marker), mark)
+        if self._path != self._staging.name:
+            written = intent.files.intersection(self._staging.files())
+            store.move({f"{self._staging.name}/{file}": self._inside(file) for file in written})
+        published = before.files if before and has_begun else set()
+        if missing := intent.files.difference(self._files(), published):
+            raise FileNotFoundError(min(missing))
+        store.write(self._inside("intent"), msgspec.json.encode(intent))
+        self._intent = intent
+        if has_begun:
+            self.begin()
+        for file in before.files - intent.files if before else ():
+            store.remove(self._inside(file))
+
+    def take(self, step: Callable[["Turn"], None]) -> None:
+        """Take one of the steps below. One error does not end a commit halfway."""
+        for pause in RETRIES:
+            with suppress(OSError):
+                return step(self)
+            time.sleep(pause)
+        return step(self)
 
     def unseal(self) -> None:
         """Take `_SUCCESS` away. After a loss it may be this run's own."""
-        if self.has(SUCCESS):
-            (self._path / SUCCESS).replace(self.new / SUCCESS)
-        if SUCCESS in os.listdir(self._folder):
-            target = self.new if self.has("replaced") else self._path / "old"
-            (self._folder / SUCCESS).replace(target / SUCCESS)
+        if SUCCESS in self._store.list():
+            self._store.set_aside(SUCCESS, self._inside(_OLD_MARKER))
+        self._store.flush()
 
     def begin(self) -> None:
-        (self._path / "begun").touch()
+        if self._has("intent") or not self.has_begun():
+            self._store.move({self._inside("intent"): self._inside("begun")})
+        for folder in (self._path, self._staging.name, ""):
+            self._store.flush(folder)
 
-    def set_alone(self, alone: bool) -> None:
-        if alone:
-            (self._path / "alone").touch()
-        elif self.has("alone"):
-            (self._path / "alone").unlink()
-
-    def swap(self, wanted: Collection[str] | None = None) -> None:
-        """Move the old parts out and the new ones in, less any that another disk now holds."""
-        if not self.has("replaced"):
-            _move_parts(self._folder, self._path / "old")
-            (self._path / "old").rename(self._path / "replaced")
-        _move_parts(self.new, self._folder)
-        for name in () if wanted is None else self.parts().difference(wanted):
-            (self._folder / name).replace(self._path / name)
+    def swap(self) -> None:
+        """Move the new parts in, and the old ones out."""
+        store, intent = self._store, self._intent
+        staged = self._files()
+        waiting = {name: part.file for name, part in intent.parts.items() if part.file in staged}
+        if intent.marker in staged:
+            self.unseal()
+        outdated = set(intent.earlier.difference(intent.parts))
+        if not intent.alone:  # another disk may yet be lost, and the new output with it
+            outdated.update(waiting)
+        for name in sorted(outdated.intersection(store.list())):
+            store.set_aside(name, self._inside(f"old-{name}.{new_token()}"))
+        store.move({self._inside(file): name for name, file in waiting.items()})
+        store.flush()
 
     def seal(self) -> None:
         """Put `_SUCCESS` down. A folder that is left with no parts gets none."""
-        if not self._is_sealed():
-            target = self._folder if self.parts() else self._path
-            (self.new / SUCCESS).replace(target / SUCCESS)
+        store, intent = self._store, self._intent
+        if not intent.parts:
+            store.remove(self._inside(intent.marker))
+        elif not self._is_marked():
+            found = store.list()
+            for name, part in intent.parts.items():
+                if found.get(name) != part.content.size:
+                    raise OSError(f"{name} is not as this job wrote it")
+            store.move({self._inside(intent.marker): SUCCESS})
+        store.flush()
+        with suppress(OSError):
+            for other in self._staging.others():  # what a cut-short commit kept is now outdated
+                if other.intended() and not other.is_alive():
+                    other.discard()
+
+    def finish(self) -> None:
+        """All the steps, where there is no other disk to wait for."""
+        self.begin()
+        self.swap()
+        self.seal()
 
     def settle(self) -> bool:
         """Leave the old output or the new one. False if only the other disks could tell which."""
-        if self._is_sealed():
+        self._store.remove(self._inside("intent"))  # so that it cannot begin now
+        intent = self.stored_intent()
+        if intent is None:
+            if self._has(_OLD_MARKER) and not self.has_begun():
+                self._store.move({self._inside(_OLD_MARKER): SUCCESS})
             return True
-        if self.has("alone"):
-            self.unseal()
-            self.swap()
-            self.seal()
-        elif self.has("begun"):
-            return False
-        elif SUCCESS in os.listdir(self._path / "old"):
-            (self._path / "old" / SUCCESS).replace(self._folder / SUCCESS)
-        return True
+        if self._is_marked() or not self._has(intent.marker):
+            return True
+        if intent.alone:
+            self._intent = intent
+            self.take(Turn.finish)
+        return intent.alone
 
-    def _is_sealed(self) -> bool:
-        return SUCCESS not in os.listdir(self.new)
-
-
-def _move_parts(source: Path, target: Path) -> None:
-    for name in filter(_PART.fullmatch, sorted(os.listdir(source))):
-        (source / name).replace(target / name)
+    def _is_marked(self) -> bool:
+        found = marker.decode(self._store.read(SUCCESS))
+        return found is not None and found.run == self._staging.run

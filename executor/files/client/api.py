@@ -3,7 +3,6 @@
 import os
 from collections.abc import Iterable
 from contextlib import AsyncExitStack, ExitStack
-from pathlib import Path
 from typing import Unpack
 
 from distributed import Client
@@ -18,9 +17,9 @@ from executor.files.client.start import surveys_for
 from executor.files.client.state import Journal, Run, Submission, new_name
 from executor.files.planning.choosing import assign, for_local_cluster, with_enough_workers
 from executor.io.inputs import Files
-from executor.io.listing import absolute, is_url
+from executor.io.listing import absolute
 from executor.io.output import OutputFolder
-from executor.io.readers import file_reader
+from executor.io.stores import store_at
 from executor.jobs import find_job
 from executor.jobs.base import BlockJob
 from executor.planning.assignment import Assignment, Given
@@ -70,19 +69,11 @@ def file_submission(
     ]
     if not patterns:
         raise InputError("give at least one input")
-    folder = (
-        None if output is None else OutputFolder(_output_path(output), overwrite, name, patterns)
-    )
-    files = Files(patterns, file_reader(found.record_size, encoding))
+    folder = None if output is None else OutputFolder(store_at(output), overwrite, name, patterns)
+    files = Files(patterns, found.reader(encoding))
     if folder:
         folder.check()
     return Submission(name, found, files, settings, folder)
-
-
-def _output_path(output: PathLike) -> Path:
-    if not os.fspath(output) or is_url(os.fspath(output)):
-        raise InputError(f"the output must be a folder on the reducers' disks; got {output!r}")
-    return Path(os.path.abspath(os.path.expanduser(output)))
 
 
 def execute(

@@ -2,24 +2,26 @@
 
 import asyncio
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
 from distributed import Future
 
-from executor.errors import RunFailed
+from executor.errors import RunFailed, ServerLost
 from executor.exchange.duties import Function, as_section
 from executor.files.client.graph import Graph, fetch, finished
 from executor.files.client.state import Run
 from executor.files.client.stragglers import Stragglers
 from executor.files.protocol import OnFolder, Reduce
 from executor.io import commit
-from executor.io.output import OutputError, OutputFolder
+from executor.io.marker import part_name
+from executor.io.output import OutputError, OutputFolder, View
 from executor.planning.cluster import scheduler_of
-from executor.waiting import together
+from executor.waiting import together, within
 
 MOST_TASKS = 4  # in which one server writes its parts
+LAST_LOOK = 0.25  # seconds that the commit waits for a worker that had no output
 
 
 class _Task(NamedTuple):
@@ -32,10 +34,11 @@ class Reduces:
     """A function's reduce lasts through later attempts, for as long as its server does."""
 
     def __init__(self, run: Run, stragglers: Stragglers) -> None:
-        #: For each server that has opened the output folder, the disk that it is on.
+        #: For each worker that sees the run's staging, the disk that it is on.
         self.disks: dict[str, str] = {}
         #: The functions that each server is to write or return.
         self.writers: dict[str, list[Function]] = {}
+        self._used: set[str] = set()  # the workers whose disks have something to replace
         self._run, self._stragglers = run, stragglers
         self._futures: dict[_Task, Future[Any]] = {}
         self._timers: list[asyncio.Future[None]] = []
@@ -44,19 +47,48 @@ class Reduces:
     async def open(self) -> None:
         """Open the output on the reducers, and choose who writes each function."""
         run = self._run
-        if run.submission.folder:
+        if folder := run.submission.folder:
             reducers = [server.name for server in run.plan.servers if server.reduces]
-            others = [name for name in run.present if name not in reducers]
-            self.disks = await commit.open_output(run.on_folders, reducers, others)
+            names = {part_name(as_section(function)[0]) for function in run.functions}
+            views = await run.on_folders(OutputFolder.open, dict.fromkeys(reducers, (names,)))
+            self._note(views)
+            writers = {run.name(server): view.writer for server, view in views.items()}
+            if folder.store.is_global:
+                await asyncio.to_thread(folder.check_seen, writers)
+            else:
+                others = [name for name in run.present if name not in reducers]
+                self._note(await run.on_folders(OutputFolder.look, dict.fromkeys(others, ())))
         self.writers = self._choose_writers()
         for task in [task for task in self._futures if task.server not in run.servers]:
             self._futures.pop(task).release()
+        self._find_keepers()
 
     async def look_at(self, name: str) -> None:
         """Find out if a worker that writes nothing has an earlier output on a disk of its own."""
+        folder = self._run.submission.folder
+        if folder and not folder.store.is_global:
+            self._note({name: await self._run.ask(name, OnFolder(OutputFolder.look, ()))})
+            self._find_keepers()
+
+    def _note(self, views: Mapping[str, View]) -> None:
+        self.disks.update({name: view.disk for name, view in views.items() if view.disk})
+        self._used.update(name for name, view in views.items() if view.is_used)
+
+    def _find_keepers(self) -> None:
+        written = {self.disks.get(server) for server in self.writers}
+        apart = {name for name in self._used if self.disks.get(name) not in written}
+        self._run.keepers.update(apart.intersection(self._run.leases))
+
+    async def _look_again(self, disks: Collection[str | None]) -> Collection[str]:
+        """Another job may have left its output on a disk that had none when this one began."""
+
+        async def briefly(name: str) -> None:
+            with suppress(ServerLost, TimeoutError):
+                await within(LAST_LOOK, self.look_at(name))
+
         run = self._run
-        if run.submission.folder and await run.ask(name, OnFolder(OutputFolder.look, ())):
-            run.keepers.add(name)
+        await together(briefly(name) for name in run.leases if self.disks.get(name) not in disks)
+        return run.keepers.intersection(run.present)
 
     def _choose_writers(self) -> dict[str, list[Function]]:
         """Of a function's reducers, one on each disk."""
@@ -122,8 +154,9 @@ class Reduces:
             written = {
                 server: [as_section(function)[:2] for function in self.writers.get(server, ())]
                 for server in run.present
+                if server in self.writers or server in run.keepers
             }
-            await commit.commit(run.on_folders, written)
+            await commit.commit(run.on_folders, written, self._look_again)
 
     async def results(self) -> list[Any] | None:
         """The results in the order of their functions, or a future for each function's."""

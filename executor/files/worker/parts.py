@@ -23,8 +23,7 @@ class Parts:
         else:
             file, stack = self._open.pop(function)
         with stack:
-            for data in node.formatted(function, wave):
-                file.write(data)
+            node.write(function, wave, file.write)
             if wave + 1 < node.shape.waves:
                 self._open[function] = file, stack.pop_all()
 

@@ -1,20 +1,25 @@
-"""Workers' output folders in one process, with a hook before every change to a disk."""
+"""Workers' output folders in one process, with a hook before every change to a store."""
 
 import asyncio
 import os
 import secrets
 from contextlib import contextmanager
 
+import fsspec
 import pytest
 
-from executor.io.commit import commit, open_output
+from executor.io import marker
+from executor.io.commit import commit
 from executor.io.output import OutputFolder
+from executor.io.stores import store_at
+from executor.io.stores.disk import Disk
 
 #: The folder that each server sees. Servers a and b reduce; c is idle, and once reduced.
 LAYOUTS = {
     "shared": {"a": "x", "b": "x", "c": "x"},
     "private": {"a": "x", "b": "y", "c": "z"},
     "mixed": {"a": "x", "b": "y", "c": "x"},
+    "bucket": {"a": "bucket", "b": "bucket", "c": "bucket"},
 }
 EARLIER = {"a": [0], "b": [1], "c": [2]}
 LATER = {"a": [1], "b": [0], "c": []}
@@ -24,14 +29,53 @@ class Killed(BaseException):
     """Unwinds a process that has died. No handler of the product's catches it."""
 
 
+class Bucket(fsspec.AbstractFileSystem):
+    """As little as an object store has: whole objects, and no rename. They lie on the disk."""
+
+    protocol = "bucket"
+    root_marker = "/"
+
+    def ls(self, path, detail=True):
+        entries = []
+        for entry in os.scandir(path):
+            if entry.is_file():
+                entries.append({"name": entry.path, "type": "file", "size": entry.stat().st_size})
+            elif os.listdir(entry):
+                entries.append({"name": entry.path, "type": "directory", "size": 0})
+        return entries
+
+    def open(self, path, mode="rb", **options):
+        if mode == "wb":
+            os.makedirs(os.path.dirname(path), exist_ok=True)
+        return open(path, mode)
+
+    def cp_file(self, source, target):
+        with open(source, "rb") as file:
+            content = file.read()
+        with self.open(target, "wb") as file:
+            file.write(content)
+
+    def rm_file(self, path):
+        os.remove(path)
+
+    def rmdir(self, path):
+        os.rmdir(path)
+
+
+fsspec.register_implementation("bucket", Bucket)
+
+
 class Job:
     """A job whose parts each hold its label."""
 
     def __init__(self, root, layout, label, overwrite=True):
         run = secrets.token_hex(4)
         self.label, self.acting = label, None
-        self.folders = {s: OutputFolder(root / d, overwrite, run) for s, d in layout.items()}
-        self.written = {server: [] for server in layout}
+        self.folders = {}
+        for server, disk in layout.items():
+            store = store_at(f"bucket://{root}/{disk}" if disk == "bucket" else root / disk)
+            self.folders[server] = OutputFolder(store, overwrite, run)
+        self.written = {}
         self.before_call = lambda: None
 
     async def each(self, step, calls):
@@ -43,17 +87,26 @@ class Job:
             answers[server] = step(self.folders[server], *args)
         return answers
 
+    async def look(self, disks):
+        views = await self.each(OutputFolder.look, dict.fromkeys(self.idle(), ()))
+        return [name for name, view in views.items() if view.is_used and view.disk not in disks]
+
+    def idle(self):
+        return [server for server in self.folders if server not in self.written]
+
     async def write(self, functions):
+        names = [marker.part_name(f) for own in functions.values() for f in own]
         writers = [server for server in functions if functions[server]]
-        await open_output(self.each, writers, self.folders)
+        await self.each(OutputFolder.open, dict.fromkeys(writers, (names,)))
         for server in writers:
             for function in functions[server]:
                 with self.folders[server].part(function) as file:
                     file.write(self.label.encode())
-                self.written[server].append((function, 0))
+                self.written.setdefault(server, []).append((function, 0))
+        await self.look(())
 
     async def commit(self):
-        await commit(self.each, self.written)
+        await commit(self.each, self.written, self.look)
 
     async def run(self, functions):
         try:
@@ -68,10 +121,13 @@ class Job:
             folder.close(everyones=everyones)
 
     def kill(self, server):
-        """As the system does, drop the lock and nothing else. Returns what the server wrote."""
-        if lock := self.folders.pop(server)._lock:
-            lock.release()
-        return [function for function, _ in self.written.pop(server)]
+        """The lock is dropped or runs out, and that is all. Returns what the server wrote."""
+        folder = self.folders.pop(server)
+        if folder._release:
+            folder._release()
+        if folder._writer and folder.store.is_global:
+            folder.store.write(folder._staging.lock(folder._writer), b"0")
+        return [function for function, _ in self.written.pop(server, ())]
 
 
 def finish(work):
@@ -103,24 +159,16 @@ def before_each_change(hook):
         return call
 
     with pytest.MonkeyPatch.context() as patch:
-        for name in ("rename", "replace", "unlink", "utime"):  # `touch` starts with utime
-            patch.setattr(os, name, hooked(getattr(os, name)))
+        changes = [(os, "rename"), (os, "replace"), (os, "unlink"), (Disk, "writing")]
+        for owner, name in (*changes, (Bucket, "cp_file"), (Bucket, "rm_file")):
+            patch.setattr(owner, name, hooked(getattr(owner, name)))
         yield
 
 
 def parts(root, disks):
     """The (name, label) of every published part."""
-    found = []
-    for folder in {f"{root}/{disk}" for disk in disks}:
-        for name in os.listdir(folder) if os.path.isdir(folder) else ():
-            if name.startswith("part-"):
-                found.append((name, label_of(f"{folder}/{name}")))
-    return sorted(found)
-
-
-def label_of(path):
-    with open(path, "rb", buffering=0) as file:
-        return file.read().decode()
+    folders = {root / disk for disk in disks}
+    return sorted((p.name, p.read_text()) for folder in folders for p in folder.glob("part-*"))
 
 
 def whole(label):

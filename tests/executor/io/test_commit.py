@@ -1,8 +1,8 @@
-"""The commit, interrupted in every way at every step, on shared, private and mixed disks."""
+"""The commit, interrupted in every way at every step, on disks and on an object store."""
 
 import asyncio
 import errno
-import os
+import re
 from contextlib import suppress
 from itertools import count
 
@@ -11,6 +11,8 @@ import pytest
 from design import InputError
 from executor.io import commit, output
 from executor.io.output import OutputError
+from executor.io.stores.disk import Disk
+from executor.io.stores.remote import Remote
 from tests.executor.io.disks import (
     EARLIER,
     LATER,
@@ -28,11 +30,14 @@ from tests.executor.io.disks import (
 
 @pytest.fixture(autouse=True)
 def impatient(monkeypatch):
-    monkeypatch.setattr(output, "CLEARING", 0)
+    monkeypatch.setattr(Disk, "lingering", 0)
+    monkeypatch.setattr(Remote, "lingering", 0)
+    monkeypatch.setattr(output, "SECOND_LOOK", 0)
+    monkeypatch.setattr("executor.io.staging.RETRIES", (0,))
     monkeypatch.setattr("os.fsync", lambda file: None)
 
 
-@pytest.fixture(params=["shared", "private"])
+@pytest.fixture(params=["shared", "private", "bucket"])
 def layout(request):
     return LAYOUTS[request.param]
 
@@ -69,10 +74,10 @@ class Scene:
 
     def check_nothing_is_lost(self):
         self.check_markers()
-        kept = {
-            *parts(self.root, [folder[len(str(self.root)) :] for folder, *_ in os.walk(self.root)])
-        }
-        assert kept >= {*whole("old")} or self.parts() == whole("new")
+        files = self.root.rglob("*part-*")
+        kept = {(re.search(r"part-\d+", file.name)[0], file.read_text()) for file in files}
+        can_finish = len(self.disks) == 1 and kept >= {*whole("new")}
+        assert kept >= {*whole("old")} or self.parts() == whole("new") or can_finish
 
     def parts(self):
         return parts(self.root, self.disks)
@@ -161,11 +166,10 @@ def test_everything_killed(tmp_path, layout):
         scene.check_a_later_run_clears_up()
 
 
-def recover(scene, lost):
+def recover(scene, lost, functions):
     """Another server writes the lost one's parts, and the job commits again."""
     job = scene.job
-    functions = [function for function, _ in job.written.pop(lost)]
-    scene.disks = {scene.layout[server] for server in job.written}  # a lost disk is out of reach
+    scene.disks = {scene.layout[server] for server in job.folders}  # a lost disk is out of reach
     finish(job.write({"b" if lost == "a" else "a": functions}))
     finish(job.commit())
     scene.check_complete("new")
@@ -179,43 +183,70 @@ def test_a_worker_killed_and_replaced(tmp_path, layout):
                 finish(scene.job.commit())
         except Killed:
             lost = scene.job.acting
-            scene.job.written[lost] = [(function, 0) for function in scene.job.kill(lost)]
-            recover(scene, lost)
+            recover(scene, lost, scene.job.kill(lost))
         scene.job.close()
         scene.check_complete("new")
         assert not [path for path in staging(scene.root) if path.parent.name in scene.disks]
 
 
-@pytest.mark.parametrize("name", ["shared", "mixed"])
+@pytest.mark.parametrize("name", ["shared", "mixed", "bucket"])
 def test_a_frozen_worker_changes_nothing_when_it_wakes(tmp_path, name):
     def freeze(scene):
         job, lost = scene.job, scene.job.acting
-        recover(scene, lost)
+        frozen = job.folders.pop(lost)
+        recover(scene, lost, [function for function, _ in job.written.pop(lost, ())])
+        job.folders[lost] = frozen
         job.before_call = scene.die  # the client has left the first commit
         job.acting = lost
 
+    unmarked = 0
     for scene in scenes(tmp_path, LAYOUTS[name]):
         scene.fault = lambda scene=scene: freeze(scene)
         with suppress(Killed, OutputError), before_each_change(scene.tick):
             finish(scene.job.commit())
         scene.job.folders.pop(scene.job.acting).close(everyones=False)
-        scene.check_complete("new")
+        assert scene.parts() == whole("new")
         scene.job.close()
-        scene.check_complete("new")
+        if sealed(scene.root, scene.disks):
+            scene.check_complete("new")
+        else:
+            unmarked += 1
+    assert unmarked == (1 if name == "bucket" else 0)  # frozen as it deleted the old marker
 
 
-def test_a_disk_error(tmp_path, layout):
+def test_a_job_that_meets_an_error_has_replaced_the_output_only_if_it_succeeds(tmp_path, layout):
     def fail():
         raise OSError(errno.ENOSPC, "No space left on device")
 
     for scene in scenes(tmp_path, layout):
         scene.fault = fail
+        outcome = "old"
         with suppress(OutputError, InputError), before_each_change(scene.tick):
             finish(scene.job.commit())
+            outcome = "new"
         scene.job.close()
-        scene.check_nothing_is_lost()
-        if len(scene.disks) == 1:
-            scene.check_complete(scene.parts()[0][1])
+        scene.check_complete(outcome)
+
+
+def test_a_job_that_was_taken_for_dead_spoils_no_later_output(tmp_path):
+    def overtake(scene):
+        for lock in scene.root.glob("bucket/*.lock"):
+            lock.write_text("0")
+        finish(Job(scene.root, scene.layout, "next").run(EARLIER))
+
+    later = [(f"part-{f:05}", "next") for f in range(3)]
+    unmarked = 0
+    for scene in scenes(tmp_path, LAYOUTS["bucket"]):
+        scene.check_markers = lambda: None
+        scene.fault = lambda scene=scene: overtake(scene)
+        with suppress(OutputError), before_each_change(scene.tick):
+            finish(scene.job.commit())
+        scene.job.close()
+        if not sealed(scene.root, scene.disks):
+            unmarked += 1
+        elif scene.struck:
+            assert scene.parts() == later
+    assert unmarked == 2  # when it froze just before it deleted the old marker, or the third part
 
 
 def test_another_job_commits_at_any_moment(tmp_path, layout, monkeypatch):
@@ -266,8 +297,6 @@ def test_live_staging_is_refused_and_dead_staging_is_cleared(tmp_path):
         finish(Job(tmp_path, LAYOUTS["shared"], "new", overwrite=False).run(LATER))
     for server in EARLIER:
         first.kill(server)
-    (tmp_path / "x/_staging-5e1f-0").mkdir()  # as the first release left it
-    (tmp_path / "x/_staging-5e1f-0/part-00000").touch()
     finish(Job(tmp_path, LAYOUTS["shared"], "new", overwrite=False).run(LATER))
     assert not staging(tmp_path)
 
@@ -287,18 +316,18 @@ def test_servers_get_the_same_name_exactly_when_they_share_the_folder(tmp_path):
     (tmp_path / "x").mkdir()
     (tmp_path / "link").symlink_to("x")
     job = Job(tmp_path, {"a": "x", "b": "y", "c": "link"}, "new")
-    first = finish(commit.open_output(job.each, ["a", "b"]))
-    names = finish(commit.open_output(job.each, ["a", "b", "c"]))
+    first = {server: job.folders[server].open().disk for server in "ab"}
+    names = {server: job.folders[server].open().disk for server in "abc"}
     assert first["a"] == names["a"] == names["c"] != names["b"] == first["b"]
 
 
 def test_sections_are_joined_in_order_and_a_part_may_lie_on_several_disks(tmp_path):
     job = Job(tmp_path, LAYOUTS["mixed"], "new")
-    finish(commit.open_output(job.each, ["a", "b", "c"]))
     for server, section in [("a", 10), ("c", 2), ("a", 0), ("b", 0), ("c", 0)]:
+        job.folders[server].open()
         with job.folders[server].part(0, section) as file:
             file.write(f"{section} ".encode())
-        job.written[server].append((0, section))
+        job.written.setdefault(server, []).append((0, section))
     with suppress(ZeroDivisionError), job.folders["c"].part(0, 2) as file:
         file.write(b"half written" * 10_000 + 1 // 0)
     finish(job.commit())

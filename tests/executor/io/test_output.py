@@ -60,7 +60,7 @@ def at_the_first_new_part(client, tmp_path):
 
         def hooked(source, target):
             replace(source, target)
-            if Path(source).parent.name == "new" and not (tmp_path / "acted").exists():
+            if Path(target).match("out/part-*") and not (tmp_path / "acted").exists():
                 os.close(os.open(tmp_path / "acted", os.O_CREAT))
                 act()
 

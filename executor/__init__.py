@@ -4,9 +4,9 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from executor.dataframe.api import coded, place, shuffle
     from executor.errors import RunFailed
     from executor.files.client.api import run
+    from executor.frames.api import coded, disable, enable, place, shuffle
     from executor.io.results import read_output
     from executor.io.tables import CSV
     from executor.jobs.base import Block, BlockJob
@@ -24,6 +24,8 @@ __all__ = [
     "Report",
     "RunFailed",
     "coded",
+    "disable",
+    "enable",
     "experiment",
     "place",
     "read_output",
@@ -40,12 +42,14 @@ _HOMES = {
     "MapReduce": "jobs.mapreduce",
     "Report": "report",
     "RunFailed": "errors",
-    "coded": "dataframe.api",
+    "coded": "frames.api",
+    "disable": "frames.api",
+    "enable": "frames.api",
     "experiment": "lab.experiment",
-    "place": "dataframe.api",
+    "place": "frames.api",
     "read_output": "io.results",
     "run": "files.client.api",
-    "shuffle": "dataframe.api",
+    "shuffle": "frames.api",
 }
 
 

@@ -22,7 +22,6 @@ from distributed.core import Status
 from distributed.system import MEMORY_LIMIT
 
 from design import InputError
-from executor.errors import RunFailed
 from executor.notices import notice
 from executor.planning.assignment import MOST_LOCAL_WORKERS
 
@@ -152,10 +151,8 @@ def remote_client(
         yield client
 
 
-def on_loop(
-    client: Client, work: Coroutine[Any, Any, T], cancel: threading.Event | None = None
-) -> T:
-    """Wait for the work. On Ctrl-C or `cancel`, cancel it and wait until it has cleaned up."""
+def on_loop(client: Client, work: Coroutine[Any, Any, T]) -> T:
+    """Wait for the work. On Ctrl-C, cancel it and wait until it has cleaned up."""
     if client.status != "running" or client.asynchronous:
         work.close()
         raise InputError(
@@ -176,8 +173,7 @@ def on_loop(
     future = asyncio.run_coroutine_threadsafe(signalling(), loop.asyncio_loop)
     try:
         while not ended.wait(0.1):  # z3 leaves Ctrl-C unable to break a wait that has no end
-            if cancel and cancel.is_set():
-                raise RunFailed("the job was cancelled")
+            pass
         return future.result()
     finally:
         future.cancel()

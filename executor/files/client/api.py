@@ -22,7 +22,7 @@ from executor.io.output import OutputFolder
 from executor.io.stores import store_at
 from executor.jobs import find_job
 from executor.jobs.base import BlockJob
-from executor.planning.assignment import Assignment, Given
+from executor.planning.assignment import Given, given_plan
 from executor.report import Report
 from executor.settings import Options, Settings, yes_or_no
 
@@ -78,29 +78,28 @@ def file_submission(
 
 def execute(
     submission: Submission,
-    given: Given | Assignment,
+    given: Given,
     client: Client | None,
     memory_limit: float | None = None,
 ) -> Report:
-    """`given` is a plan, some arguments of `design.build`, or a plan with its workers."""
+    """`given` is a plan, or some arguments of `design.build`."""
     journal = Journal()
     with ExitStack() as stack:
         if submission.folder:  # a lost worker cannot remove its own staging folder
             stack.callback(submission.folder.close)
         progress = stack.enter_context(progress_bars())
         if client is None:
-            assert not isinstance(given, Assignment)
             with journal.timing("start"):
                 given, names = for_local_cluster(given, submission)
                 submission.intake.check_here()
                 client = stack.enter_context(local_client(names, memory_limit))
         running = _run(submission, given, client, journal, progress)
-        return on_loop(client, running, submission.cancel)
+        return on_loop(client, running)
 
 
 async def _run(
     submission: Submission,
-    given: Given | Assignment,
+    given: Given,
     client: Client,
     journal: Journal,
     progress: Progress,
@@ -108,20 +107,14 @@ async def _run(
     surveys = surveys_for(client, submission)
     async with AsyncExitStack() as stack:
         with journal.timing("start"):
-            if not isinstance(given, Assignment):
-                await stack.enter_async_context(with_enough_workers(client, submission, given))
-                given = await assign(client, submission, given, surveys)
-        plan, workers = given.plan, dict(given.workers)
+            await stack.enter_async_context(with_enough_workers(client, submission, given))
+            chosen = await assign(client, submission, given, surveys)
+        plan = chosen.plan
+        workers = dict(chosen.workers)
         functions: list[Function] = list(range(plan.functions))
-        run = Run(submission, client, journal, progress, workers, given.transport, plan, functions)
-        run.rate = submission.settings.rate() or given.pace
-        driver = Driver(run, given, surveys)
+        run = Run(submission, client, journal, progress, workers, chosen.transport, plan, functions)
+        run.rate = submission.settings.rate() or chosen.pace
+        driver = Driver(run, chosen, surveys)
         results = await driver.drive()
     assert driver.layout
-    return report(run, given, driver.layout, results)
-
-
-def given_plan(plan: Plan | None) -> Given:
-    if not isinstance(plan, Plan | None):
-        raise InputError(f"`plan` must come from design.build or design.load; got {plan!r:.80}")
-    return {} if plan is None else plan
+    return report(run, chosen, driver.layout, results)

@@ -17,7 +17,6 @@ from executor.files.protocol import OnFolder, Reduce
 from executor.io import commit
 from executor.io.marker import part_name
 from executor.io.output import OutputError, OutputFolder, View
-from executor.planning.cluster import scheduler_of
 from executor.waiting import together, within
 
 MOST_TASKS = 4  # in which one server writes its parts
@@ -96,7 +95,7 @@ class Reduces:
         for function, reducers in zip(run.functions, run.plan.reducers, strict=True):
             by_disk = defaultdict(list)
             for name in reducers:
-                by_disk[name if run.submission.every_reducer else self.disks.get(name)].append(name)
+                by_disk[self.disks.get(name)].append(name)
             for able in by_disk.values():
                 kept = [name for name in able if function in self.writers.get(name, ())]
                 writers[min(kept or able, key=lambda name: len(writers[name]))].append(function)
@@ -144,8 +143,7 @@ class Reduces:
             await finished(future)
         except OutputError as error:
             raise RunFailed(f"{run.name(task.server)}: {error}") from None
-        comes_back = not (run.submission.folder or run.submission.stay)
-        self._results[task] = await fetch(future, task.server) if comes_back else []
+        self._results[task] = [] if run.submission.folder else await fetch(future, task.server)
         run.progress("reduce", len(self._results), len(self._futures))
 
     async def commit(self) -> None:
@@ -159,18 +157,12 @@ class Reduces:
             await commit.commit(run.on_folders, written, self._look_again)
 
     async def results(self) -> list[Any] | None:
-        """The results in the order of their functions, or a future for each function's."""
+        """The results in the order of their functions, unless they went to a folder."""
         if self._run.submission.folder:
             return None
         tasks = [t for t in self._futures if t.functions[0] in self.writers.get(t.server, ())]
         tasks.sort(key=lambda task: (as_section(task.functions[0]), task.server, task.wave))
-        if not self._run.submission.stay:
-            return [result for task in tasks for result in self._results[task]]
-        futures = [self._futures.pop(task) for task in tasks]
-        # A pinned task would wait for ever if its worker died later. Unpinned, it fails.
-        unpinned = {future.key: () for future in futures}
-        await scheduler_of(self._run.client).set_restrictions(worker=unpinned)
-        return futures
+        return [result for task in tasks for result in self._results[task]]
 
     def release(self) -> None:
         for timer in self._timers:

@@ -8,7 +8,6 @@ from design import InputError, Plan, build, exact, parameters
 from executor.files.client.state import Submission
 from executor.files.planning.automatic import plan_files
 from executor.files.planning.holdings import Survey
-from executor.io.inputs import Files
 from executor.notices import notice
 from executor.planning.adaptive import scaled_up
 from executor.planning.assignment import MOST_LOCAL_WORKERS, Assignment, Given
@@ -52,6 +51,6 @@ def with_enough_workers(
 async def assign(
     client: Client, submission: Submission, given: Given, survey: Survey
 ) -> Assignment:
-    if _is_left_to_us(given, submission) and isinstance(submission.intake, Files):
+    if _is_left_to_us(given, submission):
         return await plan_files(client, submission, submission.intake, survey)
-    return await fit(client, given, submission.settings, submission.workers)
+    return await fit(client, given, submission.settings)

@@ -13,7 +13,6 @@ from executor.files.client.start import surveys_for
 from executor.files.client.state import Submission
 from executor.files.planning.holdings import find_holdings
 from executor.files.planning.job_costs import with_costs
-from executor.io.inputs import Files
 from executor.notices import notice
 from executor.planning import speeds
 from executor.planning.adaptive import scaled_up
@@ -93,7 +92,6 @@ async def _measure(client: Client, settings: Settings, job: Submission | None) -
 
 
 async def _map_ratio(client: Client, job: Submission) -> float:
-    assert isinstance(job.intake, Files)
     holdings = await find_holdings(
         client, job.intake, surveys_for(client, job), job.settings.dead_after
     )

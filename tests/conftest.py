@@ -42,9 +42,10 @@ def eventually(condition, describe=lambda: "", seconds=20):
 
 
 def leftovers(client):
-    """Tasks, plugins, threads and datagram sockets of ours, anywhere on the cluster."""
+    """Tasks, plugins, clients, threads, stored values and datagram sockets of ours, anywhere on the cluster."""
 
     def on_worker(dask_worker):
+        import sys
         import threading
 
         import psutil
@@ -54,9 +55,16 @@ def leftovers(client):
         tasks = [key for key, task in dask_worker.state.tasks.items() if task.previous != "flight"]
         names = [*dask_worker.plugins, *dask_worker.handlers, *tasks, *threads]
         sockets = psutil.Process(os.getpid()).net_connections("udp")
-        return [name for name in map(str, names) if "coded-" in name] + list(map(str, sockets))
+        store = sys.modules.get("executor.exchange.store")
+        shelves = (
+            [shelf for one in store._stores.values() for shelf in one.shelves] if store else []
+        )
+        ours = [name for name in map(str, names) if "coded-" in name]
+        return ours + list(map(str, [*sockets, *shelves]))
 
-    tasks = client.run_on_scheduler(lambda dask_scheduler: list(map(str, dask_scheduler.tasks)))
-    plugins = client.run_on_scheduler(lambda dask_scheduler: list(dask_scheduler.plugins))
-    tasks += [name for name in plugins if name.startswith("coded-shuffle-")]
-    return tasks + [name for names in client.run(on_worker).values() for name in names]
+    def on_scheduler(dask_scheduler):
+        names = [*dask_scheduler.plugins, *dask_scheduler.clients]
+        return [*map(str, dask_scheduler.tasks), *(name for name in names if "coded-" in name)]
+
+    on_workers = [name for names in client.run(on_worker).values() for name in names]
+    return client.run_on_scheduler(on_scheduler) + on_workers

@@ -288,6 +288,7 @@ class _RemoteTree(_Tree):
         is_empty_name = folder.endswith("/") and folder != "/" and not self._is_web
         if is_empty_name:  # `ls` would drop the slash, and list the folder above
             listed = self._fs.find(folder.rstrip("/"), detail=True).values()
+            self._fs.invalidate_cache()  # what `find` leaves there lacks some keys
         else:
             listed = self._fs.ls(folder or self._root, detail=True)
         prefix = self.inside(folder, "").lstrip("/")
@@ -319,6 +320,8 @@ class _RemoteTree(_Tree):
             below = path.removeprefix(self.inside(self.start, ""))
             link = _join(self._base, "") + below
         url = Url(self._before + link + self._after)
+        if path.endswith("/") and not self._is_web:
+            raise ValueError(f"{url} has content, but cannot be opened by a name that ends in /")
         info = remote_info(url, details)
         if info.size == 0:
             check_empty(url, self._fs.cat_file(path))

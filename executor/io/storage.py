@@ -146,9 +146,13 @@ def naming(doing: str, path: str) -> Iterator[None]:
         raise
     except Exception as error:
         cause = str(error) or repr(error)
-        if is_url(path):
-            raise InputError(f"cannot {doing} {path}: {without_secrets(cause, path)}") from None
-        raise InputError(f"cannot {doing} {path}: {cause}") from error
+        if not is_url(path):
+            raise InputError(f"cannot {doing} {path}: {cause}") from error
+        refusal = InputError(f"cannot {doing} {path}: {without_secrets(cause, path)}")
+        try:
+            raise refusal from None
+        finally:  # the library's error holds the URL's secrets, and may not pickle
+            refusal.__context__ = None
 
 
 class InputFile(io.RawIOBase):

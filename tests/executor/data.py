@@ -5,6 +5,7 @@ import json
 import random
 import shutil
 from collections import Counter, defaultdict
+from copy import deepcopy
 from pathlib import Path
 
 import design
@@ -31,10 +32,11 @@ def word_counts(folder):
 
 
 def plain_loop(mapper, reducer, text):
+    """What a job means."""
     groups = defaultdict(list)
     for line in text:
         for key, value in mapper(line):
-            groups[key].append(value)
+            groups[key].append(deepcopy(value))
     return {key: reducer(key, values) for key, values in groups.items()}
 
 

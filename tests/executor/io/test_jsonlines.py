@@ -42,6 +42,12 @@ CASES = [
     ([np.timedelta64(2, "W"), np.timedelta64(-3, "M")], ["P14DT0H0M0S", "-P3M"]),
     ([pd.Timestamp(FINE), pd.NaT, pd.NA], [FINE, None, None]),
     (pd.Timedelta(days=1, nanoseconds=7), "P1DT0H0M0.000000007S"),
+    (
+        [float("nan"), (np.float32("inf"),), complex("-inf")],
+        ["NaN", ["Infinity"], ["-Infinity", 0.0]],
+    ),
+    (pd.Series([2, np.nan], ["b", "a"]), {"b": 2.0, "a": "NaN"}),
+    (pd.DataFrame({"n": [1, 2]}, [NOON.date(), 5]), {"n": {"2024-03-30": 1, "5": 2}}),
     (pd.Period("2024Q2"), "2024Q2"),
     (pd.Interval(0, 1), {"left": 0, "right": 1, "closed": "right"}),
 ]

@@ -1,5 +1,6 @@
 """Which files a pattern means, and which batch gets them."""
 
+import os
 import shutil
 import subprocess
 import zipfile
@@ -63,6 +64,32 @@ def test_a_broken_link_is_named(here):
     (here / "b.txt").symlink_to("gone")
     with pytest.raises(InputError, match=r"cannot list .*b\.txt"):
         names(".")
+
+
+@pytest.mark.parametrize("link", ["b", "c/log.txt"])
+def test_a_glob_does_not_pass_over_a_broken_link(link, here):
+    make(here, "a/log.txt", "c/other")
+    (here / link).symlink_to("gone")
+    with pytest.raises(InputError, match=f"{link} is a link that leads nowhere"):
+        names("*/log.txt")
+
+
+def test_a_glob_does_not_pass_over_a_forbidden_folder(here, monkeypatch):
+    def stat(path, real=os.stat, **options):  # permissions do not bind root
+        if "/b/" in str(path):
+            raise PermissionError(13, "Permission denied", path)
+        return real(path, **options)
+
+    make(here, "a/log.txt", "b/log.txt")
+    monkeypatch.setattr(os, "stat", stat)
+    with pytest.raises(InputError, match=r"Permission denied: .*b/log.txt"):
+        names("*/log.txt")
+
+
+@pytest.mark.skipif(not Path("/proc/version").exists(), reason="needs /proc")
+def test_a_file_that_is_listed_as_empty_and_is_not_is_refused():
+    with pytest.raises(InputError, match="/proc/version is listed as empty, but is not"):
+        names("/proc/version")
 
 
 def test_markers_are_read_only_by_name(here):

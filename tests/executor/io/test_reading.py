@@ -62,6 +62,13 @@ def test_only_a_leading_byte_order_mark_is_dropped(encoding, tmp_path):
     assert read(tmp_path, encoding=encoding) == "ant\n\ufeffbee\n"
 
 
+@pytest.mark.parametrize("encoding", ["iso2022_kr", "iso2022_jp_2", "utf-7", "hz"])
+def test_an_encoding_with_state_is_not_entered_in_the_middle(encoding, tmp_path):
+    text = "山川 一\n" * 40
+    (tmp_path / "in").write_bytes(text.encode(encoding))
+    assert read(tmp_path, encoding=encoding) == text
+
+
 def test_a_mark_of_the_other_byte_order_is_refused(tmp_path):
     (tmp_path / "in").write_bytes("\ufeffant\n".encode("utf-16-be"))
     with pytest.raises(InputError, match="is not utf-16-le text near byte 0"):
@@ -77,6 +84,52 @@ def test_every_line_is_read_once_wherever_the_cuts_fall(tmp_path_factory, texts,
         with open(folder / str(number), encoding="utf-8") as file:
             expected += "".join(line.removesuffix("\n") + "\n" for line in file)
     assert read(folder, rounds=rounds) == expected
+
+
+def test_rounds_go_by_what_files_unpack_to(client, tmp_path):
+    line = b"a" * 999 + b"\n"
+    (tmp_path / "a.gz").write_bytes(gzip.compress(line * 9000) + gzip.compress(line))
+    (tmp_path / "b.bz2").write_bytes(bz2.compress(b""))
+    (tmp_path / "c.txt").write_bytes(line * 99)
+
+    class Sizes(executor.BlockJob):
+        def map(self, block):
+            return {0: str(len(block.data)).encode()}
+
+        def reduce(self, values):
+            return [int(bytes(value[:])) for value in values]
+
+    report = executor.run(Sizes(), tmp_path, plan=PLAN, client=client)
+    assert sum(report.results) == 9100 * len(line)
+    assert max(report.results) < 3_000_000
+    assert report.to_json()["input_bytes"] == sum(f.stat().st_size for f in tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("record_size", [None, 100])
+def test_a_compressed_file_is_unpacked_once_for_all_its_rounds(record_size, tmp_path, monkeypatch):
+    content = b"".join(b"%0*d\r\n" % (n % 7 * 10 + 8, n) for n in range(700))
+    (path := tmp_path / "a.gz").write_bytes(gzip.compress(content))
+    source = files(path, record_size=record_size).cut(PLAN).with_unpacked({str(path): len(content)})
+    opened = []
+    monkeypatch.setattr(
+        gzip, "open", lambda file: opened.append(file) or gzip.GzipFile(None, "r", 9, file)
+    )
+    found = blocks(source, 20)[:20]
+    assert len(opened) == 1
+    assert max(map(len, found)) < len(content) / 18
+    if record_size:
+        assert b"".join(found) == content
+    else:
+        assert "".join(found) == content.decode().replace("\r", "")
+
+
+def test_a_file_is_known_again_where_fstat_gives_another_change_time(tmp_path, monkeypatch):
+    def fstat(descriptor, real=os.fstat):  # as on Windows with Python 3.12
+        return os.stat_result(real(descriptor), {"st_ctime_ns": 1})
+
+    (tmp_path / "in").write_text(TEXT)
+    monkeypatch.setattr(os, "fstat", fstat)
+    assert read(tmp_path) == TEXT
 
 
 def test_ten_thousand_tiny_files(tmp_path):

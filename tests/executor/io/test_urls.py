@@ -2,10 +2,12 @@
 
 import gzip
 import os
+import re
 import secrets
 import threading
+import traceback
 from functools import partial
-from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
+from http.server import BaseHTTPRequestHandler, SimpleHTTPRequestHandler, ThreadingHTTPServer
 from types import SimpleNamespace
 
 import fsspec
@@ -180,3 +182,93 @@ def test_a_cache_in_front_of_a_url():
     fsspec.filesystem("memory").pipe("coded/x.txt", b"short\n")
     with pytest.raises(InputError, match="cached copy is out of date"):
         read("simplecache::memory://coded/*")
+
+
+def test_every_key_under_a_prefix_is_read(s3):
+    keys = ["in//b.txt", "in///c/d.txt", "in/a.txt", "in/day", "in/day/e.txt", "inner"]
+    for key in keys:
+        s3.put(key, f"{key}\n".encode())
+
+    def names(pattern):
+        return read(s3.url + pattern, rounds=1, plan=TWO_BATCHES).splitlines()
+
+    assert sorted(names("")) == sorted(keys)
+    assert sorted(names("/in")) == sorted(names("/in/*")) == sorted(keys[:-1])
+    assert sorted(names("/in/**/*.txt")) == sorted(key for key in keys if key.endswith(".txt"))
+    assert names("/in/day") == names("/in/d*") == ["in/day", "in/day/e.txt"]
+    assert names("/in/day/") == names("/*/day/*") == ["in/day/e.txt"]
+    assert names("/in//b.txt") == names("/in//*.txt") == ["in//b.txt"]
+    s3.put("in/f/", b"content")
+    with pytest.raises(InputError, match="in/f/ has content"):
+        names("/in")
+
+
+@pytest.fixture
+def web():
+    """Serves `body` under any name, at most `most` bytes at a time and `end` in all."""
+    site = SimpleNamespace(body=TEXT.encode(), most=1000, end=None, listed=None, status=206)
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_HEAD(self):
+            self.answer(200, site.body, site.listed)
+
+        def do_GET(self):
+            if "Range" not in self.headers:
+                return self.wfile.write(self.answer(200, site.body))
+            first, last = map(int, re.findall(r"\d+", self.headers["Range"]))
+            body = site.body[: site.end][first : last + 1][: site.most]
+            return self.wfile.write(self.answer(site.status, body))
+
+        def answer(self, status, body, length=None):
+            self.send_response(status)
+            self.send_header("Content-Type", "text/plain")
+            self.send_header("Content-Length", len(body) if length is None else length)
+            self.end_headers()
+            return body
+
+        def log_message(self, *_):
+            pass
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,)).start()
+        site.url = f"http://127.0.0.1:{server.server_port}"
+        yield site
+        server.shutdown()
+
+
+def test_a_short_answer_is_not_the_end_of_a_file(web):
+    assert read(web.url + "/a.txt", rounds=1) == TEXT
+    web.end = 3000
+    with pytest.raises(InputError, match=r"cannot read .*a.txt: it ends after 3000 of its"):
+        read(web.url + "/a.txt", rounds=1)
+    web.listed = 0
+    with pytest.raises(InputError, match=r"a\.txt is listed as empty, but is not"):
+        read(web.url + "/a.txt")
+
+
+def test_a_signed_url_of_a_compressed_file_is_unpacked(web):
+    web.body = gzip.compress(TEXT.encode())
+    assert read(web.url + "/a.gz?signature=x.y") == TEXT
+
+
+def test_no_secret_shows_in_an_error_or_a_log(ftp, web, client, caplog):
+    ftp.put("d/a.gz", gzip.compress(b"ant\n"))
+    ftp.put("e/a", b"\xff")
+    web.status = 403
+    failing = executor.MapReduce(lambda line: 1 / 0, max)
+    cases = [
+        (failing, ftp.url + "/d"),
+        ("wordcount", ftp.url + "/e"),
+        ("wordcount", ftp.url + "/none"),
+        ("wordcount", ftp.url.replace("secret", "secret2")),
+        ("wordcount", ftp.url.replace("secret", "secret/2")),
+        ("wordcount", web.url + "/a?token=secret"),
+    ]
+    shown = []
+    for job, url in cases:
+        with pytest.raises((InputError, RunFailed), match=r"\*\*\*") as raised:
+            executor.run(job, url, client=client, plan=TWO_BATCHES)
+        shown += traceback.format_exception(raised.value)
+    assert "secret" not in repr([shown, caplog.text, client.get_worker_logs()]).replace(
+        "test_no_secret", ""
+    )

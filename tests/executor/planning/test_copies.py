@@ -7,15 +7,19 @@ import threading
 
 import pytest
 
+import design
+import executor
 from design import InputError
 from executor import RunFailed
 from executor.connect import on_loop
+from executor.files.client import reading
 from executor.planning.copies import locate
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs /proc")
 
 DATA = "/proc/self/cwd/data"
 WORKERS = ("w1", "w2", "w3", "w4", "w5")
+PAIR = {"plan": design.build(2, 1, r=1, scheme="conventional"), "fast": "w1,w2"}
 
 
 @pytest.fixture
@@ -86,3 +90,36 @@ def test_one_file_that_all_see_is_not_read(client, tmp_path):
         file.truncate(1 << 40)
     found = on_loop(client, locate(client, [str(tmp_path / "huge")], 30))
     assert [len(file.holders) for file in found.files.values()] == [5]
+
+
+def count(client, **options):
+    return dict(executor.run("wordcount", DATA, client=client, **options).results)
+
+
+@pytest.mark.parametrize("options", [{}, PAIR], ids=["chosen", "given"])
+def test_a_job_refuses_a_cut_copy_and_copies_that_differ(options, client, put, monkeypatch):
+    monkeypatch.setattr(reading, "SMALL_INPUT", 0)
+    put("a", "ant\n" * 5000, "client")
+    put("a", "ant\n" * 20, "w1", "w2")
+    with pytest.raises(RunFailed, match="a has 20000 bytes on the client, 80 bytes on worker w1"):
+        count(client, **options)
+    put("a", "ant\n" * 5000, "w1")
+    put("a", "bee\n" * 5000, "w2")
+    with pytest.raises(RunFailed, match=r"different content on worker w\d and worker w\d"):
+        count(client, **options)
+
+
+def test_a_file_that_only_a_worker_outside_the_plan_has_is_not_left_out(client, put):
+    put("jan", "jan\n", "w1", "w2")
+    assert count(client, **PAIR) == {"jan": 1}
+    put("feb", "feb\n", "w5")
+    with pytest.raises(InputError, match="feb is only on worker w5"):
+        count(client, **PAIR)
+
+
+def test_a_stalled_worker_is_waited_for(client, put, stall):
+    put("jan", "jan\n", *WORKERS)
+    put("feb", "feb\n", "w5")
+    assert count(client) == {"jan": 1, "feb": 1}
+    stall(5, seconds=2)
+    assert count(client) == {"jan": 1, "feb": 1}

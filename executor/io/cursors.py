@@ -14,7 +14,7 @@ from typing import Any, Generic, NamedTuple, TextIO, TypeVar
 from design import InputError
 from executor.io.compression import codec
 from executor.io.source import Piece
-from executor.io.storage import LONG_READ_AHEAD, InputFile
+from executor.io.storage import LONG_READ_AHEAD, SHORT_READ_AHEAD, InputFile
 from executor.io.tables import Header, count_lines
 
 T = TypeVar("T")
@@ -39,11 +39,13 @@ class Text(NamedTuple):
 
 
 class Cursor(ABC, Generic[T]):
+    _READ_AHEAD = LONG_READ_AHEAD
+
     def __init__(self, piece: Piece, stamp: str | None) -> None:
         self.path = piece.name
         self.place = Place()
         self._stored = InputFile(piece.name, piece.size, stamp, private=True)
-        self._file: Any = self._stored.buffered(LONG_READ_AHEAD)
+        self._file: Any = self._stored.buffered(self._READ_AHEAD)
         if decompress := codec(piece.name):
             self._file = decompress(self._file)
 
@@ -139,6 +141,8 @@ class SeekingRowCursor(RowCursor):
 
     Its positions are bytes, so it can begin at any place that an earlier cursor has noted.
     """
+
+    _READ_AHEAD = SHORT_READ_AHEAD
 
     def __init__(
         self, piece: Piece, stamp: str | None, encoding: str, header: Header, places: set[Place]

@@ -282,7 +282,10 @@ class _RemoteTree(_Tree):
 
     def _has_keys_below(self, path: str) -> bool:
         """Only object stores, which fsspec reaches asynchronously, let a file be a folder too."""
-        return self._fs.async_impl and bool(self.children(path))
+        try:
+            return bool(self._fs.async_impl and self.children(path))
+        except PermissionError:  # one may be allowed to read an object, and not to list
+            return False
 
     def children(self, folder: str) -> list[_Entry]:
         is_empty_name = folder.endswith("/") and folder != "/" and not self._is_web

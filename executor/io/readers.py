@@ -4,7 +4,7 @@ import codecs
 import io
 import os
 import re
-from abc import abstractmethod
+from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, closing
 from dataclasses import dataclass, field, replace
@@ -23,7 +23,7 @@ from executor.exchange import buffers
 from executor.io import cursors
 from executor.io.compression import codec, must_be_unpacked
 from executor.io.cursors import Bookmarks, Text
-from executor.io.source import Chunk, Piece, Pieces, Reader, length, split
+from executor.io.source import Chunk, Piece, Pieces, length, split
 from executor.io.storage import SHORT_READ_AHEAD, open_input
 from executor.io.tables import CSV, Header, Row, count_lines
 
@@ -57,12 +57,15 @@ def file_reader(
 
 
 @dataclass(frozen=True)
-class FileReader(Reader):
+class FileReader(ABC):
+    """Turns pieces into records."""
+
     #: The version of each file that this worker listed. Any other is refused.
     stamps: Mapping[str, str] = field(default_factory=dict, kw_only=True)
     _bookmarks: Bookmarks = field(default_factory=Bookmarks, init=False, compare=False, repr=False)
 
     def expecting(self, stamps: Mapping[str, str]) -> Self:
+        """A reader that refuses any other version of these files."""
         return replace(self, stamps=stamps)
 
     def splittable(self, path: str) -> bool:
@@ -88,18 +91,25 @@ class FileReader(Reader):
         if reason := must_be_unpacked(path):
             raise InputError(f"{path} {reason}: unpack it first")
 
+    @abstractmethod
+    def read(self, pieces: Pieces) -> Chunk:
+        """The records that the pieces own."""
+
     def check(self, pieces: Iterable[Piece]) -> None:
+        """Raise InputError if this machine cannot read the pieces."""
         for piece in {piece.name: piece for piece in pieces}.values():
             with self._open(piece):
                 pass
 
     def close(self) -> None:
+        """Close the files that are open between rounds."""
         self._bookmarks.close()
 
     def _open(self, piece: Piece) -> AbstractContextManager[Any]:
         return open_input(piece.name, piece.size, self.stamps.get(piece.name), SHORT_READ_AHEAD)
 
     def sample(self, pieces: Iterable[Pieces], share: float) -> Chunk:
+        """About that share of the records, from all over each batch."""
         chosen: list[Piece] = []
         for batch in pieces:
             count = ceil(length(batch) * share / SAMPLE_WINDOW)

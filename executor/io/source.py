@@ -1,15 +1,17 @@
 """The input, cut into batches and rounds. The client cuts it, and workers read it."""
 
-from abc import ABC, abstractmethod
 from bisect import bisect_right
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from fractions import Fraction
 from itertools import accumulate, pairwise
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from design import Plan
 from executor.io.tables import Row
+
+if TYPE_CHECKING:
+    from executor.io.readers import FileReader
 
 
 class Piece(NamedTuple):
@@ -36,8 +38,6 @@ class Chunk(NamedTuple):
     data: Any
     digest: int
     locate: Callable[[int | None], str]
-    #: Bytes that came from other workers to make this chunk.
-    fetched: int = 0
     #: For CSV, gives each row after the number of its line.
     rows: Callable[[], Iterator[tuple[int, Row]]] | None = None
     #: The file of each piece and, for text, the number of the piece's first line.
@@ -45,43 +45,12 @@ class Chunk(NamedTuple):
     starts: Callable[[], Iterable[int]] = list
 
 
-class Reader(ABC):
-    """Turns pieces into records, on a worker."""
-
-    @abstractmethod
-    def read(self, pieces: Pieces) -> Chunk:
-        """The records that the pieces own."""
-
-    def sample(self, pieces: Iterable[Pieces], share: float) -> Chunk:
-        """About that share of the records, from all over each batch."""
-        return self.read(tuple(piece for batch in pieces for piece in batch))
-
-    def check(self, pieces: Iterable[Piece]) -> None:  # noqa: B027 (optional)
-        """Raise InputError if this machine cannot read the pieces."""
-
-    def close(self) -> None:  # noqa: B027 (optional)
-        """Close the files that are open between rounds."""
-
-    def only(self, pieces: Iterable[Piece]) -> "Reader":
-        """A reader of these pieces alone, if that is less to send."""
-        return self
-
-    def expecting(self, stamps: Mapping[str, str]) -> "Reader":
-        """A reader that refuses any other version of these files."""
-        return self
-
-
 @dataclass(frozen=True)
 class Source:
     """The pieces of each of a plan's batches, and what reads them."""
 
-    reader: Reader
+    reader: "FileReader"
     batches: Mapping[int, Pieces]
-
-    @classmethod
-    def cut(cls, reader: Reader, sizes: Mapping[str, int], plan: Plan) -> "Source":
-        """Batches that follow each other through the input, so that each needs few files."""
-        return cls(reader, cut_by_shares(equal_slices(whole_files(sizes), plan.jobs), plan))
 
     @property
     def size(self) -> int:
@@ -110,7 +79,7 @@ class Source:
         held = {n: self.batches[n] for n, b in enumerate(plan.batches) if server in b.mappers}
         pieces = [piece for batch in held.values() for piece in batch]
         needed = {piece.name: stamps[piece.name] for piece in pieces if piece.name in stamps}
-        return Source(self.reader.only(pieces).expecting(needed), held)
+        return Source(self.reader.expecting(needed), held)
 
     def read(self, batch: int, part: int, parts: int) -> Chunk:
         pieces = self.batches[batch]

@@ -28,7 +28,7 @@ _VERSION_KEYS = ("ETag", "generation", "CRC", "mtime", "modify", "Last-Modified"
 _ONE_CONNECTION = ("ftp", "sftp", "ssh")
 # Bytes fetched from a URL at a time: around a place in a file, and when it is read through.
 SHORT_READ_AHEAD = 64 << 10
-LONG_READ_AHEAD = 4 << 20
+LONG_READ_AHEAD = 8 << 20
 
 
 class FileInfo(NamedTuple):

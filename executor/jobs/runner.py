@@ -4,6 +4,7 @@ A user's job runs in one thread, and shares no buffer with the shuffle: it may c
 given, and use again what it has returned.
 """
 
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, TypeVar
@@ -13,7 +14,6 @@ import numpy as np
 from executor.errors import ServerLost, users_code
 from executor.jobs import is_built_in
 from executor.jobs.base import Block, StoredValue
-from executor.jobs.shipping import unpack
 from executor.jobs.snapshots import snapshot
 from executor.jobs.thread import JobThread
 
@@ -25,9 +25,10 @@ class Runner:
         """Raises InputError if the job cannot be loaded."""
         self._server = server
         self._thread = JobThread(server)
+        weakref.finalize(self, self._thread.close).atexit = False
         self._is_closed = False
         try:
-            self._job = self._thread.call(unpack, packed)
+            self._job = self._thread.load(packed)
         except BaseException:
             self._thread.close()
             raise
@@ -113,7 +114,7 @@ class Runner:
 
     def _load(self) -> None:
         if (packed := self._packed) != self._loaded:
-            self._job = unpack(packed)
+            self._job = self._thread.load(packed)
             self._loaded = packed
 
     def _kept(self, buffer: Any) -> memoryview:

@@ -17,7 +17,7 @@ import numpy as np
 
 from design import InputError
 from executor.io.readers import FileReader, file_reader
-from executor.jobs import pickling
+from executor.jobs import pickling, process
 from executor.jobs.base import BlockJob
 from executor.jobs.project import Project, ProjectOnDisk, Source
 from executor.jobs.state import state_digest
@@ -48,11 +48,10 @@ class Job:
     def from_file(cls, path: str) -> "Job":
         project = ProjectOnDisk(path)
         context = Context()
-        return cls(context.run(project.run), context, project)
-
-    @property
-    def record_size(self) -> int | None:
-        return self.code.record_size
+        with process.restored():
+            code = context.run(project.run)
+            context.run(decimal.getcontext)  # it is made from a default that will be put back
+        return cls(code, context, project)
 
     @property
     def sample_bytes(self) -> int:

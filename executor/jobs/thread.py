@@ -16,6 +16,9 @@ from typing import Any, TypeVar
 from distributed.utils import thread_state  # type: ignore[attr-defined]
 
 from executor.errors import ServerLost
+from executor.jobs import process
+from executor.jobs.base import BlockJob
+from executor.jobs.shipping import unpack
 
 T = TypeVar("T")
 
@@ -36,6 +39,15 @@ class JobThread:
         self._closed: Future[Any] = Future()
         self._thread.start()
 
+    def load(self, packed: bytes) -> BlockJob:
+        """The job, set up in this thread."""
+        try:
+            with process.setting_up(self):
+                return self.call(unpack, packed)
+        finally:
+            if self._closed.done():
+                process.end(self)
+
     def call(self, function: Callable[..., T], *args: Any) -> T:
         """Wait for the function's turn and its outcome. Raises ServerLost once closed."""
         if threading.current_thread() is self._thread:
@@ -54,6 +66,7 @@ class JobThread:
         with suppress(InvalidStateError):
             self._closed.set_result(None)
             self._calls.put(None)
+            process.end(self)
 
     def _interrupt(self) -> None:
         """It takes effect when the thread next runs Python code."""

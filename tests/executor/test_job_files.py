@@ -4,6 +4,7 @@ import decimal
 import os
 import shutil
 import sys
+import time
 
 import pytest
 
@@ -71,6 +72,23 @@ def reducer(key, values): return [*values[0], str(Decimal(1) / 7)]
     assert run(short, plan=K5) == {0: ["0.33", "0.67", "0.14"]}
     assert [len(text) for text in run(write(tmp_path / "b", job=body))[0]] == [30, 30, 30]
     assert decimal.getcontext().prec == 28
+
+
+def test_what_a_set_up_does_to_the_process_ends_with_the_job(run, client, tmp_path):
+    def settings():
+        return os.getcwd(), os.environ.get("TZ"), time.timezone, decimal.DefaultContext.prec
+
+    job = """
+import decimal, os, time
+os.chdir(os.path.dirname(__file__))
+os.environ["TZ"] = "ABC-5"
+time.tzset()
+decimal.DefaultContext.prec = 2
+def mapper(line): yield time.localtime(0).tm_hour, str(decimal.Decimal(1) / 3)
+"""
+    before = settings(), client.run(settings)
+    assert run(write(tmp_path, job=job + FIRST), plan=K5) == {5: "0.33"}
+    assert (settings(), client.run(settings)) == before
 
 
 def test_results_may_be_of_the_jobs_own_classes(run, tmp_path):

@@ -196,11 +196,6 @@ class Node:
         """Hand over each result as it is written to the function's part. Keep no reference."""
         self.runner.write(self._to_reduce(function, wave), as_section(function).function, write)
 
-    def formatted(self, function: Function, wave: int) -> list[bytes]:
-        results: list[bytes] = []
-        self.write(function, wave, lambda data: results.append(bytes(data)))
-        return results
-
     def _to_reduce(self, function: Function, wave: int) -> list[StoredValue]:
         rounds = range(wave * self.shape.slices, (wave + 1) * self.shape.slices)
         self._check_open()

@@ -16,7 +16,6 @@ from executor.exchange import buffers
 from executor.files.work import TryJob
 from executor.io.source import Chunk, length, split
 from executor.jobs.base import Block, BlockJob
-from executor.jobs.shipping import unpack
 from executor.jobs.thread import JobThread
 from executor.planning.trials import JobCosts
 
@@ -32,13 +31,13 @@ QUICK = 0.5
 def rehearse(request: TryJob, folder: str) -> JobCosts | None:
     """The costs on the largest block that there is time for."""
     with closing(JobThread()) as thread:
-        return thread.call(_rehearse, request, folder)
+        return thread.call(_rehearse, thread, request, folder)
 
 
-def _rehearse(request: TryJob, folder: str) -> JobCosts | None:
+def _rehearse(thread: JobThread, request: TryJob, folder: str) -> JobCosts | None:
     costs, size, total = None, SMALLEST, length(request.pieces)
     with suppress(Exception, SystemExit):  # the run itself will meet the fault, and name its place
-        job = unpack(request.job)
+        job = thread.load(request.job)
         while True:
             seconds: list[float] = []
             trial = partial(_on_a_sample, job, request, min(size / total, 1), folder)

@@ -6,7 +6,11 @@ from math import ceil, inf
 from design import Plan
 from design.planner.rounds import SMALLEST_VALUE, WINDOW, Extent, rounds_to_fit
 from executor.files.work import LAST_WAVE, Shape
+from executor.io.readers import TextReader
 from executor.io.source import Source, length
+
+#: Split into Python's words or fields, a block of text takes about this many times its size.
+TEXT_GROWTH = 12
 
 
 def mapped_shares(plan: Plan) -> dict[str, float]:
@@ -24,7 +28,10 @@ class Sizing:
         size = source.unpacked_size
         lengths = {number: length(pieces) for number, pieces in source.batches.items()}
         bundles = {(message.sender, message.receivers) for message in plan.messages}
-        self._plan, self._budget = plan, budget
+        self._plan = plan
+        self._budget = budget
+        self._largest_batch = max(lengths.values())
+        self._growth = TEXT_GROWTH if isinstance(source.reader, TextReader) else 1
         self._extent = Extent(
             size,
             busiest=max(sum(map(lengths.__getitem__, own)) for own in plan.mapped.values()),
@@ -37,7 +44,9 @@ class Sizing:
     def slices(self, planned: int | None) -> int:
         """As many as the planner chose, or the usual number; and more if memory is short."""
         wished = planned or self._extent.usual_rounds()
-        return max(wished, rounds_to_fit(self._extent.busiest, self._budget))
+        to_hold = rounds_to_fit(self._extent.busiest, self._budget)
+        to_map = ceil(self._largest_batch * self._growth / self._budget)
+        return max(wished, to_hold, to_map)
 
     def backlog(self, slices: int) -> int:
         """The rounds by which one server may fall behind."""

@@ -35,7 +35,8 @@ def from_frame(
     """`targets` has each row's output."""
     order = pc.array_sort_indices(pa.array(targets))  # stable, and linear for few outputs
     schema, batch = codec.encode(frame, keep_index, order)
-    counts = np.bincount(targets)
+    ends = np.arange(int(targets.max(initial=0)) + 2, dtype=targets.dtype)
+    counts = np.diff(targets.searchsorted(ends, sorter=order.to_numpy().view(np.intp)))
     outputs = np.flatnonzero(counts)
     places = outputs << _OUTPUT | partition
     return Block(side, schema, places, _bounds(counts[outputs]), _as_bytes(batch))

@@ -7,6 +7,7 @@ dtypes. Here Arrow only carries the rows, and the description says what they are
 import datetime as dt
 import pickle
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from decimal import Decimal
 from typing import Any
 
@@ -43,7 +44,7 @@ def encode(values: Any) -> Encoded:
     """What Arrow cannot hold exactly is pickled, value by value."""
     dtype = values.dtype
     if isinstance(dtype, np.dtype):
-        return _objects(values) if dtype.kind == "O" else (["numpy", dtype.str], _raw(values))
+        return _objects(values) if dtype.kind == "O" else _numpy(values)
     if isinstance(values, _MASKED):
         data = values.to_numpy(dtype.numpy_dtype, na_value=dtype.numpy_dtype.type(0))
         return ["masked", dtype.numpy_dtype.str], _struct(_raw(data), _raw(values.isna()))
@@ -72,6 +73,14 @@ def encode(values: Any) -> Encoded:
 def decode(description: Description, array: Any) -> Any:
     kind, *facts = description
     return _DECODERS[kind](array, *facts)
+
+
+def _numpy(values: Any) -> Encoded:
+    """Most 64-bit integers, and nearly every index, can travel in half the bytes."""
+    if values.dtype == np.int64:
+        with suppress(pa.ArrowInvalid):
+            return ["narrowed"], pa.array(values).cast(pa.int32())
+    return ["numpy", values.dtype.str], _raw(values)
 
 
 def _arrow(array: Any) -> Encoded:
@@ -173,6 +182,7 @@ def _from_sparse(array: Any, dense: Description, fill: Any, kind: str) -> Any:
 
 _DECODERS: dict[str, Callable[..., Any]] = {
     "numpy": _from_raw,
+    "narrowed": lambda array: _from_raw(array.cast(pa.int64()), "i8"),
     "objects": _from_objects,
     "decimals": _from_decimals,
     "uniform objects": lambda array: array.to_numpy(zero_copy_only=False).astype(object),

@@ -19,6 +19,8 @@ from executor.frames import hook
 Words = NDArray[np.uint64]
 
 _STEPS = (30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1)  # SplitMix64's finaliser
+#: Python strings that are made at once. More would take fresh memory, which is slow.
+_STRINGS = 4_000
 _NULL = np.iinfo(np.uint64).max
 
 
@@ -78,6 +80,11 @@ def _hash_numbers(numbers: NDArray[Any], words: Words, spare: Words) -> None:
 def _hash_text(text: Any, words: Words) -> None:
     """Each distinct string is hashed once."""
     encoded = pa.chunked_array(text).combine_chunks().dictionary_encode()
-    distinct = encoded.dictionary.to_numpy(zero_copy_only=False)
-    hashes = np.append(pd.util.hash_array(distinct, categorize=False), np.uint64(_NULL))
-    hashes.take(encoded.indices.fill_null(len(distinct)).to_numpy(), out=words, mode="clip")
+    distinct = encoded.dictionary
+    hashes = buffers.empty(len(distinct) + 1, np.uint64)
+    for start in range(0, len(distinct), _STRINGS):
+        strings = distinct[start : start + _STRINGS].to_numpy(zero_copy_only=False)
+        hashes[start : start + len(strings)] = pd.util.hash_array(strings, categorize=False)
+    hashes[-1] = _NULL
+    codes = encoded.indices.fill_null(len(distinct))
+    words[:] = pa.array(hashes).take(codes).to_numpy()

@@ -160,6 +160,15 @@ def test_numbers_and_text_go_where_dask_sends_them(keys):
     assert list(ours) == list(hook.shuffle_targets(frame, keys, False, 24, frame))
 
 
+def test_many_strings_go_where_dask_sends_them():
+    chance = np.random.default_rng(0)
+    words = [chance.bytes(200).hex()[:length] for length in chance.integers(40, size=9000)]
+    frame = pd.DataFrame({"key": pd.array([None, *words], "string[pyarrow]")})
+    for rows in (frame, frame[5:], pd.concat([frame[:1], frame[:9]]), frame[:1]):
+        ours = hashing.targets([rows.key], 1000)
+        assert list(ours) == list(hook.shuffle_targets(rows, ["key"], False, 1000, rows))
+
+
 def typed(values, *dtypes):
     return [objects(values), *(pd.Series(values, dtype=dtype) for dtype in dtypes)]
 

@@ -120,14 +120,14 @@ def test_frames_that_no_mapper_can_compute_alone(origin, client, shuffle):
 
 
 def test_a_persisted_frame_moves_once_and_is_counted(client, shuffle, reports):
-    whole = pd.DataFrame(np.random.default_rng(0).integers(10**9, size=(40_000, 3)))
+    whole = pd.DataFrame(np.random.default_rng(0).integers(2**63, size=(40_000, 3)))
     parts = shuffle(
         client.persist(dd.from_pandas(whole, 5)), 0, npartitions=5, on_report=reports.append
     )
     pd.testing.assert_frame_equal(pd.concat(parts).sort_index(), whole)
     (report,) = reports
     assert report.method == "direct"
-    assert report.wire_bytes == pytest.approx(4 / 5 * 40_000 * 32, rel=0.05)
+    assert report.wire_bytes == pytest.approx(4 / 5 * 40_000 * (3 * 8 + 4), rel=0.05)
 
 
 def test_shuffles_follow_each_other(client, shuffle):

@@ -4,6 +4,7 @@ import os
 import traceback
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from typing import NoReturn
 
 from design import InputError
 from executor.exchange.duties import Fingerprints
@@ -72,6 +73,14 @@ class TransportUnusable(Exception):
 EXPECTED = InputError, RunFailed, ServerLost, TransportUnusable
 
 
+def raise_alone(error: Exception) -> NoReturn:
+    """Even `from None` keeps the exception under way, which Dask then has to pickle."""
+    try:
+        raise error from None
+    finally:
+        error.__context__ = None
+
+
 @contextmanager
 def users_code(failure: str, place: object) -> Iterator[None]:
     """Turn the job's exception into text, since the client may be unable to unpickle it."""
@@ -85,4 +94,4 @@ def users_code(failure: str, place: object) -> Iterator[None]:
         report = traceback.TracebackException.from_exception(error)
         ours = os.path.dirname(__file__) + os.sep
         report.stack[:] = [frame for frame in report.stack if not frame.filename.startswith(ours)]
-        raise RunFailed(f"{failure} {place}\n{''.join(report.format()).rstrip()}") from None
+        raise_alone(RunFailed(f"{failure} {place}\n{''.join(report.format()).rstrip()}"))

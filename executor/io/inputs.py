@@ -1,17 +1,13 @@
 """The input as the client knows it, and how its files are dealt to a plan's batches."""
 
-import copy
-from collections import Counter
 from collections.abc import Mapping, Sequence
 from itertools import islice
 from typing import TypeVar
 
 from design import Plan
-from executor.errors import RunFailed
 from executor.io.listing import Listing, list_files, merge
 from executor.io.readers import FileReader
 from executor.io.source import (
-    Piece,
     Pieces,
     Source,
     batches_by_job,
@@ -34,13 +30,6 @@ class Files:
         self.reader = reader
         #: What the client finds.
         self.here = list_files(patterns, on_client=True)
-        self._batches: dict[int, Pieces] | None = None
-
-    def with_batches(self, batches: Sequence[Sequence[Piece]]) -> "Files":
-        """The same input, for a plan whose batches are these pieces."""
-        files = copy.copy(self)
-        files._batches = dict(enumerate(map(tuple, batches)))
-        return files
 
     def check_here(self) -> None:
         """Raise InputError for what is plainly wrong, given that the workers will be local."""
@@ -58,10 +47,10 @@ class Files:
             self.reader.check_size(path, size)
         return by_pattern
 
-    def cut(self, plan: Plan, *copies: Listing) -> Source:
+    def cut(self, plan: Plan) -> Source:
         """The batches, to be read on this machine."""
         stamps = {path: info.stamp for path, info in in_one(self.here).items()}
-        return Source(self.reader.expecting(stamps), self._deal(plan, copies))
+        return Source(self.reader.expecting(stamps), self._deal(plan, ()))
 
     def source(self, plan: Plan, copies: Sequence[Listing]) -> Source:
         """The batches, given what some workers found."""
@@ -74,9 +63,6 @@ class Files:
     def _deal_bytes(self, plan: Plan, copies: Sequence[Listing]) -> dict[int, Pieces]:
         by_pattern = self._sizes_by_pattern(copies)
         sizes = in_one(by_pattern)
-        if self._batches is not None:
-            _check_covered(sizes, self._batches)
-            return self._batches
         one_each = len(by_pattern) == plan.jobs
         if ranges := plan.files:
             M = sum(len(ranges[number]) for number in batches_by_job(plan)[0])
@@ -106,17 +92,6 @@ def _deal_whole_files(
         for number in numbers:
             batches[number] = whole_files(dict(islice(files, len(ranges[number]))))
     return dict(sorted(batches.items()))
-
-
-def _check_covered(sizes: Mapping[str, int], batches: Mapping[int, Pieces]) -> None:
-    """The batches were made from an earlier listing, which may be out of date."""
-    dealt: Counter[str] = Counter()
-    for pieces in batches.values():
-        for piece in pieces:
-            dealt[piece.name] += piece.stop - piece.start
-    for path, size in sizes.items():
-        if dealt[path] != size:
-            raise RunFailed(f"{path} has {size} bytes, but the job was planned for {dealt[path]}")
 
 
 Intake = Files

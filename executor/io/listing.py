@@ -39,7 +39,9 @@ __all__ = [
 Listing = list[dict[str, FileInfo]]
 
 # What Hadoop, Spark and our own jobs leave beside their data.
-_MARKER_FILE = re.compile(r"_SUCCESS|_(started|committed)_\d+|_staging-.*\.lock|.*_\$folder\$")
+_MARKER_FILE = re.compile(
+    r"_SUCCESS|_(started|committed)_\d+|_staging-(.*\.lock|[0-9a-f]+\.[0-9a-f]{16})|.*_\$folder\$"
+)
 _MARKER_FOLDER = re.compile(r"_temporary|_logs|_spark_metadata|_staging-.*")
 _LOCAL_URL = re.compile(r"(file|local)://(localhost(?=/))?")
 

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple, TypeVar
 from xxhash import xxh3_128
 
 from design import InputError
-from executor.errors import RunFailed
+from executor.errors import RunFailed, raise_alone
 from executor.io.passwords import Url, without_secrets
 
 T = TypeVar("T")
@@ -148,11 +148,7 @@ def naming(doing: str, path: str) -> Iterator[None]:
         cause = str(error) or repr(error)
         if not is_url(path):
             raise InputError(f"cannot {doing} {path}: {cause}") from error
-        refusal = InputError(f"cannot {doing} {path}: {without_secrets(cause, path)}")
-        try:
-            raise refusal from None
-        finally:  # the library's error holds the URL's secrets, and may not pickle
-            refusal.__context__ = None
+        raise_alone(InputError(f"cannot {doing} {path}: {without_secrets(cause, path)}"))
 
 
 class InputFile(io.RawIOBase):

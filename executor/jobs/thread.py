@@ -9,11 +9,12 @@ import threading
 from collections.abc import Callable
 from concurrent.futures import FIRST_COMPLETED, Future, InvalidStateError, wait
 from contextlib import suppress
+from contextvars import Context, copy_context
 from functools import partial
 from queue import SimpleQueue
 from typing import Any, TypeVar
 
-from distributed.utils import thread_state  # type: ignore[attr-defined]
+from distributed import Worker
 
 from executor.errors import ServerLost
 from executor.jobs import process
@@ -53,8 +54,7 @@ class JobThread:
         if threading.current_thread() is self._thread:
             return function(*args)
         outcome: Future[T] = Future()
-        task = dict(vars(thread_state))
-        self._calls.put(partial(_run, partial(function, *args), task, outcome))
+        self._calls.put(partial(_run, partial(function, *args), copy_context(), outcome))
         wait([outcome, self._closed], return_when=FIRST_COMPLETED)
         if not outcome.cancel() and not wait([outcome], GRACE).done:
             self._interrupt()
@@ -80,15 +80,15 @@ class JobThread:
                 del call  # it holds a block and its values
 
 
-def _run(function: Callable[[], T], task: dict[str, Any], outcome: Future[T]) -> None:
+def _run(function: Callable[[], T], callers: Context, outcome: Future[T]) -> None:
     if not outcome.set_running_or_notify_cancel():
         return
-    vars(thread_state).update(task)  # by which `get_worker` knows that it is in a task
+    for variable, value in callers.items():
+        if isinstance(value, Worker):  # for `get_worker`. The rest of the context is the job's own
+            variable.set(value)
     try:
         outcome.set_result(function())
     except _Interrupt:
         raise
     except BaseException as error:
         outcome.set_exception(error)
-    finally:
-        vars(thread_state).clear()

@@ -11,6 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+from distributed import get_worker
 
 import design
 import executor
@@ -135,6 +136,21 @@ def test_a_job_has_the_decimal_context_of_its_caller(client, tmp_path):
             -4,
         )
     assert set(client.gather(client.map(lambda _: decimal.getcontext().prec, range(9)))) == {28}
+
+
+def test_a_mapper_can_ask_for_its_worker(client, tmp_path):
+    (tmp_path / "in").write_text("a\n")
+    job = MapReduce(lambda line: [(0, get_worker().name)], lambda _, names: names[0])
+    assert executor.run(job, tmp_path / "in", client=client).results[0][1].startswith("w")
+
+
+def test_an_exception_that_cannot_be_pickled_still_fails_the_run(client, tmp_path):
+    def mapper(line):
+        raise ValueError(threading.Lock())
+
+    (tmp_path / "in").write_text("a\n")
+    with pytest.raises(executor.RunFailed, match=r"in, line 1\n"):
+        executor.run(MapReduce(mapper, max), tmp_path / "in", client=client)
 
 
 def test_a_module_goes_as_the_client_has_set_it_up(tmp_path, monkeypatch):

@@ -81,8 +81,8 @@ def _source(plan: Plan, files: Sequence[File], holdings: Holdings) -> Source:
     """The planner's batches are consecutive stretches of the files as it was given them."""
     ends = accumulate((batch.share for batch in plan.batches), initial=Fraction())
     batches = split(whole_files({file.name: file.size for file in files}), list(pairwise(ends)))
-    listings = [found.listing for found in holdings.findings.values()]
-    return holdings.intake.with_batches(batches).source(plan, listings)
+    reader = holdings.intake.reader
+    return Source(reader, dict(enumerate(map(reader.owned, batches))))
 
 
 def _standbys(plan: Plan, source: Source, holdings: Holdings) -> list[list[str]]:

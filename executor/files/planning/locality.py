@@ -23,7 +23,7 @@ def files_by_server(
     files = Files([*map(absolute, inputs)], find_job(job).reader(encoding))
     for number, pieces in files.cut(plan).batches.items():
         for name in plan.batches[number].mappers:
-            needs[name].update((piece.name, piece.size) for piece in pieces)
+            needs[name].update((str(piece.name), piece.size) for piece in pieces)
     return needs if only is None else {only: needs[only]}
 
 

@@ -224,11 +224,13 @@ def _digest(values: Mapping[int, memoryview]) -> int:
 
 
 def _byte_counts(block: Block, values: Mapping[int, memoryview]) -> bytes:
-    """How often each byte occurs, which is the same for the same items in any order."""
+    """A digest of how often each byte occurs, which is the same for the same items in any order."""
     given = values if block._uncombined is None else {0: block._uncombined}
-    counts = np.zeros((block.functions, 256), np.int64)
-    for function, value in given.items():
-        data = np.frombuffer(value, np.uint8)
-        for start in range(0, len(data), COUNTED_AT_ONCE):
-            counts[function] += np.bincount(data[start : start + COUNTED_AT_ONCE], minlength=256)
-    return counts.tobytes()
+    digest = xxh3_64()
+    for function in sorted(given):
+        data = np.frombuffer(given[function], np.uint8)
+        parts = (data[at : at + COUNTED_AT_ONCE] for at in range(0, len(data), COUNTED_AT_ONCE))
+        if len(data):
+            counts = sum(np.bincount(part, minlength=256) for part in parts)
+            digest.update(b"%d " % function + np.asarray(counts, "<i8").tobytes())
+    return digest.digest()

@@ -14,9 +14,7 @@ from msgspec.structs import replace
 import design
 from design import InputError
 from design.plan import Batch
-from executor import RunFailed
 from executor.io.listing import absolute, list_files
-from executor.io.source import Piece
 from tests.executor.io.helpers import PLAN, TEXT, blocks, files, make, read
 
 
@@ -96,6 +94,7 @@ def test_markers_are_read_only_by_name(here):
     data = ["_2024/a", "_SUCCESS_RATES", "_data.txt", "_staging-notes", "b/_logs", "part-00000"]
     markers = ["_SUCCESS", "b/_SUCCESS", "_temporary/0/a", "_logs/a", "_committed_17"]
     make(here, *data, *markers, "_staging-3f/part-00000", "_staging-3f.a1.lock")
+    make(here, "_staging-3f." + "a1" * 8)
     for pattern in (".", "*", "**", "**/*"):
         assert names(pattern) == data
     assert names("_SUCCESS", "_logs", "_temporary/*/a") == ["_SUCCESS", "_logs/a", "_temporary/0/a"]
@@ -173,13 +172,3 @@ def test_each_job_reads_its_own_input_or_an_equal_slice(here):
     assert blocks(files("a", "b").cut(plan)) == ["1\n", "3\n4\n5\n", "2\n", "6\n7\n8\n"]
     assert blocks(files("a", "a").cut(plan)) == ["1\n", "1\n", "2\n", "2\n"]
     assert blocks(files(".").cut(plan)) == ["1\n2\n", "5\n6\n", "3\n4\n", "7\n8\n"]
-
-
-def test_explicit_batches_must_cover_the_input(here):
-    make(here, "a", "b")
-    a, b = (Piece(str(here / name), 2, 0, 2) for name in "ab")
-    batches = [[b], [], [a], [], [], []]
-    assert blocks(files(".").with_batches(batches).cut(PLAN)) == ["b\n", "", "a\n", "", "", ""]
-    make(here, "c")
-    with pytest.raises(RunFailed, match="c has 2 bytes, but the job was planned for 0"):
-        files(".").with_batches(batches).cut(PLAN)

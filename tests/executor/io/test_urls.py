@@ -1,6 +1,7 @@
 """Input from real S3, FTP and HTTP servers, which these tests start on loopback."""
 
 import gzip
+import json
 import os
 import re
 import secrets
@@ -8,6 +9,7 @@ import threading
 import traceback
 from functools import partial
 from http.server import BaseHTTPRequestHandler, SimpleHTTPRequestHandler, ThreadingHTTPServer
+from itertools import cycle
 from types import SimpleNamespace
 
 import fsspec
@@ -17,6 +19,7 @@ import design
 import executor
 from design import InputError
 from executor import RunFailed
+from executor.files.planning.locality import files_by_server
 from executor.io.listing import list_files
 from tests.executor.io.helpers import PLAN, TEXT, blocks, files, read
 
@@ -264,10 +267,10 @@ def test_no_secret_shows_in_an_error_or_a_log(ftp, web, client, caplog):
         ("wordcount", ftp.url.replace("secret", "secret/2")),
         ("wordcount", web.url + "/a?token=secret"),
     ]
-    shown = []
-    for job, url in cases:
+    shown = [json.dumps(files_by_server("wordcount", [ftp.url + "/d"], TWO_BATCHES, "utf-8"))]
+    for (job, url), plan in zip(cases, cycle([None, TWO_BATCHES])):
         with pytest.raises((InputError, RunFailed), match=r"\*\*\*") as raised:
-            executor.run(job, url, client=client, plan=TWO_BATCHES)
+            executor.run(job, url, client=client, plan=plan)
         shown += traceback.format_exception(raised.value)
     assert "secret" not in repr([shown, caplog.text, client.get_worker_logs()]).replace(
         "test_no_secret", ""

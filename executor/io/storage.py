@@ -148,7 +148,8 @@ def naming(doing: str, path: str) -> Iterator[None]:
         cause = str(error) or repr(error)
         if not is_url(path):
             raise InputError(f"cannot {doing} {path}: {cause}") from error
-        raise_alone(InputError(f"cannot {doing} {path}: {without_secrets(cause, path)}"))
+        cause = without_secrets(cause, path)
+        raise_alone(InputError(f"cannot {doing} {path}: {cause}"))
 
 
 class InputFile(io.RawIOBase):

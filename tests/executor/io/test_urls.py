@@ -254,7 +254,7 @@ def test_a_signed_url_of_a_compressed_file_is_unpacked(web):
     assert read(web.url + "/a.gz?signature=x.y") == TEXT
 
 
-def test_no_secret_shows_in_an_error_or_a_log(ftp, web, client, caplog):
+def test_no_password_shows_in_an_error_or_a_log(ftp, web, client, caplog):
     ftp.put("d/a.gz", gzip.compress(b"ant\n"))
     ftp.put("e/a", b"\xff")
     web.status = 403
@@ -272,6 +272,5 @@ def test_no_secret_shows_in_an_error_or_a_log(ftp, web, client, caplog):
         with pytest.raises((InputError, RunFailed), match=r"\*\*\*") as raised:
             executor.run(job, url, client=client, plan=plan)
         shown += traceback.format_exception(raised.value)
-    assert "secret" not in repr([shown, caplog.text, client.get_worker_logs()]).replace(
-        "test_no_secret", ""
-    )
+    everything = repr([shown, caplog.text, client.get_worker_logs()])
+    assert re.findall(r".{0,150}secret.{0,50}", everything) == []

@@ -15,6 +15,7 @@ what it did before, however many messages it had to combine.
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence, Set
+from fractions import Fraction
 from functools import cache, reduce
 from itertools import islice
 from math import lcm
@@ -59,6 +60,23 @@ def recover(plan: Plan, lost: Iterable[str]) -> Plan:
     servers = _surviving_servers(plan, gone, heirs)
     left = Plan(servers, batches, (), scheme, plan.sums, plan.forwarding)
     return replace(left, messages=_Survivors(left, moved=heirs).shuffle(plan.messages))
+
+
+def with_one_replica(plan: Plan) -> Plan:
+    """The plan in which one of each batch's mappers maps it, and every value is sent uncoded.
+
+    Fast servers share the batches evenly where they can. Servers left with no work are dropped.
+    """
+    fast = set(plan.fast)
+    mapped: dict[str, Fraction] = defaultdict(Fraction)
+    batches = []
+    for batch in plan.batches:
+        mapper = min(batch.mappers, key=lambda name: (name not in fast, mapped.get(name, 0)))
+        mapped[mapper] += batch.share
+        batches.append(replace(batch, mappers=(mapper,)))
+    servers = tuple(server for server in plan.servers if server.reduces or server.name in mapped)
+    left = Plan(servers, tuple(batches), (), {"name": "one replica"}, plan.sums)
+    return replace(left, messages=_Survivors(left, moved=range(plan.functions)).shuffle(()))
 
 
 def _surviving_batches(plan: Plan, gone: set[str], without: str) -> tuple[Batch, ...]:

@@ -44,7 +44,7 @@ class Report:
     def rows(self) -> Iterator[Row]:
         """The lines of the text and of the table."""
         facts = self.to_json()
-        for topic in (_plan, _data, _load, _sent, _seconds, _losses):
+        for topic in (_plan, _data, _load, _slow_servers, _sent, _seconds, _losses):
             yield from topic(facts)
         if facts.get("output"):
             yield "Output", facts["output"]
@@ -86,6 +86,19 @@ def _load(facts: Facts) -> Iterator[Row]:
     )
 
 
+def _slow_servers(facts: Facts) -> Iterator[Row]:
+    if facts.get("one_replica"):
+        yield "", f"replicas differed in order, so one of each was sent, at {facts['L_run']}"
+    elif servers := facts.get("slow_servers"):
+        shares = [f"{name} {done['share']:.0%}" for name, done in servers.items()]
+        if all(done["sent"] == done["pieces"] for done in servers.values()):
+            yield "Slow", "each slow server sent all of its share"
+        else:
+            load = Fraction(facts["L_run"])
+            yield "Slow", f"sent of their shares: {', '.join(shares)}"
+            yield "", f"the fast servers sent the rest, which made the load {float(load):.4f}"
+
+
 def _sent(facts: Facts) -> Iterator[Row]:
     messages = facts["message_bytes"]
     text = f"{readable_size(facts['wire_bytes'])} by {facts['transport']}"
@@ -114,6 +127,9 @@ def _seconds(facts: Facts) -> Iterator[Row]:
 
 def _losses(facts: Facts) -> Iterator[Row]:
     for loss in facts.get("losses", ()):
-        cost = f"recovery plan L = {loss['L_recovery']}" if loss["L_recovery"] else "no cost"
+        if loss["L_recovery"]:
+            cost = f"recovery plan L = {loss['L_recovery']}"
+        else:
+            cost = "the job did not need it"
         who = f"{loss['server']} (worker {loss['worker']})"
         yield "Lost", f"{who} {loss['reason']}, at {loss['at_seconds']:.1f} s; {cost}"

@@ -7,15 +7,14 @@ beside them.
 import asyncio
 import threading
 from collections import defaultdict
-from collections.abc import Awaitable, Callable, Coroutine, Mapping, Sequence
-from concurrent.futures import CancelledError, Future
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from itertools import count
 from typing import Any
 
 from executor import transports
 from executor.errors import ServerLost
 from executor.exchange.coding import Coder, Encoded, Holder
-from executor.exchange.duties import Manifest
+from executor.exchange.duties import Manifest, Stage
 from executor.exchange.requests import Deliver, Orders, Request, ToTransport
 from executor.waiting import together
 
@@ -28,11 +27,13 @@ class Exchange:
         self.number = orders.attempt
         self.duties = orders.duties
         self._compress = orders.compress
+        self._on_call = orders.on_call
         self._holder = holder
         self._ask = ask
         self._loop = asyncio.get_running_loop()
         self._coders: dict[int, Coder] = {}
-        self._sending: dict[tuple[int, int], Future[None]] = {}
+        self._encoded: dict[tuple[int, int], Encoded] = {}  # by round and stage, until it is sent
+        self._sending: set[asyncio.Task[None]] = set()
         self._transfers = count()
         self._turns: dict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
         self._lock = threading.RLock()
@@ -52,36 +53,50 @@ class Exchange:
 
     # In a thread
 
+    def start_sending(self, rounds: Sequence[int], stage: int) -> None:
+        self.encode(rounds, stage)
+
     def await_sent(self, rounds: Sequence[int], stage: int) -> None:
-        """Wait until every receiver has what `start_sending` began."""
-        try:
-            if sending := self._sending.get((rounds[0], stage)):
-                sending.result()
-        except CancelledError:
-            self.check_open()
-            raise
+        asyncio.run_coroutine_threadsafe(self.send(rounds, stage), self._loop).result()
 
-    def decode(self, rounds: Sequence[int], stage: int) -> None:
+    def encode(self, rounds: Sequence[int], stage: int) -> dict[int, int]:
+        """Get ready to `send`. Returns each round's bytes on the wire, if it has any to deliver."""
+        sizes = {}
         for round in rounds:
-            stages = self.duties[round].stages[stage:]
-            if stages and stages[0].steps:
-                with self._holder.counters.timing("decode"):
-                    self._coder(round).decode(stage)
-                self._finish_if_idle(round, stage + 1)
-
-    def start_sending(self, rounds: Sequence[int], stage: int) -> int:
-        """Encode, and return the bytes of the messages that are now on their way."""
-        encoded = {}
-        for round in rounds:
-            stages = self.duties[round].stages[stage:]
-            if stages and stages[0].contents:
+            own = self._stage(round, stage)
+            if own.contents:
                 with self._holder.counters.timing("encode"):
-                    encoded[round] = self._coder(round).encode(stage)
-            if stages and not stages[0].steps:
+                    encoded = self._coder(round).encode(stage)
+                self._encoded[round, stage] = encoded
+                sizes[round] = self.transport.wire_bytes(encoded.bundles)
+            if not (own.steps or self._on_call):
                 self._finish_if_idle(round, stage + 1)
-        if encoded:
-            self._sending[rounds[0], stage] = self._spawn(self._push(encoded))
-        return sum(len(bundle) for one in encoded.values() for bundle in one.bundles.values())
+        return sizes
+
+    def decode(self, rounds: Sequence[int], stage: int, whole: bool = True) -> None:
+        """Unless `whole`, some senders' messages may be missing, and their values are left out."""
+        for round in rounds:
+            has_steps = bool(self._stage(round, stage).steps)
+            if has_steps:
+                with self._holder.counters.timing("decode"):
+                    if whole:
+                        self._coder(round).decode(stage)
+                    else:
+                        self._coder(round).salvage()
+            if has_steps or self._on_call:
+                self._finish_if_idle(round, stage + 1)
+
+    def forget(self, before: int) -> None:
+        """Drop what was never sent, or came too late, of the rounds before this one."""
+        with self._lock:
+            for round in [round for round in self._coders if round < before]:
+                del self._coders[round]
+            for key in [key for key in list(self._encoded) if key[0] < before]:
+                self._encoded.pop(key, None)
+
+    def _stage(self, round: int, number: int) -> Stage:
+        stages = self.duties[round].stages
+        return stages[number] if number < len(stages) else Stage()
 
     def _finish_if_idle(self, round: int, stage: int) -> None:
         """Let go of the round if there is nothing to do from this stage on."""
@@ -98,22 +113,31 @@ class Exchange:
                 self._coders[round] = Coder(self._holder, round, self.duties[round], self._compress)
             return self._coders[round]
 
-    def _spawn(self, work: Coroutine[Any, Any, None]) -> Future[None]:
-        with self._lock:
-            if self._closed:
-                work.close()
-            self.check_open()
-            return asyncio.run_coroutine_threadsafe(work, self._loop)
-
     def check_open(self) -> None:
         if self._closed:
             raise ServerLost(self._holder.name, "left the run")
 
     # On the event loop
 
+    async def send(self, rounds: Sequence[int], stage: int) -> None:
+        """Send what `encode` made, and wait until every receiver has it."""
+        self.check_open()
+        ready = [round for round in rounds if (round, stage) in self._encoded]
+        encoded = {round: self._encoded.pop((round, stage)) for round in ready}
+        sending = asyncio.create_task(self._push(encoded))
+        self._sending.add(sending)
+        try:
+            await sending
+        except asyncio.CancelledError:
+            self.check_open()
+            raise
+        finally:
+            self._sending.discard(sending)
+
     async def _push(self, encoded: Mapping[int, Encoded]) -> None:
         """Each receiver gets one request, however many rounds there are."""
-        self.check_open()
+        for one in encoded.values():
+            self._holder.counters.add(**one.counts)
         transfers = [next(self._transfers) for _ in encoded]
         bundles = (one.bundles for one in encoded.values())
         sent = await together(map(self.transport.send, transfers, bundles))
@@ -148,6 +172,7 @@ class Exchange:
         with self._lock:
             self._closed = True
             self.transport.close()
-            for sending in list(self._sending.values()):
+            self._encoded.clear()
+            for sending in self._sending:
                 sending.cancel()
             return list(self._coders.values())

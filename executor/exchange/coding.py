@@ -5,6 +5,7 @@ lane for f2   | term     | term  | term     |      the message is their XOR
 lane for f3   | term  | term | term  |.......      (dots are padding)
 """
 
+from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import accumulate, pairwise
 from typing import Any, NamedTuple, Protocol
@@ -29,6 +30,7 @@ from executor.exchange.duties import (
     TermKey,
     ValueKey,
 )
+from executor.exchange.requests import Counts
 from executor.exchange.store import Store
 from executor.jobs.base import StoredValue
 
@@ -65,6 +67,8 @@ class Encoded(NamedTuple):
     bundles: dict[Servers, Bytes]
     #: A manifest's offsets are into the receiver's bundles, laid end to end.
     manifests: dict[str, Manifest]
+    #: The bytes to count if it is sent.
+    counts: Counts
 
 
 class Coder:
@@ -85,8 +89,9 @@ class Coder:
         duties = self._duties.stages[stage]
         bundles: dict[Servers, Bytes] = {}
         places: dict[int, tuple[Servers, int, int]] = {}
+        counts: Counts = defaultdict(float)
         for receivers, messages in duties.bundles.items():
-            bundles[receivers], ends = self._bundle(messages)
+            bundles[receivers], ends = self._bundle(messages, counts)
             for message, span in zip(messages, pairwise(ends), strict=True):
                 places[message[0]] = receivers, *span
         offsets = _offsets(bundles)
@@ -94,11 +99,12 @@ class Coder:
             receiver: self._manifest(contents, places, offsets.get(receiver, {}))
             for receiver, contents in duties.contents.items()
         }
-        return Encoded(bundles, manifests)
+        return Encoded(bundles, manifests, counts)
 
-    def _bundle(self, messages: Sequence[Encoding]) -> tuple[Bytes, list[int]]:
+    def _bundle(self, messages: Sequence[Encoding], counts: Counts) -> tuple[Bytes, list[int]]:
         """The messages end to end, and where each ends."""
-        operands, ends, plain, padding = [], [0], 0.0, 0.0
+        operands = []
+        ends = [0]
         for _, lanes, received, known in messages:
             own = [self._measured(lane) for lane in known]
             operands.append(own + [self._received[number] for number in received])
@@ -108,15 +114,15 @@ class Coder:
             facts = [self._facts[lane] for lane in lanes]
             ends.append(ends[-1] + max([sum(lane.lengths) for lane in facts]))
             sizes = [lane.size for lane in facts]
-            plain += max(sizes)
-            padding += max(sizes) - sum(sizes) / len(sizes)
+            counts["messages"] += max(sizes)
+            counts["padding"] += max(sizes) - sum(sizes) / len(sizes)
         if len(operands) == len(operands[0]) == 1:  # nothing to XOR, so nothing to copy
             bundle = np.frombuffer(operands[0][0], np.uint8)[: ends[-1]]
         else:
             bundle = buffers.empty(ends[-1])
             for (start, stop), some in zip(pairwise(ends), operands, strict=True):
                 xor_into(bundle[start:stop], some)
-        self._holder.counters.add(messages=plain, padding=padding, compressed=len(bundle))
+        counts["compressed"] += len(bundle)
         return bundle, ends
 
     def _manifest(

@@ -38,6 +38,8 @@ class Orders(Struct, frozen=True):
     #: The bytes a second that the server may send, if there is a limit.
     rate: float | None
     compress: bool
+    #: Whether the server may have to send in another's place. It keeps each round until `decode`.
+    on_call: bool = False
 
 
 class Deliver(Request[None], frozen=True):

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 
 from msgspec import Struct
 
-from executor.exchange.duties import Fingerprints, Function, Servers, ValueKey
+from executor.exchange.duties import Fingerprints, Function, ValueKey
 from executor.exchange.requests import Counts, Orders, Reply, Request
 from executor.files.work import Work
 
@@ -31,7 +31,7 @@ class Join(Request[None], frozen=True):
 
     server: str
     folder: "OutputFolder | None"
-    #: None for a worker that is not in the plan, or no longer.
+    #: None for a worker that is not in the plan. It then drops all the values that it has.
     work: Work | None
 
 
@@ -65,34 +65,70 @@ class Begin(Request[None], frozen=True):
     fingerprints: Fingerprints
 
 
+class BeginCover(Request[None], frozen=True):
+    """Get ready to send in the optional servers' place, by an exchange beside the attempt's own.
+
+    That exchange has the number `cover_number(attempt)`. What it calls a round is a *piece*: one
+    crew's values in one round, numbered round · crews + crew.
+    """
+
+    attempt: int
+    orders: Orders
+    crews: int
+
+
 class Probe(Request[None], frozen=True):
     """Check that what the server sends arrives."""
 
-    attempt: int
+    exchange: int
 
 
-# Tasks
+# From the client, during the shuffle
+
+#: By round, the bytes that a server is ready to put on the wire.
+Sizes = dict[int, int]
 
 
-class Map(Request[int], frozen=True):
-    """Map, and start sending the first stage. The reply is the bytes of its messages."""
+class Encode(Request[Sizes], frozen=True):
+    """Make the messages of a later stage, or of a cover."""
 
-    attempt: int
+    exchange: int
     rounds: Sequence[int]
+    stage: int
 
 
 class Send(Request[Counts], frozen=True):
     """Send the stage's messages, and wait until every receiver has them."""
 
-    attempt: int
+    exchange: int
     rounds: Sequence[int]
     stage: int
+
+
+# Tasks
+
+
+class Mapped(Struct, frozen=True):
+    sizes: Sizes
+    #: The share of its recent time in which the worker was stopped, and so could not have sent.
+    stopped: float
+
+
+class Map(Request[Mapped], frozen=True):
+    """Map, and make the messages of the first stage."""
+
+    attempt: int
+    rounds: Sequence[int]
+    #: The rounds before this one are over.
+    settled: int
 
 
 class Decode(Request[None], frozen=True):
     attempt: int
     rounds: Sequence[int]
     stage: int
+    #: The pieces of these rounds that came by the cover plan.
+    covered: Sequence[int]
 
 
 class Reduce(Request[list[Any]], frozen=True):
@@ -137,8 +173,31 @@ class ReadVitals(Request[bytes], frozen=True):
     """The reply is each worker's `Vitals` by its address, pickled."""
 
 
+class Place(Struct, frozen=True):
+    """Where in the input a mapper is. While it samples, the slice and the batch are SAMPLING."""
+
+    slice: int
+    batch: int
+    file: str
+
+
+SAMPLING = -1
+
+
+class ReadPlaces(Request[bytes], frozen=True):
+    """The reply is the `Place` of each worker that is mapping, or died so, by address, pickled."""
+
+
 class End(Request[None], frozen=True):
     pass
+
+
+#: The scheduler's handler by which a worker tells its `Place`.
+TELL_PLACE = "coded_shuffle_place"
+
+
+def cover_number(attempt: int) -> int:
+    return -1 - attempt
 
 
 def plugin_name(run: str) -> str:
@@ -174,8 +233,3 @@ async def serve(run: str, request: Request[Reply], dask_worker: "Worker") -> Rep
 def perform(run: str, server: str, request: Request[Reply], *after: object) -> Reply:
     reply: Reply = import_module("executor.files.worker.plugin").perform(run, server, request)
     return reply
-
-
-def barrier(senders: Servers, *counts: Counts) -> dict[str, Counts]:
-    """The task between a stage's sending and its decoding."""
-    return dict(zip(senders, counts, strict=True))

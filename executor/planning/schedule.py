@@ -8,6 +8,7 @@ real values are uneven, and padding one long lane costs less than padding each o
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from fractions import Fraction
+from itertools import product
 
 import verify
 from design import Plan, Term
@@ -31,13 +32,22 @@ Schedule = dict[str, Duties]
 
 
 def schedule(
-    plan: Plan, programs: Programs, functions: Sequence[Function], held: Held | None = None
+    plan: Plan,
+    programs: Programs,
+    functions: Sequence[Function],
+    held: Held | None = None,
+    *,
+    optional: Collection[str] = (),
+    batches: Collection[int] | None = None,
 ) -> Schedule:
     """`functions` says what each of the plan's function numbers stands for.
 
     With no `held`, the plan runs as written. With it, only what is still needed is sent.
+    Nothing is addressed to the `optional` servers. `batches` are those that the programs are for.
     """
-    return _Scheduler(plan, functions, held).run(programs)
+    if batches is None:
+        batches = range(len(plan.batches))
+    return _Scheduler(plan, functions, held).run(programs, batches, optional)
 
 
 def load(plan: Plan, functions: Sequence[Function]) -> Fraction:
@@ -96,7 +106,9 @@ class _Scheduler:
         self._lanes: list[tuple[TermKey, ...]] = []
         self._numbers: dict[Term, int] = {}  # of the lanes that are a single term
 
-    def run(self, programs: Programs) -> Schedule:
+    def run(
+        self, programs: Programs, batches: Collection[int], optional: Collection[str]
+    ) -> Schedule:
         if self._held is not None:
             programs = self._still_needed(programs)
         self._stages, ready = _stages(programs)
@@ -108,7 +120,7 @@ class _Scheduler:
         sends = {
             op.message: op for ops in programs.values() for op in ops if isinstance(op, verify.Send)
         }
-        for number in range(len(self._plan.messages)):
+        for number in range(len(self._plan.messages)) if self._held is None else sorted(users):
             if number not in strung:
                 self._add_message(number, sends.get(number), users.get(number, ()))
         for server, program in programs.items():
@@ -119,8 +131,8 @@ class _Scheduler:
                     target = self._lane(server, op.target, at_hand=False)
                     known = tuple([self._lane(server, term) for term in op.known])
                     self._stage(server, stage).steps.append((target, op.messages, known))
-        self._add_own_values()
-        self._add_fingerprints()
+        self._add_own_values(batches)
+        self._add_fingerprints(batches, optional)
         return self._duties
 
     def _still_needed(self, programs: Programs) -> Programs:
@@ -256,24 +268,31 @@ class _Scheduler:
             step = Addition(self._value(add.target), tuple(map(self._value, add.addends)))
             self._stage(server, stage).steps.append(step)
 
-    def _add_own_values(self) -> None:
+    def _add_own_values(self, batches: Collection[int]) -> None:
         for server in self._plan.servers:
             own = [self._functions[function] for function in server.reduces]
             held = (self._held or {}).get(server.name, ())
-            for batch in self._mapped[server.name]:
+            for batch in self._mapped[server.name].intersection(batches):
                 if lacking := [function for function in own if (batch, function) not in held]:
                     self._duties[server.name].wanted.setdefault(batch, set()).update(lacking)
 
-    def _add_fingerprints(self) -> None:
-        """One mapper of each batch shows the others its fingerprint: if possible, a sender."""
-        for number, batch in enumerate(self._plan.batches):
-            mappers = [name for name in batch.mappers if number in self._duties[name].wanted]
-            if len(mappers) > 1:
-                first = max(mappers, key=lambda name: self._duties[name].load > 0)
-                contents = self._stage(first, 0).contents
-                for other in mappers:
-                    if other != first:
-                        contents.setdefault(other, Contents()).batches.add(number)
+    def _add_fingerprints(self, batches: Iterable[int], optional: Collection[str]) -> None:
+        """One mapper of each batch shows the others its fingerprint: if possible, a sender.
+
+        So does each optional mapper, and none is shown anything.
+        """
+        for number in batches:
+            mappers = self._plan.batches[number].mappers
+            busy = [name for name in mappers if number in self._duties[name].wanted]
+            showing = [name for name in busy if name in optional]
+            others = [name for name in busy if name not in optional]
+            senders = [name for name in others if self._duties[name].load > 0]
+            if senders or not showing:
+                showing += (senders or others)[:1]
+            for sender, receiver in product(showing, others):
+                if receiver != sender:
+                    contents = self._stage(sender, 0).contents
+                    contents.setdefault(receiver, Contents()).batches.add(number)
 
     def _stage(self, server: str, number: int) -> Stage:
         stages = self._duties[server].stages

@@ -21,6 +21,7 @@ from design import (
     recover,
     recovery,
 )
+from design.recovery import with_one_replica
 from tests.design.cases import small_plans
 
 
@@ -247,3 +248,20 @@ def test_refusals_name_the_set_and_the_cause(k5):
         recover(k5, {"f1", "f2", "f3"})
     with pytest.raises(InputError, match="no server named 's9'"):
         recover(k5, ["s9"])
+
+
+@pytest.mark.parametrize("name", ["cascaded-4-2-2", "star-3-2", "compressed-3-2", "camr-6-2"])
+def test_one_replica_of_each_batch_is_enough(name):
+    plan = catalogue.plan(name)
+    single = with_one_replica(plan)
+    assert verify.prove(single).verdict == "proved"
+    assert single.reducers == plan.reducers
+    for batch, before in zip(single.batches, plan.batches, strict=True):
+        (mapper,) = batch.mappers
+        assert mapper in before.mappers
+
+
+def test_one_replica_is_a_fast_servers_if_there_is_one():
+    single = with_one_replica(build(5, "3/5", r_star=2))
+    assert single.stored == dict.fromkeys(["f1", "f2", "f3"], Fraction(1, 3))
+    assert single.load == Fraction(2, 3)

@@ -7,6 +7,7 @@ import subprocess
 import sys
 import time
 from fractions import Fraction
+from itertools import permutations
 
 import pytest
 from distributed import Client, SchedulerPlugin, get_worker
@@ -15,6 +16,7 @@ import design
 import executor
 from design import catalogue
 from executor import RunFailed
+from executor.files.client import recovery
 from executor.jobs.sort import Sort
 from executor.lab.cluster import dask_cluster, environment
 from tests.executor import data
@@ -68,11 +70,11 @@ def sort(client, records, out):
     return sort
 
 
-@pytest.mark.parametrize("phase", ["map", "send", "barrier", "decode", "reduce"])
+@pytest.mark.parametrize("phase", ["map", "decode", "reduce"])
 @pytest.mark.parametrize("server", ["s1", "f2"])
 def test_a_killed_server(server, phase, strike, sort):
     strike(phase, [server], signal.SIGKILL)
-    report = sort(transport="relay" if phase == "send" else "unicast", patience=float("inf"))
+    report = sort(transport="relay" if phase == "map" else "unicast", patience=float("inf"))
     assert report.lost == [server]
     if server == "s1" and phase != "reduce":
         assert report.to_json()["losses"][0]["L_recovery"] == "5/36"
@@ -84,26 +86,91 @@ def test_two_killed_at_once(strike, sort):
     assert sorted(sort().lost) == ["f1", "s2"]
 
 
-@pytest.mark.parametrize(("server", "phase"), [("s1", "send"), ("f3", "map"), ("f1", "reduce")])
-def test_a_frozen_server(server, phase, strike, sort):
+@pytest.mark.parametrize(("server", "phase"), [("f3", "map"), ("f1", "reduce")])
+def test_a_frozen_fast_server(server, phase, strike, sort):
     strike(phase, [server], signal.SIGSTOP)
     assert sort().lost == [server]
 
 
-def test_a_server_frozen_before_the_start(cluster, sort):
-    cluster.signal(WORKER["s2"], signal.SIGSTOP)
-    assert sort().lost == ["s2"]
-
-
 class Dawdling(Sort):
     def map(self, block):
-        time.sleep(0.5 if get_worker().name == "w4" else 0)
+        time.sleep(0.4 if get_worker().name in ("w4", "w5") else 0)
         return super().map(block)
 
+    def reduce(self, values):
+        yield get_worker().name
 
-def test_a_straggler_is_left_behind(sort):
-    (loss,) = sort(Dawdling()).to_json()["losses"]
-    assert (loss["server"], loss["reason"]) == ("s1", "was far slower to map than its peers")
+
+def test_a_stragglers_function_does_not_go_to_another_straggler(client, records):
+    plan = design.build(5, r=3, scheme="conventional")
+    fast = "w1,w2,w3,w4,w5"
+    report = executor.run(Dawdling(), records, plan=plan, client=client, fast=fast)
+    assert {"f4", "f5"}.issuperset(report.lost)
+    assert report.lost
+    assert report.results.count("w4") + report.results.count("w5") <= 1
+
+
+@pytest.mark.parametrize("spread", [False, True])
+@pytest.mark.parametrize("K", [5, 6])
+def test_stragglers_inherit_nothing_while_another_heir_is_left(K, spread):
+    plan = design.build(K, r=3, scheme="conventional")
+    lineage = recovery.Lineage(plan, list(range(K)))
+    for lost, straggler in permutations(plan.fast, 2):
+        _, after = recovery.without(lineage, [lost], (), spread, {straggler})
+        assert [len(s.reduces) for s in after.servers if s.name == straggler] == [1]
+    _, after = recovery.without(lineage, plan.fast[:1], (), spread, plan.fast)
+    assert after.fast == plan.fast[1:]
+
+
+@pytest.mark.parametrize("plan", [None, K5], ids=["chosen", "given"])
+def test_a_line_that_crashes_the_mapper_is_named_and_some_workers_live(plan, client, tmp_path):
+    for number in range(40):
+        lines = [f"{number} {n}\n" for n in range(100)]
+        (tmp_path / f"log-{number:02}.txt").write_text("".join(lines))
+
+    def mapper(line):
+        if line == "17 50":
+            os._exit(1)
+        yield line[0], 1
+
+    options = {"plan": plan, "fast": FAST} if plan else {}
+    with pytest.raises(RunFailed, match=r"while mapping \S*log-17.txt"):
+        executor.run(executor.MapReduce(mapper, max), tmp_path, client=client, **options)
+    assert len(client.nthreads()) >= 2
+
+
+def test_a_failed_job_stops_mapping(client, tmp_path):
+    (tmp_path / "in").write_text("line\n" * 6000)
+
+    def mapper(line):
+        time.sleep(0.2)
+        yield line, 1 / 0 if get_worker().name == "w1" else 1
+
+    job = executor.MapReduce(mapper, max)
+    with pytest.raises(RunFailed, match="ZeroDivisionError"):
+        executor.run(job, tmp_path / "in", plan=K5, client=client, fast=FAST)
+    for name in client.nthreads():  # a block would take 200 s
+        assert client.submit(abs, -1, workers=[name], pure=False).result(timeout=10) == 1
+
+
+@pytest.mark.parametrize("killed", [[], ["f2"]])
+def test_replicas_that_differ_in_order_count_once(killed, client, strike, tmp_path):
+    (tmp_path / "in").write_text("".join(f"{n}\n" for n in range(240)))
+
+    def mapper(line):
+        turn = int(get_worker().name[1])
+        for key in range(12):
+            for n in range(turn, turn + 5):
+                yield key, (int(line), n % 5)
+
+    strike("reduce", killed, signal.SIGKILL)
+    job = executor.MapReduce(mapper, lambda key, values: list(values))
+    report = executor.run(job, tmp_path / "in", plan=K5, client=client, fast=FAST, rounds=2)
+    results = [values for _, values in report.results]
+    assert sorted(results[0]) == [(line, n) for line in range(240) for n in range(5)]
+    assert results == [results[0]] * 12  # every key has each line in the order of one replica
+    assert report.lost == killed
+    assert report.to_json()["one_replica"]
 
 
 def test_past_what_the_plan_tolerates(strike, sort, out):

@@ -9,9 +9,10 @@ from tests.executor.data import K5
 SERVERS = [server.name for server in K5.servers]
 
 
-def after(kind, took, now, servers=SERVERS, silence=None, patience=3):
+def after(kind, took, now, servers=SERVERS, silence=None, patience=3, optional=()):
     """The suspects at `now`, when all began at 0 and some have finished."""
     watch = Stragglers(K5, patience)
+    watch.restart(K5, optional)
     for server in servers:
         watch.started(kind, server, 0, 0)
     for server in sorted(took, key=took.get):
@@ -39,31 +40,26 @@ def test_a_hard_batch_excuses_all_who_map_it():
     assert after("map", {server: 1 for server in SERVERS if server not in hard}, now=600) == set()
 
 
-def test_slow_servers_are_judged_against_slow_servers():
-    assert after("map", {"f1": 1, "f2": 1, "f3": 1, "s2": 20}, now=30) == set()
+def test_optional_servers_are_not_judged_but_show_what_a_batch_takes():
+    optional = ("s1", "s2")
+    assert after("map", {"f1": 1, "f2": 1, "f3": 1}, now=600, optional=optional) == set()
+    assert after("map", {"f2": 1, "f3": 1}, now=6, optional=optional) == {"f1"}
 
 
-def test_a_sender_far_behind_its_peers_is_late():
-    assert after("send", {"s2": 1}, now=6, servers=["s1", "s2"]) == {"s1"}
-    assert after("send", {}, now=600, servers=["s1", "s2"]) == set()
-
-
-def test_rounds_that_a_peer_ends_together_are_not_taken_as_instant():
+def test_a_second_straggler_is_known_before_it_is_late():
     watch = Stragglers(K5, 3)
-    for server in ("s1", "s2"):
-        for round in (0, 1):
-            watch.started("send", server, round, 0)
-    for server, round in (("s2", 0), ("s2", 1), ("s1", 0)):
-        watch.finished("send", server, round, 4)
-    watch.advance(8)
-    assert not list(watch.suspects({}))
-    watch.advance(13)
-    assert [suspect.server for suspect in watch.suspects({})] == ["s1"]
+    for server in SERVERS:
+        watch.started("map", server, 0, 0)
+    for server, took in (("f3", 1), ("s1", 1), ("s2", 1), ("f2", 5)):
+        watch.finished("map", server, 0, took)
+    watch.advance(7)
+    assert [suspect.server for suspect in watch.suspects({})] == ["f1"]
+    assert watch.in_debt() == ["f1", "f2"]
 
 
 def test_silence_counts_only_against_peers_that_are_heard():
-    assert after("send", {}, 9, servers=[], silence={"s1": 8, "s2": 0.1}) == {"s1"}
-    assert after("send", {}, 9, servers=[], silence={"s1": 8, "s2": 7}) == set()
+    assert after("map", {}, 9, servers=[], silence={"s1": 8, "s2": 0.1}) == {"s1"}
+    assert after("map", {}, 9, servers=[], silence={"s1": 8, "s2": 7}) == set()
 
 
 def test_a_server_that_maps_nothing_is_no_yardstick():

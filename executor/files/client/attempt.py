@@ -1,158 +1,175 @@
-"""One attempt at the shuffle: give each server its duties, then feed the cluster its rounds."""
+"""One attempt at the shuffle: take the servers through its rounds.
+
+    essential servers   map --> send --+--> decode      ... and after a wave: reduce
+    optional servers    map --> send --+
+                          or a cover --+
+
+Where a plan forwards, a server's decode is followed by the next stage's send.
+"""
 
 import asyncio
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
-
-from distributed import Future
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 
 from design.planner.rounds import WINDOW
-from executor import transports
-from executor.errors import check_replicas
-from executor.exchange.duties import Fingerprints, Servers
-from executor.exchange.requests import Orders
+from executor.exchange.duties import Stage
 from executor.files import protocol
 from executor.files.client import sizing
-from executor.files.client.graph import Graph, Role, fetch, finished
+from executor.files.client.briefing import Briefing
+from executor.files.client.graph import Steps, fetch
+from executor.files.client.pieces import Group
+from executor.files.client.sharing import Sharing
 from executor.files.client.start import Layout
 from executor.files.client.state import Run
 from executor.files.client.stragglers import Stragglers
-from executor.files.work import LAST_WAVE
-from executor.planning.network import network, rates
-from executor.planning.schedule import Programs, Schedule, merge_sets, schedule
-from executor.waiting import in_thread, together
+from executor.files.client.wire import Wire
+from executor.waiting import first, together
+
+#: The essential servers' maps of one group.
+_Maps = Mapping[str, asyncio.Future[protocol.Mapped]]
 
 
 class Attempt:
-    def __init__(self, run: Run, layout: Layout, number: int, stragglers: Stragglers) -> None:
-        self._run, self._layout, self._number, self._stragglers = run, layout, number, stragglers
-        self._schedules: Sequence[Schedule] = ()
-        self._groups = sizing.groups(layout.shape)
-        self._decoded = {rounds: asyncio.Event() for rounds in self._groups}
+    """`admitted(server)` returns once that optional server has joined the run."""
+
+    def __init__(
+        self,
+        run: Run,
+        layout: Layout,
+        briefing: Briefing,
+        wire: Wire,
+        stragglers: Stragglers,
+        admitted: Callable[[str], Awaitable[None]],
+    ) -> None:
+        self._run = run
+        self._layout = layout
+        self._briefing = briefing
+        self._wire = wire
+        self._stragglers = stragglers
+        self._steps = Steps(run)
+        slices = layout.shape.slices
+        self._groups = [Group(some, some[0] // slices) for some in sizing.groups(layout.shape)]
+        self._settled = 0  # the groups before this one are decoded
         self._done: Counter[str] = Counter()
-        shares = sizing.mapped_shares(run.plan)
-        self._hub = min(run.servers, key=shares.__getitem__)  # whose threads are free soonest
-
-    async def begin(self, programs: Programs, job: bytes | None, compress: bool) -> None:
-        run, transport = self._run, transports.find(self._run.transport)
-        functions = run.own_functions()
-        halts = {server: protocol.Halt(functions[server]) for server in run.servers}
-        holdings = await run.ask_each(halts) if self._number else {}
-        known = self._fingerprints(holdings)
-        sets = await in_thread(self._schedule, programs, holdings, transport.MOST_SETS)
-        addresses = {server: run.workers[server].address for server in run.servers}
-        shared = network(run.submission.settings, run.transport, addresses, sets, self._layout.mtu)
-        begins = {}
-        for server, rate in self._rates().items():
-            duties, mapped = [one[server] for one in self._schedules], {*run.plan.mapped[server]}
-            own = {block: seen for block, seen in known.items() if block[1] in mapped}
-            orders = Orders(self._number, duties, shared, rate, compress)
-            begins[server] = protocol.Begin(orders, functions[server], job, own)
-        await run.ask_each(begins)
-        if transport.probe is not transports.Transport.probe:
-            await run.ask_each(dict.fromkeys(run.plan.senders, protocol.Probe(self._number)))
-
-    def _fingerprints(self, holdings: Mapping[str, protocol.Holdings]) -> Fingerprints:
-        """Survivors must agree with each other, and with what a lost server has sent them."""
-        known: Fingerprints = {}
-        for holding in holdings.values():
-            check_replicas(known, holding.fingerprints)
-        return known
-
-    def _schedule(
-        self, programs: Programs, holdings: Mapping[str, protocol.Holdings], most_sets: int | None
-    ) -> list[Servers]:
-        """Rounds in which the servers hold the same values share one schedule."""
-        run = self._run
-        states = [
-            tuple(holding.values.get(round, frozenset()) for holding in holdings.values())
-            for round in range(self._layout.shape.rounds)
-        ]
-        distinct = {}
-        for state in set(states):
-            held = dict(zip(holdings, state, strict=True)) if any(state) else None
-            distinct[state] = schedule(run.plan, programs, run.functions, held)
-        self._schedules = [distinct[state] for state in states]
-        return merge_sets(distinct.values(), run.servers, most_sets) if most_sets else []
-
-    def _rates(self) -> dict[str, float | None]:
-        rate, shape = self._run.rate, self._layout.shape
-        weights = (1 - LAST_WAVE, LAST_WAVE)
-        loads = dict.fromkeys(self._run.servers, 0.0)
-        for round, one in enumerate(self._schedules):
-            for server in loads:
-                loads[server] += one[server].load * weights[round // shape.slices]
-        return rates(rate, loads)
+        self._sharing = Sharing(run, briefing, wire, self._groups, admitted, self._map)
 
     async def shuffle(self) -> None:
-        """Keep a window of rounds under way. That is the back-pressure.
-
-        One late receiver does not hold the others back, for as long as its backlog fits its memory.
-        """
-        window, backlog = asyncio.Semaphore(WINDOW), iter(self._groups)
-
-        async def take_turns() -> None:
-            for rounds in backlog:
-                await window.acquire()
-                await self._run_group(rounds, window.release)
-
-        await together(take_turns() for _ in range(min(self._layout.backlog, len(self._groups))))
+        await first(self._run_groups(), self._sharing.share())
 
     async def decoded(self, wave: int) -> None:
         """Wait until every reducer has all its values of the wave."""
-        for rounds, event in self._decoded.items():
-            if rounds[0] // self._layout.shape.slices == wave:
-                await event.wait()
+        for group in self._groups:
+            if group.wave == wave:
+                await group.decoded.wait()
 
-    async def _run_group(self, rounds: range, make_room: Callable[[], None]) -> None:
-        run = self._run
-        graph = Graph(run.submission.name, run.addresses)
-        schedules = [self._schedules[round] for round in rounds]
-        futures = graph.submit(run.client, graph.round(self._number, rounds, schedules, self._hub))
-        run.journal.tasks += len(graph.tasks)
-        pending, receivers = set(futures), sum(role.phase == "decode" for role in futures)
-        sending = {role for role in futures if role.phase in ("send", "barrier")}
-        nearly_done = asyncio.Event()
+    async def _run_groups(self) -> None:
+        """Keep a window of rounds under way. That is the back-pressure.
 
-        async def follow(role: Role) -> None:
-            await self._follow(rounds[0], role, futures)
-            pending.remove(role)
-            late = {other.server for other in pending}
-            if not late or (receivers > 2 and len(late) == 1 and pending.isdisjoint(sending)):
-                nearly_done.set()
+        One late server does not hold the others back, for as long as their backlog fits in memory.
+        """
+        window = asyncio.Semaphore(WINDOW)
+        waiting = iter(self._groups)
 
-        async def release() -> None:
-            if pending:
-                await nearly_done.wait()
-            make_room()
+        async def make_room(group: Group) -> None:
+            await group.nearly_done.wait()
+            window.release()
 
-        try:
-            await together([*map(follow, futures), release()])
-        finally:
-            for future in futures.values():
-                future.release()
-        self._decoded[rounds].set()
+        async def take_turns() -> None:
+            for group in waiting:
+                await window.acquire()
+                await together([self._run_group(group), make_room(group)])
 
-    async def _follow(self, round: int, role: Role, futures: Mapping[Role, Future[Any]]) -> None:
-        """Wait for a task. A server is timed in its map, and from there in its first send."""
-        journal, server = self._run.journal, role.server
-        if role.phase == "map":
-            await self._timed("map", server, round, futures[role])
-            if send := futures.get(Role("send", server)):
-                await self._timed("send", server, round, send, await fetch(futures[role], server))
-        else:
-            await finished(futures[role])
-        if role.phase == "barrier":
-            journal.counts.update(await fetch(futures[role], server))
-        else:
-            self._done[role.phase] += 1
-            total = len(self._groups) * sum(other.phase == role.phase for other in futures)
-            self._run.progress(role.phase, self._done[role.phase], total)
+        await together(take_turns() for _ in range(min(self._layout.backlog, len(self._groups))))
 
-    async def _timed(
-        self, kind: str, server: str, round: int, future: Future[Any], size: int = 1
+    async def _run_group(self, group: Group) -> None:
+        self._sharing.open(group)
+        maps = {
+            server: asyncio.ensure_future(self._map(server, group, group.rounds))
+            for server in self._run.essential
+            if self._has_work(server, group)
+        }
+        await together([*maps.values(), self._mapped(group, maps), self._exchange(group, maps)])
+        group.nearly_done.set()
+        group.decoded.set()
+        self._sharing.close(group)
+        while self._settled < len(self._groups) - 1 and self._groups[self._settled].is_over:
+            self._settled += 1
+        self._show("decode")
+
+    async def _map(self, server: str, group: Group, rounds: Sequence[int]) -> protocol.Mapped:
+        now, item = self._run.journal.now, group.rounds[0]
+        settled = self._groups[self._settled].rounds[0]
+        request = protocol.Map(self._briefing.number, rounds, settled)
+        self._stragglers.started("map", server, item, now())
+        async with self._steps.done(server, request) as task:
+            self._stragglers.finished("map", server, item, now())
+            sends = any(stage.contents for stage in self._stages(server, group, 0))
+            return await fetch(task, server) if sends else protocol.Mapped({}, 0)
+
+    async def _mapped(self, group: Group, maps: _Maps) -> None:
+        await together(map(asyncio.shield, maps.values()))
+        group.mapped_at = self._run.journal.now()
+        self._show("map")
+
+    async def _exchange(self, group: Group, maps: _Maps) -> None:
+        """Send and decode, a stage at a time."""
+        schedules = [self._briefing.schedules[round] for round in group.rounds]
+        stages = max(len(duties.stages) for one in schedules for duties in one.values())
+        for stage in range(max(stages, 1)):
+            senders = [
+                s for s in maps if any(own.contents for own in self._stages(s, group, stage))
+            ]
+            await together(self._send(server, group, stage, maps[server]) for server in senders)
+            group.essentials_sent = True
+            covered = await group.delivered()
+            is_last = stage >= stages - 1
+            if is_last:
+                self._show("send")
+            request = protocol.Decode(self._briefing.number, group.rounds, stage, covered)
+            await self._decode(group, request, maps, is_last)
+
+    async def _send(
+        self, server: str, group: Group, stage: int, mapping: Awaitable[protocol.Mapped]
     ) -> None:
-        self._stragglers.started(kind, server, round, self._run.journal.now(), size)
-        await finished(future)
-        self._stragglers.finished(kind, server, round, self._run.journal.now())
+        number = self._briefing.number
+        sizes = (await asyncio.shield(mapping)).sizes
+        if stage:
+            sizes = await self._run.ask(server, protocol.Encode(number, group.rounds, stage))
+        await self._wire.send_in_turn(server, number, stage, sizes)
+
+    async def _decode(
+        self,
+        group: Group,
+        request: protocol.Decode,
+        maps: _Maps,
+        is_last: bool,
+    ) -> None:
+        receivers = [
+            server
+            for server in maps
+            if self._run.is_on_call(server)
+            or any(stage.steps for stage in self._stages(server, group, request.stage))
+        ]
+        late = set(receivers)
+
+        async def decode(server: str) -> None:
+            await asyncio.shield(maps[server])
+            async with self._steps.done(server, request):
+                late.remove(server)
+            if is_last and len(late) == 1 and len(receivers) > 2:
+                group.nearly_done.set()
+
+        await together(map(decode, receivers))
+
+    def _has_work(self, server: str, group: Group) -> bool:
+        duties = [self._briefing.schedules[round][server] for round in group.rounds]
+        return self._run.is_on_call(server) or any(own.wanted or own.stages for own in duties)
+
+    def _stages(self, server: str, group: Group, number: int) -> list[Stage]:
+        """The server's part in that stage of each of the group's rounds that has one."""
+        duties = [self._briefing.schedules[round][server] for round in group.rounds]
+        return [own.stages[number] for own in duties if number < len(own.stages)]
+
+    def _show(self, phase: str) -> None:
+        self._done[phase] += 1
+        self._run.progress(phase, self._done[phase], len(self._groups))

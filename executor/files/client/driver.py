@@ -10,23 +10,30 @@ A new attempt skips what is already done: survivors keep what they have mapped a
 import asyncio
 from contextlib import suppress
 from itertools import count
+from math import inf
 from typing import Any
 
-from design import Plan, Unrecoverable
+from design import Plan
+from design.recovery import with_one_replica
 from executor.errors import ReplicasDisagree, RunFailed, ServerLost, TransportUnusable
-from executor.files.client import recovery, start
+from executor.files.client import start
 from executor.files.client.attempt import Attempt
+from executor.files.client.background import Background
+from executor.files.client.briefing import Briefing
+from executor.files.client.joining import Joining
+from executor.files.client.losses import Losses
 from executor.files.client.reducing import Reduces
 from executor.files.client.state import Run
 from executor.files.client.stragglers import Stragglers
 from executor.files.client.supervisor import Supervisor
+from executor.files.client.wire import Wire
 from executor.files.protocol import Close, End
 from executor.notices import notice
-from executor.planning import schedule
+from executor.planning import cover, schedule
 from executor.planning.assignment import Assignment
 from executor.planning.proof import proved
 from executor.planning.survey import Surveys
-from executor.waiting import in_thread, together, within
+from executor.waiting import first, in_thread, together, within
 
 CLOSING = 5.0  # seconds to wait for the scheduler at the end
 
@@ -34,21 +41,23 @@ CLOSING = 5.0  # seconds to wait for the scheduler at the end
 class Driver:
     def __init__(self, run: Run, assignment: Assignment, surveys: Surveys) -> None:
         self.layout: start.Layout | None = None
-        self._run, self._assignment, self._surveys = run, assignment, surveys
+        self._run = run
+        self._assignment = assignment
+        self._surveys = surveys
+        self._background = Background()
+        self._joining = Joining(run, surveys, self._background)
+        self._losses = Losses(run, assignment.standbys)
         self._stragglers = Stragglers(run.plan, run.submission.settings.patience)
         self._supervisor = Supervisor(run, self._stragglers, self._can_spare)
         self._reduces = Reduces(run, self._stragglers)
-        self._lineage = recovery.Lineage(run.plan, run.functions)
-        self._recoveries: dict[tuple[str, ...], tuple[recovery.Lineage, Plan]] = {}
-        self._unspared: set[tuple[str, ...]] = set()
-        self._joined: dict[str, tuple[int, ...]] = {}  # the batches that each server has been given
         self._prepared: tuple[bytes | None, bool] | None = None
-        self._background: list[asyncio.Future[Any]] = []
+        #: Whether only one replica of each batch counts, since they differ in order.
+        self._one_replica = False
 
     async def drive(self) -> list[Any] | None:
         """Returns the results, if there is no output folder."""
         try:
-            self._programs = self._meanwhile(self._prove(self._run.plan, "the plan"))
+            self._adopt(self._run.plan, "the plan")
             await self._supervisor.start()
             await self._attempts()
             return await self._reduces.results()
@@ -58,9 +67,14 @@ class Driver:
         finally:
             await self._close()
 
-    def _meanwhile(self, work: Any) -> asyncio.Future[Any]:
-        self._background.append(asyncio.ensure_future(work))
-        return self._background[-1]
+    def _adopt(self, plan: Plan, what: str) -> None:
+        """Put the plan in force, and begin its proof."""
+        run = self._run
+        run.plan = with_one_replica(plan) if self._one_replica else plan
+        run.crews = cover.crews(run.plan) if run.submission.settings.patience < inf else ()
+        run.needed = set(run.essential)
+        run.lagging = set()
+        self._programs = self._background.start(self._prove(run.plan, what))
 
     async def _prove(self, plan: Plan, what: str) -> schedule.Programs:
         run = self._run
@@ -73,13 +87,21 @@ class Driver:
     async def _attempts(self) -> None:
         run = self._run
         for number in count():
-            run.needed = set(run.servers)
-            self._stragglers.restart(run.plan)
+            run.needed = set(run.essential)
+            run.began_at = run.journal.now()
+            self._stragglers.restart(run.plan, run.optional)
             try:
-                return await self._supervisor.guard(self._attempt(number))
+                return await self._supervisor.guard(
+                    first(self._attempt(number), self._background.failure())
+                )
             except TransportUnusable as error:
                 notice(f"{run.transport} does not get through ({error}); going on by unicast")
                 run.transport = "unicast"
+                run.rate = run.submission.settings.rate()  # a measured pace was multicast's
+            except ReplicasDisagree as error:
+                if not error.only_order:
+                    raise
+                self._keep_one_replica()
             except ServerLost as loss:
                 with run.journal.timing("recover"):
                     await self._recover(self._supervisor.explained(loss))
@@ -87,12 +109,14 @@ class Driver:
 
     async def _attempt(self, number: int) -> None:
         run = self._run
+        wire = Wire(run)
         with run.journal.timing("recover" if run.journal.losses else "start"):
-            programs, (layout, prepared) = await together(
+            programs, (layout, (job, compress)) = await together(
                 [asyncio.shield(self._programs), self._start()]
             )
-            attempt = Attempt(run, layout, number, self._stragglers)
-            await attempt.begin(programs, *prepared)
+            briefing = Briefing(run, layout, number, job, compress, wire.rate)
+            await briefing.begin(programs)
+        attempt = Attempt(run, layout, briefing, wire, self._stragglers, self._joining.admitted)
         *early, last = range(layout.shape.waves)
 
         async def reduce_early() -> None:
@@ -104,6 +128,8 @@ class Driver:
         await together([reducing, self._shuffle(attempt, reducing)])
         with run.journal.timing("reduce"):
             await self._reduces.run(number, last)
+            await asyncio.shield(self._confirming)
+            await self._joining.end_looks()
             await self._reduces.commit()
 
     async def _shuffle(self, attempt: Attempt, reducing: asyncio.Future[None]) -> None:
@@ -117,81 +143,77 @@ class Driver:
         """Do whatever part of the start an earlier attempt has not."""
         run = self._run
         start.lease(run, run.servers)
-        self.layout = self.layout or await start.lay_out(run, self._surveys, self._assignment)
-        await start.survey(run, self._surveys)
-        changed = {s: own for s, own in run.plan.mapped.items() if self._joined.get(s) != own}
-        joining = [start.join(run, self.layout, changed)]
-        if run.submission.folder and not self._joined:
-            joining.append(start.join_the_others(run))
-        await together(joining)
-        self._joined.update(changed)
-        await together([self._reduces.open(), self._prepare(self.layout)])
+        self._joining.survey_optional()
+        if self.layout is None:
+            self.layout = await start.lay_out(run, self._surveys, self._assignment)
+            self._confirming = self._background.start(
+                start.confirm(run, self._surveys, self.layout)
+            )
+        # Values of two replicas must never meet, so with one replica nothing outlives an attempt.
+        if self._one_replica:
+            self._reduces.release()
+            self._reduces = Reduces(run, self._stragglers)
+        await self._joining.join(self.layout, afresh=self._one_replica)
+        await together([self._open_output(), self._prepare(self.layout)])
         return self.layout, self._prepared
+
+    async def _open_output(self) -> None:
+        await self._reduces.open()
+        await self._joining.look_for_old_output(self._reduces)
 
     async def _prepare(self, layout: start.Layout) -> None:
         if self._prepared is None:
             self._prepared = await start.prepare(self._run, layout, self._assignment.link_rate)
 
-    async def _plan_without(self, server: str) -> tuple[recovery.Lineage, Plan]:
+    def _keep_one_replica(self) -> None:
         run = self._run
-        lost = (*run.journal.losses, server)
-        if lost not in self._recoveries:
-            heirs = [name for name in run.plan.fast if name not in lost]
-            spread = bool(self.layout and self.layout.can_cut)
-            spread = spread and self._reduces.share_a_disk(heirs)
-            self._recoveries[lost] = await in_thread(
-                recovery.without, self._lineage, lost, self._assignment.standbys, spread
-            )
-        return self._recoveries[lost]
+        self._one_replica = True
+        self._adopt(run.plan, "the plan with one replica")
+        load = run.journal.one_replica_load = schedule.load(run.plan, run.functions)
+        run.journal.pieces.clear()
+        notice(
+            "the mapper gives its values in another order on each worker, so they cannot be coded; "
+            f"going on with one replica of each batch, L = {load}"
+        )
+
+    def _can_spread(self, lost: str) -> bool:
+        """Whether the server's functions can be cut in sections for its heirs to share."""
+        gone = {*self._run.journal.losses, lost}
+        heirs = [name for name in self._losses.lineage.plan.fast if name not in gone]
+        return bool(self.layout and self.layout.can_cut) and self._reduces.share_a_disk(heirs)
+
+    def _note_stragglers(self) -> None:
+        self._losses.stragglers.update(self._stragglers.in_debt(), self._run.unheard)
 
     async def _can_spare(self, server: str) -> bool:
-        lost = (*self._run.journal.losses, server)
-        if lost not in self._unspared:
-            try:
-                await self._plan_without(server)
-            except Unrecoverable as error:
-                self._unspared.add(lost)
-                notice(f"{self._run.name(server)} is late; waiting, because {error}")
-        return lost not in self._unspared
+        self._note_stragglers()
+        return await self._losses.can_spare(server, self._can_spread(server))
 
     async def _recover(self, loss: ServerLost) -> None:
         run = self._run
-        what = f"{run.name(loss.server)} {loss.reason}"
         await self._programs  # the first plan may be refuted
-        try:
-            self._lineage, run.plan = await self._plan_without(loss.server)
-        except Unrecoverable as error:
-            raise RunFailed(f"{what}, and the job cannot go on: {error}") from None
+        self._note_stragglers()
+        plan = await self._losses.accept(loss, self._can_spread(loss.server))
         had_sections = run.has_sections
-        run.functions, run.needed = self._lineage.functions, set(run.servers)
+        run.functions = self._losses.lineage.functions
+        self._adopt(plan, "the recovery plan")
         if run.has_sections and not (had_sections or run.submission.job.sample_bytes):
             self._prepared = None  # it now needs a sample, to find where to cut
-        self._give_up(loss.server)
-        self._programs = self._meanwhile(self._prove(run.plan, "the recovery plan"))
+        shared = any(self._reduces.share_a_disk([loss.server, other]) for other in run.servers)
+        self._joining.dismiss(loss.server, shared)
         load = schedule.load(run.plan, run.functions)
         run.note_loss(loss, load)
-        notice(f"{what}; going on with a recovery plan, L = {load}")
-
-    def _give_up(self, server: str) -> None:
-        """Stop a server that is only slow. It stays in the run if its disk may hold old output."""
-        run = self._run
-        shared = any(self._reduces.share_a_disk([server, other]) for other in run.servers)
-        if shared or server not in self._joined:
-            run.leases.pop(server).release()
-        else:
-            self._meanwhile(start.join_idle(run, server))
+        notice(f"{run.name(loss.server)} {loss.reason}; going on with a recovery plan, L = {load}")
 
     async def _close(self) -> None:
-        """Fetch the workers' counts for the report. Those that do not answer clean up as well,
-        when their leases are released.
+        """Fetch the essential servers' counts for the report. The others clean up as well, when
+        their leases are released.
         """
         run = self._run
         self._reduces.release()
         run.needed = ()
         try:
-            for work in self._background:
-                work.cancel()
-            await asyncio.gather(*self._background, return_exceptions=True)
+            await self._background.stop()
             with suppress(RunFailed, OSError):  # the scheduler is gone
                 if self._supervisor.started:
                     await self._dismiss(set(await self._supervisor.alive(CLOSING)))
@@ -202,12 +224,14 @@ class Driver:
 
     async def _dismiss(self, alive: set[str]) -> None:
         run = self._run
-        totals = await run.ask_each({name: Close() for name in run.present if name in alive})
+        asked = alive.intersection(run.leases).intersection([*run.essential, *run.present])
+        totals = await run.ask_each(dict.fromkeys(asked, Close()))
         for server, found in totals.items():
-            run.journal.counts[server] = found.counts
+            run.journal.note_counts(server, found.counts)
             if server not in run.journal.losses:
                 run.journal.reduced.update(found.reduced)
         for server in run.servers:
-            if server not in totals:
-                reason = "did not answer at the end" if server in alive else "died"
-                run.note_loss(ServerLost(server, reason))
+            if server not in alive:
+                run.note_loss(ServerLost(server, "died"))
+            elif server not in totals and server not in run.optional:
+                run.note_loss(ServerLost(server, "did not answer at the end"))

@@ -1,36 +1,25 @@
-"""The task graph of a round, with every task pinned to its server's worker.
+"""A run's Dask tasks, each pinned to its server's worker.
 
-    sender:     map --> send --+
-                               +--> barrier --> decode        ... and after a wave: reduce
-    receiver:   map ------------------------------^
-
-The graph carries only order. Values stay in the workers' plugins, which push messages straight to
-each other. Where a plan forwards, a server's decode is followed by the next stage's send.
+Tasks do the computing: they map, decode and reduce. They depend on nothing, since values stay in
+the workers' plugins, and the client submits each when its time has come.
 """
 
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+import asyncio
+from collections.abc import AsyncIterator, Callable, Mapping
+from contextlib import asynccontextmanager
+from typing import Any
 
 from dask.highlevelgraph import HighLevelGraph, MaterializedLayer
-from dask.task_spec import Task, TaskRef
+from dask.task_spec import Task
 from distributed import Client, Future
 
 from executor.errors import RunFailed, ServerLost
-from executor.exchange.duties import Stage
 from executor.exchange.requests import Request
 from executor.files import protocol
+from executor.files.client.state import Run
 from executor.planning.cluster import scheduler_of
-from executor.planning.schedule import Schedule
 
 Key = tuple[Any, ...]
-
-
-class Role(NamedTuple):
-    """What a task of a round is."""
-
-    phase: str
-    server: str
-    stage: int = 0
 
 
 class Graph:
@@ -57,40 +46,15 @@ class Graph:
         key = f"coded-reduce-{self._run}", server, number, request.wave, attempt
         return self._request(key, request)
 
-    def round(
-        self, attempt: int, rounds: range, schedules: Sequence[Schedule], hub: str
-    ) -> dict[Role, Key]:
-        """Add the tasks of these rounds. Barriers run on `hub`."""
-        keys: dict[Role, Key] = {}
-        latest: dict[str, Key] = {}  # each server's last map or decode
+    def step(self, server: str, request: protocol.Map | protocol.Decode) -> Key:
+        if isinstance(request, protocol.Map):
+            name = f"coded-map-{self._run}", server, 0
+        else:
+            name = f"coded-decode-{self._run}", server, request.stage
+        return self._request((*name, request.rounds[0], request.attempt), request)
 
-        def add(role: Role, request: Request[Any], *after: Key | None) -> Key:
-            key = f"coded-{role.phase}-{self._run}", role.server, role.stage, rounds[0], attempt
-            keys[role] = self._request(key, request, *filter(None, after))
-            return key
-
-        for server in schedules[0]:
-            if any(one[server].wanted or one[server].stages for one in schedules):
-                latest[server] = add(Role("map", server), protocol.Map(attempt, rounds))
-        barrier: Key | None = None
-        for number, stages in enumerate(_stages(schedules)):
-            send, decode = (
-                kind(attempt, rounds, number) for kind in (protocol.Send, protocol.Decode)
-            )
-            senders = tuple(s for s in stages if any(stage.contents for stage in stages[s]))
-            sends = [add(Role("send", s, number), send, latest[s], barrier) for s in senders]
-            barrier = f"coded-barrier-{self._run}", hub, number, rounds[0], attempt
-            self._add(barrier, hub, protocol.barrier, senders, *map(TaskRef, sends))
-            keys[Role("barrier", hub, number)] = barrier
-            for server, own in stages.items():
-                if any(stage.steps for stage in own):
-                    role = Role("decode", server, number)
-                    latest[server] = add(role, decode, latest[server], barrier)
-        return keys
-
-    def _request(self, key: Key, request: Request[Any], *after: Key) -> Key:
-        arguments = self._run, key[1], request, *map(TaskRef, after)
-        return self._add(key, key[1], protocol.perform, *arguments)
+    def _request(self, key: Key, request: Request[Any]) -> Key:
+        return self._add(key, key[1], protocol.perform, self._run, key[1], request)
 
     def _add(self, key: Key, server: str, function: Callable[..., Any], *args: Any) -> Key:
         self.tasks[key] = Task(key, function, *args)
@@ -98,15 +62,34 @@ class Graph:
         return key
 
 
-def _stages(schedules: Sequence[Schedule]) -> list[dict[str, list[Stage]]]:
-    """For each stage, each server's parts in it."""
-    stages: list[dict[str, list[Stage]]] = []
-    for one in schedules:
-        for server, duties in one.items():
-            stages += [{} for _ in duties.stages[len(stages) :]]
-            for servers, stage in zip(stages, duties.stages, strict=False):
-                servers.setdefault(server, []).append(stage)
-    return stages
+class Steps:
+    """Runs maps and decodes. Those asked for at one time go in one graph, which costs far less."""
+
+    def __init__(self, run: Run) -> None:
+        self._run = run
+        self._next: Graph | None = None
+        self._submitted: dict[Key, Future[Any]] = {}
+
+    @asynccontextmanager
+    async def done(
+        self, server: str, request: protocol.Map | protocol.Decode
+    ) -> AsyncIterator[Future[Any]]:
+        """The finished task, which is released after the block."""
+        run = self._run
+        graph = self._next = self._next or Graph(run.submission.name, run.addresses)
+        key = graph.step(server, request)
+        try:
+            await asyncio.sleep(0)  # for the others to add theirs
+            if graph is self._next:
+                self._next = None
+                self._submitted |= graph.submit(run.client, {key: key for key in graph.tasks})
+                run.journal.tasks += len(graph.tasks)
+            await finished(self._submitted[key])
+            yield self._submitted[key]
+        finally:
+            del graph.tasks[key]
+            if future := self._submitted.pop(key, None):
+                future.release()
 
 
 async def finished(future: Future[Any]) -> None:

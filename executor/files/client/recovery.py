@@ -1,7 +1,7 @@
 """The plan to go on with once servers are lost."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from math import gcd
 from typing import NamedTuple
 
@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from design import Plan, Server, recover
 from executor.exchange.duties import Function, Section
+from executor.files.protocol import SAMPLING, Place
 
 MOST_SECTIONS = 6
 
@@ -22,19 +23,41 @@ class Lineage(NamedTuple):
 
 
 def without(
-    lineage: Lineage, lost: Sequence[str], standbys: Sequence[Sequence[str]], spread: bool
+    lineage: Lineage,
+    lost: Sequence[str],
+    standbys: Sequence[Sequence[str]],
+    spread: bool,
+    stragglers: Collection[str] = (),
 ) -> tuple[Lineage, Plan]:
     """The amended lineage and the recovery plan. Raises Unrecoverable.
 
     `lost` is in the order of the losses.
     `standbys` are the others that could map each batch, if any. With `spread`, a lost server's
-    functions may be cut in sections, so that all the fast servers share them.
+    functions may be cut in sections, so that all the heirs share them. `stragglers` inherit
+    nothing, unless no other fast server is left.
     """
     if standbys:
         lineage = Lineage(_with_standbys(lineage.plan, lost, standbys), lineage.functions)
+    left = [name for name in lineage.plan.fast if name not in lost]
+    heirs = [name for name in left if name not in stragglers] or left
     if spread:
-        lineage = _with_sections(lineage, lost)
-    return lineage, recover(lineage.plan, lost)
+        lineage = _with_sections(lineage, lost[-1], min(len(heirs), MOST_SECTIONS))
+    passed_over = set(left).difference(heirs)
+    servers = [
+        replace(s, role="slow") if s.name in passed_over else s for s in lineage.plan.servers
+    ]
+    return lineage, recover(replace(lineage.plan, servers=tuple(servers)), lost)
+
+
+def deadly(places: Sequence[Place]) -> list[Place]:
+    """Of the places at which servers were lost, the blocks that have cost more than one."""
+    sampled = Counter(place.file for place in places if place.slice == SAMPLING)
+    counts = Counter(places)
+    return [
+        place
+        for place, count in counts.items()
+        if count > 1 or (place.slice != SAMPLING and sampled[place.file])
+    ]
 
 
 def _with_standbys(plan: Plan, lost: Sequence[str], standbys: Sequence[Sequence[str]]) -> Plan:
@@ -53,18 +76,17 @@ def _with_standbys(plan: Plan, lost: Sequence[str], standbys: Sequence[Sequence[
     return replace(plan, servers=tuple(servers), batches=tuple(batches))
 
 
-def _with_sections(lineage: Lineage, lost: Sequence[str]) -> Lineage:
+def _with_sections(lineage: Lineage, last: str, heirs: int) -> Lineage:
     """Cut the functions of the server lost last. Those of earlier ones may be half reduced.
 
     Each section becomes a function of that server, and `design.recover` then deals them out.
     """
     plan, functions = lineage.plan, list(lineage.functions)
-    heirs = min(sum(name not in lost for name in plan.fast), MOST_SECTIONS)
     servers = []
     for server in plan.servers:
         reduces = list(server.reduces)
         whole = all(functions[f] == f and len(plan.reducers[f]) == 1 for f in reduces)
-        if server.name == lost[-1] and whole and len(reduces) < heirs:
+        if server.name == last and whole and len(reduces) < heirs:
             count = heirs // gcd(heirs, len(reduces))
             for function in server.reduces if count > 1 else ():
                 functions[function] = Section(function, 0, count)

@@ -1,14 +1,14 @@
 """The report of a job on files."""
 
+from collections.abc import Collection
+from fractions import Fraction
 from typing import Any
 
 from executor import transports
 from executor.files.client.start import Layout
-from executor.files.client.state import LostServer, Run
+from executor.files.client.state import Delivery, Journal, LostServer, Run
 from executor.planning.assignment import Assignment
 from executor.report import WALL, WORK, Report
-
-__all__ = ["Report", "report"]
 
 
 def report(run: Run, chosen: Assignment, layout: Layout, results: list[Any] | None) -> Report:
@@ -32,7 +32,7 @@ def report(run: Run, chosen: Assignment, layout: Layout, results: list[Any] | No
         "transport": run.transport,
         "rounds": layout.shape.slices,
         "tasks": journal.tasks,
-        "input_bytes": layout.source.size if run.submission.intake.sized else None,
+        "input_bytes": layout.source.size,
         "value_bytes": value_bytes,
         "message_bytes": total("messages"),
         "compressed_bytes": total("compressed"),
@@ -42,6 +42,14 @@ def report(run: Run, chosen: Assignment, layout: Layout, results: list[Any] | No
         "sent_by": {server: round(counts.get(server, {}).get("wire", 0)) for server in servers},
         "workers": {server: run.workers[server].name for server in servers},
         "losses": [_loss(server, loss) for server, loss in journal.losses.items()],
+        "L_run": str(_load_as_run(plan.load, journal)),
+        "slow_servers": {
+            server: _work_done(journal.pieces[server].values())
+            for server in servers
+            if server in journal.pieces
+        },
+        "one_replica": journal.one_replica_load is not None,
+        "unconfirmed_bytes": journal.unconfirmed.total(),
         "output": folder and str(folder.path),
         "note": transports.find(run.transport).NOTE,
         "why": chosen.why,
@@ -56,6 +64,18 @@ def report(run: Run, chosen: Assignment, layout: Layout, results: list[Any] | No
         results,
         _details=details,
     )
+
+
+def _load_as_run(planned: Fraction, journal: Journal) -> Fraction:
+    if journal.one_replica_load is not None:
+        return journal.one_replica_load
+    deliveries = [one for pieces in journal.pieces.values() for one in pieces.values()]
+    return planned + sum(one.extra_load for one in deliveries)
+
+
+def _work_done(pieces: Collection[Delivery]) -> dict[str, Any]:
+    sent = [piece.weight for piece in pieces if not piece.is_covered]
+    return {"pieces": len(pieces), "sent": len(sent), "share": round(float(sum(sent)), 4)}
 
 
 def _loss(server: str, loss: LostServer) -> dict[str, Any]:

@@ -2,10 +2,9 @@
 
 import pickle
 import secrets
-import threading
 import time
-from collections import ChainMap
-from collections.abc import Callable, Collection, Mapping
+from collections import ChainMap, Counter, defaultdict
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from fractions import Fraction
@@ -18,13 +17,13 @@ from distributed.protocol.pickle import dumps
 from design import Plan
 from executor.errors import RunFailed, ServerLost
 from executor.exchange.counters import Counters
-from executor.exchange.duties import Function
+from executor.exchange.duties import Function, Servers
 from executor.exchange.requests import Counts, Reply, Request
 from executor.files.client.progress import Progress
 from executor.files.protocol import Forward, OnFolder, plugin_name
-from executor.io.inputs import Intake
+from executor.io.inputs import Files
 from executor.io.output import OutputFolder
-from executor.jobs.base import BlockJob
+from executor.jobs.shipping import Job
 from executor.planning.cluster import Member, accepted, scheduler_of
 from executor.settings import Settings
 from executor.waiting import together, within
@@ -39,20 +38,14 @@ def new_name() -> str:
 
 @dataclass(frozen=True)
 class Submission:
-    """What was asked for. With no folder, results come back, or `stay` on the cluster."""
+    """What was asked for. With no folder, the results come back."""
 
     name: str
-    job: BlockJob
-    intake: Intake
+    job: Job
+    intake: Files
     settings: Settings
     folder: OutputFolder | None = None
     stay: bool = False
-    #: The address of each server's worker, if that is not left to the executor.
-    workers: Mapping[str, str] | None = None
-    #: Whether a function that has several reducers is reduced by all, even with no folder.
-    every_reducer: bool = False
-    #: Set from another thread to stop the run.
-    cancel: threading.Event | None = None
 
 
 class LostServer(NamedTuple):
@@ -64,6 +57,15 @@ class LostServer(NamedTuple):
     load: Fraction | None
 
 
+class Delivery(NamedTuple):
+    """How an optional server's values came in one round."""
+
+    is_covered: bool
+    #: The round's share of the server's messages, and what its cover added to the load.
+    weight: Fraction
+    extra_load: Fraction
+
+
 @dataclass
 class Journal:
     started: float = field(default_factory=time.perf_counter)
@@ -73,6 +75,12 @@ class Journal:
     #: The bytes of values that went into each (function, wave).
     reduced: dict[tuple[Function, int], int] = field(default_factory=dict)
     losses: dict[str, LostServer] = field(default_factory=dict)
+    #: For each server that was optional, by round.
+    pieces: dict[str, dict[int, Delivery]] = field(default_factory=lambda: defaultdict(dict))
+    #: The bytes that each server was told to send, and has not said that it has.
+    unconfirmed: Counter[str] = field(default_factory=Counter)
+    #: The load of the plan that took the first one's place, if replicas differed in order.
+    one_replica_load: Fraction | None = None
     tasks: int = 0
 
     def now(self) -> float:
@@ -80,6 +88,12 @@ class Journal:
 
     def timing(self, phase: str) -> AbstractContextManager[None]:
         return self.seconds.timing(phase)
+
+    def note_counts(self, server: str, counts: Counts) -> None:
+        """Counts only grow, but replies may overtake each other."""
+        known = self.counts.setdefault(server, {})
+        for key, count in counts.items():
+            known[key] = max(count, known.get(key, 0))
 
 
 @dataclass
@@ -101,9 +115,14 @@ class Run:
     leases: dict[str, Future[Any]] = field(default_factory=dict)
     #: The servers that still have work to do. The loss of any other is only noted.
     needed: Collection[str] = ()
-    #: The slow servers whose work others can do. Nothing waits for them.
-    optional: Collection[str] = ()
-    #: Workers that are not needed, but have an earlier output on a disk that no reducer shares.
+    #: The slow servers whose work others can do, in their crews. Nothing waits for them.
+    crews: Sequence[Servers] = ()
+    #: Those of them that are not keeping up, and any server whose heartbeats are overdue.
+    lagging: set[str] = field(default_factory=set)
+    unheard: set[str] = field(default_factory=set)
+    #: When the attempt began, from the start of the run.
+    began_at: float = 0.0
+    #: Workers that have an earlier output on a disk that no reducer shares.
     keepers: set[str] = field(default_factory=set)
     #: Workers that are not needed, and not worth waiting for.
     absent: set[str] = field(default_factory=set)
@@ -113,9 +132,18 @@ class Run:
         return [server.name for server in self.plan.servers]
 
     @property
+    def optional(self) -> list[str]:
+        return [server for crew in self.crews for server in crew]
+
+    @property
     def essential(self) -> list[str]:
         """The servers that the job waits for."""
-        return [name for name in self.servers if name not in self.optional]
+        optional = set(self.optional)
+        return [name for name in self.servers if name not in optional]
+
+    def is_on_call(self, server: str) -> bool:
+        """Whether the server may have to cover for an optional one."""
+        return bool(self.crews) and not any(server in crew for crew in self.crews)
 
     @property
     def addresses(self) -> dict[str, str]:
@@ -123,7 +151,8 @@ class Run:
 
     @property
     def present(self) -> list[str]:
-        return [name for name in self.leases if name in self.needed or name not in self.absent]
+        keepers = self.keepers - self.absent
+        return [name for name in self.leases if name in self.needed or name in keepers]
 
     @property
     def has_sections(self) -> bool:

@@ -5,6 +5,7 @@ import pickle
 from collections import deque
 from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
+from math import inf
 from statistics import median
 from typing import NoReturn
 
@@ -18,6 +19,7 @@ from executor.waiting import first, within
 POLL = 0.2  # seconds between looks at the workers
 #: Seconds for which a worker may be paused: if the job can go on without it, and if not.
 BRIEF_PAUSE, LONGEST_PAUSE = 3.0, 15.0
+OVERDUE = 1.5  # seconds of silence after which a server is not counted on to send
 NEARLY_FULL = 0.7  # of a worker's memory limit
 
 
@@ -73,7 +75,11 @@ class Supervisor:
             self._find_dead(alive)
             needed = {server: alive[server] for server in self._run.needed}
             await self._find_paused(needed)
-            await self._find_late(needed, heartbeat=len(alive) / 100 + (len(alive) > 10))
+            # In a large cluster, Dask's heartbeats are further apart.
+            slack = len(alive) / 100 + (1 if len(alive) > 10 else 0)
+            silence = {server: vitals.silence - slack for server, vitals in alive.items()}
+            self._run.unheard = {s for s in self._run.servers if silence.get(s, inf) > OVERDUE}
+            await self._find_late({server: silence[server] for server in needed})
 
     def _find_dead(self, alive: Mapping[str, Vitals]) -> None:
         run = self._run
@@ -92,13 +98,11 @@ class Supervisor:
         self._paused_at = {server: self._paused_at.get(server, now) for server in stalled}
         for server, since in self._paused_at.items():
             hopeless = now - since > min(LONGEST_PAUSE, settings.dead_after)
-            late = now - since > BRIEF_PAUSE and settings.patience < float("inf")
+            late = now - since > BRIEF_PAUSE and settings.patience < inf
             if hopeless or (late and await self._can_spare(server)):
                 raise ServerLost(server, "was paused by Dask for lack of memory")
 
-    async def _find_late(self, needed: Mapping[str, Vitals], heartbeat: float) -> None:
-        """`heartbeat` is how much longer than usual Dask's are apart, in a large cluster."""
-        silence = {server: vitals.silence - heartbeat for server, vitals in needed.items()}
+    async def _find_late(self, silence: Mapping[str, float]) -> None:
         for server, seconds in silence.items():
             if seconds > self._run.submission.settings.dead_after:
                 raise ServerLost(server, f"was silent for {seconds:.0f} s")

@@ -2,16 +2,19 @@
 
 import asyncio
 import inspect
+import threading
 import time
 from functools import partial, singledispatchmethod
 from typing import Any
 
 from distributed import Worker, WorkerPlugin, get_worker, secede
+from distributed.core import Status
 
 from executor.errors import EXPECTED, ServerLost
 from executor.exchange import calls
 from executor.exchange.attempt import Exchange
 from executor.exchange.coding import Coder
+from executor.exchange.counters import Counters
 from executor.exchange.requests import Counts, Deliver, Request, ToTransport
 from executor.exchange.store import open_shelf
 from executor.files import protocol
@@ -19,7 +22,9 @@ from executor.files.protocol import lease_key, plugin_name
 from executor.files.work import Sample, Sampled, TryJob
 from executor.files.worker.node import Node
 from executor.files.worker.parts import Parts
+from executor.files.worker.places import Places
 from executor.files.worker.rehearsal import rehearse
+from executor.files.worker.shuffling import Shuffling
 from executor.files.worker.values import Values
 
 LEASE_WAIT = 30.0  # seconds
@@ -55,6 +60,8 @@ async def _install(worker: Worker, run: str, request: protocol.Join) -> None:
     # A worker that wakes after its run has ended must not install what nobody would remove.
     deadline = time.monotonic() + LEASE_WAIT
     while lease_key(run, worker.address) not in worker.state.tasks:
+        if request.work is None and worker.status == Status.paused:
+            break  # it is given no tasks, so the scheduler will tell it when the run ends
         if time.monotonic() > deadline:
             raise ServerLost(request.server, "was given no tasks by the scheduler")
         await asyncio.sleep(0.005)
@@ -67,12 +74,15 @@ class ShufflePlugin(WorkerPlugin):
     def __init__(self, run: str, join: protocol.Join) -> None:
         self._run, self._server, self._folder = run, join.server, join.folder
         self._working: Node | None = None
-        self._current: Exchange | None = None
+        self._current: Shuffling | None = None
         self._unfinished: list[Coder] = []  # the rounds that the last attempt left
         self._parts = Parts(join.folder) if join.folder else None
+        self._counters = Counters()
+        self._reducing: set[threading.Event] = set()  # each is set when its task ends
 
     def setup(self, worker: Worker) -> None:
         self._worker, self._lease = worker, lease_key(self._run, worker.address)
+        self._places = Places(worker, self._run)
         calls.listen(worker, plugin_name(self._run), partial(answer, worker, self._run))
 
     def transition(self, key: Any, start: str, finish: str, **kwargs: Any) -> None:
@@ -86,6 +96,7 @@ class ShufflePlugin(WorkerPlugin):
     async def teardown(self, worker: Worker) -> None:
         if worker.handlers.pop(plugin_name(self._run), None):
             self._stop_working()
+            await self._places.close()
             if self._folder:
                 await asyncio.to_thread(self._folder.close, everyones=False)
 
@@ -94,6 +105,7 @@ class ShufflePlugin(WorkerPlugin):
         self._unfinished.clear()
         if self._working:
             self._working.close()
+            self._working = None
         if self._parts:
             self._parts.abandon()
 
@@ -106,6 +118,9 @@ class ShufflePlugin(WorkerPlugin):
     @handle.register
     async def _join(self, request: protocol.Join) -> None:
         if not (work := request.work):
+            self._stop_working()
+            for ended in list(self._reducing):  # or it may yet touch a part that is written anew
+                await asyncio.to_thread(ended.wait)
             return self._stop_working()
         if self._working is None:
             held = Values(open_shelf(self._worker))
@@ -114,11 +129,18 @@ class ShufflePlugin(WorkerPlugin):
             except BaseException:
                 held.close()
                 raise
+            if self._worker.plugins.get(plugin_name(self._run)) is not self:
+                self._stop_working()
+                raise ServerLost(self._server, "joined after the run had ended")
+            self._working.counters = self._counters
+            self._working.on_file = self._places.enter
         return await asyncio.to_thread(self._working.take_on, work)
 
     @handle.register
     async def _sample(self, request: Sample) -> Sampled:
-        return await asyncio.to_thread(self._node.sample, request.batches, request.share)
+        sampled = await asyncio.to_thread(self._node.sample, request.batches, request.share)
+        await asyncio.to_thread(self._places.leave, [protocol.SAMPLING])
+        return sampled
 
     @handle.register
     async def _on_folder(self, request: protocol.OnFolder) -> Any:
@@ -134,6 +156,8 @@ class ShufflePlugin(WorkerPlugin):
 
     @handle.register
     def _begin(self, request: protocol.Begin) -> None:
+        if self._current and self._current.number > request.orders.attempt:
+            raise ServerLost(self._server, "has begun a later attempt")  # it was frozen meanwhile
         self._end_attempt()
         self._node.held.reopen(request.functions)
         self._node.compare(request.fingerprints)
@@ -141,16 +165,28 @@ class ShufflePlugin(WorkerPlugin):
             self._node.use(request.job)
         addresses = request.orders.network.addresses
         peers = calls.Peers(self._worker, plugin_name(self._run), self._server, addresses)
-        self._current = Exchange(request.orders, self._node, self._worker.ip, peers.ask)
+        self._current = Shuffling(request.orders, self._node, peers)
+
+    @handle.register
+    def _begin_cover(self, request: protocol.BeginCover) -> None:
+        self._attempt(request.attempt).begin_cover(request.orders, request.crews)
 
     @handle.register
     async def _probe(self, request: protocol.Probe) -> None:
-        await self._attempt(request.attempt).transport.probe()
+        await self._exchange(request.exchange).transport.probe()
+
+    @handle.register
+    async def _encode(self, request: protocol.Encode) -> protocol.Sizes:
+        return await asyncio.to_thread(self._attempt(request.exchange).encode, request)
+
+    @handle.register
+    async def _send(self, request: protocol.Send) -> Counts:
+        await self._exchange(request.exchange).send(request.rounds, request.stage)
+        return self._counts()
 
     @handle.register
     async def _close(self, request: protocol.Close) -> protocol.Totals:
-        node = self._working
-        totals = protocol.Totals(self._counts(), node.reduced) if node else protocol.Totals({}, {})
+        totals = protocol.Totals(self._counts(), self._working.reduced if self._working else {})
         await self._remove()
         if self._folder:
             await asyncio.to_thread(self._folder.close)
@@ -159,45 +195,43 @@ class ShufflePlugin(WorkerPlugin):
     # Tasks
 
     @handle.register
-    def _map(self, request: protocol.Map) -> int:
-        exchange = self._attempt(request.attempt)
-        for round in request.rounds:
-            exchange.check_open()
-            self._node.map(round, exchange.duties[round].wanted)
-        return exchange.start_sending(request.rounds, 0)
-
-    @handle.register
-    def _send(self, request: protocol.Send) -> Counts:
-        exchange = self._attempt(request.attempt)
-        if request.stage:
-            exchange.start_sending(request.rounds, request.stage)
-        secede()  # the worker's thread can map or decode meanwhile
-        exchange.await_sent(request.rounds, request.stage)
-        return self._counts()
+    def _map(self, request: protocol.Map) -> protocol.Mapped:
+        slices = {round % self._node.shape.slices for round in request.rounds}
+        try:
+            return self._attempt(request.attempt).map(request)
+        finally:
+            self._places.leave(slices)
 
     @handle.register
     def _decode(self, request: protocol.Decode) -> None:
-        self._attempt(request.attempt).decode(request.rounds, request.stage)
+        self._attempt(request.attempt).decode(request)
 
     @handle.register
     def _reduce(self, request: protocol.Reduce) -> list[Any]:
         """A reduce belongs to no attempt: it goes on while other servers recover from a loss."""
-        if request.wave + 1 < self._node.shape.waves:
+        node = self._node
+        if request.wave + 1 < node.shape.waves:
             secede()  # the next wave must be decoded meanwhile
         results: list[Any] = []
-        with self._node.counters.timing("reduce"):
-            for function in request.functions:
-                if self._parts:
-                    self._parts.write(self._node, function, request.wave)
-                else:
-                    results += self._node.reduce(function, request.wave)
+        ended = threading.Event()
+        self._reducing.add(ended)
+        try:
+            with node.counters.timing("reduce"):
+                for function in request.functions:
+                    if self._parts:
+                        self._parts.write(node, function, request.wave)
+                    else:
+                        results += node.reduce(function, request.wave)
+        finally:
+            self._reducing.remove(ended)
+            ended.set()
         return results
 
     # From other workers
 
     @handle.register
     async def _from_peer(self, request: Deliver | ToTransport) -> Any:
-        return await self._attempt(request.attempt).answer(request)
+        return await self._exchange(request.attempt).answer(request)
 
     @property
     def _node(self) -> Node:
@@ -205,11 +239,15 @@ class ShufflePlugin(WorkerPlugin):
             raise ServerLost(self._server, "has no part in the run")
         return self._working
 
-    def _attempt(self, number: int) -> Exchange:
+    def _attempt(self, number: int) -> Shuffling:
+        """`number` is the attempt's own, or its cover's."""
         attempt = self._current
-        if attempt is None or attempt.number != number:
+        if attempt is None or number not in attempt.exchanges:
             raise ServerLost(self._server, "left the run")
         return attempt
+
+    def _exchange(self, number: int) -> Exchange:
+        return self._attempt(number).exchanges[number]
 
     def _end_attempt(self) -> None:
         attempt, self._current = self._current, None
@@ -217,4 +255,5 @@ class ShufflePlugin(WorkerPlugin):
             self._unfinished = attempt.close()
 
     def _counts(self) -> Counts:
-        return {**self._node.counters.read(), "spilled": self._node.held.shelf.spilled_bytes}
+        spilled = self._working.held.shelf.spilled_bytes if self._working else 0
+        return {**self._counters.read(), "spilled": spilled}

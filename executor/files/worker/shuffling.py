@@ -1,0 +1,106 @@
+"""One server's part in one attempt: the plan's exchange, and the cover plan's if one is needed."""
+
+import threading
+from collections.abc import Iterable, Sequence
+
+from executor.exchange.attempt import Exchange
+from executor.exchange.calls import Peers
+from executor.exchange.coding import Coder
+from executor.exchange.duties import Fingerprints, ValueKey
+from executor.exchange.requests import Orders
+from executor.files import protocol
+from executor.files.worker.node import Node
+from executor.files.worker.pauses import Pauses
+from executor.jobs.base import StoredValue
+
+
+class Shuffling:
+    def __init__(self, orders: Orders, node: Node, peers: Peers) -> None:
+        self.number = orders.attempt
+        self._node = node
+        self._peers = peers
+        self._own = Exchange(orders, node, peers.worker.ip, peers.ask)
+        self._cover: Exchange | None = None
+        self._crews = 0
+        #: Both, by their numbers.
+        self.exchanges = {self.number: self._own}
+        # A cover that a slow server has overtaken may be encoded just as its round is decoded.
+        self._locks = [threading.Lock() for _ in orders.duties]
+        self._decoded: set[int] = set()
+        self._pauses = Pauses()
+
+    def begin_cover(self, orders: Orders, crews: int) -> None:
+        holder = _ByPiece(self._node, crews)
+        self._crews = crews
+        self._cover = Exchange(orders, holder, self._peers.worker.ip, self._peers.ask)
+        self.exchanges[orders.attempt] = self._cover
+
+    def map(self, request: protocol.Map) -> protocol.Mapped:
+        self._own.forget(request.settled)
+        if self._cover:
+            self._cover.forget(request.settled * self._crews)
+        for round in request.rounds:
+            self._own.check_open()
+            self._node.map(round, self._own.duties[round].wanted)
+        return protocol.Mapped(self._own.encode(request.rounds, 0), self._pauses.share())
+
+    def encode(self, request: protocol.Encode) -> protocol.Sizes:
+        if request.exchange == self.number:
+            return self._own.encode(request.rounds, request.stage)
+        sizes: protocol.Sizes = {}
+        for piece in request.rounds:
+            round = piece // self._crews
+            with self._locks[round]:
+                if round not in self._decoded:
+                    sizes |= self._ready_for(piece).encode([piece], 0)
+        return sizes
+
+    def decode(self, request: protocol.Decode) -> None:
+        for round in request.rounds:
+            covered = [piece for piece in request.covered if piece // self._crews == round]
+            with self._locks[round]:
+                for piece in covered:
+                    self._ready_for(piece).decode([piece], 0)
+                self._own.decode([round], request.stage, whole=not covered)
+                self._decoded.add(round)
+
+    def close(self) -> list[Coder]:
+        """Stop sending. Returns the rounds that were under way."""
+        self._pauses.close()
+        return [coder for exchange in self.exchanges.values() for coder in exchange.close()]
+
+    def _ready_for(self, piece: int) -> Exchange:
+        """The cover's exchange, once the piece's values are mapped. As a rule they already are."""
+        assert self._cover
+        self._cover.check_open()
+        self._node.map(piece // self._crews, self._cover.duties[piece].wanted)
+        return self._cover
+
+
+class _ByPiece:
+    """The node as the cover's exchange sees it, with a piece's number in place of its round's."""
+
+    def __init__(self, node: Node, crews: int) -> None:
+        self.name = node.name
+        self.counters = node.counters
+        self.store = node.store
+        self._node = node
+        self._crews = crews
+
+    def value(self, round: int, key: ValueKey) -> StoredValue:
+        return self._node.value(round // self._crews, key)
+
+    def put(self, round: int, key: ValueKey, data: memoryview, copy: bool = True) -> None:
+        self._node.put(round // self._crews, key, data, copy)
+
+    def add(self, values: Sequence[StoredValue]) -> memoryview:
+        return self._node.add(values)
+
+    def finish(self, round: int) -> None:
+        """The round lasts until the plan's own exchange has finished it."""
+
+    def fingerprints_of(self, round: int, batches: Iterable[int]) -> Fingerprints:
+        return self._node.fingerprints_of(round // self._crews, batches)
+
+    def compare(self, fingerprints: Fingerprints) -> None:
+        self._node.compare(fingerprints)

@@ -1,0 +1,233 @@
+"""The fast servers take what slow ones give, and cover the rest."""
+
+import os
+import random
+import signal
+import time
+from fractions import Fraction
+
+import pytest
+from distributed import WorkerPlugin, get_worker
+
+import design
+import executor
+from design import Batch, Message, Plan, Server, Term, catalogue
+from executor.exchange import buffers
+from executor.exchange.coding import Coder
+from executor.jobs.sort import Sort
+from executor.lab.cluster import dask_cluster
+from executor.planning import cover
+from executor.planning.proof import proved
+from executor.planning.schedule import schedule
+from executor.transports import by_receiver
+from tests.executor import data, simulation
+from tests.executor.data import FAST, K5, joined, read_output, sorted_records
+
+ROUNDS = 8
+OWN, COVERED = Fraction(1, 9), Fraction(1, 6)
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    """Forks, so that the dead are soon replaced."""
+    with dask_cluster(5, forked=True) as started:
+        yield started
+
+
+@pytest.fixture
+def sort(client, records, out):
+    """The files are named, so that no worker can hold others. Nothing may rest on a timeout."""
+
+    def sort(job="sort", plan=K5, **options):
+        options = {"fast": FAST, "rounds": ROUNDS, "dead_after": 1e6, **options}
+        files = sorted(records.iterdir())
+        report = executor.run(job, files, out, plan=plan, client=client, **options)
+        assert read_output(out) == sorted_records(joined(records))
+        return report
+
+    return sort
+
+
+def shares(report):
+    return {name: done["share"] for name, done in report.to_json()["slow_servers"].items()}
+
+
+class Paced(Sort):
+    """Takes these seconds for each block, by the worker."""
+
+    def __init__(self, seconds):
+        super().__init__()
+        self.seconds = seconds
+
+    def map(self, block):
+        time.sleep(self.seconds.get(get_worker().name, 0))
+        return super().map(block)
+
+
+FAST_ONES_TAKE_LONGER = dict.fromkeys(["w1", "w2", "w3"], 0.05)
+
+
+def test_servers_that_keep_up_send_all(sort):
+    report = sort(Paced(dict.fromkeys(["w1", "w2", "w3"], 0.15)), rounds=3)
+    assert shares(report) == {"s1": 1, "s2": 1}
+    assert Fraction(report.to_json()["L_run"]) == OWN
+    assert "each slow server sent all of its share" in repr(report)
+
+
+def test_a_server_that_lags_gives_what_it_can(sort):
+    report = sort(Paced({**FAST_ONES_TAKE_LONGER, "w4": 0.2}))
+    done = shares(report)
+    assert 0 < done["s1"] < done["s2"]
+    own = Fraction(sum(done.values()) / 2)
+    assert Fraction(report.to_json()["L_run"]) == own * OWN + (1 - own) * COVERED
+    assert report.lost == []
+    assert f"sent of their shares: s1 {done['s1']:.0%}" in repr(report)
+
+
+def test_with_infinite_patience_the_plan_runs_as_it_stands(sort):
+    report = sort(Paced({"w4": 0.15}), rounds=2, patience=float("inf")).to_json()
+    assert [server for server, sent in report["sent_by"].items() if sent] == ["s1", "s2"]
+    assert (Fraction(report["L_run"]), report["slow_servers"]) == (OWN, {})
+
+
+@pytest.mark.parametrize("options", [{}, {"transport": "relay", "link_rate": "100mbit"}], ids=str)
+def test_servers_frozen_from_the_start(options, cluster, sort):
+    cluster.signal(4, signal.SIGSTOP)
+    cluster.signal(5, signal.SIGSTOP)
+    report = sort(**options)
+    assert (shares(report), report.lost) == ({"s1": 0, "s2": 0}, [])
+    assert Fraction(report.to_json()["L_run"]) == COVERED
+    assert report.L_measured == pytest.approx(COVERED, rel=0.2)
+
+
+class Strike(WorkerPlugin):
+    """Worker w4 signals itself as it takes up its nth request of that kind."""
+
+    name = "strike"
+
+    def __init__(self, kind, nth, number):
+        self.kind, self.left, self.number = kind, nth, number
+
+    def setup(self, worker):
+        from executor.files.worker import plugin
+
+        self.find = plugin._find
+        if worker.name == "w4":
+            plugin._find = lambda *args: Struck(self, self.find(*args))
+
+    def teardown(self, worker):
+        from executor.files.worker import plugin
+
+        plugin._find = self.find
+
+
+class Struck:
+    def __init__(self, strike, plugin):
+        self.strike, self.plugin = strike, plugin
+
+    def handle(self, request):
+        if type(request).__name__ == self.strike.kind:
+            self.strike.left -= 1
+            if not self.strike.left:
+                os.kill(os.getpid(), self.strike.number)
+        return self.plugin.handle(request)
+
+
+@pytest.mark.parametrize(
+    ("kind", "nth", "number"),
+    [
+        ("Join", 1, signal.SIGSTOP),
+        ("Map", 3, signal.SIGSTOP),
+        ("Send", 1, signal.SIGSTOP),
+        ("Send", ROUNDS, signal.SIGSTOP),
+        ("Map", 3, signal.SIGKILL),
+        ("Send", 3, signal.SIGKILL),
+    ],
+)
+def test_a_server_that_stops_at_any_step(kind, nth, number, cluster, client, sort):
+    client.register_plugin(Strike(kind, nth, number))
+    try:
+        report = sort(Paced(dict.fromkeys(["w1", "w2", "w3"], 0.02)))
+    finally:
+        cluster.signal(4, signal.SIGCONT)
+        client.run(lambda dask_worker: dask_worker.plugins["strike"].__setattr__("left", -1))
+        client.unregister_worker_plugin("strike")
+    assert shares(report)["s1"] < 1
+    assert report.lost == (["s1"] if number == signal.SIGKILL else [])
+
+
+def test_who_is_optional():
+    assert cover.crews(K5) == [("s1",), ("s2",)]
+    assert cover.crews(design.build(5, "3/5", r_star=0)) == []
+    assert cover.crews(design.build(5, "3/5", r=2, scheme="conventional")) == []
+    assert cover.crews(catalogue.plan("star-3-2")) == []
+
+
+def halves(first, second):
+    """Two servers each send a half of the one value that is lacking."""
+    fast = Server("a", "fast"), Server("b", "fast", (0,))
+    servers = (*fast, Server("x", "slow"), Server("y", "slow"))
+    senders = enumerate((first, second))
+    messages = tuple(Message(name, ("b",), (Term(0, 0, part, 2),)) for part, name in senders)
+    return Plan(servers, (Batch(Fraction(1), ("a", "x", "y")),), messages)
+
+
+def test_servers_that_share_a_value_are_optional_only_together():
+    assert cover.crews(halves("x", "y")) == [("x", "y")]
+    assert cover.crews(halves("x", "a")) == [("y",)]
+
+
+def exchange(nodes, duties, senders):
+    coders = {name: Coder(nodes[name], 0, own, False) for name, own in duties.items()}
+    for name, own in duties.items():
+        nodes[name].map(0, own.wanted)
+    for sender in (name for name in senders if duties[name].stages):
+        encoded = coders[sender].encode(0)
+        bundles = by_receiver(encoded.bundles)
+        for name, manifest in encoded.manifests.items():
+            coders[name].receive(manifest, buffers.join(bundles.get(name, [])))
+    for coder in coders.values():
+        coder.salvage()
+
+
+@pytest.mark.parametrize(
+    "plan",
+    [
+        design.build(7, "4/7", r_star=1),
+        design.build(7, "4/7", r_star="5/2", N=6),
+        design.build(6, "2/3", r_star=2, scheme="resolvable"),
+        design.build(6, "1/2", r_star=1, scheme="uncoded"),
+        design.recover(design.build(7, "4/7", r_star=2), ["f2"]),
+        halves("x", "y"),
+    ],
+    ids=repr,
+)
+def test_any_mixture_of_the_plan_and_its_cover_gives_the_result(plan, records):
+    crews, functions = cover.crews(plan), range(plan.functions)
+    optional = [server for crew in crews for server in crew]
+    cover_plan = design.recover(plan, optional)
+    covers = cover.covers(plan, crews, cover_plan, proved(cover_plan, None), functions)
+    assert plan.load + sum(one.extra_load for one in covers) == cover_plan.load
+    own = schedule(plan, proved(plan, None), functions, optional=optional)
+    stages = [stage for duties in own.values() for stage in duties.stages]
+    assert all(stage.contents.keys().isdisjoint(optional) for stage in stages)
+    for count in range(1, len(crews) + 1):
+        covered = random.Random(count).sample(range(len(crews)), count)
+        nodes = simulation.nodes_of(plan, Sort(), records)
+        for server in plan.servers:
+            nodes[server.name].held.reopen(server.reduces)
+        exchange(nodes, own, own.keys() - {server for n in covered for server in crews[n]})
+        for one in (covers[n] for n in covered):
+            duties = schedule(cover_plan, one.programs, functions, {}, batches=one.batches)
+            exchange(nodes, duties, duties)
+        assert b"".join(simulation.reduce(plan, nodes)) == sorted_records(joined(records))
+
+
+@pytest.mark.parametrize("scheme", ["asymmetric", "uncoded"])
+def test_a_keyed_job_is_covered(scheme, cluster, client, text):
+    cluster.signal(5, signal.SIGSTOP)
+    plan = design.build(5, "3/5", r_star=1, scheme=scheme)
+    files = sorted(path for path in text.rglob("*") if path.is_file())
+    report = executor.run("wordcount", files, plan=plan, client=client, fast=FAST, rounds=2)
+    assert dict(report.results) == data.word_counts(text)
+    assert shares(report)["s2"] == 0

@@ -10,7 +10,7 @@ import pickle
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from contextvars import Context, copy_context
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,7 +20,7 @@ from executor.io.readers import FileReader, file_reader
 from executor.jobs import pickling, process
 from executor.jobs.base import BlockJob
 from executor.jobs.project import Project, ProjectOnDisk, Source
-from executor.jobs.state import state_digest
+from executor.jobs.state import state_digests
 
 
 class Samples(NamedTuple):
@@ -39,6 +39,8 @@ class Job:
     context: Context
     project: ProjectOnDisk | None = None
     samples: Samples | None = None
+    #: The `state_digests` of a job file.
+    state: Mapping[str, str] = field(default_factory=dict)
 
     @classmethod
     def from_object(cls, code: BlockJob) -> "Job":
@@ -51,7 +53,7 @@ class Job:
         with process.restored():
             code = context.run(project.run)
             context.run(decimal.getcontext)  # it is made from a default that will be put back
-        return cls(code, context, project)
+        return cls(code, context, project, state=state_digests(code, project.modules))
 
     @property
     def sample_bytes(self) -> int:
@@ -62,7 +64,8 @@ class Job:
 
     def prepared(self, samples: Samples) -> "Job":
         code = self.context.copy().run(self.code.prepare, *samples)
-        return replace(self, code=code, samples=samples)
+        state = state_digests(code, self.project.modules) if self.project else {}
+        return replace(self, code=code, samples=samples, state=state)
 
 
 class _Pickled(NamedTuple):
@@ -76,8 +79,8 @@ class _Parcel(NamedTuple):
     pickled: bytes | None
     sources: Mapping[str, Source] = {}
     samples: bytes | None = None
-    #: The client's `state_digest`.
-    state: str = ""
+    #: The client's `state_digests`.
+    state: Mapping[str, str] = {}
 
 
 def pack(job: Job, missing: Iterable[str]) -> bytes:
@@ -91,8 +94,7 @@ def pack(job: Job, missing: Iterable[str]) -> bytes:
         with suppress(InputError):
             pickled = _pickled(whole, missing)
     samples = _pickled(job.samples, missing) if job.samples else None
-    state = state_digest(job.code, job.project.modules)
-    return pickle.dumps(_Parcel(pickled, job.project.sources, samples, state))
+    return pickle.dumps(_Parcel(pickled, job.project.sources, samples, job.state))
 
 
 def _pickled(item: object, missing: Iterable[str]) -> bytes:
@@ -115,20 +117,28 @@ def unpack(packed: bytes) -> BlockJob:
 
 
 def _unpacked(parcel: _Parcel) -> BlockJob:
-    project = Project(dict(parcel.sources))
     if parcel.pickled is None:
-        return _from_source(project, parcel.samples)
+        return _from_source(parcel)
     if parcel.sources:
         with suppress(Exception):
-            code = _from_source(project, parcel.samples)
-            if state_digest(code, project.modules) == parcel.state:
-                return code
+            return _from_source(parcel)
     whole: _Pickled = pickle.loads(parcel.pickled)
     decimal.setcontext(whole.decimals)
     np.seterr(**whole.numpy_errors)
     return whole.code
 
 
-def _from_source(project: Project, samples: bytes | None) -> BlockJob:
+def _from_source(parcel: _Parcel) -> BlockJob:
+    """Raises unless the set-up makes what it made on the client."""
+    project = Project(dict(parcel.sources))
     code = project.run()
-    return code.prepare(*pickle.loads(samples)) if samples else code
+    if parcel.samples:
+        code = code.prepare(*pickle.loads(parcel.samples))
+    state = state_digests(code, project.modules)
+    for variable, digest in parcel.state.items():
+        if state.get(variable) != digest:
+            raise InputError(
+                f"{variable} is not the same here as on the client, and the job cannot be pickled "
+                "instead. Make it the same everywhere or, if it may differ, make it in a function"
+            )
+    return code

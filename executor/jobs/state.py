@@ -1,5 +1,6 @@
-"""A digest of the data that a job file's set-up has made, to compare one run of it with another."""
+"""Digests of the data that a job file's set-up has made, to compare one run of it with another."""
 
+import os
 import pickle
 import random
 from collections.abc import Collection, Mapping
@@ -7,20 +8,23 @@ from contextlib import suppress
 from types import BuiltinMethodType, FunctionType, MethodType, ModuleType
 from typing import Any
 
+import numpy as np
 from xxhash import xxh3_128
 
 from executor.jobs.base import BlockJob
 
 
-def state_digest(job: BlockJob, modules: Mapping[str, ModuleType]) -> str:
-    """Equal data nearly always gives equal digests. What cannot be pickled is left out."""
-    digest = xxh3_128()
-    for names in (vars(job), *(vars(modules[name]) for name in sorted(modules))):
-        for name in sorted(names):
+def state_digests(job: BlockJob, modules: Mapping[str, ModuleType]) -> dict[str, str]:
+    """By variable. Equal data nearly always gives equal digests; what will not pickle has none."""
+    owners = {module.__file__ or name: module for name, module in modules.items()}
+    digests = {}
+    for owner, holder in {**owners, "the job": job}.items():
+        for name, value in list(vars(holder).items()):
             if not name.startswith("__"):
                 with suppress(Exception):
-                    _DataPickler(digest, modules).dump(names[name])
-    return digest.hexdigest()
+                    _DataPickler(digest := xxh3_128(), modules).dump(value)
+                    digests[f"{name} in {owner}"] = digest.hexdigest()
+    return digests
 
 
 class _DataPickler(pickle.Pickler):
@@ -29,12 +33,15 @@ class _DataPickler(pickle.Pickler):
     def __init__(self, digest: Any, modules: Collection[str]) -> None:
         super().__init__(_Feed(digest))
         self._modules = modules
+        # A mapper must seed a generator anew for each line, so its first state is of no account.
+        generators = random.Random, np.random.RandomState, np.random.Generator
+        self._not_data = ModuleType, type(os.environ), *generators
         self._entered: set[int] = set()
 
     def persistent_id(self, item: Any) -> Any:
         if isinstance(item, set | frozenset):  # their order follows the hash seed
             return sorted(map(repr, item))
-        if isinstance(item, ModuleType | random.Random):  # a mapper must seed its generator anew
+        if isinstance(item, self._not_data):
             return type(item).__name__
         if isinstance(item, MethodType | BuiltinMethodType):
             return [item.__name__, item.__self__]

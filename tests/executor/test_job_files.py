@@ -176,6 +176,17 @@ def test_what_the_set_up_draws_is_the_same_on_all_workers(job, tmp_path):
     assert results_of(packed) == results_of(packed)
 
 
+def test_a_set_up_that_can_be_neither_repeated_nor_pickled_is_refused(tmp_path):
+    job = """
+import os, sqlite3
+DATABASE = sqlite3.connect(":memory:")
+SALT = os.urandom(8)
+def mapper(line): yield SALT, DATABASE.total_changes
+"""
+    with pytest.raises(InputError, match=r"SALT in .*job.py is not the same here as on the client"):
+        elsewhere(write(tmp_path / "a", job=job + FIRST))
+
+
 def test_a_block_job_that_cannot_be_pickled_is_prepared_on_the_worker(tmp_path):
     job = """
 import executor

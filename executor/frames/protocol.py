@@ -204,7 +204,9 @@ class Seal(Request[NDArray[Any]], frozen=True):
     outputs: int
 
 
-class Fetch(Request[list[Block]], frozen=True):
+class Fetch(Request[NDArray[Any]], frozen=True):
+    """The reply is the blocks of these outputs, packed."""
+
     attempt: int
     outputs: range
     #: Whether the rows that a plan has brought are wanted too.

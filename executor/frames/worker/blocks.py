@@ -3,6 +3,7 @@
 import struct
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
+from math import inf
 from typing import Any
 
 import numpy as np
@@ -21,8 +22,6 @@ from executor.frames.worker import codec
 SIDES = 2
 #: Rows. Segments that are shorter on average are cheaper to sort together than to slice apart.
 SHORT = 1_000
-#: Bytes of blocks that are sorted together at once.
-LARGEST_MERGE = 16_000_000
 
 _OUTPUT = 32  # the bits of a place below its output
 _INPUT = (1 << _OUTPUT) - 1
@@ -58,11 +57,6 @@ def rows(block: Block) -> int:
     return int(block.bounds[-1] - block.bounds[0])
 
 
-def size(block: Block) -> int:
-    """Of a block that has no other rows in its data."""
-    return len(block.schema) + block.places.nbytes + block.bounds.nbytes + len(block.data)
-
-
 def count(blocks: Iterable[Block], outputs: int) -> NDArray[Any]:
     """The rows of each side for each output."""
     counts = np.zeros((SIDES, outputs), np.int64)
@@ -93,24 +87,19 @@ def share(block: Block, start: int, stop: int, whole: int, place: int) -> Block:
     return replace(block, places=places, bounds=np.append(bounds[kept], bounds[-1]))
 
 
-def alone(block: Block) -> Block:
-    """The same rows, in data that has no others."""
-    return replace(block, bounds=block.bounds - block.bounds[0], data=_as_bytes(_batch(block)))
-
-
 def portable(block: Block) -> Block:
     """One that can be pickled, as a view cannot."""
     return replace(block, data=np.frombuffer(block.data, np.uint8))
 
 
-def bunches(blocks: Sequence[Block]) -> Iterator[list[int]]:
-    """The numbers of blocks that are worth merging. Each has no other rows in its data."""
+def bunches(blocks: Sequence[Block], largest: float = inf) -> Iterator[list[int]]:
+    """The numbers of blocks that are worth merging, up to about `largest` bytes of data at once."""
     alike: dict[tuple[int, bytes], list[int]] = defaultdict(list)
     for number, block in enumerate(blocks):
         if rows(block) < SHORT * len(block.places):
             alike[block.side, block.schema].append(number)
     for numbers in alike.values():
-        ends = np.cumsum([len(blocks[number].data) for number in numbers]) // LARGEST_MERGE
+        ends = np.cumsum([len(blocks[number].data) for number in numbers]) // largest
         for bunch in np.split(numbers, np.flatnonzero(np.diff(ends)) + 1):
             if len(bunch) > 1:
                 yield bunch.tolist()
@@ -139,6 +128,7 @@ def pack(blocks: Sequence[Block]) -> memoryview:
     """Bytes that are the same wherever the rows are. Those of the rows start on whole words."""
     if not blocks:
         return memoryview(b"")
+    blocks = list(map(_alone, blocks))
     entries = []
     for block in blocks:
         segments = block.places.tobytes(), block.bounds.tobytes()
@@ -183,6 +173,11 @@ class _Segments:
         firsts = np.flatnonzero(np.diff(self.blocks, prepend=-1))
         columns = self.blocks[firsts], self.starts[firsts], np.add.reduceat(self.counts, firsts)
         return zip(*(column.tolist() for column in columns), strict=True)
+
+
+def _alone(block: Block) -> Block:
+    """The same rows, in data that has no others."""
+    return replace(block, bounds=block.bounds - block.bounds[0], data=_as_bytes(_batch(block)))
 
 
 def _bounds(counts: Any) -> NDArray[np.uint32]:

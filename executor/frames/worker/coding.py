@@ -87,7 +87,7 @@ class Server:
         values = self._values[round]
         if key not in values:
             batch, function = key
-            slices = list(map(blocks.alone, self._slices(batch, function, round, self._rounds)))
+            slices = list(self._slices(batch, function, round, self._rounds))
             values[key] = blocks.pack(blocks.tidied(slices))
         return values[key]
 

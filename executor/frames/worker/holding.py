@@ -14,12 +14,14 @@ from functools import singledispatchmethod
 from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
 
+import numpy as np
 from distributed import Worker
 from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from executor.errors import ServerLost
 from executor.exchange import calls, compression
+from executor.exchange.buffers import Bytes
 from executor.exchange.requests import Deliver, Reply, Request, ToTransport
 from executor.exchange.store import open_shelf
 from executor.frames import protocol, scheduler
@@ -30,6 +32,9 @@ from executor.frames.worker.reading import Reader
 from executor.waiting import first
 
 T = TypeVar("T")
+
+#: Bytes of small partitions that are sorted together at once.
+LARGEST_MERGE = 16_000_000
 
 
 class GivenUp(Exception):
@@ -95,7 +100,7 @@ class Holding:
         if attempt.over.is_set():
             raise GivenUp
         if attempt.reader is None:
-            attempt.reader = Reader(layout, self.worker.address, self.ask, self._shelf)
+            attempt.reader = Reader(layout, self._peers, self._rows, self._shelf)
         return attempt.reader
 
     def end_attempt(self, number: int) -> None:
@@ -133,13 +138,8 @@ class Holding:
         return blocks.count(served, request.outputs)
 
     @_answer.register
-    async def _fetch(self, request: protocol.Fetch) -> list[Block]:
-        served = self._attempt(request.attempt).served
-        if served is None:
-            raise ServerLost(self.worker.address, "no longer has its rows")
-        if request.delivered:
-            served = [*served, *self._server(request.attempt).delivered]
-        return await asyncio.to_thread(_outgoing, served, request)
+    async def _fetch(self, request: protocol.Fetch) -> Bytes:
+        return await asyncio.to_thread(_packed, self._rows(request), request.compress)
 
     @_answer.register
     async def _enlist(self, request: protocol.Enlist) -> None:
@@ -162,6 +162,14 @@ class Holding:
     async def _from_server(self, request: Deliver | ToTransport) -> Any:
         return await self._server(request.attempt).exchange.answer(request)
 
+    def _rows(self, request: protocol.Fetch) -> list[Block]:
+        served = self._attempt(request.attempt).served
+        if served is None:
+            raise ServerLost(self.worker.address, "no longer has its rows")
+        if request.delivered:
+            served = [*served, *self._server(request.attempt).delivered]
+        return blocks.select(served, request.outputs)
+
     def _block(self, receipt: str) -> Block:
         try:
             return self._blocks[frozenset([receipt])]
@@ -180,7 +188,7 @@ class Holding:
             if sum(map(len, names)) < len(receipts):
                 raise ServerLost(self.worker.address, "no longer has its rows")
             own = {ids: self._blocks[ids] for ids in names}
-            for bunch in blocks.bunches(list(own.values())):
+            for bunch in blocks.bunches(list(own.values()), LARGEST_MERGE):
                 members = [names[number] for number in bunch]
                 merged = blocks.merge([own[ids] for ids in members])
                 for ids in members:
@@ -191,12 +199,10 @@ class Holding:
             return list(own.values())
 
 
-def _outgoing(served: Sequence[Block], request: protocol.Fetch) -> list[Block]:
-    outgoing = []
-    for block in map(blocks.alone, blocks.select(served, request.outputs)):
-        data = compression.pack(block.data) if request.compress else block.data
-        outgoing.append(blocks.portable(replace(block, data=data)))
-    return outgoing
+def _packed(found: Sequence[Block], compress: bool) -> Bytes:
+    """In one array, since Dask takes longer over each array than over a megabyte."""
+    packed = blocks.pack(found)
+    return np.frombuffer(compression.pack(packed) if compress else packed, np.uint8)
 
 
 class _Holdings(dict[str, Holding]):

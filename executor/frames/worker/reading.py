@@ -2,23 +2,22 @@
 
 import asyncio
 from collections import Counter, deque
-from collections.abc import Awaitable, Callable, Iterator, Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
 from executor.exchange import compression
-from executor.exchange.requests import Request
-from executor.exchange.store import Shelf
+from executor.exchange.calls import Peers
+from executor.exchange.store import Shelf, Stored
 from executor.frames.protocol import Block, Fetch, Layout
 from executor.frames.worker import blocks
 from executor.waiting import together
 
 #: Bytes of rows that are asked for at once, unless one output has more.
 GROUP = 8_000_000
-#: Groups that are on their way at once: one keeps the link busy while the other is put together.
-AT_ONCE = 2
+#: Groups that are on their way at once, so that the link stays busy while one is put together.
+AT_ONCE = 3
 
 
 @dataclass(eq=False)
@@ -28,25 +27,24 @@ class _Group:
     #: Each (side, output) that has rows and has not been read.
     unread: set[tuple[int, int]]
     fetching: asyncio.Task[list[Block]] | None = None
+    kept: list[Stored] = field(default_factory=list)
 
 
 class Reader:
     """It lives on the worker's event loop, for one attempt."""
 
     def __init__(
-        self,
-        layout: Layout,
-        worker: str,
-        ask: Callable[[str, Request[Any]], Awaitable[Any]],
-        shelf: Shelf,
+        self, layout: Layout, peers: Peers, own: Callable[[Fetch], list[Block]], shelf: Shelf
     ) -> None:
+        """`own` gives the rows that this worker holds itself."""
         self._layout = layout
-        self._worker = worker
-        self._ask = ask
+        self._peers = peers
+        self._worker = peers.worker.address
+        self._own = own
         self._shelf = shelf
         #: Bytes from each other worker that no task has yet told the scheduler of.
         self._untold: Counter[str] = Counter()
-        turns = layout.turns.get(worker, ())
+        turns = layout.turns.get(self._worker, ())
         self._groups = {n: group for group in self._grouped(turns) for n in group.outputs}
         self._waiting = deque(dict.fromkeys(self._groups[output] for output in turns))
         self._coming: set[_Group] = set()
@@ -113,7 +111,7 @@ class Reader:
                 self._fetch_ahead()
 
         if group.fetching is None:
-            group.fetching = asyncio.create_task(self._fetch_and_keep(group.outputs))
+            group.fetching = asyncio.create_task(self._fetch_and_keep(group))
             group.fetching.add_done_callback(arrived)
             self._coming.add(group)
         return group.fetching
@@ -127,18 +125,21 @@ class Reader:
                 self._start(group)
 
     def _drop(self, group: _Group) -> None:
-        fetching = group.fetching
-        group.fetching = None
-        if fetching and not fetching.cancel() and not fetching.exception():
-            for block in fetching.result():
-                self._shelf.drop(block.data)
+        if group.fetching:
+            group.fetching.cancel()
+            group.fetching = None
+        while group.kept:
+            self._shelf.drop(group.kept.pop())
 
-    async def _fetch_and_keep(self, outputs: range) -> list[Block]:
-        def kept(found: Sequence[Block]) -> list[Block]:
-            keep = self._shelf.keep
-            return [replace(b, data=keep(b.data, "passing")) for b in blocks.tidied(found)]
+    async def _fetch_and_keep(self, group: _Group) -> list[Block]:
+        def kept(block: Block) -> Block:
+            if isinstance(block.data, Stored):  # the worker's own
+                return block
+            group.kept.append(self._shelf.keep(block.data, "passing"))
+            return replace(block, data=group.kept[-1])
 
-        return await asyncio.to_thread(kept, await self._fetch(outputs))
+        found = await self._fetch(group.outputs)
+        return await asyncio.to_thread(lambda: list(map(kept, blocks.tidied(found))))
 
     async def _fetch(self, outputs: range) -> list[Block]:
         deliverer = self._deliverer(outputs.start)
@@ -147,14 +148,11 @@ class Reader:
         return [block for some in found for block in some]
 
     async def _fetch_from(self, holder: str, outputs: range, delivered: bool) -> list[Block]:
-        is_remote = holder != self._worker
-        compress = self._layout.compress and is_remote
-        found = await self._ask(holder, Fetch(self._layout.attempt, outputs, delivered, compress))
-        found = [replace(block, data=memoryview(block.data)) for block in found]
-        if is_remote:
-            self._untold[holder] += sum(map(blocks.size, found))
-        return await asyncio.to_thread(_decompressed, found) if compress else found
-
-
-def _decompressed(found: Sequence[Block]) -> list[Block]:
-    return [replace(block, data=compression.unpack(block.data)) for block in found]
+        request = Fetch(self._layout.attempt, outputs, delivered, self._layout.compress)
+        if holder == self._worker:
+            return self._own(request)
+        packed = (await self._peers.ask(holder, request)).data
+        self._untold[holder] += len(packed)
+        if request.compress:
+            packed = await asyncio.to_thread(compression.unpack, packed)
+        return blocks.unpack(packed)

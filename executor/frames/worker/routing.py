@@ -71,7 +71,7 @@ class Routing:
         if self.rule == "equal":
             return key_hashes(frame, self.on) % self.outputs
         keys = {name: frame[name] for name in self._quick_keys}
-        if len(frame) and keys and all(key.dtype == self._quick_keys[name] for name, key in keys.items()):
+        if keys and all(key.dtype == self._quick_keys[name] for name, key in keys.items()):
             return hashing.targets(list(keys.values()), self.outputs)
         if self.rule == "join":
             return hook.join_targets(frame, self.on, self.on_index, self.outputs)

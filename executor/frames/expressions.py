@@ -131,14 +131,11 @@ class Replicas(_Step):
         if replica.partition is None:
             return Task(name, tasks.last, gate, Task(None, tasks.attend, self.token))
         key = self.frame_name, replica.partition
-        steps = []
-        for need in ancestors(graph, key):
-            if need in replica.copies:
-                steps.append(Alias(need, replica.copies[need]))
-            elif need in graph:
-                steps.append(graph[need])
+        needs = ancestors(graph, key)
+        steps = {need: graph[need] for need in needs if need in graph}
+        steps.update({need: Alias(need, copy) for need, copy in replica.copies.items()})
+        frame = hook.as_one_task(steps, key)
         source = self.side, replica.partition
-        frame = Task.fuse(*steps, key=key)
         split = Task(None, tasks.split, frame, self.token, self.routing, source, True)
         return Task(name, tasks.last, gate, Task(None, tasks.require, replica.files), split)
 

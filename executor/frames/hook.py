@@ -5,13 +5,15 @@ columns and filters have been pushed down and Dask has settled every partitionin
 """
 
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from importlib.metadata import version
 from typing import Any, Final, NamedTuple
 
 import numpy as np
 import pandas as pd
+from dask.task_spec import Task, TaskRef
+from dask.typing import Key
 from fsspec.implementations.local import LocalFileSystem
 from numpy.typing import NDArray
 
@@ -26,7 +28,7 @@ try:
     import dask._expr as core
     from dask._collections import new_collection
     from dask._expr import optimize_until as _optimize_until
-    from dask._task_spec import convert_legacy_graph
+    from dask._task_spec import _execute_subgraph, convert_legacy_graph
     from dask.dataframe.dask_expr._expr import (
         Blockwise,
         BlockwiseHead,
@@ -36,6 +38,7 @@ try:
         Fused,
         Partitions,
         PartitionsFiltered,
+        _DelayedExpr,
     )
     from dask.dataframe.dask_expr._expr import is_valid_blockwise_op as can_fuse
     from dask.dataframe.dask_expr._merge import BroadcastJoin, HashJoinP2P
@@ -60,7 +63,7 @@ except ImportError as error:
 
 __all__ = [
     "AssignPartitioningIndex", "Blockwise", "BlockwiseHead", "BlockwiseIO", "BroadcastJoin",
-    "Chunk", "DelayedsExpr", "Expr", "Filter", "FromGraph", "Fused", "HashJoinP2P", "P2PShuffle",
+    "Chunk", "Expr", "Filter", "FromGraph", "Fused", "HashJoinP2P", "P2PShuffle",
     "Partitions", "PartitionsFiltered", "SimpleShuffle", "can_fuse", "convert_legacy_graph",
     "merge_chunk", "new_collection",
 ]  # fmt: skip
@@ -136,9 +139,17 @@ def is_step(operand: Any) -> bool:
     return isinstance(operand, core.Expr)
 
 
-def is_foreign(step: Any) -> bool:
-    """Whether the step holds the graph of a collection that is no DataFrame."""
-    return isinstance(step, core.HLGExpr | core.LLGExpr | core._HLGExprSequence)
+def has_own_graph(step: Any) -> bool:
+    """Whether it holds tasks that other steps may hold too, as those of `dask.delayed` do."""
+    foreign = core.HLGExpr | core.LLGExpr | core._HLGExprSequence
+    return isinstance(step, foreign | DelayedsExpr | _DelayedExpr)
+
+
+def as_one_task(graph: Mapping[Key, Any], key: Key) -> Task:
+    """Like `Task.fuse`, which fails if a task's own key is not the one that it has in the graph."""
+    needs = {need for task in graph.values() for need in task.dependencies}
+    outside = tuple(sorted(needs.difference(graph), key=str))
+    return Task(None, _execute_subgraph, graph, key, outside, *map(TaskRef, outside))
 
 
 @contextmanager

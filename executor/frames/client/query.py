@@ -77,7 +77,7 @@ class Rewriter:
         """The sides that several workers may compute, and for the others why not."""
         replicable = {}
         whys = {}
-        graphs = [step for step in self._steps if _has_own_graph(step)]
+        graphs = [step for step in self._steps if hook.has_own_graph(step)]
         for number, (side, (*shuffle, frame)) in enumerate(zip(sides, originals, strict=True)):
             try:
                 check_steps(frame, self._users, shuffle, _other_frames(originals, number))
@@ -151,10 +151,6 @@ class Rewriter:
         token = str(tokenize(step._name))
         reports.expect(self._chooser.client, token, reports.Facts(method, why), self._on_report)
         return Reported(step, Announcement(token), token)
-
-
-def _has_own_graph(step: Any) -> bool:
-    return isinstance(step, hook.DelayedsExpr | hook.FromGraph) or hook.is_foreign(step)
 
 
 def _other_frames(originals: Sequence[Sequence[Any]], side: int) -> list[Any]:

@@ -153,7 +153,7 @@ class Replicable:
         return sources
 
     def _keys_used_elsewhere(self) -> set[Key]:
-        if not any(isinstance(step, hook.DelayedsExpr) for step in self.steps):
+        if not any(map(hook.has_own_graph, self.steps)):
             return set()
         own = {step._name for step in self.steps}
         return {key for step in self.graphs if step._name not in own for key in step._layer()}

@@ -21,7 +21,6 @@ from executor.exchange.store import Shelf
 from executor.frames import protocol
 from executor.frames.protocol import Block, Source
 from executor.frames.worker import blocks
-from executor.waiting import in_thread
 
 
 class Server:
@@ -49,8 +48,8 @@ class Server:
             case protocol.Probe():
                 await exchange.transport.probe()
             case protocol.Send(_, round, stage):
-                await asyncio.to_thread(exchange.start_sending, [round], stage)
-                await in_thread(exchange.await_sent, [round], stage)
+                await asyncio.to_thread(exchange.encode, [round], stage)
+                await exchange.send([round], stage)
             case protocol.Decode(_, round, stage):
                 await asyncio.to_thread(exchange.decode, [round], stage)
             case protocol.Finish(_, outputs):

@@ -23,8 +23,6 @@ T = TypeVar("T")
 class Files:
     """The input is whatever the client or any worker finds, so none needs to hold all of it."""
 
-    sized = True
-
     def __init__(self, patterns: Sequence[str], reader: FileReader) -> None:
         self.patterns = patterns
         self.reader = reader
@@ -92,6 +90,3 @@ def _deal_whole_files(
         for number in numbers:
             batches[number] = whole_files(dict(islice(files, len(ranges[number]))))
     return dict(sorted(batches.items()))
-
-
-Intake = Files

@@ -15,6 +15,7 @@ from executor.jobs import find_job
 from executor.jobs.base import Block
 from executor.jobs.runner import Runner
 from executor.jobs.shipping import Samples, pack
+from tests.conftest import eventually
 from tests.executor.data import K5
 
 FIRST = "def reducer(key, values): return values[0]\n"
@@ -88,7 +89,7 @@ def mapper(line): yield time.localtime(0).tm_hour, str(decimal.Decimal(1) / 3)
 """
     before = settings(), client.run(settings)
     assert run(write(tmp_path, job=job + FIRST), plan=K5) == {5: "0.33"}
-    assert (settings(), client.run(settings)) == before
+    eventually(lambda: (settings(), client.run(settings)) == before)
 
 
 def test_results_may_be_of_the_jobs_own_classes(run, tmp_path):

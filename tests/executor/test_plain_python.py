@@ -216,6 +216,18 @@ def test_replicas_that_differ_only_in_order_are_told_from_others(give, combiner,
     assert not disagreement(tmp_path, mapper(list), mapper(lambda w: w[1:]), combiner).only_order
 
 
+@pytest.mark.parametrize("plan", [K5, SUMS], ids=["values", "sums"])
+def test_a_combiner_may_see_values_in_the_order_of_a_set(plan, client, tmp_path):
+    def join(key, values):
+        return " ".join(values)
+
+    lines = write_lines(tmp_path / "in")
+    job = MapReduce(lambda line: [(0, word) for word in set(line.split())], join, join)
+    results = executor.run(job, tmp_path / "in", plan=plan, client=client).results
+    words = Counter(word for _, text in results for word in text.split())
+    assert words == Counter(word for line in lines for word in set(line.split()))
+
+
 def test_a_server_that_takes_a_batch_over_must_have_the_same_copy(tmp_path):
     first, second = K5.batches[0].mappers[:2]
     (tmp_path / "in").write_text("ant\n" * 600)

@@ -10,7 +10,6 @@ from typing import Any
 from design import InputError, Plan, exact, units
 from design.exact import Number
 from design.storage import StrPath
-from executor.files.client.api import given_plan
 from executor.files.client.progress import progress_bars
 from executor.io.listing import absolute
 from executor.jobs import find_job, is_built_in
@@ -23,6 +22,7 @@ from executor.lab.results import Experiment
 from executor.lab.trials import Measurement, Runner, Trial, sharing_a_medium
 from executor.lab.workload import Workload
 from executor.notices import notice
+from executor.planning.assignment import given_plan
 from executor.settings import Settings
 
 NETWORKS = ("auto", "namespaces", "paced")

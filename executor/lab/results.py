@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from fractions import Fraction
 from html import escape
+from statistics import fmean
 from typing import TYPE_CHECKING, Any
 
 from design import tables
@@ -61,6 +62,12 @@ class Row:
         """The proved load's share of the job's values."""
         return round(self.L_planned * int(self.report.to_json()["value_bytes"]))
 
+    @property
+    def slow_share(self) -> float | None:
+        """How much of their messages the slow servers sent, if the fast ones could stand in."""
+        servers = self.report.to_json()["slow_servers"].values()
+        return round(fmean(server["share"] for server in servers), 3) if servers else None
+
     def figures(self) -> dict[str, Any]:
         return {
             "scheme": self.scheme,
@@ -77,6 +84,7 @@ class Row:
             "planned_bytes": self.planned_bytes,
             "L_planned": self.L_planned,
             "L_measured": self.L_measured,
+            "slow_share": self.slow_share,
         }
 
 
@@ -137,8 +145,9 @@ class Experiment:
         return f"{self.rate * 8 / 10**6:g} Mbit/s"
 
     def _table(self) -> list[Sequence[str]]:
-        header = ("λ", "r*", "slowdown", "scheme", "r", "seconds", "sent", "L proved", "L measured")
-        return [header, *map(_cells, self.rows)]
+        setting = ("λ", "r*", "slowdown", "scheme", "r")
+        measured = ("seconds", "sent", "L proved", "L measured", "slow share")
+        return [(*setting, *measured), *map(_cells, self.rows)]
 
 
 def _cells(row: Row) -> Sequence[str]:
@@ -155,6 +164,7 @@ def _cells(row: Row) -> Sequence[str]:
         readable_size(row.wire_bytes),
         f"{row.L_planned} = {float(row.L_planned):.3f}",
         f"{row.L_measured:.3f}",
+        "" if row.slow_share is None else f"{row.slow_share:.0%}",
     )
 
 

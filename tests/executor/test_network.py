@@ -114,7 +114,7 @@ def test_the_kernel_counts_little_more_than_the_load_of_other_kinds(
     assert report["transport"] == "multicast"
     assert 1 < sent / (plan.load * report["value_bytes"]) <= 1.10
     finished(run(lab, tmp_path / "job.py", small.folder, tmp_path / "b", f"{options} relay"))
-    assert data.joined(tmp_path / "a") == data.joined(tmp_path / "b")
+    assert data.joined(tmp_path / "a", "part-*") == data.joined(tmp_path / "b", "part-*")
 
 
 def test_a_narrow_range_of_groups_is_shared(lab, small):
@@ -136,6 +136,7 @@ def test_each_reducer_with_a_disk_of_its_own_writes_the_part(text, tmp_path):
             own = {path.name: path.read_text() for path in (cluster.disk(number) / "out").iterdir()}
             assert own.keys() == {"_SUCCESS", *(f"part-{f:05}" for f in server.reduces)}
             assert all(parts.setdefault(name, content) == content for name, content in own.items())
+    del parts["_SUCCESS"]
     counts = (line.split("\t") for line in "".join(parts.values()).split("\n")[:-1])
     assert {word: int(count) for word, count in counts} == data.word_counts(text)
 

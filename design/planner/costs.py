@@ -17,6 +17,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from design import document
+from design.crews import crews
 from design.errors import InputError
 from design.plan import Plan
 from design.planner.cluster import Cluster
@@ -353,7 +354,7 @@ class Model:
         traffic = self.traffic(sends, transport)
         counts = plan.functions, len(shares), terms, uses
         cover = np.zeros(self.K)
-        spare = {number[name] for name in _spare_servers(plan)}
+        spare = {number[name] for crew in crews(plan) for name in crew}
         for send, size in sends.items():
             if send[0] in spare:
                 _, times = next(senders_of(send, transport))
@@ -409,16 +410,6 @@ class Model:
         for machine, joint in machines.items():
             _at_least(programme, pooled, (part, "machine", machine), joint)
         _at_least(programme, part, part, {pooled: 1 - crowding, crowded: crowding})
-
-
-def _spare_servers(plan: Plan) -> set[str]:
-    """The slow servers that reduce nothing, and map only what a fast server maps too."""
-    spare = {s.name for s in plan.servers if s.role == "slow" and not s.reduces}
-    fast = set(plan.fast)
-    for batch in plan.batches if spare else ():
-        if fast.isdisjoint(batch.mappers):
-            spare.difference_update(batch.mappers)
-    return spare
 
 
 def _at_least(

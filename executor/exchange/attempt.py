@@ -30,7 +30,6 @@ class Exchange:
         self._on_call = orders.on_call
         self._holder = holder
         self._ask = ask
-        self._loop = asyncio.get_running_loop()
         self._coders: dict[int, Coder] = {}
         self._encoded: dict[tuple[int, int], Encoded] = {}  # by round and stage, until it is sent
         self._sending: set[asyncio.Task[None]] = set()
@@ -52,12 +51,6 @@ class Exchange:
         self.transport = transports.find(orders.network.transport)(link)
 
     # In a thread
-
-    def start_sending(self, rounds: Sequence[int], stage: int) -> None:
-        self.encode(rounds, stage)
-
-    def await_sent(self, rounds: Sequence[int], stage: int) -> None:
-        asyncio.run_coroutine_threadsafe(self.send(rounds, stage), self._loop).result()
 
     def encode(self, rounds: Sequence[int], stage: int) -> dict[int, int]:
         """Get ready to `send`. Returns each round's bytes on the wire, if it has any to deliver."""

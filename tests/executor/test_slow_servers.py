@@ -12,6 +12,7 @@ from distributed import WorkerPlugin, get_worker
 import design
 import executor
 from design import Batch, Message, Plan, Server, Term, catalogue
+from design.crews import crews as crews_of
 from executor.exchange import buffers
 from executor.exchange.coding import Coder
 from executor.jobs.sort import Sort
@@ -157,10 +158,10 @@ def test_a_server_that_stops_at_any_step(kind, nth, number, cluster, client, sor
 
 
 def test_who_is_optional():
-    assert cover.crews(K5) == [("s1",), ("s2",)]
-    assert cover.crews(design.build(5, "3/5", r_star=0)) == []
-    assert cover.crews(design.build(5, "3/5", r=2, scheme="conventional")) == []
-    assert cover.crews(catalogue.plan("star-3-2")) == []
+    assert crews_of(K5) == [("s1",), ("s2",)]
+    assert crews_of(design.build(5, "3/5", r_star=0)) == []
+    assert crews_of(design.build(5, "3/5", r=2, scheme="conventional")) == []
+    assert crews_of(catalogue.plan("star-3-2")) == []
 
 
 def halves(first, second):
@@ -173,8 +174,8 @@ def halves(first, second):
 
 
 def test_servers_that_share_a_value_are_optional_only_together():
-    assert cover.crews(halves("x", "y")) == [("x", "y")]
-    assert cover.crews(halves("x", "a")) == [("y",)]
+    assert crews_of(halves("x", "y")) == [("x", "y")]
+    assert crews_of(halves("x", "a")) == [("y",)]
 
 
 def exchange(nodes, duties, senders):
@@ -203,7 +204,8 @@ def exchange(nodes, duties, senders):
     ids=repr,
 )
 def test_any_mixture_of_the_plan_and_its_cover_gives_the_result(plan, records):
-    crews, functions = cover.crews(plan), range(plan.functions)
+    crews = crews_of(plan)
+    functions = range(plan.functions)
     optional = [server for crew in crews for server in crew]
     cover_plan = design.recover(plan, optional)
     covers = cover.covers(plan, crews, cover_plan, proved(cover_plan, None), functions)

@@ -14,6 +14,7 @@ from math import inf
 from typing import Any
 
 from design import Plan
+from design.crews import crews
 from design.recovery import with_one_replica
 from executor.errors import ReplicasDisagree, RunFailed, ServerLost, TransportUnusable
 from executor.files.client import start
@@ -29,7 +30,7 @@ from executor.files.client.supervisor import Supervisor
 from executor.files.client.wire import Wire
 from executor.files.protocol import Close, End
 from executor.notices import notice
-from executor.planning import cover, schedule
+from executor.planning import schedule
 from executor.planning.assignment import Assignment
 from executor.planning.proof import proved
 from executor.planning.survey import Surveys
@@ -71,7 +72,7 @@ class Driver:
         """Put the plan in force, and begin its proof."""
         run = self._run
         run.plan = with_one_replica(plan) if self._one_replica else plan
-        run.crews = cover.crews(run.plan) if run.submission.settings.patience < inf else ()
+        run.crews = crews(run.plan) if run.submission.settings.patience < inf else ()
         run.needed = set(run.essential)
         run.lagging = set()
         self._programs = self._background.start(self._prove(run.plan, what))

@@ -4,12 +4,12 @@ import pickle
 from collections.abc import Collection, Sequence
 
 from design import Plan, Unrecoverable
+from design.crews import crews
 from executor.errors import RunFailed, ServerLost
 from executor.files.client import recovery
 from executor.files.client.state import Run
 from executor.files.protocol import SAMPLING, Place, ReadPlaces
 from executor.notices import notice
-from executor.planning import cover
 from executor.waiting import in_thread
 
 
@@ -37,7 +37,7 @@ class Losses:
             notice(f"{run.name(server)} is late; waiting, because {error}")
             return False
         # Nothing is gained if the job would then wait for a slow server that is later still.
-        optional = {name for crew in cover.crews(plan) for name in crew}
+        optional = {name for crew in crews(plan) for name in crew}
         late = run.lagging | run.unheard.intersection(run.optional)
         return late.difference(lost) <= optional
 

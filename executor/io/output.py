@@ -93,12 +93,13 @@ class OutputFolder:
 
     def _await_ending_runs(self) -> list[str]:
         """Give those that are in the way time to end. Returns what the folder then holds."""
-        deadline = time.monotonic() + self.store.lingering
+        deadline = time.monotonic() + (0 if self.overwrite else self.store.lingering)
         while True:
-            self._sweep()
+            others = self._sweep()
             found = [name for name in self.store.list() if run_of(name) != self._staging.run]
-            is_worth_waiting = found and all(map(run_of, found)) and not self.overwrite
-            if not is_worth_waiting or time.monotonic() > deadline:
+            is_only_staging = others and all(map(run_of, found))
+            is_changing = any(other.claim in found for other in others)
+            if not (is_only_staging or is_changing) or time.monotonic() >= deadline:
                 return found
             time.sleep(self.store.lingering / 40)
 

@@ -59,7 +59,7 @@ class Remote(Store):
             url, use_listings_cache=False, skip_instance_cache=not is_shared
         )
         if posixpath.basename(path) != SUCCESS:
-            raise ValueError("the URL must end in the name of a folder, with no ? or #")
+            raise ValueError("the URL must end in the name of a folder")
         return fs, posixpath.dirname(path)
 
     def _find(self, name: str) -> tuple[Any, str]:
@@ -158,7 +158,7 @@ class Remote(Store):
             fs.rmdir(path)
 
     def inputs(self, patterns: Sequence[str], chosen: Callable[[str], bool]) -> Iterator[str]:
-        urls = [Url(pattern.rpartition("::")[2]) for pattern in patterns]
+        urls = [Url(pattern[:].rpartition("::")[2]) for pattern in patterns]
         for found in list_files(filter(is_url, urls)):
             for url in found:
                 name = posixpath.basename(url)

@@ -14,6 +14,7 @@ import design
 import executor
 from design import InputError
 from executor import RunFailed
+from tests.executor.planning.test_cluster import paused
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs /proc")
 
@@ -86,6 +87,13 @@ def test_a_worker_outside_the_plan_loses_its_old_output(run, disks):
     run("new", PRIVATE, TWO, fast="w1,w2")
     check_whole(disks(), "new")
     assert {folder.parent.name for folder in disks()} == {"w1", "w2", "w4", "w5"}
+
+
+def test_a_paused_worker_loses_its_old_output(run, disks, client):
+    run("old", PRIVATE, fast="w1,w4,w5")
+    with paused(client, "w5"):
+        run("new", PRIVATE, TWO, fast="w1,w2")
+    check_whole(disks(), "new")
 
 
 def test_ctrl_c_amid_the_parts_leaves_the_new_output(run, disks, at_the_first_new_part):

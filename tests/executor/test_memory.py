@@ -42,7 +42,9 @@ class Hoarding(WordCount):
 
 def test_a_paused_worker_ends_the_job_and_is_freed(small, text, out):
     with pytest.raises(executor.RunFailed, match=r"w2 .* paused by Dask for lack of memory"):
-        executor.run(Hoarding(), text, out, plan=PLAN, client=small, fast="w1", dead_after=3)
+        executor.run(
+            Hoarding(), text, out, plan=PLAN, client=small, fast="w1", dead_after=3, rounds=2
+        )
     assert not out.exists()
     eventually(
         lambda: set(small.run(lambda dask_worker: dask_worker.status.name).values()) == {"running"}

@@ -60,29 +60,29 @@ def test_other_plans(parameters, transport, run, text):
     assert dict(report.results) == data.word_counts(text)
 
 
-def test_the_graph_carries_only_order(client, run, records, out):
+def test_dask_moves_no_values(client, run, records, out):
     client.run(lambda dask_worker: dask_worker.transfer_incoming_log.clear())
     client.run(lambda dask_worker: dask_worker.state.log.clear())
     report = run("sort", records, out, rounds=2).to_json()
     assert [server for server, sent in report["sent_by"].items() if sent] == ["s1", "s2"]
     logs = client.run(lambda dask_worker: list(dask_worker.transfer_incoming_log))
     moved = [entry for log in logs.values() for entry in log]
-    assert {key[0].split("-")[1] for entry in moved for key in entry["keys"]} == {"send", "barrier"}
+    assert moved == []
 
     def phases(dask_worker):
         ran = (entry[0] for entry in dask_worker.state.log if entry[1:3] == ("ready", "executing"))
-        return dask_worker.name, {key[0].split("-")[1] for key in ran} - {"barrier"}
+        return dask_worker.name, {key[0].split("-")[1] for key in ran}
 
     assert dict(client.run(phases).values()) == {
         **{name: {"run", "map", "decode", "reduce"} for name in ("w1", "w2", "w3")},
-        **{name: {"run", "map", "send"} for name in ("w4", "w5")},
+        **{name: {"run", "map"} for name in ("w4", "w5")},
     }
 
 
 def test_tasks_follow_the_servers_alone(run, records, out):
     plan = design.build(5, r=1, scheme="conventional", N=300)
     report = run("sort", records, out, plan=plan, fast=None).to_json()
-    assert (report["rounds"], report["tasks"]) == (1, 5 * 5 + 1)
+    assert (report["rounds"], report["tasks"]) == (1, 4 * 5)
     assert read_output(out, 300) == sorted_records(joined(records))
 
 

@@ -97,7 +97,7 @@ def test_a_paused_worker_is_never_chosen(client, text, monkeypatch):
 def test_a_frozen_worker_is_left_out(client, cluster, text):
     client.set_metadata(remembering.KEY, "{}")
     cluster.signal(3, signal.SIGSTOP)
-    report = executor.run("wordcount", text, client=client)
+    report = executor.run("wordcount", text, client=client, dead_after=3)
     assert dict(report.results) == data.word_counts(text)
     assert sorted(report.to_json()["workers"]) == ["w1", "w2", "w4", "w5"]
 

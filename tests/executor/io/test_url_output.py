@@ -43,6 +43,11 @@ def run(client, tmp_path, s3_server):
     client.run(set_environment, next(iter(before.values())))
 
 
+@pytest.fixture(autouse=True)
+def writable_ftp(monkeypatch):
+    monkeypatch.setattr("pyftpdlib.authorizers.DummyAuthorizer.has_perm", lambda *args: True)
+
+
 def names_at(url):
     fs, path = fsspec.url_to_fs(url, skip_instance_cache=True)
     return sorted(name.rpartition("/")[2] for name in fs.ls(path, detail=False))

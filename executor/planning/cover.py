@@ -11,12 +11,12 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-import verify
 from design import Plan
 from design.crews import value_of
 from executor.exchange.duties import Function, Servers
-from executor.planning import schedule
-from executor.planning.schedule import Operation, Programs
+from executor.planning.programs import Operation, Programs, uses_by_message
+from executor.planning.schedule import load
+from verify import Send
 
 
 class Cover(NamedTuple):
@@ -30,32 +30,39 @@ class Cover(NamedTuple):
 
 def covers(
     plan: Plan,
-    optional: Sequence[Servers],
+    crews: Sequence[Servers],
     cover_plan: Plan,
     programs: Programs,
     functions: Sequence[Function],
 ) -> list[Cover]:
-    """Divide the cover plan's proved `programs` between the `optional` crews."""
-    number_of = {server: number for number, crew in enumerate(optional) for server in crew}
-    owner = {
-        value_of(plan, term): number_of[message.sender]
-        for message in plan.messages
-        if message.sender in number_of
-        for term in message.terms
-    }
-    divided: list[dict[str, list[Operation]]] = [{} for _ in optional]
-    for server, program in programs.items():
-        for op in program:
-            assert not isinstance(op, verify.Send)
-            number = owner.get(value_of(plan, op.target))
-            if number is not None:
-                divided[number].setdefault(server, []).append(op)
+    """Divide the cover plan's proved `programs` between the crews."""
     found = []
-    for crew, own in zip(optional, divided, strict=True):
-        used = {n for ops in own.values() for op in ops for n in getattr(op, "messages", ())}
-        instead = replace(cover_plan, messages=tuple(cover_plan.messages[n] for n in used))
-        planned = replace(plan, messages=tuple(m for m in plan.messages if m.sender in crew))
-        batches = {batch for m in instead.messages for term in m.terms for batch in term.batches}
-        extra = schedule.load(instead, functions) - schedule.load(planned, functions)
-        found.append(Cover(own, batches, extra))
+    for crew, own in zip(crews, _divided(plan, crews, programs), strict=True):
+        planned = tuple(message for message in plan.messages if message.sender in crew)
+        instead = tuple(cover_plan.messages[number] for number in uses_by_message(own))
+        batches: set[int] = set()
+        for message in instead:
+            for term in message.terms:
+                batches.update(term.batches)
+        planned_load = load(replace(plan, messages=planned), functions)
+        cover_load = load(replace(cover_plan, messages=instead), functions)
+        found.append(Cover(own, batches, cover_load - planned_load))
     return found
+
+
+def _divided(plan: Plan, crews: Sequence[Servers], programs: Programs) -> Sequence[Programs]:
+    """For each crew, the operations that give the values which the plan has it send."""
+    crew_of_server = {server: number for number, crew in enumerate(crews) for server in crew}
+    crew_of_value = {}
+    for message in plan.messages:
+        if message.sender in crew_of_server:
+            for term in message.terms:
+                crew_of_value[value_of(plan, term)] = crew_of_server[message.sender]
+    divided: list[dict[str, list[Operation]]] = [{} for _ in crews]
+    for server, program in programs.items():
+        for operation in program:
+            assert not isinstance(operation, Send), "a plan that forwards has no crews"
+            crew = crew_of_value.get(value_of(plan, operation.target))
+            if crew is not None:
+                divided[crew].setdefault(server, []).append(operation)
+    return divided

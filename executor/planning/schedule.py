@@ -1,16 +1,23 @@
-"""Turn a plan and its proof into each server's duties for one round.
+"""Turn a plan and its proved programs into each server's duties for one round.
 
-The proof gives each server a program of XORs and sums. This module drops what an earlier attempt
-has made needless, puts forwarded messages in later stages, and strings like messages together:
-real values are uneven, and padding one long lane costs less than padding each of its terms.
+Real values are uneven, and an XOR pads each term to the longest. So messages that have the same
+sender and receivers are joined. The terms for one receiver are laid end to end in a *lane*, and
+only the lanes are padded:
+
+                     message 1   message 2         joined
+    for receiver A   aaaaaa      AA....            aaaaaaAA.
+    for receiver B   bbb...      BBBBBB            bbbBBBBBB
+
+Any other message goes alone, with a lane for each of its terms.
 """
 
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from fractions import Fraction
 from itertools import product
+from typing import NamedTuple
 
-import verify
 from design import Plan, Term
 from executor.exchange.duties import (
     Addition,
@@ -20,14 +27,19 @@ from executor.exchange.duties import (
     Servers,
     Stage,
     TermKey,
-    ValueKey,
     as_section,
 )
+from executor.planning.programs import (
+    Held,
+    Programs,
+    Use,
+    stages,
+    still_needed,
+    uses_by_message,
+    value_key,
+)
+from verify import Add, Send, Step
 
-Operation = verify.Step | verify.Add | verify.Send
-Programs = Mapping[str, Sequence[Operation]]
-#: For each server, values that it has from earlier attempts.
-Held = Mapping[str, Collection[ValueKey]]
 Schedule = dict[str, Duties]
 
 
@@ -47,157 +59,331 @@ def schedule(
     """
     if batches is None:
         batches = range(len(plan.batches))
-    return _Scheduler(plan, functions, held).run(programs, batches, optional)
+    if held is not None:
+        programs = still_needed(plan, programs, functions, held)
+    builder = _Builder(plan, programs, functions, as_written=held is None)
+    joined = builder.add_joined_messages()
+    builder.add_lone_messages(joined)
+    builder.add_steps(joined)
+    builder.add_own_values(batches, held or {})
+    builder.add_fingerprints(batches, optional)
+    return builder.duties
 
 
 def load(plan: Plan, functions: Sequence[Function]) -> Fraction:
     """The plan's L, given that some of its functions are only sections of the job's."""
     if all(isinstance(function, int) for function in functions):
         return plan.load
-    cuts = [as_section(function).of for function in functions]
-    shares = [batch.share.as_integer_ratio() for batch in plan.batches]
-    kinds = Counter(
-        frozenset((shares[t.batch], t.span, t.parts * cuts[t.function]) for t in message.terms)
-        for message in plan.messages
-    )
+    sections = [as_section(function).of for function in functions]
+    # Fractions are slow, and the terms have few sizes. So sizes are counted as pairs of integers.
+    messages_by_sizes: Counter[frozenset[tuple[int, int]]] = Counter()
+    for message in plan.messages:
+        sizes = set()
+        for term in message.terms:
+            share = plan.batches[term.batch].share
+            parts = term.parts * sections[term.function]
+            sizes.add((share.numerator * term.span, share.denominator * parts))
+        messages_by_sizes[frozenset(sizes)] += 1
     sent = Fraction()
-    for kind, count in kinds.items():
-        sent += count * max(Fraction(*share) * span / parts for share, span, parts in kind)
-    return sent / sum(Fraction(1, cut) for cut in cuts)
+    for term_sizes, count in messages_by_sizes.items():
+        sent += count * max(Fraction(*size) for size in term_sizes)
+    return sent / sum(Fraction(1, count) for count in sections)
 
 
 def merge_sets(schedules: Iterable[Schedule], servers: Sequence[str], most: int) -> list[Servers]:
     """Merge bundles until there are at most that many sets of receivers, and return the sets.
 
-    Neighbouring servers are put in classes, and sets that touch the same classes become one.
     A server then hears some messages that it has no use for.
     """
-    stages = [(s, stage) for one in schedules for s in one for stage in one[s].stages]
-    sets = {receivers for _, stage in stages for receivers in stage.bundles}
+    schedules = list(schedules)
+    sets: set[Servers] = set()
+    for one in schedules:
+        for duties in one.values():
+            for stage in duties.stages:
+                sets.update(stage.bundles)
     if len(sets) <= most:
         return sorted(sets)
+    widened = _widened(sets, servers, most)
+    for one in schedules:
+        for sender, duties in one.items():
+            for stage in duties.stages:
+                _readdress(stage, sender, widened)
+    return sorted(set(widened.values()))
+
+
+def _widened(
+    sets: Collection[Servers], servers: Sequence[str], most: int
+) -> dict[Servers, Servers]:
+    """Neighbouring servers are put in classes, and sets that touch the same classes become one."""
     hearing = set().union(*sets)
     order = [server for server in servers if server in hearing]
     for width in range(2, len(order) + 1):
-        classes = {server: 1 << number // width for number, server in enumerate(order)}
-        touched = {to: sum({*map(classes.__getitem__, to)}) for to in sets}
-        if len({*touched.values()}) <= most:
+        class_of = {server: number // width for number, server in enumerate(order)}
+        by_classes: dict[frozenset[int], list[Servers]] = defaultdict(list)
+        for receivers in sets:
+            by_classes[frozenset(map(class_of.__getitem__, receivers))].append(receivers)
+        if len(by_classes) <= most:
             break
-    members: dict[int, set[str]] = defaultdict(set)
-    for receivers, kind in touched.items():
-        members[kind].update(receivers)
-    merged = {kind: tuple(sorted(some)) for kind, some in members.items()}
-    for sender, stage in stages:
-        bundles, stage.bundles = stage.bundles, {}
-        for receivers, messages in bundles.items():
-            stage.bundles.setdefault(merged[touched[receivers]], []).extend(messages)
-        for receiver in set().union(*stage.bundles) - {sender}:
-            stage.contents.setdefault(receiver, Contents())
-    return sorted(merged.values())
+    widened = {}
+    for alike in by_classes.values():
+        union = tuple(sorted(set().union(*alike)))
+        widened.update(dict.fromkeys(alike, union))
+    return widened
 
 
-class _Scheduler:
-    def __init__(self, plan: Plan, functions: Sequence[Function], held: Held | None) -> None:
-        self._plan, self._functions, self._held = plan, functions, held
+def _readdress(stage: Stage, sender: str, widened: Mapping[Servers, Servers]) -> None:
+    bundles = stage.bundles
+    stage.bundles = {}
+    for receivers, messages in bundles.items():
+        stage.bundles.setdefault(widened[receivers], []).extend(messages)
+    for receiver in set().union(*stage.bundles) - {sender}:
+        _contents(stage, receiver)
+
+
+def _contents(stage: Stage, receiver: str) -> Contents:
+    if receiver not in stage.contents:
+        stage.contents[receiver] = Contents()
+    return stage.contents[receiver]
+
+
+class _Route(NamedTuple):
+    """What messages must have in common to be joined."""
+
+    sender: str
+    #: For each term in turn, the servers that decode it.
+    decoders: tuple[Servers, ...]
+
+
+@dataclass
+class _Joined:
+    messages: list[int]
+    #: In the order of the route's `decoders`.
+    lanes: list[list[Term]]
+
+
+class _Builder:
+    """Unless the plan runs `as_written`, a message goes only to the servers that use it."""
+
+    def __init__(
+        self, plan: Plan, programs: Programs, functions: Sequence[Function], as_written: bool
+    ) -> None:
+        self.duties = {server.name: Duties([]) for server in plan.servers}
+        self._plan = plan
+        self._programs = programs
+        self._functions = functions
+        self._as_written = as_written
+        self._uses = uses_by_message(programs)
+        self._stages = stages(programs)
         self._mapped = {name: frozenset(batches) for name, batches in plan.mapped.items()}
-        self._duties = {server.name: Duties([]) for server in plan.servers}
-        self._sizes = [1.0 if plan.sums else float(batch.share) for batch in plan.batches]
-        self._job_sizes = Counter(batch.job for batch in plan.batches)
+        self._batch_sizes = [1.0 if plan.sums else float(batch.share) for batch in plan.batches]
         self._lanes: list[tuple[TermKey, ...]] = []
-        self._numbers: dict[Term, int] = {}  # of the lanes that are a single term
+        self._lane_of_term: dict[Term, int] = {}
 
-    def run(
-        self, programs: Programs, batches: Collection[int], optional: Collection[str]
-    ) -> Schedule:
-        if self._held is not None:
-            programs = self._still_needed(programs)
-        self._stages, ready = _stages(programs)
-        users = _users(programs)
-        strings = self._strings(users)
-        strung = {number for numbers, _ in strings.values() for number in numbers}
-        for (sender, wanters), (numbers, lanes) in strings.items():
-            self._add_string(sender, numbers, wanters, lanes)
-        sends = {
-            op.message: op for ops in programs.values() for op in ops if isinstance(op, verify.Send)
-        }
-        for number in range(len(self._plan.messages)) if self._held is None else sorted(users):
-            if number not in strung:
-                self._add_message(number, sends.get(number), users.get(number, ()))
-        for server, program in programs.items():
-            for op, stage in zip(program, ready[server], strict=True):
-                if isinstance(op, verify.Add):
-                    self._add_sum(server, op, stage)
-                elif isinstance(op, verify.Step) and strung.isdisjoint(op.messages):
-                    target = self._lane(server, op.target, at_hand=False)
-                    known = tuple([self._lane(server, term) for term in op.known])
-                    self._stage(server, stage).steps.append((target, op.messages, known))
-        self._add_own_values(batches)
-        self._add_fingerprints(batches, optional)
-        return self._duties
+    # Messages that are joined
 
-    def _still_needed(self, programs: Programs) -> Programs:
-        """Repeat until nothing changes, since a forwarder needs what its receivers do."""
-        used: set[int] = set()
-        while True:
-            kept = {server: self._sliced(server, ops, used) for server, ops in programs.items()}
-            users = _users(kept)
-            if not self._plan.forwarding or users.keys() == used:
-                return kept
-            used = set(users)
-
-    def _sliced(self, server: str, ops: Sequence[Operation], used: set[int]) -> list[Operation]:
-        assert self._held is not None
-        held, needed, kept = self._held.get(server, ()), set[ValueKey](), list[Operation]()
-        for op in reversed(ops):
-            if isinstance(op, verify.Send):
-                if op.message not in used:
-                    continue
-            elif (value := self._value(op.target)) in held or not (
-                value in needed or self._is_reduced(server, op.target)
-            ):
+    def add_joined_messages(self) -> set[int]:
+        """Returns their numbers."""
+        by_route: dict[_Route, _Joined] = {}
+        for number in self._uses:
+            decoders = self._direct_decoders(number)
+            if not decoders:
                 continue
-            kept.append(op)
-            needed.update(map(self._value, op.addends if isinstance(op, verify.Add) else op.known))
-        return kept[::-1]
+            route = _Route(self._plan.messages[number].sender, tuple(decoders.values()))
+            if route not in by_route:
+                by_route[route] = _Joined([], [[] for _ in decoders])
+            joined = by_route[route]
+            joined.messages.append(number)
+            for lane, term in zip(joined.lanes, decoders, strict=True):
+                lane.append(term)
+        numbers = set()
+        for route, joined in by_route.items():
+            self._add_joined(route, joined)
+            numbers.update(joined.messages)
+        return numbers
 
-    def _is_reduced(self, server: str, term: Term) -> bool:
-        job = self._plan.batches[term.batch].job
-        whole = not self._plan.sums or len(term.plus) + 1 == self._job_sizes[job]
-        return whole and server in self._plan.reducers[term.function]
+    def _direct_decoders(self, number: int) -> dict[Term, Servers] | None:
+        """Who decodes each term, if the message can be joined to others.
 
-    def _strings(
-        self, users: Mapping[int, Sequence[tuple[str, Operation]]]
-    ) -> dict[tuple[str, tuple[Servers, ...]], tuple[list[int], list[list[Term]]]]:
-        """Find the messages that can be strung together into one.
-
-        Those have the same sender and receivers, and each receiver has mapped all terms but one.
-        Returns, by the sender and each lane's receivers, the messages' numbers and the lanes.
+        For that its sender must have mapped all its terms, and each receiver all but one.
         """
-        strings: dict[tuple[str, tuple[Servers, ...]], tuple[list[int], list[list[Term]]]] = {}
-        for number, uses in users.items():
-            message, wanters = self._plan.messages[number], dict[Term, Servers]()
-            for server, op in uses:
-                if not (isinstance(op, verify.Step) and self._is_direct(server, op)):
-                    break
-                wanters[op.target] = (*wanters.get(op.target, ()), server)
-            else:
-                # In a recovery, a term whose receiver now has it is left out.
-                whole = len(wanters) == len(message.terms) and len(uses) == len(message.receivers)
-                if (whole or self._held is not None) and self._maps(message.sender, message.terms):
-                    key = message.sender, tuple(wanters.values())
-                    if key not in strings:
-                        strings[key] = [], [[] for _ in wanters]
-                    strings[key][0].append(number)
-                    for lane, term in zip(strings[key][1], wanters, strict=True):
-                        lane.append(term)
-        return strings
+        message = self._plan.messages[number]
+        uses = self._uses[number]
+        if not self._maps(message.sender, message.terms):
+            return None
+        decoders: dict[Term, Servers] = {}
+        for server, step in uses:
+            if not isinstance(step, Step) or len(step.messages) > 1:
+                return None
+            if len(step.known) + 1 != len(message.terms) or not self._maps(server, step.known):
+                return None
+            decoders[step.target] = (*decoders.get(step.target, ()), server)
+        # Joining leaves out any term or receiver that is not needed.
+        is_all_needed = len(decoders) == len(message.terms) and len(uses) == len(message.receivers)
+        if self._as_written and not is_all_needed:
+            return None
+        return decoders
 
-    def _is_direct(self, server: str, step: verify.Step) -> bool:
-        return (
-            len(step.messages) == 1
-            and self._maps(server, step.known)
-            and (len(step.known) + 1 == len(self._plan.messages[step.messages[0]].terms))
-        )
+    def _add_joined(self, route: _Route, joined: _Joined) -> None:
+        """The messages go as one, under the number of the first."""
+        number = joined.messages[0]
+        terms_in = {self._new_lane(terms): terms for terms in joined.lanes}
+        lanes = tuple(terms_in)
+        receivers = tuple(sorted(server for some in route.decoders for server in some))
+        stage = self._stage(route.sender, 0)
+        stage.bundles.setdefault(receivers, []).append((number, lanes, (), lanes))
+        self.duties[route.sender].load += max(map(self._size, joined.lanes))
+        for lane, decoders in zip(lanes, route.decoders, strict=True):
+            self._tell(route.sender, lane, terms_in[lane])
+            known = tuple(other for other in lanes if other != lane)
+            for server in decoders:
+                self._describe(stage, server, number, {lane: terms_in[lane]})
+                self._stage(server, 0).steps.append((lane, (number,), known))
+                self._tell(server, lane, ())
+                for other in known:
+                    self._tell(server, other, terms_in[other])
+
+    # The others
+
+    def add_lone_messages(self, joined: Collection[int]) -> None:
+        forwarded = {}
+        for program in self._programs.values():
+            for operation in program:
+                if isinstance(operation, Send):
+                    forwarded[operation.message] = operation
+        numbers = range(len(self._plan.messages)) if self._as_written else sorted(self._uses)
+        for number in numbers:
+            if number not in joined:
+                self._add_lone(number, forwarded.get(number), self._uses.get(number, ()))
+
+    def _add_lone(self, number: int, forwarding: Send | None, uses: Sequence[Use]) -> None:
+        message = self._plan.messages[number]
+        sender = message.sender
+        users = {use.server for use in uses}
+        receivers = set(message.receivers) - {sender} if self._as_written else users
+        if not receivers:
+            return
+        if forwarding:
+            lanes = tuple(self._lane_to_work_out(sender, term) for term in message.terms)
+            known = self._known_lanes(sender, forwarding.known)
+            encoding = number, lanes, forwarding.messages, known
+        elif self._maps(sender, message.terms):
+            lanes = self._known_lanes(sender, message.terms)
+            encoding = number, lanes, (), lanes
+        else:
+            return
+        stage = self._stage(sender, self._stages.of_messages[number])
+        stage.bundles.setdefault(tuple(sorted(receivers)), []).append(encoding)
+        self.duties[sender].load += max(self._size([term]) for term in message.terms)
+        for server in receivers:
+            _contents(stage, server)
+        terms_in = {lane: [term] for lane, term in zip(lanes, message.terms, strict=True)}
+        for server in users:
+            self._describe(stage, server, number, terms_in)
+
+    def add_steps(self, joined: set[int]) -> None:
+        """Joined messages have their steps already."""
+        for server, program in self._programs.items():
+            for operation, stage in zip(program, self._stages.of_operations[server], strict=True):
+                if isinstance(operation, Add):
+                    self._add_sum(server, operation, stage)
+                elif isinstance(operation, Step) and joined.isdisjoint(operation.messages):
+                    target = self._lane_to_work_out(server, operation.target)
+                    known = self._known_lanes(server, operation.known)
+                    self._stage(server, stage).steps.append((target, operation.messages, known))
+
+    def _add_sum(self, server: str, add: Add, stage: int) -> None:
+        """A sum of mapped values needs no step: the worker forms it when it is asked for."""
+        self._known_lanes(server, add.addends)
+        if self._maps(server, [add.target]) or add.addends == (add.target,):
+            return
+        total = value_key(add.target, self._functions)
+        addends = tuple(value_key(term, self._functions) for term in add.addends)
+        self._stage(server, stage).steps.append(Addition(total, addends))
+
+    # What is no message
+
+    def add_own_values(self, batches: Collection[int], held: Held) -> None:
+        """A reducer keeps its own functions' values of the batches that it maps."""
+        for server in self._plan.servers:
+            functions = [self._functions[number] for number in server.reduces]
+            own = held.get(server.name, ())
+            for batch in self._mapped[server.name].intersection(batches):
+                lacking = [function for function in functions if (batch, function) not in own]
+                if lacking:
+                    self.duties[server.name].wanted.setdefault(batch, set()).update(lacking)
+
+    def add_fingerprints(self, batches: Iterable[int], optional: Collection[str]) -> None:
+        """One mapper of each batch shows the others its fingerprint: if possible, a sender.
+
+        So does each optional mapper, and none is shown anything.
+        """
+        for batch in batches:
+            mappers = self._plan.batches[batch].mappers
+            busy = [name for name in mappers if batch in self.duties[name].wanted]
+            showing = [name for name in busy if name in optional]
+            essential = [name for name in busy if name not in optional]
+            senders = [name for name in essential if self.duties[name].load > 0]
+            if senders:
+                showing.append(senders[0])
+            elif essential and not showing:
+                showing.append(essential[0])
+            for sender, receiver in product(showing, essential):
+                if receiver != sender:
+                    _contents(self._stage(sender, 0), receiver).batches.add(batch)
+
+    # Lanes
+
+    def _new_lane(self, terms: Sequence[Term]) -> int:
+        functions = self._functions
+        keys = [(value_key(term, functions), term.part, term.span, term.parts) for term in terms]
+        self._lanes.append(tuple(keys))
+        return len(self._lanes) - 1
+
+    def _lane_to_work_out(self, server: str, term: Term) -> int:
+        """The lane that is this one term, which the server is now told of."""
+        if term not in self._lane_of_term:
+            self._lane_of_term[term] = self._new_lane([term])
+        lane = self._lane_of_term[term]
+        self._tell(server, lane, ())
+        return lane
+
+    def _known_lanes(self, server: str, terms: Iterable[Term]) -> tuple[int, ...]:
+        """A lane for each of these terms, which the server has mapped or will have decoded."""
+        lanes = []
+        for term in terms:
+            lane = self._lane_to_work_out(server, term)
+            if self._maps(server, [term]):
+                self._tell(server, lane, [term])
+            lanes.append(lane)
+        return tuple(lanes)
+
+    def _tell(self, server: str, lane: int, mapped: Iterable[Term]) -> None:
+        """Tell the server what is in the lane, and to keep these terms when it maps them."""
+        duties = self.duties[server]
+        duties.lanes[lane] = self._lanes[lane]
+        for term in mapped:
+            for batch in (term.batch, *term.plus):
+                if batch not in duties.wanted:
+                    duties.wanted[batch] = set()
+                duties.wanted[batch].add(self._functions[term.function])
+
+    def _describe(
+        self, stage: Stage, receiver: str, message: int, terms_in: Mapping[int, Sequence[Term]]
+    ) -> None:
+        """Have the sender put the message and these lanes in the receiver's manifest."""
+        contents = _contents(stage, receiver)
+        contents.messages.append(message)
+        contents.lanes.extend(terms_in)
+        for terms in terms_in.values():
+            for term in terms:
+                contents.batches.add(term.batch)
+                contents.batches.update(term.plus)
+
+    def _stage(self, server: str, number: int) -> Stage:
+        own = self.duties[server].stages
+        while len(own) <= number:
+            own.append(Stage())
+        return own[number]
 
     def _maps(self, server: str, terms: Iterable[Term]) -> bool:
         mapped = self._mapped[server]
@@ -206,167 +392,11 @@ class _Scheduler:
                 return False
         return True
 
-    def _add_string(
-        self, sender: str, numbers: list[int], wanters: Sequence[Servers], lanes: list[list[Term]]
-    ) -> None:
-        """Several messages as one, under the number of the first."""
-        first = len(self._lanes)
-        every = tuple(range(first, first + len(lanes)))
-        self._lanes += [tuple(map(self._key, terms)) for terms in lanes]
-        receivers = tuple(sorted([server for some in wanters for server in some]))
-        stage = self._stage(sender, 0)
-        stage.bundles.setdefault(receivers, []).append((numbers[0], every, (), every))
-        self._duties[sender].load += max([sum(map(self._size, terms)) for terms in lanes])
-        for own, terms, servers in zip(every, lanes, wanters, strict=True):
-            self._want(sender, own, terms)
-            known = tuple([lane for lane in every if lane != own])
-            for server in servers:
-                self._describe(stage, server, numbers[0], {own: terms})
-                self._stage(server, 0).steps.append((own, (numbers[0],), known))
-                self._duties[server].lanes[own] = self._lanes[own]
-                for lane in known:
-                    self._want(server, lane, lanes[lane - first])
-
-    def _add_message(
-        self, number: int, send: verify.Send | None, uses: Sequence[tuple[str, Operation]]
-    ) -> None:
-        message, users = self._plan.messages[number], {server for server, _ in uses}
-        sender = message.sender
-        receivers = users if self._held is not None else {*message.receivers} - {sender}
-        if not receivers or not (send or self._maps(sender, message.terms)):
-            return
-        lanes = tuple([self._lane(sender, term, at_hand=not send) for term in message.terms])
-        known = tuple([self._lane(sender, term) for term in send.known]) if send else lanes
-        stage = self._stage(sender, self._stages[number])
-        encode = number, lanes, send.messages if send else (), known
-        stage.bundles.setdefault(tuple(sorted(receivers)), []).append(encode)
-        self._duties[sender].load += max(map(self._size, message.terms))
-        for server in receivers:
-            stage.contents.setdefault(server, Contents())
-        for server in users:
-            terms = {lane: [term] for lane, term in zip(lanes, message.terms, strict=True)}
-            self._describe(stage, server, number, terms)
-
-    def _describe(
-        self, stage: Stage, receiver: str, message: int, lanes: Mapping[int, Sequence[Term]]
-    ) -> None:
-        if receiver not in stage.contents:
-            stage.contents[receiver] = Contents()
-        contents = stage.contents[receiver]
-        contents.messages.append(message)
-        contents.lanes.extend(lanes)
-        for terms in lanes.values():
-            for term in terms:
-                contents.batches.add(term.batch)
-                contents.batches.update(term.plus)
-
-    def _add_sum(self, server: str, add: verify.Add, stage: int) -> None:
-        """A sum of mapped values needs no step: the worker forms it when it is asked for."""
-        for term in add.addends:
-            self._lane(server, term)
-        if not self._maps(server, [add.target]) and add.addends != (add.target,):
-            step = Addition(self._value(add.target), tuple(map(self._value, add.addends)))
-            self._stage(server, stage).steps.append(step)
-
-    def _add_own_values(self, batches: Collection[int]) -> None:
-        for server in self._plan.servers:
-            own = [self._functions[function] for function in server.reduces]
-            held = (self._held or {}).get(server.name, ())
-            for batch in self._mapped[server.name].intersection(batches):
-                if lacking := [function for function in own if (batch, function) not in held]:
-                    self._duties[server.name].wanted.setdefault(batch, set()).update(lacking)
-
-    def _add_fingerprints(self, batches: Iterable[int], optional: Collection[str]) -> None:
-        """One mapper of each batch shows the others its fingerprint: if possible, a sender.
-
-        So does each optional mapper, and none is shown anything.
-        """
-        for number in batches:
-            mappers = self._plan.batches[number].mappers
-            busy = [name for name in mappers if number in self._duties[name].wanted]
-            showing = [name for name in busy if name in optional]
-            others = [name for name in busy if name not in optional]
-            senders = [name for name in others if self._duties[name].load > 0]
-            if senders or not showing:
-                showing += (senders or others)[:1]
-            for sender, receiver in product(showing, others):
-                if receiver != sender:
-                    contents = self._stage(sender, 0).contents
-                    contents.setdefault(receiver, Contents()).batches.add(number)
-
-    def _stage(self, server: str, number: int) -> Stage:
-        stages = self._duties[server].stages
-        while len(stages) <= number:
-            stages.append(Stage())
-        return stages[number]
-
-    def _lane(self, server: str, term: Term, at_hand: bool = True) -> int:
-        """The number of the lane that is this one term, which the server is now told of."""
-        if term not in self._numbers:
-            self._numbers[term] = len(self._lanes)
-            self._lanes.append((self._key(term),))
-        lane = self._numbers[term]
-        self._want(server, lane, [term] if at_hand and self._maps(server, [term]) else [])
-        return lane
-
-    def _want(self, server: str, lane: int, mapped: Iterable[Term]) -> None:
-        duties = self._duties[server]
-        duties.lanes[lane] = self._lanes[lane]
-        for term in mapped:
-            for batch in (term.batch, *term.plus):
-                if batch not in duties.wanted:
-                    duties.wanted[batch] = set()
-                duties.wanted[batch].add(self._functions[term.function])
-
-    def _value(self, term: Term) -> ValueKey:
-        return (term.batch, *term.plus) if term.plus else term.batch, self._functions[term.function]
-
-    def _key(self, term: Term) -> TermKey:
-        return self._value(term), term.part, term.span, term.parts
-
-    def _size(self, term: Term) -> float:
-        function = self._functions[term.function]
-        sections = 1 if isinstance(function, int) else function.of
-        return self._sizes[term.batch] * (term.span / term.parts) / sections
-
-
-def _users(programs: Programs) -> dict[int, list[tuple[str, Operation]]]:
-    """For each message, the servers that use it and how."""
-    users: dict[int, list[tuple[str, Operation]]] = defaultdict(list)
-    for server, program in programs.items():
-        for op in program:
-            if not isinstance(op, verify.Add):
-                for number in op.messages:
-                    users[number].append((server, op))
-    return users
-
-
-def _stages(programs: Programs) -> tuple[Mapping[int, int], dict[str, list[int]]]:
-    """The stage in which each message is sent, and the one after which each operation can run."""
-    stages: Counter[int] = Counter()
-    if not any(isinstance(op, verify.Send) for program in programs.values() for op in program):
-        return stages, {server: [0] * len(program) for server, program in programs.items()}
-    while True:
-        before = stages.total()
-        ready = {server: _ready(program, stages) for server, program in programs.items()}
-        if stages.total() == before:
-            return stages, ready
-
-
-def _ready(program: Sequence[Operation], stages: Counter[int]) -> list[int]:
-    """When each operation's inputs are there. Moves each forwarded message to the stage after."""
-    terms: dict[Term, int] = {}
-    values: dict[object, int] = {}
-    ready = []
-    for op in program:
-        inputs, messages = (
-            (op.addends, ()) if isinstance(op, verify.Add) else (op.known, op.messages)
-        )
-        times = [terms.get(term, values.get(term.value, -1)) for term in inputs]
-        ready.append(max([-1, *times, *(stages[number] for number in messages)]))
-        if isinstance(op, verify.Send):
-            stages[op.message] = ready[-1] + 1
-        else:
-            terms[op.target] = ready[-1]
-            values[op.target.value] = max(ready[-1], values.get(op.target.value, -1))
-    return [max(stage, 0) for stage in ready]
+    def _size(self, terms: Iterable[Term]) -> float:
+        """Of the terms together, as a share of one function's values."""
+        size = 0.0
+        for term in terms:
+            function = self._functions[term.function]
+            sections = 1 if isinstance(function, int) else function.of
+            size += self._batch_sizes[term.batch] * (term.span / term.parts) / sections
+        return size

@@ -11,7 +11,7 @@ from executor.io.inputs import Files
 from executor.jobs import find_job
 from executor.jobs.runner import Runner
 from executor.jobs.shipping import Samples, pack
-from executor.planning.proof import proved
+from executor.planning.programs import proved
 from executor.planning.schedule import merge_sets, schedule
 from executor.transports import by_receiver
 

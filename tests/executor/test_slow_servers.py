@@ -18,7 +18,7 @@ from executor.exchange.coding import Coder
 from executor.jobs.sort import Sort
 from executor.lab.cluster import dask_cluster
 from executor.planning import cover
-from executor.planning.proof import proved
+from executor.planning.programs import proved
 from executor.planning.schedule import schedule
 from executor.transports import by_receiver
 from tests.executor import data, simulation

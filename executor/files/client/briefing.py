@@ -14,8 +14,8 @@ from executor.files.client.start import Layout
 from executor.files.client.state import Run
 from executor.planning import cover
 from executor.planning.network import network
-from executor.planning.proof import proved
-from executor.planning.schedule import Held, Programs, Schedule, merge_sets, schedule
+from executor.planning.programs import Held, Programs, proved
+from executor.planning.schedule import Schedule, merge_sets, schedule
 from executor.waiting import in_thread, together
 
 #: For each essential server in turn, the values that earlier attempts have left it in a round.

@@ -32,7 +32,7 @@ from executor.files.protocol import Close, End
 from executor.notices import notice
 from executor.planning import schedule
 from executor.planning.assignment import Assignment
-from executor.planning.proof import proved
+from executor.planning.programs import Programs, proved
 from executor.planning.survey import Surveys
 from executor.waiting import first, in_thread, together, within
 
@@ -77,7 +77,7 @@ class Driver:
         run.lagging = set()
         self._programs = self._background.start(self._prove(run.plan, what))
 
-    async def _prove(self, plan: Plan, what: str) -> schedule.Programs:
+    async def _prove(self, plan: Plan, what: str) -> Programs:
         run = self._run
         run.progress("prove", 0, 1)
         with run.journal.timing("prove"):

@@ -20,7 +20,7 @@ from executor.frames.worker.routing import Routing
 from executor.planning import network
 from executor.planning.assignment import Assignment
 from executor.planning.copies import locate
-from executor.planning.proof import proved
+from executor.planning.programs import proved
 from executor.planning.schedule import Schedule, merge_sets, schedule
 from executor.settings import Settings
 

@@ -1,0 +1,153 @@
+"""Each server's program: the XORs and sums by which the proof shows that it gets its values.
+
+No plan runs without a proof, and the workers do only what these programs say.
+"""
+
+from collections import Counter, defaultdict
+from collections.abc import Collection, Mapping, Sequence
+from typing import NamedTuple
+
+from design import Plan, Term
+from executor.errors import NotProved
+from executor.exchange.duties import Function, ValueKey
+from verify import Add, Send, Step, prove
+from verify.kernel.solver import DEFAULT_TIMEOUT
+
+Operation = Step | Add | Send
+Programs = Mapping[str, Sequence[Operation]]
+#: For each server, values that it has from earlier attempts.
+Held = Mapping[str, Collection[ValueKey]]
+
+#: In place of a stage: a server has what it maps before the first one.
+FROM_THE_START = -1
+
+
+def proved(plan: Plan, timeout: float | None, what: str = "the plan") -> Programs:
+    """Raises NotProved. With no `timeout`, the prover has its own limit."""
+    proof = prove(plan, whole=False, timeout=timeout or DEFAULT_TIMEOUT)
+    if proof.verdict == "refuted":
+        first, *others = proof.failures
+        text = (
+            f"{what} is refuted, so it was not run: server {first.server}, batch {first.batch}, "
+            f"function {first.function}: {first.reason}"
+        )
+        if others:
+            text += f" (`python -m verify` shows {len(others)} more)"
+        raise NotProved(text)
+    if proof.verdict != "proved":
+        raise NotProved(
+            f"{what} was not proved, so it was not run: {proof.undecided}; "
+            "`proof_timeout` gives the prover longer",
+            "unknown",
+        )
+    return {server.name: proof.program(server.name) for server in plan.servers}
+
+
+def value_key(term: Term, functions: Sequence[Function]) -> ValueKey:
+    """What workers call the value that the term is a part of."""
+    if term.plus:
+        return term.batches, functions[term.function]
+    return term.batch, functions[term.function]
+
+
+def _inputs(operation: Operation) -> Sequence[Term]:
+    return operation.addends if isinstance(operation, Add) else operation.known
+
+
+class Use(NamedTuple):
+    """A server's operation on a message that it receives."""
+
+    server: str
+    operation: Step | Send
+
+
+def uses_by_message(programs: Programs) -> dict[int, list[Use]]:
+    uses: dict[int, list[Use]] = defaultdict(list)
+    for server, program in programs.items():
+        for operation in program:
+            if not isinstance(operation, Add):
+                for message in operation.messages:
+                    uses[message].append(Use(server, operation))
+    return uses
+
+
+def still_needed(
+    plan: Plan, programs: Programs, functions: Sequence[Function], held: Held
+) -> Programs:
+    """The programs without the operations that the held values have made needless."""
+    batches_of_job = Counter(batch.job for batch in plan.batches)
+
+    def is_reduced(server: str, term: Term) -> bool:
+        if plan.sums and len(term.batches) < batches_of_job[plan.batches[term.batch].job]:
+            return False  # it is only a part of a sum
+        return server in plan.reducers[term.function]
+
+    def needed_of(server: str, used_messages: Collection[int]) -> list[Operation]:
+        own = held.get(server, ())
+        needed_later: set[ValueKey] = set()
+        kept = []
+        for operation in reversed(programs[server]):
+            if isinstance(operation, Send):
+                is_needed = operation.message in used_messages
+            else:
+                value = value_key(operation.target, functions)
+                is_wanted = value in needed_later or is_reduced(server, operation.target)
+                is_needed = is_wanted and value not in own
+            if is_needed:
+                kept.append(operation)
+                needed_later.update(value_key(term, functions) for term in _inputs(operation))
+        kept.reverse()
+        return kept
+
+    # A server that forwards needs what its receivers do, so repeat until nothing changes.
+    used: set[int] = set()
+    while True:
+        needed = {server: needed_of(server, used) for server in programs}
+        if not plan.forwarding:
+            return needed
+        now_used = set(uses_by_message(needed))
+        if now_used == used:
+            return needed
+        used = now_used
+
+
+class Stages(NamedTuple):
+    """A message that is made from others must be sent in a later stage than they are."""
+
+    #: The stage in which each message is sent.
+    of_messages: Mapping[int, int]
+    #: For each server, the stage after which each of its operations can run.
+    of_operations: Mapping[str, Sequence[int]]
+
+
+def stages(programs: Programs) -> Stages:
+    sent_in: Counter[int] = Counter()
+    if not any(isinstance(op, Send) for program in programs.values() for op in program):
+        return Stages(sent_in, {server: [0] * len(programs[server]) for server in programs})
+    while True:
+        before = sent_in.total()
+        ready = {server: _put_off_sends(programs[server], sent_in) for server in programs}
+        if sent_in.total() == before:
+            return Stages(sent_in, ready)
+
+
+def _put_off_sends(program: Sequence[Operation], sent_in: Counter[int]) -> list[int]:
+    """Move each send to the stage after its inputs have come. Returns when each operation's do."""
+    term_stages: dict[Term, int] = {}
+    value_stages: dict[object, int] = defaultdict(lambda: FROM_THE_START)
+    ready = []
+    for operation in program:
+        stage = FROM_THE_START
+        for term in _inputs(operation):
+            stage = max(stage, term_stages.get(term, value_stages[term.value]))
+        if not isinstance(operation, Add):
+            for message in operation.messages:
+                stage = max(stage, sent_in[message])
+        if isinstance(operation, Send):
+            sent_in[operation.message] = stage + 1
+        else:
+            target = operation.target
+            term_stages[target] = stage
+            value_stages[target.value] = max(stage, value_stages[target.value])
+        ready.append(max(stage, 0))
+    return ready

@@ -42,7 +42,7 @@ def eventually(condition, describe=lambda: "", seconds=20):
 
 
 def leftovers(client):
-    """Tasks, plugins, clients, threads, stored values and datagram sockets of ours, anywhere on the cluster."""
+    """Our tasks, plugins, handlers, clients, threads, stored values and datagram sockets."""
 
     def on_worker(dask_worker):
         import sys
@@ -63,7 +63,7 @@ def leftovers(client):
         return ours + list(map(str, [*sockets, *shelves]))
 
     def on_scheduler(dask_scheduler):
-        names = [*dask_scheduler.plugins, *dask_scheduler.clients]
+        names = [*dask_scheduler.plugins, *dask_scheduler.clients, *dask_scheduler.handlers]
         return [*map(str, dask_scheduler.tasks), *(name for name in names if "coded-" in name)]
 
     on_workers = [name for names in client.run(on_worker).values() for name in names]

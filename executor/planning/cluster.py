@@ -26,6 +26,8 @@ class Member:
     #: Whether Dask has stopped giving it tasks, because it is short of memory.
     paused: bool = field(default=False, compare=False)
     threads: int = field(default=1, compare=False)
+    #: Its scratch folder, which has a name of its own.
+    folder: str = field(default="", compare=False)
 
 
 async def members(client: Client, at_least: int) -> list[Member]:
@@ -38,10 +40,11 @@ async def members(client: Client, at_least: int) -> list[Member]:
         await asyncio.sleep(0.1)
     if len(workers) < at_least:
         raise too_few(at_least, len(workers))
-    found = (
-        Member(str(info["name"]), address, info["status"] == "paused", info["nthreads"])
-        for address, info in workers.items()
-    )
+    found = []
+    for address, info in workers.items():
+        is_paused = info["status"] == "paused"
+        name = str(info["name"])
+        found.append(Member(name, address, is_paused, info["nthreads"], info["local_directory"]))
     return sorted(found, key=lambda member: _natural(member.name))
 
 

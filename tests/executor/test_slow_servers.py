@@ -37,12 +37,11 @@ def cluster():
 
 @pytest.fixture
 def sort(client, records, out):
-    """The files are named, so that no worker can hold others. Nothing may rest on a timeout."""
+    """Nothing may rest on a timeout."""
 
     def sort(job="sort", plan=K5, **options):
         options = {"fast": FAST, "rounds": ROUNDS, "dead_after": 1e6, **options}
-        files = sorted(records.iterdir())
-        report = executor.run(job, files, out, plan=plan, client=client, **options)
+        report = executor.run(job, records, out, plan=plan, client=client, **options)
         assert read_output(out) == sorted_records(joined(records))
         return report
 

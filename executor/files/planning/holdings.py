@@ -1,5 +1,6 @@
 """Which worker holds which input file."""
 
+import os
 import time
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 
@@ -48,10 +49,17 @@ class Holdings:
         return True
 
     def is_on_one_disk(self, others: Sequence[Member]) -> bool:
-        """Whether all see the very same files as the client, and the others are on their hosts."""
+        """Whether all see the very same files as the client, and the others share that disk.
+
+        A container may have its host's address, but the client would not see its scratch folder.
+        """
+        if any(found.listing != self.intake.here for found in self.findings.values()):
+            return False
         hosts = {get_address_host(worker.address) for worker in self.findings}
-        is_same = all(found.listing == self.intake.here for found in self.findings.values())
-        return is_same and all(get_address_host(worker.address) in hosts for worker in others)
+        for worker in others:
+            if get_address_host(worker.address) not in hosts or not os.path.isdir(worker.folder):
+                return False
+        return True
 
     def files(self) -> tuple[File, ...]:
         return tuple(self._file(path, size) for path, size in self.sizes().items() if size)
@@ -91,14 +99,15 @@ async def among(
     """What these workers hold. Raises if one stays silent that may hold input of its own."""
 
     def is_enough(answers: Mapping[Member, Findings]) -> bool:
-        return Holdings(intake, answers).leaves_nothing_unseen()
+        holdings = Holdings(intake, answers)
+        silent = [worker for worker in workers if worker not in answers]
+        return holdings.leaves_nothing_unseen() or holdings.is_on_one_disk(silent)
 
     answers = await ask_all(survey, workers, time.monotonic() + dead_after, is_enough)
-    holdings = Holdings(intake, answers)
     if silent := [worker for worker in workers if worker not in answers]:
-        if not (holdings.leaves_nothing_unseen() or holdings.is_on_one_disk(silent)):
+        if not is_enough(answers):
             raise RunFailed(
                 f"no answer from {names(silent)}, which may hold input that no other worker has"
             )
         notice(f"no answer from {names(silent)}; going on with the other workers")
-    return holdings
+    return Holdings(intake, answers)

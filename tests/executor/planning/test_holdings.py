@@ -68,3 +68,12 @@ def test_a_silent_worker_is_passed_over_only_if_it_can_have_no_file_of_its_own(
     else:
         with pytest.raises(RunFailed, match="no answer from worker c, which may hold input"):
             asyncio.run(finding)
+
+
+def test_a_silent_worker_on_the_same_host_may_be_in_a_container(tmp_path):
+    (tmp_path / "x").write_text("a\n")
+    files = Files([str(tmp_path)], file_reader(None, "utf-8"))
+    holdings = Holdings(files, {A: Findings({}, files.here, [], 0, 1500)})
+    assert holdings.is_on_one_disk([Member("near", "tcp://a:2", folder=str(tmp_path))])
+    assert not holdings.is_on_one_disk([Member("boxed", "tcp://a:2", folder=f"{tmp_path}/not")])
+    assert not holdings.is_on_one_disk([Member("far", "tcp://b:2", folder=str(tmp_path))])

@@ -27,7 +27,7 @@ def _repeated(
 @click.command("experiment")
 @click.argument("job", default="sort")
 @click.argument("inputs", nargs=-1)
-@click.option("--K", "K", metavar="COUNT", help="Workers.  [default: 8]")
+@click.option("--K", "K", metavar="COUNT", multiple=True, help="Workers.  [default: 8]")
 @_repeated("--lambda", "lam", "Share of the workers that are fast.  [default: half]")
 @_repeated("--r-star", "r_star", "Fast servers that map each batch.  [default: 2]")
 @_repeated("--beta", "beta", "A fast server's map work over a slow server's, in place of --r-star.")
@@ -70,6 +70,9 @@ def experiment_command(
     """
     from executor.lab.experiment import experiment
 
+    if len(given["K"]) > 1:
+        raise InputError("give --K once: an experiment has one cluster")
+    given["K"] = next(iter(given["K"]), None)
     if plot is not None:
         from design import pictures  # matplotlib is slow to import
 

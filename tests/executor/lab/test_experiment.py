@@ -152,6 +152,7 @@ def test_nothing_outlives_it_though_a_worker_is_stopped(ending, tmp_path):
         ("--r-star 5", "r* must be from 0 to 4"),
         ("--r-star 1 --beta 1", "not both"),
         ("--K 500", "K must be a whole number from 2 to 128"),
+        ("--K 6 --K 8", "give --K once"),
         ("--slowdown 0,5", "--slowdown must be from 1 to 200"),
         ("--slowdown lots", "--slowdown must be a number"),
         ("--size 48", "--size must be a size"),

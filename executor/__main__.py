@@ -65,7 +65,7 @@ def commands() -> None:
     help="Seconds of silence after which a worker is dead.",
 )
 @click.option("--ttl", default=Settings.ttl, show_default=True, help="Of multicast datagrams.")
-@click.option("--rounds", type=int, help="Slices to work in.  [default: by size and memory]")
+@click.option("--rounds", type=int, help="To cut the work in.  [default: by size and memory]")
 @click.option(
     "--multicast-groups",
     metavar="RANGE",
@@ -78,14 +78,7 @@ def commands() -> None:
     default=None,
     help="Compress values before coding them.  [default: if the link is slow]",
 )
-@click.option(
-    "--proof-timeout",
-    "--timeout",
-    "proof_timeout",
-    type=float,
-    metavar="SECONDS",
-    help="For the proof.",
-)
+@click.option("--proof-timeout", type=float, metavar="SECONDS", help="For the proof.")
 @json_option
 def run_command(
     job: str,

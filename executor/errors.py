@@ -46,10 +46,11 @@ def check_replicas(known: Fingerprints, new: Fingerprints) -> None:
     """Add the new fingerprints to those known, which must agree with them."""
     for block, theirs in new.items():
         first = known.setdefault(block, theirs)
-        if first[:2] != theirs[:2]:
-            same_input = first[0] == theirs[0]
-            only_order = same_input and first[2] == theirs[2]
-            raise ReplicasDisagree(block[1], (first[3], theirs[3]), same_input, only_order)
+        same_input = first.input == theirs.input
+        if not same_input or first.values != theirs.values:
+            _, batch = block
+            only_order = same_input and first.unordered == theirs.unordered
+            raise ReplicasDisagree(batch, (first.server, theirs.server), same_input, only_order)
 
 
 class ServerLost(Exception):

@@ -29,9 +29,19 @@ TermKey = tuple[ValueKey, int, int, int]
 Encoding = tuple[int, tuple[int, ...], tuple[int, ...], tuple[int, ...]]
 #: (lane, received, known): the lane is the XOR of received messages and known lanes.
 Decoding = tuple[int, tuple[int, ...], tuple[int, ...]]
-#: By (slice, batch): digests of its input, of its values, and of its values with their order
-#: disregarded; and whose they are.
-Fingerprints = dict[tuple[int, int], tuple[int, int, int, str]]
+
+
+class Fingerprint(NamedTuple):
+    """Digests of a block's input, of its values, and of those with their order disregarded."""
+
+    input: int
+    values: int
+    unordered: int
+    server: str
+
+
+#: By (round, batch).
+Fingerprints = dict[tuple[int, int], Fingerprint]
 
 
 def as_section(function: Function) -> Section:

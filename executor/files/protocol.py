@@ -1,54 +1,120 @@
-"""Everything that a worker can be asked, each with the type of its reply.
+"""Everything that a worker or the scheduler can be asked, each with the type of its reply.
 
-A request comes by one of three roads, and `executor.files.worker.plugin` answers them all:
+A request reaches a worker by one of three roads, and its plugin answers them all:
 
-    client -> worker    `serve`, called outside the task threads, so that it never queues
-    task   -> worker    `perform`, the function of every task in the graph
+    client -> worker    `entry.serve`, by way of the scheduler
+    task   -> worker    `entry.perform`
     worker -> worker    the handler that the plugin adds under `plugin_name`
 """
 
-import asyncio
 from collections.abc import Callable, Collection, Mapping, Sequence
-from importlib import import_module
-from typing import TYPE_CHECKING, Any
+from typing import Any, Literal
 
 from msgspec import Struct
 
 from executor.exchange.duties import Fingerprints, Function, ValueKey
-from executor.exchange.requests import Counts, Orders, Reply, Request
-from executor.files.work import Work
+from executor.exchange.requests import Counts, Orders, Request
+from executor.io.inputs import Source
+from executor.io.output import OutputFolder
+from executor.io.pieces import FilePieces
+from executor.io.readers import FileReader
+from executor.jobs.values import Value
+from executor.planning.trials import JobCosts
 
-if TYPE_CHECKING:
-    from distributed import Scheduler, Worker
+#: The share of each function's keys that the last of two waves carries.
+LAST_WAVE = 1 / 6
 
-    from executor.io.output import OutputFolder
+
+class WorkShape(Struct, frozen=True):
+    """How the work is cut.
+
+    Each batch is cut into `rounds` equal stretches, and a *round* works on one stretch of every
+    batch. A *wave* is a range of every function's keys. Most jobs have one. A large sort has two,
+    so that it can reduce the first while the second travels. Each wave goes through all the rounds,
+    and the second wave's rounds are numbered on from the first's.
+    """
+
+    functions: int
+    #: The job that each batch belongs to.
+    jobs: Sequence[int]
+    sums: bool
+    rounds: int
+    waves: int = 1
+    #: In which a round maps a batch. Their values are added up, so only sums have several.
+    blocks: int = 1
+
+    @property
+    def all_rounds(self) -> int:
+        return self.rounds * self.waves
+
+    def rounds_of(self, wave: int) -> range:
+        return range(wave * self.rounds, (wave + 1) * self.rounds)
+
+    def inputs(self) -> list[int | tuple[int, ...]]:
+        """What a reducer needs a value of: each batch or, for sums, all the batches of each job."""
+        if not self.sums:
+            return list(range(len(self.jobs)))
+        members: dict[int, list[int]] = {}
+        for batch, job in enumerate(self.jobs):
+            members.setdefault(job, []).append(batch)
+        return [tuple(some) if len(some) > 1 else some[0] for _, some in sorted(members.items())]
+
+
+class Work(Struct, frozen=True):
+    """What a server is given to map."""
+
+    job: bytes
+    source: Source
+    shape: WorkShape
+
 
 # From the client, before the shuffle
+
+
+class TryJob(Request[JobCosts | None], frozen=True):
+    """Map and reduce a little of the input, in about this time. None says that it failed."""
+
+    job: bytes
+    reader: FileReader
+    pieces: FilePieces
+    functions: int
+    seconds: float
 
 
 class Join(Request[None], frozen=True):
     """Join the run, or take on more batches, and check that the input can be read."""
 
     server: str
-    folder: "OutputFolder | None"
+    folder: OutputFolder | None
     #: None for a worker that is not in the plan. It then drops all the values that it has.
     work: Work | None
+
+
+class Sampled(Struct, frozen=True):
+    #: The job's summary, unless there were no records.
+    summaries: list[Value]
+    compressible: bool
+
+
+class Sample(Request[Sampled], frozen=True):
+    batches: Sequence[int]
+    share: float
 
 
 class OnFolder(Request[Any], frozen=True):
     """One step of opening or committing the output: `step(folder, *args)`."""
 
-    step: Callable[..., Any]
-    args: tuple[Any, ...]
+    step: Callable[..., object]
+    args: tuple[object, ...]
 
 
-class Holdings(Struct, frozen=True):
+class Inventory(Struct, frozen=True):
     #: By round, the values that the server has of its own functions.
     values: Mapping[int, frozenset[ValueKey]]
     fingerprints: Fingerprints
 
 
-class Halt(Request[Holdings], frozen=True):
+class Halt(Request[Inventory], frozen=True):
     """End the attempt, and decode what has arrived. The server now reduces these functions."""
 
     functions: Collection[Function]
@@ -131,7 +197,7 @@ class Decode(Request[None], frozen=True):
     covered: Sequence[int]
 
 
-class Reduce(Request[list[Any]], frozen=True):
+class Reduce(Request[list[Value]], frozen=True):
     """Reduce one wave of these functions. With no output folder, the reply is the results."""
 
     functions: Sequence[Function]
@@ -173,27 +239,32 @@ class ReadVitals(Request[bytes], frozen=True):
     """The reply is each worker's `Vitals` by its address, pickled."""
 
 
-class Place(Struct, frozen=True):
-    """Where in the input a mapper is. While it samples, the slice and the batch are SAMPLING."""
+class Activity(Struct, frozen=True):
+    """What a call of the job's own code is doing."""
 
-    slice: int
-    batch: int
-    file: str
+    doing: Literal["trying", "sampling", "mapping", "combining", "reducing"]
+    #: The file, or the function.
+    subject: str = ""
+    batch: int | None = None
+    round: int | None = None
+
+    def __str__(self) -> str:
+        return f"{self.doing} {self.subject}"
 
 
-SAMPLING = -1
+class ReadActivities(Request[bytes], frozen=True):
+    """The reply is a list of each worker's activities by its address, pickled.
 
-
-class ReadPlaces(Request[bytes], frozen=True):
-    """The reply is the `Place` of each worker that is mapping, or died so, by address, pickled."""
+    For a worker that has died, they are its last.
+    """
 
 
 class End(Request[None], frozen=True):
     pass
 
 
-#: The scheduler's handler by which a worker tells its `Place`.
-TELL_PLACE = "coded_shuffle_place"
+#: The scheduler's handler by which a worker tells of an `Activity`.
+TELL_ACTIVITY = "coded_shuffle_activity"
 
 
 def cover_number(attempt: int) -> int:
@@ -211,25 +282,3 @@ def lease_key(run: str, address: str) -> tuple[str, str]:
     leaves the run.
     """
     return f"coded-run-{run}", address
-
-
-# The client names these functions, and so need not load the code that runs elsewhere.
-
-_plugin: Any = None
-
-
-async def attend(run: str, client: str, dask_scheduler: "Scheduler") -> None:
-    """Add the run's plugin to the scheduler."""
-    import_module("executor.files.scheduler").RunPlugin(dask_scheduler, run, client)
-
-
-async def serve(run: str, request: Request[Reply], dask_worker: "Worker") -> Reply | Exception:
-    global _plugin  # the first import is slow, and on the event loop it would stop the heartbeats
-    _plugin = _plugin or await asyncio.to_thread(import_module, "executor.files.worker.plugin")
-    reply: Reply = await _plugin.answer(dask_worker, run, request)
-    return reply
-
-
-def perform(run: str, server: str, request: Request[Reply], *after: object) -> Reply:
-    reply: Reply = import_module("executor.files.worker.plugin").perform(run, server, request)
-    return reply

@@ -3,32 +3,39 @@
 import asyncio
 import pickle
 import time
+from collections import defaultdict
+from collections.abc import Callable
 from contextlib import suppress
 from types import MethodType
-from typing import Any
 
 from distributed import Scheduler, SchedulerPlugin
 from distributed.core import Status
 from distributed.scheduler import WorkerState
 
 from executor.files import protocol
-from executor.files.protocol import Place, Vitals, lease_key, plugin_name, serve
+from executor.files.protocol import Activity, Vitals, lease_key, plugin_name
 
 
 class RunPlugin(SchedulerPlugin):
     """Passes the client's requests on, and tells it how the workers are.
 
     It removes itself when the run's client goes, if the client has not removed it.
+    `serve` is the function by which a worker answers a request.
     """
 
-    def __init__(self, scheduler: Scheduler, run: str, client: str) -> None:
+    def __init__(
+        self, scheduler: Scheduler, run: str, client: str, serve: Callable[..., object]
+    ) -> None:
         self.name = plugin_name(run)
-        self._scheduler, self._run, self._client = scheduler, run, client
-        #: Where in the input each worker's mapper is. A worker that dies leaves its last.
-        self.places: dict[str, Place | None] = {}
+        #: By worker, and by the number of the call. A worker that dies leaves its last.
+        self.activities: dict[str, dict[int, Activity]] = defaultdict(dict)
+        self._scheduler = scheduler
+        self._run = run
+        self._client = client
+        self._serve = pickle.dumps(serve)
         scheduler.add_plugin(self)
         # One handler serves all runs, and stays: a slow server may call after its run has ended.
-        scheduler.handlers[protocol.TELL_PLACE] = MethodType(_note_place, scheduler)
+        scheduler.handlers[protocol.TELL_ACTIVITY] = MethodType(_note_activity, scheduler)
         scheduler.handlers[self.name] = self._answer
 
     def valid_workers_downscaling(
@@ -41,23 +48,25 @@ class RunPlugin(SchedulerPlugin):
         if client == self._client:
             self._remove()
 
-    async def _answer(self, request: bytes) -> Any:
+    async def _answer(self, request: bytes) -> object:
         match pickle.loads(request):
             case protocol.Forward(calls):
                 return await asyncio.gather(*map(self._forward, calls, calls.values()))
             case protocol.ReadVitals():
-                now, workers = time.time(), self._scheduler.workers
-                return pickle.dumps({at: _vitals(worker, now) for at, worker in workers.items()})
-            case protocol.ReadPlaces():
-                return pickle.dumps({at: place for at, place in self.places.items() if place})
-        return self._remove()
+                workers = self._scheduler.workers
+                return pickle.dumps({at: _vitals(worker) for at, worker in workers.items()})
+            case protocol.ReadActivities():
+                return pickle.dumps({at: [*own.values()] for at, own in self.activities.items()})
+            case protocol.End():
+                self._remove()
+        return None
 
-    async def _forward(self, address: str, arguments: bytes) -> Any:
+    async def _forward(self, address: str, arguments: bytes) -> object:
         """`Client.run` would do the same, over a new connection each time."""
         with suppress(OSError):
             if address in self._scheduler.workers:
                 worker = self._scheduler.rpc(address)
-                return await worker.run(function=pickle.dumps(serve), args=arguments)
+                return await worker.run(function=self._serve, args=arguments)
         return None
 
     def _remove(self) -> None:
@@ -70,13 +79,22 @@ class RunPlugin(SchedulerPlugin):
                     self._scheduler.loop.add_callback(self._forward, address, close)
 
 
-def _note_place(scheduler: Scheduler, run: str, address: str, place: bytes) -> None:
+def _note_activity(
+    scheduler: Scheduler, run: str, address: str, call: int, activity: bytes
+) -> None:
     plugin = scheduler.plugins.get(plugin_name(run))
     if isinstance(plugin, RunPlugin):
-        plugin.places[address] = pickle.loads(place)
+        if told := pickle.loads(activity):
+            plugin.activities[address][call] = told
+        else:
+            plugin.activities[address].pop(call, None)
 
 
-def _vitals(worker: WorkerState, now: float) -> Vitals:
-    running = any(task not in worker.long_running for task in worker.executing)
-    used = worker.metrics.get("memory", 0) / worker.memory_limit if worker.memory_limit else 0
-    return Vitals(now - worker.last_seen, worker.status == Status.paused and not running, used)
+def _vitals(worker: WorkerState) -> Vitals:
+    is_running = any(task not in worker.long_running for task in worker.executing)
+    limit = worker.memory_limit
+    return Vitals(
+        silence=time.time() - worker.last_seen,
+        stalled=worker.status == Status.paused and not is_running,
+        memory=worker.metrics.get("memory", 0) / limit if limit else 0,
+    )

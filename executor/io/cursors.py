@@ -13,7 +13,7 @@ from typing import Any, Generic, NamedTuple, TextIO, TypeVar
 
 from design import InputError
 from executor.io.compression import codec
-from executor.io.source import Piece
+from executor.io.pieces import FilePiece, Text
 from executor.io.storage import LONG_READ_AHEAD, SHORT_READ_AHEAD, InputFile
 from executor.io.tables import Header, count_lines
 
@@ -31,17 +31,10 @@ class Place(NamedTuple):
     lines: int = 0
 
 
-class Text(NamedTuple):
-    content: str
-    #: Of its file.
-    lines_before: Callable[[], int]
-    header: Header | None = None
-
-
 class Cursor(ABC, Generic[T]):
     _READ_AHEAD = LONG_READ_AHEAD
 
-    def __init__(self, piece: Piece, stamp: str | None) -> None:
+    def __init__(self, piece: FilePiece, stamp: str | None) -> None:
         self.path = piece.name
         self.place = Place()
         self._stored = InputFile(piece.name, piece.size, stamp, private=True)
@@ -49,7 +42,7 @@ class Cursor(ABC, Generic[T]):
         if decompress := codec(piece.name):
             self._file = decompress(self._file)
 
-    def read(self, piece: Piece) -> T:
+    def read(self, piece: FilePiece) -> T:
         with self._stored.reading():
             while self.place.asked < piece.start:
                 self._take(min(self.place.asked + STEP, piece.start))
@@ -64,7 +57,7 @@ class Cursor(ABC, Generic[T]):
 
 
 class RecordCursor(Cursor[bytes]):
-    def __init__(self, piece: Piece, stamp: str | None, record_size: int) -> None:
+    def __init__(self, piece: FilePiece, stamp: str | None, record_size: int) -> None:
         super().__init__(piece, stamp)
         self._size = record_size
 
@@ -88,7 +81,7 @@ class LineCursor(Cursor[Text]):
 
     _NEWLINE: str | None = None
 
-    def __init__(self, piece: Piece, stamp: str | None, encoding: str) -> None:
+    def __init__(self, piece: FilePiece, stamp: str | None, encoding: str) -> None:
         super().__init__(piece, stamp)
         self._encoding = encoding
         self._text: TextIO = io.TextIOWrapper(self._file, encoding, newline=self._NEWLINE)
@@ -117,7 +110,7 @@ class RowCursor(LineCursor):
 
     _NEWLINE = ""
 
-    def __init__(self, piece: Piece, stamp: str | None, encoding: str, header: Header) -> None:
+    def __init__(self, piece: FilePiece, stamp: str | None, encoding: str, header: Header) -> None:
         super().__init__(piece, stamp, encoding)
         self._header = header
         self._is_past_header = False
@@ -145,7 +138,7 @@ class SeekingRowCursor(RowCursor):
     _READ_AHEAD = SHORT_READ_AHEAD
 
     def __init__(
-        self, piece: Piece, stamp: str | None, encoding: str, header: Header, places: set[Place]
+        self, piece: FilePiece, stamp: str | None, encoding: str, header: Header, places: set[Place]
     ) -> None:
         super().__init__(piece, stamp, "latin-1", header)
         self._true_encoding = encoding
@@ -202,7 +195,7 @@ class Bookmarks:
     def __reduce__(self) -> Any:
         return Bookmarks, ()
 
-    def read(self, piece: Piece, new_cursor: Callable[[], Cursor[T]]) -> T:
+    def read(self, piece: FilePiece, new_cursor: Callable[[], Cursor[T]]) -> T:
         cursor: Cursor[T] = self._nearest(piece) or new_cursor()
         is_kept = False
         try:
@@ -213,7 +206,7 @@ class Bookmarks:
             if not is_kept:
                 cursor.close()
 
-    def _nearest(self, piece: Piece) -> Cursor[Any] | None:
+    def _nearest(self, piece: FilePiece) -> Cursor[Any] | None:
         with self._lock:
             able = [c for c in self._idle if c.path == piece.name and c.place.asked <= piece.start]
             cursor = max(able, key=lambda cursor: cursor.place, default=None)

@@ -1,23 +1,64 @@
 """The input as the client knows it, and how its files are dealt to a plan's batches."""
 
-from collections.abc import Mapping, Sequence
-from itertools import islice
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from fractions import Fraction
+from itertools import accumulate, islice, pairwise
 from typing import TypeVar
 
 from design import Plan
 from executor.io.listing import Listing, list_files, merge
+from executor.io.pieces import Chunk, FilePiece, FilePieces, length, split, whole_files
 from executor.io.readers import FileReader
-from executor.io.source import (
-    Pieces,
-    Source,
-    batches_by_job,
-    cut_by_shares,
-    equal_slices,
-    whole_files,
-)
 from executor.notices import notice
 
 T = TypeVar("T")
+#: The size of each file.
+Sizes = dict[str, int]
+
+
+@dataclass(frozen=True)
+class Source:
+    """The pieces of each of a plan's batches, and what reads them."""
+
+    reader: FileReader
+    batches: Mapping[int, FilePieces]
+
+    @property
+    def size(self) -> int:
+        """In bytes as they are stored."""
+        return sum(p.size if p.unpacked else p.stop - p.start for p in self.pieces())
+
+    @property
+    def unpacked_size(self) -> int:
+        return length(self.pieces())
+
+    def pieces(self) -> Iterator[FilePiece]:
+        for pieces in self.batches.values():
+            yield from pieces
+
+    def with_unpacked(self, sizes: Mapping[str, int]) -> "Source":
+        """The same batches, in which these compressed files count by their content."""
+
+        def measured(piece: FilePiece) -> FilePiece:
+            size = sizes.get(piece.name)
+            return piece._replace(stop=size, unpacked=size) if size else piece
+
+        batches = {number: tuple(map(measured, some)) for number, some in self.batches.items()}
+        return replace(self, batches=batches)
+
+    def held_by(self, server: str, plan: Plan, stamps: Mapping[str, str]) -> "Source":
+        """`stamps` has the version of each file that the server listed."""
+        held = replace(self, batches={n: self.batches[n] for n in plan.mapped[server]})
+        needed = {piece.name: stamps[piece.name] for piece in held.pieces() if piece.name in stamps}
+        return replace(held, reader=self.reader.expecting(needed))
+
+    def read(self, batch: int, part: int, parts: int) -> Chunk:
+        """One of the batch's equal parts."""
+        pieces = self.batches[batch]
+        if parts > 1:
+            (pieces,) = split(pieces, [(Fraction(part, parts), Fraction(part + 1, parts))])
+        return self.reader.read(pieces)
 
 
 class Files:
@@ -35,58 +76,65 @@ class Files:
             list_files(self.patterns)  # it names a forbidden folder as the cause
         self.sizes()
 
-    def sizes(self, *copies: Listing) -> dict[str, int]:
-        """Every file once, with its size: in the order of the patterns, then by name."""
+    def sizes(self, *copies: Listing) -> Sizes:
+        """Every file once: in the order of the patterns, then by name."""
         return in_one(self._sizes_by_pattern(copies))
 
-    def _sizes_by_pattern(self, copies: Sequence[Listing]) -> list[dict[str, int]]:
+    def cut(self, plan: Plan, copies: Sequence[Listing] = ()) -> Source:
+        """The plan's batches, given what some workers found. It reads as the client would."""
+        batches = _deal(self._sizes_by_pattern(copies), plan)
+        owned = {number: self.reader.owned(batches[number]) for number in sorted(batches)}
+        stamps = {path: info.stamp for path, info in in_one(self.here).items()}
+        return Source(self.reader.expecting(stamps), owned)
+
+    def _sizes_by_pattern(self, copies: Sequence[Listing]) -> list[Sizes]:
         by_pattern = merge(self.patterns, self.here, copies)
         for path, size in in_one(by_pattern).items():
             self.reader.check_size(path, size)
         return by_pattern
-
-    def cut(self, plan: Plan) -> Source:
-        """The batches, to be read on this machine."""
-        stamps = {path: info.stamp for path, info in in_one(self.here).items()}
-        return Source(self.reader.expecting(stamps), self._deal(plan, ()))
-
-    def source(self, plan: Plan, copies: Sequence[Listing]) -> Source:
-        """The batches, given what some workers found."""
-        return Source(self.reader, self._deal(plan, copies))
-
-    def _deal(self, plan: Plan, copies: Sequence[Listing]) -> dict[int, Pieces]:
-        batches = self._deal_bytes(plan, copies)
-        return {number: self.reader.owned(pieces) for number, pieces in batches.items()}
-
-    def _deal_bytes(self, plan: Plan, copies: Sequence[Listing]) -> dict[int, Pieces]:
-        by_pattern = self._sizes_by_pattern(copies)
-        sizes = in_one(by_pattern)
-        one_each = len(by_pattern) == plan.jobs
-        if ranges := plan.files:
-            M = sum(len(ranges[number]) for number in batches_by_job(plan)[0])
-            counts = [len(files) for files in (by_pattern if one_each else [sizes])]
-            if counts in ([M] * plan.jobs, [M * plan.jobs]):
-                return _deal_whole_files(by_pattern if one_each else [sizes], ranges, plan)
-            each = " for each job" * (plan.jobs > 1)
-            notice(
-                f"the plan is for M = {M:,} files{each}, but the input has {sum(counts):,}; "
-                "it is cut by bytes, so batches are not whole files"
-            )
-        if one_each:
-            return cut_by_shares([whole_files(files) for files in by_pattern], plan)
-        return cut_by_shares(equal_slices(whole_files(sizes), plan.jobs), plan)
 
 
 def in_one(by_pattern: Sequence[Mapping[str, T]]) -> dict[str, T]:
     return {path: entry for found in by_pattern for path, entry in found.items()}
 
 
+def _deal(by_pattern: list[Sizes], plan: Plan) -> dict[int, FilePieces]:
+    """Each of the plan's jobs gets one pattern's files, if they match up, or an equal part."""
+    has_one_each = len(by_pattern) == plan.jobs
+    inputs = by_pattern if has_one_each else [in_one(by_pattern)]
+    if ranges := plan.files:
+        M = sum(len(ranges[number]) for number in _batches_by_job(plan)[0])
+        counts = [len(sizes) for sizes in inputs]
+        if counts in ([M] * plan.jobs, [M * plan.jobs]):
+            return _deal_whole_files(inputs, ranges, plan)
+        each = " for each job" if plan.jobs > 1 else ""
+        notice(
+            f"the plan is for M = {M:,} files{each}, but the input has {sum(counts):,}; "
+            "it is cut by bytes, so batches are not whole files"
+        )
+    by_job = [whole_files(sizes) for sizes in inputs]
+    if not has_one_each:
+        by_job = split(by_job[0], pairwise(Fraction(n, plan.jobs) for n in range(plan.jobs + 1)))
+    batches: dict[int, FilePieces] = {}
+    for pieces, numbers in zip(by_job, _batches_by_job(plan), strict=True):
+        ends = accumulate((plan.batches[number].share for number in numbers), initial=Fraction())
+        batches.update(zip(numbers, split(pieces, pairwise(ends)), strict=True))
+    return batches
+
+
 def _deal_whole_files(
-    inputs: Sequence[Mapping[str, int]], ranges: Sequence[range], plan: Plan
-) -> dict[int, Pieces]:
+    inputs: Sequence[Sizes], ranges: Sequence[range], plan: Plan
+) -> dict[int, FilePieces]:
     files = (file for sizes in inputs for file in sizes.items())
     batches = {}
-    for numbers in batches_by_job(plan):
+    for numbers in _batches_by_job(plan):
         for number in numbers:
             batches[number] = whole_files(dict(islice(files, len(ranges[number]))))
-    return dict(sorted(batches.items()))
+    return batches
+
+
+def _batches_by_job(plan: Plan) -> list[list[int]]:
+    numbers: list[list[int]] = [[] for _ in range(plan.jobs)]
+    for number, batch in enumerate(plan.batches):
+        numbers[batch.job].append(number)
+    return numbers

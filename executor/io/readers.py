@@ -5,12 +5,11 @@ import io
 import os
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from contextlib import AbstractContextManager, closing
 from dataclasses import dataclass, field, replace
 from fractions import Fraction
 from functools import partial
-from itertools import accumulate
 from math import ceil
 from typing import Any, Self
 
@@ -22,10 +21,10 @@ from design import InputError
 from executor.exchange import buffers
 from executor.io import cursors
 from executor.io.compression import codec, must_be_unpacked
-from executor.io.cursors import Bookmarks, Text
-from executor.io.source import Chunk, Piece, Pieces, length, split
+from executor.io.cursors import Bookmarks
+from executor.io.pieces import Chunk, FilePiece, FilePieces, Text, length, split
 from executor.io.storage import SHORT_READ_AHEAD, open_input
-from executor.io.tables import CSV, Header, Row, count_lines
+from executor.io.tables import CSV, Header
 
 SAMPLE_WINDOW = 32_000  # bytes read in one place
 #: In these encodings, what follows a line end decodes alike whatever came before it.
@@ -76,7 +75,7 @@ class FileReader(ABC):
         """Whether a piece of the file can be read without reading what comes before it."""
         return self.splittable(path)
 
-    def owned(self, pieces: Iterable[Piece]) -> Pieces:
+    def owned(self, pieces: Iterable[FilePiece]) -> FilePieces:
         """A batch's pieces, given that a file that cannot be shared goes with its first byte."""
         owned = []
         for piece in pieces:
@@ -92,10 +91,10 @@ class FileReader(ABC):
             raise InputError(f"{path} {reason}: unpack it first")
 
     @abstractmethod
-    def read(self, pieces: Pieces) -> Chunk:
+    def read(self, pieces: FilePieces) -> Chunk:
         """The records that the pieces own."""
 
-    def check(self, pieces: Iterable[Piece]) -> None:
+    def check(self, pieces: Iterable[FilePiece]) -> None:
         """Raise InputError if this machine cannot read the pieces."""
         for piece in {piece.name: piece for piece in pieces}.values():
             with self._open(piece):
@@ -105,12 +104,12 @@ class FileReader(ABC):
         """Close the files that are open between rounds."""
         self._bookmarks.close()
 
-    def _open(self, piece: Piece) -> AbstractContextManager[Any]:
+    def _open(self, piece: FilePiece) -> AbstractContextManager[Any]:
         return open_input(piece.name, piece.size, self.stamps.get(piece.name), SHORT_READ_AHEAD)
 
-    def sample(self, pieces: Iterable[Pieces], share: float) -> Chunk:
+    def sample(self, pieces: Iterable[FilePieces], share: float) -> Chunk:
         """About that share of the records, from all over each batch."""
-        chosen: list[Piece] = []
+        chosen: list[FilePiece] = []
         for batch in pieces:
             count = ceil(length(batch) * share / SAMPLE_WINDOW)
             width = Fraction(share) / max(count, 1)
@@ -134,14 +133,12 @@ class RecordReader(FileReader):
         if self.splittable(path):
             cursors.check_whole(path, size, self.size)
 
-    def read(self, pieces: Pieces) -> Chunk:
+    def read(self, pieces: FilePieces) -> Chunk:
         arrays = [self._records(piece) for piece in pieces]
         data = arrays[0] if len(arrays) == 1 else buffers.join(arrays)
-        return Chunk(
-            data.data, digest(data.data), lambda line: _describe(pieces), files=_files(pieces)
-        )
+        return Chunk(data.data, digest(data.data), pieces)
 
-    def _records(self, piece: Piece) -> Any:
+    def _records(self, piece: FilePiece) -> Any:
         if not self.seekable(piece.name):
             cursor = partial(cursors.RecordCursor, piece, self.stamps.get(piece.name), self.size)
             return np.frombuffer(self._bookmarks.read(piece, cursor), np.uint8)
@@ -165,25 +162,20 @@ class TextReader(FileReader):
         is_plain = _STATELESS.match(self.encoding) and "\n".encode(self.encoding) == b"\n"
         return bool(is_plain) and super().splittable(path)
 
-    def read(self, pieces: Pieces) -> Chunk:
+    def read(self, pieces: FilePieces) -> Chunk:
         hasher = xxh3_64()
         texts = [self._text(piece, hasher) for piece in pieces]
         data = "".join(text.content for text in texts)
-        locate = partial(_locate, pieces, texts)
-        starts = partial(_starts, texts)
-        rows = partial(_rows, texts) if isinstance(self, RowReader) else None
-        return Chunk(
-            data, hasher.intdigest(), locate, rows=rows, files=_files(pieces), starts=starts
-        )
+        return Chunk(data, hasher.intdigest(), pieces, texts, isinstance(self, RowReader))
 
     @abstractmethod
-    def _text(self, piece: Piece, hasher: xxh3_64) -> Text:
+    def _text(self, piece: FilePiece, hasher: xxh3_64) -> Text:
         """The piece's records. What they were read from is added to the hasher."""
 
 
 @dataclass(frozen=True)
 class LineReader(TextReader):
-    def _text(self, piece: Piece, hasher: xxh3_64) -> Text:
+    def _text(self, piece: FilePiece, hasher: xxh3_64) -> Text:
         if not self.seekable(piece.name):
             cursor = partial(cursors.LineCursor, piece, self.stamps.get(piece.name), self.encoding)
             text = self._bookmarks.read(piece, cursor)
@@ -194,7 +186,7 @@ class LineReader(TextReader):
         content = self._decoded(raw, piece.name, offset)
         return Text(content, partial(self._lines_before, piece, offset))
 
-    def _lines(self, piece: Piece) -> tuple[int, bytes]:
+    def _lines(self, piece: FilePiece) -> tuple[int, bytes]:
         with self._open(piece) as file:
             if piece.start:  # the line under way belongs to an earlier piece
                 file.seek(piece.start - 1)
@@ -212,7 +204,7 @@ class LineReader(TextReader):
             text = cursors.without_mark(text, path, self.encoding)
         return cursors.with_last_end(text)
 
-    def _lines_before(self, piece: Piece, offset: int) -> int:
+    def _lines_before(self, piece: FilePiece, offset: int) -> int:
         with self._open(piece) as file:
             sizes = (min(1 << 20, offset - start) for start in range(0, offset, 1 << 20))
             return sum(file.read(size).count(b"\n") for size in sizes)
@@ -228,7 +220,7 @@ class RowReader(TextReader):
         """A line end may be within quotes."""
         return False
 
-    def _text(self, piece: Piece, hasher: xxh3_64) -> Text:
+    def _text(self, piece: FilePiece, hasher: xxh3_64) -> Text:
         header = self._header(piece)
         given = piece, self.stamps.get(piece.name), self.encoding, header
         if self.splittable(piece.name):
@@ -240,7 +232,7 @@ class RowReader(TextReader):
         hasher.update(f"{header}{text.content}".encode(errors="surrogatepass"))
         return text
 
-    def _header(self, piece: Piece) -> Header:
+    def _header(self, piece: FilePiece) -> Header:
         headers = self._bookmarks.headers
         if piece.name not in headers:
             with self._open(piece) as stored:
@@ -258,36 +250,3 @@ def _skip_line(file: Any, stop: int) -> None:
         if (end := data.find(b"\n")) >= 0:
             file.seek(end + 1 - len(data), os.SEEK_CUR)
             return
-
-
-def _rows(texts: Sequence[Text]) -> Iterator[tuple[int, Row]]:
-    passed = 0
-    for text in texts:
-        assert text.header
-        for line, row in text.header.rows(text.content, text.lines_before()):
-            yield passed + line, row
-        passed += count_lines(text.content)
-
-
-def _starts(texts: Sequence[Text]) -> Iterable[int]:
-    return accumulate((count_lines(text.content) for text in texts[:-1]), initial=0)
-
-
-def _files(pieces: Pieces) -> list[str]:
-    return [piece.name for piece in pieces]
-
-
-def _locate(pieces: Pieces, texts: Sequence[Text], line: int | None) -> str:
-    if line is not None:
-        for piece, text in zip(pieces, texts, strict=True):
-            if line < count_lines(text.content):
-                return f"{piece.name}, line {text.lines_before() + line + 1}"
-            line -= count_lines(text.content)
-    return _describe(pieces)
-
-
-def _describe(pieces: Pieces) -> str:
-    shown = [f"{p.name}, bytes {p.start} to {p.stop}" for p in pieces[:3]]
-    if len(pieces) > 3:
-        shown.append(f"{len(pieces) - 3} more files")
-    return "; ".join(shown)

@@ -2,11 +2,21 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, Protocol
+from copy import copy
+from typing import Any, Protocol, TypeVar
 
-from executor.io.jsonlines import json_line
-from executor.io.source import Chunk
+from numpy.typing import NDArray
+
+from executor.io.pieces import Chunk
 from executor.io.tables import CSV, Row
+from executor.jobs.values import Value, json_line
+
+Record = TypeVar("Record")
+#: Bytes, or a contiguous array.
+Buffer = bytes | bytearray | memoryview | NDArray[Any]
+
+#: The even steps in which a `KeyedJob` cuts each function's keys.
+KEY_STEPS = 60
 
 
 class StoredValue(Protocol):
@@ -25,22 +35,15 @@ class Block:
     sums, `job` is the number of the job that the block belongs to.
     """
 
-    def __init__(
-        self,
-        data: Any,
-        functions: int,
-        wanted: frozenset[int],
-        locate: Callable[[int | None], str] = lambda line: "a block",
-        job: int = 0,
-    ) -> None:
+    def __init__(self, data: Value, functions: int, wanted: frozenset[int], job: int = 0) -> None:
         self.data = data
         self.functions = functions
         self.wanted = wanted
         self.job = job
-        self._locate = locate
-        self._rows: Callable[[], Iterator[tuple[int, Row]]] | None = None
-        self._watch: Callable[[int], None] = lambda line: None
+        self._chunk: Chunk | None = None
+        #: The number of the line that the job is at, or None if it works on the whole block.
         self._line: int | None = None
+        self._on_line: Callable[[int | None], None] = lambda line: None
         #: What the mapper gave, encoded, if the block's values no longer show it.
         self._uncombined: bytes | None = None
 
@@ -51,34 +54,34 @@ class Block:
         functions: int,
         wanted: frozenset[int],
         job: int = 0,
-        watch: Callable[[int], None] = lambda line: None,
+        on_line: Callable[[int | None], None] = lambda line: None,
     ) -> "Block":
-        """`watch` is given the number of each line before the job is."""
-        block = cls(chunk.data, functions, wanted, chunk.locate, job)
-        block._rows = chunk.rows
-        block._watch = watch
+        """`on_line` is told of each line before the job is, and given None before and after all."""
+        block = cls(chunk.data, functions, wanted, job)
+        block._chunk = chunk
+        block._on_line = on_line
         return block
 
     def lines(self) -> Iterator[str]:
         """The lines without their ends. An error in the loop is reported with its line."""
-        for number, line in enumerate(self.data.split("\n")[:-1]):
-            self._watch(number)
-            self._line = number
-            yield line
-        self._line = None
+        return self._followed(enumerate(self.data.split("\n")[:-1]))
 
     def rows(self) -> Iterator[Row]:
         """The rows, if the job's `input_format` is CSV. Each is a dict from column name to text."""
-        if self._rows is None:
+        if self._chunk is None or not self._chunk.has_rows:
             raise TypeError('a block has rows only if the job\'s input_format is "csv"')
-        for number, row in self._rows():
-            self._watch(number)
+        return self._followed(self._chunk.rows())
+
+    def _followed(self, numbered: Iterable[tuple[int, Record]]) -> Iterator[Record]:
+        for number, record in numbered:
+            self._on_line(number)
             self._line = number
-            yield row
+            yield record
+        self._on_line(None)
         self._line = None
 
     def __str__(self) -> str:
-        return self._locate(self._line)
+        return self._chunk.locate(self._line) if self._chunk else "a block"
 
 
 class BlockJob(ABC):
@@ -94,36 +97,36 @@ class BlockJob(ABC):
     #: About how much input `sample` should see, over all servers. With 0 it is not called.
     sample_bytes: int = 0
     #: A promise that `map` gives the same values for the same block. Replicas then compute only
-    #: the values that they need, and compare only their input.
+    #: the values that they need, and each of a worker's threads may run a copy of the job.
     deterministic: bool = False
     #: Whether the results may depend on the order of the values.
     _ordered: bool = True
 
     @abstractmethod
-    def map(self, block: Block) -> Mapping[int, Any]:
-        """Each function's value, as bytes or a contiguous array. One left out is empty."""
+    def map(self, block: Block) -> Mapping[int, Buffer]:
+        """Each function's value. One left out is empty."""
 
     @abstractmethod
-    def reduce(self, values: Sequence[StoredValue]) -> Iterable[Any]:
+    def reduce(self, values: Sequence[StoredValue]) -> Iterable[Value]:
         """The results of one function, from its non-empty values in input order."""
 
-    def format(self, result: Any) -> Any:
+    def format(self, result: Value) -> Buffer:
         """The bytes that stand for one result in an output file: by default a line of JSON."""
         return json_line(result)
 
-    def combine(self, values: Sequence[memoryview]) -> Any:
+    def combine(self, values: Sequence[memoryview]) -> Buffer:
         """One value that stands for several of one function. Only a plan of sums needs it."""
         raise NotImplementedError
 
-    def sample(self, block: Block) -> Any:
+    def sample(self, block: Block) -> Value:
         """A small summary of records taken evenly from one server's share of the input."""
         return None
 
-    def prepare(self, samples: Sequence[Any], functions: int) -> "BlockJob":
+    def prepare(self, samples: Sequence[Value], functions: int) -> "BlockJob":
         """The job to run, given every server's summary."""
         return self
 
-    def _section(self, value: memoryview, function: int, low: float, high: float) -> Any:
+    def _section(self, value: memoryview, function: int, low: float, high: float) -> Buffer:
         """The records of a value whose keys lie between these shares of the function's range.
 
         Reducing the sections in turn must give the function's results. A job that can do this is
@@ -131,6 +134,64 @@ class BlockJob(ABC):
         """
         raise NotImplementedError
 
-    def _has(self, method: str) -> bool:
-        """Whether the job defines `combine` or `_section`."""
-        return getattr(type(self), method) is not getattr(BlockJob, method)
+    def _can_cut(self) -> bool:
+        return type(self)._section is not BlockJob._section
+
+    def _can_combine(self) -> bool:
+        return type(self).combine is not BlockJob.combine
+
+
+class KeyedJob(BlockJob):
+    """A job whose results come in the order of their keys, so that it can be cut in sections.
+
+    It takes a sample only when a lost server's function is shared out.
+    """
+
+    #: For each function, the keys that cut its range in even steps.
+    _cuts: Mapping[int, Sequence[Value]] = {}
+
+    @abstractmethod
+    def _keys(self, value: memoryview) -> list[Value]:
+        """The value's keys, in a form that sorts as the results do."""
+
+    @abstractmethod
+    def _select(self, value: memoryview, is_kept: Callable[[Value], bool]) -> bytes:
+        """The value of just some of its keys."""
+
+    def sample(self, block: Block) -> dict[int, list[Value]]:
+        summary = {}
+        for function, value in self.map(block).items():
+            summary[function] = _even_steps(self._keys(memoryview(bytes(value))))
+        return summary
+
+    def prepare(self, samples: Sequence[Value], functions: int) -> BlockJob:
+        cuts = {}
+        for function in range(functions):
+            keys = [key for summary in samples for key in summary.get(function, ())]
+            cuts[function] = _even_steps(keys)
+        job = copy(self)
+        job._cuts = cuts
+        return job
+
+    def _section(self, value: memoryview, function: int, low: float, high: float) -> Buffer:
+        cuts = self._cuts.get(function)
+        if not cuts:  # the first section gets every key
+            return b"" if low else value
+
+        def is_kept(key: Value) -> bool:
+            if low > 0 and key < cuts[round(low * KEY_STEPS)]:
+                return False
+            return high >= 1 or bool(key < cuts[round(high * KEY_STEPS)])
+
+        return self._select(value, is_kept)
+
+    def _can_cut(self) -> bool:
+        """A user's subclass may have other values, or reduce a function's keys together."""
+        return type(self).__module__.startswith(f"{__package__}.")
+
+
+def _even_steps(keys: list[Value]) -> list[Value]:
+    if not keys:
+        return []
+    keys.sort()
+    return [keys[len(keys) * step // KEY_STEPS] for step in range(KEY_STEPS)]

@@ -7,17 +7,15 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import groupby
 from operator import itemgetter
 from types import GeneratorType
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 from msgspec import msgpack
 from xxhash import xxh3_64_intdigest
 
 from executor.io.tables import CSV
-from executor.jobs import canonical
-from executor.jobs.base import Block, StoredValue
-from executor.jobs.keyed import KeyedJob, is_between
-from executor.jobs.snapshots import IMMUTABLE, snapshot
+from executor.jobs.base import Block, KeyedJob, StoredValue
+from executor.jobs.values import IMMUTABLE, TEXT_KEY, Value, dumps, key_bytes, loads, snapshot
 
 # A value is pages of (key bytes, encoded key and values), sorted by key bytes. A reducer merges
 # all its values at once, and holds only one page of each.
@@ -25,6 +23,13 @@ Entry = tuple[bytes, bytes]
 PAGE_ENTRIES = 32
 _PAIRS = tuple, list
 _LENGTH = struct.Struct("<Q")
+
+
+class _KeyValues(NamedTuple):
+    #: The key's bytes, and its first spelling.
+    name: bytes
+    key: Value
+    values: list[Value]
 
 
 class MapReduce(KeyedJob):
@@ -37,9 +42,9 @@ class MapReduce(KeyedJob):
 
     def __init__(
         self,
-        mapper: Callable[[Any], Iterable[tuple[Any, Any]] | None],
-        reducer: Callable[[Any, list[Any]], Any],
-        combiner: Callable[[Any, list[Any]], Any] | None = None,
+        mapper: Callable[[Value], Iterable[tuple[Value, Value]] | None],
+        reducer: Callable[[Value, list[Value]], Value],
+        combiner: Callable[[Value, list[Value]], Value] | None = None,
         *,
         input_format: str | CSV | None = None,
     ) -> None:
@@ -55,13 +60,12 @@ class MapReduce(KeyedJob):
             block._uncombined = _encoded_quickly(groups)
         entries: dict[int, list[Entry]] = defaultdict(list)
         for key, values in groups.items():
-            name = canonical.key_bytes(key)
-            entries[xxh3_64_intdigest(name) % block.functions].append(
-                self._entry(name, key, values)
-            )
-        return {f: _paged(sorted(entries[f])) for f in range(block.functions)}
+            name = key_bytes(key)
+            function = xxh3_64_intdigest(name) % block.functions
+            entries[function].append(self._entry(name, key, values))
+        return {function: _paged(sorted(entries[function])) for function in range(block.functions)}
 
-    def reduce(self, values: Sequence[StoredValue]) -> Iterator[tuple[Any, Any]]:
+    def reduce(self, values: Sequence[StoredValue]) -> Iterator[tuple[Value, Value]]:
         for _, key, some in _merged(values):
             try:
                 result = self.reducer(key, some)
@@ -75,22 +79,22 @@ class MapReduce(KeyedJob):
     def combine(self, values: Sequence[memoryview]) -> bytes:
         return _paged([self._entry(*group) for group in _merged(values)])
 
-    def _has(self, method: str) -> bool:
-        return super()._has(method) and (method != "combine" or self.combiner is not None)
+    def _can_combine(self) -> bool:
+        return self.combiner is not None
 
-    def _entry(self, name: bytes, key: Any, values: list[Any]) -> Entry:
+    def _entry(self, name: bytes, key: Value, values: list[Value]) -> Entry:
         combined = [self.combiner(key, values)] if self.combiner else values
         spelling = None if type(key) is str else key  # a str is whole in its name
-        return name, canonical.dumps([spelling, combined])
+        return name, dumps([spelling, combined])
 
     def _keys(self, value: memoryview) -> list[bytes]:
         return [name for name, _ in _entries(value)]
 
-    def _between(self, value: memoryview, low: bytes | None, high: bytes | None) -> bytes:
-        return _paged([entry for entry in _entries(value) if is_between(entry[0], low, high)])
+    def _select(self, value: memoryview, is_kept: Callable[[bytes], bool]) -> bytes:
+        return _paged([(name, encoded) for name, encoded in _entries(value) if is_kept(name)])
 
-    def _grouped(self, records: Iterable[Any]) -> dict[Any, list[Any]]:
-        groups: dict[Any, list[Any]] = defaultdict(list)
+    def _grouped(self, records: Iterable[Value]) -> dict[Value, list[Value]]:
+        groups: dict[Value, list[Value]] = defaultdict(list)
         for record in records:
             for pair in self.mapper(record) or ():
                 if not isinstance(pair, _PAIRS) or len(pair) != 2:
@@ -100,18 +104,19 @@ class MapReduce(KeyedJob):
         return groups
 
 
-def _merged(values: Iterable[StoredValue]) -> Iterator[tuple[bytes, Any, list[Any]]]:
-    """For each key, its bytes, its first spelling, and its values from all the blocks."""
-    merged = heapq.merge(*map(_entries, values), key=itemgetter(0))
-    for name, group in groupby(merged, itemgetter(0)):
-        blocks = [canonical.loads(encoded) for _, encoded in group]
-        key = blocks[0][0]
-        if name.startswith(b"\xff"):
-            key = name[1:].decode("utf-8", "surrogatepass")
-        yield name, key, [value for _, some in blocks for value in some]
+def _merged(stored: Iterable[StoredValue]) -> Iterator[_KeyValues]:
+    """Each key with its values from all the blocks."""
+    merged = heapq.merge(*map(_entries, stored), key=itemgetter(0))
+    for name, entries in groupby(merged, itemgetter(0)):
+        key, values = loads(next(entries)[1])
+        for _, encoded in entries:  # noqa: B031 (the rest of them)
+            values += loads(encoded)[1]
+        if name.startswith(TEXT_KEY):
+            key = name.removeprefix(TEXT_KEY).decode("utf-8", "surrogatepass")
+        yield _KeyValues(name, key, values)
 
 
-def _encoded_quickly(groups: dict[Any, list[Any]]) -> bytes:
+def _encoded_quickly(groups: dict[Value, list[Value]]) -> bytes:
     """Bytes whose counts tell whether two replicas were given the same values. Never decoded."""
     try:
         return msgpack.encode(list(groups.values()), enc_hook=_bytes_of)
@@ -119,7 +124,7 @@ def _encoded_quickly(groups: dict[Any, list[Any]]) -> bytes:
         return repr(list(groups.values())).encode(errors="replace")
 
 
-def _bytes_of(value: Any) -> Any:
+def _bytes_of(value: object) -> object:
     if isinstance(value, np.ndarray | np.generic):
         return value.tolist() if value.dtype == object else value.tobytes()
     return getattr(value, "__dict__", None) or repr(value)

@@ -1,24 +1,31 @@
-"""Pickle a job so that workers need none of the user's own modules."""
+"""Pickle a job so that workers need none of the user's modules, or to compare two set-ups."""
 
 import io
 import marshal
+import os
+import pickle
+import random
 import site
 import sys
 import sysconfig
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable, Mapping
+from contextlib import suppress
 from functools import lru_cache
 from importlib import metadata
 from importlib.machinery import EXTENSION_SUFFIXES
-from types import CodeType, ModuleType
+from types import BuiltinMethodType, CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
 
 import cloudpickle
+import numpy as np
+from xxhash import xxh3_128
 
+from executor.jobs.base import BlockJob
 from executor.jobs.project import OURS, is_from_source
 
 _Cached = type(lru_cache(len))
-_LOCKS = {type(make()): make for make in (threading.Lock, threading.RLock)}
+_LOCKS: dict[type, object] = {type(make()): make for make in (threading.Lock, threading.RLock)}
 _PLACE_NAMES = ("__package__", "__name__", "__path__", "__file__")
 _IMPORT_NAMES = ("__builtins__", "__loader__", "__spec__")
 _registry = threading.Lock()  # cloudpickle's list of modules is global
@@ -28,33 +35,23 @@ def own_modules() -> list[str]:
     """The loaded top-level modules that no installer put there."""
     paths = sysconfig.get_paths()
     installed = (paths["stdlib"], *site.getsitepackages(), site.getusersitepackages())
-    places = {name: _place(vars(module)) for name, module in _top_level()}
-    return [name for name, place in places.items() if place and not place.startswith(installed)]
-
-
-def _place(names: dict[str, Any]) -> str | None:
-    """A module's file, or the folder of a package that has no `__init__.py`."""
-    place: str | None = names.get("__file__") or next(iter(names.get("__path__") or ()), None)
-    return place
-
-
-def _top_level() -> list[tuple[str, object]]:
-    return [
-        (name, module)
-        for name, module in list(sys.modules.items())
-        if "." not in name and name not in OURS and getattr(module, "__name__", None) == name
-    ]
+    own = []
+    for name, module in list(sys.modules.items()):
+        if "." in name or name in OURS or getattr(module, "__name__", None) != name:
+            continue
+        folders = vars(module).get("__path__") or ()  # a package may have no `__init__.py`
+        place = vars(module).get("__file__") or next(iter(folders), None)
+        if place and not place.startswith(installed):
+            own.append(name)
+    return own
 
 
 def plain_modules() -> set[str]:
     """Those own modules that are only Python files, and not a package installed for editing."""
-    files = {name: getattr(module, "__file__", None) for name, module in _loaded()}
-    compiled = {
-        name.partition(".")[0]
-        for name, file in files.items()
-        if isinstance(file, str) and file.endswith(tuple(EXTENSION_SUFFIXES))
-    }
-    own = set(own_modules()) - compiled
+    own = set(own_modules())
+    for name, module in _loaded():
+        if str(getattr(module, "__file__", "")).endswith(tuple(EXTENSION_SUFFIXES)):
+            own.discard(name.partition(".")[0])
     return {name for name in own if not any(metadata.distributions(name=name))}
 
 
@@ -71,7 +68,8 @@ def dumps(item: object, modules: Iterable[str]) -> bytes:
         for name in added:
             cloudpickle.register_pickle_by_value(sys.modules[name])
         try:
-            _Pickler(file := io.BytesIO()).dump(item)
+            file = io.BytesIO()
+            _Pickler(file).dump(item)
             return file.getvalue()
         finally:
             for name in added:
@@ -81,7 +79,7 @@ def dumps(item: object, modules: Iterable[str]) -> bytes:
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     """Also sends what modules commonly hold, and keeps the file names that a traceback needs."""
 
-    def reducer_override(self, item: Any) -> Any:
+    def reducer_override(self, item: object) -> object:
         if isinstance(item, CodeType):
             return marshal.loads, (marshal.dumps(item),)
         if isinstance(item, _Cached) and not _is_found_by_name(item):
@@ -94,7 +92,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return _LOCKS[type(item)], ()
         return super().reducer_override(item)
 
-    def _module(self, module: ModuleType) -> Any:
+    def _module(self, module: ModuleType) -> object:
         """cloudpickle would give the module one set of variables, and its functions another."""
         names = vars(module)
         shared = self.globals_ref.setdefault(id(names), {})
@@ -117,10 +115,10 @@ def _is_of_a_sent_module(item: object) -> bool:
     return any(value is item for module in sent for value in vars(module).values())
 
 
-def _is_found_by_name(function: Any) -> bool:
+def _is_found_by_name(function: Callable[..., object]) -> bool:
     if function.__module__ == "__main__" or _is_sent(function.__module__):
         return False
-    found: Any = sys.modules.get(function.__module__)
+    found: object = sys.modules.get(function.__module__)
     for name in function.__qualname__.split("."):
         found = getattr(found, name, None)
     return found is function
@@ -129,14 +127,73 @@ def _is_found_by_name(function: Any) -> bool:
 class _Module:
     """Stands for a module. A real one cannot be given the globals of its functions."""
 
-    def __init__(self, names: dict[str, Any]) -> None:
+    def __init__(self, names: dict[str, object]) -> None:
         self.__dict__ = names
 
 
-def _cached(function: Callable[..., Any], parameters: dict[str, Any]) -> Any:
+def _cached(function: Callable[..., object], parameters: dict[str, Any]) -> object:
     return lru_cache(**parameters)(function)
 
 
 def _closed_file() -> io.StringIO:
     with io.StringIO() as file:
         return file
+
+
+def data_digests(job: BlockJob, modules: Mapping[str, ModuleType]) -> dict[str, str]:
+    """A digest of each variable that a job file's set-up has made, if it can be pickled.
+
+    Equal data nearly always gives equal digests.
+    """
+    owners: dict[str, object] = {}
+    for name, module in modules.items():
+        owners[module.__file__ or name] = module
+    owners["the job"] = job
+    digests = {}
+    for where, owner in owners.items():
+        for name, value in list(vars(owner).items()):
+            if not name.startswith("__"):
+                digest = xxh3_128()
+                with suppress(Exception):
+                    _DataPickler(digest, modules).dump(value)
+                    digests[f"{name} in {where}"] = digest.hexdigest()
+    return digests
+
+
+class _DataPickler(pickle.Pickler):
+    """Code comes from the same source in every run, so only the data that it holds is written."""
+
+    def __init__(self, digest: xxh3_128, modules: Collection[str]) -> None:
+        super().__init__(SimpleNamespace(write=digest.update))
+        self._modules = modules
+        # A mapper must seed a generator anew for each line, so its first state is of no account.
+        generators = random.Random, np.random.RandomState, np.random.Generator
+        self._not_data = ModuleType, type(os.environ), *generators
+        self._entered: set[int] = set()
+
+    def persistent_id(self, item: object) -> object:
+        if isinstance(item, set | frozenset):  # their order follows the hash seed
+            return sorted(map(repr, item))
+        if isinstance(item, self._not_data):
+            return type(item).__name__
+        if isinstance(item, MethodType | BuiltinMethodType):
+            return [item.__name__, item.__self__]
+        if isinstance(item, FunctionType | type):
+            is_new = item.__module__ in self._modules and id(item) not in self._entered
+            self._entered.add(id(item))
+            return [item.__qualname__, _held_by(item) if is_new else None]
+        if hasattr(type(item), "cache_info"):
+            return [getattr(item, "__wrapped__", None)]
+        return None
+
+
+def _held_by(code: FunctionType | type) -> list[object]:
+    if isinstance(code, FunctionType):
+        cells = [cell.cell_contents for cell in code.__closure__ or ()]
+        return [code.__defaults__, code.__kwdefaults__, cells, vars(code)]
+    return [
+        value
+        for name, value in vars(code).items()
+        if not name.startswith(("__", "_abc_"))
+        and (isinstance(value, FunctionType) or not hasattr(value, "__get__"))
+    ]

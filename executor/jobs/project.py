@@ -11,7 +11,7 @@ import os
 import sys
 import threading
 import traceback
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from importlib.util import decode_source, module_from_spec, spec_from_file_location
@@ -29,7 +29,7 @@ OURS = {"design", "verify", "executor", "__main__", "__mp_main__"}
 _importing = threading.RLock()  # sys.modules, sys.path and sys.meta_path belong to the process
 
 
-class Source(NamedTuple):
+class SourceFile(NamedTuple):
     #: On the client. A package that has no `__init__.py` has an empty text.
     path: str
     text: bytes
@@ -38,11 +38,11 @@ class Source(NamedTuple):
 class Project:
     """One run of the sources, which are by the full names of their modules."""
 
-    def __init__(self, sources: dict[str, Source]) -> None:
+    def __init__(self, sources: dict[str, SourceFile]) -> None:
         self.sources = sources
         self.modules: dict[str, ModuleType] = {}
         self._builtins = {**vars(builtins), "__import__": self._import}
-        self._imported: dict[tuple[Any, ...], ModuleType] = {}
+        self._imported: dict[tuple[object, ...], ModuleType] = {}
         self._is_installed = False
 
     def run(self) -> BlockJob:
@@ -51,17 +51,19 @@ class Project:
         try:
             with self._installed():
                 spec = self._spec(MAIN)
-                sys.modules[MAIN] = module = module_from_spec(spec)
+                module = module_from_spec(spec)
+                sys.modules[MAIN] = module
                 _Loader(MAIN, self).exec_module(module)
                 self._after_running()
         except (Exception, SystemExit) as error:
-            frames = traceback.extract_tb(error.__traceback__)
-            lines = [f", line {frame.lineno}" for frame in frames if frame.filename == path]
-            place = path + (lines[-1] if lines else "")
+            place = path
+            for frame in traceback.extract_tb(error.__traceback__):
+                if frame.filename == path:
+                    place = f"{path}, line {frame.lineno}"
             raise InputError(f"{place}: {type(error).__name__}: {error}") from error
         return _job_of(vars(module), path)
 
-    def find_spec(self, name: str, path: object = None, target: object = None) -> Any:
+    def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
         """As a finder on `sys.meta_path`."""
         return self._spec(name) if name in self.sources else None
 
@@ -112,15 +114,16 @@ class Project:
     def _import(
         self,
         name: str,
-        globals: Any = None,
-        locals: Any = None,
+        globals: Mapping[str, object] | None = None,
+        locals: Mapping[str, object] | None = None,
         fromlist: Sequence[str] | None = (),
         level: int = 0,
     ) -> ModuleType:
         """The import statement of these modules, which also works later, inside a function."""
         if not level and name.partition(".")[0] not in self.sources:
             return builtins.__import__(name, globals, locals, fromlist)
-        key = name, tuple(fromlist or ()), level, level and globals["__package__"]
+        package = globals["__package__"] if level and globals else None
+        key = name, tuple(fromlist or ()), level, package
         if key not in self._imported:
             with self._installed():
                 self._imported[key] = builtins.__import__(name, globals, locals, fromlist, level)
@@ -173,7 +176,7 @@ class ProjectOnDisk(Project):
         #: Whether a function imports one of these modules when it is called.
         self.imports_late = False
 
-    def find_spec(self, name: str, path: object = None, target: object = None) -> Any:
+    def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
         self._gather(name.partition(".")[0])
         return super().find_spec(name)
 
@@ -213,27 +216,29 @@ class ProjectOnDisk(Project):
                         self.imports_late = True
 
 
-def _read(file: Path) -> Source:
-    return Source(str(file), file.read_bytes())
+def _read(file: Path) -> SourceFile:
+    return SourceFile(str(file), file.read_bytes())
 
 
-def _sources_at(place: Path, name: str) -> dict[str, Source]:
+def _sources_at(place: Path, name: str) -> dict[str, SourceFile]:
     """A module, or a package with all that is in it."""
     if not place.is_dir():
         return {name: _read(place)}
-    sources: dict[str, Source] = {}
+    sources: dict[str, SourceFile] = {}
     for file in place.rglob("*.py"):
         *folders, last = file.relative_to(place).with_suffix("").parts
         if all(folder.isidentifier() for folder in folders) and file.is_file():
             for depth in range(len(folders) + 1):
                 opening = place.joinpath(*folders[:depth], "__init__.py")
-                sources.setdefault(".".join([name, *folders[:depth]]), Source(str(opening), b""))
+                sources.setdefault(
+                    ".".join([name, *folders[:depth]]), SourceFile(str(opening), b"")
+                )
             parts = folders if last == "__init__" else [*folders, last]
             sources[".".join([name, *parts])] = _read(file)
     return sources
 
 
-def _imports(module: str, source: Source) -> Iterator[tuple[str, bool]]:
+def _imports(module: str, source: SourceFile) -> Iterator[tuple[str, bool]]:
     """The top-level name that each import statement asks for, and whether it is in a function."""
     try:
         tree = ast.parse(source.text)

@@ -1,124 +1,169 @@
 """Call a job's own code on a worker.
 
-A user's job runs in one thread, and shares no buffer with the shuffle: it may change what it is
-given, and use again what it has returned.
+A user's job shares no buffer with the shuffle: it may change what it is given, and use again what
+it has returned. Each copy of it runs in a thread of its own, and as a rule there is one copy.
 """
 
+import threading
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import numpy as np
 
 from executor.errors import ServerLost, users_code
-from executor.jobs import is_built_in
-from executor.jobs.base import Block, StoredValue
-from executor.jobs.snapshots import snapshot
+from executor.jobs import shipping
+from executor.jobs.base import Block, BlockJob, Buffer, StoredValue
 from executor.jobs.thread import JobThread
+from executor.jobs.values import Value, snapshot
 
 T = TypeVar("T")
 
 
-class Runner:
+class JobCopy:
+    """A job, set up in a thread of its own."""
+
+    def __init__(self, server: str = "") -> None:
+        self._thread = JobThread(server)
+        self._parcel: shipping.Parcel | None = None
+        weakref.finalize(self, self._thread.close).atexit = False
+
+    def call(self, parcel: shipping.Parcel, function: Callable[[BlockJob], T]) -> T:
+        """Give the function the parcel's job, which is set up at the first call."""
+
+        def call() -> T:
+            if parcel is not self._parcel:
+                with self._thread.setting_up():
+                    self._job = parcel.open()
+                self._parcel = parcel
+            return function(self._job)
+
+        return self._thread.call(call)
+
+    def close(self) -> None:
+        self._thread.close()
+
+
+class JobRunner:
     def __init__(self, server: str, packed: bytes) -> None:
         """Raises InputError if the job cannot be loaded."""
         self._server = server
-        self._thread = JobThread(server)
-        weakref.finalize(self, self._thread.close).atexit = False
+        self._parcel = shipping.parcel_of(packed)
+        self._copies: list[JobCopy] = []
+        self._idle: list[JobCopy] = []
+        self._lock = threading.Lock()
         self._is_closed = False
+        self.is_built_in = self._parcel.built_in is not None
         try:
-            self._job = self._thread.load(packed)
+            self.deterministic = self._call(lambda job: job.deterministic)
         except BaseException:
-            self._thread.close()
+            self.close()
             raise
-        self.is_built_in = is_built_in(self._job)
-        self.deterministic = self._job.deterministic
-        self._packed = packed
-        self._loaded = packed
 
     def use(self, packed: bytes) -> None:
         """Go on with another form of the job. Setting it up is left to the next call."""
-        self._packed = packed
-        if self.is_built_in:
-            self._load()
+        parcel = shipping.parcel_of(packed)
+        if parcel != self._parcel:
+            self._parcel = parcel
 
-    def sample(self, block: Block) -> Any:
-        def sample() -> Any:
+    def sample(self, block: Block) -> Value:
+        def sample(job: BlockJob) -> Value:
+            block._on_line(None)
             with self._users_code("sampling", block):
-                return snapshot(self._job.sample(block))
+                return snapshot(job.sample(block))
 
         return self._call(sample)
 
     def map(self, block: Block) -> dict[int, memoryview]:
-        def map_block() -> dict[int, memoryview]:
-            block._watch(-1)
-            every = range(block.functions)
+        def map_block(job: BlockJob) -> dict[int, memoryview]:
+            block._on_line(None)
+            functions = range(block.functions)
+            values = {}
             with self._users_code("mapping", block):
-                given = self._job.map(block)
-                if strays := [f for f in given if f not in every]:
-                    raise ValueError(f"functions go from 0 to {every[-1]}; got {strays[0]!r}")
-                return {int(f): self._kept(given[f]) for f in given if f in block.wanted}
+                given = job.map(block)
+                for function in given:
+                    if function not in functions:
+                        last = functions[-1]
+                        raise ValueError(f"functions go from 0 to {last}; got {function!r}")
+                    if function in block.wanted:
+                        values[int(function)] = self._kept(given[function])
+            return values
 
         return self._call(map_block)
 
     def section(self, value: memoryview, function: int, low: float, high: float) -> memoryview:
-        return _as_bytes(self._call(lambda: self._job._section(value, function, low, high)))
+        return as_bytes(self._call(lambda job: job._section(value, function, low, high)))
 
     def combine(self, values: Sequence[memoryview]) -> memoryview:
-        def combine() -> memoryview:
+        def combine(job: BlockJob) -> memoryview:
             lent = values if self.is_built_in else [_copy(value) for value in values]
             with self._users_code("adding", f"{len(values)} values"):
-                return self._kept(self._job.combine(lent))
+                return self._kept(job.combine(lent))
 
         return self._call(combine)
 
-    def results(self, values: Sequence[StoredValue], function: int) -> list[Any]:
-        return self._call(lambda: list(self._reduce(values, function, snapshot)))
+    def results(self, values: Sequence[StoredValue], function: int) -> list[Value]:
+        return self._call(lambda job: list(self._reduce(job, values, function, snapshot)))
 
     def write(
         self, values: Sequence[StoredValue], function: int, write: Callable[[memoryview], object]
     ) -> None:
-        def formatted(result: Any) -> memoryview:
-            return memoryview(self._job.format(result))
+        def write_all(job: BlockJob) -> None:
+            def formatted(result: Value) -> memoryview:
+                return memoryview(job.format(result))  # type: ignore[arg-type]
 
-        def write_all() -> None:
-            for data in self._reduce(values, function, formatted):
+            for data in self._reduce(job, values, function, formatted):
                 write(data)
 
         self._call(write_all)
 
     def close(self) -> None:
-        self._is_closed = True
-        self._thread.close()
+        with self._lock:
+            self._is_closed = True
+        for copy in self._copies:
+            copy.close()
 
     def _reduce(
-        self, values: Sequence[StoredValue], function: int, finish: Callable[[Any], T]
+        self,
+        job: BlockJob,
+        values: Sequence[StoredValue],
+        function: int,
+        finish: Callable[[Value], T],
     ) -> Iterator[T]:
         lent = values if self.is_built_in else [_Lent(value) for value in values]
         with self._users_code("reducing", f"function {function}"):
-            reduced = self._job.reduce(lent)
+            reduced = job.reduce(lent)
             if isinstance(reduced, dict | str | bytes):  # iterating would take it apart
                 raise TypeError(f"reduce must yield its results; got a {type(reduced).__name__}")
             for result in reduced:
-                if self._is_closed:
-                    raise ServerLost(self._server, "left the run")
+                self._check_open()
                 yield finish(result)
 
-    def _call(self, function: Callable[[], T]) -> T:
-        def call() -> T:
-            self._load()
-            return function()
+    def _call(self, function: Callable[[BlockJob], T]) -> T:
+        parcel = self._parcel
+        if parcel.built_in:
+            return function(parcel.built_in)
+        with self._lock:
+            self._check_open()
+            if not self._idle:
+                self._copies.append(JobCopy(self._server))
+                self._idle.append(self._copies[-1])
+            copy = self._idle[-1]
+            if parcel.is_parallel:  # or else the calls queue for the one copy
+                self._idle.pop()
+        try:
+            return copy.call(parcel, function)
+        finally:
+            if parcel.is_parallel:
+                self._idle.append(copy)
 
-        return function() if self.is_built_in else self._thread.call(call)
+    def _check_open(self) -> None:
+        if self._is_closed:
+            raise ServerLost(self._server, "left the run")
 
-    def _load(self) -> None:
-        if (packed := self._packed) != self._loaded:
-            self._job = self._thread.load(packed)
-            self._loaded = packed
-
-    def _kept(self, buffer: Any) -> memoryview:
-        data = _as_bytes(buffer)
+    def _kept(self, buffer: Buffer) -> memoryview:
+        data = as_bytes(buffer)
         return data if self.is_built_in or type(buffer) is bytes else _copy(data)
 
     def _users_code(self, doing: str, what: object) -> AbstractContextManager[None]:
@@ -142,6 +187,6 @@ def _copy(data: memoryview) -> memoryview:
     return memoryview(bytearray(data))
 
 
-def _as_bytes(buffer: Any) -> memoryview:
+def as_bytes(buffer: Buffer) -> memoryview:
     """A flat view of any contiguous buffer."""
     return np.frombuffer(buffer, np.uint8).data

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from copy import copy
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,9 +16,18 @@ SIZE = 100
 RECORD = np.dtype(f"S{SIZE}")  # numpy compares these as unsigned bytes
 _LEADING = np.dtype({"names": ["word"], "formats": [">u8"], "itemsize": SIZE})
 QUANTILES = 16  # in a sample's summary, for each function
-STEPS, MOST_CUT_FUNCTIONS = 48, 100
+STEPS = 48  # in which each function's range can be cut
+MOST_CUT_FUNCTIONS = 100
 MERGE_RECORDS = 20_000  # sorted at once in the reduce; small enough to stay in the cache
 MIN_PAGE = 64  # records: fewer would cost more in calls than they save in memory
+
+
+class Summary(NamedTuple):
+    """Of one server's sample."""
+
+    size: int
+    #: The records at which its equal intervals end.
+    points: Records
 
 
 class Sort(BlockJob):
@@ -34,33 +43,38 @@ class Sort(BlockJob):
         self.cuts: Records | None = None
         self.boundaries = np.empty(0, RECORD) if boundaries is None else boundaries
 
-    def sample(self, block: Block) -> tuple[int, Records]:
+    def sample(self, block: Block) -> Summary:
         records = np.frombuffer(block.data, RECORD)
-        steps = QUANTILES * block.functions
-        return len(records), records[argsort(records)[np.arange(1, steps) * len(records) // steps]]
+        intervals = QUANTILES * block.functions
+        ranks = np.arange(1, intervals) * len(records) // intervals
+        return Summary(len(records), records[argsort(records)[ranks]])
 
-    def prepare(self, samples: Sequence[tuple[int, Records]], functions: int) -> "Sort":
+    def prepare(self, samples: Sequence[Summary], functions: int) -> "Sort":
         if not samples:
             return self
-        points = np.concatenate([points for _, points in samples])
-        weights = np.concatenate([np.full(len(points), count) for count, points in samples])
+        points = np.concatenate([sample.points for sample in samples])
+        weights = np.concatenate([np.full(len(sample.points), sample.size) for sample in samples])
         order = argsort(points)
         below = np.cumsum(weights[order])
         # A summary lists where its intervals end, so aim half an interval early.
-        interval = sum(count for count, _ in samples)
+        interval = sum(sample.size for sample in samples)
         steps = STEPS if functions <= MOST_CUT_FUNCTIONS else 1
         targets = (np.arange(functions * steps) * QUANTILES / steps - 0.5) * interval
         cuts = points[order[np.searchsorted(below[:-1], targets)]]
         job = copy(self)
-        job.boundaries, job.cuts = cuts[steps::steps], cuts if steps > 1 else None
+        job.boundaries = cuts[steps::steps]
+        job.cuts = cuts if steps > 1 else None
         return job
 
     def map(self, block: Block) -> dict[int, Records]:
         records = np.frombuffer(block.data, RECORD)
         order = argsort(records)
         ends = [0, *records.searchsorted(self.boundaries, sorter=order).tolist(), len(order)]
-        wanted = (f for f in block.wanted if f <= len(self.boundaries))
-        return {f: buffers.take(records, order[ends[f] : ends[f + 1]]) for f in wanted}
+        runs = {}
+        for function in block.wanted:
+            if function <= len(self.boundaries):
+                runs[function] = buffers.take(records, order[ends[function] : ends[function + 1]])
+        return runs
 
     def _section(self, value: memoryview, function: int, low: float, high: float) -> Records:
         records = np.frombuffer(value, RECORD)
@@ -79,26 +93,27 @@ class Sort(BlockJob):
         Pages of the runs are read in the order of their first records. Whatever sorts at or
         before the next unread page is final, and at most one page a run is carried over.
         """
-        page = SIZE * max(MIN_PAGE, MERGE_RECORDS // (4 * len(values) or 1))
-        counts = [-(-len(value) // page) for value in values]
-        runs = np.repeat(np.arange(len(values)), counts)
-        offsets = (np.arange(len(runs)) - (np.cumsum(counts, dtype=int) - counts)[runs]) * page
-        firsts = np.frombuffer(b"".join(_firsts(value, page) for value in values), RECORD)
-        queue = argsort(firsts)
-        step = max(MERGE_RECORDS * SIZE // page, len(values))
+        page_size = SIZE * max(MIN_PAGE, MERGE_RECORDS // (4 * len(values) or 1))
+        pages = [(run, start) for run in values for start in range(0, len(run), page_size)]
+        firsts = np.frombuffer(b"".join(_firsts(run, page_size) for run in values), RECORD)
+        queue = argsort(firsts).tolist()
+        at_once = max(MERGE_RECORDS * SIZE // page_size, len(values))
         carried: Records = np.empty(0, RECORD)
-        for start in range(0, len(queue), step):
-            pages = queue[start : start + step]
-            chosen = zip(runs[pages].tolist(), offsets[pages].tolist(), strict=True)
-            loaded = [carried.view(np.uint8), *(values[run][at : at + page] for run, at in chosen)]
+        for done in range(0, len(queue), at_once):
+            loaded = [carried.view(np.uint8).data]
+            for number in queue[done : done + at_once]:
+                run, start = pages[number]
+                loaded.append(run[start : start + page_size])
             records = buffers.join(loaded).view(RECORD)
             records = buffers.take(records, argsort(records))
-            limit = firsts[queue[start + step : start + step + 1]]
-            final = np.searchsorted(records, limit, "right")[0] if len(limit) else len(records)
+            final = len(records)
+            if done + at_once < len(queue):
+                next_unread = firsts[[queue[done + at_once]]]
+                final = records.searchsorted(next_unread, "right")[0]
             yield records[:final]
             carried = records[final:]
 
-    def format(self, result: Records) -> Any:
+    def format(self, result: Records) -> Records:
         return result
 
 

@@ -1,13 +1,12 @@
 """Count words, as `str.split()` gives them."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from zlib import crc32
 
 from msgspec import msgpack
 
-from executor.jobs.base import Block, StoredValue
-from executor.jobs.keyed import KeyedJob, is_between
+from executor.jobs.base import Block, KeyedJob, StoredValue
 
 
 class WordCount(KeyedJob):
@@ -34,9 +33,9 @@ class WordCount(KeyedJob):
     def _keys(self, value: memoryview) -> list[str]:
         return list(msgpack.decode(value))
 
-    def _between(self, value: memoryview, low: str | None, high: str | None) -> bytes:
+    def _select(self, value: memoryview, is_kept: Callable[[str], bool]) -> bytes:
         counts = msgpack.decode(value).items()
-        return msgpack.encode({word: n for word, n in counts if is_between(word, low, high)})
+        return msgpack.encode({word: count for word, count in counts if is_kept(word)})
 
 
 def _totals(values: Sequence[StoredValue]) -> dict[str, int]:

@@ -44,7 +44,7 @@ QUIET = {
 #: What a worker that has run a job has imported.
 PRELOADED = (
     WORKER,
-    "executor.jobs",
+    "executor.jobs.shipping",
     "executor.transports.multicast",
     "executor.files.worker.node",
     "executor.files.worker.plugin",

@@ -12,8 +12,8 @@ from design.exact import Number
 from design.storage import StrPath
 from executor.files.client.progress import progress_bars
 from executor.io.listing import absolute
-from executor.jobs import find_job, is_built_in
 from executor.jobs.base import BlockJob
+from executor.jobs.shipping import find_job, is_built_in
 from executor.jobs.sort import Sort
 from executor.lab import contenders, workload
 from executor.lab.contenders import Contender, Setting

@@ -58,7 +58,7 @@ class Workload:
         return replace(self, inputs=[str(path)], encoding="utf-8", expected=expected)
 
     def run(self, plan: Plan, options: Options, client: Client) -> Timed:
-        job = self.job if isinstance(self.job, str) else shipping.unpack(self.job)
+        job = self.job if isinstance(self.job, str) else shipping.parcel_of(self.job).open()
         shutil.rmtree(self.output, ignore_errors=True)
         start = time.perf_counter()
         report = run(
@@ -84,7 +84,7 @@ class Workload:
 def portable(job: BlockJob | StrPath) -> str | bytes:
     """A job's name or file as it is, or a job object packed with the user's own modules."""
     if isinstance(job, BlockJob):
-        return shipping.pack(shipping.Job.from_object(job), pickling.own_modules())
+        return shipping.pack(shipping.find_job(job), pickling.own_modules())
     return os.fspath(job)
 
 

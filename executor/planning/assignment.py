@@ -6,7 +6,7 @@ from typing import Any
 
 from design import InputError, Plan
 from design.planner import Prediction
-from executor.io.source import Source
+from executor.io.inputs import Source
 from executor.planning.cluster import Member
 
 MOST_LOCAL_WORKERS = 128
@@ -35,6 +35,8 @@ class Assignment:
     pace: float | None = None
     #: The planner's view of the job, if it knows its costs. It says how to cut the work.
     outlook: Prediction | None = None
+    #: The worker that was lost while it tried the job, if any.
+    lost_in_trial: str | None = None
 
 
 def given_plan(plan: Plan | None) -> Given:

@@ -1,5 +1,6 @@
 """How fast a sender may go: at a rate that the user gave, or one that its receivers show."""
 
+import asyncio
 import threading
 import time
 from collections import Counter, deque
@@ -10,7 +11,8 @@ from dataclasses import dataclass
 # Seconds that a sender may make up for in a burst: of having had nothing to send, and of having
 # been kept off the CPU. A container at its CPU quota is stopped for a tenth of a second at a time.
 # More would overflow a switch's queue when all senders are late at once.
-IDLENESS, LATENESS = 0.04, 0.085
+IDLENESS = 0.04
+LATENESS = 0.085
 
 
 class FixedRate:
@@ -111,3 +113,35 @@ class Feedback(FixedRate):
         lost = max(poll.sent - poll.answer.result(), lost_before)
         self._seen[poll.receiver] = poll.sent, lost
         return (lost - lost_before) / max(poll.sent - sent_before, 1)
+
+
+class Pauses:
+    """How much of its time a worker is stopped, as a container at its processor quota is.
+
+    It times the event loop. A pause counts only for what a paced sender could not make up.
+    """
+
+    TICK = 0.02  # seconds
+
+    def __init__(self) -> None:
+        self._loop = asyncio.get_running_loop()
+        self._since = self._ticked_at = time.monotonic()
+        self._lost = 0.0
+        self._timer = self._loop.call_later(self.TICK, self._tick)
+
+    def share(self) -> float:
+        """The share of the time that was lost since the last call."""
+        now = time.monotonic()
+        share = self._lost / max(now - self._since, self.TICK)
+        self._since = now
+        self._lost = 0.0
+        return share
+
+    def close(self) -> None:
+        self._timer.cancel()
+
+    def _tick(self) -> None:
+        now = time.monotonic()
+        self._lost += max(now - self._ticked_at - self.TICK - LATENESS, 0)
+        self._ticked_at = now
+        self._timer = self._loop.call_later(self.TICK, self._tick)

@@ -4,13 +4,11 @@ from executor.exchange import buffers
 from executor.exchange.coding import Coder
 from executor.exchange.duties import as_section
 from executor.exchange.store import Shelf, Store
-from executor.files.work import Shape, Work
+from executor.files.protocol import Work, WorkShape
 from executor.files.worker.node import Node
 from executor.files.worker.values import Values
 from executor.io.inputs import Files
-from executor.jobs import find_job
-from executor.jobs.runner import Runner
-from executor.jobs.shipping import Samples, pack
+from executor.jobs.shipping import Samples, find_job, pack
 from executor.planning.programs import proved
 from executor.planning.schedule import merge_sets, schedule
 from executor.transports import by_receiver
@@ -23,16 +21,15 @@ def nodes_of(plan, job, folder, rounds=1, budget=1 << 30, encoding="utf-8", wave
         [batch.job for batch in plan.batches],
         (1, 1, rounds) if plan.sums else (rounds, waves),
     )
-    shape = Shape(plan.functions, jobs, plan.sums, *cut)
-    if job.sample_bytes:
-        share = min(1, job.sample_bytes / max(source.size, 1))
-        runner = Runner("sampler", pack(job, ()))
-        sampler = Node("sampler", runner, source, Values(Shelf(Store(0))), shape)
+    shape = WorkShape(plan.functions, jobs, plan.sums, *cut)
+    if job.code.sample_bytes:
+        share = min(1, job.code.sample_bytes / max(source.size, 1))
+        sampler = Node("sampler", Work(pack(job, ()), source, shape), Values(Shelf(Store(0))))
         job = job.prepared(Samples(sampler.sample(source.batches, share).summaries, plan.functions))
         sampler.close()
     packed = pack(job, ())
     return {
-        name: Node.start(
+        name: Node(
             name, Work(packed, source.held_by(name, plan, {}), shape), Values(Shelf(Store(budget)))
         )
         for name in plan.mapped
@@ -90,7 +87,7 @@ def simulate(plan, job, folder, rounds=1, most_sets=None, compress=False, **opti
     shuffle(
         plan,
         nodes,
-        range(next(iter(nodes.values())).shape.rounds),
+        range(next(iter(nodes.values())).shape.all_rounds),
         most_sets=most_sets,
         compress=compress,
     )

@@ -166,10 +166,10 @@ def test_columns_of_numbers_are_compressed_in_planes_and_text_is_not(odd):
 def test_the_store_counts_inherited_values_as_its_own():
     store = Store(1000)
     held = Values(Shelf(store))
-    held.put(0, [((0, 7), memoryview(bytes(600)))])
+    held.put(0, {(0, 7): memoryview(bytes(600))})
     held.reopen([7])
     held.finish(0)
-    held.put(1, [((0, 7), memoryview(bytes(600)))])
+    held.put(1, {(0, 7): memoryview(bytes(600))})
     assert (store.used, held.shelf.spilled_bytes) == ({"lasting": 600, "passing": 0}, 600)
     store.shed()
     assert (sum(store.used.values()), held.of_round(0)[0, 7][:]) == (0, bytes(600))

@@ -122,21 +122,39 @@ def test_stragglers_inherit_nothing_while_another_heir_is_left(K, spread):
     assert after.fast == plan.fast[1:]
 
 
-@pytest.mark.parametrize("plan", [None, K5], ids=["chosen", "given"])
-def test_a_line_that_crashes_the_mapper_is_named_and_some_workers_live(plan, client, tmp_path):
-    for number in range(40):
-        lines = [f"{number} {n}\n" for n in range(100)]
-        (tmp_path / f"log-{number:02}.txt").write_text("".join(lines))
-
-    def mapper(line):
-        if line == "17 50":
+def crashing(where, line):
+    def meet(function, text):
+        if function == where and text.strip() == line:
             os._exit(1)
-        yield line[0], 1
+        return 1
 
+    return executor.MapReduce(
+        lambda text: [(text, meet("mapper", text))],
+        lambda key, _: meet("reducer", key),
+        lambda key, _: meet("combiner", key),
+    )
+
+
+@pytest.mark.parametrize(
+    ("where", "line", "width", "plan", "named"),
+    [
+        ("mapper", "17 50", 0, None, r"mapping \S*log-17.txt"),
+        ("mapper", "17 50", 0, K5, r"mapping \S*log-17.txt"),
+        ("mapper", "0 0", 600, None, r"\w+ing \S*log-00.txt"),  # the planner's trial meets it
+        ("combiner", "17 50", 0, None, r"mapping \S*log-"),
+        ("reducer", "17 50", 0, None, r"reducing function \d"),
+    ],
+)
+def test_a_job_that_crashes_is_named_and_some_workers_live(
+    where, line, width, plan, named, client, tmp_path
+):
+    for number in range(40):
+        lines = [f"{number} {n}".ljust(width) + "\n" for n in range(100)]
+        (tmp_path / f"log-{number:02}.txt").write_text("".join(lines))
     options = {"plan": plan, "fast": FAST} if plan else {}
-    with pytest.raises(RunFailed, match=r"while mapping \S*log-17.txt"):
-        executor.run(executor.MapReduce(mapper, max), tmp_path, client=client, **options)
-    assert len(client.nthreads()) >= 2
+    with pytest.raises(RunFailed, match=f"while {named}"):
+        executor.run(crashing(where, line), tmp_path, client=client, **options)
+    assert len(client.nthreads()) >= (2 if plan else 3)
 
 
 def test_a_failed_job_stops_mapping(client, tmp_path):

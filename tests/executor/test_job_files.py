@@ -11,10 +11,9 @@ import pytest
 import executor
 from design import InputError
 from executor import RunFailed
-from executor.jobs import find_job
 from executor.jobs.base import Block
-from executor.jobs.runner import Runner
-from executor.jobs.shipping import Samples, pack
+from executor.jobs.runner import JobRunner
+from executor.jobs.shipping import Samples, find_job, pack
 from tests.conftest import eventually
 from tests.executor.data import K5
 
@@ -37,7 +36,7 @@ def elsewhere(job):
 
 
 def results_of(packed):
-    runner = Runner("f1", packed)
+    runner = JobRunner("f1", packed)
     try:
         values = runner.map(Block("Ab\n", 1, frozenset([0])))
         return dict(runner.results([values[0]], 0))

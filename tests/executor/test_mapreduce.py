@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 
 import design
 from executor import MapReduce, RunFailed
-from executor.jobs import canonical
+from executor.jobs.values import dumps, key_bytes, loads
 from tests.executor.data import K5, lines, plain_loop
 from tests.executor.frames.samples import OBJECTS, PARIS
 from tests.executor.simulation import simulate
@@ -96,28 +96,28 @@ def test_a_plan_of_sums_adds_values_with_the_combiner(text):
 @SEEDED
 @given(keys, keys)
 def test_key_bytes_are_equal_exactly_when_keys_are(one, other):
-    assert (canonical.key_bytes(one) == canonical.key_bytes(other)) == (len({one, other}) == 1)
+    assert (key_bytes(one) == key_bytes(other)) == (len({one, other}) == 1)
 
 
 def test_keys_of_numpy_and_pandas_meet_those_of_python_that_they_equal():
     for one, other in product(RICH_KEYS, repeat=2):
-        same = canonical.key_bytes(one) == canonical.key_bytes(other)
+        same = key_bytes(one) == key_bytes(other)
         assert same == (len({one, other}) == 1), (one, other)
 
 
 @pytest.mark.parametrize("value", OBJECTS, ids=ascii)
 def test_values_keep_their_zones_and_nanoseconds(value):
-    copy = canonical.loads(canonical.dumps(value))
+    copy = loads(dumps(value))
     assert (type(copy), repr(copy)) == (type(value), repr(value))
 
 
 def test_a_zone_keeps_its_rules():
-    next_day = canonical.loads(canonical.dumps(NOON)) + dt.timedelta(days=1)
+    next_day = loads(dumps(NOON)) + dt.timedelta(days=1)
     assert next_day.isoformat() == "2024-03-31T12:00:00+02:00"
 
 
 def test_a_dict_keeps_its_order():
-    assert list(canonical.loads(canonical.dumps({"b": 1, "c": 2, "aa": 3}))) == ["b", "c", "aa"]
+    assert list(loads(dumps({"b": 1, "c": 2, "aa": 3}))) == ["b", "c", "aa"]
 
 
 @pytest.mark.parametrize(
@@ -125,8 +125,8 @@ def test_a_dict_keeps_its_order():
     [[1, (2.0, [True])], {"b": {1, "x"}, 2: None}, Counter("aab"), -0.0, 1j, "\ud800", b"", 2**200],
 )
 def test_values_keep_their_types(value):
-    copy = canonical.loads(canonical.dumps(value))
-    assert (copy, type(copy), canonical.dumps(copy)) == (value, type(value), canonical.dumps(value))
+    copy = loads(dumps(value))
+    assert (copy, type(copy), dumps(copy)) == (value, type(value), dumps(value))
 
 
 @pytest.mark.parametrize(

@@ -17,10 +17,9 @@ import design
 import executor
 from executor import BlockJob, MapReduce
 from executor.errors import ReplicasDisagree, ServerLost
-from executor.jobs import find_job
 from executor.jobs.base import Block
-from executor.jobs.runner import Runner
-from executor.jobs.shipping import pack
+from executor.jobs.runner import JobRunner
+from executor.jobs.shipping import find_job, pack
 from tests.executor.data import K5, plain_loop
 from tests.executor.simulation import nodes_of, simulate
 
@@ -106,7 +105,7 @@ def test_a_block_job_may_use_one_array_again(plan, tmp_path):
 
 
 def runner_of(job):
-    return Runner("f1", pack(find_job(job), ()))
+    return JobRunner("f1", pack(find_job(job), ()))
 
 
 def results_of(runner, line):
@@ -114,17 +113,38 @@ def results_of(runner, line):
     return runner.results([values[0]], 0)
 
 
-def test_the_threads_of_a_worker_take_turns():
+@pytest.mark.parametrize("deterministic", [False, True])
+def test_threads_take_turns_at_the_global_generator(deterministic):
     def mapper(line):
         random.seed(line)
         time.sleep(0.002)
         yield line, random.random()
 
-    runner = runner_of(MapReduce(mapper, lambda key, values: values[0]))
+    job = MapReduce(mapper, lambda key, values: values[0])
+    job.deterministic = deterministic
+    runner = runner_of(job)
     with ThreadPoolExecutor(4) as pool:
         found = list(pool.map(lambda word: results_of(runner, word), WORDS))
     runner.close()
     assert found == [[(word, random.Random(word).random())] for word in WORDS]
+
+
+def test_a_deterministic_job_has_a_copy_for_each_thread(monkeypatch):
+    monkeypatch.setattr(threading, "both_at_work", threading.Barrier(2), raising=False)
+    kept = []
+
+    def mapper(line):
+        kept[:] = [line]
+        threading.both_at_work.wait(20)
+        yield line, kept[0]
+
+    job = MapReduce(mapper, lambda key, values: values[0])
+    job.deterministic = True
+    runner = runner_of(job)
+    with ThreadPoolExecutor(2) as pool:
+        found = list(pool.map(lambda word: results_of(runner, word), "ab"))
+    runner.close()
+    assert found == [[("a", "a")], [("b", "b")]]
 
 
 def test_a_job_has_the_decimal_context_of_its_caller(client, tmp_path):
@@ -176,12 +196,14 @@ def test_a_module_goes_as_the_client_has_set_it_up(tmp_path, monkeypatch):
 
 
 def test_a_closed_job_ends_a_mapper_that_would_never_return():
+    before = set(threading.enumerate())
     runner = runner_of(MapReduce(lambda line: [time.sleep(0.01) for _ in iter(int, 1)], max))
+    (thread,) = set(threading.enumerate()) - before
     threading.Timer(0.1, runner.close).start()
     with pytest.raises(ServerLost, match="f1 left the run"):
         results_of(runner, "a")
-    runner._thread._thread.join(10)
-    assert not runner._thread._thread.is_alive()
+    thread.join(10)
+    assert not thread.is_alive()
 
 
 def disagreement(folder, one, other, combiner=None):

@@ -20,8 +20,8 @@ from executor.io.inputs import Files
 from executor.io.listing import absolute
 from executor.io.output import OutputFolder
 from executor.io.stores import store_at
-from executor.jobs import find_job
 from executor.jobs.base import BlockJob
+from executor.jobs.shipping import find_job
 from executor.planning.assignment import Given, given_plan
 from executor.report import Report
 from executor.settings import Options, Settings, yes_or_no
@@ -91,7 +91,7 @@ def execute(
         if client is None:
             with journal.timing("start"):
                 given, names = for_local_cluster(given, submission)
-                submission.intake.check_here()
+                submission.files.check_here()
                 client = stack.enter_context(local_client(names, memory_limit))
         running = _run(submission, given, client, journal, progress)
         return on_loop(client, running)

@@ -47,7 +47,7 @@ class Attempt:
         self._wire = wire
         self._stragglers = stragglers
         self._steps = Steps(run)
-        slices = layout.shape.slices
+        slices = layout.shape.rounds
         self._groups = [Group(some, some[0] // slices) for some in sizing.groups(layout.shape)]
         self._settled = 0  # the groups before this one are decoded
         self._done: Counter[str] = Counter()

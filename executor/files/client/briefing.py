@@ -62,7 +62,7 @@ class Briefing:
             check_replicas(known, holding.fingerprints)
         self._states = [
             tuple(holding.values.get(round, frozenset()) for holding in holdings)
-            for round in range(self._layout.shape.rounds)
+            for round in range(self._layout.shape.all_rounds)
         ]
         for server, orders in (await in_thread(self._own_orders, programs)).items():
             mapped = set(run.plan.mapped[server])

@@ -47,7 +47,7 @@ class Driver:
         self._surveys = surveys
         self._background = Background()
         self._joining = Joining(run, surveys, self._background)
-        self._losses = Losses(run, assignment.standbys)
+        self._losses = Losses(run, assignment)
         self._stragglers = Stragglers(run.plan, run.submission.settings.patience)
         self._supervisor = Supervisor(run, self._stragglers, self._can_spare)
         self._reduces = Reduces(run, self._stragglers)
@@ -198,7 +198,7 @@ class Driver:
         had_sections = run.has_sections
         run.functions = self._losses.lineage.functions
         self._adopt(plan, "the recovery plan")
-        if run.has_sections and not (had_sections or run.submission.job.sample_bytes):
+        if run.has_sections and not (had_sections or run.submission.job.code.sample_bytes):
             self._prepared = None  # it now needs a sample, to find where to cut
         shared = any(self._reduces.share_a_disk([loss.server, other]) for other in run.servers)
         self._joining.dismiss(loss.server, shared)

@@ -15,7 +15,7 @@ from distributed import Client, Future
 
 from executor.errors import RunFailed, ServerLost
 from executor.exchange.requests import Request
-from executor.files import protocol
+from executor.files import entry, protocol
 from executor.files.client.state import Run
 from executor.planning.cluster import scheduler_of
 
@@ -54,7 +54,7 @@ class Graph:
         return self._request((*name, request.rounds[0], request.attempt), request)
 
     def _request(self, key: Key, request: Request[Any]) -> Key:
-        return self._add(key, key[1], protocol.perform, self._run, key[1], request)
+        return self._add(key, key[1], entry.perform, self._run, key[1], request)
 
     def _add(self, key: Key, server: str, function: Callable[..., Any], *args: Any) -> Key:
         self.tasks[key] = Task(key, function, *args)

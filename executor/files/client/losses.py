@@ -2,26 +2,29 @@
 
 import pickle
 from collections.abc import Collection, Sequence
+from itertools import permutations
 
 from design import Plan, Unrecoverable
 from design.crews import crews
 from executor.errors import RunFailed, ServerLost
 from executor.files.client import recovery
 from executor.files.client.state import Run
-from executor.files.protocol import SAMPLING, Place, ReadPlaces
+from executor.files.protocol import Activity, ReadActivities
 from executor.notices import notice
+from executor.planning.assignment import Assignment
 from executor.waiting import in_thread
 
 
 class Losses:
     """In its methods, `spread` says whether a lost server's functions may be cut in sections."""
 
-    def __init__(self, run: Run, standbys: Sequence[Sequence[str]]) -> None:
+    def __init__(self, run: Run, assignment: Assignment) -> None:
         self.lineage = recovery.Lineage(run.plan, run.functions)
         #: The servers that have been seen to straggle. They inherit no functions.
         self.stragglers: set[str] = set()
         self._run = run
-        self._standbys = standbys
+        self._standbys = assignment.standbys
+        self._lost_in_trial = assignment.lost_in_trial
         self._plans: dict[object, tuple[recovery.Lineage, Plan]] = {}
         self._unspared: set[tuple[str, ...]] = set()
 
@@ -49,7 +52,7 @@ class Losses:
             self.lineage, plan = await self._without(lost, spread)
         except Unrecoverable as error:
             what = f"{run.name(loss.server)} {loss.reason}, and the job cannot go on: {error}"
-            raise RunFailed(what + _blame(await self._places(lost))) from None
+            raise RunFailed(what + _blame(await self._activities(lost))) from None
         return plan
 
     async def _without(self, lost: tuple[str, ...], spread: bool) -> tuple[recovery.Lineage, Plan]:
@@ -63,29 +66,40 @@ class Losses:
         return self._plans[key]
 
     async def _safe_standbys(self, lost: Collection[str]) -> Sequence[Sequence[str]]:
-        """Input that has cost two servers is not given to a third that the plan did not name."""
-        if not self._standbys:
-            return ()
-        batches = {place.batch for place in recovery.deadly(await self._places(lost))}
-        return [
-            () if number in batches or SAMPLING in batches else able
-            for number, able in enumerate(self._standbys)
-        ]
+        """Work that has cost two servers is not given to a third that the plan did not name."""
+        standbys = list(self._standbys)
+        for activity in _deadly(await self._activities(lost)):
+            if activity.doing in ("combining", "reducing"):
+                raise Unrecoverable("no further worker is risked")
+            if activity.batch is None:
+                return ()
+            if standbys:
+                standbys[activity.batch] = ()
+        return standbys
 
-    async def _places(self, lost: Collection[str]) -> list[Place]:
-        """Where the mappers of these servers were, if they were mapping."""
+    async def _activities(self, lost: Collection[str]) -> list[set[Activity]]:
+        """What the job's own code was doing on each of these servers, if it was running there."""
         run = self._run
-        places = pickle.loads(await run.ask_scheduler(ReadPlaces()))
-        addresses = [run.workers[server].address for server in lost]
-        return [places[address] for address in addresses if address in places]
+        by_address = pickle.loads(await run.ask_scheduler(ReadActivities()))
+        found = [set(by_address.get(run.workers[server].address, ())) for server in lost]
+        if self._lost_in_trial:
+            found.append({Activity("trying", "the job")})
+        return [activities for activities in found if activities]
 
 
-def _blame(places: Sequence[Place]) -> str:
-    if deadly := recovery.deadly(places):
-        file = deadly[0].file
-        count = sum(place.file == file for place in places)
-        return f". {count} workers were lost while mapping {file}: the mapper may crash on it"
-    if places:
-        files = ", ".join(dict.fromkeys(place.file for place in places))
-        return f". The loss came while mapping {files}"
-    return ""
+def _deadly(last_activities: Sequence[set[Activity]]) -> list[Activity]:
+    """Those that may have cost two servers. A trial or a sample may have met any of the input."""
+    deadly = []
+    for own, others in permutations(last_activities, 2):
+        is_anywhere = any(activity.doing in ("trying", "sampling") for activity in others)
+        for activity in sorted(own, key=str):
+            if activity.doing != "trying" and (is_anywhere or activity in others):
+                deadly.append(activity)
+    return deadly
+
+
+def _blame(last_activities: Sequence[set[Activity]]) -> str:
+    if deadly := _deadly(last_activities):
+        return f". Several workers were lost while {deadly[0]}: the job may crash on it"
+    doings = sorted({str(activity) for own in last_activities for activity in own})
+    return f". The loss came while {' and '.join(doings)}" if doings else ""

@@ -9,9 +9,8 @@ from executor.errors import RunFailed, ServerLost
 from executor.files.client.state import Run
 from executor.files.planning.holdings import Holdings, among
 from executor.io.compression import codec, unpacked_size
-from executor.io.inputs import in_one
+from executor.io.inputs import Source, in_one
 from executor.io.listing import FileInfo, Listing
-from executor.io.source import Source
 from executor.planning.cluster import Member, members
 from executor.planning.copies import (
     Holder,
@@ -30,7 +29,7 @@ SMALL_INPUT = 32_000_000
 
 async def cut(run: Run, surveys: Surveys, plan: Plan, found: Mapping[str, Findings]) -> Source:
     """The batches of a given plan, from what these servers and the client have."""
-    files = run.submission.intake
+    files = run.submission.files
     holdings = Holdings(files, {run.workers[server]: own for server, own in found.items()})
     try:
         await in_thread(holdings.sizes)
@@ -38,7 +37,7 @@ async def cut(run: Run, surveys: Surveys, plan: Plan, found: Mapping[str, Findin
         with suppress(RunFailed, InputError):
             holdings = await _of_all_workers(run, surveys)
         await in_thread(holdings.sizes)
-    return await in_thread(files.source, plan, [own.listing for own in holdings.findings.values()])
+    return await in_thread(files.cut, plan, [own.listing for own in holdings.findings.values()])
 
 
 def held_by(run: Run, source: Source, server: str, found: Findings) -> Source:
@@ -95,7 +94,7 @@ async def compare_copies(run: Run, source: Source, found: Mapping[str, Findings]
     batches = Counter(piece.name for piece in source.pieces())
     listings: dict[Holder, Listing] = {run.workers[s]: own.listing for s, own in found.items()}
     if source.size <= SMALL_INPUT:
-        listings = {None: run.submission.intake.here, **listings}
+        listings = {None: run.submission.files.here, **listings}
         paths = set(batches)
     else:
         paths = {path for path, count in batches.items() if count > 1}
@@ -136,6 +135,6 @@ async def _of_all_workers(run: Run, surveys: Surveys) -> Holdings:
     workers = list(dict.fromkeys([*run.workers.values(), *await members(run.client, 0)]))
     submission = run.submission
     try:
-        return await among(workers, submission.intake, survey, submission.settings.dead_after)
+        return await among(workers, submission.files, survey, submission.settings.dead_after)
     except RunFailed as error:
         raise RunFailed(f"{error}; {failures[0]}" if failures else str(error)) from None

@@ -9,7 +9,6 @@ from msgspec.structs import replace
 
 from design import Plan, Server, recover
 from executor.exchange.duties import Function, Section
-from executor.files.protocol import SAMPLING, Place
 
 MOST_SECTIONS = 6
 
@@ -47,17 +46,6 @@ def without(
         replace(s, role="slow") if s.name in passed_over else s for s in lineage.plan.servers
     ]
     return lineage, recover(replace(lineage.plan, servers=tuple(servers)), lost)
-
-
-def deadly(places: Sequence[Place]) -> list[Place]:
-    """Of the places at which servers were lost, the blocks that have cost more than one."""
-    sampled = Counter(place.file for place in places if place.slice == SAMPLING)
-    counts = Counter(places)
-    return [
-        place
-        for place, count in counts.items()
-        if count > 1 or (place.slice != SAMPLING and sampled[place.file])
-    ]
 
 
 def _with_standbys(plan: Plan, lost: Sequence[str], standbys: Sequence[Sequence[str]]) -> Plan:

@@ -30,7 +30,7 @@ def report(run: Run, chosen: Assignment, layout: Layout, results: list[Any] | No
         "batches": len(plan.batches),
         "messages": len(plan.messages),
         "transport": run.transport,
-        "rounds": layout.shape.slices,
+        "rounds": layout.shape.rounds,
         "tasks": journal.tasks,
         "input_bytes": layout.source.size,
         "value_bytes": value_bytes,

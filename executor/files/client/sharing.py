@@ -25,7 +25,7 @@ from executor.files.client.briefing import Briefing
 from executor.files.client.pieces import Crew, Group, Piece, Progress
 from executor.files.client.state import Delivery, Run
 from executor.files.client.wire import Wire
-from executor.files.work import LAST_WAVE
+from executor.files.protocol import LAST_WAVE
 from executor.waiting import together
 
 POLL = 0.01  # seconds between looks at the wire

@@ -5,9 +5,10 @@ from math import ceil, inf
 
 from design import Plan
 from design.planner.rounds import SMALLEST_VALUE, WINDOW, Extent, rounds_to_fit
-from executor.files.work import LAST_WAVE, Shape
+from executor.files.protocol import LAST_WAVE, WorkShape
+from executor.io.inputs import Source
+from executor.io.pieces import length
 from executor.io.readers import TextReader
-from executor.io.source import Source, length
 
 #: Split into Python's words or fields, a block of text takes about this many times its size.
 TEXT_GROWTH = 12
@@ -41,31 +42,33 @@ class Sizing:
             bundle=float(plan.load) * size / len(bundles) if bundles else inf,
         )
 
-    def slices(self, planned: int | None) -> int:
+    def rounds(self, planned: int | None) -> int:
         """As many as the planner chose, or the usual number; and more if memory is short."""
         wished = planned or self._extent.usual_rounds()
         to_hold = rounds_to_fit(self._extent.busiest, self._budget)
         to_map = ceil(self._largest_batch * self._growth / self._budget)
         return max(wished, to_hold, to_map)
 
-    def backlog(self, slices: int) -> int:
+    def backlog(self, rounds: int) -> int:
         """The rounds by which one server may fall behind."""
-        return max(WINDOW, int(self._budget / max(self._extent.busiest / slices, 1)))
+        return max(WINDOW, int(self._budget / max(self._extent.busiest / rounds, 1)))
 
-    def shape(self, slices: int, in_waves: bool) -> Shape:
-        plan, extent = self._plan, self._extent
+    def shape(self, rounds: int, in_waves: bool) -> WorkShape:
+        plan = self._plan
+        extent = self._extent
         jobs = [batch.job for batch in plan.batches]
         if plan.sums:  # each round would send a whole sum again
-            return Shape(plan.functions, jobs, True, slices=1, blocks=slices)
+            return WorkShape(plan.functions, jobs, True, rounds=1, blocks=rounds)
         value = min(extent.size / (extent.batches * extent.functions), extent.bundle)
-        is_large = LAST_WAVE * value / slices >= SMALLEST_VALUE
+        is_large = LAST_WAVE * value / rounds >= SMALLEST_VALUE
         fits = LAST_WAVE * extent.busiest < self._budget / 2  # the last wave waits in memory
-        pays = plan.messages and slices > 1 and is_large and fits
-        return Shape(plan.functions, jobs, False, slices, waves=2 if in_waves and pays else 1)
+        pays = plan.messages and rounds > 1 and is_large and fits
+        return WorkShape(plan.functions, jobs, False, rounds, waves=2 if in_waves and pays else 1)
 
 
-def groups(shape: Shape) -> list[range]:
+def groups(shape: WorkShape) -> list[range]:
     """The rounds that each task graph covers. Those of the last wave are small, and share one."""
-    later, count = range(shape.slices, shape.rounds), ceil(2 / LAST_WAVE)
-    first = [range(round, round + 1) for round in range(shape.slices)]
+    later = range(shape.rounds, shape.all_rounds)
+    count = ceil(2 / LAST_WAVE)
+    first = [range(round, round + 1) for round in range(shape.rounds)]
     return first + [later[start : start + count] for start in range(0, len(later), count)]

@@ -15,11 +15,10 @@ from executor.files.client import reading
 from executor.files.client.graph import Graph
 from executor.files.client.sizing import Sizing
 from executor.files.client.state import Run, Submission
-from executor.files.work import Sample, Sampled, Shape, Work
-from executor.io.source import Source
+from executor.files.protocol import Sample, Sampled, Work, WorkShape
+from executor.io.inputs import Source
 from executor.jobs import pickling, shipping
 from executor.planning.assignment import Assignment
-from executor.planning.cluster import members
 from executor.planning.network import SLOW_LINK
 from executor.planning.survey import Findings, Survey, Surveys
 from executor.planning.versions import versions
@@ -30,7 +29,7 @@ SECTION_SAMPLE = 500_000  # bytes, for a job that takes a sample only to be cut 
 
 
 def surveys_for(client: Client, submission: Submission) -> Surveys:
-    return Surveys(client, Survey(submission.intake.patterns, (), pickling.own_modules()))
+    return Surveys(client, Survey(submission.files.patterns, (), pickling.own_modules()))
 
 
 @dataclass(frozen=True)
@@ -38,7 +37,7 @@ class Layout:
     """What the survey settles for the whole run."""
 
     source: Source
-    shape: Shape
+    shape: WorkShape
     backlog: int
     #: The user's modules that must travel with the job.
     modules: Sequence[str]
@@ -72,7 +71,7 @@ async def lay_out(run: Run, surveys: Surveys, assignment: Assignment) -> Layout:
     found = await survey(run, surveys)
     # After a loss, only the first plan's scheme says if batches are whole files.
     plan = replace(run.plan, scheme=assignment.plan.scheme)
-    if plan.sums and not submission.job.code._has("combine"):
+    if plan.sums and not submission.job.code._can_combine():
         raise InputError("this plan sends sums of values, so the job needs a combiner")
     source = assignment.source or await reading.cut(run, surveys, plan, found)
     source = await reading.measured(run, source, found)
@@ -81,14 +80,14 @@ async def lay_out(run: Run, surveys: Surveys, assignment: Assignment) -> Layout:
     outlook = assignment.outlook
     # The planner has seen only the sizes of files as they are stored.
     planned = outlook.rounds if outlook and source.size == source.unpacked_size else None
-    slices = submission.settings.rounds or sizing.slices(planned)
-    can_cut = submission.job.code._has("_section") and not (submission.stay or plan.sums)
-    waves = can_cut and bool(submission.job.sample_bytes)
+    rounds = submission.settings.rounds or sizing.rounds(planned)
+    can_cut = submission.job.code._can_cut() and not plan.sums
+    waves = can_cut and bool(submission.job.code.sample_bytes)
     waves = waves and (outlook is None or outlook.waits_for_network)
     return Layout(
         source,
-        sizing.shape(slices, waves),
-        sizing.backlog(slices),
+        sizing.shape(rounds, waves),
+        sizing.backlog(rounds),
         sorted({name for findings in found.values() for name in findings.missing_modules}),
         min(findings.mtu for findings in found.values()),
         can_cut,
@@ -130,33 +129,15 @@ async def confirm(run: Run, surveys: Surveys, layout: Layout) -> None:
         await reading.check_nothing_left_out(run, surveys, layout.source)
 
 
-async def join_the_others(run: Run) -> None:
-    """The cluster's other workers join too, since their disks may hold output to be replaced."""
-    names = {worker: name for name, worker in run.workers.items()}
-    found = {names.get(w, w.address): w for w in await members(run.client, 0) if not w.paused}
-    others = [name for name in found if name not in run.servers]
-    run.workers.update(found)
-    lease(run, others)
-    await together(join_idle(run, name) for name in others)
-
-
-async def join_idle(run: Run, name: str) -> None:
-    """Have a worker join with no work, or drop the work that it has."""
-    try:
-        await run.ask_each({name: protocol.Join(name, run.submission.folder, None)})
-    except InputError:  # it lacks this package
-        run.absent.add(name)
-
-
 async def prepare(run: Run, layout: Layout, link_rate: float | None) -> tuple[bytes | None, bool]:
     """The job as its samples make it, if it takes any; and whether to compress its values."""
     job, settings, packed = run.submission.job, run.submission.settings, None
     compress = (settings.rate() or link_rate or float("inf")) <= SLOW_LINK
-    if size := job.sample_bytes or SECTION_SAMPLE * run.has_sections:
+    if size := job.code.sample_bytes or SECTION_SAMPLE * run.has_sections:
         try:
             samples = await _samples(run, min(size / max(layout.source.unpacked_size, 1), 1))
         except RunFailed:
-            if job.sample_bytes:
+            if job.code.sample_bytes:
                 raise
             # The mapper may work only inside a task. With no sample, one section gets every key.
             return None, compress if settings.compress is None else settings.compress

@@ -42,10 +42,9 @@ class Submission:
 
     name: str
     job: Job
-    intake: Files
+    files: Files
     settings: Settings
     folder: OutputFolder | None = None
-    stay: bool = False
 
 
 class LostServer(NamedTuple):

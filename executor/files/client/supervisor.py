@@ -13,7 +13,8 @@ from design import InputError
 from executor.errors import RunFailed, ServerLost
 from executor.files.client.state import BRIEF_WAIT, Run
 from executor.files.client.stragglers import Stragglers
-from executor.files.protocol import ReadVitals, Vitals, attend
+from executor.files.entry import attend
+from executor.files.protocol import ReadVitals, Vitals
 from executor.waiting import first, within
 
 POLL = 0.2  # seconds between looks at the workers

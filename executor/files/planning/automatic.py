@@ -13,11 +13,12 @@ from design import Plan
 from design.describe import counted
 from design.planner import Choice, File, Workload, choose, predict
 from design.planner.search import Kind
+from executor.errors import ServerLost
 from executor.files.client.state import Submission
 from executor.files.planning.holdings import Holdings, Survey, find_holdings
 from executor.files.planning.job_costs import with_costs
-from executor.io.inputs import Files
-from executor.io.source import Source, split, whole_files
+from executor.io.inputs import Files, Source
+from executor.io.pieces import split, whole_files
 from executor.notices import notice
 from executor.planning.assignment import Assignment
 from executor.planning.description import Description, describe
@@ -40,7 +41,12 @@ async def plan_files(
     workload, began = Workload(files), time.perf_counter()
     large = workload.size > SMALL_INPUT
     found = await describe(client, submission.settings, holdings.able, network_matters=large)
-    tried = await with_costs(client, submission.job, holdings, found, workload) if large else None
+    tried = lost_in_trial = None
+    try:
+        if large:
+            tried = await with_costs(client, submission.job, holdings, found, workload)
+    except ServerLost as loss:
+        lost_in_trial = loss.server
     measuring = time.perf_counter() - began
     if tried:
         choice = await in_thread(
@@ -63,6 +69,7 @@ async def plan_files(
         predicted=measuring + choice.predicted.seconds,
         why=choice.why,
         outlook=choice.predicted if tried else None,
+        lost_in_trial=lost_in_trial,
     )
 
 

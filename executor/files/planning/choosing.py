@@ -52,5 +52,5 @@ async def assign(
     client: Client, submission: Submission, given: Given, survey: Survey
 ) -> Assignment:
     if _is_left_to_us(given, submission):
-        return await plan_files(client, submission, submission.intake, survey)
+        return await plan_files(client, submission, submission.files, survey)
     return await fit(client, given, submission.settings)

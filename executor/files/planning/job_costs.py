@@ -1,14 +1,13 @@
 """What a job costs for each byte, from a short trial on a worker."""
 
-from contextlib import suppress
-
 from distributed import Client
 from xxhash import xxh3_64_hexdigest
 
 from design.planner import Workload
-from executor.files import protocol, work
+from executor.errors import ServerLost
+from executor.files import entry, protocol
 from executor.files.planning.holdings import Holdings
-from executor.io.source import whole_files
+from executor.io.pieces import whole_files
 from executor.jobs import shipping
 from executor.planning.cluster import call
 from executor.planning.description import Description, speed_alone
@@ -24,7 +23,10 @@ MOST_FILES = 16
 async def with_costs(
     client: Client, job: shipping.Job, holdings: Holdings, found: Description, workload: Workload
 ) -> Workload | None:
-    """None if the trial, on the fastest worker that has input, fails or takes too long."""
+    """None if the trial, on the fastest worker that has input, fails or takes too long.
+
+    Raises ServerLost if that worker is lost meanwhile: the job may have killed it.
+    """
     holders = {name for file in workload.files for name in file.holders}
     candidates = [node for node in found.cluster.servers if node.name in holders]
     if not candidates:
@@ -41,9 +43,13 @@ async def with_costs(
     if costs is None:
         own = [(file.name, file.size) for file in workload.files if name in file.holders]
         pieces = whole_files(dict(own[:: len(own) // MOST_FILES + 1]))
-        request = work.TryJob(packed, holdings.intake.reader, pieces, len(found.workers), TRIAL)
-        with suppress(OSError):
-            costs = await within(TOO_SLOW, call(client, worker, protocol.serve, "", request))
+        request = protocol.TryJob(packed, holdings.intake.reader, pieces, len(found.workers), TRIAL)
+        try:
+            costs = await within(TOO_SLOW, call(client, worker, entry.serve, "", request))
+        except TimeoutError:
+            return None
+        except OSError:
+            raise ServerLost(name, "was lost while it tried the job") from None
         if costs:
             await keep_costs(client, key, costs)
     if not (costs and speed):

@@ -9,7 +9,7 @@ from design.plan.validate import validate
 from design.units import readable_size
 from executor.io.inputs import Files
 from executor.io.listing import absolute
-from executor.jobs import find_job
+from executor.jobs.shipping import find_job
 
 
 def files_by_server(

@@ -93,7 +93,7 @@ async def _measure(client: Client, settings: Settings, job: Submission | None) -
 
 async def _map_ratio(client: Client, job: Submission) -> float:
     holdings = await find_holdings(
-        client, job.intake, surveys_for(client, job), job.settings.dead_after
+        client, job.files, surveys_for(client, job), job.settings.dead_after
     )
     found = await describe(client, job.settings, holdings.able)
     tried = await with_costs(client, job.job, holdings, found, Workload(holdings.files()))

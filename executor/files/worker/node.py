@@ -1,174 +1,192 @@
 """One server's part of a job: the blocks that it maps, and the values that it holds."""
 
+from bisect import bisect_right
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from contextlib import AbstractContextManager, nullcontext
+from typing import TypeVar
 
 import numpy as np
+from msgspec.structs import replace
 from xxhash import xxh3_64
 
 from executor.errors import ReplicasDisagree, ServerLost, check_replicas
 from executor.exchange import compression
 from executor.exchange.counters import Counters
-from executor.exchange.duties import Fingerprints, Function, ValueKey, as_section
+from executor.exchange.duties import Fingerprint, Fingerprints, Function, ValueKey, as_section
 from executor.exchange.store import Store
-from executor.files.work import LAST_WAVE, Sampled, Shape, Work
+from executor.files.protocol import LAST_WAVE, Activity, Sampled, Work
 from executor.files.worker.values import Values
-from executor.io.source import Chunk, Source
+from executor.files.worker.witness import Tell, Witness
+from executor.io.pieces import Chunk
 from executor.jobs.base import Block, StoredValue
-from executor.jobs.runner import Runner
+from executor.jobs.runner import JobRunner
+from executor.jobs.values import Value
+
+T = TypeVar("T")
 
 EMPTY = memoryview(b"")
 COUNTED_AT_ONCE = 1 << 16  # bytes: numpy widens each to eight
 
 
-@dataclass
 class Node:
-    name: str
-    runner: Runner
-    source: Source
-    held: Values
-    shape: Shape
-    counters: Counters = field(default_factory=Counters)
-    #: The first that this server has seen of each block, its own or another mapper's.
-    fingerprints: Fingerprints = field(default_factory=dict)
-    reduced: dict[tuple[Function, int], int] = field(default_factory=dict)
-    closed: bool = False
-    #: Told the slice, the batch and the files that a user's mapper is about to be given.
-    on_file: Callable[[int, int, str], None] | None = None
-    #: The batches of which it has mapped a slice.
-    _begun: set[int] = field(default_factory=set)
+    """Raises InputError if the job cannot be loaded."""
 
-    @classmethod
-    def start(cls, name: str, work: Work, held: Values) -> "Node":
-        return cls(name, Runner(name, work.job), work.source, held, work.shape)
+    def __init__(
+        self,
+        name: str,
+        work: Work,
+        held: Values,
+        counters: Counters | None = None,
+        witness: Witness | None = None,
+    ) -> None:
+        self.name = name
+        self.held = held
+        self.shape = work.shape
+        self.counters = counters or Counters()
+        self.runner = JobRunner(name, work.job)
+        #: The first that this server has seen of each block, its own or another mapper's.
+        self.fingerprints: Fingerprints = {}
+        #: The bytes of values that went into each (function, wave).
+        self.reduced: dict[tuple[Function, int], int] = {}
+        self._source = work.source
+        self._witness = None if self.runner.is_built_in else witness
+        self._begun_batches: set[int] = set()
+        self._closed = False
+        # Such a job computes all values anyway. Keeping them saves a recovery from mapping again.
+        held.keeps_spares = not self.runner.deterministic
 
     def take_on(self, work: Work) -> None:
         """Accept these batches. Raises InputError if they cannot be read."""
-        if work.source is not self.source:
-            self.source.reader.close()
-            self.source = work.source
+        if work.source is not self._source:
+            self._source.reader.close()
+            self._source = work.source
         work.source.reader.check(work.source.pieces())
 
-    def use(self, job: bytes) -> None:
-        """Go on with the job as its samples have made it."""
-        self.runner.use(job)
+    def close(self) -> None:
+        self._closed = True
+        self.runner.close()
+        self._source.reader.close()
+        self.held.close()
+
+    # Mapping
 
     def sample(self, batches: Iterable[int], share: float) -> Sampled:
-        chunk = self.source.reader.sample([self.source.batches[b] for b in batches], share)
+        pieces = [self._source.batches[batch] for batch in batches]
+        chunk = self._source.reader.sample(pieces, share)
         if not len(chunk.data):
-            return Sampled([], False)
-        block = Block.of(chunk, self.shape.functions, frozenset(), watch=self._check_open)
-        summary = self.runner.sample(block)
-        is_noise = isinstance(chunk.data, memoryview) and not compression.pays(chunk.data)
-        return Sampled([summary], not is_noise)
+            return Sampled([], compressible=False)
+        with self._watching() as tell:
+            on_line = self._follower(chunk, Activity("sampling"), tell)
+            block = Block.of(chunk, self.shape.functions, frozenset(), on_line=on_line)
+            summary = self.runner.sample(block)
+        return Sampled([summary], isinstance(chunk.data, str) or compression.pays(chunk.data))
 
     def map(self, round: int, wanted: Mapping[int, Collection[Function]]) -> None:
-        """Map what the store lacks."""
-        # Such a job computes all values anyway. Keeping them saves a recovery from mapping again.
-        self.held.keeps_spares = not self.runner.deterministic
+        """Map what the store lacks of these functions of each batch."""
         with self.counters.timing("map"):
             for batch, functions in wanted.items():
                 self._check_open()
                 held = self.held.of_round(round)
-                if lacking := [f for f in functions if (batch, f) not in held]:
-                    self._map_slice(round, batch, lacking)
+                if lacking := [function for function in functions if (batch, function) not in held]:
+                    self._map_batch(round, batch, lacking)
 
-    def _map_slice(self, round: int, batch: int, lacking: Sequence[Function]) -> None:
-        """Store the values for this round, and for the same slice's later wave."""
-        first_wave, number = divmod(round, self.shape.slices)
-        wanted = frozenset(f if isinstance(f, int) else f.function for f in lacking)
+    def _map_batch(self, round: int, batch: int, lacking: Sequence[Function]) -> None:
+        """Store the values for this round, and for the round of a later wave that has its input."""
+        shape = self.shape
+        first_wave, input_round = divmod(round, shape.rounds)
+        wanted = frozenset(as_section(function).function for function in lacking)
         held = self.held.of_round(round)
-        if self.shape.waves == 1 and all((batch, f) in held for f in wanted):
-            values = {f: held[batch, f][:] for f in wanted}  # only new sections are lacking
+        lacks_only_sections = shape.waves == 1 and all((batch, whole) in held for whole in wanted)
+        if lacks_only_sections:
+            values = {function: held[batch, function][:] for function in wanted}
         else:
-            values = self._values(number, batch, wanted)
+            values = self._compared_values(input_round, batch, wanted)
         functions = lacking if self.runner.deterministic else {*lacking, *values}
-        for wave in range(first_wave, self.shape.waves):
-            cut = (((batch, f), self._section(values, f, wave)) for f in functions)
-            self.held.put(wave * self.shape.slices + number, cut)
+        for wave in range(first_wave, shape.waves):
+            cut: dict[ValueKey, memoryview] = {}
+            for function in functions:
+                cut[batch, function] = self._section(values, function, wave)
+            self.held.put(wave * shape.rounds + input_round, cut)
 
-    def _values(self, number: int, batch: int, wanted: frozenset[int]) -> dict[int, memoryview]:
-        """One slice's values, once they are known to be like those of the batch's other mappers."""
-        if batch not in self._begun:
-            self._begun.add(batch)
-            self._check_earlier_slices(number, batch)
-        if not self.runner.deterministic:  # replicas can be compared only on what both compute
+    def _compared_values(
+        self, round: int, batch: int, wanted: frozenset[int]
+    ) -> dict[int, memoryview]:
+        """One round's values, once they are known to be like those of the batch's other mappers."""
+        if batch not in self._begun_batches:
+            self._begun_batches.add(batch)
+            self._check_earlier_rounds(round, batch)
+        compares_values = not self.runner.deterministic
+        if compares_values:  # replicas can be compared only on what both compute
             wanted = frozenset(range(self.shape.functions))
         inputs = xxh3_64()
         unordered = xxh3_64()
-        total: dict[int, memoryview] = {}
-        for chunk in self._chunks(number, batch, inputs):
-            watch = self._watcher(chunk, number, batch)
-            block = Block.of(chunk, self.shape.functions, wanted, self.shape.jobs[batch], watch)
-            values = self.runner.map(block)
-            if not self.runner.deterministic:
+        totals: dict[int, memoryview] = {}
+        for chunk in self._chunks(round, batch, inputs):
+            with self._watching() as tell:
+                on_line = self._follower(chunk, Activity("mapping", "", batch, round), tell)
+                job = self.shape.jobs[batch]
+                block = Block.of(chunk, self.shape.functions, wanted, job, on_line)
+                values = self.runner.map(block)
+            if compares_values:
                 unordered.update(_byte_counts(block, values))
-            for f, value in values.items():
-                total[f] = self.add([total[f], value]) if f in total else value
-        outputs = 0 if self.runner.deterministic else _digest(total)
-        digests = inputs.intdigest(), outputs, unordered.intdigest()
-        self.compare({(number, batch): (*digests, self.name)})
-        return total
+            for function, value in values.items():
+                totals[function] = self.add([totals.get(function, EMPTY), value])
+        ordered = _digest(totals) if compares_values else 0
+        own = Fingerprint(inputs.intdigest(), ordered, unordered.intdigest(), self.name)
+        self.compare({(round, batch): own})
+        return totals
 
-    def _chunks(self, number: int, batch: int, inputs: xxh3_64) -> Iterator[Chunk]:
-        """The slice's blocks that are not empty. Their digests go to `inputs`."""
+    def _chunks(self, round: int, batch: int, inputs: xxh3_64) -> Iterator[Chunk]:
+        """The round's blocks that are not empty. Their digests go to `inputs`."""
         blocks = self.shape.blocks
-        for part in range(number * blocks, (number + 1) * blocks):
+        for part in range(round * blocks, (round + 1) * blocks):
             self._check_open()
-            chunk = self.source.read(batch, part, self.shape.slices * blocks)
+            chunk = self._source.read(batch, part, self.shape.rounds * blocks)
             inputs.update(str(chunk.digest).encode())
             if len(chunk.data):
                 yield chunk
 
-    def _check_earlier_slices(self, number: int, batch: int) -> None:
-        """A server that takes a batch over must have the copy that the first slices came from."""
-        for earlier in range(number):
+    def _check_earlier_rounds(self, round: int, batch: int) -> None:
+        """A server that takes a batch over must have the copy that the first rounds came from."""
+        for earlier in range(round):
             if theirs := self.fingerprints.get((earlier, batch)):
                 inputs = xxh3_64()
                 for _ in self._chunks(earlier, batch, inputs):
                     pass
-                if inputs.intdigest() != theirs[0]:
-                    raise ReplicasDisagree(batch, (theirs[3], self.name), same_input=False)
+                if inputs.intdigest() != theirs.input:
+                    raise ReplicasDisagree(batch, (theirs.server, self.name), same_input=False)
 
-    def _watcher(self, chunk: Chunk, number: int, batch: int) -> Callable[[int], None]:
-        """What a block calls as its mapping begins, with -1, and then before each line."""
-        if (on_file := self.on_file) is None or self.runner.is_built_in:
-            return self._check_open
-        names = [str(name) for name in chunk.files]
-        coming = [(-1, ", ".join(names)), *zip(chunk.starts(), names, strict=False)][::-1]
-
-        def watch(line: int) -> None:
-            self._check_open()
-            while coming and coming[-1][0] <= line:
-                on_file(number, batch, coming.pop()[1])
-
-        return watch
-
-    def _section(self, values: Mapping[int, memoryview], f: Function, wave: int) -> memoryview:
-        if self.shape.waves == 1 and isinstance(f, int):
-            return values.get(f, EMPTY)
-        function, number, of = as_section(f)
-        ends = (0, 1) if self.shape.waves == 1 else (0, 1 - LAST_WAVE, 1)
-        low, high = (number + ends[wave]) / of, (number + ends[wave + 1]) / of
-        if not values.get(function):
+    def _section(
+        self, values: Mapping[int, memoryview], function: Function, wave: int
+    ) -> memoryview:
+        """The stretch of a value's keys that belongs to this function or section, in this wave."""
+        if self.shape.waves == 1 and isinstance(function, int):
+            return values.get(function, EMPTY)
+        section = as_section(function)
+        if not (value := values.get(section.function)):
             return EMPTY
-        data = self.runner.section(values[function], function, low, high)
-        # A view would keep the whole value in memory until the last wave is sent, so copy it.
-        return memoryview(bytes(data)) if wave and f not in self.held.functions else data
+        ends = (0, 1) if self.shape.waves == 1 else (0, 1 - LAST_WAVE, 1)
+        low = (section.number + ends[wave]) / section.of
+        high = (section.number + ends[wave + 1]) / section.of
+        data = self.runner.section(value, section.function, low, high)
+        if wave and function not in self.held.functions:
+            return memoryview(bytes(data))  # a view would keep the whole value until it is sent
+        return data
+
+    # As the exchange's `Holder`
 
     @property
     def store(self) -> Store:
         return self.held.shelf.store
 
     def put(self, round: int, key: ValueKey, data: memoryview, copy: bool = True) -> None:
-        self.held.put(round, [(key, data)], copy)
+        self.held.put(round, {key: data}, copy)
 
     def finish(self, round: int) -> None:
         self.held.finish(round)
 
     def fingerprints_of(self, round: int, batches: Iterable[int]) -> Fingerprints:
-        blocks = [(round % self.shape.slices, batch) for batch in batches]
+        blocks = [(round % self.shape.rounds, batch) for batch in batches]
         return {block: self.fingerprints[block] for block in blocks if block in self.fingerprints}
 
     def compare(self, fingerprints: Fingerprints) -> None:
@@ -187,30 +205,63 @@ class Node:
         some = [value[:] for value in values if len(value)]
         if len(some) < 2:
             return some[0] if some else EMPTY
-        return self.runner.combine(some)
+        with self._watching() as tell:
+            tell(Activity("combining", f"{sum(map(len, some))} bytes of values"))
+            return self.runner.combine(some)
 
-    def reduce(self, function: Function, wave: int) -> list[Any]:
-        return self.runner.results(self._to_reduce(function, wave), as_section(function).function)
+    # Reducing
+
+    def reduce(self, function: Function, wave: int) -> list[Value]:
+        return self._reduce(function, wave, self.runner.results)
 
     def write(self, function: Function, wave: int, write: Callable[[memoryview], object]) -> None:
         """Hand over each result as it is written to the function's part. Keep no reference."""
-        self.runner.write(self._to_reduce(function, wave), as_section(function).function, write)
+        self._reduce(function, wave, lambda values, whole: self.runner.write(values, whole, write))
 
-    def _to_reduce(self, function: Function, wave: int) -> list[StoredValue]:
-        rounds = range(wave * self.shape.slices, (wave + 1) * self.shape.slices)
+    def _reduce(
+        self, function: Function, wave: int, reduce: Callable[[list[StoredValue], int], T]
+    ) -> T:
         self._check_open()
-        values = [self.value(r, (some, function)) for some in self.shape.inputs() for r in rounds]
+        values = []
+        for batches in self.shape.inputs():
+            for round in self.shape.rounds_of(wave):
+                if len(value := self.value(round, (batches, function))):
+                    values.append(value)
         self.reduced[function, wave] = sum(map(len, values))
-        return [value for value in values if len(value)]
+        whole = as_section(function).function
+        with self._watching() as tell:
+            tell(Activity("reducing", f"function {whole}"))
+            return reduce(values, whole)
 
-    def close(self) -> None:
-        self.closed = True
-        self.runner.close()
-        self.source.reader.close()
-        self.held.close()
+    # Following the job's code
 
-    def _check_open(self, line: int = 0) -> None:
-        if self.closed:
+    def _watching(self) -> AbstractContextManager[Tell]:
+        return self._witness.watching() if self._witness else nullcontext(lambda activity: None)
+
+    def _follower(
+        self, chunk: Chunk, activity: Activity, tell: Tell
+    ) -> Callable[[int | None], None]:
+        """A block's `on_line`. It stops a job that is over, and tells which file the job is in."""
+        if self._witness is None:
+            return lambda line: self._check_open()
+        first_lines = chunk.first_lines()
+        all_files = chunk.file_names()
+        told = ""
+
+        def on_line(line: int | None) -> None:
+            nonlocal told
+            self._check_open()
+            file = all_files
+            if line is not None:
+                file = chunk.pieces[bisect_right(first_lines, line) - 1].name
+            if file != told:
+                tell(replace(activity, subject=str(file)))
+                told = file
+
+        return on_line
+
+    def _check_open(self) -> None:
+        if self._closed:
             raise ServerLost(self.name, "left the run")
 
 
@@ -229,8 +280,9 @@ def _byte_counts(block: Block, values: Mapping[int, memoryview]) -> bytes:
     digest = xxh3_64()
     for function in sorted(given):
         data = np.frombuffer(given[function], np.uint8)
-        parts = (data[at : at + COUNTED_AT_ONCE] for at in range(0, len(data), COUNTED_AT_ONCE))
         if len(data):
-            counts = sum(np.bincount(part, minlength=256) for part in parts)
-            digest.update(b"%d " % function + np.asarray(counts, "<i8").tobytes())
+            counts = np.zeros(256, "<i8")
+            for start in range(0, len(data), COUNTED_AT_ONCE):
+                counts += np.bincount(data[start : start + COUNTED_AT_ONCE], minlength=256)
+            digest.update(b"%d " % function + counts.tobytes())
     return digest.digest()

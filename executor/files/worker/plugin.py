@@ -4,8 +4,9 @@ import asyncio
 import inspect
 import threading
 import time
+from contextlib import ExitStack, suppress
 from functools import partial, singledispatchmethod
-from typing import Any
+from typing import Any, BinaryIO, NamedTuple
 
 from distributed import Worker, WorkerPlugin, get_worker, secede
 from distributed.core import Status
@@ -15,25 +16,26 @@ from executor.exchange import calls
 from executor.exchange.attempt import Exchange
 from executor.exchange.coding import Coder
 from executor.exchange.counters import Counters
+from executor.exchange.duties import Function, as_section
 from executor.exchange.requests import Counts, Deliver, Request, ToTransport
 from executor.exchange.store import open_shelf
 from executor.files import protocol
 from executor.files.protocol import lease_key, plugin_name
-from executor.files.work import Sample, Sampled, TryJob
 from executor.files.worker.node import Node
-from executor.files.worker.parts import Parts
-from executor.files.worker.places import Places
 from executor.files.worker.rehearsal import rehearse
 from executor.files.worker.shuffling import Shuffling
 from executor.files.worker.values import Values
+from executor.files.worker.witness import Witness
+from executor.io.output import OutputFolder
+from executor.jobs.values import Value
 
 LEASE_WAIT = 30.0  # seconds
 
 
-async def answer(worker: Worker, run: str, request: Request[Any]) -> Any:
+async def answer(worker: Worker, run: str, request: Request[Any]) -> object:
     """Answer the client or another worker."""
     try:
-        if isinstance(request, TryJob):
+        if isinstance(request, protocol.TryJob):
             return await asyncio.to_thread(rehearse, request, worker.local_directory)
         if isinstance(request, protocol.Join) and plugin_name(run) not in worker.plugins:
             await _install(worker, run, request)
@@ -43,7 +45,7 @@ async def answer(worker: Worker, run: str, request: Request[Any]) -> Any:
         return calls.as_reply(error)
 
 
-def perform(run: str, server: str, request: Request[Any]) -> Any:
+def perform(run: str, server: str, request: Request[Any]) -> object:
     """Run a task."""
     return _find(get_worker(), run, server).handle(request)
 
@@ -72,20 +74,23 @@ async def _install(worker: Worker, run: str, request: protocol.Join) -> None:
 
 class ShufflePlugin(WorkerPlugin):
     def __init__(self, run: str, join: protocol.Join) -> None:
-        self._run, self._server, self._folder = run, join.server, join.folder
+        self._run = run
+        self._server = join.server
+        self._folder = join.folder
         self._working: Node | None = None
         self._current: Shuffling | None = None
         self._unfinished: list[Coder] = []  # the rounds that the last attempt left
-        self._parts = Parts(join.folder) if join.folder else None
+        self._parts = _Parts(join.folder) if join.folder else None
         self._counters = Counters()
         self._reducing: set[threading.Event] = set()  # each is set when its task ends
 
     def setup(self, worker: Worker) -> None:
-        self._worker, self._lease = worker, lease_key(self._run, worker.address)
-        self._places = Places(worker, self._run)
+        self._worker = worker
+        self._lease = lease_key(self._run, worker.address)
+        self._witness = Witness(worker, self._run)
         calls.listen(worker, plugin_name(self._run), partial(answer, worker, self._run))
 
-    def transition(self, key: Any, start: str, finish: str, **kwargs: Any) -> None:
+    def transition(self, key: object, start: str, finish: str, **kwargs: object) -> None:
         if key == self._lease and finish in ("released", "forgotten", "cancelled"):
             self._worker.loop.add_callback(self._remove)
 
@@ -96,7 +101,7 @@ class ShufflePlugin(WorkerPlugin):
     async def teardown(self, worker: Worker) -> None:
         if worker.handlers.pop(plugin_name(self._run), None):
             self._stop_working()
-            await self._places.close()
+            await self._witness.close()
             if self._folder:
                 await asyncio.to_thread(self._folder.close, everyones=False)
 
@@ -110,49 +115,54 @@ class ShufflePlugin(WorkerPlugin):
             self._parts.abandon()
 
     @singledispatchmethod
-    def handle(self, request: Request[Any]) -> Any:
+    def handle(self, request: Request[Any]) -> object:
         raise NotImplementedError(type(request))
 
     # From the client
 
     @handle.register
     async def _join(self, request: protocol.Join) -> None:
-        if not (work := request.work):
-            self._stop_working()
-            for ended in list(self._reducing):  # or it may yet touch a part that is written anew
-                await asyncio.to_thread(ended.wait)
-            return self._stop_working()
+        if request.work is None:
+            await self._drop_work()
+            return
         if self._working is None:
-            held = Values(open_shelf(self._worker))
-            try:
-                self._working = await asyncio.to_thread(Node.start, self._server, work, held)
-            except BaseException:
-                held.close()
-                raise
-            if self._worker.plugins.get(plugin_name(self._run)) is not self:
-                self._stop_working()
-                raise ServerLost(self._server, "joined after the run had ended")
-            self._working.counters = self._counters
-            self._working.on_file = self._places.enter
-        return await asyncio.to_thread(self._working.take_on, work)
+            await self._start_working(request.work)
+        await asyncio.to_thread(self._node.take_on, request.work)
+
+    async def _start_working(self, work: protocol.Work) -> None:
+        held = Values(open_shelf(self._worker))
+        try:
+            self._working = await asyncio.to_thread(
+                Node, self._server, work, held, self._counters, self._witness
+            )
+        except BaseException:
+            held.close()
+            raise
+        if self._worker.plugins.get(plugin_name(self._run)) is not self:
+            self._stop_working()
+            raise ServerLost(self._server, "joined after the run had ended")
+
+    async def _drop_work(self) -> None:
+        self._stop_working()
+        for ended in list(self._reducing):  # or it may yet touch a part that is written anew
+            await asyncio.to_thread(ended.wait)
+        self._stop_working()  # a reduce may have left its part open
 
     @handle.register
-    async def _sample(self, request: Sample) -> Sampled:
-        sampled = await asyncio.to_thread(self._node.sample, request.batches, request.share)
-        await asyncio.to_thread(self._places.leave, [protocol.SAMPLING])
-        return sampled
+    async def _sample(self, request: protocol.Sample) -> protocol.Sampled:
+        return await asyncio.to_thread(self._node.sample, request.batches, request.share)
 
     @handle.register
-    async def _on_folder(self, request: protocol.OnFolder) -> Any:
+    async def _on_folder(self, request: protocol.OnFolder) -> object:
         return await asyncio.to_thread(request.step, self._folder, *request.args)
 
     @handle.register
-    async def _halt(self, request: protocol.Halt) -> protocol.Holdings:
+    async def _halt(self, request: protocol.Halt) -> protocol.Inventory:
         self._end_attempt()
         while self._unfinished:
             await asyncio.to_thread(self._unfinished.pop().salvage)
         await asyncio.to_thread(self._node.held.reopen, request.functions)
-        return protocol.Holdings(self._node.held.inventory(), dict(self._node.fingerprints))
+        return protocol.Inventory(self._node.held.inventory(), dict(self._node.fingerprints))
 
     @handle.register
     def _begin(self, request: protocol.Begin) -> None:
@@ -162,7 +172,7 @@ class ShufflePlugin(WorkerPlugin):
         self._node.held.reopen(request.functions)
         self._node.compare(request.fingerprints)
         if request.job:
-            self._node.use(request.job)
+            self._node.runner.use(request.job)
         addresses = request.orders.network.addresses
         peers = calls.Peers(self._worker, plugin_name(self._run), self._server, addresses)
         self._current = Shuffling(request.orders, self._node, peers)
@@ -196,23 +206,19 @@ class ShufflePlugin(WorkerPlugin):
 
     @handle.register
     def _map(self, request: protocol.Map) -> protocol.Mapped:
-        slices = {round % self._node.shape.slices for round in request.rounds}
-        try:
-            return self._attempt(request.attempt).map(request)
-        finally:
-            self._places.leave(slices)
+        return self._attempt(request.attempt).map(request)
 
     @handle.register
     def _decode(self, request: protocol.Decode) -> None:
         self._attempt(request.attempt).decode(request)
 
     @handle.register
-    def _reduce(self, request: protocol.Reduce) -> list[Any]:
+    def _reduce(self, request: protocol.Reduce) -> list[Value]:
         """A reduce belongs to no attempt: it goes on while other servers recover from a loss."""
         node = self._node
         if request.wave + 1 < node.shape.waves:
             secede()  # the next wave must be decoded meanwhile
-        results: list[Any] = []
+        results: list[Value] = []
         ended = threading.Event()
         self._reducing.add(ended)
         try:
@@ -230,7 +236,7 @@ class ShufflePlugin(WorkerPlugin):
     # From other workers
 
     @handle.register
-    async def _from_peer(self, request: Deliver | ToTransport) -> Any:
+    async def _from_peer(self, request: Deliver | ToTransport) -> object:
         return await self._exchange(request.attempt).answer(request)
 
     @property
@@ -250,10 +256,42 @@ class ShufflePlugin(WorkerPlugin):
         return self._attempt(number).exchanges[number]
 
     def _end_attempt(self) -> None:
-        attempt, self._current = self._current, None
-        if attempt:
+        if attempt := self._current:
+            self._current = None
             self._unfinished = attempt.close()
 
     def _counts(self) -> Counts:
         spilled = self._working.held.shelf.spilled_bytes if self._working else 0
         return {**self._counters.read(), "spilled": spilled}
+
+
+class _OpenPart(NamedTuple):
+    file: BinaryIO
+    closing: ExitStack
+
+
+class _Parts:
+    """The server's parts of the output. Each stays open from its first wave to its last."""
+
+    def __init__(self, folder: OutputFolder) -> None:
+        self._folder = folder
+        self._open: dict[Function, _OpenPart] = {}
+
+    def write(self, node: Node, function: Function, wave: int) -> None:
+        if wave == 0:
+            section = as_section(function)
+            closing = ExitStack()
+            file = closing.enter_context(self._folder.part(section.function, section.number))
+        else:
+            file, closing = self._open.pop(function)
+        with closing:
+            node.write(function, wave, file.write)
+            if wave + 1 < node.shape.waves:
+                self._open[function] = _OpenPart(file, closing.pop_all())
+
+    def abandon(self) -> None:
+        """As if writing had failed, so that half a part never counts."""
+        while self._open:
+            _, part = self._open.popitem()
+            with suppress(Exception), part.closing:
+                raise ServerLost("", "left the run")

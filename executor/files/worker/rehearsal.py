@@ -5,97 +5,124 @@ import time
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
 from fractions import Fraction
-from functools import partial
 from itertools import chain
 from math import ceil
 from pathlib import Path
 
-from msgspec.structs import astuple
-
 from executor.exchange import buffers
-from executor.files.work import TryJob
-from executor.io.source import Chunk, length, split
+from executor.files.protocol import TryJob
+from executor.io.pieces import Chunk, length, split
 from executor.jobs.base import Block, BlockJob
-from executor.jobs.thread import JobThread
+from executor.jobs.runner import JobCopy, as_bytes
+from executor.jobs.shipping import parcel_of
 from executor.planning.trials import JobCosts
 
-#: Bytes. The first block is small because a mapper may take seconds for a line.
-SMALLEST, LARGEST = 256, 2_000_000
-GROWTH, STRETCHES = 16, 2
+# Bytes in a block. The first is small because a mapper may take seconds for a line.
+SMALLEST = 256
+LARGEST = 2_000_000
+#: Each block is up to this many times the last.
+GROWTH = 16
+#: The places in the input that a block is read from.
+STRETCHES = 2
 #: A job that takes this many times its processor time is waiting for something.
 MOSTLY_WAITING = 20
 #: The last block is tried twice, unless it took so long that the time allowed is this share of it.
 QUICK = 0.5
+#: Seconds after which a job is stopped. The client no longer waits for its costs.
+LONGEST = 3.0
 
 
 def rehearse(request: TryJob, folder: str) -> JobCosts | None:
     """The costs on the largest block that there is time for."""
-    with closing(JobThread()) as thread:
-        return thread.call(_rehearse, thread, request, folder)
+    rehearsal = _Rehearsal(request, folder)
+    # The run itself will meet any fault, and name its place.
+    with closing(JobCopy()) as copy, suppress(Exception, SystemExit):
+        copy.call(parcel_of(request.job), rehearsal.run)
+    buffers.release()
+    return rehearsal.costs
 
 
-def _rehearse(thread: JobThread, request: TryJob, folder: str) -> JobCosts | None:
-    costs, size, total = None, SMALLEST, length(request.pieces)
-    with suppress(Exception, SystemExit):  # the run itself will meet the fault, and name its place
-        job = thread.load(request.job)
+class _Rehearsal:
+    def __init__(self, request: TryJob, folder: str) -> None:
+        self.costs: JobCosts | None = None
+        self._request = request
+        self._folder = folder
+        self._deadline = time.monotonic() + LONGEST
+        #: What each phase of the latest try took.
+        self._seconds: dict[str, float] = {}
+
+    def run(self, job: BlockJob) -> None:
+        total = length(self._request.pieces)
+        size = SMALLEST
         while True:
-            seconds: list[float] = []
-            trial = partial(_on_a_sample, job, request, min(size / total, 1), folder)
-            costs = trial(seconds) or costs
-            growth = min(request.seconds / sum(seconds), GROWTH)
+            share = min(size / total, 1)
+            self.costs = self._try(job, share) or self.costs
+            growth = min(self._request.seconds / sum(self._seconds.values()), GROWTH)
             if growth < 2 or size >= min(LARGEST, total):
                 break
             size = min(int(size * growth), LARGEST)
         # The first block of a size is slow, as it has to get its memory from the system.
-        if growth > QUICK and (again := trial([])) and costs:
-            speeds = map(max, astuple(costs)[1:], astuple(again)[1:])
-            costs = JobCosts(costs.value_ratio, *speeds)
-    buffers.release()
-    return costs
+        if self.costs and growth > QUICK and (again := self._try(job, share)):
+            self.costs = JobCosts(
+                self.costs.value_ratio,
+                max(self.costs.map_speed, again.map_speed),
+                max(self.costs.reduce_speed, again.reduce_speed),
+            )
 
+    def _try(self, job: BlockJob, share: float) -> JobCosts | None:
+        """None if that share of the input has no records."""
+        functions = self._request.functions
+        self._seconds = {}
+        with self._timing("read"):
+            chunk = _read(self._request, share)
+        if not len(chunk.data):
+            return None
+        block = Block.of(chunk, functions, frozenset(range(functions)), on_line=self._check_time)
+        if job.sample_bytes:
+            job = job.prepare([job.sample(block)], functions)
+        with self._timing("map"):
+            mapped = job.map(block)
+            values = [as_bytes(value) for value in mapped.values()]
+        with tempfile.TemporaryFile(dir=self._folder) as output, self._timing("reduce"):
+            for value in filter(len, values):
+                for result in job.reduce([value]):
+                    output.write(job.format(result))  # type: ignore[arg-type]
+        value_bytes = max(sum(map(len, values)), 1)
+        return JobCosts(
+            value_ratio=value_bytes / len(chunk.data),
+            map_speed=len(chunk.data) / (self._seconds["read"] + self._seconds["map"]),
+            reduce_speed=value_bytes / self._seconds["reduce"],
+        )
 
-def _on_a_sample(
-    job: BlockJob, request: TryJob, share: float, folder: str, seconds: list[float]
-) -> JobCosts | None:
-    with _timing(seconds):
-        chunk = _read(request, share)
-    data = chunk.data
-    if not len(data):
-        return None
-    block = partial(Block.of, chunk, request.functions, frozenset(range(request.functions)))
-    if job.sample_bytes:
-        job = job.prepare([job.sample(block())], request.functions)
-    with _timing(seconds):
-        values = [memoryview(value).cast("B") for value in job.map(block()).values() if len(value)]
-    with tempfile.TemporaryFile(dir=folder) as output, _timing(seconds):
-        for value in values:
-            output.writelines(map(job.format, job.reduce([value])))
-    reading, mapping, reducing = seconds
-    size = max(sum(map(len, values)), 1)
-    return JobCosts(size / len(data), len(data) / (reading + mapping), size / reducing)
+    def _check_time(self, line: int | None) -> None:
+        if time.monotonic() > self._deadline:
+            raise TimeoutError
+
+    @contextmanager
+    def _timing(self, phase: str) -> Iterator[None]:
+        """Note the processor time, which other work on the machine hardly changes."""
+        clock_before = time.perf_counter() - _seconds_queued()
+        used_before = time.thread_time()
+        yield
+        took = time.perf_counter() - _seconds_queued() - clock_before
+        used = time.thread_time() - used_before
+        is_waiting = took > max(MOSTLY_WAITING * used, 0.02)
+        self._seconds[phase] = took if is_waiting else max(used, 1e-6)
 
 
 def _read(request: TryJob, share: float) -> Chunk:
     """A few long stretches, as a run reads; or the start of each file, if it cannot be entered."""
     pieces = request.pieces
     with closing(request.reader.expecting({})) as reader:
-        if not all(reader.seekable(piece.name) for piece in pieces):
+        if all(reader.seekable(piece.name) for piece in pieces):
+            starts = [Fraction(number, STRETCHES) for number in range(STRETCHES)]
+            stretches = split(pieces, [(at, at + Fraction(share) / STRETCHES) for at in starts])
+            return reader.read(tuple(chain.from_iterable(stretches)))
+        heads = []
+        for piece in pieces:
             # Short of the end, since a last piece would be all that the file unpacks to.
-            stops = (min(ceil(piece.size * share), piece.size - 1) for piece in pieces)
-            heads = (piece._replace(stop=stop) for piece, stop in zip(pieces, stops, strict=True))
-            return reader.read(tuple(heads))
-        starts = [Fraction(number, STRETCHES) for number in range(STRETCHES)]
-        stretches = split(pieces, [(at, at + Fraction(share) / STRETCHES) for at in starts])
-        return reader.read(tuple(chain.from_iterable(stretches)))
-
-
-@contextmanager
-def _timing(seconds: list[float]) -> Iterator[None]:
-    """Note the processor time, which other work on the machine hardly changes."""
-    start, used = time.perf_counter() - _seconds_queued(), time.thread_time()
-    yield
-    took, used = time.perf_counter() - _seconds_queued() - start, time.thread_time() - used
-    seconds.append(took if took > max(MOSTLY_WAITING * used, 0.02) else max(used, 1e-6))
+            heads.append(piece._replace(stop=min(ceil(piece.size * share), piece.size - 1)))
+        return reader.read(tuple(heads))
 
 
 def _seconds_queued() -> float:

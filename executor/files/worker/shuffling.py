@@ -10,8 +10,8 @@ from executor.exchange.duties import Fingerprints, ValueKey
 from executor.exchange.requests import Orders
 from executor.files import protocol
 from executor.files.worker.node import Node
-from executor.files.worker.pauses import Pauses
 from executor.jobs.base import StoredValue
+from executor.transports._pacing import Pauses
 
 
 class Shuffling:

@@ -2,7 +2,7 @@
 
 import threading
 from collections import defaultdict
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Mapping
 
 from executor.exchange.duties import Function, ValueKey
 from executor.exchange.store import Shelf, Stored
@@ -28,16 +28,14 @@ class Values:
         with self._lock:
             return self._rounds[round]
 
-    def put(
-        self, round: int, values: Iterable[tuple[ValueKey, memoryview]], copy: bool = True
-    ) -> None:
+    def put(self, round: int, values: Mapping[ValueKey, memoryview], copy: bool = True) -> None:
         """Own values are copied, since a view would keep its whole block or message alive."""
         with self._lock:
             held = self._rounds[round]
-            for key, data in values:
+            for key, data in values.items():
                 if key in held:
                     continue
-                if key[1] in self.functions:
+                if self._is_own(key):
                     held[key] = self.shelf.keep(data, "lasting", copy)
                 else:
                     self._make_room(len(data))
@@ -67,7 +65,7 @@ class Values:
         """By round, the values of the server's own functions."""
         with self._lock:
             return {
-                round: frozenset(key for key in held if key[1] in self.functions)
+                round: frozenset(key for key in held if self._is_own(key))
                 for round, held in self._rounds.items()
             }
 
@@ -76,6 +74,10 @@ class Values:
             self._rounds.clear()
             self.shelf.close()
 
+    def _is_own(self, key: ValueKey) -> bool:
+        _, function = key
+        return function in self.functions
+
     def _make_room(self, size: int) -> None:
         while self._finished and not self.shelf.store.has_room(size, "passing"):
             self._drop_spares(self._finished.pop(0))
@@ -83,7 +85,7 @@ class Values:
     def _drop_spares(self, round: int) -> None:
         kept = {}
         for key, value in self._rounds[round].items():
-            if key[1] in self.functions:
+            if self._is_own(key):
                 kept[key] = value
             else:
                 self.shelf.drop(value)

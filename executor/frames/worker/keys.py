@@ -18,7 +18,7 @@ from xxhash import xxh3_64_intdigest as digest
 
 from design import InputError
 from executor.frames.worker.columns import values_of
-from executor.jobs import canonical
+from executor.jobs.values import key_bytes
 
 Words = NDArray[np.uint64]
 
@@ -95,7 +95,7 @@ def _word(key: Any) -> int:
         return _word((key.left, key.right))
     if isinstance(key, dt.time):
         return _word(dt.datetime.combine(_EPOCH, key))
-    return digest(canonical.key_bytes(key))
+    return digest(key_bytes(key))
 
 
 def _number_word(key: Any) -> int:

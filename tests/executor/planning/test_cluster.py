@@ -51,7 +51,7 @@ def test_a_fresh_client_measures_nothing_and_gets_the_same_plan(
 ):
     first = executor.run("wordcount", text, client=client).to_json()
     monkeypatch.delattr(measuring.Trials, "processors")
-    monkeypatch.delattr("executor.files.work.TryJob")
+    monkeypatch.delattr("executor.files.protocol.TryJob")
     with Client(cluster.address, set_as_default=False) as fresh:
         report = executor.run("wordcount", text, client=fresh)
     assert dict(report.results) == data.word_counts(text)

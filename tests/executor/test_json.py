@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from executor.io.jsonlines import json_line
+from executor.jobs.values import json_line
 
 NOON = dt.datetime(2024, 3, 30, 12, tzinfo=ZoneInfo("Europe/Paris"))
 FINE = "2024-05-06T07:08:09.000000123"

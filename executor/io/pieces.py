@@ -1,0 +1,110 @@
+"""Pieces of input files: how the client cuts them, and what a worker has once it has read them."""
+
+from bisect import bisect_right
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from fractions import Fraction
+from itertools import accumulate
+from math import floor
+from typing import NamedTuple
+
+from executor.io.tables import Header, Row, count_lines
+
+MOST_NAMED = 3  # files in one message
+
+
+class FilePiece(NamedTuple):
+    """A range of one file. It owns the records whose first byte lies in the range."""
+
+    name: str
+    size: int
+    start: int
+    stop: int
+    #: For a compressed file that has been measured, the size of its content. The range is of that.
+    unpacked: int = 0
+
+    @property
+    def is_last(self) -> bool:
+        return self.stop == (self.unpacked or self.size)
+
+
+FilePieces = tuple[FilePiece, ...]
+
+
+def whole_files(sizes: Mapping[str, int]) -> FilePieces:
+    return tuple(FilePiece(name, size, 0, size) for name, size in sizes.items() if size)
+
+
+def length(pieces: Iterable[FilePiece]) -> int:
+    return sum(piece.stop - piece.start for piece in pieces)
+
+
+def split(pieces: FilePieces, spans: Iterable[tuple[Fraction, Fraction]]) -> list[FilePieces]:
+    """For each span, given as shares of the pieces laid end to end, the pieces that fill it."""
+    offsets = list(accumulate((piece.stop - piece.start for piece in pieces), initial=0))
+    total = offsets[-1]
+    result = []
+    for low, high in spans:
+        position = floor(total * low)
+        end = floor(total * high)
+        number = bisect_right(offsets, position) - 1
+        inside = []
+        while position < end:
+            piece = pieces[number]
+            shift = piece.start - offsets[number]
+            stop = min(end, offsets[number + 1])
+            inside.append(piece._replace(start=position + shift, stop=stop + shift))
+            position = stop
+            number += 1
+        result.append(tuple(inside))
+    return result
+
+
+class Text(NamedTuple):
+    """The lines of one piece."""
+
+    content: str
+    #: Counts the file's earlier lines, which only an error needs.
+    lines_before: Callable[[], int]
+    header: Header | None = None
+
+
+@dataclass(frozen=True)
+class Chunk:
+    """The records of some pieces. Its lines are numbered from 0, through all the pieces."""
+
+    data: str | memoryview
+    digest: int
+    pieces: FilePieces
+    #: One for each piece, unless the records are binary.
+    texts: Sequence[Text] = ()
+    has_rows: bool = False
+
+    def rows(self) -> Iterator[tuple[int, Row]]:
+        """Each row of CSV files, after the number of its line."""
+        for text, first in zip(self.texts, self.first_lines(), strict=False):
+            assert text.header
+            for line, row in text.header.rows(text.content, text.lines_before()):
+                yield first + line, row
+
+    def first_lines(self) -> list[int]:
+        """The number of the line with which each piece begins."""
+        return list(accumulate((count_lines(text.content) for text in self.texts[:-1]), initial=0))
+
+    def locate(self, line: int | None) -> str:
+        """Where in the input the line is or, for None, the whole chunk."""
+        if line is None:
+            return _some_of([f"{p.name}, bytes {p.start} to {p.stop}" for p in self.pieces])
+        first_lines = self.first_lines()
+        number = bisect_right(first_lines, line) - 1
+        in_file = self.texts[number].lines_before() + line - first_lines[number]
+        return f"{self.pieces[number].name}, line {in_file + 1}"
+
+    def file_names(self) -> str:
+        return _some_of(list(dict.fromkeys(str(piece.name) for piece in self.pieces)))
+
+
+def _some_of(files: Sequence[str]) -> str:
+    named = "; ".join(files[:MOST_NAMED])
+    more = len(files) - MOST_NAMED
+    return f"{named}; {more} more files" if more > 0 else named

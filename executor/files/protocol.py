@@ -19,7 +19,7 @@ from executor.io.output import OutputFolder
 from executor.io.pieces import FilePieces
 from executor.io.readers import FileReader
 from executor.jobs.values import Value
-from executor.planning.trials import JobCosts
+from executor.planning.figures import JobCosts
 
 #: The share of each function's keys that the last of two waves carries.
 LAST_WAVE = 1 / 6

@@ -80,4 +80,4 @@ async def _adapts(client: Client, name: str) -> bool:
 
 
 async def _count(client: Client) -> int:
-    return len(await cluster.members(client, 0))
+    return len(await cluster.members(client))

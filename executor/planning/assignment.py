@@ -11,8 +11,9 @@ from executor.planning.cluster import Member
 
 MOST_LOCAL_WORKERS = 128
 
-#: A plan, or those arguments of `design.build` that the user has fixed.
-Given = Plan | Mapping[str, Any]
+#: Those arguments of `design.build` that the user has fixed.
+Arguments = Mapping[str, Any]
+Given = Plan | Arguments
 
 
 @dataclass(frozen=True)

@@ -1,20 +1,31 @@
-"""The workers of a cluster, and calling a function on one."""
+"""The workers of a cluster, which of them a job can count on, and calling a function on one."""
 
 import asyncio
 import re
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple, TypeVar
 
 from distributed import Client
+from distributed.core import PooledRPCCall, rpc
 
 from design import InputError
 from design.describe import counted
 from executor.errors import RunFailed
 from executor.io.output import OutputError
+from executor.waiting import first, together
+
+W = TypeVar("W")
+T = TypeVar("T")
 
 JOINING = 3.0  # seconds to wait for workers that are just starting
+# The last workers to answer may take this many times as long as half of them did, and these
+# seconds more.
+PATIENCE = 4.0
+SLACK = 1.0
+LONGEST = 10.0  # seconds to wait when most are silent
 
 
 @dataclass(frozen=True)
@@ -30,22 +41,59 @@ class Member:
     folder: str = field(default="", compare=False)
 
 
-async def members(client: Client, at_least: int) -> list[Member]:
+class Workers(NamedTuple):
+    """Those that take tasks, and those that Dask has paused."""
+
+    able: list[Member]
+    paused: list[Member]
+
+    def named(self, names: Sequence[str], option: str) -> list[Member]:
+        """Raises if one of those that the option names is paused."""
+        chosen = named([*self.able, *self.paused], names, option)
+        if stuck := [worker for worker in chosen if worker.paused]:
+            raise RunFailed(f"{short_of_memory(stuck)}, and {option} names it")
+        return chosen
+
+
+def scheduler_of(client: Client) -> rpc | PooledRPCCall:
+    if client.scheduler is None:
+        raise RunFailed("the connection to the scheduler is closed")
+    return client.scheduler
+
+
+async def members(client: Client) -> list[Member]:
     """The cluster's workers, in the natural order of their names."""
-    deadline = time.monotonic() + JOINING
-    while True:
-        workers = await _workers(client)
-        if len(workers) >= at_least or time.monotonic() > deadline:
-            break
-        await asyncio.sleep(0.1)
-    if len(workers) < at_least:
-        raise too_few(at_least, len(workers))
+    identity = await scheduler_of(client).identity(n_workers=-1)
     found = []
-    for address, info in workers.items():
+    for address, info in identity["workers"].items():
+        if info["status"].startswith("clos"):  # as an adaptive cluster's idle workers may be
+            continue
         is_paused = info["status"] == "paused"
         name = str(info["name"])
         found.append(Member(name, address, is_paused, info["nthreads"], info["local_directory"]))
     return sorted(found, key=lambda member: _natural(member.name))
+
+
+def _natural(name: str) -> list[str | int]:
+    parts = re.split(r"([0-9]+)", name)
+    return [int(part) if number % 2 else part for number, part in enumerate(parts)]
+
+
+async def running(client: Client, at_least: int) -> Workers:
+    """Wait briefly for that many to be able. They may be starting, or a pause may soon be over."""
+    deadline = time.monotonic() + JOINING
+    while True:
+        workers = await members(client)
+        able = [worker for worker in workers if not worker.paused]
+        paused = [worker for worker in workers if worker.paused]
+        if len(able) >= at_least:
+            return Workers(able, paused)
+        if time.monotonic() > deadline:
+            break
+        await asyncio.sleep(0.1)
+    if len(workers) < at_least:
+        raise too_few(at_least, len(workers))
+    raise RunFailed(f"the plan needs {at_least} workers, but {short_of_memory(paused)}")
 
 
 def too_few(needed: int, present: int, why: str = "") -> InputError:
@@ -53,20 +101,8 @@ def too_few(needed: int, present: int, why: str = "") -> InputError:
     return InputError(f"the plan needs {workers}, and the cluster has {present}{why}")
 
 
-async def _workers(client: Client) -> dict[str, dict[str, Any]]:
-    """All but those that are closing, as an adaptive cluster's idle workers may be."""
-    workers = (await scheduler_of(client).identity(n_workers=-1))["workers"]
-    return {at: info for at, info in workers.items() if not info["status"].startswith("clos")}
-
-
-def scheduler_of(client: Client) -> Any:
-    if client.scheduler is None:
-        raise RunFailed("the connection to the scheduler is closed")
-    return client.scheduler
-
-
-def _natural(name: str) -> list[Any]:
-    return [int(part) if n % 2 else part for n, part in enumerate(re.split(r"([0-9]+)", name))]
+def short_of_memory(paused: Sequence[Member]) -> str:
+    return f"Dask has paused {', '.join(worker.name for worker in paused)} for lack of memory"
 
 
 def named(workers: Sequence[Member], names: Iterable[str], option: str) -> list[Member]:
@@ -83,13 +119,13 @@ def named(workers: Sequence[Member], names: Iterable[str], option: str) -> list[
     return chosen
 
 
-async def call(client: Client, worker: Member, function: Callable[..., Any], *args: Any) -> Any:
+async def call(client: Client, worker: Member, function: Callable[..., Any], *args: object) -> Any:
     """Run a function on one worker, outside its task threads."""
-    running: Any = client.run(function, *args, workers=[worker.address], on_error="return")
-    return accepted((await running)[worker.address], worker)
+    outcomes = await client.run(function, *args, workers=[worker.address], on_error="return")
+    return accepted(outcomes[worker.address], worker)
 
 
-def accepted(outcome: Any, worker: Member) -> Any:
+def accepted(outcome: T, worker: Member) -> T:
     """What a call on the worker returned, unless that is an error."""
     if isinstance(outcome, InputError):
         raise InputError(f"worker {worker.name}: {outcome}")
@@ -100,3 +136,34 @@ def accepted(outcome: Any, worker: Member) -> Any:
     if isinstance(outcome, BaseException):
         raise outcome
     return outcome
+
+
+async def in_good_time(
+    ask: Callable[[W], Awaitable[T]],
+    workers: Sequence[W],
+    longest: float = LONGEST,
+    slack: float | None = None,
+) -> dict[W, T]:
+    """The answers of the workers that are neither gone nor far behind the others.
+
+    No fixed limit would do: a first request loads this package, and a listing may be long.
+    """
+    answers: dict[W, T] = {}
+    start = time.monotonic()
+    half_have_answered = asyncio.Event()
+
+    async def one(worker: W) -> None:
+        with suppress(OSError):
+            answers[worker] = await ask(worker)
+        if 2 * len(answers) >= len(workers):
+            half_have_answered.set()
+
+    async def ask_all() -> None:
+        await together(map(one, workers))
+
+    async def lose_patience() -> None:
+        await half_have_answered.wait()
+        await asyncio.sleep((PATIENCE - 1) * (time.monotonic() - start) + (slack or SLACK))
+
+    await first(ask_all(), lose_patience(), asyncio.sleep(longest))
+    return {worker: answers[worker] for worker in workers if worker in answers}

@@ -46,7 +46,7 @@ async def locate(
     A silent worker is waited for as long as one of the files has no other holder.
     """
     deadline = time.monotonic() + dead_after
-    workers = await members(client, 0)
+    workers = await members(client)
     surveys = Surveys(client, Survey(paths, packages, (), exact=True))
 
     def has_every_file(answers: Mapping[Member, Findings]) -> bool:

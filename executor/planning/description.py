@@ -1,21 +1,20 @@
-"""A Dask cluster as the planner sees it."""
+"""A measured Dask cluster as the planner sees it, and the planner's choice as the driver does."""
 
-from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from fractions import Fraction
 from ipaddress import ip_address
 from statistics import median
 
 from distributed import Client
 from distributed.comm.addressing import get_address_host
 
-from design.planner import Cluster, Costs, Node
+from design.planner import Choice, Cluster, Costs, Node
 from executor.notices import notice
-from executor.planning.cluster import Member
+from executor.planning.assignment import Assignment
+from executor.planning.cluster import Member, named, running
 from executor.planning.figures import Links
-from executor.planning.measuring import Processor
-from executor.planning.remembering import Measurement, measured
-from executor.planning.workers import running
+from executor.planning.measuring import Measurement, measured
 from executor.settings import Settings
 
 #: Bytes a second, for a network that is not worth measuring.
@@ -36,20 +35,46 @@ class Description:
     @property
     def costs(self) -> Costs:
         """The executor's own, on these processors."""
-        cores = [processor.core for processor in self.measurement.processors.values()]
-        return Costs().scaled(FITTED_CORE / median(cores)) if cores else Costs()
+        speeds = [processor.speeds.alone for processor in self.measurement.processors.values()]
+        return Costs().scaled(FITTED_CORE / median(speeds)) if speeds else Costs()
 
     def pace(self, transport: str) -> float | None:
         """A ceiling for all senders of multicast together, which spares them most polls."""
-        if transport != "multicast" or self.cluster.network != "shared" or not self.cluster.rate:
+        if transport != "multicast" or self.cluster.network != "shared":
             return None
         return self.cluster.multicast_rate or self.cluster.rate
 
     def link_rate(self, names: Sequence[str]) -> float:
         """What the worst placed of these workers can send while all of them do."""
-        rate, used = self.cluster.rate or FAST_LINK, set(names)
-        own = [node.rate or rate for node in self.cluster.servers if node.name in used]
-        return min(*own, rate / len(own) if self.cluster.network == "shared" else rate)
+        rate = self.cluster.rate or FAST_LINK
+        used = set(names)
+        own_rates = [node.rate for node in self.cluster.servers if node.rate and node.name in used]
+        if self.cluster.network == "shared":
+            rate /= len(used)
+        return min([rate, *own_rates])
+
+    def with_reducers(self, fast: Sequence[str]) -> Cluster:
+        """The cluster in which only the workers named as fast reduce, if any are named."""
+        if not fast:
+            return self.cluster
+        reducers = {worker.name for worker in named(list(self.workers.values()), fast, "`fast`")}
+        nodes = []
+        for node in self.cluster.servers:
+            nodes.append(node if node.name in reducers else replace(node, reduces=Fraction()))
+        return replace(self.cluster, servers=tuple(nodes))
+
+    def assignment(self, choice: Choice) -> Assignment:
+        """The planner's choice, on the workers that it was made for."""
+        return Assignment(
+            choice.plan,
+            self.workers,
+            choice.transport,
+            link_rate=self.link_rate([server.name for server in choice.plan.servers]),
+            predicted=choice.predicted.seconds,
+            why=choice.why,
+            pace=self.pace(choice.transport),
+            outlook=choice.predicted,
+        )
 
 
 async def describe(
@@ -59,12 +84,11 @@ async def describe(
     network_matters: bool = True,
 ) -> Description:
     """These workers, or all that are not paused, as the cluster has measured them."""
-    workers = workers or (await running(client, 1))[0]
+    workers = workers or (await running(client, 1)).able
     network_matters = network_matters and not all(map(_is_on_loopback, workers))
     found = await measured(client, workers, settings if network_matters else None)
-    cluster = as_cluster(found, workers, settings)
     transports = _transports(settings, found.multicast_rate(settings))
-    cluster = replace(cluster, multicast="multicast" in transports)
+    cluster = replace(as_cluster(found, workers, settings), multicast="multicast" in transports)
     return Description(cluster, {worker.name: worker for worker in workers}, transports, found)
 
 
@@ -86,46 +110,50 @@ def _transports(settings: Settings, multicast_rate: float | None) -> tuple[str, 
 
 def as_cluster(found: Measurement, workers: Sequence[Member], settings: Settings) -> Cluster:
     """A worker that was not measured is taken to be as poor as the poorest that was."""
-    links = found.links or Links(False, {"": FAST_LINK})
-    rates = [links.rates.get(worker.address, min(links.rates.values())) for worker in workers]
-    rate, shared = max(links.rates.values()), links.shared
-    if (limit := settings.rate()) and (shared or limit < sum(rates)):
-        rate, shared = min(rate, limit) if shared else limit, True
-    nodes = [
-        replace(node, rate=None if own == rate or (shared and own > rate) else own)
-        for node, own in zip(_nodes(found.processors, workers), rates, strict=True)
-    ]
-    arriving = found.multicast_rate(settings) or 0
-    cap = arriving if 0 < arriving < max(links.rates.values()) else None
-    return Cluster(tuple(nodes), "shared" if shared else "switched", rate, bool(arriving), cap)
+    links = found.links or Links(shared=False, rates={})
+    best = max(links.rates.values(), default=FAST_LINK)
+    poorest = min(links.rates.values(), default=FAST_LINK)
+    own_rates = [links.rates.get(worker.address, poorest) for worker in workers]
 
+    rate = best
+    is_shared = links.shared
+    limit = settings.rate()
+    if limit and limit < (best if is_shared else sum(own_rates)):
+        rate = limit  # the user's limit is then the medium
+        is_shared = True
 
-def _nodes(processors: Mapping[str, Processor], workers: Sequence[Member]) -> list[Node]:
-    slowest = min((processor.speed for processor in processors.values()), default=None)
-    cores = machine_cores(processors)
-    labels: dict[str, str] = {}
     nodes = []
-    for worker in workers:
-        node = Node(worker.name, slowest)
-        if own := processors.get(worker.address):
-            node = Node(worker.name, own.speed, memory=own.hardware.memory)
-            if (machine := own.hardware.machine) in cores:
-                label = labels.setdefault(machine, f"m{len(labels) + 1}")
-                node = replace(node, machine=label, cores=cores[machine])
-        nodes.append(node)
-    return nodes
+    for worker, own in zip(workers, own_rates, strict=True):
+        nodes.append(_node(found, worker, own if own < rate else None))
+    arriving = found.multicast_rate(settings) or 0
+    return Cluster(
+        tuple(nodes),
+        "shared" if is_shared else "switched",
+        rate,
+        multicast=arriving > 0,
+        multicast_rate=arriving if 0 < arriving < best else None,
+    )
 
 
-def machine_cores(processors: Mapping[str, Processor]) -> dict[str, int]:
-    """The processors of each machine that has more workers than that."""
-    hardware = [processor.hardware for processor in processors.values()]
-    workers = Counter(own.machine for own in hardware)
-    cpus = {own.machine: own.cpus for own in sorted(hardware, key=lambda own: own.cpus)}
-    return {machine: count for machine, count in cpus.items() if count < workers[machine]}
+def _node(found: Measurement, worker: Member, rate: float | None) -> Node:
+    own = found.processors.get(worker.address)
+    if own is None:
+        slowest = min((other.speeds.busy for other in found.processors.values()), default=None)
+        return Node(worker.name, slowest, rate=rate)
+    return Node(
+        worker.name,
+        own.speeds.busy,
+        rate=rate,
+        memory=own.memory,
+        machine=own.machine,
+        cores=own.cores,
+    )
 
 
 def speed_alone(cluster: Cluster, name: str) -> float | None:
     """A server's speed while the others of its machine are idle."""
     (node,) = (node for node in cluster.servers if node.name == name)
-    crowd = sum(other.machine == node.machine for other in cluster.servers)
-    return node.speed and node.speed * max(crowd / node.cores if node.cores else 1, 1)
+    if not node.speed or not node.cores:
+        return node.speed
+    crowd = [other for other in cluster.servers if other.machine == node.machine]
+    return node.speed * max(len(crowd) / node.cores, 1)

@@ -2,25 +2,63 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from fractions import Fraction
+from math import comb
+from statistics import median
+from typing import NamedTuple
 
 from distributed import Client
 
 from design import InputError, Plan, build, exact, parameters
 from design.planner import Workload, predict
-from executor.errors import RunFailed
 from executor.notices import notice
-from executor.planning import speeds
-from executor.planning.assignment import Assignment, Given
-from executor.planning.cluster import Member, named
+from executor.planning.assignment import Arguments, Assignment, Given
+from executor.planning.cluster import Member, running
 from executor.planning.description import describe
-from executor.planning.remembering import measured
-from executor.planning.workers import running, short_of_memory
+from executor.planning.figures import ALIKE_SPEEDS, tiers
+from executor.planning.measuring import measured
 from executor.settings import Settings
 from executor.waiting import in_thread
 
 #: Transports differ on the network, so they are compared on a job that is little else.
 ALL_NETWORK = Workload.unplaced(10**9, map_ratio=1000, reduce_ratio=1000)
+MOST_BATCHES = 2_000  # in a plan that is suggested
+MOST_BETA = 1000
+
+
+class Suggestion(NamedTuple):
+    """The core scheme's parameters, as the workers' speeds suggest them."""
+
+    fast: Sequence[Member]
+    lam: Fraction
+    #: The measured ratio of speeds, or 1 if the workers are alike.
+    beta: float
+    r_star: int
+
+
+def fastest_first(speeds: Mapping[Member, float]) -> list[Member]:
+    """Workers that are alike keep their order, so that an even cluster is always used alike."""
+    return [worker for tier in tiers(speeds, ALIKE_SPEEDS) for worker in tier]
+
+
+def suggest(speeds: Mapping[Member, float]) -> Suggestion:
+    """Split the K workers in a fast and b slow ones: at the widest gap in speed, or in half."""
+    K = len(speeds)
+    ordered = sorted((max(speed, 1e-9) for speed in speeds.values()), reverse=True)
+    a = (K + 1) // 2
+    beta = 1.0
+    widest = ALIKE_SPEEDS
+    for count in reversed(range(1, K)):
+        gap = ordered[count - 1] / ordered[count]
+        if gap > widest:
+            widest = gap
+            a = count
+            beta = min(median(ordered[:a]) / median(ordered[a:]), MOST_BETA)
+    b = max(K - a, 1)
+    r_star = min(max(round(beta * a / b), 1), a - 1)
+    while r_star > 1 and b * comb(a, r_star) > MOST_BATCHES:
+        r_star -= 1
+    return Suggestion(fastest_first(speeds)[:a], Fraction(a, K), beta, r_star)
 
 
 async def fit(
@@ -28,66 +66,62 @@ async def fit(
 ) -> Assignment:
     """`fixed` has each server's worker, by name or address, if they are settled already."""
     fast = settings.fast_names()
-    if not isinstance(given, Plan):
-        arguments = await _completed(client, given, fast)
-        given = await in_thread(lambda: build(**arguments))
-    if fixed:
-        able, paused = await running(client, 0)
-        workers = dict(zip(fixed, _named(able, paused, [*fixed.values()], "the plan"), strict=True))
+    if isinstance(given, Plan):
+        plan = given
     else:
-        workers = await _workers(client, given, fast)
+        arguments = await _completed(client, given, fast)
+        plan = await in_thread(lambda: build(**arguments))
+    if fixed:
+        chosen = (await running(client, 0)).named(list(fixed.values()), "the plan")
+        workers = dict(zip(fixed, chosen, strict=True))
+    else:
+        workers = await _workers(client, plan, fast)
     if settings.transport != "auto":
-        return Assignment(given, workers, settings.transport)
-    return await _with_best_transport(client, given, workers, settings)
+        return Assignment(plan, workers, settings.transport)
+    return await _with_best_transport(client, plan, workers, settings)
 
 
-async def _completed(
-    client: Client, given: Mapping[str, Any], fast: Sequence[str]
-) -> Mapping[str, Any]:
+async def _completed(client: Client, given: Arguments, fast: Sequence[str]) -> Arguments:
     """K is the cluster's size, and λ follows from the fast workers, named or measured."""
-    if "K" in parameters.missing(given):
-        given = {**given, "K": len((await running(client, 2))[0])}
-    if "lam" not in parameters.missing(given):
-        return given
-    K = exact.whole(given["K"], "K", 10**6, least=2)
+    arguments = dict(given)
+    if "K" in parameters.missing(arguments):
+        arguments["K"] = len((await running(client, 2)).able)
+    if "lam" not in parameters.missing(arguments):
+        return arguments
+    K = exact.whole(arguments["K"], "K", 10**6, least=2)
     if fast:
-        return {**given, "lam": f"{len(fast)}/{K}"}
-    known = await _speeds(client, (await running(client, K))[0])
-    found = speeds.suggest({worker: known[worker] for worker in speeds.fastest_first(known)[:K]})
-    given = {**given, "lam": str(found.lam)}
-    if not given.keys() & {"beta", "r_star"} and given.get("scheme") != "resolvable":
-        given["r_star"] = str(found.r_star)
+        arguments["lam"] = f"{len(fast)}/{K}"
+        return arguments
+    speeds = await _speeds(client, (await running(client, K)).able)
+    found = suggest({worker: speeds[worker] for worker in fastest_first(speeds)[:K]})
+    arguments["lam"] = str(found.lam)
+    has_r_star = "beta" in arguments or "r_star" in arguments
+    if not has_r_star and arguments.get("scheme") != "resolvable":
+        arguments["r_star"] = str(found.r_star)
     notice(
         f"by their speeds, the fast workers are {', '.join(w.name for w in found.fast)}: "
         f"λ = {found.lam} and β = {round(found.beta, 1):g}, which suggest r* = {found.r_star}"
     )
-    return given
+    return arguments
 
 
-async def _workers(client: Client, plan: Plan, wanted: Sequence[str]) -> dict[str, Member]:
+async def _workers(client: Client, plan: Plan, fast: Sequence[str]) -> dict[str, Member]:
     """The fast servers go in order on the fast workers, and the slow ones on the next."""
-    able, paused = await running(client, len(plan.servers))
+    workers = await running(client, len(plan.servers))
+    names = {worker.name for worker in (*workers.able, *workers.paused)}
     servers = [*plan.fast, *(server.name for server in plan.servers if server.role == "slow")]
-    if wanted:
-        first = _named(able, paused, wanted, "`fast`")
+    if fast:
+        first = workers.named(fast, "`fast`")
         if len(first) != len(plan.fast):
             raise InputError(
                 f"the plan has {len(plan.fast)} fast servers; `fast` names {len(first)}"
             )
-    elif {worker.name for worker in (*able, *paused)}.issuperset(servers):
-        first = _named(able, paused, servers, "the plan")
+    elif names.issuperset(servers):
+        first = workers.named(servers, "the plan")
     else:
-        first = speeds.fastest_first(await _speeds(client, able))
-    return dict(zip(servers, dict.fromkeys([*first, *able]), strict=False))
-
-
-def _named(
-    able: Sequence[Member], paused: Sequence[Member], names: Sequence[str], by: str
-) -> list[Member]:
-    chosen = named([*able, *paused], names, by)
-    if stuck := [worker for worker in chosen if worker.paused]:
-        raise RunFailed(f"{short_of_memory(stuck)}, and {by} names it")
-    return chosen
+        first = fastest_first(await _speeds(client, workers.able))
+    in_order = dict.fromkeys([*first, *workers.able])
+    return dict(zip(servers, in_order, strict=False))
 
 
 async def _speeds(client: Client, workers: Sequence[Member]) -> dict[Member, float]:
@@ -99,8 +133,8 @@ async def _with_best_transport(
 ) -> Assignment:
     found = await describe(client, settings)
     nodes = {node.name: node for node in found.cluster.servers}
-    used = [server.name for server in plan.servers]
-    renamed = tuple(replace(nodes[workers[server].name], name=server) for server in used)
+    servers = [server.name for server in plan.servers]
+    renamed = tuple(replace(nodes[workers[server].name], name=server) for server in servers)
     cluster = replace(found.cluster, servers=renamed)
 
     def seconds(transport: str) -> float:
@@ -109,5 +143,5 @@ async def _with_best_transport(
     transport = await in_thread(lambda: min(found.transports, key=seconds))
     why = f"{transport}, the quickest for this plan of {', '.join(found.transports)}"
     notice(f"chose {why}")
-    rate = found.link_rate([workers[server].name for server in used])
+    rate = found.link_rate([workers[server].name for server in servers])
     return Assignment(plan, workers, transport, link_rate=rate, pace=found.pace(transport), why=why)

@@ -1,171 +1,236 @@
-"""Measure a cluster, in a fixed number of short trials that its workers run at the same time.
+"""Measure a cluster by a few short trials, however large it is, and have it remember the figures.
 
-speeds:     all compute
-links:      all download from a few others | a good one downloads from many | so does a poorer one
-multicast:  one sends, and the others time what arrives
+    processors   all workers compute
+    links        all download from a few others; then the best and the poorest each do so alone
+    multicast    one sends, and the others time what arrives
+
+`probe` is the workers' part, and `figures` says what the readings mean. The scheduler keeps the
+result, so that all its clients make the same plans.
 """
 
 import secrets
-from collections import defaultdict
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping, Sequence
+from contextlib import asynccontextmanager, suppress
+from functools import partial
 from ipaddress import IPv4Network
-from statistics import mean
-from typing import Any, TypeVar
+from typing import TypeVar
 
-from msgspec import Struct
+import msgspec
+from distributed import Client
+from msgspec import Struct, structs
 
-from executor.planning import figures, trials
-from executor.planning.figures import ALIKE_SPEEDS, Flows, Links
-from executor.planning.workers import in_good_time
+from executor.planning import figures, probe
+from executor.planning.cluster import LONGEST, Member, call, in_good_time, scheduler_of
+from executor.planning.figures import Flow, Hardware, JobCosts, Links, Processor, Traffic, Trial
+from executor.planning.probe import Channel, Probe, Step
+from executor.settings import Settings
 from executor.transports.multicast import PORTS
+from executor.version import __version__
 
 T = TypeVar("T")
-#: ask(address, request)
-Ask = Callable[[str, trials.Trial[Any]], Awaitable[Any]]
 
-# Seconds. A container's quota of processor time is dealt out in tenths of a second.
-COMPUTE, WARM_UP, DOWNLOAD, MULTICAST = 0.1, 0.04, 0.12, 0.13
-LATE = 4.0  # after which a trial ends, however few workers have answered
+KEY = ["coded-shuffle", __version__, "measurement"]
+LOCK = "coded-shuffle-measuring"
+TURN = 5  # seconds that a client waits for another's measurement
+JOBS = 32  # whose costs are kept
+
+LATE = 4.0  # seconds after which a trial ends, however few workers have answered
 A_REQUEST = 0.01  # more for each worker, since the client asks them one after another
-
-#: The workers that each downloads from when all do, and that one does alone.
-PEERS, SPOKES = 4, 8
-#: A worker that carries this many times less than the next has been shown to have a thin link.
-THIN = 3
-#: Multicast is limited if a worker gets less than this share of what its link could have brought.
-ARRIVING = 0.6
+PEERS = 4  # that each worker downloads from when all do
+SPOKES = 8  # that a hub downloads from alone
 
 
-class Processor(Struct, frozen=True):
-    """One worker. Its speeds are of a stock mapping task, in bytes a second."""
+class Measurement(Struct, frozen=True):
+    """Workers are known by their addresses. One that did not answer is missing."""
 
-    hardware: trials.Hardware
-    #: With all workers busy.
-    speed: float
-    #: With a processor wholly to itself.
-    core: float
+    processors: dict[str, Processor] = {}
+    links: Links | None = None
+    #: The rate at which multicast arrives, for each choice of groups and TTL that was tried.
+    multicast: dict[str, float] = {}
+    #: By a digest of the job and its input, the oldest first.
+    jobs: dict[str, JobCosts] = {}
+
+    def multicast_rate(self, settings: Settings) -> float | None:
+        """0 if none arrives, and None if it was not tried."""
+        return self.multicast.get(_scope(settings))
+
+    def speeds(self, workers: Sequence[Member]) -> dict[Member, float]:
+        """With all workers busy. It is 0 for one that did not answer."""
+        found = {address: own.speeds.busy for address, own in self.processors.items()}
+        return {worker: found.get(worker.address, 0.0) for worker in workers}
+
+    def is_enough(self, network: Settings | None) -> bool:
+        if network is None or len(self.processors) < 2:
+            return bool(self.processors)
+        if _may_multicast(network) and self.multicast_rate(network) is None:
+            return False
+        return self.links is not None
 
 
-def pooled(hardware: Mapping[str, trials.Hardware]) -> dict[str, trials.Hardware]:
-    """Each worker with the processors that it competes for, as if those were a machine.
+def _may_multicast(settings: Settings) -> bool:
+    return settings.transport in ("auto", "multicast")
 
-    Workers that srun or taskset has bound to different processors are not in each other's way.
+
+def _scope(settings: Settings) -> str:
+    return f"{settings.multicast_groups} {settings.ttl}"
+
+
+async def measured(
+    client: Client, workers: Sequence[Member], network: Settings | None, fresh: bool = False
+) -> Measurement:
+    """The workers' speeds and, given a job's settings, the network as that job may use it.
+
+    Only what the cluster does not remember is measured. A worker that leaves changes nothing, and
+    a newcomer has everything measured again.
     """
-    pools: list[set[str]] = []
-    for worker, own in hardware.items():
-        rivals = [pool for pool in pools if any(_compete(own, hardware[w]) for w in pool)]
-        pools = [pool for pool in pools if pool not in rivals]
-        pools.append({worker}.union(*rivals))
-    found = {}
-    for number, pool in enumerate(pools):
-        affinities = {hardware[worker].affinity for worker in pool}
-        for worker in pool:
-            own = hardware[worker]
-            cpus = own.cpus
-            if len(affinities) > 1 and cpus == len(own.affinity):  # no quota holds it lower
-                cpus = len(frozenset().union(*affinities))
-            found[worker] = trials.Hardware(f"{own.machine}/{number}", cpus, own.memory)
-    return found
+    trials = Trials(client, workers)
+    if not fresh:
+        known = await _recall(client, trials.workers)
+        if known.is_enough(network):
+            return known
+    async with _turn(client):
+        try:
+            hardware = await trials.open()
+            known = Measurement() if fresh else await _recall(client, trials.workers)
+            if not known.is_enough(network):
+                known = await _completed(known, trials, hardware, network)
+                await _keep(client, known)
+        finally:
+            await trials.all(Probe.finish)
+    return known
 
 
-def _compete(one: trials.Hardware, other: trials.Hardware) -> bool:
-    if one.machine != other.machine:
-        return False
-    return one.affinity == other.affinity or bool(one.affinity & other.affinity)
+async def _completed(
+    known: Measurement, trials: "Trials", hardware: Mapping[str, Hardware], network: Settings | None
+) -> Measurement:
+    processors = known.processors or figures.processors(hardware, await trials.all(Probe.compute))
+    links = known.links
+    multicast = dict(known.multicast)
+    if network and not links and len(trials.workers) > 1:
+        links = await measure_links(trials.workers, trials.download)
+    if network and links and trials.workers and _may_multicast(network):
+        multicast[_scope(network)] = await trials.multicast(links, network)
+    answered = {worker: processors[worker] for worker in trials.workers}
+    return Measurement(answered, links, multicast, known.jobs)
+
+
+async def measure_links(
+    workers: Sequence[str], download: Callable[[Mapping[str, Sequence[str]]], Awaitable[Trial]]
+) -> Links | None:
+    """`download` has each worker fetch from its peers. None says that no two reach each other."""
+    count = min(PEERS, len(workers) - 1)
+    ring = [*workers, *workers]
+    everyone = await download({worker: ring[n + 1 :][:count] for n, worker in enumerate(workers)})
+    if not any(flow.rate for flow in everyone):
+        return None
+    traffic = Traffic(workers, everyone)
+    heard = {flow.sender for flow in everyone} | {flow.receiver for flow in everyone}
+    answered = [worker for worker in traffic.ranked() if worker in heard]
+
+    def spokes(hub: str) -> list[str]:
+        return [worker for worker in answered if worker != hub][-SPOKES:]
+
+    async def try_alone(hub: str) -> None:
+        if hub not in traffic.alone:
+            traffic.alone[hub] = await download({hub: spokes(hub)})
+
+    best = answered[-1]
+    await try_alone(best)
+    await try_alone(answered[0])
+    if len(set(traffic.links().rates.values())) > 1:
+        await try_alone(answered[len(answered) // 2])
+        # Thin links may keep a switch's total down to the best link's. But a medium would not
+        # carry that much in both directions at once.
+        if traffic.links().shared:
+            back = {spoke: [best] for spoke in spokes(best)}
+            traffic.both_ways = await download({best: spokes(best), **back})
+    return traffic.links()
 
 
 class Trials:
     """One measurement. A worker that falls silent is dropped, so it is waited for only once."""
 
-    def __init__(self, ask: Ask, workers: Sequence[str]) -> None:
-        self._ask, self.workers = ask, list(workers)
+    def __init__(self, client: Client, workers: Sequence[Member]) -> None:
+        self._client = client
+        self._members = {worker.address: worker for worker in workers}
 
-    async def _each(self, requests: Mapping[str, trials.Trial[T]]) -> dict[str, T]:
-        asked = [worker for worker in self.workers if worker in requests]
-        longest = LATE + A_REQUEST * len(asked)
-        answers = await in_good_time(lambda w: self._ask(w, requests[w]), asked, longest)
-        self.workers = [w for w in self.workers if w in answers or w not in requests]
+    @property
+    def workers(self) -> list[str]:
+        return list(self._members)
+
+    async def open(self) -> dict[str, Hardware]:
+        """A first request loads this package on the worker, so it is given longer."""
+        return await self._each(dict.fromkeys(self.workers, Probe.hardware), LONGEST)
+
+    async def all(self, step: Step[T]) -> dict[str, T]:
+        return await self._each(dict.fromkeys(self.workers, step))
+
+    async def download(self, peers: Mapping[str, Sequence[str]]) -> Trial:
+        """All connect first, or a slow connection would put one worker's turn after the others'."""
+        await self._each({w: partial(Probe.connect, peers=some) for w, some in peers.items()})
+        flows = []
+        for receiver, rates in (await self._each(dict.fromkeys(peers, Probe.download))).items():
+            flows += [Flow(sender, receiver, rate) for sender, rate in rates.items()]
+        return flows
+
+    async def multicast(self, links: Links, settings: Settings) -> float:
+        groups = IPv4Network(settings.multicast_groups)
+        group = str(groups[secrets.randbelow(groups.num_addresses)])
+        channel = Channel(group, secrets.choice(PORTS), settings.ttl, secrets.token_bytes(8))
+        sender = max(self.workers, key=links.rates.__getitem__)
+        rate = links.rates[sender]
+        others = [worker for worker in self.workers if worker != sender]
+        await self._each(dict.fromkeys(others, partial(Probe.listen, channel=channel)))
+        await self._each({sender: partial(Probe.multicast, channel=channel, rate=rate)})
+        arrived = await self._each(dict.fromkeys(others, Probe.arrivals))
+        return figures.multicast_rate(rate, arrived, links)
+
+    async def _each(self, steps: Mapping[str, Step[T]], longest: float = LATE) -> dict[str, T]:
+        async def ask(worker: str) -> T:
+            answer: T = await call(self._client, self._members[worker], probe.take, steps[worker])
+            return answer
+
+        asked = [worker for worker in self.workers if worker in steps]
+        answers = await in_good_time(ask, asked, longest + A_REQUEST * len(asked))
+        for worker in asked:
+            if worker not in answers:
+                del self._members[worker]
         return answers
 
-    async def _all(self, request: trials.Trial[T]) -> dict[str, T]:
-        return await self._each(dict.fromkeys(self.workers, request))
 
-    async def finish(self) -> None:
-        await self._all(trials.Finish())
+# What the scheduler keeps
 
-    async def processors(self, hardware: Mapping[str, trials.Hardware]) -> dict[str, Processor]:
-        readings = await self._all(trials.Compute(COMPUTE))
-        hardware = pooled(hardware)
-        on = {worker: hardware[worker].machine for worker in readings}
-        machines: dict[str, list[float]] = defaultdict(list)
-        for worker, reading in readings.items():
-            machines[on[worker]].append(reading.by_processor)
-        # Workers move between their machine's processors, which may differ for a moment.
-        means = {machine: mean(seen) for machine, seen in machines.items()}
-        cores = figures.evened({worker: means[on[worker]] for worker in readings}, ALIKE_SPEEDS)
-        busy = {}
-        for worker, reading in readings.items():
-            crowd = len(machines[on[worker]]) / hardware[worker].cpus
-            busy[worker] = figures.busy_speed(reading.by_clock, cores[worker], crowd)
-        speeds = figures.evened(busy, ALIKE_SPEEDS)
-        return {
-            worker: Processor(hardware[worker], *map(figures.rounded, (speed, cores[worker])))
-            for worker, speed in speeds.items()
-        }
 
-    async def links(self) -> Links | None:
-        """None if no two workers reach each other over TCP or TLS."""
-        workers, count = self.workers, min(PEERS, len(self.workers) - 1)
-        twice = workers * 2
-        ring = {worker: tuple(twice[n + 1 : n + 1 + count]) for n, worker in enumerate(workers)}
-        await self._each({worker: trials.Connect(peers) for worker, peers in ring.items()})
-        everyone = await self._flows(ring)
-        if not any(everyone.values()):
-            return None
-        carried = figures.carried(workers, everyone)
-        ranked = sorted(workers, key=carried.__getitem__)
-        good = figures.tiers({w: carried[w] for w in ranked if w in self.workers}, THIN)[0]
-        stars = {good[-1]: await self._star(good[-1], ranked)}
-        # On a medium, a small share may be bad luck, so it proves nothing about a link.
-        shared = figures.links(ranked, everyone, stars).shared
-        doubtful = [w for w in ranked if w in self.workers] if shared else good
-        poorest, middle = doubtful[0], doubtful[len(doubtful) // 2]
-        if poorest not in stars:
-            stars[poorest] = await self._star(poorest, ranked)
-        found, both_ways = figures.links(ranked, everyone, stars), None
-        if found.shared and len({*found.rates.values()}) > 1:
-            # With thin links, all together may carry little more than the best even on a switch.
-            both_ways = await self._star(good[-1], ranked, both_ways=True)
-            found = figures.links(ranked, everyone, stars, both_ways)
-        if found.shared and middle not in stars and found.rates[middle] < max(found.rates.values()):
-            # Either that one link is thin or all but the best are. A third hub speaks for the rest.
-            stars[middle] = await self._star(middle, ranked)
-            ranked.remove(middle)
-            ranked.insert(ranked.index(poorest) + 1, middle)
-            found = figures.links(ranked, everyone, stars, both_ways)
-        return found
+async def keep_costs(client: Client, job: str, costs: JobCosts) -> None:
+    known = await _recall(client, ())
+    jobs = [*known.jobs.items(), (job, costs)]
+    await _keep(client, structs.replace(known, jobs=dict(jobs[-JOBS:])))
 
-    async def _star(self, hub: str, ranked: Sequence[str], both_ways: bool = False) -> Flows:
-        spokes = [worker for worker in ranked if worker != hub and worker in self.workers][-SPOKES:]
-        peers = {hub: tuple(spokes), **dict.fromkeys(spokes if both_ways else (), (hub,))}
-        return await self._flows(peers)
 
-    async def _flows(self, peers: Mapping[str, tuple[str, ...]]) -> Flows:
-        requests = {w: trials.Download(some, WARM_UP, DOWNLOAD) for w, some in peers.items()}
-        answers = await self._each(requests)
-        return {(peer, w): rate for w, rates in answers.items() for peer, rate in rates.items()}
+async def _recall(client: Client, workers: Iterable[str]) -> Measurement:
+    """Nothing, unless all these workers were measured."""
+    kept = await scheduler_of(client).get_metadata(keys=KEY, default="{}")
+    known = msgspec.json.decode(kept, type=Measurement)
+    return known if known.processors.keys() >= set(workers) else Measurement()
 
-    async def multicast(self, links: Links, groups: str, ttl: int) -> float:
-        """The rate at which it reaches every worker that has the link for it, or 0."""
-        network = IPv4Network(groups)
-        group = str(network[secrets.randbelow(network.num_addresses)])
-        channel = trials.Channel(group, secrets.choice(PORTS), secrets.token_bytes(8))
-        sender = max(self.workers, key=links.rates.__getitem__)
-        rate, others = links.rates[sender], [w for w in self.workers if w != sender]
-        await self._each(dict.fromkeys(others, trials.Listen(channel)))
-        await self._each({sender: trials.Multicast(channel, ttl, rate, MULTICAST)})
-        arrived = await self._each(dict.fromkeys(others, trials.Arrivals()))
-        if not (arrived and all(arrived.values())):
-            return 0.0
-        limited = [got for w, got in arrived.items() if got < ARRIVING * links.rates[w]]
-        return figures.rounded_rate(min(limited)) if limited else rate
+
+async def _keep(client: Client, known: Measurement) -> None:
+    await scheduler_of(client).set_metadata(keys=KEY, value=msgspec.json.encode(known).decode())
+
+
+@asynccontextmanager
+async def _turn(client: Client) -> AsyncIterator[None]:
+    """Two clients that measured at once would each find half of the cluster.
+
+    This is the lock of `distributed.Lock`, on a lease so short that a dead client holds up nobody.
+    """
+    scheduler = scheduler_of(client)
+    lease = secrets.token_hex(8)
+    await scheduler.semaphore_register(name=LOCK, max_leases=1, lease_timeout=2 * TURN)
+    is_held = await scheduler.semaphore_acquire(name=LOCK, lease_id=lease, timeout=TURN)
+    try:
+        yield
+    finally:
+        if is_held:
+            with suppress(OSError):
+                await scheduler.semaphore_release(name=LOCK, lease_id=lease)

@@ -1,11 +1,14 @@
 """Before any work: what does each worker have? `answer` runs on the worker."""
 
 import asyncio
+import platform
 import time
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
+from importlib import import_module
 from importlib.util import find_spec
 
 import psutil
+import zstandard
 from distributed import Client, Worker
 from msgspec import Struct
 
@@ -14,9 +17,20 @@ from executor.exchange import store
 from executor.exchange.requests import Request
 from executor.io.listing import Listing, list_exact, list_files
 from executor.notices import notice
-from executor.planning.cluster import Member, call
-from executor.planning.versions import versions
-from executor.planning.workers import in_good_time
+from executor.planning.cluster import Member, call, in_good_time
+from executor.version import __version__
+
+#: Their behaviour decides the bytes that replicas must agree on, or how workers talk.
+PACKAGES = ("distributed", "numpy", "zstandard")
+
+
+def versions(packages: Iterable[str]) -> dict[str, str]:
+    """What the client and every worker must have in the same version, with these packages too."""
+    found = {"Python": ".".join(platform.python_version_tuple()[:2]), "coded-shuffle": __version__}
+    for name in (*PACKAGES, *packages):
+        found[name] = import_module(name).__version__
+    found["libzstd"] = ".".join(map(str, zstandard.ZSTD_VERSION))
+    return found
 
 
 class Findings(Struct, frozen=True):

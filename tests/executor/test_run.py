@@ -201,7 +201,7 @@ def test_a_cluster_that_does_not_fit_is_refused(options, message, run, text, mon
 
 
 def test_another_version_is_refused(run, text, monkeypatch):
-    monkeypatch.setattr("executor.planning.versions.__version__", "9.9")
+    monkeypatch.setattr("executor.planning.survey.__version__", "9.9")
     first = r"w([123]) \(f\1\)|w4 \(s1\)|w5 \(s2\)"  # whichever answers first
     with pytest.raises(InputError, match=rf"worker (?:{first}) has coded-shuffle .*client has 9.9"):
         run("wordcount", text)

@@ -61,7 +61,7 @@ class Joining:
         if self._looks_end is not None or not run.submission.folder:
             return
         names = {worker: name for name, worker in run.workers.items()}
-        found = {names.get(w, w.address): w for w in await members(run.client, 0)}
+        found = {names.get(w, w.address): w for w in await members(run.client)}
         run.workers.update(found)
         others = [name for name in found if name not in run.essential]
         start.lease(run, others)

@@ -132,7 +132,7 @@ async def _of_all_workers(run: Run, surveys: Surveys) -> Holdings:
             failures.append(error)
             raise OSError from None
 
-    workers = list(dict.fromkeys([*run.workers.values(), *await members(run.client, 0)]))
+    workers = list(dict.fromkeys([*run.workers.values(), *await members(run.client)]))
     submission = run.submission
     try:
         return await among(workers, submission.files, survey, submission.settings.dead_after)

@@ -20,8 +20,7 @@ from executor.io.inputs import Source
 from executor.jobs import pickling, shipping
 from executor.planning.assignment import Assignment
 from executor.planning.network import SLOW_LINK
-from executor.planning.survey import Findings, Survey, Surveys
-from executor.planning.versions import versions
+from executor.planning.survey import Findings, Survey, Surveys, versions
 from executor.waiting import in_thread, together
 
 MOST_SAMPLED = 400  # batches

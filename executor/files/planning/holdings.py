@@ -13,10 +13,9 @@ from executor.errors import RunFailed
 from executor.io.inputs import Files
 from executor.io.listing import Listing
 from executor.notices import notice
-from executor.planning.cluster import Member
+from executor.planning.cluster import Member, running, short_of_memory
 from executor.planning.copies import Holder, by_path, check_sizes
 from executor.planning.survey import Findings, ask_all, names
-from executor.planning.workers import running, short_of_memory
 
 Survey = Callable[[Member], Awaitable[Findings]]
 

@@ -12,7 +12,7 @@ from executor.jobs import shipping
 from executor.planning.cluster import call
 from executor.planning.description import Description, speed_alone
 from executor.planning.figures import rounded
-from executor.planning.remembering import keep_costs
+from executor.planning.measuring import keep_costs
 from executor.waiting import within
 
 #: Seconds for a job's largest sample, and after which it is taken to be too slow to map twice.
@@ -35,7 +35,7 @@ async def with_costs(
     name, worker = node.name, found.workers[node.name]
     own_core = found.measurement.processors.get(worker.address)
     # The trial counts processor time, of which a worker under a quota gets less than all.
-    speed = speed_alone(found.cluster, name) if node.cores else own_core and own_core.core
+    speed = speed_alone(found.cluster, name) if node.cores else own_core and own_core.speeds.alone
     packed = shipping.pack(job, holdings.findings[worker].missing_modules)
     sizes = [(file.name, file.size) for file in workload.files]
     key = xxh3_64_hexdigest(packed + ascii(sizes).encode())

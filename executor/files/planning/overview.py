@@ -1,5 +1,6 @@
 """A fresh measurement of a cluster, as `measure` prints it."""
 
+import shlex
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -14,11 +15,11 @@ from executor.files.client.state import Submission
 from executor.files.planning.holdings import find_holdings
 from executor.files.planning.job_costs import with_costs
 from executor.notices import notice
-from executor.planning import speeds
 from executor.planning.adaptive import scaled_up
 from executor.planning.cluster import Member, members
 from executor.planning.description import as_cluster, describe
-from executor.planning.remembering import measured
+from executor.planning.explicit import suggest
+from executor.planning.measuring import measured
 from executor.settings import Settings
 
 
@@ -32,7 +33,8 @@ class Overview:
     seconds: float
 
     def to_json(self) -> dict[str, Any]:
-        found, cluster = speeds.suggest(self.speeds), self.cluster
+        found = suggest(self.speeds)
+        cluster = self.cluster
         return {
             "speeds": {worker.name: round(speed / 1e6, 1) for worker, speed in self.speeds.items()},
             "fast": [worker.name for worker in found.fast],
@@ -49,19 +51,33 @@ class Overview:
         }
 
     def to_text(self) -> str:
-        cluster, links = self.cluster, []
-        for rate in sorted({node.rate for node in cluster.servers if node.rate}, reverse=True):
-            names = ", ".join(node.name for node in cluster.servers if node.rate == rate)
-            links.append(f"; {_in_bits(rate)} for {names}")
+        found = suggest(self.speeds)
+        lines = []
+        for worker, speed in self.speeds.items():
+            role = "fast" if worker in found.fast else "slow"
+            lines.append(f"{worker.name:20} {speed / 1e6:6.1f} MB/s  {role}")
+        lines.append(f"λ = {found.lam}, β = {round(found.beta, 1):g}")
+        if found.beta == 1:
+            lines[-1] += " (they are alike)"
+        fast = shlex.quote(",".join(worker.name for worker in found.fast))
+        options = f"--K {len(self.speeds)} --lambda {found.lam} --r-star {found.r_star}"
+        lines.append(f"Suggested: {options} --fast {fast}")
+        lines.append(f"Network: {self._network()}")
+        lines.append(f"Multicast: {self._multicast()}")
+        return "\n".join(lines)
+
+    def _network(self) -> str:
+        nodes = self.cluster.servers
+        text = f"{self.cluster.network}, {_in_bits(self.cluster.rate or 0)}"
+        for rate in sorted({node.rate for node in nodes if node.rate}, reverse=True):
+            names = ", ".join(node.name for node in nodes if node.rate == rate)
+            text += f"; {_in_bits(rate)} for {names}"
+        return text
+
+    def _multicast(self) -> str:
         if self.multicast is None:
-            multicast = "not tried; --transport auto tries it"
-        else:
-            multicast = f"arrives at {_in_bits(self.multicast)}" if self.multicast else "blocked"
-        return (
-            f"{speeds.as_text(self.speeds, speeds.suggest(self.speeds))}\n"
-            f"Network: {cluster.network}, {_in_bits(cluster.rate or 0)}{''.join(links)}\n"
-            f"Multicast: {multicast}"
-        )
+            return "not tried; --transport auto tries it"
+        return f"arrives at {_in_bits(self.multicast)}" if self.multicast else "blocked"
 
 
 def _in_bits(rate: float) -> str:
@@ -75,7 +91,7 @@ async def measure(client: Client, settings: Settings, job: Submission | None) ->
 
 
 async def _measure(client: Client, settings: Settings, job: Submission | None) -> Overview:
-    workers = await members(client, 2)
+    workers = await members(client)
     start = time.perf_counter()
     found = await measured(client, workers, settings, fresh=True)
     answered = [worker for worker in workers if worker.address in found.processors]
@@ -83,7 +99,8 @@ async def _measure(client: Client, settings: Settings, job: Submission | None) -
         raise RunFailed("no worker answered")
     if silent := [worker.name for worker in workers if worker not in answered]:
         notice(f"no answer from {', '.join(silent)}")
-    cluster, seconds = as_cluster(found, answered, settings), time.perf_counter() - start
+    seconds = time.perf_counter() - start
+    cluster = as_cluster(found, answered, settings)
     ratio = await _map_ratio(client, job) if job else 1
     nodes = [replace(node, speed=node.speed and node.speed * ratio) for node in cluster.servers]
     scaled = {worker: speed * ratio for worker, speed in found.speeds(workers).items()}

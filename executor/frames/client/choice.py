@@ -15,12 +15,11 @@ from executor.connect import on_loop
 from executor.frames.client.fitting import SMALLEST, Site, fit
 from executor.frames.client.replicas import NotReplicable, Replicable
 from executor.frames.protocol import Piece
-from executor.planning import bridge, explicit
+from executor.planning import explicit
 from executor.planning.assignment import Assignment
-from executor.planning.cluster import Member, named, scheduler_of
+from executor.planning.cluster import Member, named, running, scheduler_of
 from executor.planning.description import Description, describe, speed_alone
 from executor.planning.network import SLOW_LINK
-from executor.planning.workers import running
 from executor.settings import Settings
 from executor.waiting import in_thread
 
@@ -69,7 +68,7 @@ class Chooser:
         return len(self.settings.fast_names() or await self.workers(1))
 
     async def workers(self, at_least: int = 0) -> list[Member]:
-        return (await running(self.client, at_least))[0]
+        return (await running(self.client, at_least)).able
 
     def check_side(self, side: Replicable) -> None:
         """Raise NotReplicable if this side must go without a plan, whatever the other is."""
@@ -177,9 +176,7 @@ class Chooser:
         values = sum(side.size() * side.value_ratio() for side in sides.values())
         workload = Workload(tuple(files), values / _size(sites), *_ratios(found.cluster))
         workers = list(found.workers.values())
-        cluster = bridge.with_reducers(
-            found, _fast_still_there(self.settings, workers).fast_names()
-        )
+        cluster = found.with_reducers(_fast_still_there(self.settings, workers).fast_names())
         key = cluster, workload, outputs, tuple(workers)
         if key not in self._known:
             self._known[key] = await in_thread(_ask_planner, found, cluster, workload, outputs)
@@ -192,7 +189,7 @@ def addresses(chosen: Assignment) -> dict[str, str]:
 
 def placement_on(found: Description, fast: Sequence[str], size: int, outputs: int) -> Assignment:
     """The plan of the quickest later shuffles, among those whose copies fit in memory."""
-    cluster = bridge.with_reducers(found, fast)
+    cluster = found.with_reducers(fast)
     ratios = _ratios(cluster)
     everywhere = Workload((File("the frame", size, tuple(cluster.names)),), 1.0, *ratios)
     chosen = _ask_planner(found, cluster, everywhere, outputs)
@@ -215,7 +212,7 @@ def _ask_planner(
 ) -> Assignment:
     functions = outputs if outputs <= FEW_OUTPUTS * len(cluster.servers) else None
     choice = choose(cluster, workload, found.transports, functions, costs=found.costs)
-    return bridge.assignment(found, choice)
+    return found.assignment(choice)
 
 
 def _with_copies(chosen: Assignment) -> Assignment:

@@ -19,7 +19,7 @@ from executor.frames.client.choice import placement_on
 from executor.frames.client.fitting import Site, cut, fit
 from executor.planning.cluster import Member
 from executor.planning.description import Description
-from executor.planning.remembering import Measurement
+from executor.planning.measuring import Measurement
 from tests.conftest import eventually
 from tests.executor.data import FAST, K5
 

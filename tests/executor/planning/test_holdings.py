@@ -9,7 +9,7 @@ from executor.files.planning.holdings import Holdings, among
 from executor.io.inputs import Files
 from executor.io.listing import FileInfo
 from executor.io.readers import file_reader
-from executor.planning import workers
+from executor.planning import cluster
 from executor.planning.cluster import Member
 from executor.planning.survey import Findings
 
@@ -56,7 +56,7 @@ def test_a_paused_worker_maps_nothing_and_its_files_are_not_forgotten(files):
 def test_a_silent_worker_is_passed_over_only_if_it_can_have_no_file_of_its_own(
     seen, files, monkeypatch
 ):
-    monkeypatch.setattr(workers, "SLACK", 0.01)
+    monkeypatch.setattr(cluster, "SLACK", 0.01)
 
     async def survey(worker):
         await asyncio.sleep(60 if worker == C else 0)

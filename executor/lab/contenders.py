@@ -17,7 +17,7 @@ DEFAULT_R_STAR = 2
 
 
 @dataclass(frozen=True)
-class Setting:
+class GridPoint:
     """K workers, of which the first `fast` are fast, and hold r* copies of the input together."""
 
     K: int
@@ -41,7 +41,7 @@ class Contender:
 
 def grid(
     K: Number | None, lams: Sequence[Number], r_stars: Sequence[Number], betas: Sequence[Number]
-) -> list[Setting]:
+) -> list[GridPoint]:
     """Each λ with each r*, or with each β."""
     servers = exact.whole(DEFAULT_K if K is None else K, "K", MOST_LOCAL_WORKERS, least=2)
     if r_stars and betas:
@@ -53,14 +53,14 @@ def grid(
         b = servers - a
         if not b:
             raise InputError(f"λ must be below 1, or no server is slow; got {lam}")
-        levels = [parameters.choose_r_star(core, a, b, None, r_star) for r_star in r_stars]
-        levels += [parameters.choose_r_star(core, a, b, beta, None) for beta in betas]
-        for level in levels or [Fraction(min(DEFAULT_R_STAR, a - 1))]:
-            settings.append(Setting(servers, a, level))
+        chosen = [parameters.choose_r_star(core, a, b, None, r_star) for r_star in r_stars]
+        chosen += [parameters.choose_r_star(core, a, b, beta, None) for beta in betas]
+        for r_star in chosen or [Fraction(min(DEFAULT_R_STAR, a - 1))]:
+            settings.append(GridPoint(servers, a, r_star))
     return list(dict.fromkeys(settings))
 
 
-def setting_of(plan: Plan) -> Setting:
+def setting_of(plan: Plan) -> GridPoint:
     """The setting with the plan's servers, and as much storage in all."""
     if len(plan.servers) > MOST_LOCAL_WORKERS:
         raise InputError(
@@ -70,10 +70,10 @@ def setting_of(plan: Plan) -> Setting:
         raise InputError("a plan of sums runs several jobs at once, and the experiment runs one")
     if not plan.fast:
         raise InputError("the plan has no fast server, so every worker would be slowed")
-    return Setting(len(plan.servers), len(plan.fast), plan.computation_load - 1)
+    return GridPoint(len(plan.servers), len(plan.fast), plan.computation_load - 1)
 
 
-def built_in(setting: Setting, names: Sequence[str]) -> Iterator[Contender]:
+def built_in(setting: GridPoint, names: Sequence[str]) -> Iterator[Contender]:
     """Those of the schemes that exist at this setting."""
     for name in names:
         if why := _why_not(name, setting):
@@ -86,7 +86,7 @@ def built_in(setting: Setting, names: Sequence[str]) -> Iterator[Contender]:
         yield Contender(name, plan)
 
 
-def _why_not(scheme: str, setting: Setting) -> str | None:
+def _why_not(scheme: str, setting: GridPoint) -> str | None:
     if scheme == "conventional":
         return None
     if not setting.slow_workers:
@@ -98,7 +98,7 @@ def _why_not(scheme: str, setting: Setting) -> str | None:
     return None
 
 
-def _plan(scheme: str, setting: Setting) -> Plan:
+def _plan(scheme: str, setting: GridPoint) -> Plan:
     if scheme == "fast-only":
         return build(setting.fast, scheme="conventional", r=setting.r_star)
     if scheme == "conventional":

@@ -16,11 +16,11 @@ from executor.jobs.base import BlockJob
 from executor.jobs.shipping import find_job, is_built_in
 from executor.jobs.sort import Sort
 from executor.lab import contenders, workload
-from executor.lab.contenders import Contender, Setting
+from executor.lab.contenders import Contender, GridPoint
 from executor.lab.network import unavailable
 from executor.lab.results import Experiment
-from executor.lab.trials import Measurement, Runner, Trial, sharing_a_medium
-from executor.lab.workload import Workload
+from executor.lab.trials import Outcome, Runner, Trial, sharing_a_medium
+from executor.lab.workload import JobOnInput
 from executor.notices import notice
 from executor.planning.assignment import given_plan
 from executor.settings import Settings
@@ -82,10 +82,10 @@ def experiment(
         notice(f"no input given: the job gets {units.readable_size(made_bytes)} of made-up data")
 
     K = trials[0].setting.K
-    measured: list[list[Measurement]] = [[] for _ in trials]
+    measured: list[list[Outcome]] = [[] for _ in trials]
     with progress_bars() as progress, sharing_a_medium(K, rate, method) as cluster:
         progress("runs", 0, turns * len(trials))
-        work = Workload(portable, type(found) is Sort, paths, cluster.folder / "output", encoding)
+        work = JobOnInput(portable, type(found) is Sort, paths, cluster.folder / "output", encoding)
         if not paths:
             work = work.with_made_up_input(cluster.input, made_bytes, found.record_size)
         runner = Runner(cluster, work, link_rate, patience)
@@ -115,7 +115,7 @@ def _field(
     r_stars: Sequence[Number],
     betas: Sequence[Number],
     names: Sequence[str],
-) -> Mapping[Setting, Sequence[Contender]]:
+) -> Mapping[GridPoint, Sequence[Contender]]:
     """The contenders at each setting."""
     for name in names:
         if name not in contenders.SCHEMES:
@@ -141,7 +141,7 @@ def _field(
     return {setting: [Contender(contenders.OWN, plan), *contenders.built_in(setting, names)]}
 
 
-def _slowdowns(given: Sequence[Number], setting: Setting) -> list[Fraction]:
+def _slowdowns(given: Sequence[Number], setting: GridPoint) -> list[Fraction]:
     factors = []
     for typed in given or SLOWDOWNS:
         factor = exact.read(typed, "`slowdown`").value

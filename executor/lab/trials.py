@@ -14,10 +14,10 @@ from design import build
 from executor.errors import RunFailed
 from executor.lab.client import on_client
 from executor.lab.cluster import Cluster, dask_cluster
-from executor.lab.contenders import Contender, Setting
+from executor.lab.contenders import Contender, GridPoint
 from executor.lab.network import closed_network
 from executor.lab.results import Row
-from executor.lab.workload import Digest, Workload
+from executor.lab.workload import Digest, JobOnInput
 from executor.notices import notice
 from executor.report import Report
 from executor.settings import Options
@@ -25,7 +25,7 @@ from executor.transports._emulated import emulate_medium
 
 
 @dataclass(frozen=True)
-class Measurement:
+class Outcome:
     seconds: float
     kernel_bytes: int | None
     report: Report
@@ -33,7 +33,7 @@ class Measurement:
 
 @dataclass(frozen=True)
 class Trial:
-    setting: Setting
+    setting: GridPoint
     slowdown: Fraction
     contender: Contender
 
@@ -42,7 +42,7 @@ class Trial:
         """Those that take no part are left idle, so that they cannot hold up the fast ones."""
         return [n for n in self.setting.slow_workers if n <= len(self.contender.plan.servers)]
 
-    def row(self, runs: Sequence[Measurement]) -> Row:
+    def row(self, runs: Sequence[Outcome]) -> Row:
         in_order = sorted(runs, key=lambda run: run.seconds)
         median = in_order[len(runs) // 2]
         return Row(
@@ -69,13 +69,13 @@ class Trial:
 @dataclass(frozen=True)
 class Runner:
     cluster: Cluster
-    work: Workload
+    work: JobOnInput
     link_rate: str
     patience: float
     #: What one worker's output came to, by the number of functions.
     _references: dict[int, Digest] = field(default_factory=dict)
 
-    def measure(self, trial: Trial) -> Measurement:
+    def measure(self, trial: Trial) -> Outcome:
         plan = trial.contender.plan
         network = self.cluster.network
         options = Options(
@@ -99,7 +99,7 @@ class Runner:
         used = timed.report.to_json()["transport"]
         if used != options["transport"]:
             notice(f"{trial} fell back on {used}")
-        return Measurement(timed.seconds, kernel_bytes, timed.report)
+        return Outcome(timed.seconds, kernel_bytes, timed.report)
 
     def _reference(self, functions: int) -> Digest:
         if functions not in self._references:

@@ -38,7 +38,7 @@ class Timed:
 
 
 @dataclass(frozen=True)
-class Workload:
+class JobOnInput:
     #: From `portable`.
     job: str | bytes
     is_sort: bool
@@ -48,7 +48,7 @@ class Workload:
     #: The digest of a right output, if it is known without running the job.
     expected: Digest | None = None
 
-    def with_made_up_input(self, path: Path, size: int, record_size: int | None) -> "Workload":
+    def with_made_up_input(self, path: Path, size: int, record_size: int | None) -> "JobOnInput":
         """Write random records of that size, or else random words."""
         if record_size:
             records.write_random(path, size - size % record_size, np.random.default_rng(0))

@@ -18,12 +18,12 @@ from executor.waiting import first, in_thread, together, within
 
 H = TypeVar("H")
 T = TypeVar("T")
-Read = Callable[[str, FileInfo], T]
+FileReading = Callable[[str, FileInfo], T]
 
-#: A worker, or None for the client.
-Holder = Member | None
+#: None stands for the client.
+WorkerOrClient = Member | None
 #: By path, the file as each of its holders sees it.
-Copies = Mapping[str, Mapping[Holder, FileInfo]]
+Copies = Mapping[str, Mapping[WorkerOrClient, FileInfo]]
 
 
 class HeldFile(NamedTuple):
@@ -60,7 +60,9 @@ async def locate(
     silent = [worker for worker in workers if worker not in answers]
     if silent and not has_every_file(answers):
         raise RunFailed(f"no answer from {names(silent)}, which may hold input that no other has")
-    listings: dict[Holder, Listing] = {worker: found.listing for worker, found in answers.items()}
+    listings: dict[WorkerOrClient, Listing] = {
+        worker: found.listing for worker, found in answers.items()
+    }
     copies = by_path({None: here.result(), **listings})
     check_sizes(copies)
     await check_contents(client, copies, dead_after)
@@ -91,14 +93,14 @@ def check_sizes(copies: Copies) -> None:
 
 async def check_contents(client: Client, copies: Copies, dead_after: float) -> None:
     """Nothing is read of a file that all its holders see as the very same one."""
-    to_read: dict[Holder, dict[str, FileInfo]] = defaultdict(dict)
+    to_read: dict[WorkerOrClient, dict[str, FileInfo]] = defaultdict(dict)
     for path, held in copies.items():
         distinct = {info: holder for holder, info in held.items() if info.size}
         if len(distinct) > 1:
             for info, holder in distinct.items():
                 to_read[holder][path] = info
     asked = (_digests_at(client, holder, files, dead_after) for holder, files in to_read.items())
-    seen: dict[str, tuple[str, Holder]] = {}
+    seen: dict[str, tuple[str, WorkerOrClient]] = {}
     for holder, digests in zip(to_read, await together(asked), strict=True):
         for path, digest in digests.items():
             expected, other = seen.setdefault(path, (digest, holder))
@@ -110,7 +112,7 @@ async def check_contents(client: Client, copies: Copies, dead_after: float) -> N
 
 
 async def _digests_at(
-    client: Client, holder: Holder, files: Mapping[str, FileInfo], dead_after: float
+    client: Client, holder: WorkerOrClient, files: Mapping[str, FileInfo], dead_after: float
 ) -> dict[str, str]:
     if holder is None:
         return dict(zip(files, await in_thread(_each, content_digest, files), strict=True))
@@ -140,23 +142,23 @@ async def _until_silent(client: Client, worker: Member, dead_after: float) -> No
 
 
 async def for_each_file(
-    client: Client, worker: Member, read: Read[T], files: Mapping[str, FileInfo]
+    client: Client, worker: Member, read: FileReading[T], files: Mapping[str, FileInfo]
 ) -> dict[str, T]:
     """Have the worker apply the function to each of these files of its own."""
     found = await call(client, worker, _answer, read, files)
     return dict(zip(files, found, strict=True))
 
 
-async def _answer(read: Read[T], files: Mapping[str, FileInfo]) -> list[T] | Exception:
+async def _answer(read: FileReading[T], files: Mapping[str, FileInfo]) -> list[T] | Exception:
     try:
         return await asyncio.to_thread(_each, read, files)
     except (InputError, RunFailed) as error:
         return type(error)(str(error))  # its cause may not pickle
 
 
-def _each(read: Read[T], files: Mapping[str, FileInfo]) -> list[T]:
+def _each(read: FileReading[T], files: Mapping[str, FileInfo]) -> list[T]:
     return [read(path, info) for path, info in files.items()]
 
 
-def _name(holder: Holder) -> str:
+def _name(holder: WorkerOrClient) -> str:
     return f"worker {holder.name}" if holder else "the client"

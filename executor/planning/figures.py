@@ -162,8 +162,8 @@ class Flow(Struct, frozen=True):
     rate: float
 
 
-#: Flows that ran at the same time.
-Trial = Sequence[Flow]
+#: Those of one trial, which ran at the same time.
+Flows = Sequence[Flow]
 
 
 class Links(Struct, frozen=True):
@@ -178,11 +178,11 @@ class Traffic:
 
     workers: Sequence[str]
     #: All workers at once.
-    everyone: Trial
+    everyone: Flows
     #: A *hub* is a worker that has had the network to itself, and so has shown its own link.
-    alone: dict[str, Trial] = field(default_factory=dict)
+    alone: dict[str, Flows] = field(default_factory=dict)
     #: The best hub, sending and receiving at once.
-    both_ways: Trial = ()
+    both_ways: Flows = ()
 
     def ranked(self) -> list[str]:
         """The workers by what each carried when all were busy, the best last."""
@@ -213,7 +213,7 @@ class Traffic:
         return Links(shared, rates)
 
 
-def carried(trials: Iterable[Trial]) -> Mapping[str, float]:
+def carried(trials: Iterable[Flows]) -> Mapping[str, float]:
     """The most that each worker's link carried in one direction. It is 0 for any other name."""
     most: dict[str, float] = defaultdict(float)
     for trial in trials:

@@ -21,8 +21,8 @@ from msgspec import Struct, structs
 
 from executor.planning import figures, probe
 from executor.planning.cluster import LONGEST, Member, call, in_good_time, scheduler_of
-from executor.planning.figures import Flow, Hardware, JobCosts, Links, Processor, Traffic, Trial
-from executor.planning.probe import Channel, Probe, Step
+from executor.planning.figures import Flow, Flows, Hardware, JobCosts, Links, Processor, Traffic
+from executor.planning.probe import Channel, ClusterProbe, ProbeStep
 from executor.settings import Settings
 from executor.transports.multicast import PORTS
 from executor.version import __version__
@@ -96,14 +96,16 @@ async def measured(
                 known = await _completed(known, trials, hardware, network)
                 await _keep(client, known)
         finally:
-            await trials.all(Probe.finish)
+            await trials.all(ClusterProbe.finish)
     return known
 
 
 async def _completed(
     known: Measurement, trials: "Trials", hardware: Mapping[str, Hardware], network: Settings | None
 ) -> Measurement:
-    processors = known.processors or figures.processors(hardware, await trials.all(Probe.compute))
+    processors = known.processors or figures.processors(
+        hardware, await trials.all(ClusterProbe.compute)
+    )
     links = known.links
     multicast = dict(known.multicast)
     if network and not links and len(trials.workers) > 1:
@@ -115,7 +117,7 @@ async def _completed(
 
 
 async def measure_links(
-    workers: Sequence[str], download: Callable[[Mapping[str, Sequence[str]]], Awaitable[Trial]]
+    workers: Sequence[str], download: Callable[[Mapping[str, Sequence[str]]], Awaitable[Flows]]
 ) -> Links | None:
     """`download` has each worker fetch from its peers. None says that no two reach each other."""
     count = min(PEERS, len(workers) - 1)
@@ -160,16 +162,20 @@ class Trials:
 
     async def open(self) -> dict[str, Hardware]:
         """A first request loads this package on the worker, so it is given longer."""
-        return await self._each(dict.fromkeys(self.workers, Probe.hardware), LONGEST)
+        return await self._each(dict.fromkeys(self.workers, ClusterProbe.hardware), LONGEST)
 
-    async def all(self, step: Step[T]) -> dict[str, T]:
+    async def all(self, step: ProbeStep[T]) -> dict[str, T]:
         return await self._each(dict.fromkeys(self.workers, step))
 
-    async def download(self, peers: Mapping[str, Sequence[str]]) -> Trial:
+    async def download(self, peers: Mapping[str, Sequence[str]]) -> Flows:
         """All connect first, or a slow connection would put one worker's turn after the others'."""
-        await self._each({w: partial(Probe.connect, peers=some) for w, some in peers.items()})
+        await self._each(
+            {w: partial(ClusterProbe.connect, peers=some) for w, some in peers.items()}
+        )
         flows = []
-        for receiver, rates in (await self._each(dict.fromkeys(peers, Probe.download))).items():
+        for receiver, rates in (
+            await self._each(dict.fromkeys(peers, ClusterProbe.download))
+        ).items():
             flows += [Flow(sender, receiver, rate) for sender, rate in rates.items()]
         return flows
 
@@ -180,12 +186,12 @@ class Trials:
         sender = max(self.workers, key=links.rates.__getitem__)
         rate = links.rates[sender]
         others = [worker for worker in self.workers if worker != sender]
-        await self._each(dict.fromkeys(others, partial(Probe.listen, channel=channel)))
-        await self._each({sender: partial(Probe.multicast, channel=channel, rate=rate)})
-        arrived = await self._each(dict.fromkeys(others, Probe.arrivals))
+        await self._each(dict.fromkeys(others, partial(ClusterProbe.listen, channel=channel)))
+        await self._each({sender: partial(ClusterProbe.multicast, channel=channel, rate=rate)})
+        arrived = await self._each(dict.fromkeys(others, ClusterProbe.arrivals))
         return figures.multicast_rate(rate, arrived, links)
 
-    async def _each(self, steps: Mapping[str, Step[T]], longest: float = LATE) -> dict[str, T]:
+    async def _each(self, steps: Mapping[str, ProbeStep[T]], longest: float = LATE) -> dict[str, T]:
         async def ask(worker: str) -> T:
             answer: T = await call(self._client, self._members[worker], probe.take, steps[worker])
             return answer

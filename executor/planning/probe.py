@@ -23,8 +23,8 @@ from tornado.iostream import IOStream
 from executor.planning.figures import Hardware, Speeds
 
 T = TypeVar("T")
-#: A method of `Probe`, with its arguments.
-Step = Callable[["Probe"], Awaitable[T]]
+#: A method of `ClusterProbe`, with its arguments.
+ProbeStep = Callable[["ClusterProbe"], Awaitable[T]]
 
 HANDLER = "coded-probe"
 CHUNK = 1 << 20
@@ -56,20 +56,20 @@ class _Arrival(NamedTuple):
     size: int
 
 
-async def take(step: Step[T], dask_worker: Worker) -> T:
+async def take(step: ProbeStep[T], dask_worker: Worker) -> T:
     handler = dask_worker.handlers.get(HANDLER)
-    probe = getattr(handler, "__self__", None) or Probe(dask_worker)
+    probe = getattr(handler, "__self__", None) or ClusterProbe(dask_worker)
     return await step(probe)
 
 
-class Probe:
+class ClusterProbe:
     """It lives among the worker's handlers for as long as a measurement lasts."""
 
     def __init__(self, worker: Worker) -> None:
         self._worker = worker
         self._filler = os.urandom(CHUNK)  # random, since a tunnel may compress
         self._comms: dict[str, Comm] = {}
-        self._listener: _Listener | None = None
+        self._listener: _ArrivalTimer | None = None
         self._expiry = asyncio.get_running_loop().call_later(LIFETIME, self._close)
         worker.handlers[HANDLER] = self._serve
 
@@ -157,7 +157,7 @@ class Probe:
     async def listen(self, channel: Channel) -> None:
         self._stop_listening()
         with suppress(OSError):  # then nothing arrives
-            self._listener = await asyncio.to_thread(_Listener, self._worker.ip, channel)
+            self._listener = await asyncio.to_thread(_ArrivalTimer, self._worker.ip, channel)
 
     async def multicast(self, channel: Channel, rate: float) -> None:
         await asyncio.to_thread(_multicast, self._worker.ip, channel, rate)
@@ -212,7 +212,7 @@ def _multicast(host: str, channel: Channel, rate: float) -> None:
             sent += len(burst)
 
 
-class _Listener:
+class _ArrivalTimer:
     def __init__(self, host: str, channel: Channel) -> None:
         from executor.transports.multicast import udp
 

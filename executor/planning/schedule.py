@@ -155,7 +155,7 @@ class _Route(NamedTuple):
 
 
 @dataclass
-class _Joined:
+class _JoinedMessages:
     messages: list[int]
     #: In the order of the route's `decoders`.
     lanes: list[list[Term]]
@@ -183,14 +183,14 @@ class _Builder:
 
     def add_joined_messages(self) -> set[int]:
         """Returns their numbers."""
-        by_route: dict[_Route, _Joined] = {}
+        by_route: dict[_Route, _JoinedMessages] = {}
         for number in self._uses:
             decoders = self._direct_decoders(number)
             if not decoders:
                 continue
             route = _Route(self._plan.messages[number].sender, tuple(decoders.values()))
             if route not in by_route:
-                by_route[route] = _Joined([], [[] for _ in decoders])
+                by_route[route] = _JoinedMessages([], [[] for _ in decoders])
             joined = by_route[route]
             joined.messages.append(number)
             for lane, term in zip(joined.lanes, decoders, strict=True):
@@ -223,7 +223,7 @@ class _Builder:
             return None
         return decoders
 
-    def _add_joined(self, route: _Route, joined: _Joined) -> None:
+    def _add_joined(self, route: _Route, joined: _JoinedMessages) -> None:
         """The messages go as one, under the number of the first."""
         number = joined.messages[0]
         terms_in = {self._new_lane(terms): terms for terms in joined.lanes}

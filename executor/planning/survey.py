@@ -52,6 +52,9 @@ class Survey(Request[Findings], frozen=True):
     exact: bool = False
 
 
+AskWorker = Callable[[Member], Awaitable[Findings]]
+
+
 class Surveys:
     """What each worker has. Each is asked once, whether for the planner or for the run."""
 
@@ -67,7 +70,7 @@ class Surveys:
 
 
 async def ask_all(
-    survey: Callable[[Member], Awaitable[Findings]],
+    survey: AskWorker,
     workers: Sequence[Member],
     deadline: float,
     is_enough: Callable[[Mapping[Member, Findings]], bool],

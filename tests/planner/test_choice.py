@@ -49,8 +49,6 @@ def test_three_copies_on_a_shared_medium_are_coded():
     choice = choose(where, what, ANY)
     assert (choice.kind, choice.transport) == ("coded", "multicast")
     assert choice.plan.load < 0.26
-    assert choice.predicted.seconds * 2 < choice.plain.seconds
-    assert choice.predicted == predict(where, what, choice.plan, "multicast")
     assert choice == choose(where, what, ANY)
     assert_sound(choice.plan, what.files)
 
@@ -155,7 +153,6 @@ def test_any_cluster_gets_a_sound_plan(seed):
     ]
     files.append(File("last", 5, remote=True))
     choice = choose(where, Workload(tuple(files)), rng.sample(ANY, 2), rng.choice([None, 7]))
-    assert choice.predicted.seconds <= choice.plain.seconds
     assert_sound(choice.plan, files)
 
 

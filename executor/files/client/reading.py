@@ -13,8 +13,8 @@ from executor.io.inputs import Source, in_one
 from executor.io.listing import FileInfo, Listing
 from executor.planning.cluster import Member, members
 from executor.planning.copies import (
-    Holder,
     Unanswered,
+    WorkerOrClient,
     by_path,
     check_contents,
     check_sizes,
@@ -92,7 +92,9 @@ async def compare_copies(run: Run, source: Source, found: Mapping[str, Findings]
     Within one batch there is no need: its mappers compare each block as they read it.
     """
     batches = Counter(piece.name for piece in source.pieces())
-    listings: dict[Holder, Listing] = {run.workers[s]: own.listing for s, own in found.items()}
+    listings: dict[WorkerOrClient, Listing] = {
+        run.workers[s]: own.listing for s, own in found.items()
+    }
     if source.size <= SMALL_INPUT:
         listings = {None: run.submission.files.here, **listings}
         paths = set(batches)

@@ -1,4 +1,4 @@
-"""With no plan options: find the files, measure the cluster and the job, and ask the planner."""
+"""With no plan options: find the files, measure the cluster, try the job, and ask the planner."""
 
 import time
 from collections.abc import Sequence
@@ -8,69 +8,128 @@ from functools import partial
 from itertools import accumulate, pairwise
 
 from distributed import Client
+from xxhash import xxh3_64_hexdigest
 
 from design import Plan
 from design.describe import counted
 from design.planner import Choice, File, Workload, choose, predict
-from design.planner.search import Kind
 from executor.errors import ServerLost
+from executor.files import entry, protocol
 from executor.files.client.state import Submission
-from executor.files.planning.holdings import Holdings, Survey, find_holdings
-from executor.files.planning.job_costs import with_costs
-from executor.io.inputs import Files, Source
+from executor.files.planning.holdings import Holdings, find_holdings
+from executor.io.inputs import Source
 from executor.io.pieces import split, whole_files
+from executor.jobs import shipping
 from executor.notices import notice
 from executor.planning.assignment import Assignment
-from executor.planning.description import Description, describe
-from executor.waiting import in_thread
+from executor.planning.cluster import Member, call
+from executor.planning.description import Description, describe, speed_alone
+from executor.planning.figures import JobCosts, rounded
+from executor.planning.measuring import keep_costs
+from executor.planning.survey import Surveys
+from executor.waiting import in_thread, within
 
 #: Bytes of input that cross a slow network in the time that measuring it takes.
 SMALL_INPUT = 2_000_000
 #: For each byte of input, the `map_ratio` at which mapping it all takes a worker minutes.
 SLOW_RATIO = 1e-10
-PLAIN: list[Kind] = ["plain"]
+TRIAL = 0.05  # seconds for the largest sample on which a job is tried
+TOO_SLOW = 3.0  # seconds after which the job is taken to be too slow to map twice
+MOST_FILES = 16  # that a trial reads from
 
 
-async def plan_files(
-    client: Client, submission: Submission, intake: Files, survey: Survey
-) -> Assignment:
-    holdings = await find_holdings(client, intake, survey, submission.settings.dead_after)
+async def plan_files(client: Client, submission: Submission, surveys: Surveys) -> Assignment:
+    holdings = await find_holdings(client, submission, surveys)
     files = await in_thread(holdings.files)
     if not submission.job.code._ordered:  # files that are held alike can then share a batch
         files = tuple(sorted(files, key=lambda file: (file.remote, file.holders)))
-    workload, began = Workload(files), time.perf_counter()
-    large = workload.size > SMALL_INPUT
-    found = await describe(client, submission.settings, holdings.able, network_matters=large)
-    tried = lost_in_trial = None
-    try:
-        if large:
+    workload = Workload(files)
+    is_large = workload.size > SMALL_INPUT
+
+    began = time.perf_counter()
+    found = await describe(client, submission.settings, holdings.able, network_matters=is_large)
+    tried = None
+    lost_in_trial = None
+    if is_large:
+        try:
             tried = await with_costs(client, submission.job, holdings, found, workload)
-    except ServerLost as loss:
-        lost_in_trial = loss.server
+        except ServerLost as loss:
+            lost_in_trial = loss.server
     measuring = time.perf_counter() - began
+
     if tried:
         choice = await in_thread(
-            partial(choose, costs=found.costs), found.cluster, tried, found.transports
+            partial(choose, found.cluster, tried, found.transports, costs=found.costs)
         )
     else:
-        reason = "the job's costs are not known" if large else "the input is small"
+        reason = "the job's costs are not known" if is_large else "the input is small"
         choice = await in_thread(_spread_plainly, found, workload, reason)
     notice(f"chose {choice.why}")
-    plan = choice.plan
-    source = await in_thread(_source, plan, files, holdings)
-    return Assignment(
-        plan,
-        found.workers,
-        choice.transport,
-        source,
-        await in_thread(_standbys, plan, source, holdings),
-        link_rate=found.link_rate([server.name for server in plan.servers]),
-        pace=found.pace(choice.transport),
+    source = await in_thread(_source, choice.plan, files, holdings)
+    return replace(
+        found.assignment(choice),
+        source=source,
+        standbys=await in_thread(_standbys, choice.plan, source, holdings),
         predicted=measuring + choice.predicted.seconds,
-        why=choice.why,
         outlook=choice.predicted if tried else None,
         lost_in_trial=lost_in_trial,
     )
+
+
+async def with_costs(
+    client: Client, job: shipping.Job, holdings: Holdings, found: Description, workload: Workload
+) -> Workload | None:
+    """None if the trial, on the fastest worker that has input, fails or takes too long.
+
+    Raises ServerLost if that worker is lost meanwhile: the job may have killed it.
+    """
+    holders = {name for file in workload.files for name in file.holders}
+    candidates = [node for node in found.cluster.servers if node.name in holders]
+    if not candidates:
+        return None
+    node = max(candidates, key=lambda node: node.speed or 0)
+    worker = found.workers[node.name]
+
+    packed = shipping.pack(job, holdings.findings[worker].missing_modules)
+    sizes = [(file.name, file.size) for file in workload.files]
+    key = xxh3_64_hexdigest(packed + ascii(sizes).encode())
+    costs = found.measurement.jobs.get(key)
+    if costs is None:
+        own = [file for file in workload.files if worker.name in file.holders]
+        some = own[:: len(own) // MOST_FILES + 1]
+        pieces = whole_files({file.name: file.size for file in some})
+        reader = holdings.intake.reader
+        request = protocol.TryJob(packed, reader, pieces, len(found.workers), TRIAL)
+        costs = await _try(client, worker, request)
+        if costs is None:
+            return None
+        await keep_costs(client, key, costs)
+
+    # The trial counts processor time, of which a worker under a quota gets less than all.
+    stock_speed = None
+    if node.cores:
+        stock_speed = speed_alone(found.cluster, node.name)
+    elif processor := found.measurement.processors.get(worker.address):
+        stock_speed = processor.speeds.alone
+    if not stock_speed:
+        return None
+    return Workload(
+        workload.files,
+        value_ratio=float(f"{costs.value_ratio:.2g}"),
+        map_ratio=rounded(costs.map_speed) / stock_speed,
+        reduce_ratio=rounded(costs.reduce_speed) / stock_speed,
+    )
+
+
+async def _try(client: Client, worker: Member, request: protocol.TryJob) -> JobCosts | None:
+    try:
+        costs: JobCosts | None
+        costs = await within(TOO_SLOW, call(client, worker, entry.serve, "", request))
+        return costs
+    except TimeoutError:
+        return None
+    except OSError:
+        raise ServerLost(worker.name, "was lost while it tried the job") from None
 
 
 def _spread_plainly(found: Description, workload: Workload, reason: str) -> Choice:
@@ -78,7 +137,7 @@ def _spread_plainly(found: Description, workload: Workload, reason: str) -> Choi
     slow = replace(workload, map_ratio=max(workload.size, 1) * SLOW_RATIO)
     # It may also wait rather than compute, so workers that share processors all count.
     apart = tuple(replace(node, machine=None, cores=None) for node in found.cluster.servers)
-    choice = choose(replace(found.cluster, servers=apart), slow, found.transports, kinds=PLAIN)
+    choice = choose(replace(found.cluster, servers=apart), slow, found.transports, kinds=["plain"])
     predicted = predict(found.cluster, workload, choice.plan, choice.transport, found.costs)
     servers = counted(len(choice.plan.servers), "server", "servers")
     return replace(choice, predicted=predicted, why=f"a plain all-to-all, on {servers}: {reason}")
@@ -89,7 +148,7 @@ def _source(plan: Plan, files: Sequence[File], holdings: Holdings) -> Source:
     ends = accumulate((batch.share for batch in plan.batches), initial=Fraction())
     batches = split(whole_files({file.name: file.size for file in files}), list(pairwise(ends)))
     reader = holdings.intake.reader
-    return Source(reader, dict(enumerate(map(reader.owned, batches))))
+    return Source(reader, {number: reader.owned(pieces) for number, pieces in enumerate(batches)})
 
 
 def _standbys(plan: Plan, source: Source, holdings: Holdings) -> list[list[str]]:

@@ -7,11 +7,11 @@ from distributed import Client
 from design import InputError, Plan, build, exact, parameters
 from executor.files.client.state import Submission
 from executor.files.planning.automatic import plan_files
-from executor.files.planning.holdings import Survey
 from executor.notices import notice
 from executor.planning.adaptive import scaled_up
-from executor.planning.assignment import MOST_LOCAL_WORKERS, Assignment, Given
+from executor.planning.assignment import MOST_LOCAL_WORKERS, Arguments, Assignment, Given
 from executor.planning.explicit import fit
+from executor.planning.survey import Surveys
 
 LOCAL_WORKERS = 5
 
@@ -24,18 +24,23 @@ def for_local_cluster(given: Given, submission: Submission) -> tuple[Given, list
     """What is given, completed for workers that are all alike, and the names of those workers."""
     if _is_left_to_us(given, submission):
         return given, [f"w{n + 1}" for n in range(LOCAL_WORKERS)]
-    if not isinstance(given, Plan):
-        missing = parameters.missing(given)
-        if missing == ["K"]:
-            raise InputError("give `K`, the number of local workers to start")
-        if "K" in missing:
-            given = {**given, "K": LOCAL_WORKERS}
-        if "lam" in missing:
-            K = exact.whole(given["K"], "K", MOST_LOCAL_WORKERS, least=2)
-            notice(f"no λ given: {(K + 1) // 2} of the {K} local workers are taken as fast")
-            given = {**given, "lam": f"{(K + 1) // 2}/{K}"}
-        given = build(**given)
-    return given, [server.name for server in given.servers]
+    plan = given if isinstance(given, Plan) else _local_plan(given)
+    return plan, [server.name for server in plan.servers]
+
+
+def _local_plan(given: Arguments) -> Plan:
+    arguments = dict(given)
+    missing = parameters.missing(arguments)
+    if missing == ["K"]:
+        raise InputError("give `K`, the number of local workers to start")
+    if "K" in missing:
+        arguments["K"] = LOCAL_WORKERS
+    if "lam" in missing:
+        K = exact.whole(arguments["K"], "K", MOST_LOCAL_WORKERS, least=2)
+        fast = (K + 1) // 2
+        notice(f"no λ given: {fast} of the {K} local workers are taken as fast")
+        arguments["lam"] = f"{fast}/{K}"
+    return build(**arguments)
 
 
 def with_enough_workers(
@@ -49,8 +54,8 @@ def with_enough_workers(
 
 
 async def assign(
-    client: Client, submission: Submission, given: Given, survey: Survey
+    client: Client, submission: Submission, given: Given, surveys: Surveys
 ) -> Assignment:
     if _is_left_to_us(given, submission):
-        return await plan_files(client, submission, submission.files, survey)
+        return await plan_files(client, submission, surveys)
     return await fit(client, given, submission.settings)

@@ -2,7 +2,7 @@
 
 import os
 import time
-from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from distributed import Client
 from distributed.comm.addressing import get_address_host
@@ -10,14 +10,13 @@ from distributed.comm.addressing import get_address_host
 from design import InputError
 from design.planner import File
 from executor.errors import RunFailed
+from executor.files.client.state import Submission
 from executor.io.inputs import Files
 from executor.io.listing import Listing
 from executor.notices import notice
 from executor.planning.cluster import Member, running, short_of_memory
-from executor.planning.copies import Holder, by_path, check_sizes
-from executor.planning.survey import Findings, ask_all, names
-
-Survey = Callable[[Member], Awaitable[Findings]]
+from executor.planning.copies import WorkerOrClient, by_path, check_sizes
+from executor.planning.survey import AskWorker, Findings, Surveys, ask_all, names
 
 
 class Holdings:
@@ -31,7 +30,9 @@ class Holdings:
 
     def sizes(self) -> dict[str, int]:
         """The input, in its order. Raises if two copies of a file differ in size."""
-        listings: dict[Holder, Listing] = {w: found.listing for w, found in self.findings.items()}
+        listings: dict[WorkerOrClient, Listing] = {
+            w: found.listing for w, found in self.findings.items()
+        }
         sizes = self.intake.sizes(*listings.values())
         copies = by_path({None: self.intake.here, **listings})
         check_sizes({path: copies[path] for path in sizes})
@@ -74,8 +75,13 @@ class Holdings:
         if not readers:
             raise RunFailed(f"{short_of_memory(list(copies))}, and no other worker holds {path}")
         holders = [worker for worker in readers if copies[worker].own_disk]
-        chosen = tuple(worker.name for worker in holders or readers)
-        return File(path, size, chosen, not holders, self.intake.reader.splittable(path))
+        return File(
+            path,
+            size,
+            holders=tuple(worker.name for worker in holders or readers),
+            remote=not holders,
+            splittable=self.intake.reader.splittable(path),
+        )
 
     def readers(self, paths: Iterable[str]) -> list[str]:
         """The workers that could map all these files, from their own disks if possible."""
@@ -85,15 +91,13 @@ class Holdings:
         return [worker.name for worker in able]
 
 
-async def find_holdings(
-    client: Client, intake: Files, survey: Survey, dead_after: float
-) -> Holdings:
+async def find_holdings(client: Client, submission: Submission, surveys: Surveys) -> Holdings:
     able, paused = await running(client, 1)
-    return await among([*able, *paused], intake, survey, dead_after)
+    return await among([*able, *paused], submission.files, surveys, submission.settings.dead_after)
 
 
 async def among(
-    workers: Sequence[Member], intake: Files, survey: Survey, dead_after: float
+    workers: Sequence[Member], intake: Files, survey: AskWorker, dead_after: float
 ) -> Holdings:
     """What these workers hold. Raises if one stays silent that may hold input of its own."""
 

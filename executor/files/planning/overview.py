@@ -3,17 +3,17 @@
 import shlex
 import time
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
-from typing import Any
 
 from distributed import Client
 
 from design.planner import Cluster, Workload
-from executor.errors import RunFailed
+from executor.errors import RunFailed, ServerLost
 from executor.files.client.start import surveys_for
 from executor.files.client.state import Submission
+from executor.files.planning.automatic import with_costs
 from executor.files.planning.holdings import find_holdings
-from executor.files.planning.job_costs import with_costs
 from executor.notices import notice
 from executor.planning.adaptive import scaled_up
 from executor.planning.cluster import Member, members
@@ -32,7 +32,7 @@ class Overview:
     multicast: float | None
     seconds: float
 
-    def to_json(self) -> dict[str, Any]:
+    def to_json(self) -> dict[str, object]:
         found = suggest(self.speeds)
         cluster = self.cluster
         return {
@@ -109,11 +109,9 @@ async def _measure(client: Client, settings: Settings, job: Submission | None) -
 
 
 async def _map_ratio(client: Client, job: Submission) -> float:
-    holdings = await find_holdings(
-        client, job.files, surveys_for(client, job), job.settings.dead_after
-    )
+    holdings = await find_holdings(client, job, surveys_for(client, job))
     found = await describe(client, job.settings, holdings.able)
-    tried = await with_costs(client, job.job, holdings, found, Workload(holdings.files()))
-    if tried is None:
-        raise RunFailed("the job failed or was too slow on a sample of its input; `run` says more")
-    return tried.map_ratio
+    with suppress(ServerLost):
+        if tried := await with_costs(client, job.job, holdings, found, Workload(holdings.files())):
+            return tried.map_ratio
+    raise RunFailed("the job failed or was too slow on a sample of its input; `run` says more")

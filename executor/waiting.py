@@ -2,9 +2,9 @@
 
 import asyncio
 import threading
-from collections.abc import Awaitable, Callable, Collection, Iterable
+from collections.abc import Awaitable, Callable, Collection, Coroutine, Iterable
 from concurrent.futures import Future
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 T = TypeVar("T")
 
@@ -47,6 +47,35 @@ async def in_thread(function: Callable[..., T], *args: Any) -> T:
 
     threading.Thread(target=call, daemon=True).start()
     return await asyncio.wrap_future(outcome)
+
+
+class Background:
+    """Work that goes on beside the main work."""
+
+    def __init__(self, tolerated: type[Exception]) -> None:
+        self._tolerated = tolerated
+        self._tasks: list[asyncio.Task[object]] = []
+        self._errors: asyncio.Queue[BaseException] = asyncio.Queue()
+
+    def start(self, work: Coroutine[None, None, T]) -> asyncio.Task[T]:
+        task = asyncio.create_task(work)
+        task.add_done_callback(self._note)
+        self._tasks.append(task)
+        return task
+
+    async def failure(self) -> NoReturn:
+        """Raise the first error. A tolerated one concerns only those who await that work."""
+        raise await self._errors.get()
+
+    async def stop(self) -> None:
+        for task in self._tasks:
+            task.cancel()
+        await asyncio.gather(*self._tasks, return_exceptions=True)
+
+    def _note(self, task: asyncio.Task[object]) -> None:
+        error = None if task.cancelled() else task.exception()
+        if error and not isinstance(error, self._tolerated):
+            self._errors.put_nowait(error)
 
 
 async def _stop(tasks: Collection[asyncio.Future[Any]]) -> None:

@@ -10,7 +10,6 @@ from typing import Any
 from design import InputError, Plan, exact, units
 from design.exact import Number
 from design.storage import StrPath
-from executor.files.client.progress import progress_bars
 from executor.io.listing import absolute
 from executor.jobs.base import BlockJob
 from executor.jobs.shipping import find_job, is_built_in
@@ -21,7 +20,7 @@ from executor.lab.network import unavailable
 from executor.lab.results import Experiment
 from executor.lab.trials import Outcome, Runner, Trial, sharing_a_medium
 from executor.lab.workload import JobOnInput
-from executor.notices import notice
+from executor.notices import notice, progress_bars
 from executor.planning.assignment import given_plan
 from executor.settings import Settings
 

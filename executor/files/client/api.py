@@ -11,7 +11,6 @@ from design import InputError, Plan
 from executor.connect import current_client, local_client, on_loop
 from executor.exchange.duties import Function
 from executor.files.client.driver import Driver
-from executor.files.client.progress import Progress, progress_bars
 from executor.files.client.report import report
 from executor.files.client.start import surveys_for
 from executor.files.client.state import Journal, Run, Submission, new_name
@@ -22,6 +21,7 @@ from executor.io.output import OutputFolder
 from executor.io.stores import store_at
 from executor.jobs.base import BlockJob
 from executor.jobs.shipping import find_job
+from executor.notices import Progress, progress_bars
 from executor.planning.assignment import Given, given_plan
 from executor.report import Report
 from executor.settings import Options, Settings, yes_or_no

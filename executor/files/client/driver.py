@@ -11,7 +11,7 @@ import asyncio
 from contextlib import suppress
 from itertools import count
 from math import inf
-from typing import Any
+from typing import NamedTuple
 
 from design import Plan
 from design.crews import crews
@@ -19,24 +19,30 @@ from design.recovery import with_one_replica
 from executor.errors import ReplicasDisagree, RunFailed, ServerLost, TransportUnusable
 from executor.files.client import start
 from executor.files.client.attempt import Attempt
-from executor.files.client.background import Background
 from executor.files.client.briefing import Briefing
 from executor.files.client.joining import Joining
-from executor.files.client.losses import Losses
+from executor.files.client.recovery import Losses
 from executor.files.client.reducing import Reduces
 from executor.files.client.state import Run
 from executor.files.client.stragglers import Stragglers
 from executor.files.client.supervisor import Supervisor
 from executor.files.client.wire import Wire
 from executor.files.protocol import Close, End
+from executor.jobs.values import Value
 from executor.notices import notice
 from executor.planning import schedule
 from executor.planning.assignment import Assignment
 from executor.planning.programs import Programs, proved
 from executor.planning.survey import Surveys
-from executor.waiting import first, in_thread, together, within
+from executor.waiting import Background, first, in_thread, together, within
 
 CLOSING = 5.0  # seconds to wait for the scheduler at the end
+
+
+class _Prepared(NamedTuple):
+    #: The job as its samples have made it, if it took any.
+    job: bytes | None
+    compress: bool
 
 
 class Driver:
@@ -45,17 +51,17 @@ class Driver:
         self._run = run
         self._assignment = assignment
         self._surveys = surveys
-        self._background = Background()
+        self._background = Background(tolerated=ServerLost)
         self._joining = Joining(run, surveys, self._background)
         self._losses = Losses(run, assignment)
         self._stragglers = Stragglers(run.plan, run.submission.settings.patience)
         self._supervisor = Supervisor(run, self._stragglers, self._can_spare)
         self._reduces = Reduces(run, self._stragglers)
-        self._prepared: tuple[bytes | None, bool] | None = None
+        self._prepared: _Prepared | None = None
         #: Whether only one replica of each batch counts, since they differ in order.
         self._one_replica = False
 
-    async def drive(self) -> list[Any] | None:
+    async def drive(self) -> list[Value] | None:
         """Returns the results, if there is no output folder."""
         try:
             self._adopt(self._run.plan, "the plan")
@@ -64,7 +70,8 @@ class Driver:
             return await self._reduces.results()
         except ReplicasDisagree as error:
             batch, servers, same_input = error.args
-            raise ReplicasDisagree(batch, [*map(self._run.name, servers)], same_input) from None
+            workers = [self._run.name(server) for server in servers]
+            raise ReplicasDisagree(batch, workers, same_input) from None
         finally:
             await self._close()
 
@@ -92,9 +99,10 @@ class Driver:
             run.began_at = run.journal.now()
             self._stragglers.restart(run.plan, run.optional)
             try:
-                return await self._supervisor.guard(
-                    first(self._attempt(number), self._background.failure())
+                await first(
+                    self._attempt(number), self._background.failure(), self._supervisor.patrol()
                 )
+                return
             except TransportUnusable as error:
                 notice(f"{run.transport} does not get through ({error}); going on by unicast")
                 run.transport = "unicast"
@@ -106,17 +114,17 @@ class Driver:
             except ServerLost as loss:
                 with run.journal.timing("recover"):
                     await self._recover(self._supervisor.explained(loss))
-        return None
 
     async def _attempt(self, number: int) -> None:
         run = self._run
         wire = Wire(run)
         with run.journal.timing("recover" if run.journal.losses else "start"):
-            programs, (layout, (job, compress)) = await together(
-                [asyncio.shield(self._programs), self._start()]
-            )
-            briefing = Briefing(run, layout, number, job, compress, wire.rate)
-            await briefing.begin(programs)
+            await together([asyncio.shield(self._programs), self._start()])
+            layout = self.layout
+            assert layout
+            assert self._prepared
+            briefing = Briefing(run, layout, number, *self._prepared, wire.rate)
+            await briefing.begin(self._programs.result())
         attempt = Attempt(run, layout, briefing, wire, self._stragglers, self._joining.admitted)
         *early, last = range(layout.shape.waves)
 
@@ -140,7 +148,7 @@ class Driver:
         with self._run.journal.timing("reduce"):
             await asyncio.wait([reducing])
 
-    async def _start(self) -> Any:
+    async def _start(self) -> None:
         """Do whatever part of the start an earlier attempt has not."""
         run = self._run
         start.lease(run, run.servers)
@@ -156,7 +164,6 @@ class Driver:
             self._reduces = Reduces(run, self._stragglers)
         await self._joining.join(self.layout, afresh=self._one_replica)
         await together([self._open_output(), self._prepare(self.layout)])
-        return self.layout, self._prepared
 
     async def _open_output(self) -> None:
         await self._reduces.open()
@@ -164,13 +171,15 @@ class Driver:
 
     async def _prepare(self, layout: start.Layout) -> None:
         if self._prepared is None:
-            self._prepared = await start.prepare(self._run, layout, self._assignment.link_rate)
+            job, compress = await start.prepare(self._run, layout, self._assignment.link_rate)
+            self._prepared = _Prepared(job, compress)
 
     def _keep_one_replica(self) -> None:
         run = self._run
         self._one_replica = True
         self._adopt(run.plan, "the plan with one replica")
-        load = run.journal.one_replica_load = schedule.load(run.plan, run.functions)
+        load = schedule.load(run.plan, run.functions)
+        run.journal.one_replica_load = load
         run.journal.pieces.clear()
         notice(
             "the mapper gives its values in another order on each worker, so they cannot be coded; "

@@ -7,11 +7,11 @@ from design import InputError
 from executor.errors import ServerLost
 from executor.files import protocol
 from executor.files.client import start
-from executor.files.client.background import Background
 from executor.files.client.reducing import Reduces
 from executor.files.client.state import Run
 from executor.planning.cluster import members
 from executor.planning.survey import Surveys
+from executor.waiting import Background
 
 #: Seconds from the opening of the output until a commit stops waiting for those that write nothing.
 LOOK_WAIT = 1.0
@@ -61,7 +61,7 @@ class Joining:
         if self._looks_end is not None or not run.submission.folder:
             return
         names = {worker: name for name, worker in run.workers.items()}
-        found = {names.get(w, w.address): w for w in await members(run.client)}
+        found = {names.get(worker, worker.address): worker for worker in await members(run.client)}
         run.workers.update(found)
         others = [name for name in found if name not in run.essential]
         start.lease(run, others)

@@ -1,4 +1,7 @@
-"""Where each round of an attempt stands, and each slow crew's piece of it."""
+"""Where each round of an attempt stands, and each slow server's piece of it.
+
+A slow server is *optional* if the others can do its work. The others are *essential*.
+"""
 
 import asyncio
 from dataclasses import dataclass, field
@@ -31,7 +34,7 @@ class Crew:
         self.has_been_behind = self.has_been_behind or is_behind
 
 
-class Progress(IntEnum):
+class PieceState(IntEnum):
     """How far a crew has come with a piece, in the order of what a cover would waste."""
 
     UNTOUCHED = 0
@@ -44,14 +47,14 @@ class Progress(IntEnum):
 
 
 @dataclass(eq=False)
-class Piece:
+class CrewPiece:
     """What one crew has to send in one round."""
 
     number: int
     crew: Crew
     round: int
-    group: "Group"
-    progress: Progress = Progress.UNTOUCHED
+    group: "RoundGroup"
+    state: PieceState = PieceState.UNTOUCHED
     #: Whether the crew will not send it: it missed the first wave, or could not use a turn.
     is_passed_over: bool = False
     #: The bytes that the crew has put on the wire, and when their turn there ends.
@@ -68,16 +71,17 @@ class Piece:
 
     @property
     def is_to_be_mapped(self) -> bool:
-        return self.progress in (Progress.UNTOUCHED, Progress.MAPPING) and not self.is_passed_over
+        is_unmapped = self.state in (PieceState.UNTOUCHED, PieceState.MAPPING)
+        return is_unmapped and not self.is_passed_over
 
 
 @dataclass(eq=False)
-class Group:
+class RoundGroup:
     """Rounds that are mapped, sent and decoded together. Only in a last wave are there several."""
 
     rounds: range
     wave: int
-    pieces: list[Piece] = field(default_factory=list)
+    pieces: list[CrewPiece] = field(default_factory=list)
     opened: asyncio.Event = field(default_factory=asyncio.Event)
     opened_at: float = inf
     #: When the last essential server had mapped it.
@@ -90,10 +94,6 @@ class Group:
     @property
     def is_mapped(self) -> bool:
         return self.mapped_at < inf
-
-    @property
-    def is_over(self) -> bool:
-        return self.decoded.is_set()
 
     async def delivered(self) -> list[int]:
         """Wait for every piece, and return the numbers of those that were covered."""

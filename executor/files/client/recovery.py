@@ -1,14 +1,23 @@
-"""The plan to go on with once servers are lost."""
+"""Which plan a run goes on with when it loses a server, and whether it can spare one."""
 
+import pickle
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Hashable, Sequence
+from itertools import permutations
 from math import gcd
 from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from design import Plan, Server, recover
+from design import Plan, Server, Unrecoverable, recover
+from design.crews import crews
+from executor.errors import RunFailed, ServerLost
 from executor.exchange.duties import Function, Section
+from executor.files.client.state import Run
+from executor.files.protocol import Activity, ReadActivities
+from executor.notices import notice
+from executor.planning.assignment import Assignment
+from executor.waiting import in_thread
 
 MOST_SECTIONS = 6
 
@@ -21,14 +30,110 @@ class Lineage(NamedTuple):
     functions: list[Function]
 
 
+class Recovery(NamedTuple):
+    lineage: Lineage
+    plan: Plan
+
+
+class Losses:
+    """In its methods, `spread` says whether a lost server's functions may be cut in sections."""
+
+    def __init__(self, run: Run, assignment: Assignment) -> None:
+        self.lineage = Lineage(run.plan, run.functions)
+        #: The servers that have been seen to straggle. They inherit no functions.
+        self.stragglers: set[str] = set()
+        self._run = run
+        self._standbys = assignment.standbys
+        self._lost_in_trial = assignment.lost_in_trial
+        self._plans: dict[Hashable, Recovery] = {}
+        self._unspared: set[tuple[str, ...]] = set()
+
+    async def can_spare(self, server: str, spread: bool) -> bool:
+        run = self._run
+        lost = (*run.journal.losses, server)
+        if lost in self._unspared:
+            return False
+        try:
+            recovery = await self._without(lost, spread)
+        except Unrecoverable as error:
+            self._unspared.add(lost)
+            notice(f"{run.name(server)} is late; waiting, because {error}")
+            return False
+        # Nothing is gained if the job would then wait for a slow server that is later still.
+        optional = {name for crew in crews(recovery.plan) for name in crew}
+        late = run.lagging | run.unheard.intersection(run.optional)
+        return late.difference(lost) <= optional
+
+    async def accept(self, loss: ServerLost, spread: bool) -> Plan:
+        """The recovery plan. Raises RunFailed if there is none."""
+        run = self._run
+        lost = tuple(dict.fromkeys([*run.journal.losses, loss.server]))
+        try:
+            recovery = await self._without(lost, spread)
+        except Unrecoverable as error:
+            what = f"{run.name(loss.server)} {loss.reason}, and the job cannot go on: {error}"
+            raise RunFailed(what + _blame(await self._activities(lost))) from None
+        self.lineage = recovery.lineage
+        return recovery.plan
+
+    async def _without(self, lost: tuple[str, ...], spread: bool) -> Recovery:
+        stragglers = frozenset(self.stragglers)
+        key = lost, stragglers
+        if key not in self._plans:
+            standbys = await self._safe_standbys(lost)
+            self._plans[key] = await in_thread(
+                without, self.lineage, lost, standbys, spread, stragglers
+            )
+        return self._plans[key]
+
+    async def _safe_standbys(self, lost: Collection[str]) -> Sequence[Sequence[str]]:
+        """Work that has cost two servers is not given to a third that the plan did not name."""
+        standbys = list(self._standbys)
+        for activity in _deadly(await self._activities(lost)):
+            if activity.doing in ("combining", "reducing"):
+                raise Unrecoverable("no further worker is risked")
+            if activity.batch is None:
+                return ()
+            if standbys:
+                standbys[activity.batch] = ()
+        return standbys
+
+    async def _activities(self, lost: Collection[str]) -> list[set[Activity]]:
+        """What the job's own code was doing on each of these servers, if it was running there."""
+        run = self._run
+        by_address = pickle.loads(await run.ask_scheduler(ReadActivities()))
+        found = [set(by_address.get(run.workers[server].address, ())) for server in lost]
+        if self._lost_in_trial:
+            found.append({Activity("trying", "the job")})
+        return [activities for activities in found if activities]
+
+
+def _deadly(last_activities: Sequence[set[Activity]]) -> list[Activity]:
+    """Those that may have cost two servers. A trial or a sample may have met any of the input."""
+    deadly = []
+    for own, others in permutations(last_activities, 2):
+        is_anywhere = any(activity.doing in ("trying", "sampling") for activity in others)
+        for activity in sorted(own, key=str):
+            if activity.doing != "trying" and (is_anywhere or activity in others):
+                deadly.append(activity)
+    return deadly
+
+
+def _blame(last_activities: Sequence[set[Activity]]) -> str:
+    if deadly := _deadly(last_activities):
+        return f". Several workers were lost while {deadly[0]}: the job may crash on it"
+    doings = sorted({str(activity) for own in last_activities for activity in own})
+    return f". The loss came while {' and '.join(doings)}" if doings else ""
+
+
 def without(
     lineage: Lineage,
     lost: Sequence[str],
     standbys: Sequence[Sequence[str]],
     spread: bool,
     stragglers: Collection[str] = (),
-) -> tuple[Lineage, Plan]:
-    """The amended lineage and the recovery plan. Raises Unrecoverable.
+) -> Recovery:
+    """Raises Unrecoverable.
 
     `lost` is in the order of the losses.
     `standbys` are the others that could map each batch, if any. With `spread`, a lost server's
@@ -41,16 +146,17 @@ def without(
     heirs = [name for name in left if name not in stragglers] or left
     if spread:
         lineage = _with_sections(lineage, lost[-1], min(len(heirs), MOST_SECTIONS))
-    passed_over = set(left).difference(heirs)
-    servers = [
-        replace(s, role="slow") if s.name in passed_over else s for s in lineage.plan.servers
-    ]
-    return lineage, recover(replace(lineage.plan, servers=tuple(servers)), lost)
+    servers = []
+    for server in lineage.plan.servers:
+        is_passed_over = server.name in left and server.name not in heirs
+        servers.append(replace(server, role="slow") if is_passed_over else server)
+    return Recovery(lineage, recover(replace(lineage.plan, servers=tuple(servers)), lost))
 
 
 def _with_standbys(plan: Plan, lost: Sequence[str], standbys: Sequence[Sequence[str]]) -> Plan:
     """Give each batch that has no mapper left a new one, and the job a reducer if it has none."""
-    batches, added = list(plan.batches), Counter[str]()
+    batches = list(plan.batches)
+    added: Counter[str] = Counter()
     for number, batch in enumerate(batches):
         able = [name for name in standbys[number] if name not in lost]
         if able and all(name in lost for name in batch.mappers):
@@ -69,16 +175,20 @@ def _with_sections(lineage: Lineage, last: str, heirs: int) -> Lineage:
 
     Each section becomes a function of that server, and `design.recover` then deals them out.
     """
-    plan, functions = lineage.plan, list(lineage.functions)
+    plan = lineage.plan
+    functions = list(lineage.functions)
+    own = next((server.reduces for server in plan.servers if server.name == last), ())
+    are_whole = all(functions[f] == f and len(plan.reducers[f]) == 1 for f in own)
+    if not are_whole or len(own) >= heirs:
+        return lineage
+    sections = heirs // gcd(heirs, len(own))
+    reduces = list(own)
+    for function in own:
+        functions[function] = Section(function, 0, sections)
+        for number in range(1, sections):
+            reduces.append(len(functions))
+            functions.append(Section(function, number, sections))
     servers = []
     for server in plan.servers:
-        reduces = list(server.reduces)
-        whole = all(functions[f] == f and len(plan.reducers[f]) == 1 for f in reduces)
-        if server.name == last and whole and len(reduces) < heirs:
-            count = heirs // gcd(heirs, len(reduces))
-            for function in server.reduces if count > 1 else ():
-                functions[function] = Section(function, 0, count)
-                reduces += range(len(functions), len(functions) + count - 1)
-                functions += [Section(function, number, count) for number in range(1, count)]
-        servers.append(replace(server, reduces=tuple(reduces)))
+        servers.append(replace(server, reduces=tuple(reduces)) if server.name == last else server)
     return Lineage(replace(plan, servers=tuple(servers)), functions)

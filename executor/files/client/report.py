@@ -2,28 +2,26 @@
 
 from collections.abc import Collection
 from fractions import Fraction
-from typing import Any
 
 from executor import transports
 from executor.files.client.start import Layout
 from executor.files.client.state import Delivery, Journal, LostServer, Run
+from executor.jobs.values import Value
 from executor.planning.assignment import Assignment
 from executor.report import WALL, WORK, Report
 
 
-def report(run: Run, chosen: Assignment, layout: Layout, results: list[Any] | None) -> Report:
-    plan, journal, folder = chosen.plan, run.journal, run.submission.folder
-    counts, value_bytes = journal.counts, sum(journal.reduced.values())
+def report(run: Run, chosen: Assignment, layout: Layout, results: list[Value] | None) -> Report:
+    plan = chosen.plan
+    journal = run.journal
+    folder = run.submission.folder
+    counts = journal.counts
+    value_bytes = sum(journal.reduced.values())
     servers = dict.fromkeys([*(server.name for server in plan.servers), *run.servers])
 
     def total(key: str) -> int:
         return round(sum(own.get(key, 0) for own in counts.values()))
 
-    busiest = {
-        phase: max((own.get(phase, 0) for own in counts.values()), default=0) for phase in WORK
-    }
-    wall = journal.seconds.read()
-    seconds = {**{p: wall.get(p, 0) for p in WALL}, **busiest, "total": journal.now()}
     details = {
         "L_uncoded": str(plan.uncoded_load),
         "r": str(plan.computation_load),
@@ -56,14 +54,24 @@ def report(run: Run, chosen: Assignment, layout: Layout, results: list[Any] | No
         "predicted_seconds": chosen.predicted and round(chosen.predicted, 3),
     }
     return Report(
-        plan.load,
-        total("messages") / max(value_bytes, 1),
-        total("wire"),
-        {phase: round(float(time), 3) for phase, time in seconds.items()},
-        list(journal.losses),
-        results,
+        L_planned=plan.load,
+        L_measured=total("messages") / max(value_bytes, 1),
+        wire_bytes=total("wire"),
+        seconds=_seconds(journal),
+        lost=list(journal.losses),
+        results=results,
         _details=details,
     )
+
+
+def _seconds(journal: Journal) -> dict[str, float]:
+    """Wall time by phase, and the busiest server's time for each kind of work."""
+    wall = journal.seconds.read()
+    seconds = {phase: wall.get(phase, 0) for phase in WALL}
+    for phase in WORK:
+        seconds[phase] = max((own.get(phase, 0) for own in journal.counts.values()), default=0)
+    seconds["total"] = journal.now()
+    return {phase: round(float(time), 3) for phase, time in seconds.items()}
 
 
 def _load_as_run(planned: Fraction, journal: Journal) -> Fraction:
@@ -73,12 +81,12 @@ def _load_as_run(planned: Fraction, journal: Journal) -> Fraction:
     return planned + sum(one.extra_load for one in deliveries)
 
 
-def _work_done(pieces: Collection[Delivery]) -> dict[str, Any]:
+def _work_done(pieces: Collection[Delivery]) -> dict[str, object]:
     sent = [piece.weight for piece in pieces if not piece.is_covered]
     return {"pieces": len(pieces), "sent": len(sent), "share": round(float(sum(sent)), 4)}
 
 
-def _loss(server: str, loss: LostServer) -> dict[str, Any]:
+def _loss(server: str, loss: LostServer) -> dict[str, object]:
     return {
         "server": server,
         "worker": loss.worker,

@@ -1,7 +1,8 @@
 """Take what the slow servers give, and wait for none.
 
-Each crew maps and sends its pieces in order, and skips those that are taken. When a crew lags and
-the wire would be idle, the essential servers take a piece and send it by the cover plan:
+A *crew* is an optional server, or a few that depend on each other, and a *piece* is what it has to
+send in one round. Each crew maps and sends its pieces in order. When one lags and the wire would
+be idle, the essential servers take a piece from it and send that by the cover plan:
 
     round        0      1      2      3      4      5
     s1         sent   sent   sent   sent   sent   sent       keeps up
@@ -15,22 +16,23 @@ sent it, the copy that arrives first counts.
 import asyncio
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from fractions import Fraction
-from math import ceil
-from typing import NoReturn
+from math import ceil, inf
+from typing import NamedTuple
 
 from executor.errors import ServerLost
 from executor.files import protocol
 from executor.files.client import sizing
 from executor.files.client.briefing import Briefing
-from executor.files.client.pieces import Crew, Group, Piece, Progress
+from executor.files.client.pieces import Crew, CrewPiece, PieceState, RoundGroup
 from executor.files.client.state import Delivery, Run
 from executor.files.client.wire import Wire
 from executor.files.protocol import LAST_WAVE
 from executor.waiting import together
 
 POLL = 0.01  # seconds between looks at the wire
-#: A delay is put down to chance up to these seconds, plus this share of what the others took.
-LEEWAY, TOLERANCE = 0.1, 0.25
+# A delay is put down to chance up to these seconds, plus this share of what the others took.
+LEEWAY = 0.1
+TOLERANCE = 0.25
 #: The sends that a crew has under way, and the covers: one, and the next to follow without a gap.
 AT_ONCE = 2
 #: Seconds before the end of a turn on the wire at which a cover is begun, as it must be encoded.
@@ -41,257 +43,279 @@ COVER_SHARE = 1 / 4
 #: them empty and send in the turns of others, which costs more than it saves.
 MOST_STOPPED = 1 / 8
 
-Mapper = Callable[[str, Group, Sequence[int]], Awaitable[protocol.Mapped]]
-#: Pieces of one group that a crew has mapped, and what each of its servers has to send of them.
-_Mapped = tuple[list[Piece], dict[str, protocol.Sizes]]
+#: map(server, group, rounds) has the server map those of the group's rounds.
+MapRounds = Callable[[str, RoundGroup, Sequence[int]], Awaitable[protocol.Mapped]]
+
+
+class _Ready(NamedTuple):
+    """Pieces of one group that a crew has mapped."""
+
+    pieces: list[CrewPiece]
+    #: What each of the crew's servers has to send of them.
+    sizes: dict[str, protocol.Sizes]
 
 
 class Sharing:
+    """`admitted(server)` returns once that optional server has joined the run."""
+
     def __init__(
         self,
         run: Run,
+        shape: protocol.WorkShape,
         briefing: Briefing,
         wire: Wire,
-        groups: Sequence[Group],
+        groups: Sequence[RoundGroup],
         admitted: Callable[[str], Awaitable[None]],
-        mapper: Mapper,
+        map_rounds: MapRounds,
     ) -> None:
         self._run = run
+        self._shape = shape
         self._briefing = briefing
         self._wire = wire
         self._groups = groups
         self._admitted = admitted
-        self._mapper = mapper
-        self._open: list[Group] = []
+        self._map_rounds = map_rounds
+        #: The groups that are under way, and the number that have been opened so far.
+        self._open: list[RoundGroup] = []
         self._opened = 0
-        self._slices = sum(len(group.rounds) for group in groups if group.wave == 0)
-        last = Fraction(LAST_WAVE).limit_denominator() if groups[-1].wave else Fraction(0)
-        self._weights = 1 - last, last
-        shares = sizing.mapped_shares(run.plan)
-        most = max(shares[server] for server in run.essential)
-        self._crews = [
-            Crew(number, servers, max(1, *(shares[server] / most for server in servers)))
-            for number, servers in enumerate(run.crews)
-        ]
-        self._pieces: dict[tuple[Crew, int], Piece] = {}
+        self._crews = _crews(run)
+        #: By their numbers.
+        self._pieces: dict[int, CrewPiece] = {}
         for group in groups:
             self._add_pieces(group)
 
-    def open(self, group: Group) -> None:
+    def open(self, group: RoundGroup) -> None:
         group.opened_at = self._run.journal.now()
         group.opened.set()
         self._open.append(group)
         self._opened += 1
 
-    def close(self, group: Group) -> None:
+    def close(self, group: RoundGroup) -> None:
         self._open.remove(group)
 
-    async def share(self) -> NoReturn:
+    async def share(self) -> None:
         """Get every piece of the open groups delivered, until cancelled."""
-        crews = {piece.crew for piece in self._pieces.values()}
-        covering = [self._keep_covering() for _ in range(AT_ONCE if crews else 0)]
-        await together([*(self._work(crew) for crew in self._crews if crew in crews), *covering])
-        await asyncio.Event().wait()
-        raise AssertionError("nothing sets the event")
+        busy = {piece.crew for piece in self._pieces.values()}
+        work = [self._work(crew) for crew in self._crews if crew in busy]
+        if work:
+            work += [self._keep_covering() for _ in range(AT_ONCE)]
+        await together(work)
+        await asyncio.Future()
 
-    def _add_pieces(self, group: Group) -> None:
+    def _number(self, crew: Crew, round: int) -> int:
+        return round * len(self._crews) + crew.number
+
+    def _add_pieces(self, group: RoundGroup) -> None:
         """An earlier attempt may have left a crew nothing to send in some rounds."""
         for round in group.rounds:
             schedule = self._briefing.schedules[round]
             for crew in self._crews:
                 if any(schedule[server].stages for server in crew.servers):
-                    number = round * len(self._crews) + crew.number
-                    piece = self._pieces[crew, round] = Piece(number, crew, round, group)
+                    piece = CrewPiece(self._number(crew, round), crew, round, group)
+                    self._pieces[piece.number] = piece
                     group.pieces.append(piece)
 
-    def _arrive(self, piece: Piece, is_covered: bool) -> None:
+    def _arrive(self, piece: CrewPiece, is_covered: bool) -> None:
         if piece.arrived.is_set():
             return
         piece.is_covered = is_covered
         piece.arrived.set()
-        weight = self._weights[piece.group.wave] / self._slices
-        extra = self._briefing.extra_loads[piece.crew.number] if is_covered else 0
-        for server in piece.crew.servers:
-            delivery = Delivery(is_covered, weight, weight * extra / len(piece.crew.servers))
-            self._run.journal.pieces[server][piece.round] = delivery
+        weight = self._share_of_wave(piece.group.wave) / self._shape.rounds
+        servers = piece.crew.servers
+        extra_load = Fraction()
+        if is_covered:
+            extra_load = weight * self._briefing.extra_loads[piece.crew.number] / len(servers)
+        for server in servers:
+            self._run.journal.pieces[server][piece.round] = Delivery(is_covered, weight, extra_load)
+
+    def _share_of_wave(self, wave: int) -> Fraction:
+        if self._shape.waves == 1:
+            return Fraction(1)
+        last = Fraction(LAST_WAVE).limit_denominator()
+        return last if wave else 1 - last
 
     # A crew's own work
 
     async def _work(self, crew: Crew) -> None:
-        mapped: asyncio.Queue[_Mapped] = asyncio.Queue()
+        ready: asyncio.Queue[_Ready] = asyncio.Queue()
 
         async def keep_sending() -> None:
             while True:
-                await self._send(*await mapped.get())
+                await self._send(crew, await ready.get())
 
         try:
             await together(map(self._enlist, crew.servers))
-            await together([self._map(crew, mapped), *(keep_sending() for _ in range(AT_ONCE))])
+            await together([self._map(crew, ready), *(keep_sending() for _ in range(AT_ONCE))])
         except ServerLost as loss:
             if loss.server not in crew.servers:
                 raise
             self._run.note_loss(loss)
             crew.has_stalled = True
-            for piece in self._pieces.values():
-                if piece.crew is crew:
-                    piece.progress = Progress.UNTOUCHED
+            own = [piece for piece in self._pieces.values() if piece.crew is crew]
+            _advance(own, PieceState.UNTOUCHED)
 
     async def _enlist(self, server: str) -> None:
         await self._admitted(server)
         await self._briefing.begin_late(server)
 
-    async def _map(self, crew: Crew, mapped: asyncio.Queue[_Mapped]) -> None:
+    async def _map(self, crew: Crew, ready: asyncio.Queue[_Ready]) -> None:
         for group in self._groups:
             await group.opened.wait()
             own = [piece for piece in group.pieces if piece.crew is crew]
             pieces = [piece for piece in own if piece.is_open and piece.is_to_be_mapped]
             if not pieces:
                 continue
-            _advance(pieces, Progress.MAPPING)
+            _advance(pieces, PieceState.MAPPING)
             rounds = [piece.round for piece in pieces]
-            replies = await together(self._mapper(server, group, rounds) for server in crew.servers)
-            _advance(pieces, Progress.READY)
+            replies = await together(self._map_rounds(name, group, rounds) for name in crew.servers)
             crew.judge(is_behind=self._run.journal.now() > self._due(crew, group))
-            is_fitful = max(reply.stopped for reply in replies) > MOST_STOPPED
-            if self._wire.rate and crew.has_been_behind and is_fitful:
-                _advance(pieces, Progress.UNTOUCHED)
+            is_often_stopped = any(reply.stopped > MOST_STOPPED for reply in replies)
+            if self._wire.rate and crew.has_been_behind and is_often_stopped:
+                _advance(pieces, PieceState.UNTOUCHED)
                 for piece in pieces:
                     piece.is_passed_over = True
             else:
-                sizes = (reply.sizes for reply in replies)
-                mapped.put_nowait((pieces, dict(zip(crew.servers, sizes, strict=True))))
+                _advance(pieces, PieceState.READY)
+                sizes = [reply.sizes for reply in replies]
+                ready.put_nowait(_Ready(pieces, dict(zip(crew.servers, sizes, strict=True))))
 
-    async def _send(self, pieces: list[Piece], sizes: dict[str, protocol.Sizes]) -> None:
-        _advance(pieces, Progress.QUEUED)
-        async with self._wire.turn(pieces[0].crew.servers[0]):
-            pieces = [piece for piece in pieces if piece.is_open]
+    async def _send(self, crew: Crew, ready: _Ready) -> None:
+        _advance(ready.pieces, PieceState.QUEUED)
+        async with self._wire.turn(crew.servers[0]):
+            pieces = [piece for piece in ready.pieces if piece.is_open]
             for piece in pieces:
-                piece.size = sum(own.get(piece.round, 0) for own in sizes.values())
+                piece.size = sum(sizes.get(piece.round, 0) for sizes in ready.sizes.values())
                 self._wire.book(piece.size)
                 piece.turn_ends = self._wire.free_at
-        _advance(pieces, Progress.SENT)
+        _advance(pieces, PieceState.SENT)
         sends = []
-        for server, own in sizes.items():
-            if rounds := [piece.round for piece in pieces if piece.round in own]:
-                request = protocol.Send(self._briefing.number, rounds, 0)
-                sends.append(self._wire.send(server, request, sum(own[r] for r in rounds)))
+        for server, sizes in ready.sizes.items():
+            own = {piece.round: sizes[piece.round] for piece in pieces if piece.round in sizes}
+            if own:
+                sends.append(self._wire.send(server, self._briefing.number, own))
         await together(sends)
         for piece in pieces:
             self._arrive(piece, is_covered=False)
 
     # Covers
 
-    async def _keep_covering(self) -> NoReturn:
+    async def _keep_covering(self) -> None:
         while True:
             self._find_laggards()
             if self._is_cover_likely():
                 await self._briefing.begin_cover()
-            if self._is_idle() and self._choose():
-                await self._briefing.begin_cover()
-                await self._cover(self._choose() if self._is_idle() else [])
-            else:
+            if not self._to_cover():
                 await asyncio.sleep(POLL)
+                continue
+            await self._briefing.begin_cover()  # the first time, much may change meanwhile
+            await self._cover(self._to_cover())
 
-    async def _cover(self, pieces: Sequence[Piece]) -> None:
+    async def _cover(self, pieces: Sequence[CrewPiece]) -> None:
         for piece in pieces:
             piece.is_taken = True
-            later = self._pieces.get((piece.crew, piece.round + self._slices))
-            if later and piece.progress is Progress.UNTOUCHED:
+            # The crew would have to map the same input again for the next wave.
+            later = self._pieces.get(self._number(piece.crew, piece.round + self._shape.rounds))
+            if later and piece.state is PieceState.UNTOUCHED:
                 later.is_passed_over = True
         await together(self._send_cover(server, pieces) for server in self._run.essential)
         for piece in pieces:
             self._arrive(piece, is_covered=True)
 
-    async def _send_cover(self, server: str, pieces: Sequence[Piece]) -> None:
+    async def _send_cover(self, server: str, pieces: Sequence[CrewPiece]) -> None:
         exchange = protocol.cover_number(self._briefing.number)
-        own = {}
+        numbers = []
         for piece in pieces:
             stages = self._briefing.cover_schedules[piece.number][server].stages
             if stages and stages[0].contents:
-                own[piece.number] = piece
-        if not own:
+                numbers.append(piece.number)
+        if not numbers:
             return
-        sizes = await self._run.ask(server, protocol.Encode(exchange, list(own), 0))
+        sizes = await self._run.ask(server, protocol.Encode(exchange, numbers, 0))
         async with self._wire.turn(server):
-            needed = [number for number in sizes if not own[number].arrived.is_set()]
-            size = sum(sizes[number] for number in needed)
-            self._wire.book(size)
+            needed = {n: size for n, size in sizes.items() if not self._pieces[n].arrived.is_set()}
+            self._wire.book(sum(needed.values()))
         if needed:
-            await self._wire.send(server, protocol.Send(exchange, needed, 0), size)
+            await self._wire.send(server, exchange, needed)
 
     # When to cover, and what
 
-    def _unfinished(self) -> Iterator[Piece]:
+    def _unfinished(self) -> Iterator[CrewPiece]:
         return (piece for group in self._open for piece in group.pieces if piece.is_open)
 
-    def _due(self, crew: Crew, group: Group) -> float:
+    def _due(self, crew: Crew, group: RoundGroup) -> float:
         """When the crew should have mapped the group, to judge by the essential servers."""
         if not group.is_mapped:
-            return group.mapped_at
-        # While the first rounds are mapped, a crew is still catching up with the start.
-        since = self._run.began_at if group is self._groups[0] else group.opened_at
-        expected = group.opened_at + crew.burden * (group.mapped_at - group.opened_at)
-        due = expected + LEEWAY + TOLERANCE * (group.mapped_at - since)
-        return due if group is self._groups[0] else max(due, self._due(crew, self._groups[0]))
+            return inf
+        took = group.mapped_at - group.opened_at
+        expected = group.opened_at + crew.burden * took
+        first = self._groups[0]
+        if group is first:  # the crew may still be catching up with the start
+            return expected + LEEWAY + TOLERANCE * (group.mapped_at - self._run.began_at)
+        return max(expected + LEEWAY + TOLERANCE * took, self._due(crew, first))
 
     def _find_laggards(self) -> None:
-        run, now = self._run, self._run.journal.now()
-        sent = []
+        """A crew lags if it is silent, late in mapping, or has let the wire fall idle."""
+        run = self._run
+        now = run.journal.now()
+        on_the_wire = []
         for piece in self._unfinished():
             crew = piece.crew
             if not run.unheard.isdisjoint(crew.servers):
                 crew.has_stalled = True
-            if piece.progress is Progress.SENT:
-                sent.append(piece)
+            if piece.state is PieceState.SENT:
+                on_the_wire.append(piece)
             elif piece.is_to_be_mapped and now > self._due(crew, piece.group):
                 crew.judge(is_behind=True)
-        enough = self._wire.seconds_for(sum(piece.size for piece in sent))
-        if enough is not None and now > self._wire.active_at + LEEWAY + (1 + TOLERANCE) * enough:
-            for piece in sent:
+        needed = self._wire.seconds_for(sum(piece.size for piece in on_the_wire))
+        if needed is not None and now > self._wire.active_at + LEEWAY + (1 + TOLERANCE) * needed:
+            for piece in on_the_wire:
                 piece.crew.has_stalled = True
         run.lagging = {server for crew in self._crews if crew.lags for server in crew.servers}
 
     def _is_cover_likely(self) -> bool:
         """Whether a crew has not begun on the first round, which the others have mapped."""
         first = self._groups[0]
-        return first.is_mapped and any(p.progress is Progress.UNTOUCHED for p in first.pieces)
+        is_untouched = any(piece.state is PieceState.UNTOUCHED for piece in first.pieces)
+        return first.is_mapped and is_untouched
 
-    def _is_idle(self) -> bool:
-        """Whether only covers, if anything, can be counted on to use the wire."""
-        if any(group.is_mapped and not group.essentials_sent for group in self._open):
-            return False
-        soon = self._run.journal.now() + HEAD_START
-        for piece in self._unfinished():
-            is_sent = piece.progress is Progress.SENT
-            if piece.progress is Progress.QUEUED or (is_sent and piece.turn_ends > soon):
-                return False
-            if is_sent and not piece.crew.lags:
-                return False
-        return True
-
-    def _choose(self) -> list[Piece]:
-        """The pieces to cover next, if any. They are of one group, and alike in progress."""
+    def _to_cover(self) -> list[CrewPiece]:
+        """The pieces to cover now, if any. They are of one group, and in one state."""
+        if not self._is_wire_idle():
+            return []
         able = [piece for piece in self._unfinished() if self._may_cover(piece)]
         if not able:
             return []
-        best = min(able, key=lambda piece: (piece.group.wave, piece.progress, piece.round))
-        if best.progress >= Progress.MAPPING and self._can_go_on(best.group):
+        best = min(able, key=lambda piece: (piece.group.wave, piece.state, piece.round))
+        if best.state >= PieceState.MAPPING and self._can_go_on(best.group):
             return []
-        alike = [p for p in able if p.group is best.group and p.progress is best.progress]
+        alike = [piece for piece in able if piece.group is best.group and piece.state is best.state]
         crews = list(dict.fromkeys(piece.crew for piece in alike))
         chosen = crews[: ceil(COVER_SHARE * len(self._crews))]
         return [piece for piece in alike if piece.crew in chosen]
 
-    def _may_cover(self, piece: Piece) -> bool:
-        if not piece.group.is_mapped or not (piece.crew.lags or piece.is_passed_over):
+    def _is_wire_idle(self) -> bool:
+        """Whether only covers, if anything, can be counted on to use it."""
+        if any(group.is_mapped and not group.essentials_sent for group in self._open):
             return False
-        if piece.progress is not Progress.SENT:
+        soon = self._run.journal.now() + HEAD_START
+        for piece in self._unfinished():
+            if piece.state is PieceState.QUEUED:
+                return False
+            if piece.state is PieceState.SENT and (piece.turn_ends > soon or not piece.crew.lags):
+                return False
+        return True
+
+    def _may_cover(self, piece: CrewPiece) -> bool:
+        is_late = piece.crew.lags or piece.is_passed_over
+        if not (is_late and piece.group.is_mapped):
+            return False
+        if piece.state is not PieceState.SENT:
             return True
         # To wait for as long as a cover would take loses no more than that, and may save it.
         wait = self._wire.seconds_for(piece.size) or 0
         return self._run.journal.now() > piece.turn_ends + LEEWAY + wait
 
-    def _can_go_on(self, held_up: Group) -> bool:
+    def _can_go_on(self, held_up: RoundGroup) -> bool:
         """Whether the wave has later pieces to cover first. Opens their group if need be."""
         if any(group.wave == held_up.wave and not group.is_mapped for group in self._open):
             return True
@@ -304,6 +328,16 @@ class Sharing:
         return False  # the backlog is as long as memory allows
 
 
-def _advance(pieces: Sequence[Piece], progress: Progress) -> None:
+def _crews(run: Run) -> list[Crew]:
+    shares = sizing.mapped_shares(run.plan)
+    busiest = max(shares[server] for server in run.essential)
+    crews = []
+    for number, servers in enumerate(run.crews):
+        burden = max(shares[server] for server in servers) / busiest
+        crews.append(Crew(number, servers, max(burden, 1)))
+    return crews
+
+
+def _advance(pieces: Sequence[CrewPiece], state: PieceState) -> None:
     for piece in pieces:
-        piece.progress = progress
+        piece.state = state

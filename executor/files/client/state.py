@@ -8,7 +8,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from fractions import Fraction
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from distributed import Client, Future
 from distributed.core import clean_exception
@@ -19,11 +19,11 @@ from executor.errors import RunFailed, ServerLost
 from executor.exchange.counters import Counters
 from executor.exchange.duties import Function, Servers
 from executor.exchange.requests import Counts, Reply, Request
-from executor.files.client.progress import Progress
 from executor.files.protocol import Forward, OnFolder, plugin_name
 from executor.io.inputs import Files
 from executor.io.output import OutputFolder
 from executor.jobs.shipping import Job
+from executor.notices import Progress
 from executor.planning.cluster import Member, accepted, scheduler_of
 from executor.settings import Settings
 from executor.waiting import together, within
@@ -111,7 +111,7 @@ class Run:
     #: The bytes a second that all senders together may send, if there is a limit.
     rate: float | None = None
     #: The lease of each worker in the run. Those outside the plan may hold old output.
-    leases: dict[str, Future[Any]] = field(default_factory=dict)
+    leases: dict[str, Future[bool]] = field(default_factory=dict)
     #: The servers that still have work to do. The loss of any other is only noted.
     needed: Collection[str] = ()
     #: The slow servers whose work others can do, in their crews. Nothing waits for them.
@@ -158,12 +158,17 @@ class Run:
         return not all(isinstance(function, int) for function in self.functions)
 
     def own_functions(self) -> dict[str, list[Function]]:
-        return {s.name: [self.functions[f] for f in s.reduces] for s in self.plan.servers}
+        own = {}
+        for server in self.plan.servers:
+            own[server.name] = [self.functions[number] for number in server.reduces]
+        return own
 
     def name(self, server: str) -> str:
+        """The server as a message names it."""
         worker = self.workers[server]
-        plain = server in (worker.name, worker.address)
-        return f"worker {worker.name}" if plain else f"worker {worker.name} ({server})"
+        if server in (worker.name, worker.address):
+            return f"worker {worker.name}"
+        return f"worker {worker.name} ({server})"
 
     def note_loss(self, loss: ServerLost, load: Fraction | None = None) -> None:
         noted = LostServer(self.workers[loss.server].name, loss.reason, self.journal.now(), load)
@@ -199,24 +204,29 @@ class Run:
             return {}
 
     async def _ask(self, requests: Mapping[str, Request[Reply]]) -> dict[str, Reply]:
-        calls = {
-            self.workers[name].address: dumps((self.submission.name, request))
-            for name, request in requests.items()
-        }
-        responses = await self.ask_scheduler(Forward(calls)) if calls else []
-        return {name: self._reply(name, r) for name, r in zip(requests, responses, strict=True)}
-
-    def _reply(self, name: str, response: Mapping[str, Any] | None) -> Any:
-        if response is None:
-            raise ServerLost(name, "could not be reached")
-        outcome = response["result"] if "result" in response else clean_exception(**response)[1]
-        if isinstance(outcome, ServerLost):
-            raise ServerLost(outcome.server or name, outcome.reason)
-        if isinstance(outcome, OSError):
-            raise RunFailed(f"{self.name(name)}: {outcome}")
-        return accepted(outcome, self.workers[name])
+        if not requests:
+            return {}
+        calls = {}
+        for name, request in requests.items():
+            calls[self.workers[name].address] = dumps((self.submission.name, request))
+        responses = await self.ask_scheduler(Forward(calls))
+        replies: dict[str, Reply] = {}
+        for name, response in zip(requests, responses, strict=True):
+            if response is None:
+                raise ServerLost(name, "could not be reached")
+            if "result" in response:
+                outcome = response["result"]
+            else:
+                _, outcome, _ = clean_exception(**response)
+            if isinstance(outcome, ServerLost):
+                raise ServerLost(outcome.server or name, outcome.reason)
+            if isinstance(outcome, OSError):
+                raise RunFailed(f"{self.name(name)}: {outcome}")
+            replies[name] = accepted(outcome, self.workers[name])
+        return replies
 
     async def on_folders(
-        self, step: Callable[..., Any], args: Mapping[str, tuple[Any, ...]]
-    ) -> dict[str, Any]:
+        self, step: Callable[..., Reply], args: Mapping[str, tuple[object, ...]]
+    ) -> dict[str, Reply]:
+        """Call `step(folder, *args)` on each of these servers."""
         return await self.ask_each({server: OnFolder(step, own) for server, own in args.items()})

@@ -8,7 +8,9 @@ Optional servers are never judged, since nothing waits for them.
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
+from math import inf
 from statistics import median, median_low
+from typing import Literal
 
 from design import Plan
 from executor.errors import ServerLost
@@ -16,6 +18,8 @@ from executor.files.client.sizing import mapped_shares
 
 GRACE = 2.0  # seconds of debt that are put down to chance
 HEARTBEATS = 3.0  # seconds of silence that a healthy worker may keep
+
+Phase = Literal["map", "reduce"]
 
 
 @dataclass
@@ -32,11 +36,10 @@ class Track:
 
 
 class Stragglers:
-    """Tracks are "map" and "reduce"."""
-
     def __init__(self, plan: Plan, patience: float) -> None:
         self._patience = patience
-        self._tracks: dict[str, dict[str, Track]] = defaultdict(lambda: defaultdict(Track))
+        #: By phase and server.
+        self._tracks: dict[Phase, dict[str, Track]] = defaultdict(lambda: defaultdict(Track))
         self._now: float | None = None
         self.restart(plan)
 
@@ -44,6 +47,7 @@ class Stragglers:
         """Begin an attempt."""
         self._shares = mapped_shares(plan)
         self._judged = self._shares.keys() - set(optional)
+        #: For each server, the other mappers of each of its batches.
         self._partners: dict[str, set[frozenset[str]]] = defaultdict(set)
         for batch in plan.batches:
             for name in batch.mappers:
@@ -54,28 +58,29 @@ class Stragglers:
             for name in tracks.keys() - {server.name for server in plan.servers}:
                 del tracks[name]
 
-    def started(self, kind: str, server: str, item: int, now: float) -> None:
+    def started(self, phase: Phase, server: str, item: int, now: float) -> None:
         self.advance(now)
-        track = self._tracks[kind][server]
+        track = self._tracks[phase][server]
         track.pending.add(item)
         track.begun.add(item)
 
-    def finished(self, kind: str, server: str, item: int, now: float) -> None:
+    def finished(self, phase: Phase, server: str, item: int, now: float) -> None:
         self.advance(now)
-        track = self._tracks[kind][server]
+        track = self._tracks[phase][server]
         track.pending.discard(item)
         track.took[item] = max(track.spent[item], track.took.get(item, 0))
 
-    def busy(self, kind: str, server: str) -> bool:
-        return server in self._tracks[kind] and bool(self._tracks[kind][server].pending)
+    def _is_busy(self, phase: Phase, server: str) -> bool:
+        return server in self._tracks[phase] and bool(self._tracks[phase][server].pending)
 
     def advance(self, now: float) -> None:
         """Charge the time to each track's oldest item, unless a reduce is in a map's way."""
         elapsed = 0 if self._now is None else now - self._now
         self._now = now
-        for kind, tracks in list(self._tracks.items()):
+        for phase, tracks in list(self._tracks.items()):
             for name, track in tracks.items():
-                if track.pending and not (kind == "map" and self.busy("reduce", name)):
+                is_held_up = phase == "map" and self._is_busy("reduce", name)
+                if track.pending and not is_held_up:
                     track.spent[min(track.pending)] += elapsed
 
     def in_debt(self, seconds: float = 0) -> list[str]:
@@ -94,47 +99,55 @@ class Stragglers:
             if seconds > HEARTBEATS + self._patience * max(self._excuse(name), usual, 1e-9):
                 yield ServerLost(name, f"was silent for {seconds:.0f} s")
         for name in self.in_debt(GRACE + 3 * lag):
-            if self.busy("map", name):
+            if self._is_busy("map", name):
                 yield ServerLost(name, "was far slower to map than its peers")
 
     def _excuse(self, server: str) -> float:
         """How long a task may fairly silence the server, by holding Python's lock."""
-        if self.busy("reduce", server):
-            tracks = self._tracks["reduce"].values()
-            return max((t for track in tracks for t in track.took.values()), default=float("inf"))
-        # A frozen mapper is caught by its debt, once others have mapped the same batches.
-        return float("inf") if self.busy("map", server) else 0
+        if self._is_busy("reduce", server):
+            reduces: list[float] = []
+            for track in self._tracks["reduce"].values():
+                reduces += track.took.values()
+            return max(reduces, default=inf)
+        if self._is_busy("map", server):
+            return inf  # if it is frozen, its debt shows that once others have mapped the same
+        return 0
 
     def _debt(self, server: str, track: Track) -> float:
-        debt = track.debt
+        """With the item that it is at. The debt of earlier ones is settled, and kept."""
         current = min(track.pending, default=max(track.begun, default=-1) + 1)
-        for item in range(track.settled, current + 1):
-            if item in track.begun:
-                usual = self._usual(server, item)
-                if usual is not None:
-                    debt = max(debt + track.spent[item] - self._patience * max(usual, 1e-9), 0)
-                elif item == current:
-                    return 0
-            if item < current:
-                track.debt = debt
-                track.settled = item + 1
-        return debt
+        for item in range(track.settled, current):
+            excess = self._excess(server, track, item)
+            if excess is not None:
+                track.debt = max(track.debt + excess, 0)
+            track.settled = item + 1
+        if current not in track.begun:
+            return track.debt
+        excess = self._excess(server, track, current)
+        return 0 if excess is None else max(track.debt + excess, 0)
+
+    def _excess(self, server: str, track: Track, item: int) -> float | None:
+        """The seconds spent on the item beyond what patience allows, if that is known."""
+        usual = self._usual(server, item) if item in track.begun else None
+        if usual is None:
+            return None
+        return track.spent[item] - self._patience * max(usual, 1e-9)
 
     def _usual(self, server: str, item: int) -> float | None:
         """The time that others suggest for the item, or None if too few have finished it."""
-        tracks = self._tracks["map"]
-        others = [name for name in tracks if name != server and name in self._shares]
-        peers = {name for name in others if name in self._judged and item in tracks[name].begun}
-        # Their times are made longer where the server has more to map than they had.
-        times = {
-            name: tracks[name].took[item] * max(1, self._shares[server] / self._shares[name])
-            for name in others
-            if item in tracks[name].took
-        }
-        ahead = [times[name] for name in peers if name in times]
-        if 2 * len(ahead) < len(peers):
+        peers = []
+        times = {}
+        for name, track in self._tracks["map"].items():
+            if name == server or name not in self._shares:
+                continue
+            if name in self._judged and item in track.begun:
+                peers.append(name)
+            if item in track.took:  # it is made longer if the server has more to map
+                times[name] = track.took[item] * max(1, self._shares[server] / self._shares[name])
+        finished = [times[name] for name in peers if name in times]
+        if 2 * len(finished) < len(peers):
             return None
-        usual = median(ahead or [0])
+        usual = median(finished or [0])
         for partners in self._partners[server]:
             shown = [times[name] for name in partners if name in times]
             if not shown:

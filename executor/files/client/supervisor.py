@@ -4,7 +4,6 @@ import asyncio
 import pickle
 from collections import deque
 from collections.abc import Awaitable, Callable, Mapping
-from contextlib import suppress
 from math import inf
 from statistics import median
 from typing import NoReturn
@@ -15,11 +14,11 @@ from executor.files.client.state import BRIEF_WAIT, Run
 from executor.files.client.stragglers import Stragglers
 from executor.files.entry import attend
 from executor.files.protocol import ReadVitals, Vitals
-from executor.waiting import first, within
+from executor.waiting import within
 
 POLL = 0.2  # seconds between looks at the workers
-#: Seconds for which a worker may be paused: if the job can go on without it, and if not.
-BRIEF_PAUSE, LONGEST_PAUSE = 3.0, 15.0
+BRIEF_PAUSE = 3.0  # seconds for which a worker may be paused, if the job can go on without it
+LONGEST_PAUSE = 15.0  # and if it cannot
 OVERDUE = 1.5  # seconds of silence after which a server is not counted on to send
 NEARLY_FULL = 0.7  # of a worker's memory limit
 
@@ -28,17 +27,19 @@ class Supervisor:
     def __init__(
         self, run: Run, stragglers: Stragglers, can_spare: Callable[[str], Awaitable[bool]]
     ) -> None:
-        #: The latest of each worker that is in the cluster, or was.
-        self.vitals: dict[str, Vitals] = {}
-        self._run, self._stragglers, self._can_spare = run, stragglers, can_spare
         self.started = False
+        self._run = run
+        self._stragglers = stragglers
+        self._can_spare = can_spare
+        #: The latest of each worker that is in the cluster, or was.
+        self._vitals: dict[str, Vitals] = {}
         self._lags: deque[float] = deque(maxlen=25)  # how late the last few looks were answered
         self._paused_at: dict[str, float] = {}
 
     async def start(self) -> None:
-        client, name = self._run.client, self._run.submission.name
+        client = self._run.client
         try:
-            await client.run_on_scheduler(attend, name, client.id)
+            await client.run_on_scheduler(attend, self._run.submission.name, client.id)
         except ImportError as error:
             raise InputError(
                 f"the scheduler lacks a package that the client has: {error}"
@@ -53,33 +54,30 @@ class Supervisor:
         except TimeoutError:
             raise RunFailed("the scheduler does not answer") from None
         alive = {server: found[at] for server, at in run.addresses.items() if at in found}
-        self.vitals.update(alive)
+        self._vitals.update(alive)
         return alive
-
-    async def guard(self, work: Awaitable[None]) -> None:
-        """Await the work, unless a server is lost first."""
-        await first(work, self._patrol())
 
     def explained(self, loss: ServerLost) -> ServerLost:
         """A nanny kills a worker that passes its memory limit, and tells nobody why."""
-        with suppress(KeyError):
-            if (used := self.vitals[loss.server].memory) > NEARLY_FULL:
-                return ServerLost(loss.server, f"{loss.reason}, at {used:.0%} of its memory limit")
-        return loss
+        last = self._vitals.get(loss.server)
+        if last is None or last.memory <= NEARLY_FULL:
+            return loss
+        return ServerLost(loss.server, f"{loss.reason}, at {last.memory:.0%} of its memory limit")
 
-    async def _patrol(self) -> NoReturn:
+    async def patrol(self) -> NoReturn:
+        """Raise ServerLost as soon as a server that the job needs should be given up."""
+        run = self._run
         while True:
-            due = self._run.journal.now() + POLL
+            due = run.journal.now() + POLL
             await asyncio.sleep(POLL)
-            alive = await self.alive(self._run.submission.settings.dead_after)
-            self._lags.append(self._run.journal.now() - due)
+            alive = await self.alive(run.submission.settings.dead_after)
+            self._lags.append(run.journal.now() - due)
             self._find_dead(alive)
-            needed = {server: alive[server] for server in self._run.needed}
+            needed = {server: alive[server] for server in run.needed}
             await self._find_paused(needed)
-            # In a large cluster, Dask's heartbeats are further apart.
-            slack = len(alive) / 100 + (1 if len(alive) > 10 else 0)
+            slack = _heartbeat_slack(len(alive))
             silence = {server: vitals.silence - slack for server, vitals in alive.items()}
-            self._run.unheard = {s for s in self._run.servers if silence.get(s, inf) > OVERDUE}
+            run.unheard = {name for name in run.servers if silence.get(name, inf) > OVERDUE}
             await self._find_late({server: silence[server] for server in needed})
 
     def _find_dead(self, alive: Mapping[str, Vitals]) -> None:
@@ -94,7 +92,8 @@ class Supervisor:
                 run.note_loss(ServerLost(server, "died"))
 
     async def _find_paused(self, needed: Mapping[str, Vitals]) -> None:
-        settings, now = self._run.submission.settings, self._run.journal.now()
+        settings = self._run.submission.settings
+        now = self._run.journal.now()
         stalled = [server for server, vitals in needed.items() if vitals.stalled]
         self._paused_at = {server: self._paused_at.get(server, now) for server in stalled}
         for server, since in self._paused_at.items():
@@ -112,3 +111,11 @@ class Supervisor:
         for suspect in list(self._stragglers.suspects(silence, median(self._lags))):
             if suspect.server in self._run.needed and await self._can_spare(suspect.server):
                 raise suspect
+
+
+def _heartbeat_slack(workers: int) -> float:
+    """The seconds by which Dask's heartbeats are further apart in a cluster of this size."""
+    seconds = workers / 100
+    if workers > 10:
+        seconds += 1
+    return seconds

@@ -43,27 +43,22 @@ class Wire:
             yield
 
     def book(self, size: int) -> None:
-        now = self.active_at = self._run.journal.now()
+        now = self._run.journal.now()
+        self.active_at = now
         self._first_at = min(self._first_at, now)
         self.free_at = max(self.free_at, now - CREDIT) + size / (self.rate or inf)
 
-    async def send(self, sender: str, request: protocol.Send, size: int) -> None:
-        """Have the bytes that were booked sent, and wait until they have arrived."""
+    async def send(self, sender: str, exchange: int, sizes: protocol.Sizes, stage: int = 0) -> None:
+        """Have the rounds that were booked sent, and wait until they have arrived."""
         journal = self._run.journal
+        size = sum(sizes.values())
         journal.unconfirmed[sender] += size
-        journal.note_counts(sender, await self._run.ask(sender, request))
+        counts = await self._run.ask(sender, protocol.Send(exchange, list(sizes), stage))
+        journal.note_counts(sender, counts)
         journal.unconfirmed[sender] -= size
         self.active_at = journal.now()
         self._delivered += size
         self._throughput = self._delivered / (self.active_at - self._first_at)
-
-    async def send_in_turn(
-        self, sender: str, exchange: int, stage: int, sizes: protocol.Sizes
-    ) -> None:
-        size = sum(sizes.values())
-        async with self.turn(sender):
-            self.book(size)
-        await self.send(sender, protocol.Send(exchange, list(sizes), stage), size)
 
     def seconds_for(self, size: int) -> float | None:
         """How long these bytes would take at the pace so far, if any have arrived yet."""

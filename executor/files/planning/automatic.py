@@ -123,13 +123,14 @@ async def with_costs(
 
 async def _try(client: Client, worker: Member, request: protocol.TryJob) -> JobCosts | None:
     try:
-        costs: JobCosts | None
-        costs = await within(TOO_SLOW, call(client, worker, entry.serve, "", request))
-        return costs
+        costs: JobCosts | None = await within(
+            TOO_SLOW, call(client, worker, entry.serve, "", request)
+        )
     except TimeoutError:
         return None
     except OSError:
         raise ServerLost(worker.name, "was lost while it tried the job") from None
+    return costs
 
 
 def _spread_plainly(found: Description, workload: Workload, reason: str) -> Choice:

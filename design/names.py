@@ -2,7 +2,7 @@
 
 import logging
 import unicodedata
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
 
 def gist(name: str) -> str:
@@ -24,3 +24,8 @@ def one_spelling(names: Iterable[str], what: str) -> dict[str, str]:
                 f"the {what} {name!r:.40} is taken to be {spelling[name]!r:.40}"
             )
     return spelling
+
+
+def listed(typed: str, known: Collection[str]) -> list[str]:
+    """Split at commas, unless the whole text is one of the known names."""
+    return [typed] if typed in known else [name.strip() for name in typed.split(",")]

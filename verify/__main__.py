@@ -12,8 +12,9 @@ import click
 import design
 from design import document
 from design.cli import PlanChoice, main, plan_options
+from design.names import listed
+from design.plan.standing import legible
 from verify.kernel import losses
-from verify.kernel.optimality import check_optimality
 from verify.kernel.prover import Judgement, Prover
 from verify.kernel.solver import DEFAULT_TIMEOUT, Solver
 from verify.kernel.theorem import THEOREMS
@@ -59,7 +60,11 @@ _CLASHES = {
     metavar="SECONDS",
     help="Answer unknown after proving for this long; inf for no limit.",
 )
-@click.option("--optimal", is_flag=True, help="Fail unless the plan is also shown to be optimal.")
+@click.option(
+    "--optimal",
+    is_flag=True,
+    help="Find and print a proof that no shuffle has a lower load, and fail if a gap is left.",
+)
 @click.option(
     "--whole/--no-whole",
     default=None,
@@ -125,7 +130,7 @@ def command(
             answer = _every_loss(choice.plan(), tolerate, Prover(settle, timeout, whole))
         else:
             answer = _one_plan(
-                choice.plan(), without, Prover(settle, timeout, whole), export, folder
+                choice.plan(), without, Prover(settle, timeout, whole), export, folder, optimal
             )
     except design.InvalidArray as error:
         answer = answers.OfArray(error.violations)
@@ -137,8 +142,10 @@ def command(
     else:
         click.echo(document.as_text(answer.paragraphs(sections.SCREEN_ROWS)))
     _last_answer[:] = [answer]
-    if optimal and isinstance(answer, answers.OfPlan) and (doubt := answer.doubt_of_optimality()):
-        click.echo(f"The plan is not shown to be optimal: {doubt}.", err=True)
+    assessment = answer.assessment if optimal and isinstance(answer, answers.OfPlan) else None
+    if assessment and assessment.standing.gap:
+        gap = legible(assessment.standing.gap)
+        click.echo(f"The plan is not shown to be optimal: L is {gap} above the bound.", err=True)
         return 1
     return _STATUS[answer.verdict]
 
@@ -174,6 +181,7 @@ def _one_plan(
     prover: Prover,
     export: Path | None,
     folder: Path | None,
+    optimal: bool,
 ) -> answers.Answer:
     loss = losses.prove_loss(plan, _names(plan, without), prover)
     if isinstance(loss.outcome, Judgement):
@@ -182,8 +190,7 @@ def _one_plan(
         if folder:
             smtlib.write_queries(smtlib.plan_queries(loss.outcome), folder)
         if not without:
-            # A plan that does not work is not optimal, whatever its load.
-            return answers.OfPlan(loss.outcome, check_optimality(plan) if loss.outcome else None)
+            return answers.OfPlan.assessed(loss.outcome, optimal)
     else:
         _say_unwritten(export, folder)
     return answers.OfLoss(plan, loss)
@@ -202,10 +209,8 @@ def _say_unwritten(*outputs: Path | None) -> None:
 
 
 def _names(plan: design.Plan, typed: Sequence[str]) -> list[str]:
-    """Split at commas, unless the whole text is a server's name."""
     servers = {server.name for server in plan.servers}
-    lists = ([text] if text in servers else map(str.strip, text.split(",")) for text in typed)
-    return list(dict.fromkeys(name for names in lists for name in names))
+    return list(dict.fromkeys(name for text in typed for name in listed(text, servers)))
 
 
 if __name__ == "__main__":

@@ -1,5 +1,7 @@
 """Prove one plan."""
 
+from typing import TYPE_CHECKING
+
 from design import document
 from design.errors import InputError
 from design.plan import Plan
@@ -7,17 +9,28 @@ from verify.kernel.prover import Judgement, Prover
 from verify.kernel.solver import DEFAULT_TIMEOUT
 from verify.search import settle
 
+if TYPE_CHECKING:
+    from design.plan.standing import Standing
+
 
 class Proof(Judgement):
     """The verdict on a plan, with its evidence. A notebook shows it as a report."""
 
-    def _repr_html_(self) -> str:
+    def standing(self) -> "Standing":
+        """Find and check the best bound on the load of a proved plan, as `--optimal` does."""
         # Imported late, since every job waits for `import verify`.
-        from verify.kernel.optimality import check_optimality
-        from verify.report import sections
+        from verify.report.answers import OfPlan
 
-        optimality = check_optimality(self.plan) if self else None
-        return document.as_html(sections.paragraphs(self, optimality=optimality))
+        assessment = OfPlan.assessed(self, optimal=True).assessment
+        if assessment is None:
+            raise InputError(f"only a proved plan can be optimal; this one is {self.verdict}")
+        return assessment.standing
+
+    def _repr_html_(self) -> str:
+        from verify.report.answers import OfPlan
+        from verify.report.sections import SCREEN_ROWS
+
+        return document.as_html(OfPlan.assessed(self).paragraphs(SCREEN_ROWS))
 
 
 def prove(

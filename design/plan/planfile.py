@@ -115,6 +115,13 @@ def version_read(plan: Plan) -> int | None:
     return vars(plan).get(_VERSION)
 
 
+def private_copy(plan: Plan) -> Plan:
+    """The same frozen data, without `scheme` and the cached tables, which anyone could change."""
+    twin = msgspec.structs.replace(plan, scheme=None)
+    vars(twin)[_VERSION] = version_read(plan)
+    return twin
+
+
 def _load(path: StrPath, needs_messages: bool) -> Plan:
     text = read_text(path, limits.MAX_FILE_BYTES, limits.SMALLER)
     try:

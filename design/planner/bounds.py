@@ -1,43 +1,262 @@
-"""A load below which no placement within a storage can go, whatever its shuffle."""
+"""A load below which no shuffle can go: the best weights for the rules of nested cuts.
 
-from collections.abc import Sequence
+Each R(everyone, k) starts with a credit of 1, since together they are at most L. A rule takes
+its weight from the credits on its left, and gives it to those on its right. If none ends below 0,
+the weighted gains are a bound. For a storage, they are taken at the set of mappers where they are
+least, after each mapper has paid a rent; the rent for all the storage is then refunded.
+"""
+
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from fractions import Fraction
-from math import lcm
+from math import inf, lcm
 
-from design.planner.linear import Programme, Unsolved
+from design.parameters import notice
+from design.plan.standing import BoundMethod
+from design.planner.cuts import Count, Cut, Fall, Gains, Rule, rules_among
+from design.planner.linear import Programme, Solution, Unsolved
+from design.planner.problem import Problem
+from design.planner.programme import Label
+from design.planner.sets import Servers, members, singles, subsets
 
-#: The programme that finds good prices has about this many columns at most.
+#: All cuts are used up to this many servers.
+EXACT_SERVERS = 8
+#: Some cuts are used up to this many: for a placement, and for a storage.
+RESTRICTED_SERVERS = 40
+RESTRICTED_STORAGE_SERVERS = 12
+#: A restricted family has about this many credits at most, and grows this often.
+MOST_CREDITS = 900
+MOST_GROWTHS = 4
+CHAINS = 3
+#: Sets of mappers, times kinds of functions, times the sets of a family.
+MOST_WORK = 2_000_000
+#: The programme that finds rents for the counting bound has about this many columns at most.
 MOST_COLUMNS = 3_000
-DENOMINATOR = 10**4
+SHORTENINGS = 3
 
 
-def storage_bound(storage: Sequence[Fraction], shares: Sequence[Fraction]) -> Fraction:
-    """The greater of what one reducer must lack, and the least that the counting bound can be."""
-    lacked = max(share * (1 - room) for room, share in zip(storage, shares, strict=True))
-    return max(lacked, _counting_bound(storage, shares, _prices(storage, shares)))
+@dataclass(frozen=True)
+class Converse:
+    """A bound, and the weights that prove it."""
+
+    bound: Fraction
+    weights: Mapping[Rule, Fraction]
+    #: For a storage: what each server is charged for holding all of the input.
+    rents: Sequence[Fraction] | None
+    method: BoundMethod
 
 
-def _counting_bound(
-    storage: Sequence[Fraction], shares: Sequence[Fraction], prices: Sequence[Fraction]
-) -> Fraction:
-    """Input that the t servers T map costs at least (1 − shares of T)/t.
-
-    Charge each of them a price for storing it, and refund the price of all their storage.
-    That can only lower the total, and then the cheapest T is best for all of the input.
-    """
-    unit = lcm(*(amount.denominator for amount in (*shares, *prices)))
-    pairs = [(int(p * unit), int(w * unit)) for p, w in zip(prices, shares, strict=True)]
-    cheapest = min(
-        Fraction(unit + sum(sorted([t * price - share for price, share in pairs])[:t]), t * unit)
-        for t in range(1, len(storage) + 1)
-    )
-    return cheapest - sum(price * room for price, room in zip(prices, storage, strict=True))
+class _Credit(Label, frozen=True):
+    servers: Servers
+    sender: int
 
 
-def _prices(storage: Sequence[Fraction], shares: Sequence[Fraction]) -> list[Fraction]:
-    """Any prices give a true bound. These give the best, or nearly so in a large cluster."""
-    K, programme = len(storage), Programme()
-    mean, reach = int(sum(storage)), max(MOST_COLUMNS // (2 * K), 1)
+class _Rent(Label, frozen=True):
+    server: int
+
+
+def converse(problem: Problem, enough: Fraction | None = None) -> Converse:
+    """The highest bound that is found. One that is `enough` is taken at once, if it is short."""
+    simple = _one_rule(problem)
+    if simple.bound == enough or not _is_in_reach(problem):
+        return simple
+    try:
+        nested = _nested(problem)
+    except Unsolved as error:
+        notice(f"{error}: the counting bound is used in place of nested cuts")
+        return simple
+    return nested if nested.bound > simple.bound else replace(simple, method=nested.method)
+
+
+def estimate(problem: Problem) -> float:
+    """The same bound in floats, with no proof, for a chart."""
+    simple = float(_one_rule(problem).bound)
+    if not _is_in_reach(problem):
+        return simple
+    return max(simple, -_programme(problem, _family(problem)).solve().cost)
+
+
+def _is_in_reach(problem: Problem) -> bool:
+    if problem.storage is not None:
+        return problem.K <= RESTRICTED_STORAGE_SERVERS
+    return problem.K <= EXACT_SERVERS or _most_sets(problem) > problem.K
+
+
+def _most_sets(problem: Problem) -> int:
+    if problem.K > RESTRICTED_SERVERS:
+        return 0
+    kinds = 1 + sum(group.bit_count() > 1 for group in problem.reducers)
+    return MOST_WORK // (len(problem.placement) * kinds)
+
+
+def _nested(problem: Problem) -> Converse:
+    programme = _programme(problem, _family(problem))
+    best = programme.solve_exactly()
+    found = _shortened(programme, best)
+    rents = None
+    if problem.storage is not None:
+        rents = [found.values.get(_Rent(k), Fraction()) for k in range(problem.K)]
+    method: BoundMethod = "nested cuts" if problem.K <= EXACT_SERVERS else "restricted cuts"
+    return Converse(-best.cost, _merged(found.values_of(Rule)), rents, method)
+
+
+def _programme(problem: Problem, family: Collection[Servers]) -> Programme:
+    """Its least cost is the best bound from this family of sets, negated."""
+    programme = Programme()
+    gains = Gains(problem.reducers, problem.placement)
+    for k in range(problem.K):
+        programme.require(_Credit(problem.everyone, k), -1)
+    for rule in rules_among(family):
+        for k in members(rule.senders):
+            programme.put(_Credit(rule.servers, k), rule, -1)
+            if rule.within in family:
+                programme.put(_Credit(rule.within, k), rule, 1)
+        if problem.storage is None:
+            programme.costs[rule] = -gains.with_placement(rule)
+        else:
+            for mappers, gain in gains.by_mappers(rule).items():
+                programme.put(("mappers", mappers), rule, gain)
+    if problem.storage is not None:
+        for mappers in subsets(problem.everyone):
+            programme.put(("mappers", mappers), "cheapest", -1)
+            for k in members(mappers):
+                programme.put(("mappers", mappers), _Rent(k), 1)
+        programme.costs["cheapest"] = -1
+        for k, room in enumerate(problem.storage):
+            programme.costs[_Rent(k)] = room
+    return programme
+
+
+def _shortened(programme: Programme, best: Solution[Fraction]) -> Solution[Fraction]:
+    """An optimum with few rules. Those that had little weight cost more at each try."""
+    optima = programme.among_optima(best)
+    rules = [column for column in optima.columns if isinstance(column, Rule)]
+    weights: Mapping[Rule, float] = {}
+    for _ in range(SHORTENINGS - 1):
+        optima.costs = {rule: round(100 / (weights.get(rule, 0) + 0.1)) for rule in rules}
+        weights = optima.solve().values_of(Rule)
+    optima.costs = {rule: round(100 / (weights.get(rule, 0) + 0.1)) for rule in rules}
+    return min(optima.solve_exactly(), best, key=lambda found: len(_merged(found.values_of(Rule))))
+
+
+def _merged(weights: Mapping[Rule, Fraction]) -> dict[Rule, Fraction]:
+    """Falls between the same two sets become one, as far as their weights agree."""
+    merged: dict[Rule, Fraction] = defaultdict(Fraction)
+    falls: dict[tuple[Servers, Servers], dict[Servers, Fraction]] = defaultdict(dict)
+    for rule, weight in weights.items():
+        if isinstance(rule, Fall):
+            falls[rule.servers, rule.within][rule.senders] = weight
+        else:
+            merged[rule] += weight
+    for (servers, within), by_sender in falls.items():
+        given = Fraction()
+        for level in sorted(set(by_sender.values())):
+            senders = sum(sender for sender, weight in by_sender.items() if weight >= level)
+            merged[Fall(servers, senders, within)] += level - given
+            given = level
+    return {rule: merged[rule] for rule in sorted(merged, key=_reading_order)}
+
+
+def _reading_order(rule: Rule) -> tuple[int, tuple[int, ...], tuple[int, ...]]:
+    return -rule.servers.bit_count(), members(rule.servers), members(rule.senders)
+
+
+def _family(problem: Problem) -> set[Servers]:
+    """Every set of servers if they are few. Otherwise some chains, and what lies near the best."""
+    if problem.K <= EXACT_SERVERS:
+        return set(subsets(problem.everyone))
+    placed = replace(problem, storage=None)
+    gains = Gains(problem.reducers, problem.placement)
+    family = _within_limits(placed, _chains(problem.everyone, gains))
+    for _ in range(MOST_GROWTHS):
+        used: dict[Servers, float] = defaultdict(float, {problem.everyone: inf})
+        for rule, weight in _programme(placed, family).solve().values_of(Rule).items():
+            used[rule.servers] += weight
+            used[rule.within] += weight
+        ranked = sorted(filter(None, used), key=lambda servers: -used[servers])
+        smaller = (less for servers in ranked for less in _less_one(servers, gains))
+        family = _within_limits(placed, [*ranked, *smaller])
+    return family
+
+
+def _less_one(servers: Servers, gains: Gains) -> list[Servers]:
+    """The set without each member in turn, from the cut that gains most."""
+    smaller = [servers ^ gone for gone in singles(servers) if gone != servers]
+    return sorted(smaller, key=lambda rest: -gains.with_placement(Cut(servers, rest, rest)))
+
+
+def _chains(everyone: Servers, gains: Gains) -> Iterator[Servers]:
+    yield everyone
+    for servers in _less_one(everyone, gains)[:CHAINS]:
+        while servers.bit_count() > 1 and gains.with_placement(Count(servers, servers, 0)):
+            yield servers
+            servers = _less_one(servers, gains)[0]
+    yield from _less_one(everyone, gains)
+
+
+def _within_limits(problem: Problem, sets: Iterable[Servers]) -> set[Servers]:
+    family: set[Servers] = set()
+    credits = 0
+    for servers in dict.fromkeys(sets):
+        credits += servers.bit_count()
+        if family and (credits > MOST_CREDITS or len(family) >= _most_sets(problem)):
+            break
+        family.add(servers)
+    return family
+
+
+def _one_rule(problem: Problem) -> Converse:
+    """The greater of the counting bound, and of what one server must receive."""
+    everyone = problem.everyone
+    gains = Gains(problem.reducers, problem.placement)
+    options = []
+    # With several reducers, the cheapest mappers for the counting bound are not found by sorting.
+    if problem.storage is None or not problem.has_several_reducers:
+        options.append(_counting(problem, gains))
+    for k in members(problem.reducing) if problem.K > 1 else ():
+        others = everyone ^ 1 << k
+        cut = Cut(everyone, others, others)
+        if problem.storage is None:
+            options.append(
+                Converse(gains.with_placement(cut), {cut: Fraction(1)}, None, "counting")
+            )
+        else:
+            share = gains.decoded(cut)
+            rents = [Fraction()] * problem.K
+            rents[k] = share
+            lacked = share * (1 - problem.storage[k])
+            options.append(Converse(lacked, {cut: Fraction(1)}, rents, "counting"))
+    return max(options, key=lambda option: option.bound)
+
+
+def _counting(problem: Problem, gains: Gains) -> Converse:
+    count = Count(problem.everyone, problem.everyone, 0)
+    if problem.storage is None:
+        return Converse(gains.with_placement(count), {count: Fraction(1)}, None, "counting")
+    shares = [problem.reducers.get(1 << k, Fraction()) for k in range(problem.K)]
+    rents = _counting_rents(problem.storage, shares)
+    refund = sum(rent * room for rent, room in zip(rents, problem.storage, strict=True))
+    return Converse(_cheapest(shares, rents) - refund, {count: Fraction(1)}, rents, "counting")
+
+
+def _cheapest(shares: Sequence[Fraction], rents: Sequence[Fraction]) -> Fraction:
+    """Input that the t servers T map costs at least (1 − shares of T)/t, and their rents."""
+    unit = lcm(*(amount.denominator for amount in (*shares, *rents)))
+    servers = [(int(x * unit), int(w * unit)) for x, w in zip(rents, shares, strict=True)]
+    costs = []
+    for t in range(1, len(servers) + 1):
+        each = sorted([t * rent - share for rent, share in servers])
+        costs.append(Fraction(unit + sum(each[:t]), t * unit))
+    return min(costs)
+
+
+def _counting_rents(storage: Sequence[Fraction], shares: Sequence[Fraction]) -> list[Fraction]:
+    """Any rents give a true bound. These give the best, or nearly so in a large cluster."""
+    K = len(storage)
+    mean = int(sum(storage))
+    reach = max(MOST_COLUMNS // (2 * K), 1)
+    programme = Programme()
     programme.require("input", 1, exactly=True)
     for t in range(max(mean - reach, 1), min(mean + reach, K) + 1):
         programme.put("input", t, 1)
@@ -53,13 +272,13 @@ def _prices(storage: Sequence[Fraction], shares: Sequence[Fraction]) -> list[Fra
     for k, room in enumerate(storage):
         programme.require(("storage", k), -room)
     try:
-        found = programme.solve().prices
+        prices = programme.solve().prices
     except Unsolved:
-        found = {}
-    return [_simple(max(found.get(("storage", k), 0), 0)) for k in range(K)]
+        prices = {}
+    return [_simple(max(prices.get(("storage", k), 0), 0)) for k in range(K)]
 
 
 def _simple(price: float) -> Fraction:
     """The fraction that it evidently is, or else a decimal, to keep denominators small."""
-    fraction = Fraction(price).limit_denominator(DENOMINATOR)
+    fraction = Fraction(price).limit_denominator(10**4)
     return fraction if abs(fraction - price) < 1e-12 else Fraction(round(price * 1e9), 10**9)

@@ -1,8 +1,10 @@
 """Load against storage for one cluster, with the bound and the built-in schemes."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from fractions import Fraction
+from typing import NamedTuple
 
 from matplotlib.axes import Axes
 
@@ -10,14 +12,45 @@ from design import schemes
 from design.parameters import notice
 from design.pictures import BLUE, GREEN, GREY, ORANGE, PINK, Picture, column_figure
 from design.plan import Plan
-from design.planner.bounds import storage_bound
+from design.planner import bounds
+from design.planner.certificate import one_shot_programme
 from design.planner.linear import Unsolved
-from design.planner.load import EXACT_SERVERS, storage_programme
+from design.planner.problem import Problem
+from design.planner.programme import TooLarge
+from design.planner.sets import members
 from design.setting import Setting
 
 POINTS = 16
 MOST_MARKERS = 40
 _STYLE = {"asymmetric": (BLUE, "o"), "conventional": (ORANGE, "s"), "resolvable": (GREEN, "^")}
+
+
+class _Curve(NamedTuple):
+    label: str
+    load: Callable[[Problem], float]
+    colour: str
+    line: str
+    width: float
+
+
+def _uncoded(problem: Problem) -> float:
+    """Each value is multicast once, unless all of its reducers store it."""
+    storage = problem.storage or ()
+    lacked = Fraction()
+    for group, share in problem.reducers.items():
+        lacked += share * (1 - min(storage[k] for k in members(group)))
+    return float(lacked)
+
+
+def _one_shot(problem: Problem) -> float:
+    return one_shot_programme(problem).solve().cost
+
+
+_CURVES = (
+    _Curve("uncoded", _uncoded, GREY, "--", 1.5),
+    _Curve("least one-shot XOR load", _one_shot, PINK, "-", 2.5),
+    _Curve("bound on any shuffle", bounds.estimate, "black", "-", 1),
+)
 
 
 def figure(storage: Sequence[Fraction], plan: Plan) -> Picture:
@@ -29,21 +62,22 @@ def figure(storage: Sequence[Fraction], plan: Plan) -> Picture:
 
 def load_against_storage(storage: Sequence[Fraction], plan: Plan, ax: Axes) -> Axes:
     """Every server's storage grows in proportion, and the plan's shares of the functions stay."""
+    problem = Problem.of(plan, storage)
     shares = [Fraction(len(server.reduces), plan.functions) for server in plan.servers]
-    grown = list(_grown(storage, shares))
-    totals = [float(sum(rooms)) for rooms in grown]
-    alone = [sum(w * (1 - m) for w, m in zip(shares, rooms, strict=True)) for rooms in grown]
-    ax.plot(totals, [*map(float, alone)], "--", color=GREY, label="uncoded")
-    if len(storage) <= EXACT_SERVERS:
+    grown = [replace(problem, storage=rooms) for rooms in _grown(storage, shares)]
+    totals = [float(sum(each.storage or ())) for each in grown]
+    for curve in _CURVES:
         try:
-            least = [storage_programme(rooms, shares).solve().cost for rooms in grown]
+            loads = [curve.load(each) for each in grown]
+        except TooLarge:
+            continue
         except Unsolved as error:
-            notice(f"{error}: the chart has no curve of the least load")
-        else:
-            ax.plot(totals, least, color=PINK, linewidth=2, label="least one-shot XOR load")
-    bounds = [float(storage_bound(rooms, shares)) for rooms in grown]
-    ax.plot(totals, bounds, color="black", linewidth=1, label="bound on any shuffle")
-    for name, points in _families(len(storage), sum(share > 0 for share in shares)).items():
+            notice(f"{error}: the chart has no curve for the {curve.label}")
+            continue
+        ax.plot(totals, loads, curve.line, color=curve.colour, lw=curve.width, label=curve.label)
+    reducers = sum(share > 0 for share in shares)
+    families = {} if problem.has_several_reducers else _families(len(storage), reducers)
+    for name, points in families.items():
         colour, marker = _STYLE[name]
         shown = [point for point in points if point[0] <= totals[-1]]
         shown = shown[:: len(shown) // MOST_MARKERS + 1]

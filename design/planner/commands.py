@@ -3,14 +3,14 @@
 import json
 import os
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from fractions import Fraction
 from typing import Any
 
 import click
 
-from design import cli, exact, limits, parameters, units
+from design import cli, exact, limits, names, parameters, units
 from design.errors import InputError
 from design.plan.planfile import load_placement, save
 from design.planner import costs, search
@@ -31,6 +31,12 @@ _value_size = click.option(
 @click.option("--placement", metavar="FILE", help="A plan file that is to get its messages.")
 @click.option("--input-size", metavar="SIZE", help="Such as 4GB: plan for the least time.")
 @_value_size
+@click.option(
+    "--reducers",
+    multiple=True,
+    metavar="NAMES",
+    help="The servers that reduce one function: w1,w2. Give it once for each function.",
+)
 @_output
 @click.option("--plot", metavar="FILE", help="Plot load against storage, as PNG, SVG or PDF.")
 @_json
@@ -43,7 +49,7 @@ def plan_command(as_json: bool, **given: Any) -> None:
     elif given["input_size"] is not None:
         found = _for_time(given["cluster"], **_sizes(given))
     else:
-        found = _for_load(given["cluster"], given["plot"])
+        found = _for_load(given["cluster"], given["reducers"], given["plot"])
     if given["output"] is not None:
         save(found.plan, given["output"])
     if as_json:
@@ -63,6 +69,8 @@ def _check_options(cluster: str | None, placement: str | None, **given: str | No
         raise InputError("--value-size needs --input-size")
     if given["plot"] is not None and (cluster is None or given["input_size"] is not None):
         raise InputError("--plot is for the least load: give --cluster, and no --input-size")
+    if given["reducers"] and (cluster is None or given["input_size"] is not None):
+        raise InputError("--reducers is for the least load: give --cluster, and no --input-size")
     source = os.path.realpath(cluster or placement or "")
     if any(path and os.path.realpath(path) == source for path in (given["output"], given["plot"])):
         raise InputError(f"the output would overwrite the input, {cluster or placement}")
@@ -85,10 +93,11 @@ def _for_placement(path: str) -> Optimum:
     return found
 
 
-def _for_load(path: str, plot: str | None) -> Optimum:
+def _for_load(path: str, reducers: Sequence[str], plot: str | None) -> Optimum:
     cluster = read_cluster(path)
+    groups = [names.listed(typed, cluster.names) for typed in reducers]
     with _naming(path):
-        found = least_load(cluster)
+        found = least_load(cluster, reducers=groups or None)
     if not cluster.multicast:
         parameters.notice(
             "L counts a multicast once; with --input-size, the plan suits the network"

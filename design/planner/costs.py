@@ -22,7 +22,7 @@ from design.errors import InputError
 from design.plan import Plan
 from design.planner.cluster import Cluster
 from design.planner.linear import Programme
-from design.planner.programme import Send
+from design.planner.programme import Address
 from design.planner.rounds import Extent, rounds_to_fit
 from design.planner.sets import members, set_of
 from design.planner.workload import Workload
@@ -172,7 +172,7 @@ def cover_ratio(terms: int, transport: str) -> float:
     return terms / (terms - 1) if transport == "multicast" and terms > 1 else 1
 
 
-def senders_of(send: Send, transport: str) -> Iterator[tuple[int, float]]:
+def senders_of(send: Address, transport: str) -> Iterator[tuple[int, float]]:
     """Who puts a message on the wire, and how many times. Each receiver takes it off once."""
     sender, receivers = send[0], members(send[1])
     yield sender, len(receivers) if transport == "unicast" else 1
@@ -321,7 +321,7 @@ class Model:
         crowded = max(pooled, (work * crowd[self._machine]).max())
         return float(pooled + self.costs.crowding * (crowded - pooled))
 
-    def traffic(self, sends: Mapping[Send, float], transport: str) -> tuple[Floats, Floats]:
+    def traffic(self, sends: Mapping[Address, float], transport: str) -> tuple[Floats, Floats]:
         """What each server sends and receives, for messages of these sizes."""
         sent, received = [0.0] * self.K, [0.0] * self.K
         for send, size in sends.items():
@@ -348,9 +348,9 @@ class Model:
             sizes[message.sender, message.receivers] += longest / plan.functions
             terms += len(message.terms)
             uses += len(message.terms) * (1 + len(message.receivers))
-        sends: dict[Send, float] = defaultdict(float)
+        sends: dict[Address, float] = defaultdict(float)
         for (sender, receivers), size in sizes.items():
-            sends[number[sender], set_of([number[name] for name in receivers])] += size
+            sends[Address(number[sender], set_of([number[name] for name in receivers]))] += size
         traffic = self.traffic(sends, transport)
         counts = plan.functions, len(shares), terms, uses
         cover = np.zeros(self.K)
@@ -432,7 +432,7 @@ def _machines(cluster: Cluster) -> tuple[NDArray[np.intp], Floats]:
     return np.array(machine), np.array(list(cores.values()), float)
 
 
-def count_routes(sends: Mapping[Send, float]) -> tuple[int, int, int, float]:
+def count_routes(sends: Mapping[Address, float]) -> tuple[int, int, int, float]:
     """The `pairs`, `groups`, `bundles` and `load` of a `Usage`."""
     reached: dict[int, int] = defaultdict(int)
     for sender, receivers in sends:

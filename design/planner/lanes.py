@@ -15,108 +15,166 @@ from collections.abc import Iterator, Mapping, Sequence
 from fractions import Fraction
 from itertools import accumulate, pairwise
 from math import gcd, inf
-from typing import Any
+from typing import NamedTuple
+
+from msgspec import Struct
 
 from design.plan import Batch, Message, Plan, Server, Term
-from design.planner.linear import Amount
-from design.planner.programme import Need, Send
+from design.planner.linear import Solution
+from design.planner.programme import Need, Passed, Xor
 from design.planner.sets import Servers, lowest, members
 from design.planner.workload import Stretch
 
-#: Batch, function, start and length.
-Piece = tuple[int, int, int, int]
-Lane = deque[Piece]
+#: The functions that each server reduces.
 Functions = Sequence[Sequence[int]]
+
+
+class Piece(Struct, gc=False):
+    """A stretch of one value."""
+
+    batch: int
+    function: int
+    start: int
+    length: int
+
+
+Lane = deque[Piece]
+
+
+class Draft(Struct, gc=False):
+    """A message whose pieces are not yet terms."""
+
+    sender: int
+    receivers: Sequence[int]
+    pieces: Sequence[Piece]
+
+
+class _Outlet(NamedTuple):
+    """Where some of a need goes."""
+
+    lane: Lane
+    length: int
 
 
 class Multicasts:
     """The lanes of each sender and set of receivers, as they are filled."""
 
     def __init__(self, batches: Sequence[Stretch], functions: Functions, slack: int = 0) -> None:
-        self.batches, self.functions = batches, functions
+        self.batches = batches
+        self.functions = functions
         #: No piece is cut for less than this.
         self._slack = slack
-        self._lanes: dict[Send, dict[int, Lane]] = defaultdict(dict)
+        #: By sender and receivers, and then by the receiver that wants the lane.
+        self._lanes: dict[tuple[int, Servers], dict[int, Lane]] = defaultdict(dict)
         self.placement: dict[Servers, list[int]] = defaultdict(list)
         for number, batch in enumerate(batches):
             self.placement[batch.mappers].append(number)
 
     def lacked(self, k: int, mappers: Servers) -> Lane:
         """The whole values that k lacks of the input that exactly these servers map."""
-        sizes = [(batch, self.batches[batch].size) for batch in self.placement[mappers]]
-        return deque([(batch, f, 0, size) for batch, size in sizes for f in self.functions[k]])
+        lane: Lane = deque()
+        for batch in self.placement[mappers]:
+            for function in self.functions[k]:
+                lane.append(Piece(batch, function, 0, self.batches[batch].size))
+        return lane
 
     def lane(self, sender: int, receivers: Servers, k: int) -> Lane:
         return self._lanes[sender, receivers].setdefault(k, deque())
 
-    def move(self, source: Lane, target: Lane, length: Amount) -> None:
-        while source and length > self._slack:
-            target.append(piece := self._take(source, length))
-            length -= piece[3]
+    def move(self, source: Lane, target: Lane, length: float) -> None:
+        move(source, target, length, self._slack)
 
-    def _take(self, lane: Lane, most: int) -> Piece:
-        batch, function, start, length = lane[0]
-        if length - self._slack <= most:
-            return lane.popleft()
-        lane[0] = (batch, function, start + most, length - most)
-        return batch, function, start, most
-
-    def follow(self, values: Mapping[Any, Amount], unit: int) -> None:
+    def follow(self, found: Solution[float] | Solution[Fraction], unit: int) -> None:
         """Fill the lanes as a programme's solution says, in which all values come to `unit`."""
         stocks: dict[Need, Lane] = defaultdict(deque)
         for mappers in self.placement:
             for k, functions in enumerate(self.functions):
                 if functions and not mappers >> k & 1:
-                    stocks[k, mappers] = self.lacked(k, mappers)
-        outlets = self._outlets(values, unit, stocks)
-        for k, holders in sorted(stocks, key=lambda need: (-need[1].bit_count(), need)):
-            for target, length in outlets[k, holders]:
-                self.move(stocks[k, holders], target, length)
-            if stocks[k, holders]:  # what a solution in floats leaves over
-                ways = outlets[k, holders] or [(self.lane(lowest(holders), 1 << k, k), 0)]
-                self.move(stocks[k, holders], ways[-1][0], inf)
+                    stocks[Need(1 << k, mappers)] = self.lacked(k, mappers)
+        # A need goes first to messages, which are paid for, and then down.
+        outlets: dict[Need, list[_Outlet]] = defaultdict(list)
+        for xor, size in found.values_of(Xor).items():
+            for need in xor.needs():
+                lane = self.lane(xor.sender, xor.receivers, lowest(need.wanters))
+                outlets[need].append(_Outlet(lane, round(size * unit)))
+        for passed, size in found.values_of(Passed).items():
+            (lower,) = passed.others
+            outlets[passed.need].append(_Outlet(stocks[lower], round(size * unit)))
+        for need in sorted(stocks, key=_most_held_first):
+            self._empty(need, stocks[need], outlets[need])
 
-    def _outlets(
-        self, values: Mapping[Any, Amount], unit: int, stocks: dict[Need, Lane]
-    ) -> dict[Need, list[tuple[Lane, int]]]:
-        """Where each need goes: first to messages, which are paid for, and then down."""
-        outlets: dict[Need, list[tuple[Lane, int]]] = defaultdict(list)
-        for (_, sender, receivers), value in columns(values, "send"):
-            for k in members(receivers):
-                lane = self.lane(sender, receivers, k)
-                outlets[k, receivers ^ 1 << k | 1 << sender].append((lane, round(value * unit)))
-        for (_, k, holders, j), value in columns(values, "down"):
-            outlets[k, holders].append((stocks[k, holders ^ 1 << j], round(value * unit)))
-        return outlets
+    def _empty(self, need: Need, stock: Lane, outlets: Sequence[_Outlet]) -> None:
+        for outlet in outlets:
+            self.move(stock, outlet.lane, outlet.length)
+        # A solution in floats may leave a little over.
+        if stock and outlets:
+            self.move(stock, outlets[-1].lane, inf)
+        elif stock:
+            unicast = self.lane(lowest(need.holders), need.wanters, lowest(need.wanters))
+            self.move(stock, unicast, inf)
+
+    def drafts(self) -> Iterator[Draft]:
+        """Empty the lanes."""
+        for sender, group in sorted(self._lanes):
+            for receivers, pieces in side_by_side(self._lanes[sender, group], self._slack):
+                yield Draft(sender, receivers, pieces)
 
     def messages(self, names: Sequence[str]) -> tuple[Message, ...]:
-        """Empty the lanes into messages. Each value is cut in as few parts as its pieces allow."""
-        cut = [(send[0], *x) for send in sorted(self._lanes) for x in self._cut(self._lanes[send])]
-        grain: dict[tuple[int, int], int] = {}
-        for _, _, pieces in cut:
-            for batch, function, start, length in pieces:
-                grain[batch, function] = gcd(grain.get((batch, function), 0), start, length)
-
-        def term(batch: int, function: int, start: int, length: int) -> Term:
-            part = grain[batch, function]
-            parts = self.batches[batch].size // part
-            return Term(batch, function, start // part, parts, length // part)
-
-        return tuple(
-            Message(names[i], tuple([names[k] for k in to]), tuple([term(*p) for p in pieces]))
-            for i, to, pieces in cut
-        )
-
-    def _cut(self, lanes: Mapping[int, Lane]) -> Iterator[tuple[list[int], list[Piece]]]:
-        receivers = sorted(lanes)
-        while receivers := [k for k in receivers if lanes[k]]:
-            length = min([lanes[k][0][3] for k in receivers])
-            yield receivers, [self._take(lanes[k], length) for k in receivers]
+        return messages_of(list(self.drafts()), self.batches, names)
 
 
-def columns(values: Mapping[Any, Amount], kind: str) -> Iterator[tuple[Any, Amount]]:
-    """The entries of a solution whose names begin with `kind`."""
-    return ((name, value) for name, value in values.items() if name[:1] == (kind,))
+def _most_held_first(need: Need) -> tuple[int, Servers, Servers]:
+    return -need.holders.bit_count(), need.wanters, need.holders
+
+
+def move(source: Lane, target: Lane, length: float, slack: int = 0) -> None:
+    """Move that much from the start of one lane to the end of another."""
+    while source and length > slack:
+        piece = _take(source, length, slack)
+        target.append(piece)
+        length -= piece.length
+
+
+def _take(lane: Lane, most: float, slack: int) -> Piece:
+    first = lane[0]
+    if first.length - slack <= most:
+        return lane.popleft()
+    taken = Piece(first.batch, first.function, first.start, int(most))
+    first.start += taken.length
+    first.length -= taken.length
+    return taken
+
+
+def side_by_side(
+    lanes: Mapping[int, Lane], slack: int = 0
+) -> Iterator[tuple[list[int], list[Piece]]]:
+    """Empty the lanes in step. Each step has the lanes that are left, and a piece of each."""
+    left = sorted(lanes)
+    while left := [k for k in left if lanes[k]]:
+        length = min([lanes[k][0].length for k in left])
+        yield left, [_take(lanes[k], length, slack) for k in left]
+
+
+def messages_of(
+    drafts: Sequence[Draft], batches: Sequence[Stretch], names: Sequence[str]
+) -> tuple[Message, ...]:
+    """Each value is cut in as few parts as its pieces allow."""
+    grains: dict[tuple[int, int], int] = {}
+    for draft in drafts:
+        for piece in draft.pieces:
+            value = piece.batch, piece.function
+            grains[value] = gcd(grains.get(value, 0), piece.start, piece.length)
+
+    def term(piece: Piece) -> Term:
+        grain = grains[piece.batch, piece.function]
+        parts = batches[piece.batch].size // grain
+        return Term(piece.batch, piece.function, piece.start // grain, parts, piece.length // grain)
+
+    messages = []
+    for draft in drafts:
+        receivers = tuple([names[k] for k in draft.receivers])
+        messages.append(Message(names[draft.sender], receivers, tuple(map(term, draft.pieces))))
+    return tuple(messages)
 
 
 def numbered(counts: Sequence[int]) -> Functions:

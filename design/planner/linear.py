@@ -1,16 +1,26 @@
 """Linear programmes with named rows and columns, solved by HiGHS in floats or exactly."""
 
+from __future__ import annotations
+
 import time
 from collections import defaultdict
 from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass
 from fractions import Fraction
 from heapq import heapify, heappop, heappush
-from math import inf
-from typing import Any, NamedTuple
+from math import inf, lcm
+from typing import TYPE_CHECKING, Generic, NamedTuple, TypeVar, cast
 
 import numpy as np
 
-Amount = Any  # an int, a float or a Fraction; never a float in a programme that is solved exactly
+if TYPE_CHECKING:
+    from highspy import Highs
+
+#: Never a float in a programme that is solved exactly.
+Amount = Fraction | float
+Exact = Fraction | int
+Number = TypeVar("Number", float, Fraction)
+Name = TypeVar("Name")
 
 NOISE = 1e-9
 MOST_REFINEMENTS = 40
@@ -25,28 +35,46 @@ class Unsolved(Exception):
     """HiGHS found no optimum, or ran out of time."""
 
 
-class Solution(NamedTuple):
-    cost: Amount
+@dataclass(frozen=True)
+class Solution(Generic[Number]):
+    cost: Number
     #: Of the columns that are not 0, by name.
-    values: dict[Any, Amount]
+    values: dict[Hashable, Number]
     #: Of the rows whose dual value is not 0, by name.
-    prices: dict[Any, Amount]
+    prices: dict[Hashable, Number]
+
+    def values_of(self, kind: type[Name]) -> dict[Name, Number]:
+        return {name: value for name, value in self.values.items() if isinstance(name, kind)}
+
+    def prices_of(self, kind: type[Name]) -> dict[Name, Number]:
+        return {name: price for name, price in self.prices.items() if isinstance(name, kind)}
+
+
+class _Range(NamedTuple):
+    least: Amount
+    most: Amount
 
 
 class Programme:
     """Minimise a cost over columns that are at least 0. A row is at least 0 unless required."""
 
-    def __init__(self) -> None:
+    def __init__(self, simplex_rows: float = SIMPLEX_ROWS) -> None:
+        self._simplex_rows = simplex_rows
         self._rows: dict[Hashable, int] = {}
         self._columns: dict[Hashable, dict[int, Amount]] = defaultdict(dict)
         self._least: dict[int, Amount] = defaultdict(int)
         self._equal: set[int] = set()
         self.costs: dict[Hashable, Amount] = {}
         #: A column's least and greatest value. `solve_exactly` takes none.
-        self.ranges: dict[Hashable, tuple[float, float]] = {}
+        self.ranges: dict[Hashable, tuple[Amount, Amount]] = {}
+
+    @property
+    def columns(self) -> list[Hashable]:
+        return list(self._columns)
 
     def put(self, row: Hashable, column: Hashable, coefficient: Amount) -> None:
-        entries, number = self._columns[column], self._rows.setdefault(row, len(self._rows))
+        entries = self._columns[column]
+        number = self._rows.setdefault(row, len(self._rows))
         entries[number] = entries.get(number, 0) + coefficient
 
     def require(self, row: Hashable, amount: Amount, exactly: bool = False) -> None:
@@ -56,7 +84,7 @@ class Programme:
         if exactly:
             self._equal.add(number)
 
-    def solve(self, seconds: float = inf) -> Solution:
+    def solve(self, seconds: float = inf) -> Solution[float]:
         """In floats, and within `seconds` if that is less than the usual limit."""
         highs = self._run(time.monotonic() + min(seconds, MOST_SECONDS))
         found = highs.getSolution()
@@ -68,7 +96,7 @@ class Programme:
             {row: price for row, price in prices if abs(price) > NOISE},
         )
 
-    def solve_exactly(self) -> Solution:
+    def solve_exactly(self) -> Solution[Fraction]:
         """Take the basis that HiGHS ends on, and solve for it in fractions.
 
         Within its tolerances HiGHS may end on a basis that is not quite feasible or optimal.
@@ -76,57 +104,145 @@ class Programme:
         """
         deadline = time.monotonic() + MOST_SECONDS
         highs = self._run(deadline)
-        rows = range(len(self._rows))
-        # Each row gets a column for its surplus, which is how HiGHS numbers a basis too.
-        columns = [*self._columns.values(), *({row: -1} for row in rows)]
-        costs = [self.costs.get(column, 0) for column in self._columns] + [0] * len(rows)
-        fixed = {len(self._columns) + row for row in self._equal}
+        system = self._system()
         for _ in range(MOST_REFINEMENTS):
-            basis = _basis(highs, len(columns))
-            values, prices = _vertex(columns, costs, self._least, basis)
-            reduced = [cost - _dot(c, prices) for cost, c in zip(costs, columns, strict=True)]
-            infeasible = max(abs(v) if j in fixed else -v for j, v in values.items())
-            improvable = max(-cost for j, cost in enumerate(reduced) if j not in fixed)
-            if infeasible <= 0 and improvable <= 0:
+            vertex = _Vertex(system, _basis(highs, len(system.columns)))
+            if vertex.infeasible <= 0 and vertex.improvable <= 0:
                 return Solution(
-                    _dot(values, dict(enumerate(costs))),
-                    {name: values[j] for j, name in enumerate(self._columns) if values.get(j)},
-                    {name: prices[row] for name, row in self._rows.items() if prices.get(row)},
+                    Fraction(_dot(vertex.values, dict(enumerate(system.costs)))),
+                    {
+                        name: x
+                        for j, name in enumerate(self._columns)
+                        if (x := vertex.values.get(j))
+                    },
+                    {name: y for name, i in self._rows.items() if (y := vertex.prices.get(i))},
                 )
-            shifted = [-values.get(j, 0) for j in range(len(columns))]
-            least = _magnified(shifted, infeasible)
-            most = [low if j in fixed else inf for j, low in enumerate(least)]
-            zeros = [0] * len(rows)
-            highs = _highs(columns, _magnified(reduced, improvable), least, most, zeros, zeros)
-            _start_from(highs, basis, len(columns), len(rows))
+            highs = vertex.magnified()
             _finish(highs, deadline)
         raise Unsolved("HiGHS did not settle on an exact optimum")
 
-    def _run(self, deadline: float) -> Any:
-        ranges = [self.ranges.get(column, (0, inf)) for column in self._columns]
-        least = [self._least[row] for row in range(len(self._rows))]
+    def among_optima(self, optimum: Solution[Fraction]) -> Programme:
+        """A programme with no costs yet, whose solutions are all the optima of this one.
+
+        By complementary slackness they keep each priced row tight, and use no column that costs
+        more than its rows' prices pay for.
+        """
+        system = self._system()
+        prices = {self._rows[row]: price for row, price in optimum.prices.items()}
+        names = list(self._rows)
+        optima = Programme(self._simplex_rows)
+        for column, excess in zip(self._columns, system.reduced_costs(prices), strict=False):
+            if not excess:
+                for row, entry in self._columns[column].items():
+                    optima.put(names[row], column, entry)
+        for row, name in enumerate(names):
+            if name in optima._rows:
+                optima.require(name, self._least[row], exactly=row in prices or row in self._equal)
+        return optima
+
+    def _system(self) -> _System:
+        rows = range(len(self._rows))
+        columns = [*self._columns.values(), *({row: -1} for row in rows)]
+        costs = [self.costs.get(column, 0) for column in self._columns] + [0] * len(rows)
+        return _System(
+            cast("list[dict[int, Exact]]", columns),
+            cast("list[Exact]", costs),
+            cast("list[Exact]", [self._least[row] for row in rows]),
+            fixed={len(self._columns) + row for row in self._equal},
+        )
+
+    def _run(self, deadline: float) -> Highs:
+        rows = []
+        for row in range(len(self._rows)):
+            least = self._least[row]
+            rows.append(_Range(least, least if row in self._equal else inf))
         highs = _highs(
             list(self._columns.values()),
             [self.costs.get(column, 0) for column in self._columns],
-            [low for low, _ in ranges],
-            [high for _, high in ranges],
-            least,
-            [amount if row in self._equal else inf for row, amount in enumerate(least)],
+            [self.ranges.get(column, (0, inf)) for column in self._columns],
+            rows,
         )
-        highs.setOptionValue("solver", "ipm" if len(self._rows) > SIMPLEX_ROWS else "simplex")
+        highs.setOptionValue("solver", "ipm" if len(rows) > self._simplex_rows else "simplex")
         _finish(highs, deadline)
         return highs
 
 
-def _highs(columns: Sequence[Mapping[int, Amount]], *vectors: Sequence[Amount]) -> Any:
-    """The vectors are the columns' costs, least and most, and then the rows' least and most."""
+class _System(NamedTuple):
+    """A programme as equations. The last columns are the rows' surpluses, as HiGHS numbers them."""
+
+    columns: list[dict[int, Exact]]
+    costs: list[Exact]
+    sums: list[Exact]
+    #: The surpluses that must be 0.
+    fixed: set[int]
+
+    def reduced_costs(self, prices: Mapping[int, Fraction]) -> list[Exact]:
+        """What each column costs above the price of its entries, times a positive constant."""
+        # Whole numbers are many times quicker than fractions.
+        unit = lcm(*(amount.denominator for amount in (*prices.values(), *self.costs)))
+        whole = {row: int(price * unit) for row, price in prices.items()}
+        return [
+            cost.numerator * (unit // cost.denominator) - _dot(column, whole)
+            for cost, column in zip(self.costs, self.columns, strict=True)
+        ]
+
+
+class _Vertex:
+    """The exact values and prices at a basis, and how far they are from an optimum."""
+
+    def __init__(self, system: _System, basis: Sequence[int]) -> None:
+        self._system = system
+        self._basis = basis
+        first_surplus = len(system.columns) - len(system.sums)
+        basic = [j for j in basis if j < first_surplus]
+        # A row whose surplus is basic binds nothing and has no price, so it is solved last.
+        loose = {j - first_surplus for j in basis if j >= first_surplus}
+        rows: list[dict[int, Exact]] = [{} for _ in system.sums]
+        for j in basic:
+            for row, entry in system.columns[j].items():
+                rows[row][j] = entry
+        tight = [row for row in range(len(rows)) if row not in loose]
+        self.values = _eliminate([rows[row] for row in tight], [system.sums[row] for row in tight])
+        unit = lcm(*(value.denominator for value in self.values.values()))
+        whole = {j: int(value * unit) for j, value in self.values.items()}
+        for row in loose:
+            surplus = Fraction(_dot(rows[row], whole), unit) - system.sums[row]
+            self.values[first_surplus + row] = surplus
+        priced = [{i: x for i, x in system.columns[j].items() if i not in loose} for j in basic]
+        self.prices = _eliminate(priced, [system.costs[j] for j in basic])
+        self._reduced = system.reduced_costs(self.prices)
+        self.infeasible = max(abs(x) if j in system.fixed else -x for j, x in self.values.items())
+        self.improvable = max(-x for j, x in enumerate(self._reduced) if j not in system.fixed)
+
+    def magnified(self) -> Highs:
+        """The programme with this vertex as its origin, scaled so that its faults are 1."""
+        system = self._system
+        shifted = [-self.values.get(j, 0) for j in range(len(system.columns))]
+        ranges = []
+        for j, least in enumerate(_magnified(shifted, self.infeasible)):
+            ranges.append(_Range(least, least if j in system.fixed else inf))
+        costs = _magnified(self._reduced, self.improvable)
+        highs = _highs(system.columns, costs, ranges, [_Range(0, 0)] * len(system.sums))
+        _start_from(highs, self._basis, len(system.columns), len(system.sums))
+        return highs
+
+
+def _highs(
+    columns: Sequence[Mapping[int, Amount]],
+    costs: Sequence[Amount],
+    ranges: Sequence[tuple[Amount, Amount]],
+    rows: Sequence[_Range],
+) -> Highs:
     import highspy  # a job that needs no programme does not wait for this
 
     model = highspy.HighsLp()
-    model.col_cost_, model.col_lower_, model.col_upper_, model.row_lower_, model.row_upper_ = (
-        [float(amount) for amount in vector] for vector in vectors
-    )
-    model.num_col_, model.num_row_ = len(columns), len(vectors[-1])
+    model.num_col_ = len(columns)
+    model.num_row_ = len(rows)
+    model.col_cost_ = [float(cost) for cost in costs]
+    model.col_lower_ = [float(least) for least, _ in ranges]
+    model.col_upper_ = [float(most) for _, most in ranges]
+    model.row_lower_ = [float(row.least) for row in rows]
+    model.row_upper_ = [float(row.most) for row in rows]
     model.a_matrix_.start_ = np.cumsum([0, *map(len, columns)]).tolist()
     model.a_matrix_.index_ = [row for column in columns for row in column]
     model.a_matrix_.value_ = [float(entry) for column in columns for entry in column.values()]
@@ -136,7 +252,7 @@ def _highs(columns: Sequence[Mapping[int, Amount]], *vectors: Sequence[Amount]) 
     return highs
 
 
-def _finish(highs: Any, deadline: float) -> None:
+def _finish(highs: Highs, deadline: float) -> None:
     seconds = deadline - time.monotonic()
     if seconds <= 0:
         raise Unsolved("HiGHS ran out of time")
@@ -146,50 +262,39 @@ def _finish(highs: Any, deadline: float) -> None:
         raise Unsolved(f"HiGHS ended with the status {status!r}")
 
 
-def _basis(highs: Any, columns: int) -> list[int]:
+def _basis(highs: Highs, columns: int) -> list[int]:
     """The basic columns. A basic row stands for its surplus column, which is among the last."""
     basis = highs.getBasis()
     rows = basis.row_status
     statuses = [*enumerate(basis.col_status), *enumerate(rows, columns - len(rows))]
-    return [j for j, status in statuses if status.name == "kBasic"]
+    basic = type(rows[0]).kBasic
+    return [j for j, status in statuses if status == basic]
 
 
-def _start_from(highs: Any, basic: Sequence[int], columns: int, rows: int) -> None:
+def _start_from(highs: Highs, basic: Sequence[int], columns: int, rows: int) -> None:
     import highspy
 
-    status, basis, chosen = highspy.HighsBasisStatus, highspy.HighsBasis(), set(basic)
+    status = highspy.HighsBasisStatus
+    chosen = set(basic)
+    basis = highspy.HighsBasis()
     basis.col_status = [status.kBasic if j in chosen else status.kLower for j in range(columns)]
     basis.row_status = [status.kLower] * rows
     highs.setBasis(basis)
 
 
-def _magnified(amounts: Sequence[Amount], fault: Amount) -> list[Amount]:
+def _magnified(amounts: Sequence[Exact], fault: Exact) -> list[Exact]:
     """Scaled so that the fault is 1. What is then far away is brought in, for HiGHS's sake."""
     if fault <= 0:
-        return list(amounts)
-    return [max(-HUGE, min(HUGE, amount / fault)) for amount in amounts]
+        fault = max(1, max(amounts), -min(amounts))
+    far = HUGE * fault
+    return [Fraction(max(-far, min(far, amount)), fault) for amount in amounts]
 
 
-def _dot(one: Mapping[int, Amount], other: Mapping[int, Amount]) -> Amount:
-    return sum(entry * other[i] for i, entry in one.items() if other.get(i))
+def _dot(one: Mapping[int, Exact], other: Mapping[int, Exact]) -> Exact:
+    return sum([entry * other[i] for i, entry in one.items() if other.get(i)])
 
 
-def _vertex(
-    columns: Sequence[Mapping[int, Amount]],
-    costs: Sequence[Amount],
-    least: Mapping[int, Amount],
-    basis: Sequence[int],
-) -> tuple[dict[int, Fraction], dict[int, Fraction]]:
-    """The values of a basis's columns, and the prices of the rows."""
-    rows: list[dict[int, Amount]] = [{} for _ in basis]
-    for j in basis:
-        for row, entry in columns[j].items():
-            rows[row][j] = entry
-    values = _eliminate(rows, [least[row] for row in range(len(rows))])
-    return values, _eliminate([dict(columns[j]) for j in basis], [costs[j] for j in basis])
-
-
-def _eliminate(equations: list[dict[int, Amount]], sums: list[Amount]) -> dict[int, Fraction]:
+def _eliminate(equations: list[dict[int, Exact]], sums: list[Exact]) -> dict[int, Fraction]:
     """Solve a square sparse system. The shortest equation goes first, to keep the rest short."""
     users: dict[int, set[int]] = defaultdict(set)
     for number, equation in enumerate(equations):
@@ -210,7 +315,7 @@ def _eliminate(equations: list[dict[int, Amount]], sums: list[Amount]) -> dict[i
             users[unknown].discard(number)
         for other in list(users[pivot]):
             target = equations[other]
-            factor = Fraction(target[pivot]) / equation[pivot]
+            factor = _quotient(target[pivot], equation[pivot])
             sums[other] -= factor * sums[number]
             for unknown, entry in equation.items():
                 target[unknown] = target.get(unknown, 0) - factor * entry
@@ -222,5 +327,10 @@ def _eliminate(equations: list[dict[int, Amount]], sums: list[Amount]) -> dict[i
     solved: dict[int, Fraction] = {}
     for number, pivot in reversed(pivots.items()):
         equation = equations[number]
-        solved[pivot] = Fraction(sums[number] - _dot(equation, solved)) / equation[pivot]
+        solved[pivot] = Fraction(sums[number] - _dot(equation, solved), equation[pivot])
     return solved
+
+
+def _quotient(top: Exact, bottom: Exact) -> Exact:
+    """A whole number where it can be, since those are quicker."""
+    return top // bottom if top % bottom == 0 else Fraction(top, bottom)

@@ -1,12 +1,14 @@
-"""The plan of least load: for each server's storage, or for a placement that is given."""
+"""The plan of least load: for each server's storage, or for a placement that is given.
 
-from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+The best one-shot plan comes first, and then the bound. Pools are tried only if a gap is left.
+"""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 from math import lcm
-from typing import Any, Literal
+from typing import Literal
 
 import numpy as np
 from msgspec.structs import replace
@@ -15,25 +17,25 @@ from design import exact, limits
 from design.errors import InputError
 from design.exact import Number
 from design.parameters import notice
-from design.plan import Message, Plan
+from design.plan import Message, Plan, Term
+from design.plan.standing import Bound, Standing
 from design.plan.validate import validate
-from design.planner import families
+from design.planner import certificate, families, patterns, pools
 from design.planner import programme as shuffles
-from design.planner.bounds import storage_bound
+from design.planner.bounds import EXACT_SERVERS, converse
+from design.planner.certificate import best_one_shot, one_shot_programme
 from design.planner.cluster import Cluster, Node
 from design.planner.greedy import greedy_messages
-from design.planner.lanes import Functions, Multicasts, assemble, columns, numbered
-from design.planner.linear import Amount, Programme, Solution, Unsolved
-from design.planner.programme import Lack
-from design.planner.report import Report, legible
-from design.planner.sets import Servers, members, set_of, subsets
+from design.planner.lanes import Functions, Multicasts, assemble, numbered
+from design.planner.linear import Programme, Solution, Unsolved
+from design.planner.problem import Problem
+from design.planner.programme import Placed, TooLarge
+from design.planner.report import Report
+from design.planner.sets import Servers, members, set_of
 from design.planner.shares import Given, deal_functions
 from design.planner.uncoded import wrapped
-from design.planner.workload import Holding, Stretch
+from design.planner.workload import Stretch
 
-#: The optimum is exact up to this many servers, and for a placement with as few needs as they have.
-EXACT_SERVERS = 8
-EXACT_NEEDS = 2_400
 MOST_SERVERS = 1_000
 #: Batches times functions. Where the planner places the input, it aims for the first.
 TYPICAL_VALUES = 60_000
@@ -42,94 +44,183 @@ MOST_TURNS = 3
 #: Loads that differ by less are equal, as far as floats can tell.
 TIE = 1e-7
 
+#: The widest kind of plan that was searched in full.
+Searched = Literal["pools", "one-shot", "nothing"]
+
+_SEARCHED = {
+    "pools": "No plan by pools has a lower load.",
+    "one-shot": "Pools were not searched: past 6 servers, only a small problem is.",
+    "nothing": "The plan is from a rule of thumb, in place of the one-shot programme and pools.",
+}
+
 
 @dataclass(frozen=True)
 class Optimum:
-    """A plan, and what is known of how good it is for its shares of the functions."""
+    """A plan, and what is known of how good it is for its reducers."""
 
     plan: Plan
-    #: No shuffle of any kind has a lower load, with this storage or this placement.
-    bound: Fraction
-    #: Whether no one-shot XOR plan has. If so, `plan.scheme` has a certificate that says why.
-    optimal: bool
-    #: What was held fixed.
-    over: Literal["storage", "placement"]
+    standing: Standing
+    searched: Searched
+
+    @property
+    def bound(self) -> Fraction:
+        """No shuffle of any kind has a lower load, with this storage or this placement."""
+        return self.standing.bound.load
+
+    @property
+    def optimal(self) -> bool:
+        """Whether the plan meets the bound. Its `scheme` has a certificate that says why."""
+        return self.optimal_over == "all"
+
+    @property
+    def optimal_over(self) -> Literal["all", "one-shot"] | None:
+        return self.standing.optimal_over
+
+    @property
+    def over(self) -> Literal["storage", "placement"]:
+        """What was held fixed."""
+        return "placement" if self.standing.bound.storage is None else "storage"
 
     @property
     def report(self) -> Report:
-        gap = self.plan.load - self.bound
-        optimal = self.optimal or not gap
-        figures = {"L_lower_bound": str(self.bound), "gap": str(gap), "optimal": optimal}
-        return Report(self.plan, figures, self._remarks())
-
-    def _remarks(self) -> list[str]:
-        load = self.plan.load
-        fixed = (
-            "this placement" if self.over == "placement" else "any placement within this storage"
-        )
-        scope = f"with {fixed} and these shares of the functions"
-        if load == self.bound:
-            return [f"Optimal: {scope}, no shuffle of any kind has a lower load."]
-        bound = f"no shuffle of any kind has L < {legible(self.bound)}"
-        if self.bound:
-            bound += f"; this plan's is {float(load / self.bound):.3g} times that"
-        if self.optimal:
-            return [f"Optimal: {scope}, no one-shot XOR plan has a lower load.", f"Bound: {bound}."]
-        return [f"Bound: {scope}, {bound}."]
+        remarks = self.standing.sentences()
+        if not self.optimal:
+            remarks.append(_SEARCHED[self.searched])
+        remarks.append("The bound assumes independent values, an uncoded placement and no sums.")
+        return Report(self.plan, self.standing.as_json() | {"searched": self.searched}, remarks)
 
     def _repr_html_(self) -> str:
         return self.report.as_html()
 
 
 def least_load(
-    storage: Sequence[Number] | Cluster, reduces: Sequence[Number | None] | None = None
+    storage: Sequence[Number] | Cluster,
+    reduces: Sequence[Number | None] | None = None,
+    *,
+    reducers: Sequence[Sequence[str]] | None = None,
 ) -> Optimum:
     """The placement and shuffle for servers that can each store that share of the input.
 
     `reduces` has each server's share of the functions. Those left out are chosen by a search.
+    Or `reducers` names the servers that reduce each function: w1, w2… unless a cluster names them.
 
     >>> least_load(["2/3", "2/3", "2/3", "1/2", "1/2"], ["1/3", "1/3", "1/3", 0, 0]).plan.load
     Fraction(1, 9)
     """
     cluster = _as_cluster(storage, reduces)
-    names, rooms = cluster.names, cluster.storage_shares()
-    given = [node.reduces for node in cluster.servers]
+    names = cluster.names
     if len(names) > MOST_SERVERS:
         raise InputError(
             f"the least load is for up to {MOST_SERVERS:,} servers; got {len(names):,}"
         )
-    least = None
+    rooms = cluster.storage_shares()
+    given = [node.reduces for node in cluster.servers]
+    fixed = None if reducers is None else _functions_of(cluster, reducers)
     if len(names) <= EXACT_SERVERS:
-        with _or_rule_of_thumb():
-            least = _exact_plan(names, rooms, _chosen_functions(rooms, given))
-    plan = least or min(_large_plans(names, rooms, given), key=lambda plan: plan.load)
-    validate(plan)
-    shares = [Fraction(len(server.reduces), plan.functions) for server in plan.servers]
-    return Optimum(plan, storage_bound(rooms, shares), least is not None, "storage")
+        functions = fixed or numbered(_chosen_functions(rooms, given))
+        if one_shot := best_one_shot(Problem.within(rooms, functions)):
+            plan = _with_one_shot(_placed(names, functions, one_shot), one_shot)
+            return _improved(plan if fixed else _or_family(plan, rooms), rooms, one_shot)
+    plans = [_scattered_plan(names, rooms, fixed)] if fixed else _large_plans(names, rooms, given)
+    return _improved(min(plans, key=lambda plan: plan.load), rooms, None)
 
 
 def best_shuffle(placement: Plan) -> Optimum:
     """The messages of least load for a plan's servers and batches. Its own are not used."""
     _check_placement(placement)
-    names = [server.name for server in placement.servers]
-    number = {name: k for k, name in enumerate(names)}.__getitem__
-    unit = lcm(*(batch.share.denominator for batch in placement.batches))
-    batches = [
-        Stretch(int(b.share * unit), set_of(map(number, b.mappers))) for b in placement.batches
-    ]
-    messages, found = _shuffle(names, batches, [server.reduces for server in placement.servers])
-    plan = Plan(placement.servers, placement.batches, messages, _record(names, found))
+    bare = Plan(placement.servers, placement.batches, ())
+    one_shot = best_one_shot(Problem.of(bare))
+    return _improved(_with_one_shot(bare, one_shot), None, one_shot)
+
+
+def _improved(
+    plan: Plan, storage: Sequence[Fraction] | None, one_shot: Solution[Fraction] | None
+) -> Optimum:
+    """Find the bound, use pools if they do better, and put the certificate in the plan."""
+    problem = Problem.of(plan, storage)
+    proof = converse(problem, enough=plan.load)
+    searched: Searched = "one-shot" if one_shot else "nothing"
+    if one_shot and proof.bound < plan.load:
+        try:
+            plan = _or_pools(plan, problem)
+            searched = "pools"
+        except TooLarge:
+            pass
+        except Unsolved as error:
+            notice(f"{error}: the one-shot plan is used in place of pools")
+    scheme = {"name": "least load"} if one_shot else plan.scheme or {"name": "greedy"}
+    evidence = certificate.written(plan, problem, proof, one_shot)
+    plan = replace(plan, scheme={**scheme, "certificate": evidence})
     validate(plan)
-    return Optimum(plan, plan.lower_bound, found is not None, "placement")
+    rooms = None if storage is None else tuple(storage)
+    among_one_shot = Bound(one_shot.cost, rooms) if one_shot else None
+    standing = Standing(plan.load, Bound(proof.bound, rooms), among_one_shot, proof.method)
+    return Optimum(plan, standing, searched)
 
 
-@contextmanager
-def _or_rule_of_thumb() -> Iterator[None]:
-    """Leave the block if a programme is not solved."""
-    try:
-        yield
-    except Unsolved as error:
-        notice(f"{error}: a rule of thumb is used in place of the programme")
+def _or_pools(plan: Plan, problem: Problem) -> Plan:
+    """A one-shot plan wins a tie: it is smaller, and cheaper to run."""
+    found = pools.programme_for(problem).solve_exactly()
+    if sum(found.values_of(pools.Sent).values()) >= plan.load:
+        return plan
+    if problem.storage is not None:
+        names = [server.name for server in plan.servers]
+        plan = _placed(names, [server.reduces for server in plan.servers], found)
+    return replace(plan, messages=patterns.messages_for(plan, found))
+
+
+def _or_family(plan: Plan, rooms: Sequence[Fraction]) -> Plan:
+    """A built-in scheme that does as well has equal pieces, and is easier to read."""
+    names = [server.name for server in plan.servers]
+    shares = [Fraction(len(server.reduces), plan.functions) for server in plan.servers]
+    family = families.least_load(names, rooms, shares, most_terms=TYPICAL_VALUES)
+    return family if family and family.load == plan.load else plan
+
+
+def _placed(names: Sequence[str], functions: Functions, found: Solution[Fraction]) -> Plan:
+    """The placement that a solution chose, with no messages yet."""
+    shares = {placed.mappers: share for placed, share in found.values_of(Placed).items()}
+    _check_values(len(shares), len({function for own in functions for function in own}))
+    unit = lcm(*(share.denominator for share in shares.values()))
+    batches = [Stretch(int(shares[on] * unit), on) for on in sorted(shares, key=members)]
+    return assemble(names, functions, batches, ())
+
+
+def _with_one_shot(placement: Plan, found: Solution[Fraction] | None) -> Plan:
+    """The placement with the solution's messages, or with greedy ones if there is none."""
+    if found is None:
+        return replace(placement, messages=_greedy(placement))
+    if any(len(reducers) > 1 for reducers in placement.reducers):
+        # A value may then be in several messages, and lanes would cut it differently in each.
+        return replace(placement, messages=patterns.messages_for(placement, found))
+    batches = _stretches(placement)
+    unit = sum(batch.size for batch in batches) * placement.functions
+    grain = lcm(*((value * unit).denominator for value in found.values.values()))
+    finer = [Stretch(batch.size * grain, batch.mappers) for batch in batches]
+    multicasts = Multicasts(finer, [server.reduces for server in placement.servers])
+    multicasts.follow(found, unit * grain)
+    names = [server.name for server in placement.servers]
+    return replace(placement, messages=multicasts.messages(names))
+
+
+def _greedy(placement: Plan) -> tuple[Message, ...]:
+    """Functions with one reducer are coded. The values of the others are multicast as they are."""
+    shared = {f: names for f, names in enumerate(placement.reducers) if len(names) > 1}
+    alone = [[f for f in server.reduces if f not in shared] for server in placement.servers]
+    names = [server.name for server in placement.servers]
+    messages = list(greedy_messages(names, _stretches(placement), alone))
+    for function, reducers in shared.items():
+        for number, batch in enumerate(placement.batches):
+            if wanters := tuple(name for name in reducers if name not in batch.mappers):
+                sender = batch.mappers[function % len(batch.mappers)]
+                messages.append(Message(sender, wanters, (Term(number, function),)))
+    return tuple(messages)
+
+
+def _stretches(plan: Plan) -> list[Stretch]:
+    number = {server.name: k for k, server in enumerate(plan.servers)}.__getitem__
+    unit = lcm(*(batch.share.denominator for batch in plan.batches))
+    return [Stretch(int(b.share * unit), set_of(map(number, b.mappers))) for b in plan.batches]
 
 
 def _as_cluster(
@@ -139,7 +230,8 @@ def _as_cluster(
         if reduces is not None:
             raise InputError("a cluster has its own shares of the functions: leave out `reduces`")
         return storage
-    reduces = [None] * len(storage) if reduces is None else reduces
+    if reduces is None:
+        reduces = [None] * len(storage)
     if len(reduces) != len(storage):
         raise InputError(f"`reduces` must have {len(storage)} shares; got {len(reduces)}")
     nodes = []
@@ -151,10 +243,27 @@ def _as_cluster(
     return Cluster(tuple(nodes))
 
 
+def _functions_of(cluster: Cluster, reducers: Sequence[Sequence[str]]) -> Functions:
+    """From the servers of each function to the functions of each server."""
+    if any(node.reduces is not None for node in cluster.servers):
+        raise InputError("`reducers` says who reduces what, so give no server a share in reduces")
+    if not reducers or any(isinstance(names, str) or not names for names in reducers):
+        raise InputError("`reducers` must have a list of one or more servers for each function")
+    functions: dict[str, list[int]] = {name: [] for name in cluster.names}
+    for function, names in enumerate(reducers):
+        for name, count in Counter(names).items():
+            if name not in functions:
+                raise InputError(f"`reducers` names {name!r}, which is not one of the servers")
+            if count > 1:
+                raise InputError(f"`reducers` names {name!r} twice for function {function}")
+            functions[name].append(function)
+    return list(functions.values())
+
+
 def _check_placement(plan: Plan) -> None:
     validate(plan)
-    if plan.sums or any(len(reducers) > 1 for reducers in plan.reducers):
-        raise InputError("the planner takes one reducer for each function, and no sums")
+    if plan.sums:
+        raise InputError("the planner takes no sums: its bound needs independent values")
     for number, batch in enumerate(plan.batches):
         if not batch.mappers:
             raise InputError(f"No server maps batch {number} - at `$.batches[{number}].mappers`")
@@ -169,33 +278,6 @@ def _check_values(batches: int, functions: int) -> None:
         )
 
 
-def _for_load(programme: Programme, lacks: Sequence[Lack]) -> Programme:
-    programme.costs = {("send", *send): 1 for send in shuffles.meet(programme, lacks)}
-    return programme
-
-
-def storage_programme(rooms: Sequence[Fraction], shares: Sequence[Amount]) -> Programme:
-    """Its least cost is the least load of a one-shot XOR plan."""
-    anywhere = Holding(set_of(range(len(rooms))))
-    options = [*subsets(anywhere.servers)]
-    programme, lacks = shuffles.choosing_mappers({anywhere: (1, options)}, shares)
-    for mappers in options:
-        for k in members(mappers):
-            programme.put(("storage", k), ("map", anywhere, mappers), -1)
-    for k, room in enumerate(rooms):
-        programme.require(("storage", k), -room)
-    return _for_load(programme, lacks)
-
-
-def _shares(counts: Sequence[int]) -> list[Fraction]:
-    total = sum(counts)
-    return [Fraction(count, total) for count in counts]
-
-
-def _placement(found: Solution) -> dict[Servers, Amount]:
-    return {mappers: share for (_, _, mappers), share in columns(found.values, "map")}
-
-
 def _on_the_largest(rooms: Sequence[Fraction], given: Given, count: int) -> list[int]:
     """Equal shares of the functions that are not given, for that many of the largest servers."""
     free = sorted((k for k, share in enumerate(given) if share is None), key=lambda k: -rooms[k])
@@ -204,89 +286,47 @@ def _on_the_largest(rooms: Sequence[Fraction], given: Given, count: int) -> list
 
 
 def _chosen_functions(rooms: Sequence[Fraction], given: Given) -> list[int]:
-    """Start from equal shares, and choose shares and placement by turns from the best two."""
-    tried: dict[tuple[int, ...], Solution] = {}
-
-    def load(counts: Sequence[int]) -> float:
-        if tuple(counts) not in tried:
-            tried[tuple(counts)] = storage_programme(rooms, _shares(counts)).solve()
-        return float(tried[tuple(counts)].cost)
-
-    starts = [_on_the_largest(rooms, given, n) for n in range(given.count(None) or 1, 0, -1)]
-    if given.count(None) < 2:
+    """How many functions each server gets. The search goes by one-shot loads."""
+    free = given.count(None)
+    starts = [_on_the_largest(rooms, given, n) for n in range(free or 1, 0, -1)]
+    if free < 2:
         return starts[0]
-    for counts in sorted(starts, key=load)[:2]:
+    try:
+        return _by_turns(rooms, given, starts)
+    except Unsolved as error:
+        notice(f"{error}: the shares of the functions are equal, and not chosen")
+        return starts[0]
+
+
+def _by_turns(rooms: Sequence[Fraction], given: Given, starts: Sequence[list[int]]) -> list[int]:
+    """From the best two starts, choose the placement and the shares by turns."""
+    tried: dict[tuple[int, ...], Solution[float]] = {}
+
+    def solved(counts: Sequence[int]) -> Solution[float]:
+        if tuple(counts) not in tried:
+            problem = Problem.within(rooms, numbered(counts))
+            tried[tuple(counts)] = one_shot_programme(problem).solve()
+        return tried[tuple(counts)]
+
+    for counts in sorted(starts, key=lambda counts: solved(counts).cost)[:2]:
         for _ in range(MOST_TURNS):
-            before, placement = load(counts), _placement(tried[tuple(counts)])
-            better = _for_load(*shuffles.choosing_shares(placement, given)).solve()
+            before = solved(counts)
+            better = _best_shares(before, given)
             weights = [better.values.get(("reduce", k), 0) for k in range(len(rooms))]
             counts = deal_functions(weights, given, overload=1 + TIE)
-            if better.cost > before - TIE or load(counts) > before - TIE:
+            if better.cost > before.cost - TIE or solved(counts).cost > before.cost - TIE:
                 break
-    least = min(map(load, tried))
-    return next(list(counts) for counts in tried if load(counts) < least + TIE)
+    least = min(found.cost for found in tried.values())
+    return next(list(counts) for counts, found in tried.items() if found.cost < least + TIE)
 
 
-def _exact_plan(names: Sequence[str], rooms: Sequence[Fraction], counts: Sequence[int]) -> Plan:
-    found = storage_programme(rooms, _shares(counts)).solve_exactly()
-    placement = sorted(_placement(found).items(), key=lambda item: members(item[0]))
-    _check_values(len(placement), sum(counts))
-    unit = lcm(*(share.denominator for _, share in placement))
-    batches = [Stretch(int(share * unit), mappers) for mappers, share in placement]
-    functions = numbered(counts)
-    plan = assemble(names, functions, batches, _exact_messages(names, batches, functions, found))
-    # A family that does as well has equal pieces, and is easier to read.
-    family = families.least_load(names, rooms, _shares(counts), most_terms=TYPICAL_VALUES)
-    plan = family if family and family.load == plan.load else plan
-    return replace(plan, scheme=_record(names, found, rooms))
-
-
-def _exact_messages(
-    names: Sequence[str], batches: Sequence[Stretch], functions: Functions, found: Solution
-) -> tuple[Message, ...]:
-    unit = sum(batch.size for batch in batches) * sum(map(len, functions))
-    grain = lcm(*((value * unit).denominator for value in found.values.values()))
-    multicasts = Multicasts([Stretch(size * grain, on) for size, on in batches], functions)
-    multicasts.follow(found.values, unit * grain)
-    return multicasts.messages(names)
-
-
-def _shuffle(
-    names: Sequence[str], batches: Sequence[Stretch], functions: Functions
-) -> tuple[tuple[Message, ...], Solution | None]:
-    """The messages, and the programme's solution if it was small enough to solve."""
-    sizes: dict[Servers, int] = defaultdict(int)
-    for size, mappers in batches:
-        sizes[mappers] += size
-    reducers, total = set_of(k for k, own in enumerate(functions) if own), sum(sizes.values())
-    if shuffles.count_needs(sizes, reducers, EXACT_NEEDS) <= EXACT_NEEDS:
-        fixed = {Holding(on): (Fraction(size, total), [on]) for on, size in sizes.items()}
-        programme = _for_load(*shuffles.choosing_mappers(fixed, _shares([*map(len, functions)])))
-        with _or_rule_of_thumb():
-            found = programme.solve_exactly()
-            return _exact_messages(names, batches, functions, found), found
-    return greedy_messages(names, batches, functions), None
-
-
-def _record(
-    names: Sequence[str], found: Solution | None, rooms: Sequence[Fraction] | None = None
-) -> dict[str, Any]:
-    """The plan's `scheme`. The certificate is the dual of the programme: docs/planner.md."""
-    if found is None:
-        return {"name": "greedy"}
-    prices = [
-        [names[k], [names[j] for j in members(holders)], str(price)]
-        for (_, k, holders), price in sorted(columns(found.prices, "need"))
-    ]
-    certificate: dict[str, Any] = {"prices": prices}
-    if rooms is not None:
-        rents = (found.prices.get(("storage", k), 0) for k in range(len(names)))
-        certificate |= {"storage": _by_name(names, rooms), "rents": _by_name(names, [*rents])}
-    return {"name": "least load", "certificate": certificate}
-
-
-def _by_name(names: Sequence[str], amounts: Sequence[Fraction]) -> Mapping[str, str]:
-    return dict(zip(names, map(str, amounts), strict=True))
+def _best_shares(found: Solution[float], given: Given) -> Solution[float]:
+    """For the placement that this solution chose."""
+    placement = {placed.mappers: share for placed, share in found.values_of(Placed).items()}
+    programme = Programme()
+    xors = shuffles.meet(programme, shuffles.choosing_shares(programme, placement, given))
+    programme.costs = dict.fromkeys(xors, 1)
+    return programme.solve()
 
 
 def _large_plans(names: Sequence[str], rooms: Sequence[Fraction], given: Given) -> Iterator[Plan]:
@@ -296,11 +336,18 @@ def _large_plans(names: Sequence[str], rooms: Sequence[Fraction], given: Given) 
     free = given.count(None)
     starts = {tuple(_on_the_largest(rooms, given, max(free // part, 1))) for part in (1, 3, 9)}
     for counts in sorted(starts):
-        _check_values(len(names), sum(counts))
-        batches = _scattered(rooms, max(TYPICAL_VALUES // len(starts) // sum(counts), len(names)))
-        messages, _ = _shuffle(names, batches, numbered(counts))
-        plan = assemble(names, numbered(counts), batches, messages)
-        yield replace(plan, scheme={"name": "scattered"})
+        yield _scattered_plan(names, rooms, numbered(counts), tries=len(starts))
+
+
+def _scattered_plan(
+    names: Sequence[str], rooms: Sequence[Fraction], functions: Functions, tries: int = 1
+) -> Plan:
+    reduced = sum(map(len, functions))
+    _check_values(len(names), reduced)
+    batches = _scattered(rooms, max(TYPICAL_VALUES // tries // reduced, len(names)))
+    placement = assemble(names, functions, batches, ())
+    plan = _with_one_shot(placement, best_one_shot(Problem.of(placement)))
+    return replace(plan, scheme={"name": "scattered"})
 
 
 def _scattered(rooms: Sequence[Fraction], cells: int) -> list[Stretch]:
@@ -309,7 +356,9 @@ def _scattered(rooms: Sequence[Fraction], cells: int) -> list[Stretch]:
     if sum(taken) < cells:  # too tight for whole cells
         unit = min(lcm(*(room.denominator for room in rooms)), 10 ** (limits.MAX_SHARE_DIGITS - 1))
         return wrapped({k: int(room * unit) for k, room in enumerate(rooms)}, unit)
-    random, copies, mappers = np.random.default_rng(0), np.zeros(cells), [0] * cells
+    random = np.random.default_rng(0)
+    copies = np.zeros(cells)
+    mappers = [0] * cells
     for k, count in enumerate(taken):
         chosen = np.argsort(copies + random.random(cells))[:count]
         copies[chosen] += 1

@@ -13,25 +13,104 @@ A − j, as if j had not mapped it:
 One message meets a need of each receiver at once, up to its own size. Passing down keeps the
 programme at K·2ᴷ rows, with no column for each pair of a placement and a message.
 
-Columns: ("map", holding, T), ("reduce", k), ("down", k, A, j) and ("send", i, receivers).
+Where several reducers want the same values, k is a set. Its need may also be split in two, and
+one term of a message serves a whole block of receivers.
 """
 
+from collections import defaultdict
 from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping, Sequence
+from itertools import islice
+from typing import NamedTuple, TypeVar
+
+from msgspec import Struct
 
 from design.planner.linear import Amount, Programme
-from design.planner.sets import Servers, members, subsets
+from design.planner.sets import Servers, halves, members, singles, subsets
 from design.planner.workload import Holding
 
-Need = tuple[int, Servers]
-Send = tuple[int, Servers]
-#: A reducer, a set of mappers, a column, and how much it lacks of their input for each unit of it.
-Lack = tuple[int, Servers, Hashable, Amount]
-#: Each holding's share of the input, and the sets of servers that may map it.
-Options = Mapping[Holding, tuple[Amount, Collection[Servers]]]
+#: The share of the functions that each set of servers reduces.
+Reducers = Mapping[Servers, Amount]
+Column = TypeVar("Column")
+
+
+class Address(NamedTuple):
+    """Who sends a message, and to whom."""
+
+    sender: int
+    receivers: Servers
+
+
+class Label(Struct, frozen=True, gc=False):
+    """The name of a row or a column. Unlike tuples, two of different kinds are never equal."""
+
+
+class Need(Label, frozen=True):
+    """A row: values that all the `wanters` lack, and all the `holders` have."""
+
+    wanters: Servers
+    holders: Servers
+
+
+class Placed(Label, frozen=True):
+    """A column: the share of the input that is of this holding, and has these mappers."""
+
+    holding: Holding
+    mappers: Servers
+
+
+class Passed(Label, frozen=True):
+    """A column: an amount of a need that is met by meeting each of some others."""
+
+    need: Need
+    others: tuple[Need, ...]
+
+    def add_to(self, programme: Programme) -> None:
+        programme.put(self.need, self, 1)
+        for other in self.others:
+            programme.put(other, self, -1)
+
+
+class Xor(Label, frozen=True):
+    """A column: the size of a message. Each block of receivers lacks one of its terms."""
+
+    sender: int
+    blocks: tuple[Servers, ...]
+
+    @property
+    def receivers(self) -> Servers:
+        return sum(self.blocks)
+
+    @property
+    def address(self) -> Address:
+        return Address(self.sender, self.receivers)
+
+    def needs(self) -> list[Need]:
+        group = self.receivers | 1 << self.sender
+        return [Need(block, group ^ block) for block in self.blocks]
+
+
+class Lack(NamedTuple):
+    """How much of a need arises from each unit of a column."""
+
+    need: Need
+    column: Hashable
+    amount: Amount
+
+
+class Offer(NamedTuple):
+    """A holding's share of the input, and the sets of servers that may map it."""
+
+    share: Amount
+    mappers: Collection[Servers]
+
+
+def one_reducer_each(shares: Sequence[Amount]) -> Reducers:
+    """From each server's own share of the functions."""
+    return {1 << k: share for k, share in enumerate(shares) if share}
 
 
 def count_needs(placed: Iterable[Servers], reducers: Servers, most: int) -> int:
-    """The rows of the programme for these sets of mappers, or any number above `most`."""
+    """The rows for these sets of mappers and one reducer a function, or any number above `most`."""
     seen: set[Servers] = set()
     count = 0
     for mappers in placed:
@@ -46,28 +125,33 @@ def count_needs(placed: Iterable[Servers], reducers: Servers, most: int) -> int:
     return count
 
 
-def choosing_mappers(holdings: Options, shares: Sequence[Amount]) -> tuple[Programme, list[Lack]]:
-    """A programme in which each server's share of the functions is fixed."""
-    programme, lacks = Programme(), list[Lack]()
-    reducers = [(k, share) for k, share in enumerate(shares) if share]
-    for holding, (size, options) in holdings.items():
-        programme.require(("input", holding), size, exactly=True)
-        for mappers in options:
-            column = ("map", holding, mappers)
+def choosing_mappers(
+    programme: Programme, offers: Mapping[Holding, Offer], reducers: Reducers
+) -> list[Lack]:
+    """Add the choice of each holding's mappers. The shares of the functions are fixed."""
+    lacks = []
+    for holding, offer in offers.items():
+        programme.require(("input", holding), offer.share, exactly=True)
+        for mappers in offer.mappers:
+            column = Placed(holding, mappers)
             programme.put(("input", holding), column, 1)
-            lacks += [(k, mappers, column, share) for k, share in reducers if not mappers >> k & 1]
-    return programme, lacks
+            for group, share in reducers.items():
+                if wanters := group & ~mappers:
+                    lacks.append(Lack(Need(wanters, mappers), column, share))
+    return lacks
 
 
 def choosing_shares(
-    placement: Mapping[Servers, Amount], given: Sequence[Amount | None]
-) -> tuple[Programme, list[Lack]]:
-    """A programme in which the placement is fixed, and those shares that are given."""
-    programme, lacks = Programme(), list[Lack]()
+    programme: Programme, placement: Mapping[Servers, Amount], given: Sequence[Amount | None]
+) -> list[Lack]:
+    """Add the choice of those shares that are not given. The placement is fixed."""
     share_out(programme, given)
-    for k in (k for k, share in enumerate(given) if share != 0):
-        lacks += [(k, on, ("reduce", k), size) for on, size in placement.items() if not on >> k & 1]
-    return programme, lacks
+    lacks = []
+    for k, share in enumerate(given):
+        for mappers, size in placement.items():
+            if share != 0 and not mappers >> k & 1:
+                lacks.append(Lack(Need(1 << k, mappers), ("reduce", k), size))
+    return lacks
 
 
 def share_out(programme: Programme, given: Sequence[Amount | None]) -> None:
@@ -79,38 +163,73 @@ def share_out(programme: Programme, given: Sequence[Amount | None]) -> None:
             programme.ranges["reduce", k] = (share, share)
 
 
-def meet(programme: Programme, lacks: Sequence[Lack]) -> list[Send]:
-    """Add the needs, and the columns that meet them. The messages have no cost yet."""
-    for k, mappers, column, amount in lacks:
-        programme.put(("need", k, mappers), column, -amount)
-    needs = {(k, mappers) for k, mappers, _, _ in lacks}
-    for k, holders in sorted(_pass_down(needs)):
-        for j in members(holders) if holders.bit_count() > 1 else ():
-            programme.put(("need", k, holders), ("down", k, holders, j), 1)
-            programme.put(("need", k, holders ^ 1 << j), ("down", k, holders, j), -1)
-    sends = list(_sends(needs))
-    for sender, receivers in sends:
-        group = receivers | 1 << sender
-        for k in members(receivers):
-            programme.put(("need", k, group ^ 1 << k), ("send", sender, receivers), 1)
-    return sends
+class TooLarge(Exception):
+    """A programme would have more columns than it was allowed."""
 
 
-def _pass_down(needs: set[Need]) -> set[Need]:
-    """Add every need that these can be passed down to."""
+def meet(programme: Programme, lacks: Sequence[Lack], most: int | None = None) -> list[Xor]:
+    """Add the needs, and at most `most` columns of each kind that meet them, with no cost yet."""
+    for lack in lacks:
+        programme.put(lack.need, lack.column, -lack.amount)
+    needs = {lack.need for lack in lacks}
+    for passed in sorted(_at_most(most, _all_passes(needs)), key=_order):
+        passed.add_to(programme)
+    xors = _at_most(most, _xors(needs))
+    for xor in xors:
+        for need in xor.needs():
+            programme.put(need, xor, 1)
+    return xors
+
+
+def _order(passed: Passed) -> tuple[int, int]:
+    return passed.need.wanters, passed.need.holders
+
+
+def _at_most(most: int | None, columns: Iterator[Column]) -> list[Column]:
+    first = list(islice(columns, most))
+    if next(columns, None):
+        raise TooLarge
+    return first
+
+
+def _all_passes(needs: set[Need]) -> Iterator[Passed]:
+    """From these needs and those that they lead to, which are added to the set."""
     waiting = list(needs)
     while waiting:
-        k, holders = waiting.pop()
-        for j in members(holders):
-            if (lower := holders ^ 1 << j) and (k, lower) not in needs:
-                needs.add((k, lower))
-                waiting.append((k, lower))
-    return needs
+        for passed in passes(waiting.pop()):
+            yield passed
+            for other in passed.others:
+                if other not in needs:
+                    needs.add(other)
+                    waiting.append(other)
 
 
-def _sends(needs: set[Need]) -> Iterator[Send]:
+def passes(need: Need) -> Iterator[Passed]:
+    """Each way to pass a need down, or to split it."""
+    for holder in singles(need.holders):
+        if holder != need.holders:
+            yield Passed(need, (Need(need.wanters, need.holders ^ holder),))
+    for some, rest in halves(need.wanters):
+        yield Passed(need, (Need(some, need.holders), Need(rest, need.holders)))
+
+
+def _xors(needs: set[Need]) -> Iterator[Xor]:
     """The messages for which every receiver has a need. A smaller group does for the others."""
-    for group in sorted({holders | 1 << k for k, holders in needs}):
-        idle = [k for k in members(group) if (k, group ^ 1 << k) not in needs]
-        if len(idle) < 2:
-            yield from ((sender, group ^ 1 << sender) for sender in idle or members(group))
+    blocks: dict[Servers, list[Servers]] = defaultdict(list)
+    for need in needs:
+        blocks[need.wanters | need.holders].append(need.wanters)
+    for group in sorted(blocks):
+        for sender in members(group):
+            for partition in _partitions(group ^ 1 << sender, sorted(blocks[group])):
+                yield Xor(sender, partition)
+
+
+def _partitions(servers: Servers, blocks: Sequence[Servers]) -> Iterator[tuple[Servers, ...]]:
+    """Each way to make up the servers from these blocks."""
+    if not servers:
+        yield ()
+    first = servers & -servers
+    for block in blocks:
+        if block & first and not block & ~servers:
+            for rest in _partitions(servers ^ block, blocks):
+                yield block, *rest

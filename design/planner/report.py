@@ -6,10 +6,9 @@ from fractions import Fraction
 
 from design import describe, document, tables
 from design.plan import Plan
+from design.plan.standing import legible
 
 MOST_ROWS = 32
-#: A fraction with a larger denominator is shown as a decimal.
-LEGIBLE = 20_000
 
 _HEADER = ("server", "maps", "reduces", "sends")
 
@@ -75,7 +74,3 @@ class Report:
             )
             for server in plan.servers
         ]
-
-
-def legible(amount: Fraction) -> str:
-    return str(amount) if amount.denominator <= LEGIBLE else f"{float(amount):.4f}"

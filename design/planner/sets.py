@@ -19,6 +19,11 @@ def members(servers: Servers) -> tuple[int, ...]:
     return tuple(found)
 
 
+def singles(servers: Servers) -> list[Servers]:
+    """Each member, as a set of its own."""
+    return [1 << k for k in members(servers)]
+
+
 def lowest(servers: Servers) -> int:
     return (servers & -servers).bit_length() - 1
 
@@ -29,3 +34,10 @@ def subsets(servers: Servers) -> Iterator[Servers]:
     while subset:
         yield subset
         subset = (subset - 1) & servers
+
+
+def halves(servers: Servers) -> Iterator[tuple[Servers, Servers]]:
+    """Every way to split the set in two, once."""
+    all_but_one = servers & servers - 1
+    for some in subsets(all_but_one):
+        yield some, servers ^ some

@@ -14,11 +14,11 @@ import numpy as np
 from design.plan import Plan
 from design.planner import programme as shuffles
 from design.planner.costs import Floats, Usage, count_routes, senders_of
-from design.planner.lanes import Multicasts, assemble, columns, numbered
+from design.planner.lanes import Multicasts, assemble, numbered
 from design.planner.linear import Programme, Solution, Unsolved
-from design.planner.programme import Lack, Options
+from design.planner.programme import Lack, Offer, Placed, Xor
 from design.planner.search import GAP, MARGIN, Candidate, Search
-from design.planner.sets import Servers, members, set_of, subsets
+from design.planner.sets import Servers, lowest, members, set_of, singles, subsets
 from design.planner.uncoded import Amounts, uncoded_plan, uncoded_usage, wrapped
 from design.planner.workload import Holding, Stretch, rounded
 
@@ -53,7 +53,9 @@ class Tuner(ABC):
         """Add the shuffle, with what each server sends and receives in it."""
 
     @abstractmethod
-    def priced(self, batches: list[Stretch], counts: Sequence[int], found: Solution) -> Candidate:
+    def priced(
+        self, batches: list[Stretch], counts: Sequence[int], found: Solution[float]
+    ) -> Candidate:
         """The candidate for a solution."""
 
     def from_shares(self, counts: Sequence[int]) -> bool:
@@ -78,7 +80,7 @@ class Tuner(ABC):
     ) -> tuple[float, Placement] | None:
         total, reducers = self.input.size, _reducers(counts)
         options = {
-            h: (n / total, self.options(h, reducers)) for h, n in self.input.holdings.items()
+            h: Offer(n / total, self.options(h, reducers)) for h, n in self.input.holdings.items()
         }
         if not (found := self._with_options(options, counts, headroom)):
             return None
@@ -87,7 +89,7 @@ class Tuner(ABC):
         for size, mappers in batches:
             placement[mappers] += size / total
         if not self.input.splittable:  # whole files could not follow the solution closely
-            options = {Holding(mappers): (size, [mappers]) for mappers, size in placement.items()}
+            options = {Holding(on): Offer(size, [on]) for on, size in placement.items()}
             if not (found := self._with_options(options, counts, headroom)):
                 return None
         if not self.input.has_room_for(batches):
@@ -96,28 +98,30 @@ class Tuner(ABC):
         return found.cost, placement
 
     def _with_options(
-        self, holdings: Options, counts: Sequence[int], headroom: float
-    ) -> Solution | None:
+        self, offers: Mapping[Holding, Offer], counts: Sequence[int], headroom: float
+    ) -> Solution[float] | None:
         shares = (np.array(counts) / sum(counts)).tolist()
-        programme, lacks = shuffles.choosing_mappers(holdings, shares)
+        programme = Programme()
+        lacks = shuffles.choosing_mappers(programme, offers, shuffles.one_reducer_each(shares))
         shuffles.share_out(programme, shares)
-        for holding, (_, options) in holdings.items():
-            for mappers in options:
+        for holding, offer in offers.items():
+            for mappers in offer.mappers:
                 for k in members(mappers):
-                    programme.put(("mapped", k), ("map", holding, mappers), -1)
+                    programme.put(("mapped", k), Placed(holding, mappers), -1)
         for k, room in enumerate(self.input.room):
             if room < self.input.size:
                 programme.ranges["mapped", k] = (0, max(room / self.input.size - headroom, 0))
         return self._solve(programme, lacks)
 
-    def _choose_shares(self, placement: Placement) -> Solution | None:
-        programme, lacks = shuffles.choosing_shares(placement, self.search.given)
+    def _choose_shares(self, placement: Placement) -> Solution[float] | None:
+        programme = Programme()
+        lacks = shuffles.choosing_shares(programme, placement, self.search.given)
         for mappers, size in placement.items():
             for k in members(mappers):
                 programme.require(("mapped", k), size)
         return self._solve(programme, lacks)
 
-    def _solve(self, programme: Programme, lacks: Sequence[Lack]) -> Solution | None:
+    def _solve(self, programme: Programme, lacks: Sequence[Lack]) -> Solution[float] | None:
         self.meet(programme, lacks)
         self.search.model.minimise_time(programme, self.transport)
         try:
@@ -125,19 +129,19 @@ class Tuner(ABC):
         except Unsolved:  # storage left no headroom, or time ran out; other candidates remain
             return None
 
-    def _stretches(self, found: Solution) -> dict[Holding, list[Stretch]]:
+    def _stretches(self, found: Solution[float]) -> dict[Holding, list[Stretch]]:
         chosen: dict[Holding, dict[Servers, float]] = defaultdict(dict)
-        for (_, holding, mappers), share in columns(found.values, "map"):
-            chosen[holding][mappers] = share
+        for placed, share in found.values_of(Placed).items():
+            chosen[placed.holding][placed.mappers] = share
         stretches = {}
         for holding, size in self.input.holdings.items():
             # A holding may be too small for the solver to see.
-            own = chosen[holding] or {_singles(holding)[0]: 1}
+            own = chosen[holding] or {singles(holding.servers)[0]: 1}
             sizes = rounded(np.array([*own.values()]) / sum(own.values()), size)
             stretches[holding] = [Stretch(*pair) for pair in zip(sizes, own, strict=True)]
         return stretches
 
-    def _each(self, found: Solution, column: str) -> Floats:
+    def _each(self, found: Solution[float], column: str) -> Floats:
         return np.array([found.values.get((column, k), 0.0) for k in range(self.search.model.K)])
 
     def _mapped(self, batches: Sequence[Stretch]) -> Floats:
@@ -146,10 +150,6 @@ class Tuner(ABC):
 
 def _reducers(counts: Sequence[int]) -> Servers:
     return set_of(k for k, count in enumerate(counts) if count)
-
-
-def _singles(holding: Holding) -> list[Servers]:
-    return [1 << k for k in members(holding.servers)]
 
 
 class UncodedTuner(Tuner):
@@ -166,24 +166,26 @@ class UncodedTuner(Tuner):
         return 0.005 + 1e-5 * size * (1 + reducers.bit_count() / 3) + 1.5e-8 * size**2
 
     def options(self, holding: Holding, reducers: Servers) -> Collection[Servers]:
-        singles = _singles(holding)
+        alone = singles(holding.servers)
         if self._start is None or holding.once:
-            return singles
-        if len(singles) <= FEW_HOLDERS:
+            return alone
+        if len(alone) <= FEW_HOLDERS:
             return [*subsets(holding.servers)]
         started = (on for _, on in wrapped(self._start[holding], self.input.holdings[holding]))
-        return sorted({*singles, *(one | holding.servers & reducers for one in singles), *started})
+        return sorted({*alone, *(one | holding.servers & reducers for one in alone), *started})
 
     def meet(self, programme: Programme, lacks: Sequence[Lack]) -> None:
-        for k, mappers, column, amount in lacks:
-            programme.put(("need", mappers), column, -amount)
-            programme.put(("received", k), column, -amount)
-        for mappers in sorted({lack[1] for lack in lacks}):
+        for need, column, amount in lacks:
+            programme.put(("need", need.holders), column, -amount)
+            programme.put(("received", lowest(need.wanters)), column, -amount)
+        for mappers in sorted({lack.need.holders for lack in lacks}):
             for i in members(mappers):
                 programme.put(("need", mappers), ("send", i, mappers), 1)
                 programme.put(("sent", i), ("send", i, mappers), -1)
 
-    def priced(self, batches: list[Stretch], counts: Sequence[int], found: Solution) -> Candidate:
+    def priced(
+        self, batches: list[Stretch], counts: Sequence[int], found: Solution[float]
+    ) -> Candidate:
         usage = uncoded_usage(
             self._mapped(batches), counts, self._each(found, "sent"), len(batches)
         )
@@ -218,17 +220,19 @@ class CodedTuner(Tuner):
         return 0.005 + 5e-5 * size + 4e-9 * size**2
 
     def options(self, holding: Holding, reducers: Servers) -> Collection[Servers]:
-        return _singles(holding) if holding.once else [*subsets(holding.servers)]
+        return singles(holding.servers) if holding.once else [*subsets(holding.servers)]
 
     def meet(self, programme: Programme, lacks: Sequence[Lack]) -> None:
-        for send in shuffles.meet(programme, lacks):
-            for k, times in senders_of(send, self.transport):
-                programme.put(("sent", k), ("send", *send), -times)
-            for k in members(send[1]):
-                programme.put(("received", k), ("send", *send), -1)
+        for xor in shuffles.meet(programme, lacks):
+            for k, times in senders_of(xor.address, self.transport):
+                programme.put(("sent", k), xor, -times)
+            for k in members(xor.receivers):
+                programme.put(("received", k), xor, -1)
 
-    def priced(self, batches: list[Stretch], counts: Sequence[int], found: Solution) -> Candidate:
-        sends = {(i, to): size for (_, i, to), size in columns(found.values, "send")}
+    def priced(
+        self, batches: list[Stretch], counts: Sequence[int], found: Solution[float]
+    ) -> Candidate:
+        sends = {xor.address: size for xor, size in found.values_of(Xor).items()}
         sent, received = self.search.model.traffic(sends, self.transport)
         gain = received.sum() / max(sum(sends.values()), 1e-12)
         # Wherever a piece ends in one lane, the other lanes are cut too.
@@ -237,11 +241,11 @@ class CodedTuner(Tuner):
         usage = Usage(self._mapped(batches), np.array(counts) / sum(counts), sent, received, *sizes)
         return self.search.price(usage, self.transport, partial(self._plan, batches, counts, found))
 
-    def _plan(self, batches: list[Stretch], counts: Sequence[int], found: Solution) -> Plan:
+    def _plan(self, batches: list[Stretch], counts: Sequence[int], found: Solution[float]) -> Plan:
         # Lengths are rounded to whole units, of which even a small input must have many.
         grain = 1 + 10**6 * len(batches) // self.input.size
         fine, total = [Stretch(n * grain, on) for n, on in batches], self.input.size * grain
         multicasts = Multicasts(fine, numbered(counts), int(SLACK * total / len(batches)))
-        multicasts.follow(found.values, total * sum(counts))
+        multicasts.follow(found, total * sum(counts))
         names = self.search.names
         return assemble(names, multicasts.functions, batches, multicasts.messages(names))

@@ -21,6 +21,8 @@ from design.planner import (
     linear,
     read_cluster,
 )
+from design.planner.certificate import one_shot_programme
+from design.planner.problem import Problem
 from tests.verify.plans import FORWARDING
 
 ONE = '[[servers]]\nname = "a"\n'
@@ -111,8 +113,8 @@ def test_a_time_out_gives_a_plan_that_is_not_called_optimal(monkeypatch, caplog)
     placement = least_load(rooms, ["1/4"] * 4).plan
     monkeypatch.setattr(linear, "MOST_SECONDS", 0)
     for found in least_load(rooms, ["1/4"] * 4), best_shuffle(placement):
-        assert not found.optimal
-        assert "certificate" not in found.plan.scheme
+        assert (found.optimal_over, found.searched) == (None, "nothing")
+        assert found.standing.method == "counting"
         assert found.bound <= Fraction(3, 10) <= found.plan.load
         assert verify.prove(found.plan).verdict == "proved"
     labels = chart.figure(rooms, placement).axes[0].get_legend_handles_labels()[1]
@@ -121,9 +123,8 @@ def test_a_time_out_gives_a_plan_that_is_not_called_optimal(monkeypatch, caplog)
 
 
 def test_highs_itself_is_stopped(monkeypatch):
-    from design.planner.load import storage_programme
-
-    programme = storage_programme([Fraction(n, 10) for n in range(1, 9)], [Fraction(1, 8)] * 8)
+    problem = Problem.within([Fraction(n, 10) for n in range(1, 9)], [[k] for k in range(8)])
+    programme = one_shot_programme(problem)
     monkeypatch.setattr(linear.time, "monotonic", lambda: 0)
     with pytest.raises(linear.Unsolved, match="Time limit"):
         programme.solve(seconds=1e-6)

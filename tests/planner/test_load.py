@@ -9,7 +9,7 @@ import pytest
 import design
 import verify
 from design import Batch, InputError, Plan, Server
-from design.planner import best_shuffle, least_load, load
+from design.planner import best_shuffle, certificate, least_load, load
 from design.planner.linear import Programme
 from verify.kernel.optimality import check_optimality
 
@@ -22,8 +22,7 @@ def assert_sound(found, storage=None):
     plan = found.plan
     assert verify.prove(plan, whole=False).verdict == "proved"
     assert found.bound <= plan.load
-    if found.optimal:
-        assert check_optimality(plan).verdict == "optimal"
+    assert check_optimality(plan).verdict == ("optimal" if found.optimal_over else "bounded")
     for server, room in zip(plan.servers, storage or (), strict=storage is not None):
         assert sum(plan.batches[b].share for b in plan.mapped[server.name]) <= Fraction(room)
 
@@ -66,7 +65,7 @@ def test_every_three_server_storage_in_twelfths_meets_the_known_optimum():
 def test_known_optima(storage, reduces, L):
     storage = storage.split()
     found = least_load(storage, reduces.split() if reduces else equal(len(storage)))
-    assert (found.plan.load, found.optimal) == (Fraction(L), True)
+    assert found.plan.load == found.standing.one_shot.load == Fraction(L)
     assert_sound(found, storage)
 
 
@@ -110,11 +109,10 @@ def written_out(plan):
 
 
 @pytest.mark.parametrize("seed", range(4))
-def test_a_placement_gets_the_optimum_of_the_full_programme(seed):
+def test_a_placement_gets_the_one_shot_optimum_of_the_full_programme(seed):
     placement = scattered(6, 14, 2 + seed % 3, seed)
     found = best_shuffle(placement)
-    assert found.optimal
-    assert float(found.plan.load) == pytest.approx(written_out(placement))
+    assert float(found.standing.one_shot.load) == pytest.approx(written_out(placement))
     assert (found.plan.servers, found.plan.batches) == (placement.servers, placement.batches)
     assert_sound(found)
 
@@ -122,10 +120,10 @@ def test_a_placement_gets_the_optimum_of_the_full_programme(seed):
 @pytest.mark.parametrize("copies", [1, 2, 3, 5])
 def test_the_greedy_shuffle_is_near_the_optimum(copies, monkeypatch):
     placement = scattered(7, 60, copies)
-    best = best_shuffle(placement).plan.load
-    monkeypatch.setattr(load, "EXACT_NEEDS", 0)
+    best = best_shuffle(placement).standing.one_shot.load
+    monkeypatch.setattr(certificate, "EXACT_NEEDS", 0)
     found = best_shuffle(placement)
-    assert not found.optimal
+    assert found.searched == "nothing"
     assert best <= found.plan.load <= best * Fraction(5, 4)
     assert_sound(found)
 
@@ -134,7 +132,7 @@ def test_the_greedy_shuffle_is_near_the_optimum(copies, monkeypatch):
     "chosen", [{"r": 3, "scheme": "conventional"}, {"lam": "2/3", "r_star": 2}]
 )
 def test_the_greedy_shuffle_finds_a_schemes_own_load(chosen, monkeypatch):
-    monkeypatch.setattr(load, "EXACT_NEEDS", 0)
+    monkeypatch.setattr(certificate, "EXACT_NEEDS", 0)
     plan = design.build(6, **chosen)
     assert best_shuffle(plan).plan.load == plan.load
 
@@ -142,7 +140,7 @@ def test_the_greedy_shuffle_finds_a_schemes_own_load(chosen, monkeypatch):
 @pytest.mark.parametrize("given", [True, False])
 def test_a_large_cluster_gets_a_coded_plan_within_its_storage(given, monkeypatch):
     monkeypatch.setattr(load, "TYPICAL_VALUES", 1500)
-    monkeypatch.setattr(load, "EXACT_NEEDS", 0)
+    monkeypatch.setattr(certificate, "EXACT_NEEDS", 0)
     storage = [Fraction(10 + 3 * k, 100) for k in range(14)]
     found = least_load(storage, equal(14) if given else None)
     assert found.plan.load < found.plan.uncoded_load * Fraction(3, 5)

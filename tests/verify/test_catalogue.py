@@ -42,6 +42,9 @@ def test_every_plan_is_proved_with_the_known_figures_which_the_manual_has(run):
         assert all(figure["formula"] in row for figure in figures)
         counted = [", ".join(figure["counted"] for figure in plan["figures"]) for plan in plans]
         assert row.endswith(f"| {'<br>'.join(counted)} |")
+    known = {p["name"]: (p["optimal_over"], p["L_beaten_by"]) for p in found["plans"]}
+    assert known["cascaded-4-2-2"] == ("all", None)
+    assert known["hypercube-6-3"] == (None, "129/320")
 
 
 def without_last_message(*size):

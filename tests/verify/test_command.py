@@ -178,7 +178,7 @@ def test_a_certificate_of_optimality_is_checked_for_a_plan_that_works(run):
     plan = least_load(["1/2", "7/12", "7/12"], ["1/3"] * 3).plan
     result = run("--optimal --json", plan=plan)
     assert (result.status, result.data["optimality"]["bound"]) == (0, "1/3")
-    assert "no one-shot XOR plan has L < 1/3" in run(plan=plan).out
+    assert "no shuffle of any kind has a lower load" in run(plan=plan).out
     wasteful = replace(plan, messages=plan.messages * 2)
     assert run(plan=wasteful).status == 0
     result = run("--optimal --json", plan=wasteful)

@@ -59,7 +59,7 @@ def test_a_lying_elimination_gives_unknown(monkeypatch, lie, caught):
 
 def count_twice(known):
     for number in (0, 1):
-        known.cancel(number, OVERLAP.messages[number].terms[0])
+        known.cancel(number)
     known.add((0, (0, 1, 2)), [(0, (0, 1)), (0, (1, 2))])
 
 
@@ -67,8 +67,8 @@ def count_twice(known):
     ("plan", "cheat", "caught"),
     [
         (MIXED, lambda known: None, "stopped early"),
-        (MIXED, lambda known: known.cancel(0, X), "without its other terms"),
-        (RELAYED, lambda known: known.cancel(1, X), "not addressed to it"),
+        (MIXED, lambda known: known.cancel(0), "without its other terms"),
+        (RELAYED, lambda known: known.cancel(1), "not addressed to it"),
         (TOO_LATE, lambda known: known.solve([1], [0], bool, eliminate), "from a later one"),
         (OVERLAP, count_twice, "each batch once"),
         (OVERLAP, lambda known: known.add((0, (0, 1)), [(0, (0,)), (0, (1,))]), "addend"),
@@ -94,6 +94,8 @@ def test_the_kernel_refuses_what_does_not_follow(plan, cheat, caught):
         (RELAYED, Failure("a", 0, 0, "maps it", Witness((X,), before=0), 0)),
         (RELAYED, Failure("c", 0, 0, "in another cut", Witness((Term(0, 0, 1, 3),)))),
         (RELAYED, Failure("c", 0, 0, "nothing differs", Witness(()))),
+        (RELAYED, Failure("c", -1, 0, "in no batch", Witness((Term(-1, 0),)))),
+        (RELAYED, Failure("c", 0, 0, "past the end", Witness((Term(0, 0, 1, 1),)))),
         (
             plans.summed(2, [[(0, 1)]]),
             Failure("r", 0, 0, "same total", Witness((X, Term(1, 0)), (X,), "addition")),
@@ -105,6 +107,67 @@ def test_a_false_failure_is_not_reported(plan, failure):
     proof = Prover(lambda known: [failure], None, False).judge(plan)
     assert (proof.verdict, proof.failures) == ("unknown", ())
     assert "replay" in proof.undecided
+
+
+def forge_direct_terms(known):
+    known.direct.update({Term(batch, 0): 0 for batch in range(2)})
+
+
+def forge_the_placement(known):
+    known.plan.mapped[known.server.name] = (0, 1)
+
+
+def forge_the_index(known):
+    forge_direct_terms(known)
+    for numbers in known.index.unmapped.values():
+        numbers.clear()
+
+
+def forge_the_solver(known):
+    known.solver.entails = lambda *_: True
+    known.solve([0], [], bool, lambda *_: Certificate([], {0: 0, 1: 0}))
+
+
+def forge_a_settled_decoder(known):
+    known.solve([0], [], bool, eliminate).certificate.decoders.update({0: 0, 1: 0})
+    known.solve([0], [], bool, eliminate)
+
+
+def forge_a_query(known):
+    known.solve([0], [], bool, lambda *_: Certificate([], {0: "0 l0) (= x0", 1: "0 l0) (= x1"}))
+
+
+def forge_the_answers(known):
+    known.can_reduce = known.can_send = lambda: True
+    known.has = bool
+
+
+@pytest.mark.parametrize(
+    "forge",
+    [
+        forge_direct_terms,
+        forge_the_placement,
+        forge_the_index,
+        forge_the_solver,
+        forge_a_settled_decoder,
+        forge_a_query,
+        forge_the_answers,
+    ],
+)
+def test_nothing_that_the_search_writes_proves_a_wrong_plan(forge):
+    def search(known):
+        forge(known)
+        return []
+
+    plan = plans.one_receiver(2, [(0, 1)])
+    assert Prover(search, None, False).judge(plan).verdict == "unknown"
+    assert plan.mapped["r"] == ()
+
+
+def test_a_plans_cached_tables_do_not_reach_the_kernel():
+    plan = plans.one_receiver(2, [])
+    plan.mapped["r"] = (0, 1)
+    assert prove(plan, whole=False).verdict == "refuted"
 
 
 def test_whole_views_catch_a_fault_in_the_kernel(monkeypatch):

@@ -27,7 +27,7 @@ def test_reference_example_fits_one_screen(run):
         "L = C(a, r* + 1)/(a·C(a, r*)) = (a - r*)/(a·(r* + 1))",
         "Load L 1/9 1/3 2/15 1/9",
         "Batches 6 6 10 6",
-        "The load meets the lower bound: optimal for this placement.",
+        "Optimal: with this placement and these reducers, no shuffle of any kind has a lower load.",
     } <= set(lines)
     assert lines[-1].startswith("Verdict: proved.")
 
@@ -36,7 +36,7 @@ def test_large_plan_fits_too_and_shows_its_batches(run):
     lines = run("--K 40 --lambda 0.5 --r-star 4 --scheme resolvable").lines
     assert len(lines) <= 30
     assert "Batches 2,500 2,500 658,008 2,500" in lines
-    assert "The gap to the lower bound for this placement is 1/25." in lines
+    assert lines[-2].endswith("the least load of any shuffle is from 4/25 to 1/5.")
 
 
 def test_waste_is_pointed_out(run, k5):

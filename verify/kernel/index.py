@@ -11,6 +11,7 @@ from operator import attrgetter
 from msgspec.structs import replace
 
 from design.plan import Plan, Server, Term, Value
+from design.plan.planfile import private_copy
 
 Position = Fraction | int
 Entry = tuple[int, int, Position]
@@ -40,6 +41,16 @@ class Index:
             self._scan_sums()
         else:
             self._scan()
+
+    def copy(self) -> "Index":
+        """An index of the same plan that shares nothing mutable with this one."""
+        twin = object.__new__(Index)
+        twin.plan = private_copy(self.plan)
+        twin.direct = {name: dict(terms) for name, terms in self.direct.items()}
+        twin.unmapped = {name: list(numbers) for name, numbers in self.unmapped.items()}
+        twin.widths = set(self.widths)
+        twin.any_cut = self.any_cut
+        return twin
 
     def _scan(self) -> None:
         """Sets of servers are bit masks here, so a term costs one step, not one a receiver."""

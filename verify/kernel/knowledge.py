@@ -5,25 +5,63 @@ nothing of sums, and a proof holds whatever the sum is.
 """
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from fractions import Fraction
 from functools import cached_property
-from itertools import chain, count
+from itertools import chain, filterfalse
 from operator import attrgetter
+from typing import NamedTuple
+
+from msgspec import Struct
 
 from design.plan import Server, Term, Value
 from verify.kernel.derivation import Derivation, Solution
 from verify.kernel.evidence import Add, Step
 from verify.kernel.index import Index, whole
-from verify.kernel.shapes import Checker, Propose, Shape
+from verify.kernel.shapes import Certificate, Checker, Propose, Shape
 from verify.kernel.solver import require
 
 
+class Cancelled(Struct, tag=True, array_like=True, gc=False):
+    message: int
+
+
+class Solved(Struct, tag=True, array_like=True, gc=False):
+    messages: Sequence[int]
+    sends: Sequence[int]
+    program: Sequence[Sequence[int]]
+    decoders: dict[int, int]
+
+
+class Added(Struct, tag=True, array_like=True, gc=False):
+    target: Value
+    addends: Sequence[Value]
+
+
+Move = Cancelled | Solved | Added
+"""One use of a rule, as plain data."""
+
+
+class _Rows(NamedTuple):
+    """Some messages with their terms renamed, and then a row for each term at hand."""
+
+    rows: tuple[tuple[int, ...], ...]
+    #: The term or the message's number that each variable stands for.
+    meanings: list[Term | int]
+    #: How many of them, from the first, the server lacks.
+    lacked: int
+
+
 class Knowledge:
-    """The search calls `cancel`, `solve` and `add`, each of which refuses what does not follow."""
+    """Each of `cancel`, `solve` and `add` refuses what does not follow.
+
+    The search works on an instance of its own. The kernel's instance then `repeat`s its `moves`.
+    """
 
     def __init__(self, index: Index, server: Server, checker: Checker) -> None:
-        self.index, self.plan, self.server = index, index.plan, server
+        self.index = index
+        self.plan = index.plan
+        self.server = server
         self.solver = checker.solver
         self.unmapped = index.unmapped[server.name]
         #: Those of its `unmapped` messages that it can form from earlier ones.
@@ -32,6 +70,7 @@ class Knowledge:
         self.direct = {} if self.unmapped else index.direct[server.name]
         self.totals = list(index.needs(server)) if self.plan.sums else []
         self.derivation = Derivation(self.plan, server, self.direct, self.totals)
+        self.moves: list[Move] = []
         self._checker = checker
         self._derived: set[Term] = set()
         self._wholes: set[Value] = set()
@@ -48,9 +87,9 @@ class Knowledge:
 
     def has(self, term: Term) -> bool:
         """Whether a term is at hand: mapped, or given by a rule."""
-        if term.batch in self.mapped and self.mapped.issuperset(term.plus):
+        if term.batch in self.mapped and (not term.plus or self.mapped.issuperset(term.plus)):
             return True
-        if self.plan.sums and term.value in self._wholes:
+        if self._wholes and term.value in self._wholes:
             return True
         return term in self._derived or term in self.direct
 
@@ -72,16 +111,28 @@ class Knowledge:
         sizes = Counter(map(attrgetter("span", "parts"), chain(self.direct, derived)))
         return sum(Fraction(n * span, parts) for (span, parts), n in sizes.items()) == lacked
 
-    def cancel(self, number: int, target: Term) -> None:
+    def repeat(self, moves: Iterable[Move]) -> None:
+        """Make another instance's moves, with every check."""
+        for move in moves:
+            self.solver.check_time()
+            if isinstance(move, Cancelled):
+                self.cancel(move.message)
+            elif isinstance(move, Added):
+                self.add(move.target, move.addends)
+            else:
+                self._repeat_solving(move)
+
+    def cancel(self, number: int) -> None:
         """Take the one term that it lacks from a message."""
-        terms = self.plan.messages[number].terms
-        known = tuple(filter(self.has, terms))
-        alone = len(known) == len(terms) - 1 and target not in known and target in terms
-        require(alone, "a message was decoded without its other terms")
         self._use(number)
+        terms = self.plan.messages[number].terms
+        lacked = list(filterfalse(self.has, terms))
+        require(len(lacked) == 1, "a message was decoded without its other terms")
         self._checker.settle_cancelling(len(terms))
-        self._learn(target)
-        self.derivation.log.append(Step(target, (number,), known))
+        self._learn(lacked[0])
+        known = tuple([term for term in terms if term is not lacked[0]])
+        self.derivation.log.append(Step(lacked[0], (number,), known))
+        self.moves.append(Cancelled(number))
 
     def solve(
         self,
@@ -91,18 +142,27 @@ class Knowledge:
         propose: Propose,
     ) -> Solution:
         """Take those of its own `sends`, and those `wanted` terms, that `messages` determine."""
-        for number in messages:
-            self._use(number)
-        require(all(self._latest < n for n in sends), "a message was formed from a later one")
-        shape, meanings = self._shape(messages, sends, wanted)
+        rows, meanings, lacked = self._rows(messages, sends)
+        goals = [v for v, x in enumerate(meanings[:lacked]) if isinstance(x, int) or wanted(x)]
+        shape = Shape(len(meanings), rows, tuple(goals))
         found = self._checker.settle(shape, propose)
-        require(found.decoders.keys() <= set(shape.wanted), "a decoder was not asked for")
-        for variable in found.decoders:
-            if isinstance(meaning := meanings[variable], int):
+        if found.decoders:
+            self.moves.append(Solved(messages, sends, found.program, found.decoders))
+        return self._take(Solution(shape, found, meanings, messages, len(sends)))
+
+    def _repeat_solving(self, move: Solved) -> None:
+        rows, meanings, lacked = self._rows(move.messages, move.sends)
+        require(all(0 <= v < lacked for v in move.decoders), "a term at hand was decoded")
+        shape = Shape(len(meanings), rows, tuple(move.decoders))
+        found = self._checker.settle(shape, lambda *_: Certificate(move.program, move.decoders))
+        self._take(Solution(shape, found, meanings, move.messages, len(move.sends)))
+
+    def _take(self, solution: Solution) -> Solution:
+        for variable in solution.certificate.decoders:
+            if isinstance(meaning := solution.meanings[variable], int):
                 self.formed.add(meaning)
             else:
                 self._learn(meaning)
-        solution = Solution(shape, found, meanings, messages, len(sends))
         self.derivation.log.append(solution)
         return solution
 
@@ -111,10 +171,12 @@ class Knowledge:
         function, batches = target
         terms = tuple(map(whole, sorted(addends)))
         counted = sorted(batch for term in terms for batch in term.batches)
-        require(self.plan.sums and tuple(counted) == batches, "a sum did not count each batch once")
+        once_each = counted and tuple(counted) == batches and len(set(batches)) == len(batches)
+        require(self.plan.sums and once_each, "a sum did not count each batch once")
         require(all(t.function == function and self.has(t) for t in terms), "an addend was missing")
         self._wholes.add(target)
         self.derivation.log.append(Add(whole(target), terms))
+        self.moves.append(Added(target, addends))
 
     def _use(self, number: int) -> None:
         require(number in self._inbox, "a server used a message that is not addressed to it")
@@ -129,21 +191,29 @@ class Knowledge:
             if self._filled[term.value] == term.parts:
                 self._wholes.add(term.value)
 
-    def _shape(
-        self, messages: Sequence[int], sends: Sequence[int], wanted: Callable[[Term], bool]
-    ) -> tuple[Shape, list[Term | int]]:
-        """The shape, and the term or message number that each of its variables stands for.
-
-        A message to send is a variable too, in a row with its terms. That row is always zero.
-        """
-        rows: list[Sequence[Term | int]] = [self.plan.messages[n].terms for n in messages]
-        rows += ((n, *self.plan.messages[n].terms) for n in sends)
-        distinct = dict.fromkeys(chain.from_iterable(rows))
-        lacked = [x for x in distinct if isinstance(x, int) or not self.has(x)]
-        variable = {x: v for v, x in enumerate(lacked)}
-        meanings = lacked + [x for x in chain.from_iterable(rows) if x not in variable]
-        fresh = count(len(lacked))
-        seen = [sorted(variable[x] if x in variable else next(fresh) for x in row) for row in rows]
-        seen += ([v] for v in range(len(lacked), len(meanings)))
-        goals = tuple(v for x, v in variable.items() if isinstance(x, int) or wanted(x))
-        return Shape(len(meanings), tuple(map(tuple, seen)), goals), meanings
+    def _rows(self, messages: Sequence[int], sends: Sequence[int]) -> _Rows:
+        """A message to send is a variable too, in a row with its terms. That row is always zero."""
+        every = self.plan.messages
+        rows: list[Sequence[Term | int]] = []
+        for number in messages:
+            self._use(number)
+            rows.append(every[number].terms)
+        for number in sends:
+            require(self._latest < number < len(every), "a message was formed from a later one")
+            rows.append((number, *every[number].terms))
+        has = self.has
+        meanings = [x for x in dict.fromkeys(chain(*rows)) if isinstance(x, int) or not has(x)]
+        lacked = len(meanings)
+        variables = {x: v for v, x in enumerate(meanings)}
+        renamed = []
+        for row in rows:
+            numbers = []
+            for x in row:
+                if (variable := variables.get(x)) is None:  # at hand: a new variable each time
+                    variable = len(meanings)
+                    meanings.append(x)
+                numbers.append(variable)
+            numbers.sort()
+            renamed.append(tuple(numbers))
+        renamed += zip(range(lacked, len(meanings)), strict=True)
+        return _Rows(tuple(renamed), meanings, lacked)

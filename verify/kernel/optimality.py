@@ -1,159 +1,251 @@
-"""Check a certificate that no one-shot XOR plan has a lower load, in exact arithmetic.
+"""What a certificate shows of a proved plan: a bound on all shuffles, or on one-shot plans.
 
-In a one-shot plan a sender XORs pieces that it has mapped, and each receiver gets its piece from
-that one message, by cancelling pieces that it has mapped itself.
+Both kinds give each set T of mappers a worth, and L is at least the mean worth of the input.
 
-The certificate sets a price p(k, T) ≥ 0 on each byte that reducer k lacks of input that exactly
-the servers T map. A price that is not listed is 0. Suppose that
-
-1. more mappers never raise a price: p(k, T) ≤ p(k, T − j); and
-2. in any group G, whoever sends, the others' prices p(k, G − k) come to at most 1.
-
-A message from i to G − i can give k only input that all of G − k map. So by 1 and 2, a byte sent
-delivers bytes worth at most 1, and the load is at least the worth of all that reducers lack.
-
-For a claim about every placement, the certificate also sets a rent ≥ 0 on each server's storage.
-Adding the rent for what is stored, and taking off the rent for all the storage, cannot raise that
-worth; and the result is at least what it would be with all the input on the cheapest T.
+For a claim about every placement within a storage, each server also has a rent ≥ 0. Adding the
+rent for what is stored, and taking off the rent for all the storage, cannot raise that mean. The
+result is at least what it would be with all the input on the cheapest T.
 
 Nothing here comes from the planner or its solver but the numbers, and any numbers that pass
 give a true bound.
 """
 
-import re
-from collections.abc import Iterator, Mapping
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 from itertools import combinations
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import msgspec
 
-from design import Plan
+from design.plan import Plan
+from design.plan.planfile import private_copy
+from design.plan.standing import Bound, BoundMethod, Standing
+from verify.kernel.converse import Chain, Rule
+from verify.kernel.numbers import Names, Rejected, common_denominator, number
+from verify.kernel.one_shot import Entry, Prices
 
-#: A claim about every placement is checked for each set of servers.
+#: Up to this many servers, a claim about every placement is checked for each set of them.
 MOST_SERVERS = 12
-_NUMBER = re.compile(r"[0-9]{1,1000}(/[1-9][0-9]{0,999})?")
+MOST_WORK = 50_000_000
 
-Mappers = frozenset[str]
-Prices = Mapping[tuple[str, Mappers], Fraction]
+Find = Callable[[Plan, Sequence[Fraction] | None], tuple[object, BoundMethod]]
+"""Proposes a certificate for a plan's placement or for a storage, and says how it was found."""
 
 
-class _Certificate(msgspec.Struct, forbid_unknown_fields=True):
-    prices: list[tuple[str, Mappers, str]]
-    storage: dict[str, str] | None = None
+class _Converse(msgspec.Struct, forbid_unknown_fields=True):
+    rules: list[Rule]
     rents: dict[str, str] = {}
 
 
-class _Rejected(Exception):
-    pass
+class _Certificate(msgspec.Struct, forbid_unknown_fields=True):
+    storage: dict[str, str] | None = None
+    converse: _Converse | None = None
+    #: For one-shot plans, with the rents that go with them.
+    prices: list[Entry] | None = None
+    rents: dict[str, str] = {}
+
+
+class Converse(NamedTuple):
+    """A checked proof that no shuffle of any kind is below `bound`."""
+
+    bound: Bound
+    chain: Chain
+    #: Empty unless the bound is for a storage.
+    rents: Mapping[str, Fraction]
+
+
+class _Shown(NamedTuple):
+    converse: Converse | None = None
+    one_shot: Bound | None = None
+    storage: tuple[Fraction, ...] | None = None
 
 
 @dataclass(frozen=True)
 class Optimality:
-    """What a certificate shows. Whether the plan itself decodes is for `prove` to say."""
+    """What the certificate in a plan's file shows."""
 
     #: bounded: the certificate is valid, but its bound is below the plan's load.
     verdict: Literal["optimal", "bounded", "rejected"]
+    #: The shuffles that the verdict and the bound are about.
+    over: Literal["all", "one-shot"] | None
     bound: Fraction | None
     statement: str
 
     def as_json(self) -> dict[str, str | None]:
-        bound = None if self.bound is None else str(self.bound)
-        return {"verdict": self.verdict, "bound": bound, "statement": self.statement}
+        return vars(self) | {"bound": None if self.bound is None else str(self.bound)}
+
+
+@dataclass(frozen=True)
+class Assessment:
+    """All that has been checked of how good a proved plan is."""
+
+    standing: Standing
+    #: The proof of the standing's bound. None for the counting bound of the plan itself.
+    converse: Converse | None
+    certificate: Optimality | None
+    #: Whether no shuffle is better for the plan's own placement, whatever the storage allows.
+    best_for_placement: bool
+
+
+def assess(plan: Plan, find: Find | None = None) -> Assessment:
+    """Check a proved plan's certificate. If that leaves a gap, check one that `find` proposes."""
+    certificate, shown = _check_file(plan)
+    method = None
+    if find and not plan.sums and not _is_met(plan, shown.converse):
+        proposal, method = find(private_copy(plan), shown.storage)
+        shown = _best_of(shown, _check_proposal(plan, proposal, shown.storage))
+    converse = shown.converse
+    bound = Bound(plan.lower_bound)
+    if converse and (converse.bound.storage is not None or converse.bound.load >= bound.load):
+        bound = converse.bound
+    else:
+        converse = None
+    best_for_placement = plan.load in (bound.load, plan.lower_bound)
+    if find and bound.storage is not None and not best_for_placement:
+        proposal, _ = find(private_copy(plan), None)
+        best_for_placement = _is_met(plan, _check_proposal(plan, proposal, None).converse)
+    standing = Standing(plan.load, bound, shown.one_shot, method)
+    return Assessment(standing, converse, certificate, best_for_placement)
 
 
 def check_optimality(plan: Plan) -> Optimality | None:
     """Check the certificate in a well-formed plan's `scheme`. None if there is none."""
-    if "certificate" not in (plan.scheme or {}):
-        return None
+    return _check_file(plan)[0]
+
+
+def _is_met(plan: Plan, converse: Converse | None) -> bool:
+    return converse is not None and converse.bound.load == plan.load
+
+
+def _best_of(old: _Shown, new: _Shown) -> _Shown:
+    converses = filter(None, [old.converse, new.converse])
+    one_shots = filter(None, [old.one_shot, new.one_shot])
+    return _Shown(
+        max(converses, key=lambda converse: converse.bound.load, default=None),
+        max(one_shots, key=lambda bound: bound.load, default=None),
+        old.storage,
+    )
+
+
+def _check_proposal(plan: Plan, proposal: object, storage: Sequence[Fraction] | None) -> _Shown:
+    """A proposal that fails, or that answers another question, shows nothing."""
     try:
-        certificate = msgspec.convert((plan.scheme or {})["certificate"], _Certificate)
-        bound = _bound(plan, certificate)
-    except (_Rejected, msgspec.ValidationError) as error:
-        return Optimality("rejected", None, f"The certificate of optimality is rejected: {error}.")
-    scope = "this placement" if certificate.storage is None else "any placement within the storage"
-    if certificate.storage is not None:
-        scope += f" ({', '.join(certificate.storage[server.name] for server in plan.servers)})"
-    claim = f"with {scope} and these shares of the functions, no one-shot XOR plan has L < {bound}"
-    if bound == plan.load:
-        return Optimality("optimal", bound, f"Optimal: {claim}.")
-    return Optimality("bounded", bound, f"Not shown to be optimal: {claim}.")
+        shown = _check(plan, proposal)
+    except Rejected:
+        return _Shown()
+    return shown if shown.storage == storage else _Shown()
 
 
-def _bound(plan: Plan, certificate: _Certificate) -> Fraction:
-    if plan.sums or any(len(reducers) != 1 for reducers in plan.reducers):
-        raise _Rejected("it holds only with one reducer for each function, and no sums")
-    shares = {server.name: Fraction(len(server.reduces), plan.functions) for server in plan.servers}
-    prices = _prices(certificate, frozenset(shares))
-    _check_falling(prices)
-    _check_messages(prices)
-    worth: dict[Mappers, Fraction] = {}
-    for (k, mappers), price in prices.items():
-        worth[mappers] = worth.get(mappers, 0) + shares[k] * price
-    if certificate.storage is None:
-        bound = Fraction(sum(b.share * worth.get(frozenset(b.mappers), 0) for b in plan.batches))
+def _check_file(plan: Plan) -> tuple[Optimality | None, _Shown]:
+    scheme = plan.scheme or {}
+    if "certificate" not in scheme:
+        return None, _Shown()
+    try:
+        shown = _check(plan, scheme["certificate"])
+    except Rejected as error:
+        statement = f"The certificate of optimality is rejected: {error}."
+        return Optimality("rejected", None, None, statement), _Shown()
+    one_shot_is_met = shown.one_shot and shown.one_shot.load == plan.load
+    over: Literal["all", "one-shot"]
+    if shown.converse and (_is_met(plan, shown.converse) or not one_shot_is_met):
+        over, bound, what = "all", shown.converse.bound, "shuffle of any kind"
     else:
-        bound = _over_placements(plan, worth, certificate.storage, certificate.rents)
-    if bound > plan.load:
-        raise _Rejected(f"L is below its bound of {bound}, so this is no working one-shot plan")
-    return bound
+        assert shown.one_shot
+        over, bound, what = "one-shot", shown.one_shot, "one-shot XOR plan"
+    statement = f"With {bound.scope}, no {what} has L < {bound.load}."
+    verdict: Literal["optimal", "bounded"] = "optimal" if bound.load == plan.load else "bounded"
+    return Optimality(verdict, over, bound.load, statement), shown
 
 
-def _number(text: str) -> Fraction:
-    if not _NUMBER.fullmatch(text):
-        raise _Rejected(f"{text!r:.40} is not a fraction that is at least 0")
-    return Fraction(text)
+def _check(plan: Plan, data: object) -> _Shown:
+    try:
+        certificate = msgspec.convert(data, _Certificate)
+    except msgspec.ValidationError as error:
+        raise Rejected(error) from None
+    if plan.sums:
+        raise Rejected("it holds only for independent values, and this plan has sums")
+    storage = _storage(plan, certificate.storage)
+    converse = None
+    one_shot = None
+    if certificate.converse is not None:
+        chain = Chain(plan, certificate.converse.rules)
+        rents = _rents(plan, storage, certificate.converse.rents)
+        converse = Converse(_bound(plan, chain, storage, rents), chain, rents)
+    if certificate.prices is not None:
+        prices = Prices(plan, certificate.prices)
+        one_shot = _bound(plan, prices, storage, _rents(plan, storage, certificate.rents))
+    main = converse.bound if converse else one_shot
+    if main is None:
+        raise Rejected("it has neither `converse` nor `prices`")
+    if main.load > plan.load:
+        raise Rejected(f"L is below its bound of {main.load}, so it is not about such a plan")
+    return _Shown(converse, one_shot, storage)
 
 
-def _prices(certificate: _Certificate, names: Mappers) -> Prices:
-    prices = {}
-    for k, mappers, price in certificate.prices:
-        if not mappers or k in mappers or not mappers | {k} <= names or (k, mappers) in prices:
-            raise _Rejected(f"it cannot have that price for {_lack(k, mappers)}")
-        prices[k, mappers] = _number(price)
-    return prices
+def _storage(plan: Plan, written: Mapping[str, str] | None) -> tuple[Fraction, ...] | None:
+    if written is None:
+        return None
+    rooms = _of_each_server(plan, written)
+    for name, room in rooms.items():
+        if (mapped := plan.stored[name]) > room:
+            raise Rejected(f"{name!r} maps {mapped} of the input, and can store only {room}")
+    return tuple(rooms.values())
 
 
-def _lack(k: str, mappers: Mappers) -> str:
-    return f"what {k!r} lacks of {sorted(mappers)}"
+def _rents(
+    plan: Plan, storage: Sequence[Fraction] | None, written: Mapping[str, str]
+) -> dict[str, Fraction]:
+    return {} if storage is None else _of_each_server(plan, written)
 
 
-def _check_falling(prices: Prices) -> None:
-    for (k, mappers), price in prices.items():
-        for j in sorted(mappers) if len(mappers) > 1 else ():
-            if price > prices.get((k, mappers - {j}), 0):
-                raise _Rejected(f"the price of {_lack(k, mappers)} is higher than without {j!r}")
-
-
-def _check_messages(prices: Prices) -> None:
-    for group in dict.fromkeys(mappers | {k} for k, mappers in prices):
-        own = {k: prices.get((k, group - {k}), Fraction()) for k in sorted(group)}
-        sender = min(own, key=own.__getitem__)
-        if (worth := sum(own.values()) - own[sender]) > 1:
-            receivers = sorted(group - {sender})
-            raise _Rejected(f"a byte from {sender!r} to {receivers} would be worth {worth}")
-
-
-def _over_placements(
-    plan: Plan,
-    worth: Mapping[Mappers, Fraction],
-    storage: Mapping[str, str],
-    rents: Mapping[str, str],
-) -> Fraction:
+def _of_each_server(plan: Plan, written: Mapping[str, str]) -> dict[str, Fraction]:
     names = [server.name for server in plan.servers]
-    if len(names) > MOST_SERVERS:
-        raise _Rejected(f"a claim about every placement is for up to {MOST_SERVERS} servers")
-    if not set(names) == set(storage) == set(rents):
-        raise _Rejected("it must give the storage and the rent of each server, and of no other")
-    room, rent = ({k: _number(amounts[k]) for k in names} for amounts in (storage, rents))
-    for k in names:
-        if (mapped := sum(plan.batches[batch].share for batch in plan.mapped[k])) > room[k]:
-            raise _Rejected(f"{k!r} maps {mapped} of the input, and can store only {room[k]}")
-    cheapest = min(worth.get(T, Fraction()) + sum(rent[k] for k in T) for T in _sets_of(names))
-    return cheapest - sum(rent[k] * room[k] for k in names)
+    if set(written) != set(names):
+        raise Rejected("it must give the storage and the rent of each server, and of no other")
+    amounts = {name: number(written[name]) for name in names}
+    common_denominator(amounts.values())
+    return amounts
 
 
-def _sets_of(names: list[str]) -> Iterator[Mappers]:
-    for size in range(1, len(names) + 1):
-        yield from map(frozenset, combinations(names, size))
+def placement_of(plan: Plan) -> dict[Names, Fraction]:
+    """The share of the input that each set of servers maps."""
+    placement: dict[Names, Fraction] = defaultdict(Fraction)
+    for batch in plan.batches:
+        placement[frozenset(batch.mappers)] += batch.share
+    return placement
+
+
+def _bound(
+    plan: Plan,
+    checked: Chain | Prices,
+    storage: tuple[Fraction, ...] | None,
+    rents: Mapping[str, Fraction],
+) -> Bound:
+    if storage is None:
+        placement = placement_of(plan)
+        if frozenset() in placement:
+            raise Rejected("no server maps one of the batches")
+        _check_work(len(placement) * checked.work)
+        return Bound(sum((x * checked.worth(on) for on, x in placement.items()), Fraction()))
+    refund = sum(rent * room for rent, room in zip(rents.values(), storage, strict=True))
+    return Bound(max(_cheapest(checked, rents) - refund, Fraction()), storage)
+
+
+def _cheapest(checked: Chain | Prices, rents: Mapping[str, Fraction]) -> Fraction:
+    if len(rents) > MOST_SERVERS and isinstance(checked, Chain):
+        return checked.cheapest_by_sorting(rents)
+    if len(rents) > MOST_SERVERS:
+        raise Rejected(f"prices for every placement are for up to {MOST_SERVERS} servers")
+    _check_work(checked.work << len(rents))
+    costs = []
+    for size in range(1, len(rents) + 1):
+        for mappers in combinations(rents, size):
+            costs.append(checked.worth(frozenset(mappers)) + sum(rents[k] for k in mappers))
+    return min(costs)
+
+
+def _check_work(steps: int) -> None:
+    if steps > MOST_WORK:
+        raise Rejected(f"it would take over {MOST_WORK:,} steps to check")

@@ -2,11 +2,12 @@
 
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 from design.errors import InputError
 from design.plan import Plan
+from design.plan.planfile import private_copy
 from design.plan.validate import validate
 from verify.kernel import views
 from verify.kernel.derivation import Derivation
@@ -14,11 +15,9 @@ from verify.kernel.evidence import Add, Failure, Send, Step, Verdict, Waste
 from verify.kernel.index import Index
 from verify.kernel.knowledge import Knowledge
 from verify.kernel.replay import Replay
+from verify.kernel.sandbox import Sandbox, Search, checker_beside
 from verify.kernel.shapes import Checker
 from verify.kernel.solver import Solver, Undecided, require
-
-Search = Callable[[Knowledge], Iterable[Failure | str]]
-"""Applies a server's rules, and yields each failure, or in words each question left open."""
 
 WHOLE_TERMS = 100_000
 WHOLE_SECONDS = 1.5
@@ -73,17 +72,20 @@ class Prover:
     """Judges plans, which share the time limits and the shapes settled so far."""
 
     def __init__(self, search: Search, timeout: float | None, whole: bool | None) -> None:
-        self._search, self._whole = search, whole
+        self._search = search
+        self._whole = whole
         self._solver = Solver(timeout)
         self._checker = Checker(self._solver)
+        self._credulous = checker_beside(self._solver)
         self._spare_seconds = WHOLE_SECONDS
 
     def judge(self, plan: Plan) -> Judgement:
         validate(plan)
-        index = Index(plan)
+        index = Index(private_copy(plan))
         servers: dict[str, Knowledge] = {}
         failures: list[Failure] = []
-        undecided, whole = None, False
+        undecided = None
+        whole = False
         try:
             for finding in self._findings(index, servers):
                 if isinstance(finding, Failure):
@@ -113,6 +115,7 @@ class Prover:
     def _findings(self, index: Index, servers: dict[str, Knowledge]) -> Iterator[Failure | str]:
         """At least one for each server whose knowledge does not come to suffice."""
         replay = Replay(index)
+        for_search = None
         for width in index.widths:
             self._checker.settle_cancelling(width)
         for server in index.plan.servers:
@@ -120,14 +123,19 @@ class Prover:
             known = servers[server.name] = Knowledge(index, server, self._checker)
             if known.can_send() and known.can_reduce():
                 continue
-            finding = None
-            for finding in self._search(known):
+            for_search = for_search or index.copy()
+            sandbox = Sandbox(for_search, server, self._credulous)
+            explained = False
+            for finding in sandbox.findings(self._search):
                 self._solver.check_time()
                 if isinstance(finding, Failure):
                     replay.confirm(finding)
+                require(finding, "the search gave no reason")
+                explained = True
                 yield finding
-            if not finding:
-                require(known.can_send() and known.can_reduce(), "the search stopped early")
+            known.repeat(sandbox.moves())
+            suffices = known.can_send() and known.can_reduce()
+            require(suffices or explained, "the search stopped early")
 
     def _check_whole_views(self, index: Index, servers: dict[str, Knowledge]) -> bool:
         """Whether z3 answered for every view. It can only take a verdict away."""
@@ -155,7 +163,7 @@ class Prover:
 
 def whole_views(proof: Judgement) -> Iterator[views.Query]:
     """Each server's whole view, for any SMT solver."""
-    return _queries(Index(proof.plan), proof._derivations)
+    return _queries(Index(private_copy(proof.plan)), proof._derivations)
 
 
 def _queries(index: Index, derivations: dict[str, Derivation]) -> Iterator[views.Query]:

@@ -32,6 +32,8 @@ class Replay:
 
     def _holds(self, failure: Failure) -> bool:
         plan, witness, number = self._plan, failure.witness, failure.message
+        if number is not None and not 0 <= number < len(plan.messages):
+            return False
         if witness is None:
             return self._breaks_rule(failure)
         seen, values, messages, totals = self._run(failure.server, witness)
@@ -52,17 +54,19 @@ class Replay:
         if failure.message is None or self._plan.forwarding:
             return False
         message = self._plan.messages[failure.message]
-        held = any(
-            failure.function == t.function and failure.batch in t.batches for t in message.terms
-        )
-        mapped = failure.server in self._plan.batches[failure.batch].mappers
-        return message.sender == failure.server and held and not mapped
+        terms = (term for term in message.terms if term.function == failure.function)
+        if message.sender != failure.server or all(failure.batch not in t.batches for t in terms):
+            return False
+        return failure.server not in self._plan.batches[failure.batch].mappers
 
     def _differences(
         self, server: str, witness: Witness
     ) -> tuple[bool, set[tuple[int, int]], set[int], set[tuple[int, int]]]:
         """Whether the server sees any, and the values, messages and jobs' totals that differ."""
         plan, add = self._plan, _ADD[witness.sum or "XOR"]
+        for t in (*witness.base, *witness.flipped):
+            exists = 0 <= t.batch < len(plan.batches) and 0 <= t.function < plan.functions
+            require(exists and 0 <= t.part < t.parts, "a witness to replay is outside the plan")
         first, flipped = _entries(witness.base), _entries(witness.flipped)
         inputs = first, first ^ flipped
         sent, sent_too = (self._messages(ones, add) for ones in inputs)

@@ -53,17 +53,23 @@ class Checker:
         self.solver.check_time()
         if (found := self.settled.get(shape)) is None:
             found = propose(shape, self.solver)
-            require(
-                not found.decoders or decodes(shape, found, self.solver), "z3 rejected a decoder"
-            )
+            self._confirm(shape, found)
             self.settled[shape] = found
         return found
+
+    def _confirm(self, shape: Shape, found: Certificate) -> None:
+        lines = len(shape.rows)
+        for operands in found.program:
+            require(all(0 <= line < lines for line in operands), "a decoder uses a later line")
+            lines += 1
+        require(all(0 <= line < lines for line in found.decoders.values()), "a decoder has no line")
+        require(decodes(shape, found, self.solver), "z3 rejected a decoder")
 
     def settle_cancelling(self, width: int) -> None:
         """Prove that a message of this many terms, XORed with all of them but one, is that one."""
         if width not in self._widths:
             rows = (tuple(range(width)), *((v,) for v in range(1, width)))
-            every_row = Certificate([range(width)], {0: width})
+            every_row = Certificate([list(range(width))], {0: width})
             self.settle(Shape(width, rows, (0,)), lambda *_: every_row)
             self._widths.add(width)
 

@@ -1,7 +1,8 @@
 """The command's answers. Each has a verdict, JSON data and a report."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from fractions import Fraction
 from typing import Any, Protocol
 
 from design.describe import counted
@@ -9,12 +10,20 @@ from design.document import Paragraph, Table, note
 from design.errors import Unrecoverable
 from design.formats.pda import Violation
 from design.plan import Plan
+from design.plan.standing import BoundMethod
 from verify.kernel.evidence import Verdict
 from verify.kernel.losses import Recovery
-from verify.kernel.optimality import Optimality
+from verify.kernel.optimality import Assessment, Converse, assess
 from verify.kernel.prover import Judgement
 from verify.kernel.theorem import THEOREMS, Lemma
-from verify.report import sections, summary
+from verify.report import converse, sections, summary
+
+
+def find_bound(plan: Plan, storage: Sequence[Fraction] | None) -> tuple[object, BoundMethod]:
+    """The planner proposes a certificate. A proof that needs none does not wait for its imports."""
+    from design.planner.certificate import find_evidence
+
+    return find_evidence(plan, storage)
 
 
 class Answer(Protocol):
@@ -26,30 +35,42 @@ class Answer(Protocol):
 
 @dataclass(frozen=True)
 class OfPlan:
-    """One plan's proof, and what its certificate of optimality shows, if it has one."""
+    """One plan's proof and, if it is proved, what is known of how good it is."""
 
     proof: Judgement
-    optimality: Optimality | None = None
+    assessment: Assessment | None
+    #: Whether to give the proof of the bound too.
+    with_converse: bool = False
+
+    @classmethod
+    def assessed(cls, proof: Judgement, optimal: bool = False) -> "OfPlan":
+        """With `optimal` the best bound is looked for. A plan that does not work gets none."""
+        if not proof:
+            return cls(proof, None)
+        return cls(proof, assess(proof.plan, find_bound if optimal else None), optimal)
 
     @property
     def verdict(self) -> Verdict:
         return self.proof.verdict
 
+    @property
+    def _converse(self) -> Converse | None:
+        return self.assessment.converse if self.assessment and self.with_converse else None
+
     def data(self) -> dict[str, Any]:
-        shown = {"optimality": self.optimality.as_json()} if self.optimality else {}
-        return summary.of_proof(self.proof) | shown
+        data = summary.of_proof(self.proof, self.assessment)
+        if self._converse:
+            data["converse"] = converse.as_json(self.proof.plan, self._converse)
+        return data
 
     def paragraphs(self, most: int) -> Iterator[Paragraph]:
-        return sections.paragraphs(self.proof, most, self.optimality)
-
-    def doubt_of_optimality(self) -> str | None:
-        """Why a proved plan is not shown to be optimal. With no certificate, the bounds decide."""
-        plan, shown = self.proof.plan, self.optimality
-        if shown and shown.verdict != "optimal":
-            return "its certificate does not show it"
-        if self.proof and not shown and plan.load > plan.lower_bound:
-            return "it has no certificate, and its load is above the lower bound"
-        return None
+        chain: Iterable[Paragraph] = ()
+        if self._converse:
+            whole = most > sections.SCREEN_ROWS
+            chain = converse.paragraphs(self.proof.plan, self._converse, whole)
+        elif self.with_converse and self.proof.plan.sums:
+            chain = [[note("Nested cuts need independent values, so with sums they are not used.")]]
+        return sections.paragraphs(self.proof, self.assessment, most, chain)
 
 
 @dataclass(frozen=True)
@@ -85,7 +106,7 @@ class OfLoss:
     def data(self) -> dict[str, Any]:
         lost, outcome, _ = self.loss
         if isinstance(outcome, Judgement):
-            data = summary.of_proof(outcome)
+            data = OfPlan.assessed(outcome).data()
         elif self.verdict == "refuted":
             data = summary.without_plan([{"batch": self._orphan(), "reason": str(outcome)}])
         else:
@@ -102,7 +123,7 @@ class OfLoss:
             title = f"The recovery plan without {', '.join(lost)}. With no loss, L is "
             batches = counted(len(self.plan.batches), "batch", "batches")
             yield [note(title, self.plan.load, f" on {batches}.")]
-        yield from sections.paragraphs(outcome, most)
+        yield from OfPlan.assessed(outcome).paragraphs(most)
 
     def _orphan(self) -> int | None:
         gone = set(self.loss.lost)

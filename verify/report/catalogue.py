@@ -7,11 +7,17 @@ from itertools import groupby
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from msgspec.structs import replace
+
 from design import InputError, Plan, save
 from design.catalogue.published import SCHEMES, Claim, Published
 from design.document import Cell, Paragraph, Table, note
+from design.plan.standing import Standing
+from design.planner import best_shuffle
 from verify.kernel.evidence import Verdict
+from verify.kernel.optimality import assess
 from verify.kernel.prover import Prover
+from verify.report.answers import find_bound
 from verify.report.sections import verdict_line
 
 
@@ -37,6 +43,10 @@ class Entry(NamedTuple):
     plan: Plan
     verdict: Verdict
     figures: Sequence[Figure]
+    #: For its own placement. None unless it is proved.
+    standing: Standing | None
+    #: The load of a proved plan for the same placement, if the planner has a lower one.
+    beaten_by: Fraction | None
 
     @property
     def name(self) -> str:
@@ -88,7 +98,15 @@ def check(prover: Prover) -> OfCatalogue:
 def _entry(scheme: Published, size: tuple[Any, ...], prover: Prover) -> Entry:
     plan = scheme.build(*size)
     figures = [Figure(claim, claim.counted(plan), claim.value(*size)) for claim in scheme.claims]
-    return Entry(scheme, size, plan, prover.judge(plan).verdict, figures)
+    proof = prover.judge(plan)
+    # Without its own certificate, which may be about a storage.
+    standing = assess(replace(plan, scheme=None), find_bound).standing if proof else None
+    beaten_by = None
+    if standing and standing.gap and not plan.sums:
+        rival = best_shuffle(plan).plan
+        if rival.load < plan.load and prover.judge(rival):
+            beaten_by = rival.load
+    return Entry(scheme, size, plan, proof.verdict, figures, standing, beaten_by)
 
 
 def _data(entry: Entry) -> dict[str, Any]:
@@ -105,7 +123,10 @@ def _data(entry: Entry) -> dict[str, Any]:
     ]
     about = {"name": entry.name, "scheme": entry.scheme.name, "source": entry.scheme.source}
     counts = {"batches": len(entry.plan.batches), "messages": len(entry.plan.messages)}
-    return about | {"verdict": entry.verdict, **counts, "figures": figures}
+    known = entry.standing.as_json() if entry.standing else {}
+    known["L"] = str(entry.plan.load)
+    known["L_beaten_by"] = None if entry.beaten_by is None else str(entry.beaten_by)
+    return about | {"verdict": entry.verdict, **counts, "figures": figures, **known}
 
 
 def _relation(claim: Claim) -> str:
@@ -117,7 +138,9 @@ def _section(scheme: Published, entries: Sequence[Entry]) -> Paragraph:
     for claim in scheme.claims:
         header += f"{claim.figure} counted", "formula"
     formulas = [note(f"{c.figure} {_relation(c)} {c.formula}") for c in scheme.claims]
-    table = Table([*header, "messages", "verdict"], list(map(_row, entries)))
+    table = Table(
+        [*header, "messages", "verdict", "optimal for its placement"], list(map(_row, entries))
+    )
     return [note(f"{scheme.name} ({scheme.source})"), *formulas, table]
 
 
@@ -126,4 +149,17 @@ def _row(entry: Entry) -> list[Cell]:
     for figure in entry.figures:
         cells += "none" if figure.counted is None else figure.counted, figure.expected
     verdict = entry.verdict if entry.agrees else f"{entry.verdict}, but the figures differ"
-    return [*cells, len(entry.plan.messages), verdict]
+    return [*cells, len(entry.plan.messages), verdict, _optimal(entry)]
+
+
+def _optimal(entry: Entry) -> str:
+    if entry.standing is None:
+        return ""
+    if not entry.standing.gap:
+        return "yes"
+    least = entry.standing.bound.load
+    if entry.beaten_by == least:
+        return f"no: the optimum is L = {least}"
+    if entry.beaten_by is not None:
+        return f"no: the optimum is from {least} to {entry.beaten_by}"
+    return f"open: the bound is {least}"

@@ -9,7 +9,7 @@ from design.document import Cell, Math, Note, Paragraph, Table, note
 from design.exact import readable
 from design.plan import Plan
 from verify.kernel.evidence import Failure, Verdict, Waste, Witness
-from verify.kernel.optimality import Optimality
+from verify.kernel.optimality import Assessment
 from verify.kernel.prover import Judgement
 from verify.report import figures
 
@@ -26,7 +26,10 @@ _SYMBOLS = {
 
 
 def paragraphs(
-    proof: Judgement, most: int = SCREEN_ROWS, optimality: Optimality | None = None
+    proof: Judgement,
+    assessment: Assessment | None,
+    most: int = SCREEN_ROWS,
+    converse: Iterable[Paragraph] = (),
 ) -> Iterator[Paragraph]:
     """The plan, its load, and last of all the verdict, where a terminal leaves it in sight."""
     plan = proof.plan
@@ -40,13 +43,13 @@ def paragraphs(
         from verify.report.formulas import for_plan
 
         yield for_plan(plan)
-    yield [_loads(plan), *_racks(plan), _bounds(plan)]
+    yield [_loads(plan, assessment), *_racks(plan), _bounds(plan)]
     yield _waste(proof.waste, most)
     yield _failures(proof.failures, most)
     if proof.failures and (witness := proof.failures[0].witness):
         yield [_witness(proof.failures[0].server, witness, most)]
-    yield [note(optimality.statement)] if optimality else []
-    yield [*_method(proof), *_conclusion(proof)]
+    yield from converse
+    yield [*_method(proof), *_standing(assessment), _conclusion(proof)]
 
 
 def verdict_line(verdict: Verdict, *why: Cell) -> Note:
@@ -108,12 +111,13 @@ def _files(plan: Plan, most: int) -> Paragraph:
     return cut_table(("Batch", "Files (from 0)", "Mappers"), rows, len(files), most)
 
 
-def _loads(plan: Plan) -> Table:
+def _loads(plan: Plan, assessment: Assessment | None) -> Table:
+    bound = assessment.standing.bound.load if assessment else plan.lower_bound
     loads = {
         "This plan": figures.Load(plan.load, len(plan.batches)),
         "Uncoded": figures.Load(plan.uncoded_load, len(plan.batches)),
         "Conventional": figures.conventional(plan),
-        "Lower bound": figures.Load(plan.lower_bound, len(plan.batches)),
+        "Lower bound": figures.Load(bound, len(plan.batches)),
     }
     shown = {name: load for name, load in loads.items() if load}
     rows: list[Sequence[Cell]] = [
@@ -148,7 +152,10 @@ def _method(proof: Judgement) -> Iterator[Note]:
     if proof.whole:
         yield note("z3 confirmed the verdict on each server's whole view, with nothing reduced.")
     elif proof:
-        yield note(f"z3 proved the plan reduced to {shapes}; for the whole views, use --whole.")
+        yield note(
+            f"z3 proved the decoding of {shapes} of message, and the kernel's own code matched "
+            "the plan to that. For z3 on the whole plan, use --whole."
+        )
 
 
 def _waste(waste: Sequence[Waste], most: int) -> Paragraph:
@@ -180,19 +187,25 @@ def _witness(server: str, witness: Witness, most: int) -> Note:
     )
 
 
-def _conclusion(proof: Judgement) -> Iterator[Note]:
+def _standing(assessment: Assessment | None) -> Iterator[Note]:
+    if assessment is None:
+        return
+    standing = assessment.standing
+    if assessment.certificate and assessment.certificate.verdict == "rejected":
+        yield note(assessment.certificate.statement)
+    yield from map(note, standing.sentences())
+    if standing.gap and assessment.best_for_placement:
+        yield note("With its own placement, no shuffle of any kind has a lower load.")
+
+
+def _conclusion(proof: Judgement) -> Note:
     plan = proof.plan
     if proof.verdict == "unknown":
-        yield verdict_line("unknown", f"Nothing is proved: {proof.undecided}.")
-    elif proof.verdict == "refuted":
+        return verdict_line("unknown", f"Nothing is proved: {proof.undecided}.")
+    if proof.verdict == "refuted":
         rest = f" There may be more: {proof.undecided}." if proof.undecided else ""
         failures = describe.counted(len(proof.failures), "failure", "failures")
-        yield verdict_line("refuted", f"{failures}.{rest}")
-    else:
-        if gap := plan.load - plan.lower_bound:
-            yield note("The gap to the lower bound for this placement is ", gap, ".")
-        else:
-            yield note("The load meets the lower bound: optimal for this placement.")
-        sent = describe.counted(len(plan.messages), "message", "messages")
-        contents = "all contents and any commutative sum" if plan.sums else "all contents"
-        yield verdict_line("proved", f"With {sent}, every reducer decodes, for {contents}.")
+        return verdict_line("refuted", f"{failures}.{rest}")
+    sent = describe.counted(len(plan.messages), "message", "messages")
+    contents = "all contents and any commutative sum" if plan.sums else "all contents"
+    return verdict_line("proved", f"With {sent}, every reducer decodes, for {contents}.")

@@ -6,11 +6,12 @@ from msgspec import to_builtins
 
 from design.plan import Plan
 from verify.kernel.evidence import Failure, Witness
+from verify.kernel.optimality import Assessment
 from verify.kernel.prover import Judgement
 from verify.report import figures
 
 
-def of_proof(proof: Judgement) -> dict[str, Any]:
+def of_proof(proof: Judgement, assessment: Assessment | None) -> dict[str, Any]:
     """Failures give their witness by its place in `witnesses`, since many may share one."""
     plan = proof.plan
     witnesses = dict.fromkeys(failure.witness for failure in proof.failures if failure.witness)
@@ -19,8 +20,7 @@ def of_proof(proof: Judgement) -> dict[str, Any]:
         "verdict": proof.verdict,
         **_figures(plan),
         **_formula(plan),
-        "optimal": plan.load == plan.lower_bound if proof else None,
-        "gap": str(plan.load - plan.lower_bound) if proof else None,
+        **_optimality(assessment),
         "batches": len(plan.batches),
         "messages": len(plan.messages),
         "failures": [_failure(f, places.get(f.witness)) for f in proof.failures],
@@ -38,8 +38,19 @@ def without_plan(failures: list[dict[str, Any]]) -> dict[str, Any]:
     return {
         "verdict": "refuted",
         **dict.fromkeys(("L", "L_uncoded", "L_lower_bound", "r", "batches", "messages")),
+        **_optimality(None),
         "failures": [blank | failure for failure in failures],
     }
+
+
+def _optimality(assessment: Assessment | None) -> dict[str, object]:
+    if assessment is None:
+        return dict.fromkeys(("gap", "optimal", "optimal_over"))
+    data = assessment.standing.as_json()
+    data["optimal_for_placement"] = assessment.best_for_placement
+    if assessment.certificate:
+        data["optimality"] = assessment.certificate.as_json()
+    return data
 
 
 def _figures(plan: Plan) -> dict[str, Any]:

@@ -120,7 +120,7 @@ class Decoder:
                     self._take(number, term)
 
     def _take(self, number: int, term: Term) -> None:
-        self._known.cancel(number, term)
+        self._known.cancel(number)
         self._learned(term)
 
     def _add(self) -> None:

@@ -18,8 +18,8 @@ from verify.kernel.optimality import Converse, placement_of
 MOST_ROWS = 36
 
 _RULES = {
-    "cut": "Cut: the rest of S must decode what only V holds, and then knows it.",
-    "count": "Count: within S, a value that t hold and d want costs d/(t + d - 1) of its size.",
+    "cut": "Cut: the rest of S must decode from V's messages what only V holds.",
+    "count": "Count: a value that t of S hold and d of S want costs d/(t + d - 1) of its size.",
     "fall": "Fall: to know more leaves less that is news.",
 }
 
@@ -36,8 +36,9 @@ def paragraphs(plan: Plan, converse: Converse, whole: bool) -> Iterator[Paragrap
     writer = _Writer(plan, converse)
     yield [note(f"Proof of the bound. {assumed}"), *writer.definitions()]
     rows = writer.rows()
-    for start in range(0, len(rows), MOST_ROWS):
-        yield [Table(("Weight", "Rule", "Inequality"), rows[start : start + MOST_ROWS])]
+    step = MOST_ROWS if whole else len(rows)
+    for start in range(0, len(rows), step):
+        yield [Table(("Weight", "Rule", "Inequality"), rows[start : start + step])]
     yield [*writer.conclusion()]
 
 
@@ -58,6 +59,7 @@ class _Writer:
     def __init__(self, plan: Plan, converse: Converse) -> None:
         self._converse = converse
         self._chain = converse.chain
+        self._taken_up = {rule.servers for rule in self._chain.rules}
         self._placement = placement_of(plan)
         self._names = [server.name for server in plan.servers]
         self._symbols = dict(zip(self._names, _symbols(self._names), strict=True))
@@ -74,8 +76,10 @@ class _Writer:
             "messages and all that servers outside S hold or want. ",
             *(_math("R(S)"), " is ", _math("R(S | S)"), ", and ", _math("L ≥ R(all)"), "."),
         )
-        for kind in dict.fromkeys(map(_kind, self._chain.rules)):
-            yield note(_RULES[kind])
+        kinds = dict.fromkeys(map(_kind, self._chain.rules))
+        yield from (note(_RULES[kind]) for kind in kinds)
+        if self._storage and "count" in kinds:
+            yield note(_math("count(S)"), " is that cost, for all that only S holds or wants.")
         if self._storage:
             yield note(
                 *("Of the input, the share ", _math("x(V)"), " is mapped only within V, and "),
@@ -99,7 +103,10 @@ class _Writer:
 
     def _inequality(self, rule: Rule) -> Math:
         senders, within = sides(rule)
-        right = [self._gain(rule), "" if within is None else self._entropy(senders, within)]
+        right = [self._gain(rule)]
+        # An R that no other rule takes up is at least 0, and is left out.
+        if within is not None and within in self._taken_up:
+            right.append(self._entropy(senders, within))
         left = self._entropy(senders, rule.servers)
         return _math(f"{left} ≥ {' + '.join(filter(None, right)) or 0}")
 
@@ -127,8 +134,8 @@ class _Writer:
         bound = self._converse.bound.load
         loads = "L" if self._scale == 1 else f"{self._scale}·L"
         yield note(
-            "Add these with their weights. Server by server, each R on the right cancels one on ",
-            *("the left, and what is left is at most ", _math(loads), "."),
+            "Add these with their weights. Server by server, the R on the left exceed those on ",
+            *("the right by at most ", _math(loads), "."),
         )
         total = f"{loads} ≥ {bound * self._scale}"
         if self._storage:

@@ -4,7 +4,7 @@ import os
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, redirect_stdout
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, TypeVar
 
 import click
 
@@ -12,6 +12,8 @@ from design import InputError
 
 if TYPE_CHECKING:
     from distributed import Client
+
+T = TypeVar("T")
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
 encoding_option = click.option(
@@ -26,7 +28,7 @@ CLUSTER = {
 }
 
 
-def cluster_options(command: Callable[..., Any]) -> Callable[..., Any]:
+def cluster_options(command: Callable[..., T]) -> Callable[..., T]:
     for name, metavar in reversed(CLUSTER.items()):
         flag = "--" + name.replace("_", "-")
         command = click.option(flag, metavar=metavar, help="As for `dask worker`.")(command)
@@ -50,7 +52,7 @@ def printing_to_stderr() -> Iterator[None]:
 
 
 @contextmanager
-def connected(given: dict[str, Any]) -> Iterator["Client | None"]:
+def connected(given: dict[str, str | None]) -> Iterator["Client | None"]:
     """The client that the options name, if any. Takes those options out of `given`."""
     from executor.connect import remote_client
 

@@ -90,7 +90,7 @@ class _Fileless(ModuleType):
         super().__init__(module.__name__)
         self.__module = module
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> object:
         if name == "__file__":
             raise AttributeError(name)
         return getattr(self.__module, name)
@@ -151,14 +151,14 @@ def remote_client(
         yield client
 
 
-def on_loop(client: Client, work: Coroutine[Any, Any, T]) -> T:
+def on_loop(client: Client, work: Coroutine[object, object, T]) -> T:
     """Wait for the work. On Ctrl-C, cancel it and wait until it has cleaned up."""
     if client.status != "running" or client.asynchronous:
         work.close()
+        if client.status != "running":
+            raise InputError("the client is not running")
         raise InputError(
-            "the client is not running"
-            if client.status != "running"
-            else "a job blocks until it is done: with an asynchronous client, start it "
+            "a job blocks until it is done: with an asynchronous client, start it "
             "through `await asyncio.to_thread(...)`"
         )
     ended = threading.Event()

@@ -34,7 +34,7 @@ async def within(seconds: float, awaitable: Awaitable[T]) -> T:
         return await awaitable
 
 
-async def in_thread(function: Callable[..., T], *args: Any) -> T:
+async def in_thread(function: Callable[..., T], *args: object) -> T:
     """Like `asyncio.to_thread`, but the process may exit before the function has returned."""
     outcome: Future[T] = Future()
     outcome.set_running_or_notify_cancel()

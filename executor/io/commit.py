@@ -15,14 +15,16 @@ import asyncio
 import random
 import time
 from collections import defaultdict
-from collections.abc import Awaitable, Callable, Collection, Coroutine, Iterable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
-from typing import Any
+from typing import Any, TypeVar
 
 from executor.errors import RunFailed
 from executor.io.marker import Part
 from executor.io.output import OutputError, OutputFolder, PartSection, View
 from executor.io.staging import Staged, Turn
+
+T = TypeVar("T")
 
 #: each(function, {server: args}) runs function(folder, *args) on those servers, all at once.
 Each = Callable[[Callable[..., Any], Mapping[str, tuple[Any, ...]]], Awaitable[dict[str, Any]]]
@@ -44,11 +46,13 @@ async def commit(
 
     After a loss, call it again with the sections as they now lie.
     """
-    views: dict[str, View] = await _on(each, written, OutputFolder.open)
+    views = await _on(each, written, OutputFolder.open)
     disks = _disks(views, written)
     turn = f"{time.monotonic_ns():020d}"
     prepared = await each(OutputFolder.prepare, {s: (turn, parts) for s, parts in disks.items()})
-    parts = {name: part for own in prepared.values() for name, part in own.items()}
+    parts: dict[str, Part] = {}
+    for own in prepared.values():
+        parts.update(own)
     await _claim(each, disks, parts)
     found = await look_again({view.disk for view in views.values()})
     if more := {server: () for server in found if server not in written}:
@@ -59,8 +63,8 @@ async def commit(
 
 
 async def _on(
-    each: Each, servers: Iterable[str], step: Callable[..., Any], *args: Any
-) -> dict[str, Any]:
+    each: Each, servers: Iterable[str], step: Callable[..., T], *args: object
+) -> dict[str, T]:
     return await each(step, dict.fromkeys(servers, args))
 
 
@@ -78,8 +82,8 @@ def _disks(
         sections[leader].update({section: view.sections[section] for section in written[server]})
     disks: dict[str, DiskParts] = {leader: {} for leader in sections}
     for leader, own in sections.items():
-        for function, section in sorted(own):
-            disks[leader].setdefault(function, []).append(own[function, section])
+        for section in sorted(own):
+            disks[leader].setdefault(section.function, []).append(own[section])
     return disks
 
 
@@ -111,9 +115,9 @@ async def _switch(each: Each, leaders: Collection[str]) -> None:
         ) from None
 
 
-async def _to_its_end(work: Coroutine[Any, Any, None]) -> None:
+async def _to_its_end(work: Awaitable[None]) -> None:
     """Wait for the work. If cancelled, by Ctrl-C for instance, let it finish first."""
-    task = asyncio.create_task(work)
+    task = asyncio.ensure_future(work)
     try:
         await asyncio.shield(task)
     except asyncio.CancelledError:

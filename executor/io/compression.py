@@ -5,40 +5,41 @@ import os
 import sys
 from collections.abc import Callable
 from functools import lru_cache
-from typing import Any
+from typing import TYPE_CHECKING
 
-from executor.io.storage import (
-    LONG_READ_AHEAD,
-    FileInfo,
-    is_url,
-    once_a_version,
-    open_input,
-    split_url,
-)
+from executor.io.storage import LONG_READ_AHEAD, FileInfo, once_a_version, open_input
+from executor.io.urls import is_url, split_url
 
+if TYPE_CHECKING:
+    from bz2 import BZ2Decompressor
+    from lzma import LZMADecompressor
+
+    from _typeshed import WriteableBuffer
+
+File = io.BufferedIOBase
 _ARCHIVES = (".zip", ".7z", ".rar", ".tar", ".tgz", ".tbz2", ".txz", ".tzst")
 _OTHER_CODECS = (".snappy", ".lzo", ".deflate")
 
 
-def _gzip(file: Any) -> Any:
+def _gzip(file: File) -> File:
     import gzip
 
     return gzip.open(file)
 
 
-def _bz2(file: Any) -> Any:
+def _bz2(file: File) -> File:
     import bz2
 
     return io.BufferedReader(_Streams(file, bz2.BZ2Decompressor))
 
 
-def _xz(file: Any) -> Any:
+def _xz(file: File) -> File:
     import lzma
 
     return io.BufferedReader(_Streams(file, lzma.LZMADecompressor))
 
 
-def _zstd(file: Any) -> Any:
+def _zstd(file: File) -> File:
     # Not the `zstandard` package, whose reader takes a truncated file for a whole one.
     if sys.version_info >= (3, 14):
         from compression import zstd
@@ -48,13 +49,14 @@ def _zstd(file: Any) -> Any:
     return zstd.open(file)
 
 
-def _lz4(file: Any) -> Any:
+def _lz4(file: File) -> File:
     import lz4.frame
 
-    return lz4.frame.open(file)
+    unpacked: File = lz4.frame.open(file)
+    return unpacked
 
 
-_CODECS: dict[str, Callable[[Any], Any]] = {
+_CODECS: dict[str, Callable[[File], File]] = {
     **dict.fromkeys((".gz", ".gzip"), _gzip),
     ".bz2": _bz2,
     **dict.fromkeys((".xz", ".lzma"), _xz),
@@ -64,12 +66,12 @@ _CODECS: dict[str, Callable[[Any], Any]] = {
 
 
 def _own_name(path: str) -> str:
-    name = (split_url(path)[1] if is_url(path) else path).lower()
+    name = (split_url(path).link if is_url(path) else path).lower()
     return name.partition("?")[0] if name.startswith(("http://", "https://")) else name
 
 
 @lru_cache(maxsize=16)  # each read of a block asks several times
-def codec(path: str) -> Callable[[Any], Any] | None:
+def codec(path: str) -> Callable[[File], File] | None:
     """What turns the open file into one of its content, if its name says that it is compressed."""
     return _CODECS.get(os.path.splitext(_own_name(path))[1])
 
@@ -92,16 +94,19 @@ def must_be_unpacked(path: str) -> str | None:
     name = _own_name(path)
     if name.endswith(_ARCHIVES) or (codec(path) and os.path.splitext(name)[0].endswith(".tar")):
         return "is an archive"
-    return (
-        "is compressed in a format that is not supported" if name.endswith(_OTHER_CODECS) else None
-    )
+    if name.endswith(_OTHER_CODECS):
+        return "is compressed in a format that is not supported"
+    return None
 
 
 class _Streams(io.RawIOBase):
     """Compressed streams end to end. `bz2.open` and `lzma.open` drop a damaged later one."""
 
-    def __init__(self, file: Any, decompressor: Callable[[], Any]) -> None:
-        self._file, self._decompressor = file, decompressor
+    def __init__(
+        self, file: File, decompressor: type["BZ2Decompressor | LZMADecompressor"]
+    ) -> None:
+        self._file = file
+        self._decompressor = decompressor
         self._stream = decompressor()
         self._position = 0
 
@@ -111,7 +116,8 @@ class _Streams(io.RawIOBase):
     def tell(self) -> int:
         return self._position
 
-    def readinto(self, buffer: Any, /) -> int:
+    def readinto(self, buffer: "WriteableBuffer", /) -> int:
+        view = memoryview(buffer)
         content = b""
         while not content:
             if self._stream.eof:
@@ -122,8 +128,8 @@ class _Streams(io.RawIOBase):
                 data = b""
             elif not (data := self._file.read(1 << 16)):
                 raise EOFError("the compressed file ends too soon")
-            content = self._stream.decompress(data, len(buffer))
-        buffer[: len(content)] = content
+            content = self._stream.decompress(data, len(view))
+        view[: len(content)] = content
         self._position += len(content)
         return len(content)
 

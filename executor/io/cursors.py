@@ -12,7 +12,7 @@ from contextlib import contextmanager
 from typing import Any, Generic, NamedTuple, TextIO, TypeVar
 
 from design import InputError
-from executor.io.compression import codec
+from executor.io.compression import File, codec
 from executor.io.pieces import FilePiece, Text
 from executor.io.storage import LONG_READ_AHEAD, SHORT_READ_AHEAD, InputFile
 from executor.io.tables import Header, count_lines
@@ -23,7 +23,7 @@ STEP = 1 << 20  # what is passed over at a time
 MOST_OPEN = 128  # files that one job keeps open between rounds
 
 
-class Place(NamedTuple):
+class Bookmark(NamedTuple):
     """Where the first record at or after `asked` begins."""
 
     asked: int = 0
@@ -36,7 +36,7 @@ class Cursor(ABC, Generic[T]):
 
     def __init__(self, piece: FilePiece, stamp: str | None) -> None:
         self.path = piece.name
-        self.place = Place()
+        self.bookmark = Bookmark()
         self._stored = InputFile(piece.name, piece.size, stamp, private=True)
         self._file: Any = self._stored.buffered(self._READ_AHEAD)
         if decompress := codec(piece.name):
@@ -44,8 +44,8 @@ class Cursor(ABC, Generic[T]):
 
     def read(self, piece: FilePiece) -> T:
         with self._stored.reading():
-            while self.place.asked < piece.start:
-                self._take(min(self.place.asked + STEP, piece.start))
+            while self.bookmark.asked < piece.start:
+                self._take(min(self.bookmark.asked + STEP, piece.start))
             return self._take(None if piece.is_last else piece.stop)
 
     @abstractmethod
@@ -62,13 +62,17 @@ class RecordCursor(Cursor[bytes]):
         self._size = record_size
 
     def _take(self, stop: int | None) -> bytes:
-        position = self.place.position
-        count = -1 if stop is None else -(-stop // self._size) * self._size - position
+        position = self.bookmark.position
+        count = -1 if stop is None else round_up(stop, self._size) - position
         data: bytes = self._file.read(count)
         position += len(data)
         check_whole(self.path, position, self._size)
-        self.place = Place(stop or 0, position)
+        self.bookmark = Bookmark(stop or 0, position)
         return data
+
+
+def round_up(offset: int, record_size: int) -> int:
+    return -(-offset // record_size) * record_size
 
 
 def check_whole(path: str, size: int, record_size: int) -> None:
@@ -87,11 +91,13 @@ class LineCursor(Cursor[Text]):
         self._text: TextIO = io.TextIOWrapper(self._file, encoding, newline=self._NEWLINE)
 
     def _take(self, stop: int | None) -> Text:
-        before = self.place
+        before = self.bookmark
         count = None if stop is None else stop - before.position
         with decoding(self.path, self._encoding, self._file):
             text = self._lines(count) if count is None or count > 0 else ""
-        self.place = Place(stop or 0, before.position + len(text), before.lines + count_lines(text))
+        self.bookmark = Bookmark(
+            stop or 0, before.position + len(text), before.lines + count_lines(text)
+        )
         return self._finished(text, before)
 
     def _lines(self, count: int | None) -> str:
@@ -99,7 +105,7 @@ class LineCursor(Cursor[Text]):
             return self._text.read()
         return self._text.read(count - 1) + self._text.readline()
 
-    def _finished(self, text: str, before: Place) -> Text:
+    def _finished(self, text: str, before: Bookmark) -> Text:
         if before.position == 0:
             text = without_mark(text, self.path, self._encoding)
         return Text(with_last_end(text), lambda: before.lines)
@@ -119,38 +125,43 @@ class RowCursor(LineCursor):
         if not self._is_past_header:
             self._is_past_header = True
             length = sum(len(self._text.readline()) for _ in range(self._header.lines))
-            self.place = Place(0, length, self._header.lines)
+            self.bookmark = Bookmark(0, length, self._header.lines)
         return super()._take(stop)
 
     def _lines(self, count: int | None) -> str:
-        return self._header.read_rows(self._text, count, self.place.lines)
+        return self._header.read_rows(self._text, count, self.bookmark.lines)
 
-    def _finished(self, text: str, before: Place) -> Text:
+    def _finished(self, text: str, before: Bookmark) -> Text:
         return Text(with_last_end(text), lambda: before.lines, self._header)
 
 
 class SeekingRowCursor(RowCursor):
     """For a file in which a byte is a quote or a line end wherever it stands.
 
-    Its positions are bytes, so it can begin at any place that an earlier cursor has noted.
+    Its positions are bytes, so it can begin at any bookmark that an earlier cursor has noted.
     """
 
     _READ_AHEAD = SHORT_READ_AHEAD
 
     def __init__(
-        self, piece: FilePiece, stamp: str | None, encoding: str, header: Header, places: set[Place]
+        self,
+        piece: FilePiece,
+        stamp: str | None,
+        encoding: str,
+        header: Header,
+        bookmarks: set[Bookmark],
     ) -> None:
         super().__init__(piece, stamp, "latin-1", header)
         self._true_encoding = encoding
-        self._places = places
-        if earlier := [place for place in places.copy() if place.asked <= piece.start]:
-            self.place = max(earlier)
-            self._file.seek(self.place.position)
+        self._bookmarks = bookmarks
+        if earlier := [mark for mark in bookmarks.copy() if mark.asked <= piece.start]:
+            self.bookmark = max(earlier)
+            self._file.seek(self.bookmark.position)
             self._is_past_header = True
 
-    def _finished(self, text: str, before: Place) -> Text:
-        if self.place.asked:
-            self._places.add(self.place)
+    def _finished(self, text: str, before: Bookmark) -> Text:
+        if self.bookmark.asked:
+            self._bookmarks.add(self.bookmark)
         try:
             text = text.encode("latin-1").decode(self._true_encoding)
         except UnicodeDecodeError as error:
@@ -159,7 +170,7 @@ class SeekingRowCursor(RowCursor):
 
 
 @contextmanager
-def decoding(path: str, encoding: str, file: Any) -> Iterator[None]:
+def decoding(path: str, encoding: str, file: File) -> Iterator[None]:
     try:
         yield
     except UnicodeError as error:
@@ -182,18 +193,18 @@ def with_last_end(text: str) -> str:
     return text + "\n" if text and text[-1] != "\n" else text
 
 
-class Bookmarks:
+class OpenFiles:
     """What one reader keeps on a worker from round to round."""
 
     def __init__(self) -> None:
         self.headers: dict[str, Header] = {}
-        self.places: dict[str, set[Place]] = {}
+        self.bookmarks: dict[str, set[Bookmark]] = {}
         self._idle: list[Cursor[Any]] = []
         self._room = MOST_OPEN
         self._lock = threading.Lock()
 
-    def __reduce__(self) -> Any:
-        return Bookmarks, ()
+    def __reduce__(self) -> tuple[object, ...]:
+        return OpenFiles, ()
 
     def read(self, piece: FilePiece, new_cursor: Callable[[], Cursor[T]]) -> T:
         cursor: Cursor[T] = self._nearest(piece) or new_cursor()
@@ -208,8 +219,10 @@ class Bookmarks:
 
     def _nearest(self, piece: FilePiece) -> Cursor[Any] | None:
         with self._lock:
-            able = [c for c in self._idle if c.path == piece.name and c.place.asked <= piece.start]
-            cursor = max(able, key=lambda cursor: cursor.place, default=None)
+            able = [
+                c for c in self._idle if c.path == piece.name and c.bookmark.asked <= piece.start
+            ]
+            cursor = max(able, key=lambda cursor: cursor.bookmark, default=None)
             if cursor:
                 self._idle.remove(cursor)
             return cursor

@@ -12,28 +12,8 @@ from typing import Any, NamedTuple
 from urllib.parse import unquote
 
 from design import InputError
-from executor.io.passwords import Url
-from executor.io.storage import (
-    Disks,
-    FileInfo,
-    check_empty,
-    file_system,
-    is_url,
-    naming,
-    remote_info,
-    split_url,
-)
-
-__all__ = [
-    "FileInfo",
-    "Listing",
-    "absolute",
-    "is_url",
-    "list_exact",
-    "list_files",
-    "local_files",
-    "merge",
-]
+from executor.io.storage import FileInfo, LocalFiles, check_empty, naming, remote_info
+from executor.io.urls import Url, file_system, is_url, split_url
 
 #: For each pattern, the files that it matches on one machine.
 Listing = list[dict[str, FileInfo]]
@@ -61,7 +41,8 @@ def absolute(pattern: str | os.PathLike[str]) -> str:
     through, up, rest = ("/" + text).rpartition("/../")
     base = os.getcwd()
     if up and not _has_wildcard(through):  # the parent of a link is that of its target
-        base, text = os.path.realpath(os.path.join(through[1:], "..")), rest.lstrip("/")
+        base = os.path.realpath(os.path.join(through[1:], ".."))
+        text = rest.lstrip("/")
     path = os.path.normpath(os.path.join(escape(base) if is_glob else base, text))
     return path + "/" if is_glob and text.endswith("/") else path
 
@@ -76,7 +57,7 @@ def list_files(patterns: Iterable[str], on_client: bool = False) -> Listing:
     A client need not be allowed on the way to the input, since the workers may be another user.
     """
     listing: Listing = []
-    disks = Disks()
+    disks = LocalFiles()
     for pattern in patterns:
         with naming("list", pattern):
             tree = _RemoteTree(pattern) if is_url(pattern) else _LocalTree(pattern, disks)
@@ -90,7 +71,7 @@ def list_files(patterns: Iterable[str], on_client: bool = False) -> Listing:
 def list_exact(paths: Iterable[str]) -> Listing:
     """Each of these local files, if it is here. No name is taken for a glob or a folder."""
     listing: Listing = []
-    disks = Disks()
+    disks = LocalFiles()
     for path in paths:
         with naming("list", path):
             listing.append({path: disks.info(path)} if os.path.isfile(path) else {})
@@ -124,9 +105,8 @@ def _literal_first(pattern: str, paths: list[str]) -> list[str]:
         if step == "**":
             break
         if _has_wildcard(step):
-            paths = [
-                path for path in paths if path.split("/")[place : place + 1] == [step]
-            ] or paths
+            literal = [path for path in paths if path.split("/")[place : place + 1] == [step]]
+            paths = literal or paths
     return paths
 
 
@@ -150,7 +130,7 @@ def _from_first_wildcard(path: str) -> tuple[str, list[str]]:
     return (path[: found.start()], found.group().split("/")) if found else (path, [])
 
 
-class _Entry(NamedTuple):
+class _Child(NamedTuple):
     """In an object store, one name can be both a file and a folder, and a name can be empty."""
 
     name: str
@@ -170,7 +150,7 @@ class _Tree(ABC):
         """For each thing of that name, whether it is a folder."""
 
     @abstractmethod
-    def children(self, folder: str) -> list[_Entry]:
+    def children(self, folder: str) -> list[_Child]:
         """What is in the folder."""
 
     @abstractmethod
@@ -209,12 +189,12 @@ class _Tree(ABC):
                 yield from self._below(self.inside(path, entry.name), entry.is_folder, rest)
 
 
-def _chosen(entries: Iterable[_Entry], step: str) -> list[_Entry]:
+def _chosen(entries: Iterable[_Child], step: str) -> list[_Child]:
     return [e for e in entries if _is_match(e.name, step) and _is_data(e.name, bool(e.is_folder))]
 
 
 class _LocalTree(_Tree):
-    def __init__(self, pattern: str, disks: Disks) -> None:
+    def __init__(self, pattern: str, disks: LocalFiles) -> None:
         start, self.steps = _from_first_wildcard(pattern.replace(os.sep, "/"))
         self.start = start or "."
         self._disks = disks
@@ -226,17 +206,18 @@ class _LocalTree(_Tree):
         except (FileNotFoundError, NotADirectoryError):
             return [None] if os.path.islink(path.rstrip("/")) else []
 
-    def children(self, folder: str) -> list[_Entry]:
+    def children(self, folder: str) -> list[_Child]:
+        children = []
         with os.scandir(folder) as entries:
-            kinds = {entry: _is_folder(entry) for entry in entries}
-        return [_Entry(e.name, kind) for e, kind in kinds.items() if not (kind and _loops(e))]
+            for entry in entries:
+                if entry.is_symlink() and not os.path.exists(entry):
+                    children.append(_Child(entry.name, None))
+                elif not (entry.is_dir() and _loops(entry)):
+                    children.append(_Child(entry.name, entry.is_dir()))
+        return children
 
     def file(self, path: str) -> tuple[str, FileInfo]:
         return path, self._disks.info(path)
-
-
-def _is_folder(entry: os.DirEntry[str]) -> bool | None:
-    return None if entry.is_symlink() and not os.path.exists(entry) else entry.is_dir()
 
 
 def _loops(entry: os.DirEntry[str]) -> bool:
@@ -257,7 +238,8 @@ class _RemoteTree(_Tree):
         self._files: dict[str, Any] = {}
         start, self.steps = _from_first_wildcard(path)
         if self.steps and self._is_web and self.kinds(path):
-            start, self.steps = path, []  # the ? began a query
+            start = path  # the ? began a query
+            self.steps = []
         self.start = start.removesuffix("/") if self.steps else start
         # Paths lack the URL's host, port and user, so files are named from the URL itself.
         self._base = link.rstrip("/").removesuffix("/".join(self.steps)) if self.steps else link
@@ -289,7 +271,7 @@ class _RemoteTree(_Tree):
         except PermissionError:  # one may be allowed to read an object, and not to list
             return False
 
-    def children(self, folder: str) -> list[_Entry]:
+    def children(self, folder: str) -> list[_Child]:
         is_empty_name = folder.endswith("/") and folder != "/" and not self._is_web
         if is_empty_name:  # `ls` would drop the slash, and list the folder above
             listed = self._fs.find(folder.rstrip("/"), detail=True).values()
@@ -305,12 +287,12 @@ class _RemoteTree(_Tree):
             name, slash, rest = key.removeprefix(prefix).partition("/")
             is_folder = details["type"] == "directory" or bool(slash)
             if name or rest or self._is_under_empty_name(details, is_folder):
-                entries.add(_Entry(name, is_folder))
+                entries.add(_Child(name, is_folder))
                 if not is_folder:
                     self._files[self.inside(folder, name)] = details
         return list(entries)
 
-    def _is_under_empty_name(self, details: Mapping[str, Any], is_folder: bool) -> bool:
+    def _is_under_empty_name(self, details: Mapping[str, object], is_folder: bool) -> bool:
         """Whether an entry with no name is more than the mark that stands for the folder itself."""
         if is_folder:
             return self._fs.async_impl and not self._is_web

@@ -4,28 +4,53 @@ commit.py calls the steps in order, on all workers. staging.py keeps their state
 """
 
 import io
+import os
+import re
 import threading
 import time
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from typing import Any, BinaryIO, NamedTuple
+from typing import TYPE_CHECKING, BinaryIO, NamedTuple
 
 from xxhash import xxh3_64
 
 from design import InputError
 from executor.errors import RunFailed
 from executor.io import marker
+from executor.io.listing import absolute
 from executor.io.marker import SUCCESS, Part, looks_like_part, part_name
 from executor.io.staging import Staged, Staging, Turn, run_of
-from executor.io.stores import Store
-from executor.io.stores.base import Write, new_token
+from executor.io.stores import OutputStore, Write, new_token
+from executor.io.stores.disk import Disk
+from executor.io.stores.remote import Remote
+from executor.io.urls import is_url
+
+if TYPE_CHECKING:
+    from _typeshed import ReadableBuffer
 
 BUFFER = 64 << 10
 #: Seconds between two looks at a run that seems dead. Its first lock may just have been made.
 SECOND_LOOK = 0.05
+#: A cache would hide what other machines write.
+_CACHES = re.compile(r"^((simplecache|filecache|blockcache|cached)::)+")
 
-#: (function, section). A part is its sections in order, which are all written on one disk.
-PartSection = tuple[int, int]
+
+def store_at(location: str | os.PathLike[str]) -> OutputStore:
+    text = _CACHES.sub("", os.fspath(location))
+    if not text:
+        raise InputError("the output is the empty string; give a folder or a URL")
+    if is_url(text):
+        text = absolute(text)  # a file:// URL becomes a path
+    if is_url(text):
+        return Remote(text)
+    return Disk(os.path.abspath(os.path.expanduser(text)))
+
+
+class PartSection(NamedTuple):
+    """A part is its sections in order, which are all written on one disk."""
+
+    function: int
+    section: int
 
 
 class OutputError(RunFailed):
@@ -53,7 +78,9 @@ class OutputFolder:
     _turn: Turn  # set by `prepare`
     _parts: dict[str, Staged]
 
-    def __init__(self, store: Store, overwrite: bool, run: str, inputs: Sequence[str] = ()) -> None:
+    def __init__(
+        self, store: OutputStore, overwrite: bool, run: str, inputs: Sequence[str] = ()
+    ) -> None:
         self.store = store
         self.path = store.location
         self.overwrite = overwrite
@@ -67,7 +94,7 @@ class OutputFolder:
         self._opening = threading.Lock()  # `close` may come from another thread meanwhile
         self._stepping = threading.Lock()  # after a loss, a step of the last try may still run
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return OutputFolder, (self.store, self.overwrite, self._staging.run, self._inputs)
 
     # Before the work
@@ -86,7 +113,8 @@ class OutputFolder:
             if any(map(_is_output, found)):
                 for path in self.store.inputs(self._inputs, _is_output):
                     raise InputError(f"{path} is an input, and the output would replace it")
-            if names and not any(map(run_of, found)):  # or another run may be changing the parts
+            has_other_runs = any(map(run_of, found))  # which may be changing the parts
+            if names and not has_other_runs:
                 self._earlier_parts(names)
         except OSError as error:
             raise InputError(f"cannot use {self.path} as the output folder: {error}") from None
@@ -115,20 +143,26 @@ class OutputFolder:
         """What a run that writes these parts may remove. Anything else in its way is refused."""
         found = self.store.list()
         files = {name for name, size in found.items() if size is not None}
-        alike = set(filter(looks_like_part, files))
-        stagings = [self._staging, *self._staging.others()]
-        ours = {name for staging in stagings for name in staging.intended()}
+        like_parts = set(filter(looks_like_part, files))
+        folders_in_the_way = {*names, SUCCESS}.intersection(found) - files
+        ours: set[str] = set()
+        for staging in [self._staging, *self._staging.others()]:
+            ours |= staging.intended()
+
         content = self.store.read(SUCCESS)
-        strangers = {*names, SUCCESS}.intersection(found) - files
-        named = marker.decode(content)
-        if named or (ours and content is None):  # a commit may have taken the marker away
-            ours.update(named.parts if named else ())
-            strangers |= files.intersection(names) - ours
-        elif content == b"":
-            ours.update(alike)
-        else:  # one that stayed would pass for a part of the new output
+        if named := marker.decode(content):
+            ours.update(named.parts)
+            in_the_way = files.intersection(names)
+        elif content is None and ours:  # a commit has taken the marker away
+            in_the_way = files.intersection(names)
+        elif content == b"":  # it names nothing, so it vouches for all that look like parts
+            ours |= like_parts
+            in_the_way = set()
+        else:  # any that stayed would pass for a part of the new output
             ours.update(names)
-            strangers |= alike - ours
+            in_the_way = like_parts
+
+        strangers = folders_in_the_way | (in_the_way - ours)
         if strangers:
             raise InputError(
                 f"{min(strangers)} in {self.path} is in the way, and no {SUCCESS} there says that "
@@ -142,7 +176,7 @@ class OutputFolder:
         for other in others:
             if self._is_dead(other):
                 other.settle()
-        return others and self._staging.others()
+        return self._staging.others() if others else []
 
     @staticmethod
     def _is_dead(other: Staging) -> bool:
@@ -212,7 +246,7 @@ class OutputFolder:
             file = io.BufferedWriter(raw, BUFFER)
             yield file
             file.flush()
-        self._sections[function, section] = raw.staged()
+        self._sections[PartSection(function, section)] = raw.staged()
 
     @contextmanager
     def _staged(self, function: int) -> Iterator["_StagedFile"]:
@@ -316,7 +350,8 @@ class _StagedFile(io.RawIOBase):
     def writable(self) -> bool:
         return True
 
-    def write(self, data: Any, /) -> int:
+    def write(self, buffer: "ReadableBuffer", /) -> int:
+        data = memoryview(buffer)
         self._write(data)
         self._digest.update(data)
         self._size += len(data)

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field, replace
 from fractions import Fraction
 from functools import partial
 from math import ceil
-from typing import Any, Self
+from typing import BinaryIO, Self, cast
 
 import numpy as np
 from xxhash import xxh3_64
@@ -21,7 +21,7 @@ from design import InputError
 from executor.exchange import buffers
 from executor.io import cursors
 from executor.io.compression import codec, must_be_unpacked
-from executor.io.cursors import Bookmarks
+from executor.io.cursors import OpenFiles
 from executor.io.pieces import Chunk, FilePiece, FilePieces, Text, length, split
 from executor.io.storage import SHORT_READ_AHEAD, open_input
 from executor.io.tables import CSV, Header
@@ -61,7 +61,7 @@ class FileReader(ABC):
 
     #: The version of each file that this worker listed. Any other is refused.
     stamps: Mapping[str, str] = field(default_factory=dict, kw_only=True)
-    _bookmarks: Bookmarks = field(default_factory=Bookmarks, init=False, compare=False, repr=False)
+    _open_files: OpenFiles = field(default_factory=OpenFiles, init=False, compare=False, repr=False)
 
     def expecting(self, stamps: Mapping[str, str]) -> Self:
         """A reader that refuses any other version of these files."""
@@ -102,9 +102,9 @@ class FileReader(ABC):
 
     def close(self) -> None:
         """Close the files that are open between rounds."""
-        self._bookmarks.close()
+        self._open_files.close()
 
-    def _open(self, piece: FilePiece) -> AbstractContextManager[Any]:
+    def _open(self, piece: FilePiece) -> AbstractContextManager[io.BufferedReader]:
         return open_input(piece.name, piece.size, self.stamps.get(piece.name), SHORT_READ_AHEAD)
 
     def sample(self, pieces: Iterable[FilePieces], share: float) -> Chunk:
@@ -114,10 +114,11 @@ class FileReader(ABC):
             count = ceil(length(batch) * share / SAMPLE_WINDOW)
             width = Fraction(share) / max(count, 1)
             starts = (Fraction(window, count) for window in range(count))
-            windows = split(batch, [(start, start + width) for start in starts])
-            chosen += (p for window in windows for p in window if self.splittable(p.name))
-            whole = (p for p in batch if not self.splittable(p.name))
-            chosen += (p._replace(stop=ceil(p.stop * share)) for p in whole)
+            for window in split(batch, [(start, start + width) for start in starts]):
+                chosen += [piece for piece in window if self.splittable(piece.name)]
+            for piece in batch:
+                if not self.splittable(piece.name):  # only its start is cheap to read
+                    chosen.append(piece._replace(stop=ceil(piece.stop * share)))
         with closing(replace(self)) as reader:  # the rounds have no use for its cursors
             return reader.read(tuple(chosen))
 
@@ -138,18 +139,16 @@ class RecordReader(FileReader):
         data = arrays[0] if len(arrays) == 1 else buffers.join(arrays)
         return Chunk(data.data, digest(data.data), pieces)
 
-    def _records(self, piece: FilePiece) -> Any:
+    def _records(self, piece: FilePiece) -> buffers.Bytes:
         if not self.seekable(piece.name):
             cursor = partial(cursors.RecordCursor, piece, self.stamps.get(piece.name), self.size)
-            return np.frombuffer(self._bookmarks.read(piece, cursor), np.uint8)
+            return np.frombuffer(self._open_files.read(piece, cursor), np.uint8)
+        start = cursors.round_up(piece.start, self.size)
+        records = buffers.empty(cursors.round_up(piece.stop, self.size) - start)
         with self._open(piece) as file:
-            records = buffers.empty(self._round_up(piece.stop) - self._round_up(piece.start))
-            file.seek(self._round_up(piece.start))
+            file.seek(start)
             file.readinto(records.data)
-            return records
-
-    def _round_up(self, offset: int) -> int:
-        return -(-offset // self.size) * self.size
+        return records
 
 
 @dataclass(frozen=True)
@@ -178,7 +177,7 @@ class LineReader(TextReader):
     def _text(self, piece: FilePiece, hasher: xxh3_64) -> Text:
         if not self.seekable(piece.name):
             cursor = partial(cursors.LineCursor, piece, self.stamps.get(piece.name), self.encoding)
-            text = self._bookmarks.read(piece, cursor)
+            text = self._open_files.read(piece, cursor)
             hasher.update(text.content.encode(errors="surrogatepass"))
             return text
         offset, raw = self._lines(piece)
@@ -192,8 +191,10 @@ class LineReader(TextReader):
                 file.seek(piece.start - 1)
                 _skip_line(file, piece.stop)
             offset = file.tell()
-            raw: bytes = file.read(max(piece.stop - offset, 0))
-            return offset, raw + file.readline() if raw and raw[-1:] != b"\n" else raw
+            raw = file.read(max(piece.stop - offset, 0))
+            if raw and not raw.endswith(b"\n"):
+                raw += file.readline()
+        return offset, raw
 
     def _decoded(self, raw: bytes, path: str, offset: int) -> str:
         try:
@@ -224,27 +225,27 @@ class RowReader(TextReader):
         header = self._header(piece)
         given = piece, self.stamps.get(piece.name), self.encoding, header
         if self.splittable(piece.name):
-            places = self._bookmarks.places.setdefault(piece.name, set())
-            with closing(cursors.SeekingRowCursor(*given, places)) as cursor:
+            bookmarks = self._open_files.bookmarks.setdefault(piece.name, set())
+            with closing(cursors.SeekingRowCursor(*given, bookmarks)) as cursor:
                 text = cursor.read(piece)
         else:
-            text = self._bookmarks.read(piece, partial(cursors.RowCursor, *given))
+            text = self._open_files.read(piece, partial(cursors.RowCursor, *given))
         hasher.update(f"{header}{text.content}".encode(errors="surrogatepass"))
         return text
 
     def _header(self, piece: FilePiece) -> Header:
-        headers = self._bookmarks.headers
+        headers = self._open_files.headers
         if piece.name not in headers:
             with self._open(piece) as stored:
                 decompress = codec(piece.name)
                 file = decompress(stored) if decompress else stored
-                text = io.TextIOWrapper(file, self.encoding, newline="")
+                text = io.TextIOWrapper(cast(BinaryIO, file), self.encoding, newline="")
                 with cursors.decoding(piece.name, self.encoding, file):
                     headers[piece.name] = Header(piece.name, text, self.options)
         return headers[piece.name]
 
 
-def _skip_line(file: Any, stop: int) -> None:
+def _skip_line(file: io.BufferedReader, stop: int) -> None:
     """Pass the next line end, but never scan beyond `stop`: a line may be very long."""
     while (room := stop - file.tell()) > 0 and (data := file.read(min(room, 4096))):
         if (end := data.find(b"\n")) >= 0:

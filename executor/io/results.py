@@ -11,13 +11,16 @@ from xxhash import xxh3_64_hexdigest
 from design import InputError
 from executor.io import marker
 from executor.io.marker import SUCCESS, Part, looks_like_part, part_name
+from executor.io.output import store_at
 from executor.io.storage import naming
-from executor.io.stores import Store, store_at
+from executor.io.stores import OutputStore
 
 if TYPE_CHECKING:
     import pandas as pd
 
 PathLike = str | os.PathLike[str]
+#: Whatever a line of JSON holds.
+Json = Any
 
 #: No line of JSON has a tab in it.
 _COUNT = re.compile(r"([^\t]+)\t([0-9]+)")
@@ -39,25 +42,21 @@ def read_output(folder: PathLike | Iterable[PathLike]) -> "pd.DataFrame":
     return _table(results)
 
 
-def _parts(stores: Sequence[Store]) -> dict[str, dict[Store, Part | None]]:
+def _parts(stores: Sequence[OutputStore]) -> dict[str, dict[OutputStore, Part | None]]:
     """For each part in order, the folders that hold it, and what their markers say of it."""
     runs = set()
-    parts: dict[str, dict[Store, Part | None]] = {}
+    parts: dict[str, dict[OutputStore, Part | None]] = {}
     for store in stores:
         with naming("read", store.location):
             content = store.read(SUCCESS)
             found = store.list()
         if content is None:
             raise InputError(f"{store.location} has no {SUCCESS}, so it is no job's whole output")
-        named: Mapping[str, Part | None]
-        if mark := marker.decode(content):
-            named = mark.parts
-        elif content:
+        mark = marker.decode(content)
+        if content and not mark:
             raise InputError(f"the {SUCCESS} in {store.location} is damaged, or another program's")
-        else:  # an empty one vouches for the parts up to the last that is there
-            last = max(filter(looks_like_part, found), default=part_name(0))
-            named = dict.fromkeys(map(part_name, range(int(last.removeprefix("part-")) + 1)))
         runs.add(mark.run if mark else None)
+        named = mark.parts if mark else _up_to_the_last(found)
         for name, part in named.items():
             parts.setdefault(name, {})
             if name in found:
@@ -72,7 +71,13 @@ def _parts(stores: Sequence[Store]) -> dict[str, dict[Store, Part | None]]:
     return dict(sorted(parts.items(), key=lambda item: (len(item[0]), item[0])))
 
 
-def _content(name: str, copies: Mapping[Store, Part | None]) -> bytes:
+def _up_to_the_last(found: Iterable[str]) -> dict[str, None]:
+    """The parts that an empty marker vouches for."""
+    last = max(filter(looks_like_part, found), default=part_name(0))
+    return dict.fromkeys(map(part_name, range(int(last.removeprefix("part-")) + 1)))
+
+
+def _content(name: str, copies: Mapping[OutputStore, Part | None]) -> bytes:
     store, part = next(iter(copies.items()))
     with naming("read", store.location):
         content = b"".join(store.chunks(name))
@@ -81,7 +86,7 @@ def _content(name: str, copies: Mapping[Store, Part | None]) -> bytes:
     return content
 
 
-def _results(name: str, content: bytes) -> list[Any]:
+def _results(name: str, content: bytes) -> list[Json]:
     results = []
     for number, line in enumerate(content.splitlines(), 1):
         try:
@@ -95,13 +100,13 @@ def _results(name: str, content: bytes) -> list[Any]:
     return results
 
 
-def _table(results: Sequence[Any]) -> "pd.DataFrame":
+def _table(results: Sequence[Json]) -> "pd.DataFrame":
     try:
         import pandas as pd
     except ImportError:
         raise InputError("reading an output needs pandas; install the `dataframe` extra") from None
 
-    def column(values: Sequence[Any]) -> pd.Series:
+    def column(values: Sequence[Json]) -> pd.Series:
         """Mixed values stay objects, or a large integer beside a float would be rounded."""
         is_mixed = len(set(map(type, values))) > 1
         return pd.Series(values, dtype=object if is_mixed else None)

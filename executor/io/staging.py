@@ -29,8 +29,7 @@ from msgspec import Struct
 
 from executor.io import marker
 from executor.io.marker import SUCCESS, Part
-from executor.io.stores import Store
-from executor.io.stores.base import new_token
+from executor.io.stores import OutputStore, new_token
 
 _ENTRY = re.compile(r"_staging-([0-9a-f]+)([0-9a-f]{8})(\.[0-9a-f]{16}(\.lock)?|\.claim\.lock)?")
 _OLD_MARKER = f"old-{SUCCESS}"
@@ -80,7 +79,7 @@ class Intent(Struct, frozen=True):
 class Staging:
     """A run's entries in one output folder."""
 
-    def __init__(self, store: Store, run: str) -> None:
+    def __init__(self, store: OutputStore, run: str) -> None:
         self.store = store
         self.run = run
         self.name = f"_staging-{run}{_checksum(run)}"
@@ -196,8 +195,9 @@ class Turn:
         self._intent = intent
         if has_begun:
             self.begin()
-        for file in before.files - intent.files if before else ():
-            store.remove(self._inside(file))
+        if before:
+            for file in before.files - intent.files:
+                store.remove(self._inside(file))
 
     def take(self, step: Callable[["Turn"], None]) -> None:
         """Take one of the steps below. One error does not end a commit halfway."""
@@ -221,7 +221,8 @@ class Turn:
 
     def swap(self) -> None:
         """Move the new parts in, and the old ones out."""
-        store, intent = self._store, self._intent
+        store = self._store
+        intent = self._intent
         staged = self._files()
         waiting = {name: part.file for name, part in intent.parts.items() if part.file in staged}
         if intent.marker in staged:
@@ -236,7 +237,8 @@ class Turn:
 
     def seal(self) -> None:
         """Put `_SUCCESS` down. A folder that is left with no parts gets none."""
-        store, intent = self._store, self._intent
+        store = self._store
+        intent = self._intent
         if not intent.parts:
             store.remove(self._inside(intent.marker))
         elif not self._is_marked():

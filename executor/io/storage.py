@@ -8,13 +8,16 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from functools import cache, lru_cache, wraps
 from pathlib import Path, PurePath
-from typing import Any, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from xxhash import xxh3_128
 
 from design import InputError
 from executor.errors import RunFailed, raise_alone
-from executor.io.passwords import Url, without_secrets
+from executor.io.urls import file_system, is_url, split_url, without_secrets
+
+if TYPE_CHECKING:
+    from _typeshed import WriteableBuffer
 
 T = TypeVar("T")
 
@@ -25,7 +28,6 @@ _NETWORK_MOUNTS = (
 )
 #: What fsspec's file systems call a file's version, the most telling first.
 _VERSION_KEYS = ("ETag", "generation", "CRC", "mtime", "modify", "Last-Modified")
-_ONE_CONNECTION = ("ftp", "sftp", "ssh")
 # Bytes fetched from a URL at a time: around a place in a file, and when it is read through.
 SHORT_READ_AHEAD = 64 << 10
 LONG_READ_AHEAD = 8 << 20
@@ -43,39 +45,7 @@ class FileInfo(NamedTuple):
     place: str = ""
 
 
-def is_url(path: str) -> bool:
-    return "://" in path
-
-
-def split_url(url: str) -> tuple[str, str, str]:
-    """Split `cache::zip://a.txt::s3://b/c.zip` around its first URL, which names the file."""
-    start = url.rfind("::", 0, url.index("://"))
-    start = start + 2 if start >= 0 else 0
-    link, joint, after = url[start:].partition("::")
-    return url[:start], link, joint + after
-
-
-def file_system(url: str, private: bool = False) -> tuple[Any, str]:
-    """fsspec's file system and the path within it, with no listing left from an earlier job.
-
-    A `private` one shares no connection that only one thread may use at a time.
-    """
-    from fsspec.core import url_to_fs  # slow to import, and most jobs have no URL
-
-    url = url.whole if isinstance(url, Url) else url
-    _, link, after = split_url(url)
-    protocol, _, location = link.partition("://")
-    if is_url(inner := after.removeprefix("::")):
-        url_to_fs(inner)[0].invalidate_cache()
-    options = {"skip_instance_cache": True} if private and protocol in _ONE_CONNECTION else {}
-    fs, path = url_to_fs(url, **options)
-    fs.invalidate_cache()
-    if protocol in _ONE_CONNECTION:  # fsspec would end their paths at a ? or #
-        path = "/" + location.partition("/")[2].strip("/")
-    return fs, path
-
-
-class Disks:
+class LocalFiles:
     """Describes local files. It reads the table of mounts once, so make one for each listing."""
 
     def __init__(self) -> None:
@@ -126,15 +96,16 @@ def _local_stamp(status: os.stat_result, with_inode: bool) -> str:
     return f"{times} inode {status.st_ino}" if with_inode else times
 
 
-def remote_info(url: str, details: Mapping[str, Any]) -> FileInfo:
-    if details["type"] != "file" or not isinstance(details.get("size"), int):
+def remote_info(url: str, details: Mapping[str, object]) -> FileInfo:
+    size = details.get("size")
+    if details["type"] != "file" or not isinstance(size, int):
         raise ValueError(f"{url} is not a regular file of known size")
     stamp = next((str(details[key]) for key in _VERSION_KEYS if details.get(key)), "")
     # A cache, or an archive on a disk, is each process's own. A zip's checksums tell those apart.
-    cached, _, archive = split_url(url)
-    is_private = cached or (archive and "CRC" not in details)
+    chain = split_url(url)
+    is_private = chain.before or (chain.after and "CRC" not in details)
     place = f"{_machine()} process {os.getpid()}" if is_private else ""
-    return FileInfo(details["size"], stamp, own_disk=False, place=place)
+    return FileInfo(size, stamp, own_disk=False, place=place)
 
 
 @contextmanager
@@ -195,11 +166,11 @@ class InputFile(io.RawIOBase):
             return status.st_size, _local_stamp(status, with_inode="inode" in (self._stamp or ""))
         self._fs.invalidate_cache()
         info = remote_info(self._path, self._fs.info(self._name))
-        if split_url(self._path)[0] and self._file.seek(0, os.SEEK_END) != info.size:
+        if split_url(self._path).before and self._file.seek(0, os.SEEK_END) != info.size:
             raise OSError("its cached copy is out of date")
         return info.size, info.stamp
 
-    def readinto(self, buffer: Any, /) -> int:
+    def readinto(self, buffer: "WriteableBuffer", /) -> int:
         view = memoryview(buffer).cast("B")[: max(self._size - self._position, 0)]
         if not view:
             return 0
@@ -216,7 +187,8 @@ class InputFile(io.RawIOBase):
         return count
 
     def seek(self, offset: int, whence: int = os.SEEK_SET, /) -> int:
-        self._position = offset + (0, self._position, self._size)[whence]
+        origins = {os.SEEK_SET: 0, os.SEEK_CUR: self._position, os.SEEK_END: self._size}
+        self._position = origins[whence] + offset
         return self._position
 
     def readable(self) -> bool:
@@ -232,7 +204,9 @@ class InputFile(io.RawIOBase):
 
 
 @contextmanager
-def open_input(path: str, size: int, stamp: str | None, read_ahead: int) -> Iterator[Any]:
+def open_input(
+    path: str, size: int, stamp: str | None, read_ahead: int
+) -> Iterator[io.BufferedReader]:
     """The file's bytes as stored. Raises unless it is still the version that was listed."""
     stored = InputFile(path, size, stamp)
     with stored.buffered(read_ahead) as file, stored.reading():

@@ -3,12 +3,15 @@
 import csv
 import io
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
-from typing import Any, TextIO
+from typing import TYPE_CHECKING, TextIO
 
 from design import InputError
+
+if TYPE_CHECKING:
+    from _csv import Reader
 
 DELIMITERS = ",;\t|"
 LONGEST_ROW = 1 << 24  # characters
@@ -52,7 +55,7 @@ class Row(dict[str, str]):
     def __contains__(self, name: object) -> bool:
         return super().__contains__(name) or self._spelled(name) is not None
 
-    def get(self, name: str, default: Any = None) -> Any:
+    def get(self, name: str, default: object = None) -> object:  # type: ignore[override]
         return self[name] if name in self else default  # noqa: SIM401 (this is `get`)
 
 
@@ -112,7 +115,7 @@ class Header:
             )
         return ","
 
-    def _reader(self, lines: Any) -> Any:
+    def _reader(self, lines: Iterable[str]) -> "Reader":
         return csv.reader(
             lines, delimiter=self._delimiter, skipinitialspace=self._is_spaced, strict=True
         )
@@ -123,7 +126,8 @@ class Header:
         if '"' not in text:
             return text
         ends = self._end_of_rows(text)
-        done, unfinished = text[:ends], text[ends:]
+        done = text[:ends]
+        unfinished = text[ends:]
         while unfinished and (more := _up_to_a_quote(file)):
             unfinished += more
             if self._end_of_rows(unfinished):

@@ -1,6 +1,6 @@
 """A job file and the modules beside it, as source that the client and each worker run afresh.
 
-Its modules are in `sys.modules` only while they are being run. So no job meets another's
+Its import statements find its own modules, whatever `sys.modules` has. So no job meets another's
 `helpers`, nor one that the process imported before.
 """
 
@@ -17,7 +17,8 @@ from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from importlib.util import decode_source, module_from_spec, spec_from_file_location
 from pathlib import Path
 from types import CodeType, ModuleType
-from typing import Any, NamedTuple
+from typing import NamedTuple
+from weakref import WeakSet
 
 from design import InputError
 from executor.jobs.base import BlockJob
@@ -27,6 +28,7 @@ MAIN = "coded_shuffle_job"
 OURS = {"design", "verify", "executor", "__main__", "__mp_main__"}
 
 _importing = threading.RLock()  # sys.modules, sys.path and sys.meta_path belong to the process
+_published: WeakSet[ModuleType] = WeakSet()
 
 
 class SourceFile(NamedTuple):
@@ -61,7 +63,18 @@ class Project:
                 if frame.filename == path:
                     place = f"{path}, line {frame.lineno}"
             raise InputError(f"{place}: {type(error).__name__}: {error}") from error
-        return _job_of(vars(module), path)
+        return _job_of(module, path)
+
+    def publish(self) -> None:
+        """Let `pickle` and `importlib` find the modules, unless the process has its own."""
+        with _importing:
+            earlier = withdraw_modules()
+            taken = set(sys.modules)
+            sys.modules.update(earlier)
+            for name, module in self.modules.items():
+                if name.partition(".")[0] not in taken:
+                    _published.add(module)
+                    sys.modules[name] = module
 
     def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
         """As a finder on `sys.meta_path`."""
@@ -91,7 +104,7 @@ class Project:
             if self._is_installed:
                 yield
                 return
-            others = self._take_from_process()
+            others = withdraw_modules() | self._take_from_process()
             path = sys.path.copy()
             sys.modules.update(self.modules)
             # As `python FILE.py` would. It serves what is not source, such as a compiled module.
@@ -151,6 +164,15 @@ class _Loader(SourceFileLoader):
 
 def is_from_source(module: ModuleType) -> bool:
     return isinstance(vars(module).get("__loader__"), _Loader)
+
+
+def withdraw_modules() -> dict[str, ModuleType]:
+    """Take the modules that jobs have published out of `sys.modules`, and return them."""
+    withdrawn = {}
+    for name, module in list(sys.modules.items()):
+        if type(module) is ModuleType and module in _published:
+            withdrawn[name] = sys.modules.pop(name, module)
+    return withdrawn
 
 
 class ProjectOnDisk(Project):
@@ -226,15 +248,15 @@ def _sources_at(place: Path, name: str) -> dict[str, SourceFile]:
         return {name: _read(place)}
     sources: dict[str, SourceFile] = {}
     for file in place.rglob("*.py"):
-        *folders, last = file.relative_to(place).with_suffix("").parts
-        if all(folder.isidentifier() for folder in folders) and file.is_file():
-            for depth in range(len(folders) + 1):
-                opening = place.joinpath(*folders[:depth], "__init__.py")
-                sources.setdefault(
-                    ".".join([name, *folders[:depth]]), SourceFile(str(opening), b"")
-                )
-            parts = folders if last == "__init__" else [*folders, last]
-            sources[".".join([name, *parts])] = _read(file)
+        folders = file.relative_to(place).parts[:-1]
+        if not (file.is_file() and all(folder.isidentifier() for folder in folders)):
+            continue
+        for depth in range(len(folders) + 1):  # each folder on the way is a package
+            package = ".".join([name, *folders[:depth]])
+            opening = place.joinpath(*folders[:depth], "__init__.py")
+            sources.setdefault(package, SourceFile(str(opening), b""))
+        module = package if file.stem == "__init__" else f"{package}.{file.stem}"
+        sources[module] = _read(file)
     return sources
 
 
@@ -256,7 +278,8 @@ def _imports(module: str, source: SourceFile) -> Iterator[tuple[str, bool]]:
             yield name.partition(".")[0], node in late
 
 
-def _job_of(names: dict[str, Any], path: str) -> BlockJob:
+def _job_of(module: ModuleType, path: str) -> BlockJob:
+    names = vars(module)
     job = names.get("job")
     if isinstance(job, BlockJob):
         return job

@@ -135,6 +135,7 @@ class Parcel(NamedTuple):
                     "pickled instead. Make it the same everywhere or, if it may differ, make it "
                     "in a function"
                 )
+        project.publish()
         return code
 
 

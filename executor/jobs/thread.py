@@ -9,8 +9,10 @@ import ctypes
 import decimal
 import locale
 import os
+import sys
 import threading
 import time
+import warnings
 from collections.abc import Callable, Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, InvalidStateError, wait
 from contextlib import contextmanager, suppress
@@ -20,6 +22,7 @@ from queue import SimpleQueue
 from typing import Any, NamedTuple, TypeVar
 
 from executor.errors import ServerLost
+from executor.jobs.project import withdraw_modules
 
 T = TypeVar("T")
 
@@ -79,6 +82,7 @@ class JobThread:
             if not _threads:
                 _put_back(_changed)
                 _changed.clear()
+                withdraw_modules()
 
     def _interrupt(self) -> None:
         """It takes effect when the thread next runs Python code."""
@@ -134,6 +138,8 @@ def process_restored() -> Iterator[None]:
 def _process_settings() -> dict[str, _ProcessSetting]:
     set_locale = partial(locale.setlocale, locale.LC_ALL)
     found = {"locale": _ProcessSetting(set_locale(), set_locale)}
+    found["recursion"] = _ProcessSetting(sys.getrecursionlimit(), sys.setrecursionlimit)
+    found["warnings"] = _ProcessSetting(list(warnings.filters), _set_warning_filters)
     for name, value in os.environ.items():
         found[f"${name}"] = _ProcessSetting(value, partial(_set_variable, name))
     default = decimal.DefaultContext
@@ -158,8 +164,13 @@ def _changed_since(before: dict[str, _ProcessSetting]) -> dict[str, _ProcessSett
 
 def _put_back(settings: dict[str, _ProcessSetting]) -> None:
     for setting in settings.values():
-        with suppress(OSError):  # the folder may be gone
+        with suppress(OSError, RecursionError):  # the folder may be gone, or the stack too deep
             setting.put(setting.value)
+
+
+def _set_warning_filters(filters: list[object]) -> None:
+    warnings.resetwarnings()  # it also tells Python that they have changed
+    warnings.filters += filters  # type: ignore[operator]
 
 
 def _set_folder(path: str | None) -> None:

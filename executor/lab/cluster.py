@@ -46,6 +46,7 @@ PRELOADED = (
     WORKER,
     "executor.jobs.shipping",
     "executor.transports.multicast",
+    "cryptography.hazmat.primitives.ciphers",
     "executor.files.worker.node",
     "executor.files.worker.plugin",
 )

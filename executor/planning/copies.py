@@ -10,8 +10,8 @@ from distributed import Client
 
 from design import InputError
 from executor.errors import RunFailed
-from executor.io.listing import FileInfo, Listing, list_exact
-from executor.io.storage import content_digest
+from executor.io.listing import Listing, list_exact
+from executor.io.storage import FileInfo, content_digest
 from executor.planning.cluster import Member, call, members
 from executor.planning.survey import Findings, Survey, Surveys, ask_all, names
 from executor.waiting import first, in_thread, together, within

@@ -8,13 +8,17 @@ from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass
 from importlib import import_module
 from pkgutil import iter_modules
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
 
 if TYPE_CHECKING:  # the command line lists the names before it loads numpy
     from executor.exchange.buffers import Bytes
     from executor.exchange.counters import Counters
     from executor.exchange.duties import Servers
     from executor.exchange.requests import Network
+
+T = TypeVar("T")
+#: What a transport tells a receiver, so that it can collect its bundles. Its form is its own.
+Payload = Any
 
 
 @dataclass(frozen=True)
@@ -48,7 +52,9 @@ class Transport(ABC):
         self.link = link
 
     @abstractmethod
-    async def send(self, transfer: int, bundles: Mapping["Servers", "Bytes"]) -> Mapping[str, Any]:
+    async def send(
+        self, transfer: int, bundles: Mapping["Servers", "Bytes"]
+    ) -> Mapping[str, Payload]:
         """Send the bundles, and return for each receiver a payload that is not None.
 
         Dask's connections carry the payloads to `collect`. Each sender numbers its transfers from
@@ -56,7 +62,7 @@ class Transport(ABC):
         """
 
     @abstractmethod
-    async def collect(self, sender: str, payload: Any) -> "Bytes":
+    async def collect(self, sender: str, payload: Payload) -> "Bytes":
         """The sender's bundles for this server, end to end in the order that it gave them."""
 
     def wire_bytes(self, bundles: Mapping["Servers", "Bytes"]) -> int:
@@ -79,15 +85,17 @@ def names() -> list[str]:
 
 def find(name: str) -> type[Transport]:
     module = import_module(f"{__name__}.{name}")
-    own = (
-        item for item in vars(module).values() if getattr(item, "__module__", "") == module.__name__
-    )
-    return next(item for item in own if isinstance(item, type) and issubclass(item, Transport))
+    for item in vars(module).values():
+        is_own_class = isinstance(item, type) and item.__module__ == module.__name__
+        if is_own_class and issubclass(item, Transport):
+            found: type[Transport] = item
+            return found
+    raise LookupError(f"{module.__name__} defines no Transport")
 
 
-def by_receiver(items: Mapping["Servers", Any]) -> dict[str, list[Any]]:
+def by_receiver(items: Mapping["Servers", T]) -> dict[str, list[T]]:
     """For each receiver, the items of the sets that it is in."""
-    result: dict[str, list[Any]] = {}
+    result: dict[str, list[T]] = {}
     for receivers, item in items.items():
         for receiver in receivers:
             result.setdefault(receiver, []).append(item)

@@ -7,9 +7,9 @@ would have crossed, and then hands a copy to each receiver over Dask's connectio
 import asyncio
 import time
 from collections.abc import Awaitable, Callable, Mapping
-from typing import Any, ClassVar
+from typing import ClassVar
 
-from distributed import Client
+from distributed import Client, Scheduler, Worker
 
 from executor.exchange import buffers
 from executor.exchange.buffers import Bytes
@@ -64,9 +64,9 @@ def emulate_medium(client: Client, rate: float) -> None:
     client.run(_find_timetable)
 
 
-def _keep_timetable(rate: float, dask_scheduler: Any) -> None:
+def _keep_timetable(rate: float, dask_scheduler: Scheduler) -> None:
     dask_scheduler.handlers["book_medium"] = _Timetable(rate).book
 
 
-def _find_timetable(dask_worker: Any) -> None:
+def _find_timetable(dask_worker: Worker) -> None:
     Emulated.book = dask_worker.scheduler.book_medium

@@ -47,36 +47,39 @@ class _Poll:
 
 
 class Feedback(FixedRate):
-    """Keep two slices of data in flight, and size them by what the receivers say.
+    """Keep two portions of data in flight, and size them by what the receivers say.
 
-    After each slice a receiver is asked how many bytes it has had. The question queues behind
-    the data, so its answers clock the sender to the slowest link. A slice shrinks with loss or
+    After each portion a receiver is asked how many bytes it has had. The question queues behind
+    the data, so its answers clock the sender to the slowest link. A portion shrinks with loss or
     a long queue and grows otherwise. Random loss only keeps it small, which on a short round
     trip still fills the link. A given rate is only a ceiling, as a busy receiver may not keep up.
     """
 
-    SMALLEST, LARGEST = 32_000, 2_000_000
+    SMALLEST = 32_000
+    LARGEST = 2_000_000
     TARGET_DELAY = 0.06
     TOLERATED_LOSS = 0.05
     PATIENCE = 1.0  # seconds to wait for an answer: a frozen receiver must not stop the others
 
     def __init__(self, rate: float | None, ask: Callable[[str], Future[int]]) -> None:
         super().__init__(rate)
-        self.slice: float = self.LARGEST if rate else 2 * self.SMALLEST
+        self.portion: float = self.LARGEST if rate else 2 * self.SMALLEST
         # Below a given rate no queue builds up, and a late answer only shows a busy processor.
         self._target_delay = float("inf") if rate else self.TARGET_DELAY
         self._closed = threading.Event()
         self._ask = ask
-        self._in_slice = 0
+        self._in_portion = 0
         self._latest: Sequence[str] = ()
         self._polls: deque[_Poll] = deque()
         self._sent: Counter[str] = Counter()
-        self._seen: dict[str, tuple[int, int]] = {}  # bytes sent and lost, at the last answer
+        # The bytes that had been sent to each receiver, and lost, by its last answer.
+        self._answered: Counter[str] = Counter()
+        self._lost: Counter[str] = Counter()
 
     @property
     def burst(self) -> float:
         """The bytes that may go out at once without filling a switch's queue."""
-        return min(self.slice, max(self._rate * 0.02, 9_000))
+        return min(self.portion, max(self._rate * 0.02, 9_000))
 
     def close(self) -> None:
         self._closed.set()
@@ -85,20 +88,20 @@ class Feedback(FixedRate):
         """Block until these bytes may be sent."""
         if self._closed.wait(self.charge(size)):
             raise CancelledError
-        if self._in_slice + size > self.slice and self._latest:
+        if self._in_portion + size > self.portion and self._latest:
             self._poll()
             if len(self._polls) > 1:
                 self._adapt(self._polls.popleft())
-        self._in_slice += size
+        self._in_portion += size
         self._latest = receivers
         self._sent.update(dict.fromkeys(receivers, size))
 
     def _poll(self) -> None:
-        receiver = max(self._latest, key=lambda r: self._sent[r] - self._seen.get(r, (0, 0))[0])
+        receiver = max(self._latest, key=lambda name: self._sent[name] - self._answered[name])
         poll = _Poll(receiver, self._sent[receiver], self._ask(receiver), time.monotonic())
         poll.answer.add_done_callback(poll.stamp)
         self._polls.append(poll)
-        self._in_slice = 0
+        self._in_portion = 0
 
     def _adapt(self, poll: _Poll) -> None:
         loss = self._loss(poll) if wait([poll.answer], self.PATIENCE).done else 1.0
@@ -106,13 +109,16 @@ class Feedback(FixedRate):
         factor = min(1.25, (self._target_delay / max(delay, 1e-6)) ** 0.5)
         if loss > self.TOLERATED_LOSS:
             factor = min(factor, 1 - loss)
-        self.slice = min(max(self.slice * max(factor, 0.5), self.SMALLEST), self.LARGEST)
+        self.portion = min(max(self.portion * max(factor, 0.5), self.SMALLEST), self.LARGEST)
 
     def _loss(self, poll: _Poll) -> float:
-        sent_before, lost_before = self._seen.get(poll.receiver, (0, 0))
-        lost = max(poll.sent - poll.answer.result(), lost_before)
-        self._seen[poll.receiver] = poll.sent, lost
-        return (lost - lost_before) / max(poll.sent - sent_before, 1)
+        """The share that was lost since the receiver's last answer."""
+        receiver = poll.receiver
+        sent = poll.sent - self._answered[receiver]
+        lost = max(poll.sent - poll.answer.result() - self._lost[receiver], 0)
+        self._answered[receiver] = poll.sent
+        self._lost[receiver] += lost
+        return lost / max(sent, 1)
 
 
 class Pauses:

@@ -8,6 +8,7 @@ sender --- stripe 1 ---> receiver 1 <---+
 import asyncio
 from collections import defaultdict
 from collections.abc import Mapping
+from typing import NamedTuple
 
 import numpy as np
 
@@ -20,8 +21,12 @@ from executor.waiting import together
 
 #: By the bundle's receivers, and by the one that had the stripe from the sender.
 Stripes = dict[tuple[Servers, str], Bytes]
-#: The transfer, and the receivers of each bundle.
-Payload = tuple[int, list[Servers]]
+
+
+class Relayed(NamedTuple):
+    transfer: int
+    #: Of each bundle.
+    receivers: list[Servers]
 
 
 class Relay(Transport):
@@ -36,19 +41,18 @@ class Relay(Transport):
         self._pacer = FixedRate(link.rate)
         self._turn = asyncio.Lock()
 
-    async def send(self, transfer: int, bundles: Mapping[Servers, Bytes]) -> dict[str, Payload]:
-        me, stripes = self.link.server, defaultdict[str, Stripes](dict)
+    async def send(self, transfer: int, bundles: Mapping[Servers, Bytes]) -> dict[str, Relayed]:
+        me = self.link.server
+        stripes: dict[str, Stripes] = defaultdict(dict)
         for receivers, data in bundles.items():
             for first, stripe in zip(receivers, np.array_split(data, len(receivers)), strict=True):
                 stripes[first][receivers, first] = stripe
         async with self._turn:  # one round at a time on this link, so that the first ends early
-            await asyncio.sleep(
-                self._pacer.charge(sum(len(b) * len(to) for to, b in bundles.items()))
-            )
+            await asyncio.sleep(self._pacer.charge(self.wire_bytes(bundles)))
             await self._hand_out(me, transfer, stripes)
         await together(self.link.call(first, Relay.pass_on, me, transfer) for first in stripes)
         sets = by_receiver({receivers: receivers for receivers in bundles})
-        return {receiver: (transfer, some) for receiver, some in sets.items()}
+        return {receiver: Relayed(transfer, some) for receiver, some in sets.items()}
 
     async def _hand_out(self, sender: str, transfer: int, stripes: Mapping[str, Stripes]) -> None:
         for some in stripes.values():
@@ -69,7 +73,7 @@ class Relay(Transport):
                     onward[receiver][receivers, first] = stripe
         await self._hand_out(sender, transfer, onward)
 
-    async def collect(self, sender: str, payload: Payload) -> Bytes:
+    async def collect(self, sender: str, payload: Relayed) -> Bytes:
         transfer, sets = payload
         held = self._held.pop((sender, transfer))
         return buffers.join([held[receivers, first] for receivers in sets for first in receivers])

@@ -23,7 +23,7 @@ class Unicast(Transport):
         self._pacer = FixedRate(link.rate)
 
     async def send(self, transfer: int, bundles: Mapping[Servers, Bytes]) -> dict[str, Bytes]:
-        size = sum(len(data) * len(receivers) for receivers, data in bundles.items())
+        size = self.wire_bytes(bundles)
         await asyncio.sleep(self._pacer.charge(size))
         self.link.counters.add(wire=size)
         return {

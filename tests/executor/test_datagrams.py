@@ -97,7 +97,7 @@ def test_feedback_grows_without_loss_and_backs_off_with_it(arrives, size, monkey
     for _ in range(2000):
         pacer.wait(30_000, ["f1"])
         sent += 30_000
-    assert pacer.slice == size
+    assert pacer.portion == size
 
 
 @pytest.mark.parametrize(("backlog", "credit"), [(False, IDLENESS), (True, LATENESS)])

@@ -19,6 +19,7 @@ from executor import RunFailed
 from executor.files.client import recovery
 from executor.jobs.sort import Sort
 from executor.lab.cluster import dask_cluster, environment
+from executor.notices import log
 from tests.executor import data
 from tests.executor.data import FAST, K5, joined, read_output, sorted_records
 
@@ -93,18 +94,30 @@ def test_a_frozen_fast_server(server, phase, strike, sort):
 
 
 class Dawdling(Sort):
+    """Two workers map nothing until a file appears."""
+
     def map(self, block):
-        time.sleep(0.4 if get_worker().name in ("w4", "w5") else 0)
+        while get_worker().name in ("w4", "w5") and not self.go_on.exists():
+            time.sleep(0.01)
         return super().map(block)
 
     def reduce(self, values):
         yield get_worker().name
 
 
-def test_a_stragglers_function_does_not_go_to_another_straggler(client, records):
+def test_a_stragglers_function_does_not_go_to_another_straggler(client, records, tmp_path):
+    def at_the_first_loss(record):
+        if "recovery plan" in record.getMessage():
+            job.go_on.touch()
+
+    job = Dawdling()
+    job.go_on = tmp_path / "go on"
     plan = design.build(5, r=3, scheme="conventional")
-    fast = "w1,w2,w3,w4,w5"
-    report = executor.run(Dawdling(), records, plan=plan, client=client, fast=fast)
+    log.addFilter(at_the_first_loss)
+    try:
+        report = executor.run(job, records, plan=plan, client=client, fast="w1,w2,w3,w4,w5")
+    finally:
+        log.removeFilter(at_the_first_loss)
     assert {"f4", "f5"}.issuperset(report.lost)
     assert report.lost
     assert report.results.count("w4") + report.results.count("w5") <= 1

@@ -1,10 +1,12 @@
 """A job file is run afresh for each job, with the modules that lie beside it."""
 
 import decimal
+import gc
 import os
 import shutil
 import sys
 import time
+import warnings
 
 import pytest
 
@@ -76,10 +78,13 @@ def reducer(key, values): return [*values[0], str(Decimal(1) / 7)]
 
 def test_what_a_set_up_does_to_the_process_ends_with_the_job(run, client, tmp_path):
     def settings():
-        return os.getcwd(), os.environ.get("TZ"), time.timezone, decimal.DefaultContext.prec
+        own = os.getcwd(), os.environ.get("TZ"), time.timezone, decimal.DefaultContext.prec
+        return own, sys.getrecursionlimit(), "set-up" in str(warnings.filters)
 
     job = """
-import decimal, os, time
+import decimal, os, sys, time, warnings
+sys.setrecursionlimit(12345)
+warnings.filterwarnings('error', 'set-up')
 os.chdir(os.path.dirname(__file__))
 os.environ["TZ"] = "ABC-5"
 time.tzset()
@@ -112,6 +117,14 @@ def test_a_module_that_the_process_has_is_neither_used_nor_replaced(tmp_path, mo
     job = "import helpers\ndef mapper(line): yield 0, helpers.sep\n" + FIRST
     assert elsewhere(write(tmp_path / "a", job=job, helpers="sep = 'mine'")) == {0: "mine"}
     assert sys.modules["helpers"] is os
+
+
+def test_pickle_finds_a_jobs_modules_until_the_job_ends(tmp_path):
+    job = "import pickle, shapes\n"
+    job += "def mapper(line): yield 0, pickle.loads(pickle.dumps(shapes.Box())).sides\n" + FIRST
+    assert elsewhere(write(tmp_path / "a", job=job, shapes="class Box: sides = 6")) == {0: 6}
+    gc.collect()  # earlier tests' jobs
+    assert "shapes" not in sys.modules
 
 
 def test_packages_and_late_imports_travel(tmp_path):

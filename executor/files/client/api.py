@@ -17,8 +17,7 @@ from executor.files.client.state import Journal, Run, Submission, new_name
 from executor.files.planning.choosing import assign, for_local_cluster, with_enough_workers
 from executor.io.inputs import Files
 from executor.io.listing import absolute
-from executor.io.output import OutputFolder
-from executor.io.stores import store_at
+from executor.io.output import OutputFolder, store_at
 from executor.jobs.base import BlockJob
 from executor.jobs.shipping import find_job
 from executor.notices import Progress, progress_bars
@@ -63,10 +62,11 @@ def file_submission(
     encoding: str,
     settings: Settings,
 ) -> Submission:
-    found, name = find_job(job), new_name()
-    patterns = [
-        absolute(p) for p in ([inputs] if isinstance(inputs, str | os.PathLike) else inputs)
-    ]
+    found = find_job(job)
+    name = new_name()
+    if isinstance(inputs, str | os.PathLike):
+        inputs = [inputs]
+    patterns = [absolute(pattern) for pattern in inputs]
     if not patterns:
         raise InputError("give at least one input")
     folder = None if output is None else OutputFolder(store_at(output), overwrite, name, patterns)

@@ -5,60 +5,63 @@ the workers' plugins, and the client submits each when its time has come.
 """
 
 import asyncio
-from collections.abc import AsyncIterator, Callable, Mapping
+from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
-from typing import Any
+from typing import Any, TypeVar
 
 from dask.highlevelgraph import HighLevelGraph, MaterializedLayer
 from dask.task_spec import Task
-from distributed import Client, Future
+from distributed import Future
 
 from executor.errors import RunFailed, ServerLost
-from executor.exchange.requests import Request
 from executor.files import entry, protocol
 from executor.files.client.state import Run
 from executor.planning.cluster import scheduler_of
 
-Key = tuple[Any, ...]
+T = TypeVar("T")
+TaskKey = tuple[str | int, ...]
+TaskFuture = Future[Any]
 
 
 class Graph:
     """Tasks of one run. Equal keys run once, so each key has the server and the attempt."""
 
-    def __init__(self, run: str, addresses: Mapping[str, str]) -> None:
-        self.tasks: dict[Key, Task] = {}
-        self._run, self._addresses = run, addresses
-        self._pins: dict[Key, list[str]] = {}
+    def __init__(self, run: Run) -> None:
+        self.tasks: dict[TaskKey, Task] = {}
+        self._run = run
+        self._name = run.submission.name
+        self._pins: dict[TaskKey, list[str]] = {}
 
-    def submit(self, client: Client, keys: Mapping[Any, Key]) -> dict[Any, Future[Any]]:
+    def lease(self, server: str) -> TaskKey:
+        key = protocol.lease_key(self._name, self._run.workers[server].address)
+        return self._add(key, server, bool)
+
+    def reduce(self, server: str, request: protocol.Reduce, number: int, attempt: int) -> TaskKey:
+        key = f"coded-reduce-{self._name}", server, number, request.wave, attempt
+        return self._add(key, server, entry.perform, self._name, server, request)
+
+    def step(self, server: str, request: protocol.Map | protocol.Decode) -> TaskKey:
+        kind = "map" if isinstance(request, protocol.Map) else "decode"
+        stage = 0 if isinstance(request, protocol.Map) else request.stage
+        key = f"coded-{kind}-{self._name}", server, stage, request.rounds[0], request.attempt
+        return self._add(key, server, entry.perform, self._name, server, request)
+
+    def submit(self) -> dict[TaskKey, TaskFuture]:
         """Send the graph as it is: any optimisation would drop the pins."""
+        keys = list(self.tasks)
         if not keys:
             return {}
         layer = MaterializedLayer(self.tasks, annotations={"workers": self._pins.get})
-        graph = HighLevelGraph({self._run: layer}, {self._run: set()})
-        futures = client.get(graph, list(keys.values()), sync=False, fifo_timeout="0ms")
+        graph = HighLevelGraph({self._name: layer}, {self._name: set()})
+        futures = self._run.client.get(graph, keys, sync=False, fifo_timeout="0ms")
+        self._run.journal.tasks += len(keys)
         return dict(zip(keys, futures, strict=True))
 
-    def lease(self, server: str) -> Key:
-        return self._add(protocol.lease_key(self._run, self._addresses[server]), server, bool)
-
-    def reduce(self, attempt: int, server: str, number: int, request: protocol.Reduce) -> Key:
-        key = f"coded-reduce-{self._run}", server, number, request.wave, attempt
-        return self._request(key, request)
-
-    def step(self, server: str, request: protocol.Map | protocol.Decode) -> Key:
-        if isinstance(request, protocol.Map):
-            name = f"coded-map-{self._run}", server, 0
-        else:
-            name = f"coded-decode-{self._run}", server, request.stage
-        return self._request((*name, request.rounds[0], request.attempt), request)
-
-    def _request(self, key: Key, request: Request[Any]) -> Key:
-        return self._add(key, key[1], entry.perform, self._run, key[1], request)
-
-    def _add(self, key: Key, server: str, function: Callable[..., Any], *args: Any) -> Key:
+    def _add(
+        self, key: TaskKey, server: str, function: Callable[..., object], *args: object
+    ) -> TaskKey:
         self.tasks[key] = Task(key, function, *args)
-        self._pins[key] = [self._addresses[server]]
+        self._pins[key] = [self._run.workers[server].address]
         return key
 
 
@@ -68,22 +71,22 @@ class Steps:
     def __init__(self, run: Run) -> None:
         self._run = run
         self._next: Graph | None = None
-        self._submitted: dict[Key, Future[Any]] = {}
+        self._submitted: dict[TaskKey, TaskFuture] = {}
 
     @asynccontextmanager
     async def done(
         self, server: str, request: protocol.Map | protocol.Decode
-    ) -> AsyncIterator[Future[Any]]:
+    ) -> AsyncIterator[TaskFuture]:
         """The finished task, which is released after the block."""
-        run = self._run
-        graph = self._next = self._next or Graph(run.submission.name, run.addresses)
+        if self._next is None:
+            self._next = Graph(self._run)
+        graph = self._next
         key = graph.step(server, request)
         try:
             await asyncio.sleep(0)  # for the others to add theirs
             if graph is self._next:
                 self._next = None
-                self._submitted |= graph.submit(run.client, {key: key for key in graph.tasks})
-                run.journal.tasks += len(graph.tasks)
+                self._submitted |= graph.submit()
             await finished(self._submitted[key])
             yield self._submitted[key]
         finally:
@@ -92,7 +95,7 @@ class Steps:
                 future.release()
 
 
-async def finished(future: Future[Any]) -> None:
+async def finished(future: TaskFuture) -> None:
     """Raise what the task raised."""
     if error := await future.exception():
         raise error
@@ -100,7 +103,7 @@ async def finished(future: Future[Any]) -> None:
         raise RunFailed("the scheduler cancelled the job's tasks: it may have closed or restarted")
 
 
-async def fetch(future: Future[Any], server: str) -> Any:
+async def fetch(future: Future[T], server: str) -> T:
     """A finished task's result.
 
     `Client.gather` batches its requests, so one frozen worker would hold up all the others.
@@ -108,4 +111,5 @@ async def fetch(future: Future[Any], server: str) -> Any:
     reply = await scheduler_of(future.client).gather(keys=[future.key])
     if reply["status"] != "OK":
         raise ServerLost(server, "died")
-    return reply["data"][future.key]
+    result: T = reply["data"][future.key]
+    return result

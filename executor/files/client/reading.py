@@ -10,7 +10,8 @@ from executor.files.client.state import Run
 from executor.files.planning.holdings import Holdings, among
 from executor.io.compression import codec, unpacked_size
 from executor.io.inputs import Source, in_one
-from executor.io.listing import FileInfo, Listing
+from executor.io.listing import Listing
+from executor.io.storage import FileInfo
 from executor.planning.cluster import Member, members
 from executor.planning.copies import (
     Unanswered,

@@ -4,19 +4,18 @@ import asyncio
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
-from typing import Any, NamedTuple
-
-from distributed import Future
+from typing import NamedTuple
 
 from executor.errors import RunFailed, ServerLost
 from executor.exchange.duties import Function, as_section
-from executor.files.client.graph import Graph, fetch, finished
+from executor.files.client.graph import Graph, TaskFuture, fetch, finished
 from executor.files.client.state import Run
 from executor.files.client.stragglers import Stragglers
 from executor.files.protocol import OnFolder, Reduce
 from executor.io import commit
 from executor.io.marker import part_name
-from executor.io.output import OutputError, OutputFolder, View
+from executor.io.output import OutputError, OutputFolder, PartSection, View
+from executor.jobs.values import Value
 from executor.waiting import together, within
 
 MOST_TASKS = 4  # in which one server writes its parts
@@ -38,17 +37,18 @@ class Reduces:
         #: The functions that each server is to write or return.
         self.writers: dict[str, list[Function]] = {}
         self._used: set[str] = set()  # the workers whose disks have something to replace
-        self._run, self._stragglers = run, stragglers
-        self._futures: dict[_Task, Future[Any]] = {}
+        self._run = run
+        self._stragglers = stragglers
+        self._futures: dict[_Task, TaskFuture] = {}
         self._timers: list[asyncio.Future[None]] = []
-        self._results: dict[_Task, list[Any]] = {}
+        self._results: dict[_Task, list[Value]] = {}
 
     async def open(self) -> None:
         """Open the output on the reducers, and choose who writes each function."""
         run = self._run
         if folder := run.submission.folder:
             reducers = [server.name for server in run.plan.servers if server.reduces]
-            names = {part_name(as_section(function)[0]) for function in run.functions}
+            names = {part_name(as_section(function).function) for function in run.functions}
             views = await run.on_folders(OutputFolder.open, dict.fromkeys(reducers, (names,)))
             self._note(views)
             writers = {run.name(server): view.writer for server, view in views.items()}
@@ -91,14 +91,16 @@ class Reduces:
 
     def _choose_writers(self) -> dict[str, list[Function]]:
         """Of a function's reducers, one on each disk."""
-        run, writers = self._run, defaultdict[str, list[Function]](list)
+        run = self._run
+        writers: dict[str, list[Function]] = defaultdict(list)
         for function, reducers in zip(run.functions, run.plan.reducers, strict=True):
             by_disk = defaultdict(list)
             for name in reducers:
                 by_disk[self.disks.get(name)].append(name)
             for able in by_disk.values():
                 kept = [name for name in able if function in self.writers.get(name, ())]
-                writers[min(kept or able, key=lambda name: len(writers[name]))].append(function)
+                least_busy = min(kept or able, key=lambda name: len(writers[name]))
+                writers[least_busy].append(function)
         return {server: functions for server, functions in writers.items() if functions}
 
     def share_a_disk(self, servers: Sequence[str]) -> bool:
@@ -107,14 +109,14 @@ class Reduces:
         return not self._run.submission.folder or (len(disks) == 1 and None not in disks)
 
     async def run(self, attempt: int, wave: int) -> None:
-        run = self._run
-        graph, keys = Graph(run.submission.name, run.addresses), {}
+        graph = Graph(self._run)
+        keys = {}
         for number, task in enumerate(self._new_tasks(wave)):
-            keys[task] = graph.reduce(attempt, task.server, number, Reduce(task.functions, wave))
-        for task, future in graph.submit(run.client, keys).items():
-            self._futures[task] = future
-            self._timers.append(asyncio.ensure_future(self._time(task, future)))
-        run.journal.tasks += len(keys)
+            keys[task] = graph.reduce(task.server, Reduce(task.functions, wave), number, attempt)
+        futures = graph.submit()
+        for task, key in keys.items():
+            self._futures[task] = futures[key]
+            self._timers.append(asyncio.ensure_future(self._time(task, futures[key])))
         tasks = [task for task in self._futures if task.wave == wave]
         await together(self._follow(task) for task in tasks if task not in self._results)
 
@@ -129,7 +131,7 @@ class Reduces:
             tasks += [_Task(server, wave, left[start::count]) for start in range(count)]
         return tasks
 
-    async def _time(self, task: _Task, future: Future[Any]) -> None:
+    async def _time(self, task: _Task, future: TaskFuture) -> None:
         """Apart from `_follow`, which a loss interrupts."""
         now = self._run.journal.now
         self._stragglers.started("reduce", task.server, hash(task), now())
@@ -138,7 +140,8 @@ class Reduces:
             self._stragglers.finished("reduce", task.server, hash(task), now())
 
     async def _follow(self, task: _Task) -> None:
-        run, future = self._run, self._futures[task]
+        run = self._run
+        future = self._futures[task]
         try:
             await finished(future)
         except OutputError as error:
@@ -148,15 +151,16 @@ class Reduces:
 
     async def commit(self) -> None:
         run = self._run
-        if run.submission.folder:
-            written = {
-                server: [as_section(function)[:2] for function in self.writers.get(server, ())]
-                for server in run.present
-                if server in self.writers or server in run.keepers
-            }
-            await commit.commit(run.on_folders, written, self._look_again)
+        if not run.submission.folder:
+            return
+        written = {}
+        for server in run.present:
+            if server in self.writers or server in run.keepers:
+                sections = map(as_section, self.writers.get(server, ()))
+                written[server] = [PartSection(one.function, one.number) for one in sections]
+        await commit.commit(run.on_folders, written, self._look_again)
 
-    async def results(self) -> list[Any] | None:
+    async def results(self) -> list[Value] | None:
         """The results in the order of their functions, unless they went to a folder."""
         if self._run.submission.folder:
             return None

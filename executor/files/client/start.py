@@ -2,8 +2,10 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
-from itertools import islice
+from math import inf
+from typing import NamedTuple
 
 from distributed import Client
 from msgspec.structs import replace
@@ -28,7 +30,8 @@ SECTION_SAMPLE = 500_000  # bytes, for a job that takes a sample only to be cut 
 
 
 def surveys_for(client: Client, submission: Submission) -> Surveys:
-    return Surveys(client, Survey(submission.files.patterns, (), pickling.own_modules()))
+    modules = [] if shipping.is_built_in(submission.job.code) else pickling.own_modules()
+    return Surveys(client, Survey(submission.files.patterns, (), modules))
 
 
 @dataclass(frozen=True)
@@ -81,11 +84,11 @@ async def lay_out(run: Run, surveys: Surveys, assignment: Assignment) -> Layout:
     planned = outlook.rounds if outlook and source.size == source.unpacked_size else None
     rounds = submission.settings.rounds or sizing.rounds(planned)
     can_cut = submission.job.code._can_cut() and not plan.sums
-    waves = can_cut and bool(submission.job.code.sample_bytes)
-    waves = waves and (outlook is None or outlook.waits_for_network)
+    waits_for_network = outlook is None or outlook.waits_for_network
+    in_waves = can_cut and submission.job.code.sample_bytes > 0 and waits_for_network
     return Layout(
         source,
-        sizing.shape(rounds, waves),
+        sizing.shape(rounds, in_waves),
         sizing.backlog(rounds),
         sorted({name for findings in found.values() for name in findings.missing_modules}),
         min(findings.mtu for findings in found.values()),
@@ -96,10 +99,10 @@ async def lay_out(run: Run, surveys: Surveys, assignment: Assignment) -> Layout:
 
 
 def lease(run: Run, names: Iterable[str]) -> None:
-    graph = Graph(run.submission.name, run.addresses)
+    graph = Graph(run)
     keys = {name: graph.lease(name) for name in names if name not in run.leases}
-    run.leases.update(graph.submit(run.client, keys))
-    run.journal.tasks += len(keys)
+    futures = graph.submit()
+    run.leases.update({name: futures[key] for name, key in keys.items()})
 
 
 async def join(run: Run, layout: Layout, servers: Iterable[str]) -> None:
@@ -128,24 +131,36 @@ async def confirm(run: Run, surveys: Surveys, layout: Layout) -> None:
         await reading.check_nothing_left_out(run, surveys, layout.source)
 
 
-async def prepare(run: Run, layout: Layout, link_rate: float | None) -> tuple[bytes | None, bool]:
-    """The job as its samples make it, if it takes any; and whether to compress its values."""
-    job, settings, packed = run.submission.job, run.submission.settings, None
-    compress = (settings.rate() or link_rate or float("inf")) <= SLOW_LINK
-    if size := job.code.sample_bytes or SECTION_SAMPLE * run.has_sections:
-        try:
-            samples = await _samples(run, min(size / max(layout.source.unpacked_size, 1), 1))
-        except RunFailed:
-            if job.code.sample_bytes:
-                raise
-            # The mapper may work only inside a task. With no sample, one section gets every key.
-            return None, compress if settings.compress is None else settings.compress
+class Prepared(NamedTuple):
+    #: The job as its samples have made it, if it took any.
+    job: bytes | None
+    compress: bool
+
+
+async def prepare(run: Run, layout: Layout, link_rate: float | None) -> Prepared:
+    job = run.submission.job
+    settings = run.submission.settings
+    packed = None
+    compress = (settings.rate() or link_rate or inf) <= SLOW_LINK
+    samples = await _samples_if_needed(run, layout)
+    if samples is not None:
+        summaries = [summary for sample in samples for summary in sample.summaries]
         with users_code("the job failed while preparing", "from its samples"):
-            summaries = [summary for sample in samples for summary in sample.summaries]
             job = job.prepared(shipping.Samples(summaries, layout.shape.functions))
         packed = await in_thread(shipping.pack, job, layout.modules)
         compress = compress and any(sample.compressible for sample in samples)
-    return packed, compress if settings.compress is None else settings.compress
+    return Prepared(packed, compress if settings.compress is None else settings.compress)
+
+
+async def _samples_if_needed(run: Run, layout: Layout) -> list[Sampled] | None:
+    total = max(layout.source.unpacked_size, 1)
+    if size := run.submission.job.code.sample_bytes:
+        return await _samples(run, min(size / total, 1))
+    if run.has_sections:
+        # The mapper may work only inside a task. With no sample, one section gets every key.
+        with suppress(RunFailed):
+            return await _samples(run, min(SECTION_SAMPLE / total, 1))
+    return None
 
 
 async def _samples(run: Run, share: float) -> list[Sampled]:
@@ -153,10 +168,12 @@ async def _samples(run: Run, share: float) -> list[Sampled]:
     essential = set(run.essential)
     batches: dict[str, list[int]] = defaultdict(list)
     # Opening thousands of equal batches would cost more than a longer look at some of them.
-    alike = len({batch.share for batch in run.plan.batches}) == 1
-    stride = max(1, min(len(run.plan.batches) // MOST_SAMPLED, int(1 / share))) if alike else 1
-    for number, batch in islice(enumerate(run.plan.batches), stride // 2, None, stride):
-        mappers = [name for name in batch.mappers if name in essential]
+    count = len(run.plan.batches)
+    stride = 1
+    if len({batch.share for batch in run.plan.batches}) == 1:
+        stride = max(1, min(count // MOST_SAMPLED, int(1 / share)))
+    for number in range(stride // 2, count, stride):
+        mappers = [name for name in run.plan.batches[number].mappers if name in essential]
         able = [name for name in mappers if name in fast] or mappers
         batches[min(able, key=lambda name: len(batches[name]))].append(number)
     asked = {server: Sample(some, share * stride) for server, some in batches.items() if some}

@@ -6,7 +6,7 @@ import threading
 import time
 from contextlib import ExitStack, suppress
 from functools import partial, singledispatchmethod
-from typing import Any, BinaryIO, NamedTuple
+from typing import BinaryIO, NamedTuple
 
 from distributed import Worker, WorkerPlugin, get_worker, secede
 from distributed.core import Status
@@ -17,7 +17,7 @@ from executor.exchange.attempt import Exchange
 from executor.exchange.coding import Coder
 from executor.exchange.counters import Counters
 from executor.exchange.duties import Function, as_section
-from executor.exchange.requests import Counts, Deliver, Request, ToTransport
+from executor.exchange.requests import Counts, Deliver, Reply, Request, ToTransport
 from executor.exchange.store import open_shelf
 from executor.files import protocol
 from executor.files.protocol import lease_key, plugin_name
@@ -32,7 +32,7 @@ from executor.jobs.values import Value
 LEASE_WAIT = 30.0  # seconds
 
 
-async def answer(worker: Worker, run: str, request: Request[Any]) -> object:
+async def answer(worker: Worker, run: str, request: Request[Reply]) -> object:
     """Answer the client or another worker."""
     try:
         if isinstance(request, protocol.TryJob):
@@ -45,7 +45,7 @@ async def answer(worker: Worker, run: str, request: Request[Any]) -> object:
         return calls.as_reply(error)
 
 
-def perform(run: str, server: str, request: Request[Any]) -> object:
+def perform(run: str, server: str, request: Request[Reply]) -> object:
     """Run a task."""
     return _find(get_worker(), run, server).handle(request)
 
@@ -115,7 +115,7 @@ class ShufflePlugin(WorkerPlugin):
             self._parts.abandon()
 
     @singledispatchmethod
-    def handle(self, request: Request[Any]) -> object:
+    def handle(self, request: Request[Reply]) -> object:
         raise NotImplementedError(type(request))
 
     # From the client

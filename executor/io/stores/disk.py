@@ -5,19 +5,18 @@ import shutil
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
 
 import locket
 
 from executor.io.listing import local_files
-from executor.io.stores.base import Store, Write, new_token
+from executor.io.stores import OutputStore, Write, new_token
 
 CHUNK = 1 << 20
 #: Bytes after which the system is told to start writing, so that little is left for `fsync`.
 WRITE_BACK = 2 << 20
 
 
-class Disk(Store):
+class Disk(OutputStore):
     is_global = False
     lingering = 2.0  # for its workers to clear up
 
@@ -44,7 +43,7 @@ class Disk(Store):
         with open(self._root / name, "wb", buffering=0) as file:
             started = 0
 
-            def write(data: Any) -> None:
+            def write(data: bytes | memoryview) -> None:
                 nonlocal started
                 rest = memoryview(data)
                 while rest:

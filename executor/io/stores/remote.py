@@ -10,23 +10,28 @@ import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
-from typing import Any
+from typing import TYPE_CHECKING
 
 from executor.io import marker
 from executor.io.listing import list_files
 from executor.io.marker import SUCCESS
-from executor.io.passwords import Url, without_secrets
-from executor.io.storage import LONG_READ_AHEAD, file_system, is_url, split_url
-from executor.io.stores.base import Store, Write
+from executor.io.storage import LONG_READ_AHEAD
+from executor.io.stores import OutputStore, Write
+from executor.io.urls import Url, file_system, is_url, split_url, without_secrets
 
-#: Seconds between two signs of life, and without one after which a process counts as dead.
-RENEWAL, LEASE = 4.0, 20.0
+if TYPE_CHECKING:
+    from fsspec import AbstractFileSystem
+
+#: Seconds between two signs of life.
+RENEWAL = 4.0
+#: Seconds without one after which a process counts as dead.
+LEASE = 20.0
 #: Seconds for which a thread keeps a connection. A server hangs up on one that is left idle.
 RECONNECT = 30.0
 COPIES_AT_ONCE = 16
 
 
-class Remote(Store):
+class Remote(OutputStore):
     location: Url
     is_global = True
     lingering = LEASE + 1
@@ -35,7 +40,7 @@ class Remote(Store):
         self.location = Url(url[:])
         self._own = threading.local()
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return Remote, (self.location,)
 
     @contextmanager
@@ -48,7 +53,7 @@ class Remote(Store):
             kind = FileNotFoundError if isinstance(error, FileNotFoundError) else OSError
             raise kind(without_secrets(str(error) or repr(error), self.location)) from None
 
-    def _connect(self) -> tuple[Any, str]:
+    def _connect(self) -> tuple["AbstractFileSystem", str]:
         """A file system that only the caller uses, unless threads can share it; and the folder."""
         import fsspec  # slow to import, and most jobs have no URL
 
@@ -62,7 +67,7 @@ class Remote(Store):
             raise ValueError("the URL must end in the name of a folder")
         return fs, posixpath.dirname(path)
 
-    def _find(self, name: str) -> tuple[Any, str]:
+    def _find(self, name: str) -> tuple["AbstractFileSystem", str]:
         """This thread's file system, and the path there."""
         if time.monotonic() > getattr(self._own, "until", 0.0):
             self._own.fs, self._own.root = self._connect()
@@ -96,7 +101,7 @@ class Remote(Store):
             fs, root = self._connect()  # other threads may go on with the file
             file = fs.open(posixpath.join(root, name), "wb")
 
-        def write(data: Any) -> None:
+        def write(data: bytes | memoryview) -> None:
             with self._errors():
                 file.write(bytes(data))
 
@@ -225,5 +230,5 @@ def _now() -> bytes:
     return f"{time.time():.0f}".encode()
 
 
-def _address(fs: Any, path: str) -> tuple[Any, ...]:
+def _address(fs: "AbstractFileSystem", path: str) -> tuple[object, ...]:
     return type(fs), getattr(fs, "host", None), getattr(fs, "port", None), path

@@ -15,8 +15,9 @@ from collections.abc import Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack
 from ipaddress import IPv4Network
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
 from numpy.typing import NDArray
 
 from executor.errors import RunFailed, TransportUnusable
@@ -38,13 +39,18 @@ from executor.transports.multicast.datagrams import (
 from executor.waiting import together
 
 PORTS = range(20_000, 32_000)  # below the ephemeral ports
-IP_AND_UDP, ETHERNET = 28, 14  # header bytes
+IP_AND_UDP = 28  # header bytes
+ETHERNET = 14
 PROBE = 2**32 - 1  # the number of the transfer that tests the network
-PROBES, PROBE_GAP = 25, 0.02
+PROBES = 25
+PROBE_GAP = 0.02  # seconds
 STRAGGLING = 0.02  # seconds of quiet after which a datagram counts as lost
 
-#: The transfer, and a label for each bundle.
-Payload = tuple[int, list[Label]]
+
+class Announcement(NamedTuple):
+    transfer: int
+    #: One for each bundle.
+    labels: list[Label]
 
 
 class Multicast(Transport):
@@ -100,26 +106,33 @@ class Multicast(Transport):
 
     async def probe(self) -> None:
         """Send to each group until its members hear it, which also gives switches time."""
-        me, sets = self.link.server, self.link.receiver_sets
+        me = self.link.server
+        sets = self.link.receiver_sets
+        # For each receiver, the numbers of the sets in which it has heard nothing.
         unheard = by_receiver({receivers: number for number, receivers in enumerate(sets)})
         silent = set(unheard)
         for attempt in range(PROBES):
             for number in set().union(*unheard.values()):
-                datagram = HEADER.pack(self._tag(me, PROBE), number, 0)
-                # One of full size shows that the path carries them.
-                datagram = datagram.ljust(self._size if len(sets) < 32 else 32, b"\0")
-                sent = self._out.send(memoryview(datagram), self._groups[sets[number]])
-                self.link.counters.add(wire=sent)
+                self._send_probe(number)
             await asyncio.sleep(PROBE_GAP if attempt else 0)
             answers = await together(self.link.call(to, Multicast.probes, me) for to in unheard)
             for receiver, heard in zip(list(unheard), answers, strict=True):
-                silent -= {receiver} if heard else set()
-                if rest := [number for number in unheard.pop(receiver) if number not in heard]:
-                    unheard[receiver] = rest
+                if heard:
+                    silent.discard(receiver)
+                unheard[receiver] = [number for number in unheard[receiver] if number not in heard]
+                if not unheard[receiver]:
+                    del unheard[receiver]
             if not unheard:
                 return
         if silent:
             raise TransportUnusable(f"no datagram from {me} reaches {', '.join(sorted(silent))}")
+
+    def _send_probe(self, number: int) -> None:
+        sets = self.link.receiver_sets
+        header = HEADER.pack(self._tag(self.link.server, PROBE), number, 0)
+        size = self._size if len(sets) < 32 else 32  # a full one shows that the path carries them
+        sent = self._out.send(memoryview(header.ljust(size, b"\0")), self._groups[sets[number]])
+        self.link.counters.add(wire=sent)
 
     async def probes(self, sender: str) -> set[int]:
         self._in.drain()
@@ -138,14 +151,17 @@ class Multicast(Transport):
         datagrams = sum(datagram_count(length, self._size) for length in lengths)
         return sum(lengths) + datagrams * (HEADER.size + IP_AND_UDP + ETHERNET)
 
-    async def send(self, transfer: int, bundles: Mapping[Servers, Bytes]) -> dict[str, Payload]:
+    async def send(
+        self, transfer: int, bundles: Mapping[Servers, Bytes]
+    ) -> dict[str, Announcement]:
         self._unsent.append(transfer)
         labels = await self._loop.run_in_executor(self._line, self._transmit, transfer, bundles)
-        return {receiver: (transfer, some) for receiver, some in by_receiver(labels).items()}
+        return {to: Announcement(transfer, some) for to, some in by_receiver(labels).items()}
 
     def _transmit(self, transfer: int, bundles: Mapping[Servers, Bytes]) -> dict[Servers, Label]:
-        tag, labels = self._tag(self.link.server, transfer), {}
-        self._kept[transfer] = kept = []
+        tag = self._tag(self.link.server, transfer)
+        labels = {}
+        kept = self._kept.setdefault(transfer, [])
         for number, (receivers, data) in enumerate(bundles.items()):
             rows, labels[receivers] = frame(tag, number, data, self._size, self._key)
             kept.append(rows)
@@ -158,13 +174,14 @@ class Multicast(Transport):
         """Send them in bursts, as fast as the pacer allows."""
         while datagrams:
             count = max(int(min(self._pacer.burst, udp.LARGEST_CALL)) // self._size, 1)
-            burst, datagrams = datagrams[: count * self._size], datagrams[count * self._size :]
+            burst = datagrams[: count * self._size]
+            datagrams = datagrams[len(burst) :]
             self._pacer.wait(len(burst), receivers)
             self._pacer.charge(-(-len(burst) // self._size) * (IP_AND_UDP + ETHERNET))
             self.link.counters.add(wire=self._out.send(burst, self._groups[receivers]))
             self._pacer.backlog = True
 
-    async def collect(self, sender: str, payload: Payload) -> Bytes:
+    async def collect(self, sender: str, payload: Announcement) -> Bytes:
         transfer, labels = payload
         tag = self._tag(sender, transfer)
         await self._await_stragglers(tag, labels)
@@ -201,7 +218,9 @@ class Multicast(Transport):
             for number, rows in again.items():
                 gapped[number].fill(rows)
 
-    async def resend(self, transfer: int, wanted: Mapping[int, NDArray[Any]]) -> dict[int, Bytes]:
+    async def resend(
+        self, transfer: int, wanted: Mapping[int, NDArray[np.uint32]]
+    ) -> dict[int, Bytes]:
         rows = {number: self._kept[transfer][number][some] for number, some in wanted.items()}
         size = sum(some.nbytes for some in rows.values())
         self._pacer.charge(size)  # repairs use the same link

@@ -11,15 +11,16 @@ import struct
 import threading
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
-from cryptography.exceptions import InvalidTag
-from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
 from numpy.typing import NDArray
 
 from executor.exchange import buffers
 from executor.exchange.buffers import Bytes
+
+if TYPE_CHECKING:
+    from cryptography.hazmat.primitives.ciphers import Cipher, modes
 
 HEADER = struct.Struct("<QII")
 #: Datagrams that pass through the cipher at a time: few enough to stay in the processor's cache.
@@ -37,7 +38,13 @@ class Label(NamedTuple):
     seal: bytes
 
 
-def _headers(rows: Bytes) -> NDArray[Any]:
+def _cipher(key: bytes, nonce: bytes, seal: bytes | None = None) -> "Cipher[modes.GCM]":
+    from cryptography.hazmat.primitives import ciphers  # slow to import, and no client needs it
+
+    return ciphers.Cipher(ciphers.algorithms.AES(key), ciphers.modes.GCM(nonce, seal))
+
+
+def _headers(rows: Bytes) -> NDArray[np.void]:
     return rows[:, : HEADER.size].view([("tag", "<u8"), ("bundle", "<u4"), ("index", "<u4")])[:, 0]
 
 
@@ -66,7 +73,7 @@ def frame(tag: int, bundle: int, data: Bytes, size: int, key: bytes) -> tuple[By
     headers["bundle"] = bundle
     headers["index"] = np.arange(len(rows))
     nonce = secrets.token_bytes(12)
-    encryptor = Cipher(algorithms.AES(key), modes.GCM(nonce)).encryptor()
+    encryptor = _cipher(key, nonce).encryptor()
     for payloads, room, plain in _stretches(rows, data):
         room[-1] = 0
         encryptor.update_into(plain.data, room.reshape(-1).data)
@@ -108,8 +115,9 @@ class Assembly:
 
     def decrypt_to(self, out: Bytes, key: bytes) -> bool:
         """Whether the bundle is what its sender sealed. If not, `out` holds nonsense."""
-        mode = modes.GCM(self.label.nonce, self.label.seal)
-        decryptor = Cipher(algorithms.AES(key), mode).decryptor()
+        from cryptography.exceptions import InvalidTag
+
+        decryptor = _cipher(key, self.label.nonce, self.label.seal).decryptor()
         for payloads, room, plain in _stretches(self._rows, out):
             room[:] = payloads
             decryptor.update_into(room.reshape(-1)[: len(plain)].data, plain.data)
@@ -127,7 +135,9 @@ class Inbox:
         #: Bytes heard from each sender, kept or not.
         self.heard: Counter[str] = Counter()
         self.held = 0
-        self._size, self._limit, self._sender_of = size, limit, sender_of
+        self._size = size
+        self._limit = limit
+        self._sender_of = sender_of
         self._reads: dict[int, dict[int, list[bytes]]] = defaultdict(lambda: defaultdict(list))
         self._closed: set[int] = set()
         self._lock = threading.Lock()

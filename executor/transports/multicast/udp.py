@@ -9,7 +9,9 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 
 # Python's socket module does not name these Linux options.
-UDP_SEGMENT, UDP_GRO, IP_MULTICAST_ALL = 103, 104, 49
+UDP_SEGMENT = 103
+UDP_GRO = 104
+IP_MULTICAST_ALL = 49
 LINUX = sys.platform == "linux"
 
 GROUPS_A_SOCKET = 20  # Linux's default limit
@@ -19,7 +21,8 @@ LARGEST_CALL = 65_000
 
 class Sender:
     def __init__(self, host: str, port: int, ttl: int, size: int, batched: bool = LINUX) -> None:
-        self._port, self._size = port, size
+        self._port = port
+        self._size = size
         with ExitStack() as stack:
             self._socket = stack.enter_context(socket.socket(socket.AF_INET, socket.SOCK_DGRAM))
             self._socket.setsockopt(socket.IPPROTO_IP, socket.IP_MULTICAST_TTL, ttl)
@@ -57,7 +60,8 @@ class Listener:
         deliver: Callable[[bytes, int], None],
         batched: bool = LINUX,
     ) -> None:
-        self._deliver, self._batched = deliver, batched
+        self._deliver = deliver
+        self._batched = batched
         self._lock = threading.Lock()
         self._sockets: list[socket.socket] = []
         with ExitStack() as stack:

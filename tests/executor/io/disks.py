@@ -10,8 +10,7 @@ import pytest
 
 from executor.io import marker
 from executor.io.commit import commit
-from executor.io.output import OutputFolder
-from executor.io.stores import store_at
+from executor.io.output import OutputFolder, PartSection, store_at
 from executor.io.stores.disk import Disk
 
 #: The folder that each server sees. Servers a and b reduce; c is idle, and once reduced.
@@ -102,7 +101,7 @@ class Job:
             for function in functions[server]:
                 with self.folders[server].part(function) as file:
                     file.write(self.label.encode())
-                self.written.setdefault(server, []).append((function, 0))
+                self.written.setdefault(server, []).append(PartSection(function, 0))
         await self.look(())
 
     async def commit(self):

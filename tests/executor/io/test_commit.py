@@ -327,7 +327,7 @@ def test_sections_are_joined_in_order_and_a_part_may_lie_on_several_disks(tmp_pa
         job.folders[server].open()
         with job.folders[server].part(0, section) as file:
             file.write(f"{section} ".encode())
-        job.written.setdefault(server, []).append((0, section))
+        job.written.setdefault(server, []).append(output.PartSection(0, section))
     with suppress(ZeroDivisionError), job.folders["c"].part(0, 2) as file:
         file.write(b"half written" * 10_000 + 1 // 0)
     finish(job.commit())

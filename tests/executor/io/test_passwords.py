@@ -2,7 +2,7 @@ import pickle
 
 import pytest
 
-from executor.io.passwords import Url, without_secrets
+from executor.io.urls import Url, without_secrets
 
 SHOWN = {
     "ftp://ann:hunter2@host:21/d/a@b": "ftp://ann:***@b",

@@ -7,8 +7,8 @@ from design.planner import File
 from executor import RunFailed
 from executor.files.planning.holdings import Holdings, among
 from executor.io.inputs import Files
-from executor.io.listing import FileInfo
 from executor.io.readers import file_reader
+from executor.io.storage import FileInfo
 from executor.planning import cluster
 from executor.planning.cluster import Member
 from executor.planning.survey import Findings

@@ -1,8 +1,13 @@
-"""Keep a URL's password and query tokens out of errors, reports and logs."""
+"""URLs: their file systems, and keeping their passwords out of errors, reports and logs."""
 
 import re
+from typing import TYPE_CHECKING, NamedTuple
 from urllib.parse import quote, unquote
 
+if TYPE_CHECKING:
+    from fsspec import AbstractFileSystem
+
+_ONE_CONNECTION = ("ftp", "sftp", "ssh")
 _HIDDEN = "***"
 #: Each finds one kind of secret, as the group of that name.
 _SECRETS = (
@@ -36,6 +41,46 @@ class Url(str):
 
     def __format__(self, spec: str) -> str:
         return format(str(self), spec)
+
+
+def is_url(path: str) -> bool:
+    return "://" in path
+
+
+class UrlChain(NamedTuple):
+    """Such as `cache::`, `zip://a.txt` and `::s3://b/c.zip`."""
+
+    before: str
+    #: The first URL, which names the file.
+    link: str
+    after: str
+
+
+def split_url(url: str) -> UrlChain:
+    start = url.rfind("::", 0, url.index("://"))
+    start = start + 2 if start >= 0 else 0
+    link, joint, after = url[start:].partition("::")
+    return UrlChain(url[:start], link, joint + after)
+
+
+def file_system(url: str, private: bool = False) -> tuple["AbstractFileSystem", str]:
+    """fsspec's file system and the path within it, with no listing left from an earlier job.
+
+    A `private` one shares no connection that only one thread may use at a time.
+    """
+    from fsspec.core import url_to_fs  # slow to import, and most jobs have no URL
+
+    url = url.whole if isinstance(url, Url) else url
+    _, link, after = split_url(url)
+    protocol, _, location = link.partition("://")
+    if is_url(inner := after.removeprefix("::")):
+        url_to_fs(inner)[0].invalidate_cache()
+    options = {"skip_instance_cache": True} if private and protocol in _ONE_CONNECTION else {}
+    fs, path = url_to_fs(url, **options)
+    fs.invalidate_cache()
+    if protocol in _ONE_CONNECTION:  # fsspec would end their paths at a ? or #
+        path = "/" + location.partition("/")[2].strip("/")
+    return fs, path
 
 
 def without_secrets(message: str, url: str) -> str:

@@ -27,22 +27,26 @@ class JobCopy:
     def __init__(self, server: str = "") -> None:
         self._thread = JobThread(server)
         self._parcel: shipping.Parcel | None = None
+        self._job: BlockJob | None = None
         weakref.finalize(self, self._thread.close).atexit = False
 
     def call(self, parcel: shipping.Parcel, function: Callable[[BlockJob], T]) -> T:
         """Give the function the parcel's job, which is set up at the first call."""
 
         def call() -> T:
-            if parcel is not self._parcel:
+            job = self._job
+            if job is None or parcel is not self._parcel:
                 with self._thread.setting_up():
-                    self._job = parcel.open()
+                    job = parcel.open()
+                self._job = job
                 self._parcel = parcel
-            return function(self._job)
+            return function(job)
 
         return self._thread.call(call)
 
     def close(self) -> None:
         self._thread.close()
+        self._job = None  # it may hold much memory, and a traceback may hold this copy
 
 
 class JobRunner:

@@ -18,7 +18,6 @@ from executor.io.inputs import Source
 from executor.io.output import OutputFolder
 from executor.io.pieces import FilePieces
 from executor.io.readers import FileReader
-from executor.jobs.values import Value
 from executor.planning.figures import JobCosts
 
 #: The share of each function's keys that the last of two waves carries.
@@ -91,8 +90,8 @@ class Join(Request[None], frozen=True):
 
 
 class Sampled(Struct, frozen=True):
-    #: The job's summary, unless there were no records.
-    summaries: list[Value]
+    #: The job's summary, pickled, unless there were no records.
+    summary: bytes | None
     compressible: bool
 
 
@@ -197,8 +196,8 @@ class Decode(Request[None], frozen=True):
     covered: Sequence[int]
 
 
-class Reduce(Request[list[Value]], frozen=True):
-    """Reduce one wave of these functions. With no output folder, the reply is the results."""
+class Reduce(Request[bytes], frozen=True):
+    """Reduce one wave of these functions. The reply is the results, pickled, unless written."""
 
     functions: Sequence[Function]
     wave: int

@@ -63,17 +63,17 @@ def _loaded() -> list[tuple[str, ModuleType]]:
 def dumps(item: object, modules: Iterable[str]) -> bytes:
     """The item, with whatever it uses of these modules."""
     with _registry:
-        added = set(modules) - cloudpickle.list_registry_pickle_by_value()
-        added &= sys.modules.keys()
-        for name in added:
-            cloudpickle.register_pickle_by_value(sys.modules[name])
+        names = set(modules) - cloudpickle.list_registry_pickle_by_value()
+        added = [module for module in map(sys.modules.get, names) if module]
+        for module in added:
+            cloudpickle.register_pickle_by_value(module)
         try:
             file = io.BytesIO()
             _Pickler(file).dump(item)
             return file.getvalue()
         finally:
-            for name in added:
-                cloudpickle.unregister_pickle_by_value(sys.modules[name])
+            for module in added:
+                cloudpickle.unregister_pickle_by_value(module)
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]

@@ -13,7 +13,7 @@ from typing import TypeVar
 import numpy as np
 
 from executor.errors import ServerLost, users_code
-from executor.jobs import shipping
+from executor.jobs import pickling, shipping
 from executor.jobs.base import Block, BlockJob, Buffer, StoredValue
 from executor.jobs.thread import JobThread
 from executor.jobs.values import Value, snapshot
@@ -121,6 +121,11 @@ class JobRunner:
                 write(data)
 
         self._call(write_all)
+
+    def for_client(self, made: Value) -> bytes:
+        """Pickled with the job's own classes, which the client cannot import."""
+        with self._users_code("pickling", "its results"):
+            return pickling.dumps(made, self._parcel.sources)
 
     def close(self) -> None:
         with self._lock:

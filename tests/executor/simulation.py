@@ -1,5 +1,7 @@
 """Run a plan's nodes in one process, handing bundles over directly."""
 
+import pickle
+
 from executor.exchange import buffers
 from executor.exchange.coding import Coder
 from executor.exchange.duties import as_section
@@ -25,7 +27,8 @@ def nodes_of(plan, job, folder, rounds=1, budget=1 << 30, encoding="utf-8", wave
     if job.code.sample_bytes:
         share = min(1, job.code.sample_bytes / max(source.size, 1))
         sampler = Node("sampler", Work(pack(job, ()), source, shape), Values(Shelf(Store(0))))
-        job = job.prepared(Samples(sampler.sample(source.batches, share).summaries, plan.functions))
+        summary = sampler.sample(source.batches, share).summary
+        job = job.prepared(Samples([pickle.loads(summary)] if summary else [], plan.functions))
         sampler.close()
     packed = pack(job, ())
     return {

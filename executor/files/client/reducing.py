@@ -1,6 +1,7 @@
 """Reduce every function, and commit the output."""
 
 import asyncio
+import pickle
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
@@ -146,7 +147,10 @@ class Reduces:
             await finished(future)
         except OutputError as error:
             raise RunFailed(f"{run.name(task.server)}: {error}") from None
-        self._results[task] = [] if run.submission.folder else await fetch(future, task.server)
+        if run.submission.folder:
+            self._results[task] = []
+        else:
+            self._results[task] = pickle.loads(await fetch(future, task.server))
         run.progress("reduce", len(self._results), len(self._futures))
 
     async def commit(self) -> None:

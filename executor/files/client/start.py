@@ -1,5 +1,6 @@
 """Before the shuffle: check the workers, have them join the run, and sample the input."""
 
+import pickle
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
@@ -144,7 +145,7 @@ async def prepare(run: Run, layout: Layout, link_rate: float | None) -> Prepared
     compress = (settings.rate() or link_rate or inf) <= SLOW_LINK
     samples = await _samples_if_needed(run, layout)
     if samples is not None:
-        summaries = [summary for sample in samples for summary in sample.summaries]
+        summaries = [pickle.loads(sample.summary) for sample in samples if sample.summary]
         with users_code("the job failed while preparing", "from its samples"):
             job = job.prepared(shipping.Samples(summaries, layout.shape.functions))
         packed = await in_thread(shipping.pack, job, layout.modules)

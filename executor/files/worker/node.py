@@ -74,12 +74,12 @@ class Node:
         pieces = [self._source.batches[batch] for batch in batches]
         chunk = self._source.reader.sample(pieces, share)
         if not len(chunk.data):
-            return Sampled([], compressible=False)
+            return Sampled(None, compressible=False)
         with self._watching() as tell:
             on_line = self._follower(chunk, Activity("sampling"), tell)
             block = Block.of(chunk, self.shape.functions, frozenset(), on_line=on_line)
-            summary = self.runner.sample(block)
-        return Sampled([summary], isinstance(chunk.data, str) or compression.pays(chunk.data))
+            summary = self.runner.for_client(self.runner.sample(block))
+        return Sampled(summary, isinstance(chunk.data, str) or compression.pays(chunk.data))
 
     def map(self, round: int, wanted: Mapping[int, Collection[Function]]) -> None:
         """Map what the store lacks of these functions of each batch."""

@@ -213,7 +213,7 @@ class ShufflePlugin(WorkerPlugin):
         self._attempt(request.attempt).decode(request)
 
     @handle.register
-    def _reduce(self, request: protocol.Reduce) -> list[Value]:
+    def _reduce(self, request: protocol.Reduce) -> bytes:
         """A reduce belongs to no attempt: it goes on while other servers recover from a loss."""
         node = self._node
         if request.wave + 1 < node.shape.waves:
@@ -231,7 +231,7 @@ class ShufflePlugin(WorkerPlugin):
         finally:
             self._reducing.remove(ended)
             ended.set()
-        return results
+        return node.runner.for_client(results)
 
     # From other workers
 

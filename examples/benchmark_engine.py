@@ -39,7 +39,6 @@ CONTENDERS: dict[str, Callable[[], AbstractContextManager[Any]]] = {
     "tasks": partial(dask.config.set, {"dataframe.shuffle.method": "tasks"}),
     OURS: executor.coded,
 }
-NAMES = pa.array([f"name-{number}" for number in range(100_000)], pa.large_string())
 
 #: Builds a query, computes it and returns its answer.
 Query = Callable[[], pd.DataFrame]
@@ -56,8 +55,8 @@ def numbers(number: int, rows: int) -> pd.DataFrame:
 def with_text(number: int, rows: int) -> pd.DataFrame:
     """One of the numbers gives way to a short string, of which there are 100,000."""
     frame = numbers(number, rows)
-    names = NAMES.take(frame.pop("b").to_numpy() % len(NAMES))
-    return frame.assign(name=pd.array(names, "string[pyarrow]"))
+    digits = pa.array(frame.pop("b") % 100_000).cast(pa.string())
+    return frame.assign(name="name-" + pd.array(digits, "string[pyarrow]"))
 
 
 def column_sums(rows: pd.DataFrame) -> pd.DataFrame:

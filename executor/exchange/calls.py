@@ -5,7 +5,7 @@ from collections.abc import Awaitable, Callable, Coroutine, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from distributed import Worker
+from distributed import Scheduler, Worker
 from distributed.core import send_recv
 from distributed.protocol.serialize import Serialized, deserialize, serialize
 
@@ -36,9 +36,9 @@ def as_reply(error: Exception) -> Exception:
 
 @dataclass(frozen=True)
 class Peers:
-    """The workers that listen to `name`, as one of them calls them."""
+    """The workers that listen to `name`, as one of them or the scheduler calls them."""
 
-    worker: Worker
+    worker: Worker | Scheduler
     name: str
     #: The caller, and the address of each server. One with no entry is known by its address.
     server: str

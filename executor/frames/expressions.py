@@ -4,6 +4,7 @@ The client makes them, and the scheduler turns them into tasks. A step's name fo
 token and its sources' names alone, so one query always has the same names.
 """
 
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -14,7 +15,7 @@ from dask.typing import Key
 
 from design import Plan
 from executor.frames import hook
-from executor.frames.protocol import BARRIER, SPLIT
+from executor.frames.protocol import BARRIER, GATE, SPLIT
 from executor.frames.worker import tasks
 
 
@@ -67,14 +68,14 @@ class Split(_Step, hook.Blockwise):
         if isinstance(self.frame, hook.FromGraph):  # Dask would run a task just to rename it
             key = self.frame.operand("keys")[index]
         source = self.side, index
-        return Task(name, tasks.split, TaskRef(key), self.token, self.routing, source, False)
+        return Task(name, tasks.split, TaskRef(key), self.token, self.routing, source)
 
 
 class Gate(_Step):
     """Pins the nth task that waits for it to one of the nth workers."""
 
     _parameters = ["token", "workers"]  # noqa: RUF012
-    prefix = "coded-pin"
+    prefix = GATE
 
     def _task(self, name: Key, index: int) -> Task:
         return Task(name, tasks.pin, self.workers)
@@ -85,6 +86,7 @@ class Replica(NamedTuple):
 
     #: None for a server that maps nothing.
     partition: int | None
+    worker: str
     #: The size of each file that it reads and that some workers lack.
     files: Mapping[str, int]
     #: For each partition of a placed frame that it reads, the copy on its worker.
@@ -123,21 +125,31 @@ class Replicas(_Step):
         for known, table in zip(self.recipes.tables, self.dependencies()[1:], strict=True):
             if known != table._name:  # it has been fused since
                 graph.update({(known, n): Alias((known, n), k) for n, k in enumerate(_keys(table))})
-        keys = _keys(self)
-        return {k: self._replica(k, own, graph) for k, own in zip(keys, self.replicas, strict=True)}
+        replicas = dict(zip(_keys(self), self.replicas, strict=True))
+        of_partition = defaultdict(list)
+        for name, replica in replicas.items():
+            of_partition[replica.partition].append(name)
+        layer = {}
+        for name, replica in replicas.items():
+            others = [other for other in of_partition[replica.partition] if other != name]
+            layer[name] = self._replica(name, replica, others, graph)
+        return layer
 
-    def _replica(self, name: Key, replica: Replica, graph: Mapping[Key, Any]) -> Any:
+    def _replica(
+        self, name: Key, replica: Replica, others: Sequence[Key], graph: Mapping[Key, Any]
+    ) -> Task:
         gate = TaskRef((self.gate._name, 0))
         if replica.partition is None:
             return Task(name, tasks.last, gate, Task(None, tasks.attend, self.token))
         key = self.frame_name, replica.partition
-        needs = ancestors(graph, key)
-        steps = {need: graph[need] for need in needs if need in graph}
+        steps = {need: graph[need] for need in ancestors(graph, key) if need in graph}
         steps.update({need: Alias(need, copy) for need, copy in replica.copies.items()})
         frame = hook.as_one_task(steps, key)
         source = self.side, replica.partition
-        split = Task(None, tasks.split, frame, self.token, self.routing, source, True)
-        return Task(name, tasks.last, gate, Task(None, tasks.require, replica.files), split)
+        split = Task(None, tasks.split, frame, self.token, self.routing, source)
+        inputs = sorted(split.dependencies, key=str)
+        work = tasks.Replicated(split, inputs, source, replica.worker, replica.files, others)
+        return Task(name, tasks.last, gate, Task(None, work.run, *map(TaskRef, inputs)))
 
 
 class Barrier(_Step, hook.PartitionsFiltered):
@@ -146,12 +158,12 @@ class Barrier(_Step, hook.PartitionsFiltered):
     Dask's `set_index` takes its divisions from the `_partitions` of the nearest step that has any.
     """
 
-    _parameters = ["token", "spec", "wanted"]  # noqa: RUF012
+    _parameters = ["token", "spec"]  # noqa: RUF012
     _filtered = False
 
     @property
     def _partitions(self) -> Any:
-        return self.wanted or range(self.spec.outputs)
+        return self.spec.wanted or range(self.spec.outputs)
 
     @cached_property
     def _name(self) -> str:

@@ -12,8 +12,9 @@ from executor.exchange.requests import Counts, Network, Orders, Request
 
 #: The name of the scheduler's plugin, of its messages to workers, and of the topic of reports.
 NAME = "coded-frames"
-#: How the key of a barrier begins.
-BARRIER = "coded-exchange"
+#: How the key of a barrier begins, and that of a task which only pins others to workers.
+BARRIER = "coded-barrier"
+GATE = "coded-pin"
 #: Dask never moves a task of this name to an idle worker, which would cost more than the task.
 SPLIT = "split-shuffle"
 
@@ -57,9 +58,14 @@ class Spec(Struct, frozen=True):
     #: The shuffle's name, which is the same whenever its query is.
     token: str
     outputs: int
+    #: The query's numbers for the outputs, if it needs only some of its partitions.
+    wanted: Sequence[int] | None
     #: The names of the workers that should have the outputs, or none for all workers.
-    fast: Sequence[str] = ()
-    compress: bool = False
+    fast: Sequence[str]
+    compress: bool
+    #: As in `Settings`.
+    patience: float
+    dead_after: float
     coding: Coding | None = None
 
 
@@ -85,10 +91,11 @@ class Receipt(Struct, frozen=True):
     #: None for a server of a plan that maps nothing.
     source: Source | None
     rows: int = 0
+    #: The bytes of its block, and about those of its rows in pandas.
     size: int = 0
-    #: Digests of where the rows go and, for a replica, of the rows themselves.
-    routes: int = 0
-    content: int = 0
+    memory: int = 0
+    #: Of the rows and where they go. None from a replica that has left them to another.
+    digest: int | None = None
     #: Its worker, and its task. The id is new each time that the task runs.
     worker: str = ""
     key: Key = ""
@@ -116,6 +123,14 @@ class Layout(Struct, frozen=True):
     compress: bool = False
 
 
+class Absentee(Struct, frozen=True):
+    """A worker that a shuffle went on without."""
+
+    worker: str
+    address: str
+    reason: str
+
+
 class Outcome(Struct):
     """What a shuffle did. Tasks give the scheduler their parts, and clients get the whole."""
 
@@ -131,42 +146,103 @@ class Outcome(Struct):
     counts: dict[str, Counts] = {}
     fetched: dict[str, int] = {}
     seconds: float = 0.0
-    lost: list[str] = []
+    lost: list[Absentee] = []
+    #: By address, those that were slow, paused, silent or retired.
+    passed_over: dict[str, Absentee] = {}
+
+
+# From the scheduler to the workers that take part
+
+
+class Ended(Struct, tag=True):
+    #: None if the whole shuffle has.
+    attempt: int | None
+
+
+class Turns(Struct, tag=True):
+    """Outputs have been moved to the worker, or away from it."""
+
+    attempt: int
+    added: list[int] = []
+    removed: list[int] = []
+
+
+class Heirs(Struct, tag=True):
+    #: For each worker that has retired, the one that has its rows.
+    heirs: dict[str, str]
+
+
+News = Ended | Turns | Heirs
+
+
+class HandOver(Request[None], frozen=True):
+    """Give the running tasks some seconds to finish, and then all rows to the heir."""
+
+    heir: str
+    seconds: float
 
 
 # From a task to the scheduler
 
 
-class Join(Request[bool], frozen=True):
-    """Tell the worker when the shuffle ends. False if the scheduler has no such shuffle."""
+class Join(Request[list[News] | None], frozen=True):
+    """Tell the worker the news, so far and from now on. None if there is no such shuffle."""
 
     token: str
     worker: str
-    #: The task that asks.
+    #: The task that asks, if any does.
     key: Key
+    #: Whether this is the worker's first shuffle, for which it has had to import pandas.
+    is_first: bool
+
+
+class StandDown(Request[bool], frozen=True):
+    """This replica has lost its worker. True if it may leave its partition to the others."""
+
+    key: Key
+    others: Sequence[Key]
 
 
 class Begun(Struct, frozen=True):
     attempt: int
-    turns: Mapping[str, Sequence[int]]
+    heirs: Mapping[str, str]
     #: Why the plan may not run.
     setback: str | None
 
 
 class Begin(Request[Begun | None], frozen=True):
-    """Start an attempt, and give each output a worker. None if some rows must be made again."""
+    """Start an attempt. None if some rows must be made again."""
 
-    token: str
     worker: str
+    #: The barrier.
     key: Key
-    #: The worker of each split.
-    splits: Mapping[Key, str]
-    #: A digest of where all the rows go.
-    routes: int
-    outputs: int
-    fast: Sequence[str]
+    #: The worker that ran each split.
+    splits: dict[Key, str]
+    #: Of all the rows.
+    digest: int
     #: The worker that a plan gives each output, if the plan can run.
     planned: Sequence[str] | None
+
+
+class Assigned(Struct, frozen=True):
+    #: For each worker, its outputs in the order in which Dask means to run them.
+    turns: Mapping[str, Sequence[int]]
+    #: The largest memory limit among them.
+    memory: float
+
+
+class Assign(Request[Assigned | None], frozen=True):
+    """Give each output a worker. None if the attempt is over."""
+
+    token: str
+    key: Key
+    attempt: int
+    #: The bytes of each output, and those that each worker has split.
+    sizes: Sequence[int]
+    mapped: Mapping[str, int]
+    #: The worker to which a plan has brought each output, and how slow the network was.
+    planned: Sequence[str] | None
+    seconds_per_byte: float
 
 
 class Trouble(Request[bool], frozen=True):
@@ -200,14 +276,24 @@ class Seal(Request[NDArray[Any]], frozen=True):
     """Serve the rows of these receipts. The reply counts them, by side and output."""
 
     attempt: int
+    #: The worker that the layout names for them. Its heir may be the one that is asked.
+    holder: str
     receipts: Sequence[str]
     outputs: int
+
+
+class Keep(Request[None], frozen=True):
+    """Take over one block of a retiring worker."""
+
+    receipts: frozenset[str]
+    packed: NDArray[Any]
 
 
 class Fetch(Request[NDArray[Any]], frozen=True):
     """The reply is the blocks of these outputs, packed."""
 
     attempt: int
+    holder: str
     outputs: range
     #: Whether the rows that a plan has brought are wanted too.
     delivered: bool

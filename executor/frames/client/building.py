@@ -32,9 +32,9 @@ class Side(NamedTuple):
 
 def direct(name: str, sides: Sequence[Side], outputs: int, settings: Settings) -> Barrier:
     """Each partition is split once. `name` stands for the sides and their routing."""
-    spec = _spec(name, outputs, settings, None)
+    spec = _spec(name, sides, outputs, settings, None)
     splits = (Split(side.frame, spec.token, side.routing, n) for n, side in enumerate(sides))
-    return Barrier(spec.token, spec, sides[0].routing.wanted, *splits)
+    return Barrier(spec.token, spec, *splits)
 
 
 def planned(
@@ -48,7 +48,8 @@ def planned(
     """The sides that are not replicable are split once all the same."""
     chosen = choice.assignment
     facts = repr(chosen.plan), addresses(chosen), chosen.transport, choice.batches, choice.copies
-    spec = _spec(tokenize(name, facts, repr(chooser.settings)), outputs, chooser.settings, chosen)
+    name = str(tokenize(name, facts, repr(chooser.settings)))
+    spec = _spec(name, sides, outputs, chooser.settings, chosen)
     spec = replace(spec, coding=_coding(chooser, choice, outputs))
     splits = []
     for number, side in enumerate(sides):
@@ -56,20 +57,23 @@ def planned(
             splits.append(_replicas(spec.token, number, side.routing, replicable[number], choice))
         else:
             splits.append(Split(side.frame, spec.token, side.routing, number))
-    return Barrier(spec.token, spec, sides[0].routing.wanted, *splits)
+    return Barrier(spec.token, spec, *splits)
 
 
 def outputs(barrier: Barrier, sides: Sequence[Side]) -> list[CodedOutputs]:
     return [CodedOutputs(barrier, barrier.token, side.routing, n) for n, side in enumerate(sides)]
 
 
-def _spec(name: str, outputs: int, settings: Settings, chosen: Assignment | None) -> Spec:
+def _spec(
+    name: str, sides: Sequence[Side], outputs: int, settings: Settings, chosen: Assignment | None
+) -> Spec:
     compress = settings.compress
     if compress is None:
         rate = settings.rate() or (chosen.link_rate if chosen else None)
         compress = rate is not None and rate <= network.SLOW_LINK
     fast = settings.fast_names()
-    return Spec(str(tokenize(name, fast, compress)), outputs, fast, compress)
+    options = fast, compress, settings.patience, settings.dead_after
+    return Spec(str(tokenize(name, options)), outputs, sides[0].routing.wanted, *options)
 
 
 def _coding(chooser: Chooser, choice: Choice, outputs: int) -> Coding:
@@ -110,18 +114,15 @@ def _replicas(token: str, side: int, routing: Routing, frame: Replicable, choice
             if own_side == side:
                 mappers[number].update(dict.fromkeys(workers[server] for server in batch.mappers))
     replicas = []
-    pins = []
     for number, partition in enumerate(frame.partitions):
         files = frame.disks.private_among(partition.files)
         for worker in mappers[number]:
             copies = {}
             for key, keys in partition.copies.items():
                 copies[key] = next(copy for copy in keys if worker in choice.copies[copy])
-            replicas.append(Replica(number, files, copies))
-            pins.append([worker])
+            replicas.append(Replica(number, worker, files, copies))
     for worker in sorted(set(workers.values()).difference(*mappers)):
-        replicas.append(Replica(None, {}, {}))
-        pins.append([worker])
-    gate = Gate(f"{token}-{side}", pins)
+        replicas.append(Replica(None, worker, {}, {}))
+    gate = Gate(f"{token}-{side}", [[replica.worker] for replica in replicas])
     name = frame.frame._name
     return Replicas(token, routing, side, name, frame.recipes, replicas, gate, *frame.tables)

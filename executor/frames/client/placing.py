@@ -27,7 +27,7 @@ from executor.frames.client.fitting import SMALLEST, Site, cut
 from executor.frames.client.query import Rewriter
 from executor.frames.client.replicas import NotReplicable, Replicable
 from executor.frames.expressions import Placed, Placement
-from executor.frames.protocol import Piece
+from executor.frames.protocol import GATE, Piece
 from executor.frames.worker import tasks
 from executor.frames.worker.copies import Origin, make_copy
 from executor.frames.worker.routing import Routing
@@ -156,7 +156,7 @@ def _delivery_plan(held: Mapping[str, Sequence[Piece]], keepers: Sequence[Keeper
 def _make_copies(
     client: Client, name: str, origin: Origin, keys: Sequence[Key], keepers: Sequence[Keepers]
 ) -> list[list[Future[Any]]]:
-    gate = f"coded-pin-{name}"
+    gate = f"{GATE}-{name}"
     pins = [[worker] for group in keepers for worker in group]
     graph: dict[Key, Any] = {gate: Task(gate, tasks.pin, pins, origin)}
     copies = []

@@ -8,13 +8,13 @@ import asyncio
 import threading
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from fractions import Fraction
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 from distributed import Client
-from msgspec import msgpack
+from msgspec import msgpack, to_builtins
 
 from design.units import readable_size
 from executor import transports
@@ -50,11 +50,13 @@ class FrameReport(Report):
     def rows(self) -> Iterator[Row]:
         if self.method not in _HOW:
             yield from super().rows()
-            return
-        yield "Shuffle", _HOW[self.method]
-        yield "Why", self.why
+        else:
+            yield "Shuffle", _HOW[self.method]
+            yield "Why", self.why
         if self.method == "direct":
             yield "Sent", readable_size(self.wire_bytes)
+        for absentee in self._details.get("went_without", ()):
+            yield "Without", "worker {worker} at {address}, which {reason}".format(**absentee)
 
 
 class Facts(NamedTuple):
@@ -76,10 +78,18 @@ def report(facts: Facts, outcome: Outcome) -> FrameReport:
             Fraction(1), 1.0, 0, {}, [], [], _details={}, method=facts.method, why=facts.why
         )
     if facts.assignment is None:
-        return _direct(outcome, facts.why)
-    if outcome.setback:
-        return _direct(outcome, f"its plan did not run: {outcome.setback}")
-    return _planned(outcome, facts.assignment, facts.why)
+        made = _direct(outcome, facts.why)
+    elif outcome.setback:
+        made = _direct(outcome, f"its plan did not run: {outcome.setback}")
+    else:
+        made = _planned(outcome, facts.assignment, facts.why)
+    passed_over = list(outcome.passed_over.values())
+    details = {
+        **made._details,
+        "passed_over": [absentee.worker for absentee in passed_over],
+        "went_without": to_builtins([*outcome.lost, *passed_over]),
+    }
+    return replace(made, lost=[absentee.worker for absentee in outcome.lost], _details=details)
 
 
 def _direct(outcome: Outcome, why: str) -> FrameReport:
@@ -95,7 +105,7 @@ def _direct(outcome: Outcome, why: str) -> FrameReport:
         L_measured=wire / max(outcome.value_bytes, 1),
         wire_bytes=wire,
         seconds={"total": round(outcome.seconds, 3)},
-        lost=outcome.lost,
+        lost=[],
         results=[],
         _details=details,
         method="direct",
@@ -141,7 +151,7 @@ def _planned(outcome: Outcome, chosen: Assignment, other_side: str) -> FrameRepo
         L_measured=totals["messages"] / max(outcome.value_bytes, 1),
         wire_bytes=round(totals["wire"]) + sum(outcome.fetched.values()),
         seconds=seconds,
-        lost=outcome.lost,
+        lost=[],
         results=[],
         _details=details,
         method="coded" if has_xors else "uncoded",

@@ -1,235 +1,171 @@
-"""Which workers hold the rows of each shuffle, and what is done again when one is lost.
-
-A shuffle lasts for as long as Dask needs its barrier. Each run of the barrier is an *attempt*.
-Receipts are kept meanwhile, so a lost worker costs only the splits that it held and a new attempt.
-"""
+"""All the shuffles on a scheduler: their beginnings, attempts, losses and ends."""
 
 import time
-from collections import Counter, defaultdict
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterable
 
-from dask.typing import Key
 from distributed import Scheduler
 from distributed.scheduler import TaskState
+from distributed.system import MEMORY_LIMIT
 from msgspec import msgpack
-from tornado.ioloop import IOLoop
 
 from executor.frames import protocol
-from executor.frames.protocol import BARRIER, NAME, Outcome
-from executor.frames.scheduler.pins import Pins, is_needed, release, waiting_for
+from executor.frames.protocol import BARRIER, NAME, Absentee, Outcome, Spec
+from executor.frames.scheduler import graph
+from executor.frames.scheduler.pins import Pins
+from executor.frames.scheduler.shuffle import Attempt, Shuffle
 
 #: Attempts that may fail while all their workers live.
 MOST_TROUBLES = 4
+#: The part of the cluster's memory that may be taken by rows whose outputs are all done.
+KEPT = 0.05
 
-
-@dataclass
-class _Attempt:
-    number: int
-    #: The worker of each split.
-    splits: dict[Key, str]
-    #: Those, and the workers of the outputs.
-    workers: set[str]
-    #: The barrier and the outputs, until each is done.
-    unfinished: set[Key]
-
-
-@dataclass
-class _Shuffle:
-    outcome: Outcome
-    began: float = field(default_factory=time.monotonic)
-    #: The workers that must hear of its end.
-    members: set[str] = field(default_factory=set)
-    #: Queries that differ in what they fuse share a shuffle's rows, but not its barrier.
-    barriers: dict[Key, _Attempt | None] = field(default_factory=dict)
-    receipts: set[Key] = field(default_factory=set)
-    fetched: Counter[str] = field(default_factory=Counter)
-    troubles: int = 0
-    #: Why an attempt was given up. No plan is tried after that.
-    setback: str | None = None
+# Keys in a task's metadata, which lasts for as long as Dask knows the task.
+DIGEST = f"{NAME}-digest"
+STOOD_DOWN = f"{NAME}-stood-down"
 
 
 class Shuffles:
     def __init__(self, scheduler: Scheduler, pins: Pins) -> None:
         self._scheduler = scheduler
         self._pins = pins
-        self._shuffles: dict[str, _Shuffle] = {}
+        self.by_token: dict[str, Shuffle] = {}
+        #: Workers that are in the cluster, but whose rows cannot be had for now.
+        self.unreachable: set[str] = set()
 
-    def is_idle(self) -> bool:
-        return not self._shuffles
+    def all(self) -> list[Shuffle]:
+        return list(self.by_token.values())
 
-    def members(self) -> set[str]:
-        return set().union(*(shuffle.members for shuffle in self._shuffles.values()))
-
-    def join(self, request: protocol.Join) -> bool:
-        if task := self._scheduler.tasks.get(request.key):
+    def notice(self, tasks: Iterable[TaskState]) -> None:
+        """Start to follow the shuffles of these splits or barriers."""
+        for task in tasks:
             for near in (task, *task.dependents):
-                if _is_barrier(near, request.token) and is_needed(near):
-                    self._shuffle(request.token).barriers.setdefault(near.key)
-        if shuffle := self._shuffles.get(request.token):
-            shuffle.members.add(request.worker)
-        return shuffle is not None
+                if near.group.name.startswith(BARRIER) and graph.is_needed(near):
+                    self._of(near)
+
+    # What tasks ask
+
+    def join(self, request: protocol.Join) -> list[protocol.News] | None:
+        self.notice(graph.known(self._scheduler, [request.key]))
+        shuffle = self.by_token.get(request.token)
+        worker = self._scheduler.workers.get(request.worker)
+        if shuffle is None or worker is None:
+            return None
+        if request.is_first:
+            for stage in shuffle.stages():
+                stage.busy[worker.address] = 0.0
+        return shuffle.enrol(worker)
+
+    def stand_down(self, request: protocol.StandDown) -> bool:
+        """Of a partition's replicas, only the last to lose its worker is computed again."""
+        others = graph.known(self._scheduler, request.others)
+        may = any(not (other.metadata or {}).get(STOOD_DOWN) for other in others)
+        for task in graph.known(self._scheduler, [request.key]):
+            task.metadata = {**(task.metadata or {}), STOOD_DOWN: may}
+        return may
 
     def begin(self, request: protocol.Begin) -> protocol.Begun | None:
         barrier = self._scheduler.tasks.get(request.key)
         if not (barrier and barrier.processing_on):
             return None
-        shuffle = self._shuffle(request.token)
-        self._end_attempt(shuffle, barrier.key)
-        shuffle.members.add(request.worker)
-        alive = shuffle.members.intersection(self._scheduler.workers)
-        if lost := [key for key, worker in request.splits.items() if worker not in alive]:
-            self._release([*lost, barrier.key])
+        if barrier.processing_on.address != request.worker:  # it has been taken from that worker
             return None
-        shuffle.receipts.update(request.splits)
-        self._scheduler.client_desires_keys(request.splits, client=NAME)
-        self._undo_if_changed(barrier, request.routes)
-        allowed = self._pins.allowed(barrier) or {request.worker}
+        shuffle = self._of(barrier)
+        shuffle.end_attempt(barrier.key)
+        holders = {key: shuffle.holder(maker) for key, maker in request.splits.items()}
+        usable = shuffle.members.keys() - self.unreachable
+        if lost := [key for key, holder in holders.items() if holder not in usable]:
+            shuffle.redo(lost, [barrier.key])
+            return None
+        shuffle.keep(request.splits)
+        self._undo_if_changed(barrier, request.digest)
         setback = shuffle.setback
-        if request.planned and not allowed.issuperset(request.planned):
+        if request.planned and not self._pins.allowed(barrier).issuperset(request.planned):
             setback = "its outputs could not run on the plan's workers"
-        planned = None if setback else request.planned
-        turns = self._pin_outputs(barrier, planned or self._share_out(request, allowed))
-        # A number that no other attempt has had, even one of an earlier plugin.
-        attempt = _Attempt(
-            time.monotonic_ns(),
-            dict(request.splits),
-            {*request.splits.values(), *turns},
-            {barrier.key, *(task.key for task in barrier.waiters or ())},
+        attempt = Attempt(
+            number=time.monotonic_ns(),  # no other attempt has had it, even of an earlier plugin
+            barrier=barrier.key,
+            holders=set(holders.values()),
+            is_planned=bool(request.planned) and not setback,
+            unfinished={barrier.key, *(task.key for task in barrier.waiters or ())},
         )
-        shuffle.barriers[barrier.key] = attempt
-        return protocol.Begun(attempt.number, turns, setback)
+        shuffle.attempts[barrier.key] = attempt
+        return protocol.Begun(attempt.number, shuffle.heirs, setback)
 
     def trouble(self, request: protocol.Trouble) -> bool:
-        if (shuffle := self._shuffles.get(request.token)) is None:
+        if (shuffle := self.by_token.get(request.token)) is None:
             return True
-        for barrier, attempt in list(shuffle.barriers.items()):
-            if attempt and attempt.number == request.attempt:
+        for attempt in list(shuffle.attempts.values()):
+            if attempt.number == request.attempt:
                 shuffle.troubles += 1
                 if shuffle.troubles > MOST_TROUBLES:
                     return False
-                self._start_again(shuffle, barrier, request.worker, request.reason)
+                shuffle.setback = request.reason
+                shuffle.redo(shuffle.held_by(request.worker), [attempt.barrier])
         return True
 
-    def lose(self, worker: str) -> None:
-        for shuffle in list(self._shuffles.values()):
-            if worker in shuffle.members:
-                shuffle.members.remove(worker)
-                shuffle.outcome.lost.append(worker)
-            for barrier, attempt in list(shuffle.barriers.items()):
-                if attempt and worker in attempt.workers:
-                    self._start_again(shuffle, barrier, worker, f"{worker} was lost")
+    # What the scheduler sees
 
-    def settle(self, task: TaskState) -> None:
-        """A task has finished, failed or been released."""
+    def remove(self, address: str) -> None:
+        for shuffle in self.all():
+            name = shuffle.members.pop(address, None)
+            if name is not None and address not in shuffle.heirs:
+                shuffle.outcome.lost.append(Absentee(name, address, "left the cluster"))
+        self.lose_rows(address, f"{address} was lost")
+
+    def lose_rows(self, address: str, why: str) -> None:
+        for shuffle in self.all():
+            stopped = [key for key, one in shuffle.attempts.items() if address in one.holders]
+            if stopped:
+                shuffle.setback = why
+            shuffle.redo(shuffle.held_by(address), stopped)
+
+    def settle(self, task: TaskState, worker: str) -> None:
+        """A task has finished on this worker, or it has failed or been released."""
         if task.state == "memory" and task.metadata:
-            for told in task.metadata.pop(NAME, ()):
-                self._hear(msgpack.decode(told, type=Outcome))
-        for token, shuffle in list(self._shuffles.items()):
+            for encoded in task.metadata.pop(NAME, ()):
+                told = msgpack.decode(encoded, type=Outcome)
+                if told.token in self.by_token:
+                    self.by_token[told.token].hear(told)
+        is_over = task.state == "memory" or not graph.is_needed(task)
+        for shuffle in self.all():
             if task.state == "memory":
-                self._report_if_done(shuffle, task.key)
-            elif task.key in shuffle.barriers and not is_needed(task):
-                self._end_attempt(shuffle, task.key)
-                del shuffle.barriers[task.key]
-                if not shuffle.barriers:
-                    self._end(token)
+                shuffle.finish(task.key, worker)
+            if task.key in shuffle.barriers and not graph.is_needed(task):
+                shuffle.end_attempt(task.key)
+                self._end_if_unneeded(shuffle)
+            elif task.key in shuffle.awaited and is_over:
+                shuffle.awaited.remove(task.key)
+                if not shuffle.awaited:
+                    self._end_if_unneeded(shuffle)
 
-    def _shuffle(self, token: str) -> _Shuffle:
-        return self._shuffles.setdefault(token, _Shuffle(Outcome(token)))
+    def _of(self, barrier: TaskState) -> Shuffle:
+        spec: Spec = barrier.run_spec.args[0]  # type: ignore[union-attr]
+        if spec.token not in self.by_token:
+            self.by_token[spec.token] = Shuffle(self._scheduler, spec)
+        self.by_token[spec.token].add_barrier(barrier)
+        return self.by_token[spec.token]
 
-    def _share_out(self, request: protocol.Begin, allowed: set[str]) -> list[str]:
-        """Each thread gets a range of outputs. Small shuffles start at different workers."""
-        workers = [self._scheduler.workers[address] for address in sorted(allowed)]
-        fast = [w for w in workers if w.address in request.fast or str(w.name) in request.fast]
-        threads = [worker.address for worker in fast or workers for _ in range(worker.nthreads)]
-        shift = int(request.token, 16) if request.outputs < len(threads) else 0
-        turns = (output * len(threads) // request.outputs for output in range(request.outputs))
-        return [threads[(turn + shift) % len(threads)] for turn in turns]
-
-    def _pin_outputs(self, barrier: TaskState, workers: Sequence[str]) -> dict[str, list[int]]:
-        """A task that reads two shuffles stays where the first has put it."""
-        turns = defaultdict(list)
-        outputs = sorted(
-            waiting_for(barrier, len(workers)), key=lambda pair: pair[1].priority or ()
-        )
-        for number, task in outputs:
-            worker = self._pins.where(task) or workers[number]
-            self._pins.pin(task, [worker])
-            turns[worker].append(number)
-        return {worker: list(dict.fromkeys(numbers)) for worker, numbers in turns.items()}
-
-    def _undo_if_changed(self, barrier: TaskState, routes: int) -> None:
-        """A random step, computed again, may send rows elsewhere. Old outputs would then repeat
-        some rows and lack others, so they go, with all that was made of them.
+    def _undo_if_changed(self, barrier: TaskState, digest: int) -> None:
+        """An input that is computed again may give other rows. Old outputs would then repeat some
+        rows and lack others, so they go, with all that was made of them.
         """
-        barrier.metadata = barrier.metadata or {}
-        before = barrier.metadata.get(BARRIER, routes)
-        barrier.metadata[BARRIER] = routes
-        if before == routes:
+        metadata = barrier.metadata or {}
+        barrier.metadata = {**metadata, DIGEST: digest}
+        if metadata.get(DIGEST, digest) != digest:
+            graph.release(self._scheduler, graph.descendants(barrier.dependents))
+
+    def _end_if_unneeded(self, shuffle: Shuffle) -> None:
+        """While its query runs on, a shuffle keeps its rows if there is room, for a later loss."""
+        barriers = graph.known(self._scheduler, shuffle.barriers)
+        if any(map(graph.is_needed, barriers)):
             return
-        later: set[TaskState] = set()
-        frontier = set(barrier.dependents)
-        while frontier:
-            later |= frontier
-            frontier = set().union(*(task.dependents for task in frontier)) - later
-        release(self._scheduler, [t for t in later if t.state in ("memory", "processing")])
-
-    def _start_again(self, shuffle: _Shuffle, barrier: Key, lost: str | None, why: str) -> None:
-        attempt = shuffle.barriers[barrier]
-        assert attempt
-        shuffle.setback = why
-        self._end_attempt(shuffle, barrier)
-        self._release([*(key for key, at in attempt.splits.items() if at == lost), barrier])
-
-    def _release(self, keys: Sequence[Key]) -> None:
-        tasks = [self._scheduler.tasks[key] for key in keys if key in self._scheduler.tasks]
-        release(self._scheduler, [t for t in tasks if t.state in ("memory", "processing")])
-
-    def _end_attempt(self, shuffle: _Shuffle, barrier: Key) -> None:
-        attempt = shuffle.barriers.get(barrier)
-        shuffle.barriers[barrier] = None
-        if attempt:
-            self._tell_members(shuffle, attempt.number)
-            for key in attempt.unfinished:
-                if task := self._scheduler.tasks.get(key):
-                    self._pins.unpin(task)
-
-    def _end(self, token: str) -> None:
-        shuffle = self._shuffles.pop(token)
-        self._tell_members(shuffle, None)
-        if shuffle.receipts:  # no transition may start within another
-            IOLoop.current().add_callback(_let_go, self._scheduler, shuffle.receipts)
-
-    def _tell_members(self, shuffle: _Shuffle, attempt: int | None) -> None:
-        message = {"op": NAME, "token": shuffle.outcome.token, "attempt": attempt}
-        for worker in shuffle.members.intersection(self._scheduler.workers):
-            self._scheduler.worker_send(worker, message)
-
-    def _hear(self, told: Outcome) -> None:
-        """From an output, what it has fetched; from a barrier, the rest."""
-        if (shuffle := self._shuffles.get(told.token)) and told.fetched:
-            shuffle.fetched.update(told.fetched)
-        elif shuffle:
-            told.lost = shuffle.outcome.lost
-            shuffle.outcome = told
-
-    def _report_if_done(self, shuffle: _Shuffle, finished: Key) -> None:
-        for attempt in shuffle.barriers.values():
-            if attempt and finished in attempt.unfinished:
-                attempt.unfinished.remove(finished)
-                if not attempt.unfinished:
-                    shuffle.outcome.fetched = dict(shuffle.fetched)
-                    shuffle.outcome.seconds = time.monotonic() - shuffle.began
-                    self._scheduler.log_event(NAME, msgpack.encode(shuffle.outcome))
-
-
-def _is_barrier(task: TaskState, token: str) -> bool:
-    name = task.key[0] if isinstance(task.key, tuple) else ""
-    return str(name).startswith(f"{BARRIER}-{token}")
-
-
-def _let_go(scheduler: Scheduler, receipts: set[Key]) -> None:
-    if NAME in scheduler.clients:
-        scheduler.client_releases_keys(receipts, client=NAME)
-        if not scheduler.clients[NAME].wants_what:
-            del scheduler.clients[NAME]
+        for task in graph.descendants(barriers):
+            is_wanted = any(client.client_key != NAME for client in task.who_wants or ())
+            if is_wanted and task.state in graph.PENDING:
+                shuffle.awaited.add(task.key)
+        resting = [other for other in self.all() if other.awaited and other.members]
+        kept = sum(other.outcome.value_bytes for other in resting)
+        if not shuffle.awaited or kept > KEPT * (self._scheduler.total_memory or MEMORY_LIMIT):
+            shuffle.drop_rows()
+        if not shuffle.awaited:
+            del self.by_token[shuffle.spec.token]

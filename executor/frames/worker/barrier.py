@@ -2,18 +2,22 @@
 
 import asyncio
 import secrets
+import time
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
+from itertools import chain
 from math import ceil
 from typing import Any
 
 import numpy as np
+from dask.typing import Key
 from msgspec import msgpack
 from msgspec.structs import replace
 from numpy.typing import NDArray
 from xxhash import xxh3_64_intdigest
 
 from design.planner.rounds import WINDOW
+from design.units import readable_size
 from executor.errors import RunFailed, TransportUnusable
 from executor.exchange.requests import Orders, Request
 from executor.frames import protocol
@@ -24,6 +28,10 @@ from executor.waiting import together
 
 #: Bytes of rows that the busiest server codes in one round, if it has the memory.
 ROUND = 16_000_000
+#: Fewer bytes than this say nothing of the network's rate.
+SMALLEST_SAMPLE = 1_000_000
+#: An output is in memory as fetched, as one Arrow batch, and in pandas.
+COPIES = 3
 
 
 class Barrier:
@@ -31,9 +39,16 @@ class Barrier:
         self._spec = spec
         self._replicas: dict[Source, list[Receipt]] = defaultdict(list)
         for receipt in receipts:
-            if receipt.source is not None:
+            if receipt.source is not None and receipt.digest is not None:
                 self._replicas[receipt.source].append(receipt)
+        if {receipt.source for receipt in receipts} - {None, *self._replicas}:
+            raise RunFailed("no replica of one of a shuffle's partitions was computed")
         self._chosen = _one_of_each(self._replicas.values())
+        #: By side and output: all rows so far, and those that each worker serves as they lie.
+        self._rows = np.zeros((blocks.SIDES, spec.outputs), int)
+        self._sealed: dict[str, NDArray[Any]] = {}
+        self._holders: list[str] = []
+        self._seconds_per_byte = 0.0
         self._coding = spec.coding
         self.outcome = Outcome(spec.token, value_bytes=sum(r.size for r in self._chosen))
         if spec.coding:
@@ -44,47 +59,89 @@ class Barrier:
             self._coding = None
             self.outcome.setback = why
 
-    def routes(self) -> int:
-        """A digest of where all the rows go."""
-        return xxh3_64_intdigest(msgpack.encode([receipt.routes for receipt in self._chosen]))
+    def digest(self) -> int:
+        """Of all the rows, and where they go."""
+        return xxh3_64_intdigest(msgpack.encode([receipt.digest for receipt in self._chosen]))
 
     def planned_workers(self) -> list[str] | None:
         return [workers[0] for workers in self._delivered()] if self._coding else None
 
-    def carried_layout(self) -> Layout:
-        """With a local scheduler, all rows have come with their receipts."""
-        return self._checked(np.zeros((blocks.SIDES, self._spec.outputs), int))
-
-    async def run(self, holding: Holding, begun: protocol.Begun) -> Layout:
-        held = self._held()
-        seals = {
-            w: protocol.Seal(begun.attempt, ids, self._spec.outputs) for w, ids in held.items()
-        }
-        sealed = await _ask_each(holding, seals)
-        rows = sum(sealed.values(), np.zeros((blocks.SIDES, self._spec.outputs), int))
-        self.outcome.moved = _moved(sealed, begun.turns)
+    async def run(self, holding: Holding, begun: protocol.Begun) -> None:
+        """Have the workers count the rows, and carry out the plan."""
+        seals = {}
+        for worker, receipts in self._held(begun.heirs).items():
+            seals[worker] = protocol.Seal(begun.attempt, worker, receipts, self._spec.outputs)
+        self._holders = [worker for worker, seal in seals.items() if seal.receipts]
+        self._sealed = await _ask_each(holding, seals)
+        self._rows += sum(self._sealed.values())
         if self._coding:
-            rows += await self._run_plan(holding, self._coding, begun.attempt)
-        return replace(
-            self._checked(rows),
+            start = time.monotonic()
+            self._rows += await self._run_plan(holding, self._coding, begun.attempt)
+            sent = sum(counts.get("wire", 0) for counts in self.outcome.counts.values())
+            self._seconds_per_byte = (time.monotonic() - start) / max(sent, SMALLEST_SAMPLE)
+
+    def assignment(self, key: Key, begun: protocol.Begun) -> protocol.Assign:
+        mapped: Counter[str] = Counter()
+        for receipt in chain(*self._replicas.values()):
+            mapped[receipt.worker] += receipt.size
+        return protocol.Assign(
+            token=self._spec.token,
+            key=key,
             attempt=begun.attempt,
-            holders=[worker for worker, receipts in held.items() if receipts],
-            delivered=self._delivered(),
-            turns=begun.turns,
+            sizes=self._sizes().tolist(),
+            mapped=mapped,
+            planned=self.planned_workers(),
+            seconds_per_byte=self._seconds_per_byte,
         )
 
-    def _checked(self, rows: NDArray[Any]) -> Layout:
-        """The rows that the outputs will get must be those that the splits had."""
+    def too_large(self, memory: float) -> str | None:
+        """A warning, if some output cannot be put together within this memory limit."""
+        sizes = self._sizes()
+        number = int(sizes.argmax())
+        if sizes[number] * COPIES <= memory:
+            return None
+        partition = self._spec.wanted[number] if self._spec.wanted else number
+        rows = self._rows[:, number].sum()
+        return (
+            f"partition {partition} of a shuffle has {rows:,} rows and about "
+            f"{readable_size(int(sizes[number]))}. Putting it together takes up to {COPIES} times "
+            f"that, and the workers' memory limit is {readable_size(int(memory))}, so it may kill "
+            "them. Use more partitions or, if one key is very common, handle that key apart."
+        )
+
+    def layout(self, begun: protocol.Begun, assigned: protocol.Assigned) -> Layout:
+        self.outcome.moved = _moved(self._sealed, assigned.turns)
+        return replace(
+            self.carried_layout(),
+            attempt=begun.attempt,
+            holders=self._holders,
+            delivered=self._delivered(),
+            turns=assigned.turns,
+        )
+
+    def carried_layout(self) -> Layout:
+        """With a local scheduler this is all, since the rows have come with their receipts.
+
+        The rows that the outputs will get must be those that the splits had.
+        """
         carried = [receipt.block for receipt in self._chosen if receipt.block]
         carried = list(map(blocks.portable, blocks.tidied(carried)))
-        rows = rows + blocks.count(carried, self._spec.outputs)
+        rows = self._rows + blocks.count(carried, self._spec.outputs)
         expected = sum(receipt.rows for receipt in self._chosen)
         if rows.sum() != expected:
             raise RunFailed(f"{expected:,} rows went into a shuffle, and it has {rows.sum():,}")
         width = self.outcome.value_bytes / max(expected, 1)
         return Layout(self._spec.token, rows, width, carried, compress=self._spec.compress)
 
-    def _held(self) -> dict[str, list[str]]:
+    def _sizes(self) -> NDArray[Any]:
+        """About how many bytes each output takes in pandas."""
+        memory = np.zeros(blocks.SIDES)
+        for (side, _), replicas in self._replicas.items():
+            memory[side] += replicas[0].memory
+        widths = memory / np.maximum(self._rows.sum(axis=1), 1)
+        return np.asarray(widths @ self._rows, int)
+
+    def _held(self, heirs: Mapping[str, str]) -> dict[str, list[str]]:
         """By worker, the receipts whose rows the outputs fetch as they lie."""
         held: dict[str, list[str]] = defaultdict(list)
         planned = set()
@@ -93,14 +150,14 @@ class Barrier:
             planned = {piece.source for pieces in self._coding.batches for piece in pieces}
         for receipt in self._chosen:
             if receipt.source not in planned and not receipt.block:
-                held[receipt.worker].append(receipt.id)
+                held[heirs.get(receipt.worker, receipt.worker)].append(receipt.id)
         return held
 
     # The plan
 
     def _objection(self, coding: Coding, present: set[str]) -> str | None:
         for replicas in self._replicas.values():
-            if len({receipt.content for receipt in replicas}) > 1:
+            if len({receipt.digest for receipt in replicas}) > 1:
                 return "the replicas of a partition differ, so only one of each was used"
         for server, worker in coding.network.addresses.items():
             if worker not in present or None in self._receipts(coding, server).values():

@@ -46,7 +46,7 @@ def to_frame(blocks: Sequence[Block], meta: pd.DataFrame) -> pd.DataFrame:
     if not blocks:
         return codec.empty(meta)
     segments = _Segments(blocks)
-    batches = list(map(_batch, blocks))
+    batches = list(map(_loaded, blocks))
     parts = []
     for number, start, count in segments.stretches():
         parts.append((blocks[number].schema, batches[number].slice(start, count)))
@@ -108,13 +108,17 @@ def bunches(blocks: Sequence[Block], largest: float = inf) -> Iterator[list[int]
 def merge(blocks: Sequence[Block]) -> Block:
     """One block of the rows of several, which have the same side and schema."""
     segments = _Segments(blocks)
-    batch = pa.concat_batches(list(map(_batch, blocks)))
+    batch = pa.concat_batches(list(map(_loaded, blocks)))
     firsts = _bounds(list(map(rows, blocks)))[segments.blocks] + segments.starts
-    bounds = _bounds(segments.counts)
-    order = np.repeat(firsts.astype(int) - bounds[:-1], segments.counts)
-    order += np.arange(len(order))
-    data = _as_bytes(pc.take(batch, order, boundscheck=False))
+    bounds, data = _gathered(batch, firsts, segments.counts)
     return replace(blocks[0], places=segments.places, bounds=bounds, data=data)
+
+
+def of_partitions(block: Block, partitions: Sequence[int]) -> Block:
+    """The rows of a merged block that came from these input partitions."""
+    kept = np.isin(block.places & _INPUT, partitions)
+    bounds, data = _gathered(_batch(block), block.bounds[:-1][kept], np.diff(block.bounds)[kept])
+    return replace(block, places=block.places[kept], bounds=bounds, data=data)
 
 
 def tidied(blocks: Sequence[Block]) -> list[Block]:
@@ -175,6 +179,16 @@ class _Segments:
         return zip(*(column.tolist() for column in columns), strict=True)
 
 
+def _gathered(
+    batch: Any, firsts: NDArray[Any], counts: NDArray[Any]
+) -> tuple[NDArray[Any], memoryview]:
+    """The bounds and the data of a block whose segments begin at these rows of the batch."""
+    bounds = _bounds(counts)
+    order = np.repeat(firsts.astype(int) - bounds[:-1], counts)
+    order += np.arange(len(order))
+    return bounds, _as_bytes(pc.take(batch, order, boundscheck=False))
+
+
 def _alone(block: Block) -> Block:
     """The same rows, in data that has no others."""
     return replace(block, bounds=block.bounds - block.bounds[0], data=_as_bytes(_batch(block)))
@@ -189,6 +203,12 @@ def _bounds(counts: Any) -> NDArray[np.uint32]:
 def _batch(block: Block) -> Any:
     data = block.data.view() if isinstance(block.data, Stored) else block.data
     return codec.read(block.schema, data).slice(int(block.bounds[0]), rows(block))
+
+
+def _loaded(block: Block) -> Any:
+    """Spilled rows are copied. Many mappings at once would count as memory, in whole huge pages."""
+    is_spilled = isinstance(block.data, Stored) and block.data.data is None
+    return _batch(_alone(block) if is_spilled else block)
 
 
 def _as_bytes(batch: Any) -> memoryview:

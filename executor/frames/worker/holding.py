@@ -8,6 +8,7 @@ import asyncio
 import pickle
 import secrets
 import threading
+import time
 from collections.abc import Awaitable, Sequence
 from dataclasses import dataclass, field
 from functools import singledispatchmethod
@@ -15,7 +16,9 @@ from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
 
 import numpy as np
+from dask.typing import Key
 from distributed import Worker
+from msgspec import msgpack
 from msgspec.structs import replace
 from numpy.typing import NDArray
 
@@ -28,7 +31,7 @@ from executor.frames import protocol, scheduler
 from executor.frames.protocol import NAME, Block
 from executor.frames.worker import blocks, codec
 from executor.frames.worker.coding import Server
-from executor.frames.worker.reading import Reader
+from executor.frames.worker.reading import Fetched, Reader
 from executor.waiting import first
 
 T = TypeVar("T")
@@ -44,8 +47,11 @@ class GivenUp(Exception):
 @dataclass
 class _Attempt:
     over: asyncio.Event = field(default_factory=asyncio.Event)
-    #: What the barrier has sealed, for the outputs to fetch.
-    served: list[Block] | None = None
+    #: What the barrier has sealed, for the outputs to fetch, by the holder that it named.
+    seals: dict[str, protocol.Seal] = field(default_factory=dict)
+    served: dict[str, list[Block]] = field(default_factory=dict)
+    #: Those that came before the reader was needed.
+    moves: list[protocol.Turns] = field(default_factory=list)
     server: Server | None = None
     reader: Reader | None = None
 
@@ -54,7 +60,9 @@ class _Attempt:
         for part in (self.server, self.reader):
             if part:
                 part.close()
-        self.served = self.server = self.reader = None
+        self.seals.clear()
+        self.served.clear()
+        self.server = self.reader = None
 
 
 class Holding:
@@ -64,6 +72,7 @@ class Holding:
         self._name = f"{NAME}-{token}"
         self._shelf = open_shelf(worker)
         self._peers = calls.Peers(worker, self._name, worker.address, {})
+        self._heirs: dict[str, str] = {}
         #: By the ids of their receipts. A merged block has several.
         self._blocks: dict[frozenset[str], Block] = {}
         self._attempts: dict[int, _Attempt] = {}
@@ -71,9 +80,9 @@ class Holding:
         self._closed = False
         calls.listen(worker, self._name, self._answer)
 
-    def keep(self, block: Block) -> str:
+    def keep(self, block: Block, partition: int) -> str:
         """Returns the id for its receipt."""
-        receipt = secrets.token_hex(8)
+        receipt = f"{partition}-{secrets.token_hex(8)}"
         self._blocks[frozenset([receipt])] = self._stored(block)
         return receipt
 
@@ -100,11 +109,37 @@ class Holding:
         if attempt.over.is_set():
             raise GivenUp
         if attempt.reader is None:
-            attempt.reader = Reader(layout, self._peers, self._rows, self._shelf)
+            attempt.reader = Reader(layout, self.worker.address, self._fetch_from, self._shelf)
+            for move in attempt.moves:
+                attempt.reader.change(move)
         return attempt.reader
 
-    def end_attempt(self, number: int) -> None:
-        self._attempt(number).end()
+    def hear(self, news: protocol.News) -> None:
+        match news:
+            case protocol.Ended(int(number)):
+                self._attempt(number).end()
+            case protocol.Heirs(heirs):
+                self._heirs.update(heirs)
+            case protocol.Turns(number) if reader := self._attempt(number).reader:
+                reader.change(news)
+            case protocol.Turns(number):
+                self._attempt(number).moves.append(news)
+
+    async def _fetch_from(self, request: protocol.Fetch) -> Fetched:
+        """From the holder or, once that has retired, from its heir."""
+        worker = self._heirs.get(request.holder, request.holder)
+        if worker == self.worker.address:
+            return Fetched(self._rows(request), worker, 0)
+        try:
+            packed = (await self._peers.ask(worker, request)).data
+        except ServerLost:
+            if self._heirs.get(request.holder, worker) == worker:
+                raise
+            return await self._fetch_from(request)
+        size = len(packed)
+        if request.compress:
+            packed = await asyncio.to_thread(compression.unpack, packed)
+        return Fetched(blocks.unpack(packed), worker, size)
 
     def close(self) -> None:
         self._closed = True
@@ -134,12 +169,35 @@ class Holding:
     @_answer.register
     async def _seal(self, request: protocol.Seal) -> NDArray[Any]:
         served = await asyncio.to_thread(self._merged, frozenset(request.receipts))
-        self._attempt(request.attempt).served = served
+        attempt = self._attempt(request.attempt)
+        if not attempt.over.is_set():
+            attempt.seals[request.holder] = request
+            attempt.served[request.holder] = served
         return blocks.count(served, request.outputs)
 
     @_answer.register
     async def _fetch(self, request: protocol.Fetch) -> Bytes:
         return await asyncio.to_thread(_packed, self._rows(request), request.compress)
+
+    @_answer.register
+    async def _hand_over(self, request: protocol.HandOver) -> None:
+        worker = self.worker
+        deadline = time.monotonic() + request.seconds
+        while worker.state.all_running_tasks and time.monotonic() < deadline:
+            await asyncio.sleep(0.01)
+        enrol = {"function": pickle.dumps(_enrol), "args": pickle.dumps([self._token])}
+        await worker.rpc(request.heir).run(**enrol)
+        for receipts, block in await asyncio.to_thread(self._all_blocks):
+            packed = await asyncio.to_thread(_packed, [block], False)
+            await self._peers.ask(request.heir, protocol.Keep(receipts, packed))
+        for attempt in list(self._attempts.values()):
+            for seal in list(attempt.seals.values()):
+                await self._peers.ask(request.heir, seal)
+
+    @_answer.register
+    async def _keep(self, request: protocol.Keep) -> None:
+        (block,) = blocks.unpack(request.packed.data)
+        self._blocks[request.receipts] = await asyncio.to_thread(self._stored, block)
 
     @_answer.register
     async def _enlist(self, request: protocol.Enlist) -> None:
@@ -163,7 +221,7 @@ class Holding:
         return await self._server(request.attempt).exchange.answer(request)
 
     def _rows(self, request: protocol.Fetch) -> list[Block]:
-        served = self._attempt(request.attempt).served
+        served = self._attempt(request.attempt).served.get(request.holder)
         if served is None:
             raise ServerLost(self.worker.address, "no longer has its rows")
         if request.delivered:
@@ -181,9 +239,23 @@ class Holding:
     def _stored(self, block: Block) -> Block:
         return replace(block, data=self._shelf.keep(block.data, "lasting"))
 
+    def _all_blocks(self) -> list[tuple[frozenset[str], Block]]:
+        with self._sealing:
+            return list(self._blocks.items())
+
+    def _part(self, receipts: frozenset[str], some: frozenset[str]) -> None:
+        merged = self._blocks.pop(receipts)
+        for ids in (some, receipts - some):
+            partitions = [int(receipt.partition("-")[0]) for receipt in ids]
+            self._blocks[ids] = self._stored(blocks.of_partitions(merged, partitions))
+        self._shelf.drop(merged.data)
+
     def _merged(self, receipts: frozenset[str]) -> list[Block]:
         """The rows of just these receipts. Small partitions are merged, once for all outputs."""
         with self._sealing:
+            for ids in list(self._blocks):
+                if ids & receipts and ids - receipts:  # some of its splits have run again since
+                    self._part(ids, ids & receipts)
             names = [ids for ids in list(self._blocks) if ids <= receipts]
             if sum(map(len, names)) < len(receipts):
                 raise ServerLost(self.worker.address, "no longer has its rows")
@@ -210,19 +282,20 @@ class _Holdings(dict[str, Holding]):
 
     def __init__(self) -> None:
         self.joining = threading.Lock()
+        self.has_joined = False
 
-    def hear(self, token: str, attempt: int | None) -> None:
-        """The scheduler has ended an attempt or, with none, the shuffle."""
-        if token in self and attempt is None:
+    def hear(self, token: str, news: bytes) -> None:
+        told = msgpack.decode(news, type=protocol.News)
+        if token in self and told == protocol.Ended(None):
             self.pop(token).close()
-        elif token in self and attempt is not None:
-            self[token].end_attempt(attempt)
+        elif token in self:
+            self[token].hear(told)
 
 
 _workers: WeakKeyDictionary[Worker, _Holdings] = WeakKeyDictionary()
 
 
-def join(worker: Worker, token: str) -> Holding | None:
+def join(worker: Worker, token: str, task: Key) -> Holding | None:
     """This worker's part of a shuffle, or None if its scheduler runs no such shuffle."""
     holdings = _workers.setdefault(worker, _Holdings())
     with holdings.joining:
@@ -231,10 +304,20 @@ def join(worker: Worker, token: str) -> Holding | None:
         # These come with the scheduler's tasks, and so in order with them.
         worker.stream_handlers[NAME] = holdings.hear
         holding = holdings[token] = Holding(worker, token)
-        if ask_scheduler(worker, protocol.Join(token, worker.address, worker.get_current_task())):
-            return holding
-        holdings.hear(token, None)
-        return None
+        request = protocol.Join(token, worker.address, task, not holdings.has_joined)
+        holdings.has_joined = True
+        missed = ask_scheduler(worker, request)
+        if missed is None:
+            holdings.pop(token, holding).close()
+            return None
+        for news in missed:
+            worker.loop.add_callback(holding.hear, news)
+        return holding
+
+
+async def _enrol(token: str, dask_worker: Worker) -> None:
+    """Have an heir take part, although it may have run none of the shuffle's tasks."""
+    await asyncio.to_thread(join, dask_worker, token, "")
 
 
 def ask_scheduler(worker: Worker, request: Request[Reply]) -> Reply:

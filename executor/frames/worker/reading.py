@@ -2,15 +2,14 @@
 
 import asyncio
 from collections import Counter, deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from executor.exchange import compression
-from executor.exchange.calls import Peers
 from executor.exchange.store import Shelf, Stored
-from executor.frames.protocol import Block, Fetch, Layout
+from executor.frames.protocol import Block, Fetch, Layout, Turns
 from executor.frames.worker import blocks
 from executor.waiting import together
 
@@ -20,12 +19,21 @@ GROUP = 8_000_000
 AT_ONCE = 3
 
 
+class Fetched(NamedTuple):
+    blocks: list[Block]
+    sender: str
+    #: The bytes that crossed the network.
+    size: int
+
+
 @dataclass(eq=False)
 class _Group:
     outputs: range
     size: int
     #: Each (side, output) that has rows and has not been read.
     unread: set[tuple[int, int]]
+    #: The tasks that are waiting for it.
+    readers: int = 0
     fetching: asyncio.Task[list[Block]] | None = None
     kept: list[Stored] = field(default_factory=list)
 
@@ -34,20 +42,23 @@ class Reader:
     """It lives on the worker's event loop, for one attempt."""
 
     def __init__(
-        self, layout: Layout, peers: Peers, own: Callable[[Fetch], list[Block]], shelf: Shelf
+        self,
+        layout: Layout,
+        worker: str,
+        fetch: Callable[[Fetch], Awaitable[Fetched]],
+        shelf: Shelf,
     ) -> None:
-        """`own` gives the rows that this worker holds itself."""
         self._layout = layout
-        self._peers = peers
-        self._worker = peers.worker.address
-        self._own = own
+        self._worker = worker
+        self._fetch_from = fetch
         self._shelf = shelf
         #: Bytes from each other worker that no task has yet told the scheduler of.
         self._untold: Counter[str] = Counter()
-        turns = layout.turns.get(self._worker, ())
-        self._groups = {n: group for group in self._grouped(turns) for n in group.outputs}
-        self._waiting = deque(dict.fromkeys(self._groups[output] for output in turns))
+        #: By output, and those that have not begun to come, in their turn.
+        self._groups: dict[int, _Group] = {}
+        self._waiting: deque[_Group] = deque()
         self._coming: set[_Group] = set()
+        self._expect(layout.turns.get(worker, ()))
 
     async def read(self, side: int, output: int) -> list[Block]:
         """Any worker may read any output, and more than once."""
@@ -56,14 +67,24 @@ class Reader:
         if group and (side, output) in group.unread:
             fetching = self._start(group)
             self._fetch_ahead()
-            found = await asyncio.shield(fetching)
-            group.unread.discard((side, output))
-            if not group.unread:
-                self._drop(group)
-                self._fetch_ahead()
+            group.readers += 1
+            try:
+                found = await asyncio.shield(fetching)
+            finally:
+                group.readers -= 1
+            self._strike(group, side, output)
+            self._fetch_ahead()
         else:
             found = await self._fetch(outputs)
         return blocks.select([block for block in found if block.side == side], outputs)
+
+    def change(self, turns: Turns) -> None:
+        for output in (*turns.removed, *turns.added):
+            if group := self._groups.get(output):
+                for side in range(blocks.SIDES):
+                    self._strike(group, side, output)
+        self._expect(turns.added)
+        self._fetch_ahead()
 
     def take_untold(self) -> dict[str, int]:
         untold = dict(self._untold)
@@ -75,11 +96,21 @@ class Reader:
         for group in set(self._groups.values()):
             self._drop(group)
 
+    def _expect(self, turns: Sequence[int]) -> None:
+        for group in self._grouped(sorted(set(turns))):
+            self._groups.update(dict.fromkeys(group.outputs, group))
+        self._waiting.extend(dict.fromkeys(self._groups[output] for output in turns))
+
+    def _strike(self, group: _Group, side: int, output: int) -> None:
+        group.unread.discard((side, output))
+        if not (group.unread or group.readers):
+            self._drop(group)
+
     def _grouped(self, turns: Sequence[int]) -> Iterator[_Group]:
         """Neighbouring outputs that have the same holders."""
         layout = self._layout
         group: _Group | None = None
-        for output in sorted(turns):
+        for output in turns:
             rows = layout.rows[:, output].tolist()
             size = int(sum(rows) * layout.width)
             if group and not self._can_join(group, output, size):
@@ -144,15 +175,15 @@ class Reader:
     async def _fetch(self, outputs: range) -> list[Block]:
         deliverer = self._deliverer(outputs.start)
         holders = {*self._layout.holders, *filter(None, [deliverer])}
-        found = await together(self._fetch_from(w, outputs, w == deliverer) for w in holders)
-        return [block for some in found for block in some]
-
-    async def _fetch_from(self, holder: str, outputs: range, delivered: bool) -> list[Block]:
-        request = Fetch(self._layout.attempt, outputs, delivered, self._layout.compress)
-        if holder == self._worker:
-            return self._own(request)
-        packed = (await self._peers.ask(holder, request)).data
-        self._untold[holder] += len(packed)
-        if request.compress:
-            packed = await asyncio.to_thread(compression.unpack, packed)
-        return blocks.unpack(packed)
+        layout = self._layout
+        requests = []
+        for holder in holders:
+            requests.append(
+                Fetch(layout.attempt, holder, outputs, holder == deliverer, layout.compress)
+            )
+        found = []
+        for fetched in await together(map(self._fetch_from, requests)):
+            found += fetched.blocks
+            if fetched.size:
+                self._untold[fetched.sender] += fetched.size
+        return found

@@ -78,6 +78,11 @@ class Routing:
         return hook.shuffle_targets(frame, self.on, self.on_index, self.outputs, self.meta)
 
     @cached_property
+    def least_width(self) -> int:
+        """The bytes of a row's numbers in pandas. They may travel in fewer."""
+        return sum(dtype.itemsize for dtype in self.meta.dtypes if isinstance(dtype, np.dtype))
+
+    @cached_property
     def _quick_keys(self) -> dict[Hashable, Any]:
         """The keys with their dtypes, if they are all columns that we can hash as Dask does."""
         keys = self.on if isinstance(self.on, list) else [self.on]

@@ -3,12 +3,15 @@
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Any
 
-from distributed import Reschedule, Worker, get_worker, secede
+from dask.task_spec import Task
+from dask.typing import Key
+from distributed import Reschedule, Worker, get_worker, secede, warn
 from msgspec import msgpack
 from msgspec.structs import replace
-from xxhash import xxh3_64, xxh3_64_intdigest
+from xxhash import xxh3_64
 
 from executor.errors import RunFailed, ServerLost
 from executor.exchange import calls
@@ -20,17 +23,40 @@ from executor.frames.worker.holding import GivenUp, Holding, ask_scheduler, join
 from executor.frames.worker.routing import Routing
 
 
-def split(frame: Any, token: str, routing: Routing, source: Source, is_replica: bool) -> Receipt:
+def split(frame: Any, token: str, routing: Routing, source: Source) -> Receipt:
     """Sort a partition's rows by their outputs, and leave them on this worker."""
     side, partition = source
     frame, targets = routing.route(frame, partition)
     block = blocks.from_frame(frame, targets, routing.keep_index, side, partition)
-    routes = xxh3_64_intdigest(targets.data)
-    content = _digest(block) if is_replica else 0
-    receipt = Receipt(source, len(frame), len(block.data), routes, content)
+    memory = max(len(block.data), len(frame) * routing.least_width)
+    receipt = Receipt(source, len(frame), len(block.data), memory, _digest(block))
     if (holding := _holding(token)) is None:
         return replace(receipt, block=blocks.portable(block))
-    return _signed(receipt, holding.worker, holding.keep(block))
+    return _signed(receipt, holding.worker, holding.keep(block, partition))
+
+
+@dataclass(frozen=True)
+class Replicated:
+    """A split that computes its partition itself, on one of the workers that a plan names."""
+
+    split: Task
+    #: The keys of what the split needs from other tasks.
+    inputs: Sequence[Key]
+    source: Source
+    worker: str
+    #: The size of each file that it reads and that some workers lack.
+    files: Mapping[str, int]
+    #: The partition's other replicas.
+    others: Sequence[Key]
+
+    def run(self, *inputs: Any) -> Any:
+        worker = _worker()
+        if worker and worker.address != self.worker and self.others:
+            request = protocol.StandDown(worker.get_current_task(), self.others)
+            if ask_scheduler(worker, request):
+                return Receipt(self.source)
+        require(self.files)
+        return self.split(dict(zip(self.inputs, inputs, strict=True)))
 
 
 def attend(token: str) -> Receipt:
@@ -45,23 +71,20 @@ def barrier(spec: Spec, *receipts: Receipt) -> Layout:
     if not splits:
         return work.carried_layout()
     worker = get_worker()
-    holding = join(worker, spec.token)
-    begin = protocol.Begin(
-        spec.token,
-        worker.address,
-        worker.get_current_task(),
-        splits,
-        work.routes(),
-        spec.outputs,
-        spec.fast,
-        work.planned_workers(),
-    )
+    key = worker.get_current_task()
+    holding = join(worker, spec.token, key)
+    begin = protocol.Begin(worker.address, key, splits, work.digest(), work.planned_workers())
     if holding is None or (begun := ask_scheduler(worker, begin)) is None:
         raise Reschedule
     work.give_up_plan(begun.setback)
     secede()  # it only waits, and the worker's thread can do other work meanwhile
     with _again_if_lost(worker, spec.token, begun.attempt):
-        layout = calls.wait(worker, holding.during(begun.attempt, work.run(holding, begun)))
+        calls.wait(worker, holding.during(begun.attempt, work.run(holding, begun)))
+        if (assigned := ask_scheduler(worker, work.assignment(key, begun))) is None:
+            raise GivenUp
+    if warning := work.too_large(assigned.memory):
+        warn(warning, RuntimeWarning)
+    layout = work.layout(begun, assigned)
     _tell(worker, work.outcome)
     return layout
 
@@ -89,7 +112,7 @@ def read(worker: Worker, layout: Layout, side: int, number: int) -> list[Block]:
         found = await holding.during(layout.attempt, reader.read(side, number))
         return found, reader.take_untold()
 
-    if (holding := join(worker, layout.token)) is None:
+    if (holding := join(worker, layout.token, worker.get_current_task())) is None:
         raise GivenUp
     found, fetched = calls.wait(worker, fetch(holding))
     if fetched:
@@ -135,7 +158,7 @@ def _worker() -> Worker | None:
 
 def _holding(token: str) -> Holding | None:
     worker = _worker()
-    return join(worker, token) if worker else None
+    return join(worker, token, worker.get_current_task()) if worker else None
 
 
 def _signed(receipt: Receipt, worker: Worker, id: str) -> Receipt:

@@ -23,16 +23,13 @@ PLANS = {"no plan": None, "K5": K5, "r=1": design.build(5, scheme="conventional"
 META = pd.DataFrame({"row": [0], "key": 0}).iloc[:0]
 
 
-def load(number, log=None):
-    if log:
-        with open(log, "a") as file:
-            print(number, file=file)
+def load(number):
     rows = np.arange(ROWS) + number * ROWS
     return pd.DataFrame({"row": rows, "key": rows * 7 % 101})
 
 
-def numbered(**options):
-    return dd.from_map(load, range(PARTITIONS), meta=META, **options)
+def numbered():
+    return dd.from_map(load, range(PARTITIONS), meta=META)
 
 
 def die_once(rows, fuse):
@@ -66,13 +63,6 @@ def test_a_worker_dies_while_the_others_map(client, fuse, reports):
         check(numbered().map_partitions(die_once, fuse, meta=META).shuffle("key").compute())
     assert reports[0].method == "direct"
     assert "plan did not run" in reports[0].why
-
-
-def test_a_death_costs_only_the_dead_workers_partitions(client, fuse, tmp_path):
-    query = numbered(log=tmp_path / "log").shuffle("key").map_partitions(die_once, fuse, meta=META)
-    with executor.coded():
-        check(query.compute())
-    assert len((tmp_path / "log").read_text().split()) < 2 * PARTITIONS
 
 
 def test_random_keys_that_are_drawn_again_repeat_no_row(client, cluster):

@@ -1,0 +1,102 @@
+"""Questions about the scheduler's tasks, and the one way in which we have a task run again."""
+
+import time
+from collections.abc import Callable, Iterable
+
+from dask.typing import Key
+from distributed import Scheduler
+from distributed.scheduler import TaskState
+
+from executor.frames.protocol import BARRIER, GATE, NAME
+
+PENDING = "waiting", "queued", "no-worker", "processing"
+
+
+def is_needed(task: TaskState) -> bool:
+    return task.state not in ("erred", "forgotten") and bool(task.waiters or task.who_wants)
+
+
+def known(scheduler: Scheduler, keys: Iterable[Key]) -> list[TaskState]:
+    return [scheduler.tasks[key] for key in keys if key in scheduler.tasks]
+
+
+def partition(task: TaskState) -> int:
+    """The number with which its key ends, or -1."""
+    number = task.key[-1] if isinstance(task.key, tuple) else None
+    return number if isinstance(number, int) else -1
+
+
+def waiting_for(task: TaskState, count: int) -> list[TaskState]:
+    """The tasks that wait for this one, and are among the first `count` partitions."""
+    return [waiter for waiter in task.waiters or () if 0 <= partition(waiter) < count]
+
+
+def descendants(tasks: Iterable[TaskState]) -> set[TaskState]:
+    """These tasks, and all that are made from them."""
+    return _reach(tasks, lambda task: task.dependents)
+
+
+def query(barriers: Iterable[TaskState]) -> set[TaskState]:
+    """What clients want of these shuffles, and the tasks and results that it still needs."""
+    wanted = [task for task in descendants(barriers) if task.who_wants]
+    return _reach(wanted, _sources_unless_done)
+
+
+def can_compute_again(task: TaskState) -> bool:
+    """Scattered data cannot be, nor what was made from scattered data that has gone."""
+    for step in {task, *_reach(task.dependencies, _sources_unless_done)}:
+        is_kept = step is not task and step.state == "memory"
+        if not is_kept and (step.run_spec is None or step.has_lost_dependencies or step.actor):
+            return False
+    return True
+
+
+def outdated_splits(barrier: TaskState) -> set[TaskState]:
+    """The finished splits that were made from a step which is about to be computed again.
+
+    A random step that feeds both sides of a join would otherwise give each side other keys.
+    An earlier shuffle is no such step, since its barrier sees for itself if its rows change.
+    """
+
+    def sources(task: TaskState) -> Iterable[TaskState]:
+        for source in task.dependencies:
+            if source.state != "memory" and not source.group.name.startswith((BARRIER, GATE)):
+                yield source
+
+    def earlier_users(task: TaskState) -> Iterable[TaskState]:
+        if task.state != "memory" and task not in barrier.dependencies:
+            yield from (user for user in task.dependents if user.state in ("released", "memory"))
+
+    finished = {split for split in barrier.dependencies if split.state == "memory"}
+    outdated: set[TaskState] = set()
+    again = barrier.dependencies - finished
+    while again:
+        made_from = _reach(_reach(again, sources), earlier_users)
+        again = (made_from & finished) - outdated
+        outdated |= again
+    return outdated
+
+
+def release(scheduler: Scheduler, tasks: Iterable[TaskState]) -> None:
+    """Drop the tasks' results, or take them from their workers. Dask redoes those still needed."""
+    stimulus = f"{NAME}-{time.time()}"
+    keys = [task.key for task in tasks if task.state in ("memory", "processing", "no-worker")]
+    scheduler.transitions(dict.fromkeys(keys, "released"), stimulus)
+    scheduler.stimulus_queue_slots_maybe_opened(stimulus_id=stimulus)
+
+
+def _sources_unless_done(task: TaskState) -> Iterable[TaskState]:
+    return () if task.state == "memory" else task.dependencies
+
+
+def _reach(
+    tasks: Iterable[TaskState], neighbours: Callable[[TaskState], Iterable[TaskState]]
+) -> set[TaskState]:
+    found = set(tasks)
+    stack = list(found)
+    while stack:
+        for task in neighbours(stack.pop()):
+            if task not in found:
+                found.add(task)
+                stack.append(task)
+    return found

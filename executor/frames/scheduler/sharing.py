@@ -1,0 +1,173 @@
+"""Which worker runs each output: a first share by size, and then moves by measured pace.
+
+A split's rows stay where they were made until an output fetches them, so any worker may take any
+output that has not begun. That is how a slow worker is relieved, and how a new one gets work.
+"""
+
+from bisect import bisect_left
+from collections import Counter, defaultdict
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import accumulate
+from statistics import fmean, median_low
+from typing import NamedTuple
+
+from dask.typing import Key
+from distributed import Scheduler
+from distributed.scheduler import TaskState, WorkerState
+
+#: An output is large if it has this many times the mean size.
+LARGE = 2
+#: Seconds that a move must save, and that a worker must have lost to count as slow.
+LEAST_GAIN = 0.1
+LEAST_DELAY = 0.25
+#: No worker is taken to be more times slower than this, so in a long shuffle each gets a trial.
+SLOWEST = 10
+
+
+def share_out(sizes: Mapping[int, int], workers: Sequence[WorkerState]) -> dict[int, str]:
+    """A worker for each output. `sizes` are the outputs' bytes, by their numbers.
+
+    The large ones are spread out. The rest go in ranges, since neighbours are fetched together.
+    """
+    mean = fmean(sizes.values()) or 1
+    costs = {number: size + mean for number, size in sizes.items()}  # even an empty one takes time
+    loads = dict.fromkeys(workers, 0.0)
+    chosen = {}
+    for number in sorted(sizes, key=sizes.__getitem__, reverse=True):
+        if sizes[number] > LARGE * mean:
+            worker = min(workers, key=lambda worker: loads[worker] / worker.nthreads)
+            loads[worker] += costs[number]
+            chosen[number] = worker.address
+    per_thread = sum(costs.values()) / sum(worker.nthreads for worker in workers)
+    rooms = [max(per_thread * worker.nthreads - loads[worker], 0) for worker in workers]
+    ends = list(accumulate(rooms))
+    rest = sorted(sizes.keys() - chosen.keys())
+    scale = ends[-1] / sum(costs[number] for number in rest)
+    filled = 0.0
+    for number in rest:
+        middle = (filled + costs[number] / 2) * scale
+        chosen[number] = workers[bisect_left(ends, middle)].address
+        filled += costs[number]
+    return chosen
+
+
+class Move(NamedTuple):
+    task: TaskState
+    giver: WorkerState
+    taker: WorkerState
+
+
+@dataclass
+class Stage:
+    """The splits or the outputs of a shuffle, and how quickly each worker gets through them."""
+
+    unfinished: set[Key]
+    #: A task moves only if it would then be done this many times sooner.
+    margin: float
+    #: The bytes of each task's rows, if known, and the time that moving them would add.
+    sizes: Mapping[Key, int] = field(default_factory=dict)
+    seconds_per_byte: float = 0.0
+    #: Workers that are given no task.
+    excluded: Collection[str] = ()
+    #: How many times slower than the others a worker is taken to be, until it finishes a task.
+    slowness: Mapping[str, float] = field(default_factory=dict)
+    #: By worker, the seconds for which it has had tasks, and the tasks and bytes it has finished.
+    busy: dict[str, float] = field(default_factory=lambda: defaultdict(float))
+    done: Counter[str] = field(default_factory=Counter)
+    handled: Counter[str] = field(default_factory=Counter)
+    #: The last move of each task. A worker refuses to give up one that it has begun.
+    asked: dict[Key, Move] = field(default_factory=dict)
+
+    def finish(self, key: Key, worker: str) -> None:
+        if key in self.unfinished:
+            self.unfinished.remove(key)
+            self.done[worker] += 1
+            self.handled[worker] += self.sizes.get(key, 0)
+
+    def clock(self, workers: Collection[WorkerState], seconds: float) -> None:
+        for worker in workers:
+            if any(task.key in self.unfinished for task in worker.processing):
+                self.busy[worker.address] += seconds
+
+    def slow_workers(self, patience: float) -> dict[str, float]:
+        """How many times slower than usual each is, for those that are slower than `patience`."""
+        if not self.done:
+            return {}
+        usual_pace = median_low(self.busy[worker] / done for worker, done in self.done.items())
+        usual_size = median_low(self.handled[worker] / done for worker, done in self.done.items())
+        slow = {}
+        for worker, done in self.done.items():
+            tasks = max(done, self.handled[worker] / max(usual_size, 1))  # large ones count more
+            expected = max(usual_pace * tasks, 0.001)
+            if self.busy[worker] > max(patience * expected, expected + LEAST_DELAY):
+                slow[worker] = min(self.busy[worker] / expected, SLOWEST)
+        return slow
+
+    def moves(
+        self,
+        scheduler: Scheduler,
+        under_way: Collection[TaskState],
+        allowed: Callable[[TaskState], Collection[str]],
+    ) -> list[Move]:
+        """Give the last tasks of whoever would finish last to whoever would finish them first.
+
+        A giver is taken at its best pace, and a taker at its worst, so that noise moves nothing.
+        """
+        lengths: Counter[WorkerState] = Counter()
+        movable: dict[WorkerState, list[TaskState]] = defaultdict(list)
+        for worker in scheduler.running:
+            for task in worker.processing:
+                if task.key not in self.unfinished:
+                    continue
+                asked = self.asked.get(task.key)
+                lengths[asked.taker if asked and task in under_way else worker] += 1
+                if not (task in under_way or (asked and asked.giver is worker)):
+                    movable[worker].append(task)
+        best = {worker: self._best_pace(worker) for worker in movable}
+        worst = self._worst_paces(scheduler.running, best)
+
+        def would_finish(taker: WorkerState) -> float:
+            return max(lengths[taker] + 1, taker.nthreads) * worst[taker]
+
+        moves = []
+        while movable and worst:
+            giver = max(movable, key=lambda worker: lengths[worker] * best[worker])
+            limit = lengths[giver] * best[giver] / self.margin - LEAST_GAIN
+            if min(map(would_finish, worst)) >= limit:
+                break
+            movable[giver].sort(key=lambda task: task.priority or ())
+            task = movable[giver].pop()
+            if not movable[giver]:
+                del movable[giver]
+            addresses = allowed(task)
+            takers = [worker for worker in worst if worker.address in addresses]
+            taker = min(takers, key=would_finish, default=giver)
+            delay = scheduler.get_comm_cost(task, taker)
+            delay += self.sizes.get(task.key, 0) * self.seconds_per_byte
+            if taker is giver or would_finish(taker) + delay >= limit:
+                movable.pop(giver, None)
+                continue
+            lengths[giver] -= 1
+            lengths[taker] += 1
+            self.asked[task.key] = Move(task, giver, taker)
+            moves.append(self.asked[task.key])
+        return moves
+
+    def _best_pace(self, worker: WorkerState) -> float:
+        """Seconds for each task, if those that it is running were about to finish."""
+        return self.busy[worker.address] / (self.done[worker.address] + worker.nthreads)
+
+    def _worst_paces(
+        self, workers: Collection[WorkerState], best: Mapping[WorkerState, float]
+    ) -> dict[WorkerState, float]:
+        """Seconds for each task, if those that it is running had only begun."""
+        known = {worker: self.busy[worker] / done for worker, done in self.done.items()}
+        usual = median_low(known.values() or best.values() or [0.0])
+        paces = {}
+        for worker in workers:
+            address = worker.address
+            if address not in self.excluded:
+                guess = max(usual * self.slowness.get(address, 1), self.busy[address])
+                paces[worker] = known.get(address, guess)
+        return paces

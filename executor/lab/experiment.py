@@ -5,7 +5,7 @@ import tempfile
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from fractions import Fraction
-from typing import Any
+from typing import TypeVar
 
 from design import InputError, Plan, exact, units
 from design.exact import Number
@@ -23,6 +23,8 @@ from executor.lab.workload import JobOnInput
 from executor.notices import notice, progress_bars
 from executor.planning.assignment import given_plan
 from executor.settings import Settings
+
+T = TypeVar("T")
 
 NETWORKS = ("auto", "namespaces", "paced")
 SLOWDOWNS = (1, 10, 40)
@@ -62,7 +64,8 @@ def experiment(
         raise InputError("the experiment slows workers by signals, which Windows lacks: use WSL")
     found = find_job(job).code
     portable = workload.portable(job)
-    paths = [absolute(path) for path in _listed(inputs)]
+    given: list[StrPath] = _listed(inputs)
+    paths = [absolute(path) for path in given]
     if paths and size is not None:
         raise InputError("`size` is for made-up input, and cannot be used with your own")
     made_bytes = 0 if paths else workload.input_size(found, size, tempfile.gettempdir())
@@ -70,12 +73,10 @@ def experiment(
     turns = exact.whole(repeats, "`repeats`", MOST_REPEATS)
     Settings(patience=patience)  # refuses a bad one
     field = _field(plan, K, _listed(lam), _listed(r_star), _listed(beta), _listed(scheme))
-    trials = [
-        Trial(setting, factor, contender)
-        for setting, rivals in field.items()
-        for factor in _slowdowns(_listed(slowdown), setting)
-        for contender in rivals
-    ]
+    trials: list[Trial] = []
+    for setting, rivals in field.items():
+        for factor in _slowdowns(_listed(slowdown), setting):
+            trials += [Trial(setting, factor, contender) for contender in rivals]
     method = _method(network)
     if not paths and not is_built_in(found):
         notice(f"no input given: the job gets {units.readable_size(made_bytes)} of made-up data")
@@ -98,7 +99,7 @@ def experiment(
     return Experiment(method, rate, rows)
 
 
-def _listed(given: Any) -> list[Any]:
+def _listed(given: T | Iterable[T] | None) -> list[T]:
     """One value stands for a list of it."""
     if given is None:
         return []

@@ -68,7 +68,7 @@ class Row:
         servers = self.report.to_json()["slow_servers"].values()
         return round(fmean(server["share"] for server in servers), 3) if servers else None
 
-    def figures(self) -> dict[str, Any]:
+    def figures(self) -> dict[str, object]:
         return {
             "scheme": self.scheme,
             "K": self.K,
@@ -100,16 +100,13 @@ class Experiment:
         """As `--json` prints it. Exact numbers are strings."""
         rows = []
         for row in self.rows:
-            figures = _with_fractions_as(str, row.figures())
+            figures = _with_fractions_as(str, row)
             rows.append({**figures, "report": {**row.report.to_json(), "output": None}})
         return {"network": self.network, "note": self._method(), "rows": rows}
 
     def to_csv(self) -> str:
         """Every number is a decimal, for a spreadsheet."""
-        rows = [
-            {**_with_fractions_as(_decimal, row.figures()), "network": self.network}
-            for row in self.rows
-        ]
+        rows = [{**_with_fractions_as(_decimal, row), "network": self.network} for row in self.rows]
         text = io.StringIO()
         writer = csv.DictWriter(text, rows[0], lineterminator="\n")
         writer.writeheader()
@@ -172,8 +169,9 @@ def _decimal(number: Fraction) -> str:
     return f"{float(number):.6g}"
 
 
-def _with_fractions_as(spell: Callable[[Fraction], str], figures: dict[str, Any]) -> dict[str, Any]:
-    return {
-        name: spell(value) if isinstance(value, Fraction) else value
-        for name, value in figures.items()
-    }
+def _with_fractions_as(spell: Callable[[Fraction], str], row: Row) -> dict[str, object]:
+    figures = row.figures()
+    for name, value in figures.items():
+        if isinstance(value, Fraction):
+            figures[name] = spell(value)
+    return figures

@@ -100,11 +100,12 @@ async def check_contents(client: Client, copies: Copies, dead_after: float) -> N
             for info, holder in distinct.items():
                 to_read[holder][path] = info
     asked = (_digests_at(client, holder, files, dead_after) for holder, files in to_read.items())
-    seen: dict[str, tuple[str, WorkerOrClient]] = {}
+    first_digests: dict[str, str] = {}
+    first_holders: dict[str, WorkerOrClient] = {}
     for holder, digests in zip(to_read, await together(asked), strict=True):
         for path, digest in digests.items():
-            expected, other = seen.setdefault(path, (digest, holder))
-            if digest != expected:
+            other = first_holders.setdefault(path, holder)
+            if digest != first_digests.setdefault(path, digest):
                 raise RunFailed(
                     f"replicas disagree: {path} has one size but different content on "
                     f"{_name(other)} and {_name(holder)}"

@@ -5,7 +5,6 @@ by its tasks. A job has none until it is planned, and it is planned for the work
 """
 
 from types import MethodType
-from typing import Any
 
 from distributed import Scheduler, SchedulerPlugin
 
@@ -46,7 +45,7 @@ def _demands(scheduler: Scheduler) -> dict[str, Demand]:
     return {name: item for name, item in scheduler.plugins.items() if isinstance(item, Demand)}
 
 
-def _target(scheduler: Scheduler, **options: Any) -> int:
+def _target(scheduler: Scheduler, **options: float | None) -> int:
     target = scheduler.adaptive_target(**options)
     for demand in _demands(scheduler).values():
         demand.heard = True

@@ -82,7 +82,7 @@ _OPTIONS = {
 }
 _OPTIONS |= {
     name: ("--" + name.replace("_", "-"), "LIST" if many else "COUNT", f"{text} ({family.name}).")
-    for family in schemes.families().values()
+    for family in schemes.families()
     for name, text, many in family.parameters
     if name not in _OPTIONS
 }

@@ -5,104 +5,118 @@ import re
 from collections.abc import Mapping, Sequence
 from fractions import Fraction
 from math import ceil, floor
-from typing import Any
 
 from design import exact, limits, schemes
 from design.describe import counted
 from design.errors import InputError
 from design.exact import Number
 from design.scheme import Family, Parameter, Scheme
-from design.setting import AnySetting, FamilySetting, Setting
+from design.setting import Setting
 
 notice = logging.getLogger("coded_shuffle").warning
 
+#: Arguments of `design.build`, as the user gave them.
+BuildArguments = Mapping[str, object]
+
 
 def resolve(
-    K: Number | None = None, lam: Number | None = None, *, scheme: str = "asymmetric", **others: Any
-) -> AnySetting:
+    K: Number | None = None,
+    lam: Number | None = None,
+    *,
+    scheme: str = "asymmetric",
+    **others: object,
+) -> Setting:
     """The setting for `design.build`'s arguments. It builds nothing, so any size will do."""
     arguments = {"scheme": scheme, "K": K, "lam": lam, **others}
     given = {name: value for name, value in arguments.items() if value is not None}
-    chosen = schemes.family(scheme) or schemes.named(scheme)
+    chosen = schemes.named(scheme)
+    accepted = takes(given)
+    if not isinstance(chosen, Family):
+        accepted |= {"r", "r_star", "beta"}  # a wrong one of these gets a better message later
+    for name in given:
+        if name not in accepted:
+            raise InputError(f"the {chosen.name} scheme takes no `{name}`")
     if isinstance(chosen, Family):
-        _refuse_others(chosen, given, takes(given))
         return family_setting(chosen, given)
-    _refuse_others(chosen, given, takes(given) | {"r", "r_star", "beta"})
-    return _array_setting(**given)
+    return _array_setting(scheme, given)
 
 
-def missing(given: Mapping[str, Any]) -> list[str]:
+def missing(given: BuildArguments) -> list[str]:
     """The arguments that `design.build` still needs beside these."""
-    family = schemes.family(given.get("scheme"))
-    needed = family.arguments if family else ["K", "r" if "r" in takes(given) else "lam"]
+    scheme = schemes.named(given.get("scheme", "asymmetric"))
+    if isinstance(scheme, Family):
+        needed = scheme.arguments
+    elif "r" in takes(given):
+        needed = ["K", "r"]
+    else:
+        needed = ["K", "lam"]
     return [name for name in needed if given.get(name) is None]
 
 
-def takes(given: Mapping[str, Any]) -> set[str]:
+def takes(given: BuildArguments) -> set[str]:
     """The arguments of `design.build` that the scheme among these accepts."""
     common = {"scheme", "K", "lam", "M", "N"}
-    if family := schemes.family(given.get("scheme")):
-        # A sum is as large as one value, so whole files would change nothing.
-        return {*common, "r", *family.arguments} - ({"M"} if family.sums else set())
+    scheme = schemes.named(given.get("scheme", "asymmetric"))
+    if isinstance(scheme, Family):
+        if scheme.sums:  # a sum is as large as one value, so whole files would change nothing
+            common.remove("M")
+        return {*common, "r", *scheme.arguments}
+    if schemes.named(scheme.name, peers=_asks_for_peers(given)).slow_servers_send:
+        return {*common, "beta", "r_star"}
+    return {*common, "r"}
+
+
+def _asks_for_peers(given: BuildArguments) -> bool:
+    if given.get("r") is not None:
+        return True
     lam = given.get("lam")
-    peers = given.get("r") is not None or (lam is not None and exact.read(lam, "λ").value == 1)
-    scheme = schemes.named(given.get("scheme", "asymmetric"), peers=peers)
-    return common | ({"r"} if scheme.senders == "peers" else {"beta", "r_star"})
+    return lam is not None and exact.read(lam, "λ").value == 1
 
 
-def _refuse_others(scheme: Scheme | Family, given: Mapping[str, Any], accepted: set[str]) -> None:
-    for name in given:
-        if name not in accepted:
-            raise InputError(f"the {scheme.name} scheme takes no `{name}`")
-
-
-def _array_setting(
-    scheme: str,
-    K: Number | None = None,
-    lam: Number | None = None,
-    beta: Number | None = None,
-    r_star: Number | None = None,
-    r: Number | None = None,
-    M: Number | None = None,
-    N: Number | None = None,
-) -> Setting:
-    if K is None:
+def _array_setting(name: str, given: BuildArguments) -> Setting:
+    if "K" not in given:
         raise InputError("give `K`, the number of servers")
-    servers = read_K(K)
-    a = None if lam is None else fast_servers(servers, lam)
-    chosen = schemes.named(scheme, peers=r is not None or a == servers)
-    if chosen.senders == "peers":
-        if beta is not None or r_star is not None:
-            raise InputError(f"the {scheme} scheme on all K servers takes `r`, not r* or β")
-        if r is None:
-            raise InputError(f"the {scheme} scheme on all K servers needs `r`")
-        a, level = a or servers, check_level(chosen, servers, exact.read(r, "r").value)
+    K = read_K(given["K"])
+    a = None
+    if "lam" in given:
+        a = fast_servers(K, given["lam"])
+    scheme = schemes.named(name, peers="r" in given or a == K)
+    if scheme.slow_servers_send:
+        if "r" in given:
+            raise InputError(f"the {name} scheme takes `r_star`, which is r − 1, and not `r`")
+        a = _leaving_a_sender(K, a)
+        r_star = choose_r_star(scheme, a, K - a, given.get("beta"), given.get("r_star"))
     else:
-        if r is not None:
-            raise InputError(f"the {scheme} scheme takes `r_star`, which is r − 1, and not `r`")
-        a = _leaving_a_sender(servers, a)
-        level = choose_r_star(chosen, a, servers - a, beta, r_star)
-    return Setting(chosen, a, servers - a, level, *read_N_and_M(N, M))
+        if "beta" in given or "r_star" in given:
+            raise InputError(f"the {name} scheme on all K servers takes `r`, not r* or β")
+        if "r" not in given:
+            raise InputError(f"the {name} scheme on all K servers needs `r`")
+        a = a or K
+        r_star = check_r_star(scheme, K, exact.read(given["r"], "r").value)
+    return Setting(scheme, a, K - a, r_star, read_N(given.get("N")), read_M(given.get("M")))
 
 
-def family_setting(family: Family, given: Mapping[str, Any]) -> FamilySetting:
+def family_setting(family: Family, given: BuildArguments) -> Setting:
     """Read a family's own arguments. K and r may follow from them, and must then agree."""
-    if absent := [f"`{name}`" for name in family.arguments if given.get(name) is None]:
+    absent = [f"`{name}`" for name in family.arguments if given.get(name) is None]
+    if absent:
         raise InputError(f"the {family.name} scheme needs {' and '.join(absent)}")
-    arguments = {own.name: _read(own, given[own.name]) for own in family.parameters}
-    shape = family.shape(**arguments)
-    for name, value in (("K", read_K(shape.K)), ("r", shape.r)):
+    own = {each.name: _read(each, given[each.name]) for each in family.parameters}
+    shape = family.shape(**own)
+    implied = {"K": read_K(shape.K), "r": shape.r}
+    for name, value in implied.items():
         if name in given and exact.read(given[name], name).value != value:
             raise InputError(f"this {family.name} scheme has {name} = {value}; got {given[name]}")
     a = fast_servers(shape.K, given.get("lam", 1))
-    N, M = read_N_and_M(given.get("N"), given.get("M"))
+    N = read_N(given.get("N"))
+    M = read_M(given.get("M"))
     if N and N % shape.functions:
         least = exact.readable(shape.functions)
         raise InputError(f"N must be a multiple of {least} in this {family.name} scheme; got {N}")
-    return FamilySetting(family, arguments, shape, a, N or shape.functions, M)
+    return Setting(family, a, shape.K - a, Fraction(shape.r), N, M, own)
 
 
-def _read(parameter: Parameter, typed: Any) -> int | tuple[int, ...]:
+def _read(parameter: Parameter, typed: object) -> int | tuple[int, ...]:
     if not parameter.many:
         return exact.whole(typed, parameter.name, limits.MAX_SERVERS)
     if isinstance(typed, str) or not isinstance(typed, Sequence):
@@ -114,14 +128,19 @@ def read_K(K: object) -> int:
     return exact.whole(K, "K", limits.MAX_SERVERS)
 
 
-def read_N_and_M(N: object, M: object) -> tuple[int | None, int | None]:
-    return (
-        None if N is None else exact.whole(N, "N", limits.MAX_FUNCTIONS),
-        None if M is None else exact.whole(M, "M", limits.MAX_FILES),
-    )
+def read_N(N: object) -> int | None:
+    if N is None:
+        return None
+    return exact.whole(N, "N", limits.MAX_FUNCTIONS)
 
 
-def fast_servers(K: int, lam: Number) -> int:
+def read_M(M: object) -> int | None:
+    if M is None:
+        return None
+    return exact.whole(M, "M", limits.MAX_FILES)
+
+
+def fast_servers(K: int, lam: object) -> int:
     """a = λK."""
     typed = exact.read(lam, "λ")
     if not 0 < typed.value <= 1:
@@ -150,23 +169,32 @@ def _leaving_a_sender(K: int, a: int | None) -> int:
     return a
 
 
-def choose_r_star(
-    scheme: Scheme, a: int, b: int, beta: Number | None, r_star: Number | None
-) -> Fraction:
+def choose_r_star(scheme: Scheme, a: int, b: int, beta: object, r_star: object) -> Fraction:
+    """r* from whichever of `beta` and `r_star` is not None, or else the default."""
     if beta is not None and r_star is not None:
         raise InputError("give one of `beta` and `r_star`, not both: r* = βa/b")
     if r_star is not None:
-        return check_level(scheme, a, exact.read(r_star, "r*").value)
+        return check_r_star(scheme, a, exact.read(r_star, "r*").value)
     if beta is not None:
-        return check_level(scheme, a, _from_beta(a, b, beta))
-    levels = [t for t in scheme.levels(a) if t < a] or [a]
-    chosen = check_level(scheme, a, Fraction(next((t for t in levels if t * b > a), levels[-1])))
-    why = "smallest with β > 1" if chosen * b > a else "largest that leaves something to shuffle"
-    notice(f"no β or r* given: chose r* = {chosen} (β = {Fraction(chosen * b, a)}), the {why}")
-    return chosen
+        return check_r_star(scheme, a, _from_beta(a, b, beta))
+    return _default_r_star(scheme, a, b)
 
 
-def _from_beta(a: int, b: int, beta: Number) -> Fraction:
+def _default_r_star(scheme: Scheme, a: int, b: int) -> Fraction:
+    with_a_shuffle = [r_star for r_star in scheme.levels(a) if r_star < a]
+    chosen = max(with_a_shuffle, default=a)
+    for r_star in with_a_shuffle:
+        if r_star * b > a:
+            chosen = r_star
+            break
+    check_r_star(scheme, a, Fraction(chosen))
+    beta = Fraction(chosen * b, a)
+    why = "smallest with β > 1" if beta > 1 else "largest that leaves something to shuffle"
+    notice(f"no β or r* given: chose r* = {chosen} (β = {beta}), the {why}")
+    return Fraction(chosen)
+
+
+def _from_beta(a: int, b: int, beta: object) -> Fraction:
     typed = exact.read(beta, "β")
     if typed.value < 0:
         raise InputError(f"β must be at least 0; got {beta}")
@@ -181,19 +209,25 @@ def _from_beta(a: int, b: int, beta: Number) -> Fraction:
     return r_star
 
 
-def check_level(scheme: Scheme, n: int, level: Fraction) -> Fraction:
-    """Accept a level that the scheme has for n reducers, or one between two that it has."""
-    levels = list(scheme.levels(n))
-    if floor(level) in levels and ceil(level) in levels:
-        return level
-    symbol, server = ("r*", "fast server") if scheme.senders == "slow" else ("r", "server")
-    servers = counted(n, server, f"{server}s")
-    if not levels:
-        raise InputError(f"there is no {scheme.name} scheme on {servers}")
-    if len(levels) > 2 and levels[-1] - levels[0] == len(levels) - 1:
-        valid = f"from {levels[0]} to {levels[-1]}"
+def check_r_star(scheme: Scheme, n: int, r_star: Fraction) -> Fraction:
+    """Accept an r* that the scheme has for n reducers, or one between two that it has."""
+    whole = list(scheme.levels(n))
+    if floor(r_star) in whole and ceil(r_star) in whole:
+        return r_star
+    if scheme.slow_servers_send:
+        symbol = "r*"
+        servers = counted(n, "fast server", "fast servers")
     else:
-        valid = ("one of " if levels[1:] else "") + ", ".join(map(str, levels))
+        symbol = "r"
+        servers = counted(n, "server", "servers")
+    if not whole:
+        raise InputError(f"there is no {scheme.name} scheme on {servers}")
+    if len(whole) == 1:
+        valid = str(whole[0])
+    elif len(whole) > 2 and whole[-1] - whole[0] == len(whole) - 1:
+        valid = f"from {whole[0]} to {whole[-1]}"
+    else:
+        valid = "one of " + ", ".join(map(str, whole))
     raise InputError(
-        f"{symbol} must be {valid} for the {scheme.name} scheme on {servers}; got {level}"
+        f"{symbol} must be {valid} for the {scheme.name} scheme on {servers}; got {r_star}"
     )

@@ -1,14 +1,15 @@
 """A scheme at given parameters, and what its formulas say with no plan built."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from fractions import Fraction
 from functools import cached_property, lru_cache
 from math import ceil, comb, floor
-from typing import Any
 
 from design.limits import Size
 from design.scheme import Algebra, Family, Scheme, Shape, Totals
+
+Argument = Fraction | int | Sequence[int]
 
 
 @lru_cache(maxsize=4096)
@@ -17,19 +18,30 @@ def _binomial(n: Fraction, k: Fraction) -> Fraction:
 
 
 def _sum(term: Callable[[Fraction], Fraction], low: Fraction, high: Fraction) -> Fraction:
-    return sum((term(Fraction(n)) for n in range(int(low), int(high) + 1)), Fraction())
+    total = Fraction()
+    for n in range(int(low), int(high) + 1):
+        total += term(Fraction(n))
+    return total
+
+
+def _as_fractions(argument: Argument) -> Fraction | list[Fraction]:
+    if isinstance(argument, Sequence):
+        return list(map(Fraction, argument))
+    return Fraction(argument)
 
 
 @dataclass(frozen=True)
 class Setting:
-    """A scheme on `a` fast and `b` slow servers. `level` is its r*, or its r if peers send."""
+    """A scheme on `a` fast and `b` slow servers, with each batch mapped by r* reducers."""
 
     scheme: Scheme
     a: int
     b: int
-    level: Fraction
+    r_star: Fraction
     N: int | None = None
     M: int | None = None
+    #: The scheme's own arguments, if r* does not say all.
+    own: Mapping[str, Argument] | None = field(default=None, hash=False)
 
     @property
     def K(self) -> int:
@@ -40,160 +52,127 @@ class Setting:
         return Fraction(self.a, self.K)
 
     @property
-    def has_helpers(self) -> bool:
-        """Whether slow servers send and only fast servers reduce."""
-        return self.scheme.senders == "slow"
+    def arguments(self) -> Mapping[str, Argument]:
+        """Those of `design.build` that belong to this scheme."""
+        if self.own is not None:
+            return self.own
+        return {self.scheme.r_star_argument: self.r_star}
+
+    @property
+    def slow_servers_send(self) -> bool:
+        """If so only the fast servers reduce. If not, all servers reduce and send."""
+        return self.scheme.slow_servers_send
 
     @property
     def reducers(self) -> int:
-        return self.a if self.has_helpers else self.K
+        return self.a if self.slow_servers_send else self.K
 
-    @property
-    def senders(self) -> int:
-        return self.b if self.has_helpers else self.K
+    @cached_property
+    def shape(self) -> Shape:
+        if isinstance(self.scheme, Family):
+            return self.scheme.shape(**self.arguments)
+        return Shape(self.K, ceil(self.r), functions=self.reducers)
 
     @property
     def functions(self) -> int:
-        return self.N or self.reducers
+        return self.N or self.shape.functions
 
     @property
     def r(self) -> Fraction:
-        return self.level + self.has_helpers
+        return self.r_star + self._slow_mappers
+
+    @property
+    def _slow_mappers(self) -> int:
+        """How many servers map a batch only to send its values."""
+        return 1 if self.slow_servers_send else 0
 
     @property
     def mu1(self) -> Fraction:
-        return self.level / self.reducers
+        """The share of the input that a fast server maps, on average."""
+        if self.shape.storage:
+            return sum(self.shape.storage[: self.a], Fraction()) / self.a
+        return self.r_star / self.reducers
 
     @property
     def mu2(self) -> Fraction | None:
+        """The same for a slow server, if there is one."""
         if not self.b:
             return None
-        return Fraction(1, self.b) if self.has_helpers else self.mu1
+        if self.slow_servers_send:
+            return Fraction(1, self.b)
+        if self.shape.storage:
+            return sum(self.shape.storage[self.a :], Fraction()) / self.b
+        return self.mu1
 
     @property
     def mix(self) -> dict[int, Fraction]:
-        """The whole levels that make up `level`, each with its share of the input."""
-        low = floor(self.level)
-        shares = {low: low + 1 - self.level, low + 1: self.level - low}
-        return {level: share for level, share in shares.items() if share}
+        """The share of the input for each whole r*. A fractional r* mixes its two neighbours."""
+        low = floor(self.r_star)
+        if low == self.r_star:
+            return {low: Fraction(1)}
+        return {low: low + 1 - self.r_star, low + 1: self.r_star - low}
 
     @cached_property
     def totals(self) -> dict[int, Totals]:
-        """The count for each whole level. With uneven N, it is for N rounded up."""
-        n, h = Fraction(self.reducers), ceil(Fraction(self.functions, self.reducers))
-        return {
-            t: self.scheme.totals(self.scheme.count(n, Fraction(t), _binomial), n, self.b, h)
-            for t in self.mix
-        }
+        """The count for each whole r*. With uneven N, it is for N rounded up."""
+        return {r_star: self._count(r_star) for r_star in self.mix}
+
+    def _count(self, r_star: int) -> Totals:
+        if isinstance(self.scheme, Family):
+            exact = {name: _as_fractions(value) for name, value in self.arguments.items()}
+            algebra = Algebra(_binomial, _sum, min, max)
+            return self.scheme.count_plan(algebra, Fraction(self.functions), **exact)
+        n = Fraction(self.reducers)
+        count = self.scheme.count(n, Fraction(r_star), _binomial)
+        return self.scheme.totals(count, n, self.b, h=ceil(self.functions / n))
 
     @property
     def load(self) -> Fraction:
-        return sum((share * self.totals[t].load for t, share in self.mix.items()), Fraction())
+        load = Fraction()
+        for r_star, share in self.mix.items():
+            load += share * self.totals[r_star].load
+        return load
 
-    @property
+    @cached_property
     def size(self) -> Size:
-        counts = self.totals
-        return Size(
-            batches=int(sum(count.batches for count in counts.values())),
-            messages=int(sum(count.messages for count in counts.values())),
-            terms=int(sum(count.terms for count in counts.values())),
-            mappings=int(sum(c.batches * (t + self.has_helpers) for t, c in counts.items())),
-        )
+        batches = messages = terms = mappings = 0
+        for r_star, totals in self.totals.items():
+            batches += totals.batches
+            messages += totals.messages
+            terms += totals.terms
+            mappings += totals.batches * (r_star + self._slow_mappers)
+        return Size(int(batches), int(messages), int(terms), int(mappings))
 
     @property
     def is_even(self) -> bool:
         """Whether functions and files divide evenly, so that the formula's load is the plan's."""
-        shares = (share / self.totals[t].batches for t, share in self.mix.items())
-        whole_files = self.M is None or all(self.M * share % 1 == 0 for share in shares)
-        return whole_files and self.functions % self.reducers == 0
-
-    @property
-    def arguments(self) -> dict[str, Any]:
-        """Those of `design.build` that belong to this scheme."""
-        return {self.scheme.level_argument: self.level}
+        if self.M is not None:
+            for r_star, share in self.mix.items():
+                files_a_batch = self.M * share / self.totals[r_star].batches
+                if files_a_batch % 1:
+                    return False
+        return self.functions % self.shape.functions == 0
 
 
-@dataclass(frozen=True)
-class FamilySetting:
-    """A family at its own `arguments`, on servers of which the first `a` are fast."""
-
-    scheme: Family
-    arguments: Mapping[str, Any]
-    shape: Shape
-    a: int
-    functions: int
-    M: int | None = None
-
-    has_helpers = False
-
-    @property
-    def K(self) -> int:
-        return self.shape.K
-
-    @property
-    def b(self) -> int:
-        return self.K - self.a
-
-    @property
-    def r(self) -> Fraction:
-        return Fraction(self.shape.r)
-
-    @property
-    def mu1(self) -> Fraction:
-        return self._mean_share(slice(self.a))
-
-    @property
-    def mu2(self) -> Fraction | None:
-        return self._mean_share(slice(self.a, None)) if self.b else None
-
-    def _mean_share(self, servers: slice) -> Fraction:
-        shares = self.shape.storage[servers] or [self.r / self.K]
-        return sum(shares, Fraction()) / len(shares)
-
-    @cached_property
-    def totals(self) -> Totals:
-        exact = {
-            name: Fraction(value) if isinstance(value, int) else list(map(Fraction, value))
-            for name, value in self.arguments.items()
-        }
-        algebra = Algebra(_binomial, _sum, min, max)
-        return self.scheme.count(algebra, Fraction(self.functions), **exact)
-
-    @property
-    def load(self) -> Fraction:
-        return Fraction(self.totals.load)
-
-    @property
-    def size(self) -> Size:
-        batches, messages, terms = map(int, self.totals[:3])
-        return Size(batches, messages, terms, mappings=batches * self.shape.r)
-
-    @property
-    def lacked(self) -> int:
-        """The values that reducers lack, each counted for every reducer that lacks it."""
-        needed = self.size.batches * self.functions * self.shape.reducers
-        return int(needed * (1 - self.r / self.K))
-
-    @property
-    def is_even(self) -> bool:
-        """Whether the files divide evenly, so that the formula's load is the plan's."""
-        return self.M is None or self.M % self.totals.batches == 0
-
-
-AnySetting = Setting | FamilySetting
-
-
-class Record(dict[str, Any]):
+class BuiltFrom(dict[str, object]):
     """A plan's `scheme` field, as its file has it. It keeps the setting that it was made from."""
 
-    def __init__(self, setting: AnySetting) -> None:
-        fields = {"name": setting.scheme.name, "K": setting.K}
-        fields |= {"lambda": Fraction(setting.a, setting.K), **setting.arguments}
-        for key, value in (fields | {"N": setting.functions, "M": setting.M}).items():
-            if value is not None:
-                self[key] = ",".join(map(str, value)) if isinstance(value, tuple) else str(value)
+    def __init__(self, setting: Setting) -> None:
         self.setting = setting
+        fields = {
+            "name": setting.scheme.name,
+            "K": setting.K,
+            "lambda": setting.lam,
+            **setting.arguments,
+            "N": setting.functions,
+            "M": setting.M,
+        }
+        for key, value in fields.items():
+            if isinstance(value, tuple):
+                self[key] = ",".join(map(str, value))
+            elif value is not None:
+                self[key] = str(value)
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         # A scheme's functions may not pickle, and the text says all that the setting does.
         return dict, (dict(self),)

@@ -4,16 +4,17 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
 from fractions import Fraction
 from math import ceil
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
+from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.colors import to_rgb
 from matplotlib.ticker import MaxNLocator, StrMethodFormatter
 
-from design.analysis import compare
+from design.analysis import comparison
 from design.pictures import BLUE, GREEN, GREY, ORANGE, PINK, Picture, column_figure
-from design.setting import AnySetting
+from design.setting import Setting
 
 
 class _Style(NamedTuple):
@@ -39,7 +40,7 @@ _MOST_MARKERS = 24
 _PANEL_INCHES = 2.0
 _LEGEND_ROW_INCHES = 0.145
 
-Point = tuple[Fraction, AnySetting]
+Point = tuple[Fraction, Setting]
 
 
 def figure(K: int, fast: Sequence[int], r_star: Fraction | None, names: Collection[str]) -> Picture:
@@ -49,7 +50,7 @@ def figure(K: int, fast: Sequence[int], r_star: Fraction | None, names: Collecti
         load_against_r(K, fast, names, picture.add_subplot(panels, 1, 1))
         if r_star is not None:
             load_against_lambda(K, r_star, names, picture.add_subplot(panels, 1, 2))
-        legend: dict[str, Any] = {}
+        legend: dict[str, Artist] = {}
         for ax in picture.axes:
             handles, labels = ax.get_legend_handles_labels()
             legend |= zip(labels, handles, strict=True)
@@ -61,17 +62,17 @@ def figure(K: int, fast: Sequence[int], r_star: Fraction | None, names: Collecti
 
 
 def load_against_r(K: int, fast: Sequence[int], names: Collection[str], ax: Axes) -> Axes:
-    tables = [compare.settings(a, K - a) for a in sorted(fast)]
+    tables = [comparison.settings(a, K - a) for a in sorted(fast)]
     if len(tables) == 1:
         _curves(ax, [(setting.r, setting) for setting in tables[0]], names)
-        _shade(ax, compare.asymmetric_wins(tables[0]), Fraction(1, 2), names)
+        _shade(ax, comparison.asymmetric_wins(tables[0]), Fraction(1, 2), names)
         ax.set_title(f"K = {K:,}, λ = {Fraction(fast[0], K)}")
     else:
         for rank, table in enumerate(tables):
-            points = [(setting.r, setting) for setting in table if setting.has_helpers]
+            points = [(setting.r, setting) for setting in table if setting.slow_servers_send]
             _curves(ax, points, names, (rank, len(tables)))
         # Where peers send, λ changes nothing, and the last table reaches the greatest r.
-        _curves(ax, [(s.r, s) for s in tables[-1] if not s.has_helpers], names)
+        _curves(ax, [(s.r, s) for s in tables[-1] if not s.slow_servers_send], names)
         ax.set_title(f"K = {K:,}")
     if max(fast) > 2 * _MOST_MARKERS:
         ax.set_xscale("log")
@@ -86,11 +87,11 @@ def load_against_r(K: int, fast: Sequence[int], names: Collection[str], ax: Axes
 def load_against_lambda(K: int, r_star: Fraction, names: Collection[str], ax: Axes) -> Axes:
     step = ceil(K / _MOST_POINTS)
     tables = {
-        Fraction(a, K): compare.settings(a, K - a, [r_star + 1])
+        Fraction(a, K): comparison.settings(a, K - a, [r_star + 1])
         for a in range(max(1, ceil(r_star)), K, step)
     }
     _curves(ax, [(lam, setting) for lam, table in tables.items() for setting in table], names)
-    wins = [lam for lam, table in tables.items() if compare.asymmetric_wins(table)]
+    wins = [lam for lam, table in tables.items() if comparison.asymmetric_wins(table)]
     _shade(ax, wins, Fraction(step, 2 * K), names)
     ax.set(xlabel="share of fast servers λ", ylabel="communication load L", xlim=(0, 1))
     ax.set_title(f"K = {K:,}, r = {r_star + 1} (r* = {r_star})")
@@ -120,7 +121,7 @@ def _curves(
         if among:
             rank, count = among
             first = curve[0][1]
-            line.set_label(f"{label}, λ = {Fraction(first.a, first.K)}")
+            line.set_label(f"{label}, λ = {first.lam}")
             line.set_color(_lighter(style.colour, 0.6 * (1 - rank / (count - 1))))
             line.set_marker(_LAMBDA_MARKERS[rank % len(_LAMBDA_MARKERS)])
         if len(curve) > 2 * _MOST_MARKERS and style.line:

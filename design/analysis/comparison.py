@@ -1,26 +1,29 @@
-"""A comparison of schemes: its arguments, and its table, CSV, LaTeX and chart."""
+"""The schemes side by side, from their formulas: as a table, CSV, LaTeX or a chart."""
 
 import csv
 import io
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from fractions import Fraction
-from itertools import groupby, islice
-from typing import TYPE_CHECKING, Any
+from itertools import chain, groupby, islice
+from math import ceil, floor
+from typing import TYPE_CHECKING
 
 from design import document, exact, limits, parameters
 from design import schemes as known
-from design.analysis.compare import asymmetric_wins, jobs, row, settings
 from design.document import Cell, Math, Note, Paragraph, Table, note
 from design.errors import InputError
 from design.exact import Number
-from design.setting import AnySetting
+from design.scheme import Family
+from design.setting import Setting
 from design.tables import aligned
 
 if TYPE_CHECKING:
     from design.pictures import Picture
 
-Numbers = Number | Iterable[Number] | None
+OneOrMore = Number | Iterable[Number] | None
+JsonRow = dict[str, str | int | float | None]
 
 _MOST_R_SHOWN = 10
 _LAMBDA = Math("λ", r"\lambda")
@@ -40,11 +43,11 @@ _HEADER: tuple[Cell, ...] = (
 
 def compare(
     K: Number,
-    lam: Numbers = 1,
+    lam: OneOrMore = 1,
     *,
-    r: Numbers = None,
-    r_star: Numbers = None,
-    beta: Numbers = None,
+    r: OneOrMore = None,
+    r_star: OneOrMore = None,
+    beta: OneOrMore = None,
     schemes: str | Iterable[str] | None = None,
     s: Number = 1,
     sums: bool = False,
@@ -58,47 +61,48 @@ def compare(
     reducers = exact.whole(s, "s", servers)
     if sums not in (True, False):
         raise InputError(f"`sums` must be True or False; got {sums!r}")
-    levels = {"r": _listed(r), "r_star": _listed(r_star), "beta": _listed(beta)}
-    if sum(map(bool, levels.values())) > 1:
+    r_options = {"r": _listed(r), "r_star": _listed(r_star), "beta": _listed(beta)}
+    given = [name for name, values in r_options.items() if values]
+    if len(given) > 1:
         raise InputError("give only one of `r`, `r_star` and `beta`")
     tables = {}
     first_r = None
     for typed in _listed(lam) or [1]:
         a = parameters.fast_servers(servers, typed)
-        wanted = _wanted_r(a, servers - a, **levels)
+        wanted = _wanted_r(a, servers - a, **r_options)
         tables[Fraction(a, servers)] = settings(a, servers - a, wanted, s=reducers, sums=sums)
         if first_r is None and wanted:
             first_r = wanted[0]
     names = _scheme_names(schemes)
     comparison = Comparison(servers, tables, names or known.names(), first_r, reducers > 1 or sums)
     shown = {setting.scheme.name for setting in comparison.settings}
+    if not any(tables.values()):
+        raise InputError("no scheme has a plan for these options, within the limit on functions")
     if not shown:
-        raise InputError(
-            "no scheme has a plan for these options, within the limit on functions"
-            if not any(tables.values())
-            else f"there is no {' or '.join(names)} plan for this K, r, `s` and `sums`"
-        )
+        raise InputError(f"there is no {' or '.join(names)} plan for this K, r, `s` and `sums`")
     if absent := [name for name in names if name not in shown]:
         parameters.notice(f"there is no {' or '.join(absent)} plan for this K, r, `s` and `sums`")
     return comparison
 
 
-def _listed(given: Any) -> list[Any]:
+def _listed(given: OneOrMore) -> list[Number]:
     if given is None:
         return []
-    return list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
+    if isinstance(given, str) or not isinstance(given, Iterable):
+        return [given]
+    return list(given)
 
 
 def _scheme_names(given: str | Iterable[str] | None) -> list[str]:
-    names = [name for text in _listed(given) for name in str(text).replace(",", " ").split()]
-    return [(known.family(name) or known.named(name)).name for name in names]
+    names = " ".join(map(str, _listed(given))).replace(",", " ").split()
+    return [known.named(name).name for name in names]
 
 
 def _wanted_r(
     a: int, b: int, r: list[Number], r_star: list[Number], beta: list[Number]
 ) -> list[Fraction]:
     conventional = known.named("conventional")
-    wanted = [parameters.check_level(conventional, a + b, exact.read(n, "r").value) for n in r]
+    wanted = [parameters.check_r_star(conventional, a + b, exact.read(n, "r").value) for n in r]
     wanted += [_r_star(a, b, r_star=typed) + 1 for typed in r_star]
     wanted += [_r_star(a, b, beta=typed) + 1 for typed in beta]
     return list(dict.fromkeys(wanted))
@@ -110,13 +114,66 @@ def _r_star(a: int, b: int, beta: Number | None = None, r_star: Number | None = 
     return parameters.choose_r_star(known.named("asymmetric"), a, b, beta, r_star)
 
 
+def settings(
+    a: int, b: int, r: Sequence[Fraction] = (), *, s: int = 1, sums: bool = False
+) -> list[Setting]:
+    """Each scheme on a fast and b slow servers, at each `r` or else each whole r up to a + 1.
+
+    Loads compare only for the same task: `s` reducers for each function, which need every value
+    or only their `sums`.
+    """
+    wanted = list(r) or list(map(Fraction, range(1, a + 2)))
+    found: list[Setting] = []
+    if s == 1 and not sums:
+        found += _of_arrays(a, b, wanted)
+    for family in known.families():
+        if family.sums == sums:
+            found += _of_family(family, a, b, wanted, s)
+    return sorted(found, key=lambda setting: (setting.r, not setting.slow_servers_send))
+
+
+def _of_arrays(a: int, b: int, wanted: list[Fraction]) -> Iterator[Setting]:
+    for scheme in known.every():
+        if not scheme.slow_servers_send:
+            whole = set(scheme.levels(a + b))
+            r_stars = wanted
+        elif b:
+            whole = set(scheme.levels(a))
+            r_stars = [r - 1 for r in wanted]
+        else:
+            continue
+        for r_star in r_stars:
+            if floor(r_star) in whole and ceil(r_star) in whole:
+                yield Setting(scheme, a, b, r_star)
+
+
+def _of_family(family: Family, a: int, b: int, wanted: list[Fraction], s: int) -> Iterator[Setting]:
+    common: dict[str, object] = {"lam": Fraction(a, a + b)}
+    if s > 1:  # with one reducer, a scheme for several is the conventional one again
+        common["s"] = s
+    for r in wanted:
+        if r.denominator > 1 or r <= 0:
+            continue
+        with suppress(InputError):  # it has no plan at this K and r
+            own = family.compared(a + b, int(r))
+            setting = parameters.family_setting(family, {**common, **own})
+            if setting.shape.reducers == s:
+                yield setting
+
+
+def asymmetric_wins(table: Sequence[Setting]) -> list[Fraction]:
+    """The r at which the asymmetric scheme's load is below the conventional scheme's."""
+    conventional = {s.r: s.load for s in table if s.scheme.name == "conventional"}
+    return [s.r for s in table if s.scheme.name == "asymmetric" and s.load < conventional[s.r]]
+
+
 @dataclass(frozen=True, repr=False)
 class Comparison:
     """What `compare` gives. It prints as a table, and a notebook shows it as one."""
 
     K: int
     #: For each λ, every scheme at each r that was asked for.
-    tables: dict[Fraction, list[AnySetting]]
+    tables: dict[Fraction, list[Setting]]
     #: Of the schemes to show.
     names: list[str]
     #: The first that was asked for.
@@ -125,11 +182,11 @@ class Comparison:
     other_task: bool
 
     @property
-    def settings(self) -> list[AnySetting]:
+    def settings(self) -> list[Setting]:
         return [setting for lam in self.tables for setting in self._shown(lam)]
 
     @property
-    def rows(self) -> list[dict[str, Any]]:
+    def rows(self) -> list[JsonRow]:
         """Plain data, as for `pandas.DataFrame`."""
         return [row(setting) for setting in self.settings]
 
@@ -143,10 +200,12 @@ class Comparison:
         return charts.figure(self.K, fast, self._charted_r_star(fast[0]), self.names)
 
     def as_json(self) -> dict[str, object]:
-        wins = {
-            str(lam): [str(r) for r in asymmetric_wins(table)] for lam, table in self.tables.items()
-        }
-        only = next(iter(wins)) if len(wins) == 1 else None
+        wins = {}
+        for lam, table in self.tables.items():
+            wins[str(lam)] = list(map(str, asymmetric_wins(table)))
+        only = None
+        if len(wins) == 1:
+            (only,) = wins
         return {
             "K": self.K,
             "lambda": only,
@@ -170,7 +229,7 @@ class Comparison:
     def as_text(self) -> str:
         """The lowest few r, with a gap after each, and where the asymmetric scheme wins."""
         groups = self._first_groups()
-        table = self._table(setting for group in groups for setting in group)
+        table = self._table(chain(*groups))
         cells = [[document.text_of(cell) for cell in line] for line in (table.header, *table.rows)]
         scheme = table.header.index("scheme")
         header, *body = aligned(cells, left=(scheme, scheme + 1))
@@ -184,11 +243,11 @@ class Comparison:
 
     def _repr_html_(self) -> str:
         groups = self._first_groups()
-        table = self._table(setting for group in groups for setting in group)
+        table = self._table(chain(*groups))
         paragraph: Paragraph = [table, *self._remarks(groups)]
         return document.as_html([paragraph])
 
-    def _shown(self, lam: Fraction) -> list[AnySetting]:
+    def _shown(self, lam: Fraction) -> list[Setting]:
         return [setting for setting in self.tables[lam] if setting.scheme.name in self.names]
 
     def _charted_r_star(self, a: int) -> Fraction | None:
@@ -196,7 +255,7 @@ class Comparison:
             return self.r - 1
         return _r_star(a, self.K - a) if a < self.K else None
 
-    def _first_groups(self) -> list[list[AnySetting]]:
+    def _first_groups(self) -> list[list[Setting]]:
         """The rows of each λ and r, for the lowest few r."""
         groups = []
         for lam in self.tables:
@@ -204,25 +263,57 @@ class Comparison:
             groups += [list(group) for _, group in islice(by_r, _MOST_R_SHOWN)]
         return groups
 
-    def _table(self, shown: Iterable[AnySetting]) -> Table:
-        header = [*_HEADER, "jobs"] if jobs(self.settings[0]) else [*_HEADER]
+    def _table(self, shown: Iterable[Setting]) -> Table:
+        header = list(_HEADER)
+        if _is_for_sums(self.settings[0]):
+            header.append("jobs")
         if len(self.tables) == 1:
             return Table(header, [_cells(setting) for setting in shown])
-        return Table([_LAMBDA, *header], [[Fraction(s.a, s.K), *_cells(s)] for s in shown])
+        return Table([_LAMBDA, *header], [[s.lam, *_cells(s)] for s in shown])
 
-    def _remarks(self, groups: list[list[AnySetting]]) -> Iterator[Note]:
+    def _remarks(self, groups: list[list[Setting]]) -> Iterator[Note]:
         if sum(map(len, groups)) < len(self.settings):
             last = max(setting.r for setting in self.settings)
             yield note("Up to r = ", last, ": choose one with `r`, or use `as_csv` or `as_json`.")
         if "asymmetric" not in self.names or "conventional" not in self.names:
             return
         for lam, table in self.tables.items():
-            if any(setting.has_helpers for setting in table):
+            if any(setting.slow_servers_send for setting in table):
                 start = "The" if len(self.tables) == 1 else f"With λ = {lam}, the"
                 yield note(f"{start} asymmetric load is {_where_below(asymmetric_wins(table))}.")
 
 
-def _cells(setting: AnySetting) -> list[Cell]:
+def row(setting: Setting) -> JsonRow:
+    """A setting's figures as JSON data. Each exact number has a decimal too."""
+    mu2 = setting.mu2
+    data: JsonRow = {
+        "scheme": setting.scheme.name,
+        "senders": setting.scheme.senders,
+        "r": str(setting.r),
+        "L": str(setting.load),
+        "batches": setting.size.batches,
+        "messages": setting.size.messages,
+        "mu1": str(setting.mu1),
+        "mu2": None if mu2 is None else str(mu2),
+    }
+    if _is_for_sums(setting):
+        data["jobs"] = setting.shape.jobs
+    return data | {
+        "K": setting.K,
+        "lambda": str(setting.lam),
+        "lambda_decimal": float(setting.lam),
+        "r_decimal": float(setting.r),
+        "L_decimal": float(setting.load),
+        "mu1_decimal": float(setting.mu1),
+        "mu2_decimal": None if mu2 is None else float(mu2),
+    }
+
+
+def _is_for_sums(setting: Setting) -> bool:
+    return isinstance(setting.scheme, Family) and setting.scheme.sums
+
+
+def _cells(setting: Setting) -> list[Cell]:
     cells: list[Cell] = [
         setting.r,
         setting.scheme.name,
@@ -234,8 +325,8 @@ def _cells(setting: AnySetting) -> list[Cell]:
         _share(setting.mu1),
         _share(setting.mu2) if setting.mu2 else "-",
     ]
-    if count := jobs(setting):
-        cells.append(exact.readable(count))
+    if _is_for_sums(setting):
+        cells.append(exact.readable(setting.shape.jobs))
     return cells
 
 

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from design.builder import build
 from design.exchange import exchange
 from design.plan import Batch, Message, Plan, Server, Term
-from design.schemes.asymmetric import batch_for as without
+from design.schemes.asymmetric import without
 
 Word = tuple[int, ...]
 

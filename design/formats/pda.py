@@ -5,8 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 from itertools import chain, combinations, islice
-from math import ceil, comb
-from typing import Any
+from math import ceil
 
 from msgspec.structs import replace
 
@@ -16,9 +15,9 @@ from design.errors import InputError
 from design.exact import Number
 from design.exchange import exchange
 from design.formats.pdafile import Table, counts_up, read_table
-from design.parameters import notice, read_K, read_N_and_M
+from design.parameters import notice, read_K, read_M, read_N
 from design.plan import Message, Plan
-from design.scheme import Array, Cell, Count, Scheme
+from design.scheme import Array, Count, RowColumn, Scheme
 from design.setting import Setting
 from design.storage import StrPath
 
@@ -32,7 +31,7 @@ _NO_CELLS = Array((), ())
 class Violation:
     """A broken rule, and the (row, column) cells that break it, counted from 1."""
 
-    cells: tuple[Cell, ...]
+    cells: tuple[RowColumn, ...]
     reason: str
 
 
@@ -69,7 +68,7 @@ def from_pda(
     _check(table, path, peers=not b)
     array = Array(_stars(table), list(_cliques(table).values()))
     Z, S = Fraction(sum(map(len, array.rows)), a), len(array.cliques)
-    plan = assemble(array_setting(a, b or 1, F, Z, S, *read_N_and_M(N, M), array))
+    plan = assemble(array_setting(a, b or 1, F, Z, S, read_N(N), read_M(M), array))
     if b:
         return plan
     record = plan.scheme or {}
@@ -112,13 +111,8 @@ class _OneArray(Setting):
     """An array's r* is the mean over its rows: it is no mix of two arrays, even if fractional."""
 
     @property
-    def arguments(self) -> dict[str, Any]:
-        F, S, _ = self.scheme.count(self.a, self.level, comb)
-        return {"r_star": self.level, "F": F, "Z": self.mu1 * F, "S": S}
-
-    @property
     def mix(self) -> dict[int, Fraction]:
-        return {ceil(self.level): Fraction(1)}
+        return {ceil(self.r_star): Fraction(1)}
 
 
 def array_setting(
@@ -137,14 +131,15 @@ def array_setting(
     """
     count = Count(Fraction(F), S, clique_size=Fraction(a * (F - Z), S or 1))
     scheme = Scheme("pda", "slow", lambda _: (), lambda *_: array, lambda *_: count)
-    return _OneArray(scheme, a, b, Fraction(a * Z, F), N, M)
+    r_star = Fraction(a * Z, F)
+    return _OneArray(scheme, a, b, r_star, N, M, {"r_star": r_star, "F": F, "Z": Z, "S": S})
 
 
 def _stars(table: Table) -> list[list[int]]:
     return [[k for k, entry in enumerate(row) if entry is None] for row in table]
 
 
-def _cliques(table: Table) -> dict[int | str, list[Cell]]:
+def _cliques(table: Table) -> dict[int | str, list[RowColumn]]:
     cells = defaultdict(list)
     for i, row in enumerate(table):
         for k, entry in enumerate(row):
@@ -163,7 +158,7 @@ def violations(table: Table) -> Iterator[Violation]:
             yield from _clashes(table, label, cells)
 
 
-def _clashes(table: Table, label: int | str, cells: list[Cell]) -> Iterator[Violation]:
+def _clashes(table: Table, label: int | str, cells: list[RowColumn]) -> Iterator[Violation]:
     for (i, k), (j, m) in combinations(cells, 2):
         if corners := _from_one([(x, y) for x, y in ((i, m), (j, k)) if table[x][y] is not None]):
             pair = _from_one([(i, k), (j, m)])
@@ -182,7 +177,7 @@ def _unmapped_rows(table: Table) -> Iterator[Violation]:
             yield Violation(cells, f"row {i + 1} has no star, so no column can send its values")
 
 
-def _from_one(cells: Sequence[Cell]) -> tuple[Cell, ...]:
+def _from_one(cells: Sequence[RowColumn]) -> tuple[RowColumn, ...]:
     return tuple((i + 1, k + 1) for i, k in cells)
 
 

@@ -1,15 +1,14 @@
 """The one report of a search for the least time: what was priced, and what is recommended."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fractions import Fraction
-from typing import Any
 
 from design import document, exact, schemes
 from design.describe import counted
 from design.planner.costs import Prediction
 from design.planner.families import count_groups
-from design.planner.search import MARGIN, MARGIN_SECONDS, Candidate, Kind, Search
+from design.planner.search import MARGIN, MARGIN_SECONDS, Candidate, PlanKind, Search
 from design.setting import Setting
 from design.tables import aligned
 
@@ -47,7 +46,7 @@ class Option:
     #: "plain" for an all-to-all, "planned" for the planner's own, or a built-in scheme's name.
     scheme: str
     senders: str
-    kind: Kind
+    kind: PlanKind
     K: int
     reducers: int
     lam: Fraction
@@ -76,35 +75,58 @@ class Option:
     def command_line(self) -> str:
         return " ".join([*self.flags, f"--transport {self.transport}"])
 
-    def as_json(self) -> dict[str, Any]:
-        data: dict[str, Any] = {"scheme": self.scheme, "K": self.K, "reducers": self.reducers}
+    def as_json(self) -> dict[str, object]:
+        data: dict[str, object] = {"scheme": self.scheme, "K": self.K, "reducers": self.reducers}
         if self.scheme != "plain":
             data |= {
                 "senders": self.senders,
                 "lambda": str(self.lam),
                 "r": str(self.r),
-                "r_star": str(self.r - 1) if self.senders == "slow" else None,
+                "r_star": None,
                 "L": str(self.L),
                 "mu1": str(self.mu1),
                 "batches": self.batches,
                 "groups": self.groups,
-                "transport": self.transport if self.fits else None,
-                "flags": self.command_line if self.fits else None,
+                "transport": None,
+                "flags": None,
             }
-        return data | (self.predicted.as_json() if self.can_run else {"seconds": None})
+            if self.senders == "slow":
+                data["r_star"] = str(self.r - 1)
+            if self.fits:
+                data["transport"] = self.transport
+                data["flags"] = self.command_line
+        if not self.can_run:
+            return data | {"seconds": None}
+        return data | self.predicted.as_json()
 
     def cells(self) -> list[str]:
-        r, lam, mu1, L = (f"{float(x):.3g}" for x in (self.r, self.lam, self.mu1, self.L))
-        predicted = self.predicted
-        times = [exact.readable(predicted.tasks), f"{self.seconds:,.1f}", predicted.bound_by]
-        if self.scheme == "plain":
-            return [r, "plain Dask", f"{self.K:,}", lam, mu1, "", "", "", "", "", *times]
-        plan = [r, self.scheme, f"{self.K:,}", lam, mu1, L]
-        plan += [exact.readable(self.batches), exact.readable(self.groups)]
-        if not self.fits:
-            return [*plan, "", "", "", "", "too large"]
-        slow_share = "" if predicted.slow_share is None else f"{predicted.slow_share:.0%}"
-        return [*plan, self.transport, slow_share, *times]
+        """Its row of the table."""
+        row = dict.fromkeys(_HEADER, "")
+        row["r"] = _rounded(self.r)
+        row["scheme"] = "plain Dask"
+        row["K"] = f"{self.K:,}"
+        row["λ"] = _rounded(self.lam)
+        row["μ₁"] = _rounded(self.mu1)
+        if self.scheme != "plain":
+            row["scheme"] = self.scheme
+            row["L"] = _rounded(self.L)
+            row["batches"] = exact.readable(self.batches)
+            row["groups"] = exact.readable(self.groups)
+        if self.scheme != "plain" and self.fits:
+            row["transport"] = self.transport
+            if self.predicted.slow_share is not None:
+                row["slow do"] = f"{self.predicted.slow_share:.0%}"
+        if self.can_run:
+            row["tasks"] = exact.readable(self.predicted.tasks)
+            row["seconds"] = f"{self.seconds:,.1f}"
+            row["bound by"] = self.predicted.bound_by
+        else:
+            row["bound by"] = "too large"
+        return list(row.values())
+
+
+def _rounded(amount: Fraction) -> str:
+    return f"{float(amount):.3g}"
 
 
 @dataclass(frozen=True, repr=False)
@@ -219,16 +241,16 @@ class Advice:
         return lines
 
     def _on(self, option: Option) -> str:
-        return (
-            f" on {option.K:,} of the {self.servers:,} servers" if self.servers > option.K else ""
-        )
+        if self.servers > option.K:
+            return f" on {option.K:,} of the {self.servers:,} servers"
+        return ""
 
 
 def advice_from(search: Search, only_plain: str | None) -> Advice:
     """The report of a search that has been settled."""
     priced = [*search.candidates, *search.too_large]
-    best = search.best
     all_to_alls = [candidate for candidate in priced if candidate.kind == "plain"]
+    best = search.best
     best_plain = best if best.kind == "plain" else min(all_to_alls, key=_rank)
     plain = best_plain
     if not plain.usage.reduced.all():
@@ -260,39 +282,39 @@ def _best_of_each_scheme(candidates: Sequence[Candidate]) -> list[Candidate]:
 
 
 def _option(candidate: Candidate) -> Option:
-    usage, setting = candidate.usage, candidate.setting
-    shared: dict[str, Any] = {
-        "kind": candidate.kind,
-        "K": usage.servers,
-        "reducers": usage.reducers,
-        "transport": candidate.transport,
-        "predicted": candidate.prediction,
-        "fits": candidate.fits,
-    }
-    if setting and candidate.kind != "plain":
-        return Option(
-            scheme=setting.scheme.name,
-            senders=setting.scheme.senders,
-            lam=setting.lam,
-            r=setting.r,
-            L=setting.load,
-            mu1=setting.mu1,
-            batches=setting.size.batches,
-            groups=count_groups(setting),
-            flags=_flags(setting),
-            **shared,
-        )
-    return Option(
+    usage = candidate.usage
+    option = Option(
         scheme="plain" if candidate.kind == "plain" else "planned",
         senders="peers",
+        kind=candidate.kind,
+        K=usage.servers,
+        reducers=usage.reducers,
         lam=Fraction(usage.reducers, usage.servers),
         r=_simplest(candidate.copies),
-        L=_simplest(usage.load or usage.received.sum()),
+        L=_simplest(usage.routes.load or usage.received.sum()),
         mu1=_simplest(usage.mapped.max()),
         batches=int(usage.batches),
-        groups=int(usage.groups),
+        groups=int(usage.routes.groups),
+        transport=candidate.transport,
         flags=(),
-        **shared,
+        predicted=candidate.prediction,
+        fits=candidate.fits,
+    )
+    setting = candidate.setting
+    if setting is None or candidate.kind == "plain":
+        return option
+    # A built-in scheme has a name, flags and exact figures.
+    return replace(
+        option,
+        scheme=setting.scheme.name,
+        senders=setting.scheme.senders,
+        lam=setting.lam,
+        r=setting.r,
+        L=setting.load,
+        mu1=setting.mu1,
+        batches=setting.size.batches,
+        groups=count_groups(setting),
+        flags=_flags(setting),
     )
 
 
@@ -303,7 +325,7 @@ def _simplest(amount: float) -> Fraction:
 
 def _flags(setting: Setting) -> tuple[str, ...]:
     flags = [f"--K {setting.K}"]
-    if setting.has_helpers:
+    if setting.slow_servers_send:
         flags.append(f"--lambda {setting.lam}")
     flags.append(f"--scheme {setting.scheme.name}")
     flags += [f"--{name.replace('_', '-')} {value}" for name, value in setting.arguments.items()]

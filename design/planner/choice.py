@@ -14,14 +14,15 @@ from design.planner.advice import Advice, advice_from
 from design.planner.cluster import Cluster, TooLittleStorage
 from design.planner.coded import offer_coded
 from design.planner.costs import TRANSPORTS, Costs, Model, Prediction
-from design.planner.families import family_candidates
+from design.planner.families import scheme_candidates
 from design.planner.report import Report
-from design.planner.search import KINDS, MOST_SECONDS, Kind, Search
+from design.planner.search import KINDS, MOST_SECONDS, PlanKind, Search
 from design.planner.tuning import tune_uncoded
 from design.planner.uncoded import offer_uncoded
 from design.planner.workload import Input, Workload
 
-FAMILY_SECONDS = 0.03
+#: Roughly what it takes to price the built-in schemes.
+SCHEME_SECONDS = 0.03
 
 
 @dataclass(frozen=True)
@@ -30,7 +31,7 @@ class Choice:
 
     plan: Plan
     transport: str
-    kind: Kind
+    kind: PlanKind
     predicted: Prediction
     #: For the best all-to-all that maps each file once.
     plain: Prediction
@@ -53,7 +54,7 @@ def choose(
     transports: Collection[str] = ("unicast",),
     functions: int | None = None,
     *,
-    kinds: Collection[Kind] = KINDS,
+    kinds: Collection[PlanKind] = KINDS,
     patience: float = 0.0,
     costs: Costs | None = None,
     fast: int | None = None,
@@ -69,7 +70,8 @@ def choose(
         functions = exact.whole(functions, "`functions`", limits.MAX_FUNCTIONS)
     if not set(kinds) <= set(KINDS):
         raise InputError(f"`kinds` must be a list of some of {', '.join(KINDS)}; got {kinds}")
-    model, input = Model(cluster, workload, costs or Costs()), Input(cluster, workload)
+    model = Model(cluster, workload, costs or Costs())
+    input = Input(cluster, workload)
     search = Search(model, input, usable(cluster, transports), functions, kinds, patience)
     advice = _explore(search, fast)
     plan = _tidied(search.best.built(), cluster)
@@ -91,7 +93,9 @@ def advise(cluster: Cluster, workload: Workload, fast: int | None = None) -> Adv
     model = Model(cluster, workload, Costs())
     search = Search(model, input, usable(cluster, TRANSPORTS), None, kinds, MOST_SECONDS)
     advice = _explore(search, fast)
-    return advice if kinds else dataclasses.replace(advice, only_plain="no plan fits the storage")
+    if not kinds:
+        return dataclasses.replace(advice, only_plain="no plan fits the storage")
+    return advice
 
 
 def predict(
@@ -124,9 +128,9 @@ def _explore(search: Search, fast: int | None) -> Advice:
         tune_uncoded(search, plain, once=True)
     else:
         copied = offer_uncoded(search, once=False)
-        if search.spend(FAMILY_SECONDS):
+        if search.spend(SCHEME_SECONDS):
             # No built-in scheme is simpler to ask for than another.
-            for candidate in sorted(family_candidates(search, fast), key=attrgetter("seconds")):
+            for candidate in sorted(scheme_candidates(search, fast), key=attrgetter("seconds")):
                 search.offer(candidate)
         tune_uncoded(search, plain, once=True)
         tune_uncoded(search, copied, once=False)
@@ -140,13 +144,16 @@ def _why_plain(search: Search) -> str | None:
     """Why nothing else need be tried, if that is so."""
     if not set(search.kinds) - {"plain"}:
         return "no other kind was asked for"
-    if not any(h.servers.bit_count() > 1 and not h.once for h in search.input.holdings):
-        return "no file is on two servers' own disks"
-    return None
+    for holding in search.input.holdings:
+        if holding.servers.bit_count() > 1 and not holding.once:
+            return None
+    return "no file is on two servers' own disks"
 
 
 def _tidied(plan: Plan, cluster: Cluster) -> Plan:
     """Without the servers that have nothing to do, and in the cluster's order."""
-    used = {server.name: server for server in plan.servers if server.reduces}
-    used |= {server.name: server for server in plan.servers if plan.mapped[server.name]}
+    used = {}
+    for server in plan.servers:
+        if server.reduces or plan.mapped[server.name]:
+            used[server.name] = server
     return replace(plan, servers=tuple(used[name] for name in cluster.names if name in used))

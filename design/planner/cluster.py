@@ -1,11 +1,12 @@
 """A cluster as data, and its TOML file. Sizes are in bytes, and rates in bytes a second."""
 
-import json
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, fields, replace
 from difflib import get_close_matches
 from fractions import Fraction
 from typing import Any, Literal
+
+import tomli_w
 
 from design import exact, limits, units
 from design.errors import InputError
@@ -90,8 +91,10 @@ class Cluster:
 
 
 def _storage_share(node: Node, input_bytes: int | None) -> Fraction:
-    if node.storage is None or node.storage <= 1:
-        return Fraction(1 if node.storage is None else node.storage)
+    if node.storage is None:
+        return Fraction(1)
+    if node.storage <= 1:
+        return Fraction(node.storage)
     if input_bytes is None:
         raise InputError(
             f"the storage of server {node.name!r} is a size, so give `input_size`; "
@@ -160,7 +163,7 @@ def _storage(written: object, place: str) -> Fraction | int:
     raise InputError(f'{place} must be a share up to 1, or a size such as "2GB"; got {written}')
 
 
-_Readers = Mapping[str, Callable[[Any, str], object]]
+_Readers = Mapping[str, Callable[[object, str], object]]
 _NODE: _Readers = {
     "name": _text,
     "speed": units.rate,
@@ -178,9 +181,9 @@ def _servers(written: object, _: str) -> tuple[Node, ...]:
         raise InputError("each server must be a table, under a line [[servers]]")
     nodes = []
     for number, table in enumerate(written, 1):
-        place = (
-            f"server {number} ({table['name']!r:.40})" if "name" in table else f"server {number}"
-        )
+        place = f"server {number}"
+        if "name" in table:
+            place += f" ({table['name']!r:.40})"
         settings = _read_table(table, _NODE, f"{place}: ")
         if "name" not in settings:
             raise InputError(f"{place} has no name")
@@ -221,7 +224,10 @@ def read_cluster(path: StrPath) -> Cluster:
 
 def cluster_text(cluster: Cluster) -> str:
     """The cluster's file."""
-    tables = [_lines(cluster), *("[[servers]]\n" + _lines(node) for node in cluster.servers)]
+    # Given all at once, tomli_w would put short tables inline, where they are harder to edit.
+    tables = [tomli_w.dumps(_table(cluster))]
+    for node in cluster.servers:
+        tables.append("[[servers]]\n" + tomli_w.dumps(_table(node)))
     return "\n".join(tables)
 
 
@@ -231,22 +237,24 @@ def write_cluster(cluster: Cluster, path: StrPath) -> None:
         file.write(cluster_text(cluster).encode())
 
 
-def _lines(owner: Cluster | Node) -> str:
-    lines = []
+def _table(owner: Cluster | Node) -> dict[str, object]:
+    table = {}
     for field in fields(owner):
         value = getattr(owner, field.name)
         if value is not None and field.name != "servers":
-            # TOML's strings are JSON's, but that DEL must be escaped too.
-            written = json.dumps(_written(field.name, value), ensure_ascii=False)
-            lines.append(f"{field.name} = {written}\n".replace("\x7f", "\\u007f"))
-    return "".join(lines)
+            table[field.name] = _written(field.name, value)
+    return table
 
 
-def _written(key: str, value: Any) -> object:
-    if key.endswith("rate"):
+def _written(key: str, value: str | float | Fraction) -> object:
+    if isinstance(value, str | bool):
+        return value
+    if key in ("rate", "multicast_rate"):
         return f"{value * 8 / 1e6:.15g}mbit"
     if key == "speed":
         return f"{value / 1e6:.15g}MB/s"
     if key in ("memory", "storage") and value > 1:
         return f"{value / 1e6:.15g}MB"
-    return str(value) if isinstance(value, Fraction) else value
+    if isinstance(value, Fraction):
+        return str(value)
+    return value

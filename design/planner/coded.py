@@ -1,6 +1,7 @@
 """Coded candidates for the copies that there are: by a programme if there is time, or greedily."""
 
 from collections.abc import Iterator, Sequence
+from functools import partial
 
 import numpy as np
 
@@ -17,9 +18,13 @@ MOST_VALUES = 1_000_000
 
 
 def offer_coded(search: Search) -> None:
-    shares = [search.deal(np.ones(search.model.K)), search.deal(search.best.usage.reduced)]
-    # An XOR needs two reducers.
-    starts = dict.fromkeys(tuple(counts) for counts in shares if max(counts) < sum(counts))
+    """Start from equal shares of the functions, and from those of the best plan so far."""
+    starts = []
+    for weights in np.ones(search.model.K), search.best.usage.reduced:
+        counts = search.deal(weights)
+        has_two_reducers = max(counts) < sum(counts)
+        if has_two_reducers and counts not in starts:
+            starts.append(counts)
     for transport in _transports(search):
         for counts in starts:
             if not CodedTuner(search, transport).from_shares(counts):
@@ -28,19 +33,20 @@ def offer_coded(search: Search) -> None:
 
 def _transports(search: Search) -> Iterator[str]:
     """Coding spares the medium and senders' links. It cannot spare a receiver's."""
-    usage, links = search.best.usage, search.model.links
+    usage = search.best.usage
+    links = search.model.links
     senders_wait = links.max() > GAP * links.min()
     senders_wait |= (usage.sent / links).max() > GAP * (usage.received / links).max()
-    if "multicast" in search.transports and (
-        senders_wait or search.model.cluster.network == "shared"
-    ):
+    is_shared = search.model.cluster.network == "shared"
+    if "multicast" in search.transports and (senders_wait or is_shared):
         yield "multicast"
     if "relay" in search.transports and senders_wait:
         yield "relay"
 
 
 def _greedily(search: Search, counts: Sequence[int], transport: str) -> None:
-    input, functions = search.input, numbered(counts)
+    input = search.input
+    functions = numbered(counts)
     values = input.runs * sum(counts)
     if not input.placed or values > MOST_VALUES:
         return
@@ -60,13 +66,16 @@ def _greedily(search: Search, counts: Sequence[int], transport: str) -> None:
 
 def _trimmed(search: Search, counts: Sequence[int], copies: int) -> dict[Holding, list[Stretch]]:
     """Map each holding on no more servers than that: reducers first, and the least busy."""
-    capacities, mapped = search.model.capacities.tolist(), [0] * len(counts)
+    capacities = search.model.capacities.tolist()
+    mapped = [0] * len(counts)
+
+    def turn(size: int, k: int) -> tuple[bool, float]:
+        return not counts[k], (mapped[k] + size) / capacities[k]
+
     stretches = {}
     for holding, size in search.input.holdings.items():
-        turns = [
-            (not counts[k], (mapped[k] + size) / capacities[k], k) for k in members(holding[0])
-        ]
-        chosen = [k for *_, k in sorted(turns)[: 1 if holding.once else copies]]
+        in_turn = sorted(members(holding.servers), key=partial(turn, size))
+        chosen = in_turn[:1] if holding.once else in_turn[:copies]
         for k in chosen:
             mapped[k] += size
         stretches[holding] = [Stretch(size, set_of(chosen))]

@@ -6,12 +6,13 @@ The slowest of the three overlapped parts sets the pace, and the others add one 
 Nobody waits for a slow server whose batches the reducers have too: see `Model._as_run`.
 """
 
-from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import chain
 from math import ceil, inf
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -28,6 +29,9 @@ from design.planner.sets import members, set_of
 from design.planner.workload import Workload
 
 Floats = NDArray[np.float64]
+Indices = NDArray[np.intp]
+#: A sum in a programme: the coefficient of each column.
+WeightedSum = Mapping[Hashable, float]
 
 TRANSPORTS = ("unicast", "multicast", "relay")
 PARTS = ("start", "map", "network", "scheduler", "reduce")
@@ -81,9 +85,23 @@ class Costs:
 
     def scaled(self, factor: float) -> "Costs":
         """On processors that take `factor` times as long as those of the fit."""
-        fixed = "start", "join", "task", "term", "step", "block", "use", "pair"
-        names = *fixed, "sent", "received", "kept", "spilled"
-        return replace(self, **{name: getattr(self, name) * factor for name in names})
+        fixed = ["start", "join", "task", "term", "step", "block", "use", "pair"]
+        for_each_byte = ["sent", "received", "kept", "spilled"]
+        scaled = {name: getattr(self, name) * factor for name in fixed + for_each_byte}
+        return replace(self, **scaled)
+
+
+class Routes(NamedTuple):
+    """How a plan's messages are spread over senders and receivers."""
+
+    #: Of a sender and one of its receivers.
+    pairs: float
+    #: Distinct sets of receivers.
+    groups: float
+    #: Of a sender and a set of receivers.
+    bundles: float
+    #: The size of them all, as a share of all values.
+    load: float
 
 
 @dataclass(frozen=True)
@@ -101,12 +119,7 @@ class Usage:
     terms: float
     #: Of a term, by its message's sender or by one of its receivers.
     uses: float
-    pairs: float
-    #: Distinct sets of receivers.
-    groups: float = 0
-    #: Of a sender and a set of receivers, and the size of them all as a share of all values.
-    bundles: float = 0
-    load: float = 0
+    routes: Routes
     #: For each slow server that need not be waited for, what the reducers would send in its place.
     #: It is 0 for the other servers.
     cover: Floats | None = None
@@ -148,7 +161,7 @@ class Prediction:
     def bound_by(self) -> str:
         return max(PARTS, key=lambda part: getattr(self, part))
 
-    def as_json(self) -> dict[str, Any]:
+    def as_json(self) -> dict[str, object]:
         return {
             "seconds": round(self.seconds, 2),
             "parts": {part: round(getattr(self, part), 2) for part in PARTS},
@@ -169,25 +182,35 @@ def cover_ratio(terms: int, transport: str) -> float:
     They cut each term in terms − 1 parts, and each multicasts one XOR of parts. Without
     multicast, each term crosses the senders' links once whoever sends it.
     """
-    return terms / (terms - 1) if transport == "multicast" and terms > 1 else 1
+    if transport == "multicast" and terms > 1:
+        return terms / (terms - 1)
+    return 1
 
 
 def senders_of(send: Address, transport: str) -> Iterator[tuple[int, float]]:
     """Who puts a message on the wire, and how many times. Each receiver takes it off once."""
-    sender, receivers = send[0], members(send[1])
-    yield sender, len(receivers) if transport == "unicast" else 1
+    receivers = members(send.receivers)
+    if transport == "unicast":
+        yield send.sender, len(receivers)
+    else:
+        yield send.sender, 1
     if transport == "relay":
-        yield from ((k, 1 - 1 / len(receivers)) for k in receivers)
+        for k in receivers:
+            yield k, 1 - 1 / len(receivers)
 
 
 class Model:
     """The costs of one workload on one cluster. Arrays have an entry for each server."""
 
     def __init__(self, cluster: Cluster, workload: Workload, costs: Costs) -> None:
-        self.cluster, self.costs, self.K = cluster, costs, len(cluster.servers)
+        self.cluster = cluster
+        self.costs = costs
+        self.K = len(cluster.servers)
         self.input_bytes = workload.size
         self.value_bytes = workload.size * workload.value_ratio
-        self._machine, self._cores = _machines(cluster)
+        self._machine = _machine_numbers(cluster)
+        self._cores = _cores(cluster, self._machine)
+        #: How many servers share each of this server's processors.
         self._crowd = np.maximum(np.bincount(self._machine) / self._cores, 1)[self._machine]
         alone = np.array([node.speed or DEFAULT_SPEED for node in cluster.servers]) * self._crowd
         # Processor seconds to do all of the job's mapping, and all of its reducing.
@@ -195,9 +218,8 @@ class Model:
         self._reducing = self.value_bytes * (1 / (alone * workload.reduce_ratio) + costs.kept)
         memory = np.array([node.memory or inf for node in cluster.servers], float)
         self._store = memory * costs.memory_share
-        rate, shared = cluster.rate or DEFAULT_RATE, cluster.network == "shared"
-        self.links: Floats = np.array([node.rate or rate for node in cluster.servers], float)
-        self._medium = rate if shared else inf
+        self._rate = cluster.rate or DEFAULT_RATE
+        self.links: Floats = np.array([node.rate or self._rate for node in cluster.servers], float)
 
     @cached_property
     def capacities(self) -> Floats:
@@ -216,13 +238,11 @@ class Model:
         """In the number of rounds that is quickest."""
         costs = self.costs
         usage, slow_share = self._as_run(planned, transport)
-        received = self._heard(planned) if transport == "multicast" else usage.received
-        traffic = usage.sent + usage.received
-        coding = usage.uses * costs.use + usage.pairs * costs.pair
-        a_round = usage.mapped * usage.batches * costs.block
-        a_round += coding * traffic / max(traffic.sum(), 1e-12)
-        a_round += (usage.mapped + usage.reduced > 0) * costs.tasks_a_round * costs.step
+        received = usage.received
+        if transport == "multicast":
+            received = self._heard(planned)
         work = self._work(usage.mapped, usage.sent, received)
+        overhead = self._overhead_a_round(usage)
         spilled = np.maximum(usage.reduced * self.value_bytes - self._store, 0)
         network = self._network(usage.sent, received, usage.servers, transport)
         start = max(costs.start, usage.servers * costs.join) + usage.terms * costs.term
@@ -230,13 +250,33 @@ class Model:
         options = []
         for rounds in self._rounds(planned):
             tasks = rounds * usage.servers * costs.tasks_a_round
-            busy = work + rounds * a_round
-            if usage.cover is not None:
+            busy = work + rounds * overhead
+            if usage.cover is not None:  # a covered server stops when the others are done
                 busy = np.minimum(busy, busy[usage.cover == 0].max())
-            parts = start, self._elapsed(busy), network, tasks * costs.task, reduce
-            options.append(Prediction(*parts, rounds, tasks, slow_share))
+            prediction = Prediction(
+                start=start,
+                map=self._elapsed(busy),
+                network=network,
+                scheduler=tasks * costs.task,
+                reduce=reduce,
+                rounds=rounds,
+                tasks=tasks,
+                slow_share=slow_share,
+            )
+            options.append(prediction)
         enough = FEWER_ROUNDS * min(option.seconds for option in options)
         return next(option for option in options if option.seconds <= enough)
+
+    def _overhead_a_round(self, usage: Usage) -> Floats:
+        """Each server's processor seconds in a round, however few bytes the round has."""
+        costs = self.costs
+        traffic = usage.sent + usage.received
+        all_coding = usage.uses * costs.use + usage.routes.pairs * costs.pair
+        coding = all_coding * traffic / max(traffic.sum(), 1e-12)
+        mapping = usage.mapped * usage.batches * costs.block
+        tasks = np.where(usage.mapped + usage.reduced > 0, costs.tasks_a_round * costs.step, 0)
+        overhead: Floats = mapping + coding + tasks
+        return overhead
 
     def _as_run(self, usage: Usage, transport: str) -> tuple[Usage, float | None]:
         """The usage if slow servers send only what they are ready for, and the share that it is.
@@ -246,11 +286,12 @@ class Model:
         """
         if usage.cover is None:
             return usage, None
-        cover, slow = usage.cover, usage.cover > 0
-        link, _ = self._wire_seconds(transport)
+        cover = usage.cover
+        slow = cover > 0
+        link = self._link_seconds(transport)
         computing = self._work(usage.mapped, usage.sent, usage.received) * self._crowd
         whole_share = np.maximum(computing, usage.sent * link) + 1e-12
-        each_reducer = (usage.reduced > 0) / usage.reducers
+        each_reducer = np.where(usage.reduced > 0, 1 / usage.reducers, 0)
         servers = usage.servers
 
         def done_within(seconds: float) -> Floats:
@@ -266,7 +307,8 @@ class Model:
             network = self._network(sent, usage.received, servers, transport)
             return max(mapping[~slow].max(), network)
 
-        too_short, enough = 0.0, float(whole_share[slow].max())
+        too_short = 0.0
+        enough = float(whole_share[slow].max())
         if needed_after(enough) > enough * (1 + 1e-9):
             return usage, 1.0
         enough = min(enough, 2 * needed_after(0))
@@ -287,32 +329,53 @@ class Model:
         return work
 
     def _network(self, sent: Floats, received: Floats, servers: int, transport: str) -> float:
-        link, medium = self._wire_seconds(transport)
-        links = np.maximum(sent, received) * link
-        typical = 0 if medium else self.costs.contention * links.sum() / max(servers, 1)
-        return float(max(links.max(), typical, sent.sum() * medium))
+        links = np.maximum(sent, received) * self._link_seconds(transport)
+        if self.cluster.network == "shared":
+            together = sent.sum() * self._medium_seconds(transport)
+        else:
+            together = self.costs.contention * links.sum() / max(servers, 1)
+        return float(max(links.max(), together))
 
     def _rounds(self, usage: Usage) -> list[int]:
         """The numbers to choose from, the greatest first."""
-        size, mapped = self.input_bytes, usage.mapped * self.input_bytes
-        bundle = size * usage.load / usage.bundles if usage.bundles else inf
-        extent = Extent(size, mapped.max(), usage.batches, usage.functions, usage.pairs, bundle)
+        routes = usage.routes
+        mapped = usage.mapped * self.input_bytes
+        extent = Extent(
+            size=self.input_bytes,
+            busiest=mapped.max(),
+            batches=usage.batches,
+            functions=usage.functions,
+            pairs=routes.pairs,
+            bundle=self.input_bytes * routes.load / routes.bundles if routes.bundles else inf,
+        )
         needed = rounds_to_fit(float((mapped / self._store).max()), 1)
         return [max(rounds, needed) for rounds in extent.options()]
 
     def _heard(self, usage: Usage) -> Floats:
         """With too many sets of receivers, neighbours share groups, and hear more."""
         receivers = max(usage.uses / max(usage.terms, 1) - 1, 1)
-        neighbours = ceil(max(usage.groups / self.costs.groups, 1) ** (1 / receivers))
+        neighbours = ceil(max(usage.routes.groups / self.costs.groups, 1) ** (1 / receivers))
+        if neighbours == 1:
+            return usage.received
         heard: Floats = np.minimum(usage.received * neighbours, usage.sent.sum())
-        return heard if neighbours > 1 else usage.received
+        return heard
 
-    def _wire_seconds(self, transport: str) -> tuple[Floats, float]:
-        """To carry all values over each link, and over the medium."""
-        cap = (transport == "multicast" and self.cluster.multicast_rate) or inf
-        size = self.value_bytes * self.costs.headers
-        medium = 0.0 if self._medium == inf else size / min(self._medium, cap)
-        return size / np.minimum(self.links, cap), medium
+    def _link_seconds(self, transport: str) -> Floats:
+        """To carry all values over each server's link."""
+        rates = np.minimum(self.links, self._top_rate(transport))
+        seconds: Floats = self.value_bytes * self.costs.headers / rates
+        return seconds
+
+    def _medium_seconds(self, transport: str) -> float:
+        """To carry all values over the medium that the servers share, if they do."""
+        if self.cluster.network != "shared":
+            return 0.0
+        return self.value_bytes * self.costs.headers / min(self._rate, self._top_rate(transport))
+
+    def _top_rate(self, transport: str) -> float:
+        if transport == "multicast":
+            return self.cluster.multicast_rate or inf
+        return inf
 
     def _elapsed(self, work: Floats) -> float:
         """For each server to do that many processor seconds of work."""
@@ -323,11 +386,12 @@ class Model:
 
     def traffic(self, sends: Mapping[Address, float], transport: str) -> tuple[Floats, Floats]:
         """What each server sends and receives, for messages of these sizes."""
-        sent, received = [0.0] * self.K, [0.0] * self.K
+        sent = [0.0] * self.K
+        received = [0.0] * self.K
         for send, size in sends.items():
             for k, times in senders_of(send, transport):
                 sent[k] += size * times
-            for k in members(send[1]):
+            for k in members(send.receivers):
                 received[k] += size
         return np.array(sent), np.array(received)
 
@@ -335,32 +399,43 @@ class Model:
         """Of a plan whose servers have the names of the cluster's."""
         number = {name: k for k, name in enumerate(self.cluster.names)}
         shares = [float(batch.share) for batch in plan.batches]
-        mapped, reduced = np.zeros(self.K), np.zeros(self.K)
+        mapped = np.zeros(self.K)
+        reduced = np.zeros(self.K)
         for server in plan.servers:
             if server.name not in number:
                 raise InputError(f"the cluster has no server named {server.name!r}")
             mapped[number[server.name]] = sum(shares[b] for b in plan.mapped[server.name])
             reduced[number[server.name]] = len(server.reduces) / plan.functions
-        sizes: dict[tuple[str, tuple[str, ...]], float] = defaultdict(float)
         terms = uses = 0
         for message in plan.messages:
-            longest = max([shares[t.batch] * (t.span / t.parts) for t in message.terms])
-            sizes[message.sender, message.receivers] += longest / plan.functions
             terms += len(message.terms)
             uses += len(message.terms) * (1 + len(message.receivers))
-        sends: dict[Address, float] = defaultdict(float)
-        for (sender, receivers), size in sizes.items():
-            sends[Address(number[sender], set_of([number[name] for name in receivers]))] += size
-        traffic = self.traffic(sends, transport)
-        counts = plan.functions, len(shares), terms, uses
+        sends = _sizes_by_address(plan, shares, number)
+        sent, received = self.traffic(sends, transport)
+        optional = {number[name] for name in chain(*crews(plan))}
+        return Usage(
+            mapped=mapped,
+            reduced=reduced,
+            sent=sent,
+            received=received,
+            functions=plan.functions,
+            batches=len(plan.batches),
+            terms=terms,
+            uses=uses,
+            routes=count_routes(sends),
+            cover=self._cover(sends, optional, transport),
+        )
+
+    def _cover(
+        self, sends: Mapping[Address, float], optional: set[int], transport: str
+    ) -> Floats | None:
         cover = np.zeros(self.K)
-        spare = {number[name] for crew in crews(plan) for name in crew}
         for send, size in sends.items():
-            if send[0] in spare:
+            if send.sender in optional:
                 _, times = next(senders_of(send, transport))
-                cover[send[0]] += size * times * cover_ratio(send[1].bit_count(), transport)
-        routes = count_routes(sends)
-        return Usage(mapped, reduced, *traffic, *counts, *routes, cover if cover.any() else None)
+                ratio = cover_ratio(send.receivers.bit_count(), transport)
+                cover[send.sender] += size * times * ratio
+        return cover if cover.any() else None
 
     def minimise_time(self, programme: Programme, transport: str) -> None:
         """Give a programme the linear part of `predict` as its cost.
@@ -368,19 +443,27 @@ class Model:
         It must have a column ("reduce", k), and subtract what server k does from the rows
         ("mapped", k), ("sent", k) and ("received", k).
         """
-        costs, (link, medium) = self.costs, self._wire_seconds(transport)
-        mapping, reducing = [], []
+        link = self._link_seconds(transport)
+        mapping: list[WeightedSum] = []
+        reducing: list[WeightedSum] = []
         for k in range(self.K):
-            for name in ("mapped", k), ("sent", k), ("received", k):
+            mapped = ("mapped", k)
+            sent = ("sent", k)
+            received = ("received", k)
+            for name in mapped, sent, received:
                 programme.put(name, name, 1)
-            for name in ("sent", k), ("received", k):
+            for name in sent, received:
                 _at_least(programme, "network", ("link", name), {name: link[k]})
-            spilled = self._spilled(programme, k)
-            reducing.append({("reduce", k): self._reducing[k], **spilled})
-            sent, received = (self.value_bytes * c for c in (costs.sent, costs.received))
-            mapping.append({("mapped", k): self._mapping[k]})
-            mapping[k] |= {("sent", k): sent, ("received", k): received}
-            programme.costs |= {name: THRIFT * c / self.K for name, c in mapping[k].items()}
+            reducing.append(self._reducing_seconds(programme, k))
+            work: WeightedSum = {
+                mapped: self._mapping[k],
+                sent: self.value_bytes * self.costs.sent,
+                received: self.value_bytes * self.costs.received,
+            }
+            mapping.append(work)
+            for column, seconds in work.items():
+                programme.costs[column] = THRIFT * seconds / self.K
+        medium = self._medium_seconds(transport)
         _at_least(programme, "network", "medium", {("sent", k): medium for k in range(self.K)})
         self._bound_elapsed(programme, "mapping", mapping)
         self._bound_elapsed(programme, "reducing", reducing)
@@ -389,53 +472,79 @@ class Model:
             programme.costs[part] = 1 / TYPICAL_ROUNDS
         programme.costs |= {"pace": 1 - 1 / TYPICAL_ROUNDS, "reducing": 1}
 
-    def _spilled(self, programme: Programme, k: int) -> dict[tuple[str, int], float]:
-        if self._store[k] >= self.value_bytes:
-            return {}
-        _at_least(programme, ("spilled", k), ("memory", k), {("reduce", k): 1})
-        programme.require(("memory", k), -self._store[k] / self.value_bytes)
-        return {("spilled", k): self.value_bytes * self.costs.spilled}
+    def _reducing_seconds(self, programme: Programme, k: int) -> WeightedSum:
+        """With a column for what server k spills, if it can run out of memory."""
+        seconds: dict[Hashable, float] = {("reduce", k): self._reducing[k]}
+        if self._store[k] < self.value_bytes:
+            _at_least(programme, ("spilled", k), ("memory", k), {("reduce", k): 1})
+            programme.require(("memory", k), -self._store[k] / self.value_bytes)
+            seconds["spilled", k] = self.value_bytes * self.costs.spilled
+        return seconds
 
-    def _bound_elapsed(
-        self, programme: Programme, part: str, work: Sequence[Mapping[tuple[str, int], float]]
-    ) -> None:
+    def _bound_elapsed(self, programme: Programme, part: str, work: Sequence[WeightedSum]) -> None:
         """`_elapsed`, as rows, if no server is idle."""
-        pooled, crowded, crowding = (part, "pooled"), (part, "crowded"), self.costs.crowding
-        machines: dict[int, dict[tuple[str, int], float]] = defaultdict(dict)
+        pooled = (part, "pooled")
+        crowded = (part, "crowded")
+        machines: dict[int, dict[Hashable, float]] = defaultdict(dict)
         for k, own in enumerate(work):
             machine = self._machine[k]
-            machines[machine] |= {name: c / self._cores[machine] for name, c in own.items()}
+            for column, seconds in own.items():
+                machines[machine][column] = seconds / self._cores[machine]
             _at_least(programme, pooled, (pooled, k), own)
             _at_least(programme, crowded, (crowded, k), own, self._crowd[k])
         for machine, joint in machines.items():
             _at_least(programme, pooled, (part, "machine", machine), joint)
+        crowding = self.costs.crowding
         _at_least(programme, part, part, {pooled: 1 - crowding, crowded: crowding})
 
 
 def _at_least(
-    programme: Programme, column: object, row: object, sum_of: Mapping[Any, float], times: float = 1
+    programme: Programme, column: Hashable, row: Hashable, sum_of: WeightedSum, times: float = 1
 ) -> None:
+    """Add a row that says: the column is at least that many times the sum."""
     programme.put(row, column, 1)
     for name, coefficient in sum_of.items():
         programme.put(row, name, -coefficient * times)
 
 
-def _machines(cluster: Cluster) -> tuple[NDArray[np.intp], Floats]:
-    """Each server's machine, and each machine's processors: by default, one for each server."""
-    numbers: dict[object, int] = {}
-    machine = [
-        numbers.setdefault(k if node.machine is None else node.machine, len(numbers))
-        for k, node in enumerate(cluster.servers)
-    ]
-    cores: dict[int, float] = dict(Counter(machine))
-    cores |= {m: node.cores for m, node in zip(machine, cluster.servers, strict=True) if node.cores}
-    return np.array(machine), np.array(list(cores.values()), float)
+def _machine_numbers(cluster: Cluster) -> Indices:
+    """Each server's machine. A server that names none has one to itself."""
+    numbers: dict[str | int, int] = {}
+    machines = []
+    for k, node in enumerate(cluster.servers):
+        name = k if node.machine is None else node.machine
+        machines.append(numbers.setdefault(name, len(numbers)))
+    return np.array(machines)
 
 
-def count_routes(sends: Mapping[Address, float]) -> tuple[int, int, int, float]:
-    """The `pairs`, `groups`, `bundles` and `load` of a `Usage`."""
+def _cores(cluster: Cluster, machines: Indices) -> Floats:
+    """Each machine's processors: by default, one for each server."""
+    cores = np.bincount(machines).astype(float)
+    for node, machine in zip(cluster.servers, machines, strict=True):
+        if node.cores:
+            cores[machine] = node.cores
+    return cores
+
+
+def _sizes_by_address(
+    plan: Plan, shares: Sequence[float], number: Mapping[str, int]
+) -> dict[Address, float]:
+    # Messages are many and addresses few, so names become numbers only after the adding up.
+    by_names: dict[tuple[str, tuple[str, ...]], float] = defaultdict(float)
+    for message in plan.messages:
+        longest = max([shares[term.batch] * (term.span / term.parts) for term in message.terms])
+        by_names[message.sender, message.receivers] += longest / plan.functions
+    sizes: dict[Address, float] = defaultdict(float)
+    for (sender, receivers), size in by_names.items():
+        sizes[Address(number[sender], set_of([number[name] for name in receivers]))] += size
+    return sizes
+
+
+def count_routes(sends: Mapping[Address, float]) -> Routes:
     reached: dict[int, int] = defaultdict(int)
-    for sender, receivers in sends:
-        reached[sender] |= receivers
-    pairs, groups = sum(map(int.bit_count, reached.values())), {receivers for _, receivers in sends}
-    return pairs, len(groups), len(sends), sum(sends.values())
+    groups = set()
+    for send in sends:
+        reached[send.sender] |= send.receivers
+        groups.add(send.receivers)
+    pairs = sum(map(int.bit_count, reached.values()))
+    return Routes(pairs, len(groups), bundles=len(sends), load=sum(sends.values()))

@@ -1,154 +1,192 @@
-"""The built-in families as candidates. They need far fewer batches than a programme's plans."""
+"""The built-in schemes as candidates. They need far fewer batches than a programme's plans."""
 
 from collections.abc import Iterator, Sequence
 from fractions import Fraction
-from functools import partial
 from itertools import accumulate, islice
-from math import comb
+from math import ceil, comb
 
 import numpy as np
 from msgspec.structs import replace
-from numpy.typing import NDArray
 
 from design import schemes
 from design.builder import assemble
 from design.plan import Batch, Message, Plan, Server
-from design.planner.costs import Usage, cover_ratio
+from design.planner.costs import Indices, Routes, Usage, cover_ratio
 from design.planner.search import Candidate, Search
+from design.planner.sets import Servers
 from design.planner.shares import Given
 from design.setting import Setting
 
-MOST_LEVELS = 12
+#: The greatest r to try, and how many numbers of fast servers and of all servers.
+MOST_R = 12
 MOST_SPLITS = 12
+MOST_CUTS = 4
 #: For the least load, every number of reducers up to this is tried.
 FEW = 24
-MOST_CUTS = 4
+#: Counts past any limit are all alike, and must not overflow a float.
+HUGE = 1e30
 
-Numbers = NDArray[np.intp]
 
-
-def settings(K: int, splits: Sequence[int], N: int | None = None) -> Iterator[Setting]:
-    """Each scheme at each low whole level on K servers, with each of these numbers of fast ones."""
+def _settings(K: int, splits: Sequence[int], N: int | None) -> Iterator[Setting]:
+    """Each scheme at each low whole r* on K servers, with each of these numbers of fast ones."""
     for scheme in schemes.every():
-        helpers = scheme.senders == "slow"
-        for a in [a for a in splits if 0 < a < K] if helpers else [K]:
-            for level in islice(scheme.levels(a), MOST_LEVELS):
-                if level < a and level + helpers <= MOST_LEVELS and (N or a) >= a:
-                    yield Setting(scheme, a, K - a, Fraction(level), N)
+        reducer_counts = [K]
+        if scheme.slow_servers_send:
+            reducer_counts = [a for a in splits if 0 < a < K]
+        for a in reducer_counts:
+            if N and a > N:
+                continue
+            for r_star in islice(scheme.levels(a), MOST_R):
+                setting = Setting(scheme, a, K - a, Fraction(r_star), N)
+                if r_star < a and setting.r <= MOST_R:
+                    yield setting
 
 
-def spread(K: int, first: Sequence[int] = ()) -> list[int]:
+def _splits(K: int, also: Sequence[int] = ()) -> list[int]:
     """Numbers of fast servers to try among K, from the middle outwards."""
-    evenly = (K * n // MOST_SPLITS for n in range(1, MOST_SPLITS))
-    return sorted({*first, *evenly} - {0}, key=lambda a: (abs(2 * a - K), a))
+    evenly = [K * n // MOST_SPLITS for n in range(1, MOST_SPLITS)]
+    return sorted({*also, *evenly} - {0}, key=lambda a: (abs(2 * a - K), a))
 
 
-def family_candidates(search: Search, fast: int | None = None) -> Iterator[Candidate]:
+def scheme_candidates(search: Search, fast: int | None = None) -> Iterator[Candidate]:
     """For input that any server may map any part of.
 
     Of those that are too large to build there is one for each scheme and r, to show as much.
     """
-    shown = set()
-    for setting, servers in _with_room(search, fast):
-        if setting.size.fits() or (setting.scheme, setting.r) not in shown:
-            shown.add((setting.scheme, setting.r))
-            build = partial(_plan, search, setting, servers)
-            usages = _usages(search, setting, servers)
-            priced = [search.price(usage, transport, build, setting) for transport, usage in usages]
-            yield min(priced, key=lambda candidate: candidate.seconds)
-
-
-def _with_room(search: Search, fast: int | None) -> Iterator[tuple[Setting, Numbers]]:
-    input, common = search.input, search.input.everyone
-    for holding in input.holdings:
-        common &= 0 if holding.once else holding.servers
-    if not input.splittable or any(share is not None for share in search.given):
+    shares_are_fixed = any(share is not None for share in search.given)
+    if shares_are_fixed or not search.input.splittable:
         return
-    able = np.array([k for k in search.ranking if common >> k & 1 and input.room[k]], int)
-    for K in sorted({min(cut, len(able)) for cut in search.cuts[:MOST_CUTS]} - {0, 1})[::-1]:
-        rooms = [input.room[k] for k in able[:K]]
-        of_first, of_last = [*accumulate(rooms, min)], [*accumulate(reversed(rooms), min)]
-        for setting in settings(K, [fast] if fast else spread(K, search.cuts), search.functions):
-            reducers_fit = setting.mu1 * input.size <= of_first[setting.reducers - 1]
-            if reducers_fit and (setting.mu2 or 0) * input.size <= of_last[setting.b - 1]:
-                yield setting, able[:K]
+    hold_all = _holders_of_everything(search)
+    able = [k for k in search.ranking if hold_all >> k & 1 and search.input.room[k]]
+    sizes = {min(cut, len(able)) for cut in search.cuts[:MOST_CUTS]}
+    shown = set()
+    for K in sorted(sizes - {0, 1}, reverse=True):
+        servers = np.array(able[:K])
+        for setting in _with_room(search, able[:K], fast):
+            if setting.size.fits() or (setting.scheme, setting.r) not in shown:
+                shown.add((setting.scheme, setting.r))
+                yield _priced(search, setting, servers)
 
 
-def _plan(search: Search, setting: Setting, servers: Numbers) -> Plan:
-    return renamed(setting, [search.names[k] for k in servers])
+def _holders_of_everything(search: Search) -> Servers:
+    holders = search.input.everyone
+    for holding in search.input.holdings:
+        if holding.once:
+            return 0
+        holders &= holding.servers
+    return holders
 
 
-def _usages(search: Search, setting: Setting, servers: Numbers) -> Iterator[tuple[str, Usage]]:
-    n, size = setting.reducers, setting.size
-    reducers, helpers = np.zeros(search.model.K), np.zeros(search.model.K)
-    reducers[servers[:n]], helpers[servers[n:]] = 1, 1
-    senders = (helpers if setting.has_helpers else reducers) / setting.senders
-    mapped = reducers * float(setting.mu1) + helpers * float(setting.mu2 or 0)
-    # With uneven N, the messages are as long as if every reducer had the most functions.
-    padding = -(-setting.functions // n) * n / setting.functions
-    lacked, load = float(1 - setting.mu1) * padding, float(setting.load) * padding
-    # Counts past any limit are all alike, and must not overflow.
-    batches, terms, groups = (
-        min(x, 1e30) for x in (size.batches, size.terms, count_groups(setting))
-    )
-    pairs = setting.senders * (n - (not setting.has_helpers))
-    each_function = size.messages // -(-setting.functions // n)
-    bundles = min(each_function, setting.senders * groups, 1e30)
+def _with_room(search: Search, servers: Sequence[int], fast: int | None) -> Iterator[Setting]:
+    """The settings that these servers can store, if the first of them are the fast ones."""
+    rooms = [search.input.room[k] for k in servers]
+    least_of_first = list(accumulate(rooms, min))
+    least_of_last = list(accumulate(reversed(rooms), min))
+    splits = [fast] if fast else _splits(len(servers), search.cuts)
+    for setting in _settings(len(servers), splits, search.functions):
+        if setting.mu1 * search.input.size > least_of_first[setting.reducers - 1]:
+            continue
+        if setting.mu2 and setting.mu2 * search.input.size > least_of_last[setting.b - 1]:
+            continue
+        yield setting
+
+
+def _priced(search: Search, setting: Setting, servers: Indices) -> Candidate:
+    """With the transport that suits it best."""
+
+    def build() -> Plan:
+        return renamed(setting, [search.names[k] for k in servers])
+
+    candidates = []
     for transport in search.transports:
-        sent = senders * (lacked if transport == "unicast" else load)
-        has_cover = setting.has_helpers and setting.level >= 1
-        cover = sent * cover_ratio(size.terms // size.messages, transport) if has_cover else None
-        if transport == "relay":
-            sent = sent + reducers * (lacked - load) / n
-        usage = Usage(
-            mapped=mapped,
-            reduced=reducers * padding / n,
-            sent=sent,
-            received=reducers * lacked / n,
-            functions=setting.functions,
-            batches=batches,
-            terms=terms,
-            uses=terms * (1 + size.terms / size.messages),
-            pairs=pairs,
-            groups=groups,
-            bundles=bundles,
-            load=load,
-            cover=cover,
-        )
-        yield transport, usage
+        usage = _usage(setting, servers, search.model.K, transport)
+        candidates.append(search.price(usage, transport, build, setting))
+    return min(candidates, key=lambda candidate: candidate.seconds)
+
+
+def _usage(setting: Setting, servers: Indices, cluster_size: int, transport: str) -> Usage:
+    """From the scheme's formulas. Each array has an entry for each server of the cluster."""
+    n = setting.reducers
+    size = setting.size
+    is_reducer = np.zeros(cluster_size)
+    is_reducer[servers[:n]] = 1
+    is_slow = np.zeros(cluster_size)
+    is_slow[servers[n:]] = 1
+    # With uneven N, the messages are as long as if every reducer had the most functions.
+    most_functions = ceil(setting.functions / n)
+    padding = most_functions * n / setting.functions
+    lacked = float(1 - setting.mu1) * padding
+    load = float(setting.load) * padding
+    on_the_wire = lacked if transport == "unicast" else load
+    cover = None
+    if setting.slow_servers_send:
+        senders = setting.b
+        pairs = senders * n
+        sent = is_slow / senders * on_the_wire
+        if setting.r_star >= 1:
+            cover = sent * cover_ratio(size.terms // size.messages, transport)
+    else:
+        senders = n
+        pairs = senders * (n - 1)
+        sent = is_reducer / senders * on_the_wire
+    if transport == "relay":
+        sent = sent + is_reducer * (lacked - load) / n
+    terms = min(size.terms, HUGE)
+    groups = min(count_groups(setting), HUGE)
+    bundles = min(size.messages // most_functions, senders * groups, HUGE)
+    return Usage(
+        mapped=is_reducer * float(setting.mu1) + is_slow * float(setting.mu2 or 0),
+        reduced=is_reducer * padding / n,
+        sent=sent,
+        received=is_reducer * lacked / n,
+        functions=setting.functions,
+        batches=min(size.batches, HUGE),
+        terms=terms,
+        uses=terms * (1 + size.terms / size.messages),
+        routes=Routes(pairs, groups, bundles, load),
+        cover=cover,
+    )
 
 
 def count_groups(setting: Setting) -> int:
     """The distinct sets of receivers, at most."""
     size = setting.size
-    distinct = size.messages // (setting.b if setting.has_helpers else 1)
+    distinct = size.messages
+    if setting.slow_servers_send:  # each sends to the same sets
+        distinct //= setting.b
     return min(distinct, comb(setting.reducers, size.terms // size.messages))
 
 
 def renamed(setting: Setting, names: Sequence[str]) -> Plan:
     """The setting's plan on these servers, the fast ones first."""
     plan = assemble(setting)
-    new = dict(zip((server.name for server in plan.servers), names, strict=True)).__getitem__
-    return Plan(
-        tuple(replace(server, name=new(server.name)) for server in plan.servers),
-        tuple(Batch(batch.share, tuple(map(new, batch.mappers))) for batch in plan.batches),
-        tuple(Message(new(m.sender), tuple(map(new, m.receivers)), m.terms) for m in plan.messages),
-        plan.scheme,
-    )
+    new_name = {}
+    servers = []
+    for server, name in zip(plan.servers, names, strict=True):
+        new_name[server.name] = name
+        servers.append(replace(server, name=name))
+    rename = new_name.__getitem__
+    batches = [Batch(batch.share, tuple(map(rename, batch.mappers))) for batch in plan.batches]
+    messages = []
+    for message in plan.messages:
+        receivers = tuple(map(rename, message.receivers))
+        messages.append(Message(rename(message.sender), receivers, message.terms))
+    return Plan(tuple(servers), tuple(batches), tuple(messages), plan.scheme)
 
 
 def least_load(
     names: Sequence[str], rooms: Sequence[Fraction], given: Given, most_terms: int
 ) -> Plan | None:
-    """The family of least load that fits the storage and the given shares of the functions."""
-    ranked = sorted(range(len(names)), key=lambda k: (given[k] == 0, not given[k], -rooms[k]))
-    options = [
-        setting
-        for a in ({*spread(len(names)), len(names), *range(1, min(len(names), FEW))})
-        if all(given[k] in (None, Fraction(i < a, a)) for i, k in enumerate(ranked))
-        for setting in _within([rooms[k] for k in ranked], a)
-        if setting.size.terms <= most_terms
-    ]
+    """The scheme of least load that fits the storage and the given shares of the functions."""
+    K = len(names)
+    # First those that must reduce, then those that may, and in each case the roomiest.
+    ranked = sorted(range(K), key=lambda k: (given[k] == 0, not given[k], -rooms[k]))
+    ranked_rooms = [rooms[k] for k in ranked]
+    ranked_shares = [given[k] for k in ranked]
+    options = []
+    for a in {*_splits(K), K, *range(1, min(K, FEW))}:
+        if _allows_reducers(ranked_shares, a):
+            options += [each for each in _within(ranked_rooms, a) if each.size.terms <= most_terms]
     if not options:
         return None
     best = min(options, key=lambda setting: (setting.load, setting.size))
@@ -158,16 +196,31 @@ def least_load(
     return Plan(servers, plan.batches, plan.messages, {"name": "planned", "like": best.scheme.name})
 
 
+def _allows_reducers(shares: Given, a: int) -> bool:
+    """Whether the first a servers may share the functions equally."""
+    return set(shares[:a]) <= {None, Fraction(1, a)} and not any(shares[a:])
+
+
 def _within(rooms: Sequence[Fraction], a: int) -> Iterator[Setting]:
     """With the first a servers reducing, and as few of the next as can send for them."""
     most = min(rooms[:a]) * a
-    enough = (b for b, room in enumerate(rooms[a:], 1) if room * b >= 1)
-    helpers = next(enough, None)
+    fewest_slow = _fewest_to_hold_all(rooms[a:])
     for scheme in schemes.every():
-        if (b := helpers if scheme.senders == "slow" else 0) is None:
+        b = fewest_slow if scheme.slow_servers_send else 0
+        if b is None:
             continue
-        levels = list(scheme.levels(a))
-        fitting = [Fraction(level) for level in levels if level <= most]
-        between = [most] * (int(most) in levels and int(most) + 1 in levels)
-        for level in {*fitting[:MOST_LEVELS], *fitting[-1:], *between}:
-            yield Setting(scheme, a, b, level)
+        whole = list(scheme.levels(a))
+        fitting = [Fraction(r_star) for r_star in whole if r_star <= most]
+        tried = {*fitting[:MOST_R], *fitting[-1:]}
+        if int(most) in whole and int(most) + 1 in whole:
+            tried.add(most)
+        for r_star in tried:
+            yield Setting(scheme, a, b, r_star)
+
+
+def _fewest_to_hold_all(rooms: Sequence[Fraction]) -> int | None:
+    """How many of the first servers can hold the input in equal shares."""
+    for count, room in enumerate(rooms, 1):
+        if room * count >= 1:
+            return count
+    return None

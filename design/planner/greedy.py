@@ -1,30 +1,55 @@
-"""A good shuffle for a placement of any size: send the XORs with the most receivers first."""
+"""A good shuffle for a placement of any size: send the XORs with the most receivers first.
+
+Batches that have the same mappers are alike, and make a class. What one reducer lacks of one
+class is a shortfall. One XOR can serve several shortfalls, if each of their reducers maps the
+classes of all the others, and the sender maps them all:
+
+    class     mapped by      lacked by
+      x       sender, b, c       a
+      y       sender, a, c       b          the sender multicasts x ⊕ y ⊕ z to a, b and c
+      z       sender, a, b       c
+
+Such a clique is served until its smallest shortfall is gone.
+"""
 
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from msgspec import Struct
+
 from design.plan import Message
 from design.planner.lanes import Functions, Lane, Multicasts
-from design.planner.sets import lowest, members
+from design.planner.sets import Servers, lowest, members, set_of
 from design.planner.workload import Stretch
 
 #: Values are cut in units that up to twelve senders can share evenly.
 GRAIN = 27_720
 SENDERS_TRIED = 3
 SAMPLE = 200
-#: Groups so large that only this share of a sample can have one are not worth a pass of their own.
+#: Cliques so large that only this share of a sample can have one are not worth a pass of their own.
 RARE = 0.12
 
-#: A reducer, and the number of the set of mappers whose input it lacks.
-Lack = tuple[int, int]
+#: A set of classes, with a bit for each. One AND finds all that two servers map in common.
+Classes = int
 
 
-class Group(NamedTuple):
-    """Each receiver maps what the others lack, and the sender maps it all."""
+class Shortfall(Struct, gc=False):
+    """What one reducer still lacks of one class."""
+
+    reducer: int
+    class_number: int
+    mappers: Servers
+    length: int
+    #: The pieces themselves, once some have been sent.
+    pieces: Lane | None = None
+
+
+class Clique(NamedTuple):
+    """Shortfalls that one XOR from the sender can serve."""
 
     sender: int
-    lacks: list[Lack]
+    shortfalls: list[Shortfall]
 
 
 def greedy_messages(
@@ -34,98 +59,164 @@ def greedy_messages(
     rates: Sequence[float] | None = None,
 ) -> tuple[Message, ...]:
     """Senders take turns in proportion to their rates."""
-    multicasts = Multicasts([Stretch(size * GRAIN, on) for size, on in batches], functions)
-    _Coder(multicasts, rates or [1.0] * len(names)).fill()
+    in_grains = [Stretch(batch.size * GRAIN, batch.mappers) for batch in batches]
+    multicasts = Multicasts(in_grains, functions)
+    _Greedy(multicasts, rates or [1.0] * len(names)).serve_all()
     return multicasts.messages(names)
 
 
-class _Coder:
-    """Sets of mappers are numbered, so that one AND finds all that some servers map in common."""
+class _Greedy:
+    """Fills the multicasts. Each list here has an entry for each server."""
 
     def __init__(self, multicasts: Multicasts, rates: Sequence[float]) -> None:
-        self._multicasts, self._rates = multicasts, rates
-        # Input with few mappers has few other chances, so it gets the low numbers and goes first.
-        self._sets = sorted(multicasts.placement, key=int.bit_count)
-        self._maps = [0] * len(rates)
-        self._left: dict[Lack, int] = {}
-        self._stocks: dict[Lack, Lane] = {}
-        # A server that reduces nothing can be no receiver, so it is the first choice to send.
-        total = sum(batch.size for batch in multicasts.batches) * sum(
-            map(len, multicasts.functions)
+        self._multicasts = multicasts
+        self._rates = rates
+        self._maps: list[Classes] = [0] * len(rates)
+        self._lacks: list[Classes] = [0] * len(rates)
+        #: By class number.
+        self._shortfalls_of: list[dict[int, Shortfall]] = [{} for _ in rates]
+        #: The seconds of sending that each has been given.
+        self._busy = [0.0] * len(rates)
+        self._put_reducers_last()
+
+    def _put_reducers_last(self) -> None:
+        """A server that reduces nothing can be no receiver, so it is the first choice to send."""
+        functions = self._multicasts.functions
+        all_values = sum(batch.size for batch in self._multicasts.batches) * sum(
+            map(len, functions)
         )
-        self._busy = [total / min(rates) * bool(own) for own in multicasts.functions]
-        reducers = [(k, len(own)) for k, own in enumerate(multicasts.functions) if own]
-        for number, mappers in enumerate(self._sets):
-            size = sum(multicasts.batches[b].size for b in multicasts.placement[mappers])
-            for k in members(mappers):
-                self._maps[k] |= 1 << number
-            self._left.update({(k, number): size * n for k, n in reducers if not mappers >> k & 1})
-        self._lacks = [0] * len(rates)
-        for k, _ in reducers:
-            self._lacks[k] = (1 << len(self._sets)) - 1 ^ self._maps[k]
+        longest = all_values / min(self._rates)
+        for server, own in enumerate(functions):
+            if own:
+                self._busy[server] = longest
 
-    def fill(self) -> None:
-        """A lack waits until no larger group than its best is left to serve."""
-        lacks = list(self._left)
-        sample = lacks[:: len(lacks) // SAMPLE + 1]
-        gains = sorted(len(self._best(lack).lacks) for lack in sample)
-        most = gains[int(len(gains) * (1 - RARE))] if gains else 0
-        waiting: dict[int, list[Lack]] = defaultdict(list, {most: lacks})
-        for gain in range(most, 0, -1):
-            for lack in waiting.pop(gain, ()):
-                while self._left[lack]:
-                    group = self._best(lack, gain)
-                    if len(group.lacks) < gain:
-                        waiting[len(group.lacks)].append(lack)
+    def serve_all(self) -> None:
+        """A shortfall waits until no larger clique than its best is left to serve."""
+        shortfalls = self._list_shortfalls()
+        if not shortfalls:
+            return
+        largest = self._largest_usual_clique(shortfalls)
+        waiting_for_size: dict[int, list[Shortfall]] = defaultdict(list)
+        waiting_for_size[largest] = shortfalls
+        for size in range(largest, 0, -1):
+            for shortfall in waiting_for_size.pop(size, ()):
+                while shortfall.length:
+                    clique = self._clique_for(shortfall, enough=size)
+                    if len(clique.shortfalls) < size:
+                        waiting_for_size[len(clique.shortfalls)].append(shortfall)
                         break
-                    self._serve(group)
+                    self._serve(clique)
 
-    def _best(self, lack: Lack, enough: int | None = None) -> Group:
-        """Try a few senders. Admit each other mapper that leaves all something to receive."""
-        maps, lacks = self._maps, self._lacks
-        mappers = sorted(members(self._sets[lack[1]]), key=self._busy.__getitem__)
-        best: tuple[int, list[int], list[int]] = mappers[0], [], []
+    def _list_shortfalls(self) -> list[Shortfall]:
+        """Number the classes. Those with few mappers have few other chances, so they go first."""
+        multicasts = self._multicasts
+        reducers = [server for server, own in enumerate(multicasts.functions) if own]
+        shortfalls = []
+        for number, mappers in enumerate(sorted(multicasts.placement, key=int.bit_count)):
+            this_class = 1 << number
+            size = sum(multicasts.batches[batch].size for batch in multicasts.placement[mappers])
+            mapping = members(mappers)
+            for server in mapping:
+                self._maps[server] |= this_class
+            for reducer in reducers:
+                if reducer not in mapping:
+                    length = size * len(multicasts.functions[reducer])
+                    shortfall = Shortfall(reducer, number, mappers, length)
+                    self._shortfalls_of[reducer][number] = shortfall
+                    shortfalls.append(shortfall)
+        all_classes = (1 << len(multicasts.placement)) - 1
+        for reducer in reducers:
+            self._lacks[reducer] = all_classes - self._maps[reducer]
+        return shortfalls
+
+    def _largest_usual_clique(self, shortfalls: Sequence[Shortfall]) -> int:
+        sizes = []
+        for shortfall in shortfalls[:: len(shortfalls) // SAMPLE + 1]:
+            clique = self._clique_for(shortfall, enough=shortfall.mappers.bit_count())
+            sizes.append(len(clique.shortfalls))
+        return sorted(sizes)[int(len(sizes) * (1 - RARE))]
+
+    def _clique_for(self, shortfall: Shortfall, enough: int) -> Clique:
+        """The largest that a few of the least busy senders offer, or the first that is enough."""
+        mappers = sorted(members(shortfall.mappers), key=self._busy.__getitem__)
+        best = Clique(mappers[0], [shortfall])
         for turn, sender in enumerate(mappers[:SENDERS_TRIED]):
-            if len(best[1]) + 1 >= (enough or len(mappers)):
+            if len(best.shortfalls) >= enough:
                 break
-            common = maps[lack[0]] & maps[sender]
-            admitted: list[int] = []
-            choices: list[int] = []
-            for j in mappers[turn + 1 :] + mappers[:turn]:
-                if (own := lacks[j] & common) and all(map(maps[j].__and__, choices)):
-                    admitted.append(j)
-                    choices = [*map(maps[j].__and__, choices), own]
-                    common &= maps[j]
-            if len(admitted) > len(best[1]):
-                best = sender, admitted, choices
-        return Group(best[0], [lack, *zip(best[1], map(lowest, best[2]), strict=True)])
+            others = mappers[turn + 1 :] + mappers[:turn]
+            partners = self._partners(shortfall.reducer, sender, others)
+            if len(partners) >= len(best.shortfalls):
+                best = Clique(sender, [shortfall, *partners])
+        return best
 
-    def _serve(self, group: Group) -> None:
-        lacks, senders, multicasts = group.lacks, [group.sender], self._multicasts
-        if own := self._lacked_by_sender(group):
-            lacks = [*lacks, (group.sender, lowest(own))]
-            senders = [k for k, _ in lacks]
-        everyone = sum([1 << k for k, _ in lacks]) | 1 << group.sender
-        length, ways = min(map(self._left.__getitem__, lacks)), len(senders) - bool(own)
-        for lack in lacks:
-            k, number = lack
-            stock = self._stocks.pop(lack, None) or multicasts.lacked(k, self._sets[number])
-            for turn, i in enumerate([i for i in senders if i != k] if own else senders):
-                lane = multicasts.lane(i, everyone ^ 1 << i, k)
-                multicasts.move(stock, lane, (length + turn) // ways)
-            self._left[lack] -= length
-            if stock:
-                self._stocks[lack] = stock
-            else:
-                self._lacks[k] ^= 1 << number
-        for i in senders:
-            self._busy[i] += length / ways / self._rates[i]
+    def _partners(self, reducer: int, sender: int, others: Sequence[int]) -> list[Shortfall]:
+        """Admit each of the others in turn, if every receiver then still has something to get."""
+        mapped_by_all = self._maps[reducer] & self._maps[sender]
+        admitted = []
+        # For each one admitted, the classes that it lacks and all the rest map.
+        choices: list[Classes] = []
+        for server in others:
+            own_choices = self._lacks[server] & mapped_by_all
+            if not own_choices:
+                continue
+            mapped = self._maps[server]
+            narrowed = [classes & mapped for classes in choices]
+            if all(narrowed):
+                admitted.append(server)
+                choices = [*narrowed, own_choices]
+                mapped_by_all &= mapped
+        return list(map(self._first_shortfall, admitted, choices))
 
-    def _lacked_by_sender(self, group: Group) -> int:
-        """If no larger group could serve them, the members had better all send to each other."""
-        if self._sets[group.lacks[0][1]].bit_count() != len(group.lacks):
-            return 0
-        own = self._lacks[group.sender]
-        for k, _ in group.lacks:
-            own &= self._maps[k]
-        return own
+    def _first_shortfall(self, reducer: int, among: Classes) -> Shortfall:
+        return self._shortfalls_of[reducer][lowest(among)]
+
+    def _serve(self, clique: Clique) -> None:
+        of_sender = self._shortfall_of_sender(clique)
+        if of_sender is None:
+            self._multicast(clique)
+        else:
+            self._exchange([*clique.shortfalls, of_sender])
+
+    def _shortfall_of_sender(self, clique: Clique) -> Shortfall | None:
+        """If no larger clique could serve them, the members had better all send to each other."""
+        could_be_larger = len(clique.shortfalls) < clique.shortfalls[0].mappers.bit_count()
+        if could_be_larger:
+            return None
+        choices = self._lacks[clique.sender]
+        for shortfall in clique.shortfalls:
+            choices &= self._maps[shortfall.reducer]
+        if not choices:
+            return None
+        return self._first_shortfall(clique.sender, choices)
+
+    def _multicast(self, clique: Clique) -> None:
+        """The sender serves all."""
+        length = min([shortfall.length for shortfall in clique.shortfalls])
+        receivers = set_of([shortfall.reducer for shortfall in clique.shortfalls])
+        for shortfall in clique.shortfalls:
+            self._send(shortfall, length, clique.sender, receivers)
+        self._busy[clique.sender] += length / self._rates[clique.sender]
+
+    def _exchange(self, shortfalls: Sequence[Shortfall]) -> None:
+        """Each reducer gets an equal part from each of the others, as in design/exchange.py."""
+        length = min([shortfall.length for shortfall in shortfalls])
+        reducers = [shortfall.reducer for shortfall in shortfalls]
+        everyone = set_of(reducers)
+        parts = len(reducers) - 1
+        for shortfall in shortfalls:
+            senders = [server for server in reducers if server != shortfall.reducer]
+            for turn, sender in enumerate(senders):
+                part = (length + turn) // parts  # the last senders take what does not divide
+                self._send(shortfall, part, sender, receivers=everyone - (1 << sender))
+        for sender in reducers:
+            self._busy[sender] += length / parts / self._rates[sender]
+
+    def _send(self, shortfall: Shortfall, length: int, sender: int, receivers: Servers) -> None:
+        if shortfall.pieces is None:
+            shortfall.pieces = self._multicasts.lacked(shortfall.reducer, shortfall.mappers)
+        lane = self._multicasts.lane(sender, receivers, shortfall.reducer)
+        self._multicasts.move(shortfall.pieces, lane, length)
+        shortfall.length -= length
+        if not shortfall.length:
+            shortfall.pieces = None
+            self._lacks[shortfall.reducer] -= 1 << shortfall.class_number

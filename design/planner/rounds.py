@@ -4,7 +4,8 @@ from math import ceil, inf
 from typing import NamedTuple
 
 #: Bytes of input that the busiest server maps in a round: as a rule, and at most.
-USUAL_ROUND, LARGEST_ROUND = 24_000_000, 64_000_000
+USUAL_ROUND = 24_000_000
+LARGEST_ROUND = 64_000_000
 FEWEST_ROUNDS = 4  # for mapping, sending and decoding to overlap
 WINDOW = 3  # rounds under way at once
 # Below these sizes in a round, padding and Python's overhead begin to tell.
@@ -36,7 +37,8 @@ class Extent(NamedTuple):
 
     def options(self) -> list[int]:
         """The usual number, and fewer for a job in which overheads matter more than overlap."""
-        usual, fewest = self.usual_rounds(), self.busiest / LARGEST_ROUND
+        usual = self.usual_rounds()
+        fewest = self.busiest / LARGEST_ROUND
         fewer = (usual * eighths // 8 for eighths in (6, 4, 2))
         return [usual, *sorted({n for n in fewer if n and n >= fewest}, reverse=True)]
 

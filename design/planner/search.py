@@ -16,8 +16,8 @@ from design.planner.workload import Input
 from design.setting import Setting
 
 #: plain maps each file once; local sends nothing; uncoded and coded map more and send less.
-Kind = Literal["plain", "local", "uncoded", "coded"]
-KINDS: tuple[Kind, ...] = get_args(Kind)
+PlanKind = Literal["plain", "local", "uncoded", "coded"]
+KINDS: tuple[PlanKind, ...] = get_args(PlanKind)
 
 #: Candidates come simplest first, and a later one must be this much quicker. So small changes
 #: in what was measured seldom change the plan.
@@ -41,7 +41,7 @@ class Candidate:
     transport: str
     prediction: Prediction
     plan: Plan | Callable[[], Plan]
-    #: If it is of a built-in family.
+    #: If it is of a built-in scheme.
     setting: Setting | None = None
 
     def built(self) -> Plan:
@@ -56,12 +56,15 @@ class Candidate:
         return float(self.usage.mapped.sum())
 
     @cached_property
-    def kind(self) -> Kind:
+    def kind(self) -> PlanKind:
         if self.copies < 1 + 1e-9:
             return "plain"
         if self.usage.received.sum() < 1e-9:
             return "local"
-        return "coded" if self.usage.uses > 2.000001 * self.usage.terms else "uncoded"
+        # With no XOR, a term has just two uses: its sender's and its receiver's.
+        if self.usage.uses > 2.000001 * self.usage.terms:
+            return "coded"
+        return "uncoded"
 
     @cached_property
     def fits(self) -> bool:
@@ -69,17 +72,24 @@ class Candidate:
             return self.setting.size.fits()
         usage = self.usage
         messages = usage.terms**2 / max(usage.uses - usage.terms, 1)
-        counts = usage.batches, messages, usage.terms, usage.batches * self.copies
-        return limits.Size(*map(round, counts)).fits()
+        size = limits.Size(
+            batches=round(usage.batches),
+            messages=round(messages),
+            terms=round(usage.terms),
+            mappings=round(usage.batches * self.copies),
+        )
+        return size.fits()
 
 
 @dataclass
 class Search:
+    """Candidates are offered to it, for as long as it has time to `spend`."""
+
     model: Model
     input: Input
     transports: Sequence[str]
     functions: int | None = None
-    kinds: Collection[Kind] = KINDS
+    kinds: Collection[PlanKind] = KINDS
     #: Seconds that planning may take, however little it could save.
     patience: float = 0.0
     candidates: list[Candidate] = field(default_factory=list)
@@ -100,18 +110,22 @@ class Search:
     @cached_property
     def ranking(self) -> list[int]:
         """The servers, from the most capable. Those that are alike keep their order."""
-        capacities, room = self.model.capacities, self.input.room
+        capacities = self.model.capacities
+        room = self.input.room
         return sorted(range(self.model.K), key=lambda k: (-capacities[k], -room[k]))
 
     @cached_property
     def cuts(self) -> list[int]:
         """Numbers of servers to use: all, those above a gap in capacity, and ever fewer halves."""
-        K, capacities = self.model.K, self.model.capacities[self.ranking]
+        K = self.model.K
+        capacities = self.model.capacities[self.ranking]
         gaps = sorted(range(1, K), key=lambda n: capacities[n] / capacities[n - 1])[:MOST_GAPS]
         wide = [n for n in gaps if capacities[n - 1] > GAP * capacities[n]]
-        return sorted({*wide, *(K >> halvings for halvings in range(K.bit_length()))})[::-1]
+        halves = [K // 2**halvings for halvings in range(K.bit_length())]
+        return sorted({*wide, *halves}, reverse=True)
 
     def deal(self, weights: Sequence[float] | Floats) -> list[int]:
+        """How many functions each server gets, in about these proportions."""
         given = [node.reduces for node in self.model.cluster.servers]
         return deal_functions(np.asarray(weights).tolist(), given, self.functions)
 
@@ -141,8 +155,12 @@ class Search:
             self.candidates = [built if other is best else other for other in self.candidates]
 
     def offer(self, candidate: Candidate) -> None:
-        if candidate.kind in ("plain", *self.kinds):
-            (self.candidates if candidate.fits else self.too_large).append(candidate)
+        if candidate.kind not in ("plain", *self.kinds):
+            return
+        if candidate.fits:
+            self.candidates.append(candidate)
+        else:
+            self.too_large.append(candidate)
 
     @property
     def plain(self) -> Candidate:
@@ -162,7 +180,9 @@ class Search:
         """Where the input is still to be placed, a few flags describe a built-in scheme."""
         if candidate.kind == "plain":
             return 0
-        return 1 if candidate.setting and not self.input.placed else 2
+        if candidate.setting and not self.input.placed:
+            return 1
+        return 2
 
     @property
     def worth(self) -> float:

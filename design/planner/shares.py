@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from fractions import Fraction
 from heapq import heapify, heapreplace
-from math import lcm
+from math import ceil, inf, lcm
 
 from design import limits
 from design.errors import InputError
@@ -15,6 +15,7 @@ MULTIPLES = (1, 1.25, 1.5, 2, 2.5, 3, 4)
 #: Every number up to this is tried too.
 FEW = 24
 
+#: For each server, the share of the functions that it must have, if that is fixed.
 Given = Sequence[Fraction | None]
 
 
@@ -22,26 +23,38 @@ def deal_functions(
     weights: Sequence[float], given: Given, functions: int | None = None, overload: float = OVERLOAD
 ) -> list[int]:
     """How many functions each server gets: its given share, or else of the rest by its weight."""
-    rest = 1 - sum(share for share in given if share)
+    rest = 1 - sum(filter(None, given))
     free = [k for k, share in enumerate(given) if share is None]
-    total = sum(weights[k] for k in free)
+    free_weight = sum(weights[k] for k in free)
     ideal = [float(share or 0) for share in given]
     for k in free:
-        ideal[k] = float(rest) * (weights[k] / total if total else 1 / len(free))
+        if free_weight:
+            ideal[k] = float(rest) * (weights[k] / free_weight)
+        else:
+            ideal[k] = float(rest) * (1 / len(free))
     if functions is not None:
         return _apportion(ideal, functions)
-    tried = []
-    for N in _numbers(given, sum(share > 0 for share in ideal)):
-        counts = _apportion([ideal[k] for k in free], int(rest * N))
-        dealt = dict(zip(free, counts, strict=True))
-        worst = max((n / N / ideal[k] for k, n in dealt.items() if n), default=1)
-        tried.append((worst, N, [dealt.get(k, int((s or 0) * N)) for k, s in enumerate(given)]))
+    best: list[int] = []
+    least_overload = inf
+    for N in _numbers(given, reducers=len(ideal) - ideal.count(0)):
+        counts = [int((share or 0) * N) for share in given]
+        dealt = _apportion([ideal[k] for k in free], int(rest * N))
+        overloads = []
+        for k, count in zip(free, dealt, strict=True):
+            counts[k] = count
+            if count:
+                overloads.append(count / N / ideal[k])
+        worst = max(overloads, default=1)
+        if worst < least_overload:
+            best = counts
+            least_overload = worst
         if worst <= overload:
             break
-    return min(tried)[2]
+    return best
 
 
 def _numbers(given: Given, reducers: int) -> list[int]:
+    """The N to try, in rising order. Each makes the given shares whole."""
     step = lcm(*(share.denominator for share in given if share))
     if step > limits.MAX_FUNCTIONS:
         raise InputError(
@@ -49,7 +62,7 @@ def _numbers(given: Given, reducers: int) -> list[int]:
             'write them as simpler fractions, such as "1/3"'
         )
     wished = {*range(1, FEW + 1), *(round(reducers * multiple) for multiple in MULTIPLES)}
-    return sorted({-(-N // step) * step for N in wished if reducers / 2 <= N})
+    return sorted({ceil(N / step) * step for N in wished if reducers / 2 <= N})
 
 
 def _apportion(weights: Sequence[float], count: int) -> list[int]:

@@ -19,7 +19,7 @@ from design.planner.linear import Programme, Solution, Unsolved
 from design.planner.programme import Lack, Offer, Placed, Xor
 from design.planner.search import GAP, MARGIN, Candidate, Search
 from design.planner.sets import Servers, lowest, members, set_of, singles, subsets
-from design.planner.uncoded import Amounts, uncoded_plan, uncoded_usage, wrapped
+from design.planner.uncoded import Amounts, Start, uncoded_plan, uncoded_usage, wrapped
 from design.planner.workload import Holding, Stretch, rounded
 
 MOST_TURNS = 3
@@ -193,9 +193,9 @@ class UncodedTuner(Tuner):
         return self.search.price(usage, self.transport, build)
 
 
-def tune_uncoded(search: Search, starts: Sequence[tuple[Candidate, Amounts]], once: bool) -> None:
+def tune_uncoded(search: Search, starts: Sequence[Start], once: bool) -> None:
     """From the quickest start; and from equal shares, the first, unless the servers are alike."""
-    quickest = min(starts, key=lambda start: start[0].seconds)
+    quickest = min(starts, key=lambda start: start.candidate.seconds)
     capacities = search.model.capacities
     alike = capacities.max() <= GAP * capacities.min()
     for candidate, amounts in (
@@ -237,8 +237,17 @@ class CodedTuner(Tuner):
         gain = received.sum() / max(sum(sends.values()), 1e-12)
         # Wherever a piece ends in one lane, the other lanes are cut too.
         terms = gain * (len(batches) * sum(counts) * received.sum() + len(sends))
-        sizes = sum(counts), len(batches), terms, terms * (gain + 1), *count_routes(sends)
-        usage = Usage(self._mapped(batches), np.array(counts) / sum(counts), sent, received, *sizes)
+        usage = Usage(
+            mapped=self._mapped(batches),
+            reduced=np.array(counts) / sum(counts),
+            sent=sent,
+            received=received,
+            functions=sum(counts),
+            batches=len(batches),
+            terms=terms,
+            uses=terms * (gain + 1),
+            routes=count_routes(sends),
+        )
         return self.search.price(usage, self.transport, partial(self._plan, batches, counts, found))
 
     def _plan(self, batches: list[Stretch], counts: Sequence[int], found: Solution[float]) -> Plan:

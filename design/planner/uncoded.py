@@ -9,11 +9,12 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from functools import partial
 from heapq import heapify, heapreplace
 from itertools import pairwise
+from typing import NamedTuple
 
 import numpy as np
 
 from design.plan import Message, Plan, Term
-from design.planner.costs import Floats, Usage
+from design.planner.costs import Floats, Routes, Usage
 from design.planner.lanes import Functions, assemble, numbered
 from design.planner.search import GAP, Candidate, Search
 from design.planner.sets import Servers, members, set_of
@@ -23,36 +24,56 @@ from design.planner.workload import Holding, Stretch, rounded
 Amounts = Mapping[Holding, Mapping[int, int]]
 
 
-def offer_uncoded(search: Search, once: bool) -> list[tuple[Candidate, Amounts]]:
+class Start(NamedTuple):
+    """A candidate by rule of thumb, from which a programme may find a better one."""
+
+    candidate: Candidate
+    amounts: Amounts
+
+
+def offer_uncoded(search: Search, once: bool) -> list[Start]:
     """On ever fewer servers. Unless each file is mapped `once`, reducers map all that they can."""
     offered = []
-    for servers, counts in _reducers(search):
-        takers = 0 if once else set_of(k for k, count in enumerate(counts) if count)
-        amounts = _Filler(search, servers).fill(takers)
-        usage, build = _usage(search, amounts, counts), partial(_build, search, amounts, counts)
+    for weights in _weights(search):
+        counts = search.deal(weights)
+        filler = _Filler(search, set_of(np.flatnonzero(weights).tolist()))
+        if once:
+            amounts = filler.fill(takers=0)
+        else:
+            amounts = filler.fill(takers=set_of(np.flatnonzero(counts).tolist()))
+        build = partial(_build, search, amounts, counts)
         # With one receiver for each message, the simplest transport will do.
-        offered.append((search.price(usage, search.transports[0], build), amounts))
-        search.offer(offered[-1][0])
+        candidate = search.price(_usage(search, amounts, counts), search.transports[0], build)
+        search.offer(candidate)
+        offered.append(Start(candidate, amounts))
     return offered
 
 
-def _reducers(search: Search) -> Iterator[tuple[Servers, list[int]]]:
-    """Equal shares come first: to leave a weak server out is safer than to give it a little."""
+def _weights(search: Search) -> Iterator[Floats]:
+    """Ways to share the functions among the best servers: equally, and then by capacity.
+
+    Equal shares come first: to leave a weak server out is safer than to give it a little.
+    """
     capacities = search.model.capacities
-    for weights in np.ones(search.model.K), capacities:
-        for count in search.cuts:
-            chosen = search.ranking[:count]
-            if weights is not capacities or capacities[chosen[0]] > GAP * capacities[chosen[-1]]:
-                shares = np.zeros(search.model.K)
-                shares[chosen] = weights[chosen]
-                yield set_of(chosen), search.deal(shares)
+    selections = []
+    for count in search.cuts:
+        is_chosen = np.zeros(search.model.K)
+        is_chosen[search.ranking[:count]] = 1
+        selections.append(is_chosen)
+    yield from selections
+    for count, is_chosen in zip(search.cuts, selections, strict=True):
+        strongest = capacities[search.ranking[0]]
+        weakest = capacities[search.ranking[count - 1]]
+        if strongest > GAP * weakest:
+            yield is_chosen * capacities
 
 
 class _Filler:
     """Deals out holdings so that servers finish together. Others help only where they must."""
 
     def __init__(self, search: Search, servers: Servers) -> None:
-        self._input, self._servers = search.input, servers
+        self._input = search.input
+        self._servers = servers
         capacities = search.model.capacities
         self._capacities: list[float] = (capacities / capacities.max()).tolist()
         self._mapped = [0] * search.model.K
@@ -63,41 +84,51 @@ class _Filler:
         """The takers get all that they hold and have room for, and what is left is dealt out."""
         amounts: dict[Holding, dict[int, int]] = {holding: {} for holding in self._input.holdings}
         for holding, size in self._input.holdings.items():
-            for k in () if holding.once else members(holding.servers & takers):
-                self._give(amounts[holding], k, size)
+            if not holding.once:
+                for k in members(holding.servers & takers):
+                    self._give(amounts[holding], k, size)
         for holding, own in amounts.items():
             self._expect(holding, own, 1)
         for holding in sorted(amounts, key=lambda h: (h.servers & self._servers).bit_count()):
             own = amounts[holding]
             self._expect(holding, own, -1)
             for servers in holding.servers & self._servers, holding.servers:
-                if servers and (missing := self._input.holdings[holding] - sum(own.values())) > 0:
+                missing = self._input.holdings[holding] - sum(own.values())
+                if servers and missing > 0:
                     self._spread(own, missing, members(servers))
         return amounts
 
     def _expect(self, holding: Holding, own: Mapping[int, int], sign: int) -> None:
-        if (missing := self._input.holdings[holding] - sum(own.values())) > 0:
+        """Add to what is coming, or with a sign of −1 take away, what is left of a holding."""
+        missing = self._input.holdings[holding] - sum(own.values())
+        if missing > 0:
             servers = members(holding.servers & self._servers or holding.servers)
             each = sign * missing / sum(map(self._capacities.__getitem__, servers))
             for k in servers:
                 self._coming[k] += each * self._capacities[k]
 
     def _give(self, own: dict[int, int], k: int, amount: int) -> int:
-        if (amount := min(amount, self._input.room[k] - self._mapped[k])) > 0:
-            own[k] = own.get(k, 0) + amount
-            self._mapped[k] += amount
-        return max(amount, 0)
+        """Give k as much of the amount as it has room for, and say how much that was."""
+        amount = min(amount, self._input.room[k] - self._mapped[k])
+        if amount <= 0:
+            return 0
+        own[k] = own.get(k, 0) + amount
+        self._mapped[k] += amount
+        return amount
 
     def _spread(self, own: dict[int, int], amount: int, servers: Sequence[int]) -> None:
         """A little is not worth cutting files for, and goes to one server."""
-        mapped, coming, capacities = self._mapped, self._coming, self._capacities
-        if len(servers) > 1 and 2 * amount * len(mapped) > self._input.size:
+        is_large = 2 * amount * len(self._mapped) > self._input.size
+        if len(servers) > 1 and is_large:
             levelled = self._levelled(amount, servers)
             for k, part in zip(levelled, rounded(levelled.values(), amount), strict=True):
                 amount -= self._give(own, k, min(part, amount))
-        for k in sorted(
-            servers, key=lambda k: (k not in own, (mapped[k] + coming[k] + amount) / capacities[k])
-        ):
+
+        def turn(k: int) -> tuple[bool, float]:
+            finish = (self._mapped[k] + self._coming[k] + amount) / self._capacities[k]
+            return k not in own, finish
+
+        for k in sorted(servers, key=turn):
             amount -= self._give(own, k, amount)
 
     def _levelled(self, amount: int, servers: Sequence[int]) -> dict[int, float]:
@@ -115,10 +146,12 @@ class _Filler:
 
 
 def _usage(search: Search, amounts: Amounts, counts: Sequence[int]) -> Usage:
-    mapped, batches = np.zeros(search.model.K), search.input.runs
+    mapped = np.zeros(search.model.K)
+    batches = search.input.runs
     for holding, own in amounts.items():
         size = search.input.holdings[holding]
-        batches += max(sum(amount < size for amount in own.values()) - 1, 0)
+        parts = [amount for amount in own.values() if amount < size]
+        batches += max(len(parts) - 1, 0)
         for k, amount in own.items():
             mapped[k] += amount / search.input.size
     sent = _sent(search, amounts, (np.array(counts) / sum(counts)).tolist())
@@ -130,18 +163,24 @@ def uncoded_usage(mapped: Floats, counts: Sequence[int], sent: Floats, batches: 
     received = reduced * np.maximum(1 - mapped, 0)
     terms = batches * sum(counts) * received.sum()
     pairs = min(terms, int(np.count_nonzero(sent) * np.count_nonzero(received)))
-    routes = pairs, 0, pairs, float(received.sum())
-    return Usage(mapped, reduced, sent, received, sum(counts), batches, terms, 2 * terms, *routes)
+    routes = Routes(pairs, groups=0, bundles=pairs, load=float(received.sum()))
+    return Usage(mapped, reduced, sent, received, sum(counts), batches, terms, 2 * terms, routes)
 
 
 def _sent(search: Search, amounts: Amounts, shares: Sequence[float]) -> Floats:
     """Roughly. Where every byte has two mappers, the one with the better link sends more."""
-    sent, links = [0.0] * search.model.K, search.model.links.tolist()
+    sent = [0.0] * search.model.K
+    links = search.model.links.tolist()
     for holding, own in amounts.items():
         size = search.input.holdings[holding]
         lacked = 1 - sum([shares[k] * (amount / size) for k, amount in own.items()])
-        choice = sum(own.values()) >= 2 * size
-        weights = [a / size * (1 - shares[k]) * (links[k] if choice else 1) for k, a in own.items()]
+        has_two_mappers = sum(own.values()) >= 2 * size
+        weights = []
+        for k, amount in own.items():
+            weight = amount / size * (1 - shares[k])
+            if has_two_mappers:
+                weight *= links[k]
+            weights.append(weight)
         if lacked > 1e-9:
             each = lacked * (size / search.input.size) / sum(weights)
             for k, weight in zip(own, weights, strict=True):
@@ -162,16 +201,22 @@ def uncoded_plan(search: Search, batches: Sequence[Stretch], counts: Sequence[in
 
 def wrapped(amounts: Mapping[int, int], size: int) -> list[Stretch]:
     """Lay the servers' amounts end to end round a circle, which covers it as evenly as can be."""
+    # At each point of the circle, the servers that begin or cease to map there.
     changes: dict[int, Servers] = defaultdict(int, {0: 0, size: 0})
     start = 0
     for k, amount in sorted(amounts.items()):
         stop = start + amount
-        for edge in (0, size) if amount == size else (start, stop - size * (stop > size)):
+        if amount == size:
+            edges = [0, size]
+        elif stop <= size:
+            edges = [start, stop]
+        else:
+            edges = [start, 0, stop - size]
+        for edge in edges:
             changes[edge] ^= 1 << k
-        if amount < size < stop:
-            changes[0] ^= 1 << k
         start = stop % size
-    stretches, mappers = [], 0
+    stretches = []
+    mappers = 0
     for start, stop in pairwise(sorted(changes)):
         mappers ^= changes[start]
         stretches.append(Stretch(stop - start, mappers))
@@ -185,26 +230,32 @@ def _messages(
 
     A mapper counts on its fair part of the batches to come, so that their order does not matter.
     """
-    names, links, busy = search.names, search.model.links.tolist(), [0.0] * search.model.K
-    wanted = [(k, (names[k],), f) for k, own in enumerate(functions) for f in own]
+    names = search.names
+    links = search.model.links.tolist()
+    busy = [0.0] * search.model.K
+    all_functions = sum(map(len, functions))
+    receivers = {k: (names[k],) for k, own in enumerate(functions) if own}
+    shares = [batch.size / search.input.size for batch in batches]
+    mappers = [set(members(batch.mappers)) for batch in batches]
 
-    def expect(size: float, mappers: Collection[int]) -> None:
-        lacked = len(wanted) - sum(len(functions[i]) for i in mappers)
-        each = size * lacked / sum(links[i] for i in mappers)
-        for i in mappers:
+    def expect(share: float, senders: Collection[int]) -> None:
+        lacked = all_functions - sum(len(functions[i]) for i in senders)
+        each = share * lacked / sum(links[i] for i in senders)
+        for i in senders:
             busy[i] += each
 
-    parts = [(size / search.input.size, set(members(mappers))) for size, mappers in batches]
-    for size, mappers in parts:
-        expect(size, mappers)
-    for number in sorted(range(len(batches)), key=lambda b: len(parts[b][1])):
-        size, mappers = parts[number]
-        expect(-size, mappers)
-        turns = [(busy[i] + size / links[i], i) for i in mappers]
+    for share, senders in zip(shares, mappers, strict=True):
+        expect(share, senders)
+    for batch in sorted(range(len(batches)), key=lambda batch: len(mappers[batch])):
+        share = shares[batch]
+        expect(-share, mappers[batch])
+        turns = [(busy[i] + share / links[i], i) for i in mappers[batch]]
         heapify(turns)
-        for k, receiver, function in wanted:
-            if k not in mappers:
-                finish, i = turns[0]
-                busy[i] = finish
-                heapreplace(turns, (finish + size / links[i], i))
-                yield Message(names[i], receiver, (Term(number, function),))
+        for k, receiver in receivers.items():
+            if k in mappers[batch]:
+                continue
+            for function in functions[k]:
+                finish, sender = turns[0]
+                busy[sender] = finish
+                heapreplace(turns, (finish + share / links[sender], sender))
+                yield Message(names[sender], receiver, (Term(batch, function),))

@@ -70,6 +70,14 @@ class Stretch(NamedTuple):
     mappers: Servers
 
 
+class _Located(NamedTuple):
+    """A file, with its holders as numbers."""
+
+    size: int
+    holding: Holding
+    splittable: bool
+
+
 class Input:
     """A workload on a cluster. It is counted in whole units, which for placed files are bytes."""
 
@@ -78,22 +86,23 @@ class Input:
         self.placed = workload.placed
         if workload.placed:
             self._files = list(_located(cluster, workload.files, self.everyone))
-            self.size = sum(size for size, _, _ in self._files)
+            self.size = sum(file.size for file in self._files)
             self.room = [self.size] * len(cluster.servers)
         else:
             shares = cluster.storage_shares(max(workload.size, 1))
             self.size = GRID * lcm(*(share.denominator for share in shares))
             self.room = [int(share * self.size) for share in shares]
-            self._files = [(self.size, Holding(self.everyone), True)]
+            self._files = [_Located(self.size, Holding(self.everyone), splittable=True)]
         self.holdings: dict[Holding, int] = defaultdict(int)
         #: Stretches of neighbouring files that are held alike: the fewest batches there can be.
         self.runs = 0
         previous = None
         for size, holding, _ in self._files:
             self.holdings[holding] += size
-            self.runs += holding != previous
+            if holding != previous:
+                self.runs += 1
             previous = holding
-        self.splittable = all(splittable for _, _, splittable in self._files)
+        self.splittable = all(file.splittable for file in self._files)
 
     def batches(self, wanted: Mapping[Holding, Sequence[Stretch]]) -> list[Stretch]:
         """Deal each holding's files to its stretches, as nearly as the files can be cut.
@@ -124,8 +133,12 @@ class Input:
 
     def _cut(self, size: int, splittable: bool, queue: deque[Stretch]) -> Iterator[Stretch]:
         """One file's parts. What a stretch gets too much or too little, the next makes up."""
-        sliver = SLIVER * min(size, self.size / len(self.room)) if splittable else size / 2
-        sliver *= self.placed  # storage leaves no such leeway
+        if not self.placed:  # storage leaves no leeway
+            sliver = 0.0
+        elif splittable:
+            sliver = SLIVER * min(size, self.size / len(self.room))
+        else:
+            sliver = size / 2
         while size:
             room, mappers = queue[0]
             if len(queue) > 1 and room <= sliver:
@@ -144,9 +157,7 @@ def rounded(shares: Iterable[float], size: int) -> list[int]:
     return [stop - start for start, stop in pairwise(ends)]
 
 
-def _located(
-    cluster: Cluster, files: Sequence[File], everyone: Servers
-) -> Iterator[tuple[int, Holding, bool]]:
+def _located(cluster: Cluster, files: Sequence[File], everyone: Servers) -> Iterator[_Located]:
     numbers = {name: number for number, name in enumerate(cluster.names)}
     known: dict[tuple[str, ...], Servers] = {}
     any_bytes = any(file.size for file in files)
@@ -160,6 +171,6 @@ def _located(
             elsewhere = f", only {', '.join(file.holders)}" if file.holders else ""
             raise InputError(f"no server of the cluster holds {file.name}{elsewhere}")
         if file.size:
-            yield file.size, Holding(holders or everyone, once=file.remote), file.splittable
+            yield _Located(file.size, Holding(holders or everyone, file.remote), file.splittable)
     if not any_bytes:  # a plan must have a batch, even if there is nothing in it
-        yield 1, Holding(everyone, once=True), False
+        yield _Located(1, Holding(everyone, once=True), splittable=False)

@@ -1,39 +1,146 @@
-"""The asymmetric scheme: a batch for each set of r* fast servers, a message for each r* + 1.
+"""The asymmetric scheme, which is the core of this project.
 
-Each slow server maps its own copy of every batch, and sends that copy's messages.
+Of K servers, a are fast and b are slow. Only fast servers reduce, and only slow servers send.
+
+Map      There is a batch (i, A) for each slow server i and each set A of r* fast servers.
+         Server i and the members of A map it.
+Shuffle  For each set S of r* + 1 fast servers and each j, slow server i multicasts to S the XOR,
+         over k in S, of the value of k's j-th function on the batch (i, S ∖ {k}).
+Reduce   Receiver k has mapped every term but its own, and XORs them away.
+
+So r = r* + 1 and L = (1 − r*/a)/(r* + 1). With a = 3, b = 2 and r* = 2:
+
+    batch   f1  f2  f3  s1  s2          v(batch, function), and f1 reduces function 0
+      0     ■   ■       ■
+      1     ■       ■   ■               s1 sends v(0, 2) ⊕ v(1, 1) ⊕ v(2, 0)
+      2         ■   ■   ■
+      3     ■   ■           ■
+      4     ■       ■       ■           s2 sends v(3, 2) ⊕ v(4, 1) ⊕ v(5, 0)
+      5         ■   ■       ■
+
+The sets are the same for every slow server, so `array` lists them once, and `plan` gives each slow
+server a copy. Other schemes in which slow servers send differ only in their array.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Sequence
 from itertools import combinations
+from typing import NamedTuple
 
-from design.scheme import Array, Count, Quantity, Scheme
+from msgspec.structs import replace
 
-Servers = tuple[int, ...]
+from design.plan import Batch, Message, Plan, Server, Term
+from design.scheme import Array, Binomial, Count, Quantity, Scheme
+from design.setting import Setting
+
+#: A set of servers, as their numbers in rising order.
+Subset = tuple[int, ...]
 
 
-def mapper_sets(a: int, r_star: int) -> Iterator[Servers]:
+def mapper_sets(a: int, r_star: int) -> Iterator[Subset]:
     """The sets A of fast servers that share a batch."""
     return combinations(range(a), r_star)
 
 
-def receiver_sets(a: int, r_star: int) -> Iterator[Servers]:
+def receiver_sets(a: int, r_star: int) -> Iterator[Subset]:
     """The sets S of fast servers that share a message."""
     return combinations(range(a), r_star + 1)
 
 
-def batch_for(receivers: Servers, k: int) -> Servers:
-    """The batch from which the message to S serves its member k: S ∖ {k}."""
-    return tuple([server for server in receivers if server != k])
+def without(S: Subset, k: int) -> Subset:
+    """S ∖ {k}."""
+    return tuple([server for server in S if server != k])
 
 
 def array(a: int, r_star: int) -> Array:
-    row = {mappers: number for number, mappers in enumerate(mapper_sets(a, r_star))}
-    cliques = [[(row[batch_for(S, k)], k) for k in reversed(S)] for S in receiver_sets(a, r_star)]
-    return Array(list(row), cliques)
+    """A row for each A, and a clique for each S, in which k wants the row S ∖ {k}."""
+    row_of = {A: row for row, A in enumerate(mapper_sets(a, r_star))}
+    cliques = []
+    for S in receiver_sets(a, r_star):
+        cliques.append([(row_of[without(S, k)], k) for k in reversed(S)])
+    return Array(list(row_of), cliques)
 
 
-def count(a: Quantity, r_star: Quantity, binomial: Callable[..., Quantity]) -> Count:
+def count(a: Quantity, r_star: Quantity, binomial: Binomial) -> Count:
     return Count(rows=binomial(a, r_star), cliques=binomial(a, r_star + 1), clique_size=r_star + 1)
+
+
+def plan(setting: Setting) -> Plan:
+    """The servers, batches and messages. A fractional r* is two whole ones, on shares of input."""
+    fast = with_functions(fast_servers(setting.a), setting.functions)
+    slow = slow_servers(setting.b)
+    batches: list[Batch] = []
+    messages: list[Message] = []
+    for r_star, share in setting.mix.items():
+        sets = setting.scheme.array(setting.a, r_star)
+        batch_share = share / (len(slow) * len(sets.rows))
+        mappers = mapper_names(sets, fast)
+        xors = list(xors_of(sets, fast))
+        for i in slow:
+            batch_of_row = []
+            for A in mappers:
+                batch_of_row.append(len(batches))
+                batches.append(Batch(batch_share, (*A, i.name)))
+            for xor in xors:
+                messages.append(Message(i.name, xor.receivers, xor.terms(batch_of_row)))
+    return Plan((*fast, *slow), tuple(batches), tuple(messages))
+
+
+def fast_servers(a: int) -> list[Server]:
+    return [Server(f"f{k + 1}", "fast") for k in range(a)]
+
+
+def slow_servers(b: int) -> list[Server]:
+    return [Server(f"s{i + 1}", "slow") for i in range(b)]
+
+
+def with_functions(servers: Sequence[Server], N: int) -> list[Server]:
+    """The servers with N functions dealt out. If N is uneven, the first get one more."""
+    h, extra = divmod(N, len(servers))
+    reducers = []
+    start = 0
+    for k, server in enumerate(servers):
+        stop = start + h
+        if k < extra:
+            stop += 1
+        reducers.append(replace(server, reduces=tuple(range(start, stop))))
+        start = stop
+    return reducers
+
+
+def mapper_names(sets: Array, reducers: Sequence[Server]) -> list[tuple[str, ...]]:
+    """For each row, the reducers that map it."""
+    names = [server.name for server in reducers]
+    return [tuple([names[k] for k in A]) for A in sets.rows]
+
+
+class CliqueXor(NamedTuple):
+    """The XOR for one set S and one j, on whichever batches stand for the array's rows."""
+
+    receivers: tuple[str, ...]
+    #: The row and the function that each receiver wants.
+    wanted: list[tuple[int, int]]
+    #: The members of S that have no j-th function, because N is uneven.
+    idle: tuple[str, ...]
+
+    def terms(self, batch_of_row: Sequence[int]) -> tuple[Term, ...]:
+        return tuple([Term(batch_of_row[row], function) for row, function in self.wanted])
+
+
+def xors_of(sets: Array, reducers: Sequence[Server]) -> Iterator[CliqueXor]:
+    for S in sets.cliques:
+        h = max(len(reducers[k].reduces) for _, k in S)
+        for j in range(h):
+            receivers = []
+            wanted = []
+            idle = []
+            for row, k in S:
+                server = reducers[k]
+                if j < len(server.reduces):
+                    receivers.append(server.name)
+                    wanted.append((row, server.reduces[j]))
+                else:
+                    idle.append(server.name)
+            yield CliqueXor(tuple(receivers), wanted, tuple(idle))
 
 
 SCHEMES = [Scheme("asymmetric", "slow", lambda a: range(a + 1), array, count)]

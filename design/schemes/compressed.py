@@ -14,7 +14,7 @@ from design.errors import InputError
 from design.exchange import exchange
 from design.plan import Batch, Message, Plan, Server, Term
 from design.scheme import Algebra, Family, Parameter, Quantity, Shape, Totals
-from design.schemes.asymmetric import batch_for as without
+from design.schemes.asymmetric import without
 
 
 def shape(K: int, r: int) -> Shape:

@@ -1,10 +1,38 @@
 """Coded MapReduce (Li, Maddah-Ali, Yu and Avestimehr, arXiv:1604.07086).
 
 There is a batch for each r of the K servers, and each r + 1 of them exchange what they lack.
-That is the asymmetric scheme's array, laid on all servers and with nobody else to send.
+That is the asymmetric scheme's array, laid on all servers and with nobody else to send. Other
+arrays whose columns send to each other use the same `plan`.
 """
 
+from design.exchange import exchange
+from design.plan import Batch, Message, Plan
 from design.scheme import Scheme
-from design.schemes.asymmetric import array, count
+from design.schemes import asymmetric
+from design.setting import Setting
 
-SCHEMES = [Scheme("conventional", "peers", lambda K: range(1, K + 1), array, count)]
+
+def plan(setting: Setting) -> Plan:
+    servers = asymmetric.fast_servers(setting.a) + asymmetric.slow_servers(setting.b)
+    servers = asymmetric.with_functions(servers, setting.functions)
+    batches: list[Batch] = []
+    messages: list[Message] = []
+    for r, share in setting.mix.items():
+        sets = setting.scheme.array(setting.K, r)
+        batch_share = share / len(sets.rows)
+        batch_of_row = []
+        for mappers in asymmetric.mapper_names(sets, servers):
+            batch_of_row.append(len(batches))
+            batches.append(Batch(batch_share, mappers))
+        for xor in asymmetric.xors_of(sets, servers):
+            terms = xor.terms(batch_of_row)
+            if xor.idle:  # a member that wants nothing holds every term, as a slow server does
+                messages.append(Message(xor.idle[0], xor.receivers, terms))
+            else:
+                messages += exchange(xor.receivers, terms)
+    return Plan(tuple(servers), tuple(batches), tuple(messages))
+
+
+SCHEMES = [
+    Scheme("conventional", "peers", lambda K: range(1, K + 1), asymmetric.array, asymmetric.count)
+]

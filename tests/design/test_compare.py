@@ -7,7 +7,7 @@ import pytest
 
 import design
 from design import build
-from design.analysis import compare
+from design.analysis import comparison
 
 
 @pytest.mark.parametrize(
@@ -20,13 +20,13 @@ from design.analysis import compare
     ],
 )
 def test_the_table_is_what_the_plans_have(a, b, task, names):
-    table = compare.settings(a, b, **task)
+    table = comparison.settings(a, b, **task)
     assert {setting.scheme.name for setting in table} == set(names.split())
     for setting in table:
         plan = build(
             **{"K": a + b, **setting.arguments}, lam=f"{a}/{a + b}", scheme=setting.scheme.name
         )
-        row = compare.row(setting)
+        row = comparison.row(setting)
         assert row.get("jobs", 1) == plan.jobs
         assert {len(names) for names in plan.reducers} == {task.get("s", 1)}
         assert (row["r"], row["L"]) == (str(plan.computation_load), str(plan.load))
@@ -39,7 +39,7 @@ def test_the_table_is_what_the_plans_have(a, b, task, names):
 @pytest.mark.parametrize(("a", "b"), [(3, 2), (4, 4), (8, 2), (20, 3)])
 def test_the_asymmetric_scheme_wins_exactly_where_the_theory_says(a, b):
     expected = [t + 1 for t in range(1, a + 1) if Fraction(a, a + b) < Fraction(t, t + 1)]
-    assert compare.asymmetric_wins(compare.settings(a, b)) == expected
+    assert comparison.asymmetric_wins(comparison.settings(a, b)) == expected
 
 
 def test_text_csv_and_json_agree(run):

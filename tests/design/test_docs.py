@@ -40,7 +40,6 @@ def added_schemes(tmp_path, monkeypatch):
 
 def forget_schemes():
     schemes.every.cache_clear()
-    schemes.families.cache_clear()
     for name in ("halves", "combining"):
         sys.modules.pop(f"design.schemes.{name}", None)
 

@@ -33,7 +33,7 @@ def size_of(plan):
     return len(plan.batches), len(plan.messages), terms, mappings
 
 
-@pytest.mark.parametrize("family", schemes.families().values(), ids=schemes.families())
+@pytest.mark.parametrize("family", schemes.families(), ids=lambda family: family.name)
 def test_every_small_plan_is_proved_and_matches_its_count(family):
     settings = list(small_settings(family))
     assert settings

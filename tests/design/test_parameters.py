@@ -19,9 +19,9 @@ def test_a_float_means_the_simple_fraction_that_it_is_nearest_to(caplog):
     for K in range(2, 40):
         for a in range(1, K):
             setting = resolve(K, a / K, beta=str((K - a) / a))
-            assert (setting.a, setting.level) == (a, 1)
-    assert resolve(5, 0.6, r_star=4 / 3).level == Fraction(4, 3)
-    assert resolve(5, 0.6, r_star="1.333333333333").level == Fraction("1.333333333333")
+            assert (setting.a, setting.r_star) == (a, 1)
+    assert resolve(5, 0.6, r_star=4 / 3).r_star == Fraction(4, 3)
+    assert resolve(5, 0.6, r_star="1.333333333333").r_star == Fraction("1.333333333333")
     assert not caplog.text
 
 
@@ -45,7 +45,7 @@ def test_a_float_means_the_simple_fraction_that_it_is_nearest_to(caplog):
 )
 def test_what_is_chosen_is_said(arguments, a, r_star, notice, caplog):
     setting = resolve(**arguments)
-    assert (setting.a, setting.level) == (a, r_star)
+    assert (setting.a, setting.r_star) == (a, r_star)
     assert notice in caplog.text if notice else not caplog.text
 
 

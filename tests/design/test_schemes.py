@@ -95,7 +95,7 @@ def test_a_resolvable_design_needs_far_fewer_batches():
 def test_the_rule_functions_are_those_of_the_paper():
     assert list(asymmetric.mapper_sets(4, 2)) == list(combinations(range(4), 2))
     assert list(asymmetric.receiver_sets(3, 2)) == [(0, 1, 2)]
-    assert asymmetric.batch_for((0, 2, 3), 2) == (0, 3)
+    assert asymmetric.without((0, 2, 3), 2) == (0, 3)
 
 
 @pytest.mark.parametrize(

@@ -24,8 +24,11 @@ def settings(scheme):
                 yield {"scheme": scheme.name, "K": K, "lam": Fraction(a, K), level: t}
 
 
+WITH_ARRAYS = [scheme for scheme in schemes.every() if scheme not in schemes.families()]
 every_scheme = pytest.mark.parametrize(
-    "scheme", schemes.every(), ids=lambda scheme: f"{scheme.name}, {scheme.senders} send"
+    "scheme",
+    WITH_ARRAYS,
+    ids=lambda scheme: f"{scheme.name}, {scheme.senders} send",
 )
 
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import sympy
 
 from design.analysis import derivation
-from design.analysis.derivation import Derivation, K, a, r, r_star
+from design.analysis.derivation import K, LoadDerivation, a, r, r_star
 from design.document import Cell, Math, Note, Paragraph, Table, note
 from design.plan import Plan
 from verify.report.figures import parameters
@@ -36,7 +36,7 @@ def compare() -> Comparison:
     return Comparison(load, uncoded, sympy.simplify(uncoded / load), conventional, relation)
 
 
-def borne_out(plan: Plan) -> Derivation | None:
+def borne_out(plan: Plan) -> LoadDerivation | None:
     """The derivation for the scheme that the plan names, unless the plan's data contradict it."""
     found = derivation.derive(plan)
     # Dealing files unevenly moves every figure, which leaves nothing to hold against the formula.
@@ -67,7 +67,7 @@ def math(expression: Any) -> Math:
     return Math(plain, sympy.latex(expression, symbol_names={r_star: "{r^*}"}))
 
 
-def counting(found: Derivation) -> Paragraph:
+def counting(found: LoadDerivation) -> Paragraph:
     """The counts, the load that they make, and what that simplifies to."""
     *counts, (_, load) = found.steps
     texts, latex = zip(*dict.fromkeys(map(math, (L, load, found.formula))), strict=True)
@@ -104,9 +104,9 @@ def for_plan(plan: Plan) -> Paragraph:
     return [*counting(found), Note(line), *_shortfall(found)]
 
 
-def _shortfall(found: Derivation) -> Iterator[Note]:
+def _shortfall(found: LoadDerivation) -> Iterator[Note]:
     if (unreached := found.unreached) is not None:
-        level = math(found.level)
+        level = math(found.r_star_symbol)
         yield note(
             "A fractional ", level, " does not reach the formula, which gives ", unreached, "."
         )

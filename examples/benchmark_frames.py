@@ -1,4 +1,4 @@
-"""Dask DataFrame queries on a closed network, with and without coding.
+"""Dask DataFrame queries on a shared 100 Mbit/s medium, with and without coding.
 
     python -m examples.benchmark_frames [--size MB] [--repeats N] [--only NAME[=RUNS]]... [CASE]...
     python -m examples.benchmark_frames tpch [--scale FACTOR] [--query NUMBER]...
@@ -110,14 +110,9 @@ def shared(network: Network) -> None:
     network.share_medium("100mbit")
 
 
-def switched(network: Network) -> None:
-    network.limit_links(dict.fromkeys(range(1, K + 1), "1gbit"))
-
-
 @dataclass(frozen=True)
 class Case:
     title: str
-    limit: Callable[[Network], None]
     contenders: Mapping[str, Contender]
     #: The queries start from one persisted frame, and not from the files.
     persisted: bool = False
@@ -134,21 +129,19 @@ JOINS = {
     PEER: Contender(join, runs=1),
     "Dask reading everything": Contender(join_reading_everything),
     "Coded, r* = 2": Contender(join, GIVEN),
-    "Coded, no plan": Contender(join, PLANNED),
+    "No plan": Contender(join, PLANNED),
 }
 ONE, FIVE = partial(shuffles, 1), partial(shuffles, 5)
 CASES = {
-    "join": Case("A join of two Parquet tables", shared, JOINS),
+    "join": Case("A join of two Parquet tables", JOINS),
     "compressible": Case(
         "The join on compressible data, with Dask's zstd on",
-        shared,
         JOINS,
         compressible=True,
         codec="zstd",
     ),
     "five": Case(
         "Five shuffles of a persisted frame",
-        shared,
         {
             PEER: Contender(FIVE, runs=1),
             "Placed, r* = 2": Contender(FIVE, GIVEN, runs=1, places=True),
@@ -158,30 +151,11 @@ CASES = {
     ),
     "one": Case(
         "One shuffle of a persisted frame",
-        shared,
-        {PEER: Contender(ONE, runs=1), "Coded, no plan": Contender(ONE, PLANNED, runs=1)},
-        persisted=True,
-    ),
-    "switched-join": Case(
-        "The join on switched 1 Gbit/s",
-        switched,
-        {PEER: Contender(join), "Coded, no plan": Contender(join, PLANNED)},
-    ),
-    "switched-one": Case(
-        "One shuffle of a persisted frame on switched 1 Gbit/s",
-        switched,
-        {PEER: Contender(ONE), "Coded, no plan": Contender(ONE, PLANNED)},
-        persisted=True,
-    ),
-    "switched-five": Case(
-        "Five shuffles of a persisted frame on switched 1 Gbit/s",
-        switched,
-        {PEER: Contender(FIVE), "Placed, no plan": Contender(FIVE, PLANNED, places=True)},
+        {PEER: Contender(ONE, runs=1), "No plan": Contender(ONE, PLANNED, runs=1)},
         persisted=True,
     ),
     "memory": Case(
         "The join of ten times the data, with 1 GB limits",
-        shared,
         {"Coded, r* = 2": Contender(join, GIVEN, runs=1)},
         scale=10,
         memory=4,
@@ -190,14 +164,12 @@ CASES = {
 
 
 @contextmanager
-def session(
-    limit: Callable[[Network], None], codec: str | None, memory: int | None = None
-) -> Iterator[tuple[Cluster, Client, Path]]:
+def session(codec: str | None, memory: int | None = None) -> Iterator[tuple[Cluster, Client, Path]]:
     """A cluster, the default client on its host 0, and a folder for data."""
     options = ["--memory-limit", str(memory)] if memory else []
     with (
         tempfile.TemporaryDirectory(prefix="coded-data-") as scratch,
-        bench.lab_cluster(K, limit, options, nannies=bool(memory), private_disks=False) as cluster,
+        bench.lab_cluster(K, shared, options, nannies=bool(memory), private_disks=False) as cluster,
         cluster.network.entered(0),
         Client(cluster.address) as client,
     ):
@@ -246,7 +218,7 @@ def persisted(client: Client, folder: Path) -> dd.DataFrame:
 
 def run(case: Case, contenders: Mapping[str, Contender], size: int) -> dict[str, list[Result]]:
     memory = case.memory and case.memory * size
-    with session(case.limit, case.codec, memory) as (cluster, client, folder):
+    with session(case.codec, memory) as (cluster, client, folder):
         warm_up(list(contenders.values()), folder / "little")
         both = size * case.scale * (2 if case.persisted else 1)
         tables.write_tables(folder, both, FILES * case.scale, case.compressible)
@@ -287,7 +259,7 @@ def run_tpch(scale: float, numbers: Sequence[int], options: Mapping[str, Any]) -
     print(f"\n### TPC-H at scale {scale:g}\n")
     print_row("Query", *PAIR_COLUMNS, header=True)
     pairs = []
-    with session(shared, "zstd") as (cluster, _, folder):
+    with session("zstd") as (cluster, _, folder):
         warm_up([Contender(join, options)], folder / "little")
         tpch.generate(folder, scale, FILES)
         for number in numbers:
@@ -305,7 +277,7 @@ def run_pagerank(size: int, iterations: int = 4) -> None:
     ranks = pd.Series(40 / count, range(count // 40))
     print(f"\n### PageRank on {count:,} links between {len(ranks):,} pages\n")
     print_row("Iteration", *PAIR_COLUMNS, header=True)
-    with session(shared, None) as (cluster, client, folder):
+    with session(None) as (cluster, client, folder):
         warm_up([Contender(join, GIVEN)], folder / "little")
         links = dd.from_pandas(pagerank.make_links(len(ranks), count), FILES)
         links.to_parquet(folder / "items", write_index=False, compute_kwargs={"scheduler": "sync"})

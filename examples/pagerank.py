@@ -2,8 +2,8 @@
 
     python examples/pagerank.py
 
-It needs the `dataframe` extra. The same query runs on a persisted frame, which Dask's own P2P
-shuffles, and on a placed one. On this local cluster messages go by unicast; where there is
+It needs the `dataframe` extra. The same query runs on a persisted frame, whose rows are each sent
+once, and on a placed one. On this local cluster messages go by unicast; where there is
 multicast, pass `transport="auto"` to `place` and `coded` to send half as much.
 The links are made up, from a fixed seed.
 """

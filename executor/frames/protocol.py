@@ -50,6 +50,8 @@ class Coding(Struct, frozen=True):
     rounds: int | None
     #: The bytes that the smallest worker can spare.
     budget: int
+    #: The seconds that the shuffle may lose without the plan. Infinite if the user gave it.
+    worth: float
 
 
 class Spec(Struct, frozen=True):

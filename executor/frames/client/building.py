@@ -1,8 +1,9 @@
 """Make the steps of one shuffle, with a plan or without."""
 
+import math
 from collections.abc import Mapping, Sequence
 from functools import lru_cache
-from itertools import pairwise
+from itertools import chain, pairwise
 from typing import Any, NamedTuple
 
 from dask.tokenize import tokenize
@@ -23,6 +24,9 @@ from executor.planning.copies import locate
 from executor.planning.programs import proved
 from executor.planning.schedule import Schedule, merge_sets, schedule
 from executor.settings import Settings
+
+#: Seconds. No plan is given up for less, which may be noise.
+LEAST_WORTH = 1.0
 
 
 class Side(NamedTuple):
@@ -95,7 +99,17 @@ def _coding(chooser: Chooser, choice: Choice, outputs: int) -> Coding:
         rates=network.rates(settings.rate() or chosen.pace, loads),
         rounds=settings.rounds,
         budget=min(findings.budget for findings in found.values()),
+        worth=_worth(chooser, choice),
     )
+
+
+def _worth(chooser: Chooser, choice: Choice) -> float:
+    """At worst, every row crosses one shared link."""
+    if chooser.plan:
+        return math.inf
+    size = sum(piece.stop - piece.start for piece in chain(*choice.batches))
+    rate = chooser.settings.rate() or choice.assignment.link_rate or network.SLOW_LINK
+    return max(size / rate, LEAST_WORTH)
 
 
 @lru_cache(maxsize=8)  # a loop shuffles again and again by one plan

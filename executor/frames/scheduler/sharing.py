@@ -65,6 +65,8 @@ class Stage:
     unfinished: set[Key]
     #: A task moves only if it would then be done this many times sooner.
     margin: float
+    #: The seconds that the first move costs the shuffle.
+    toll: float = 0.0
     #: The bytes of each task's rows, if known, and the time that moving them would add.
     sizes: Mapping[Key, int] = field(default_factory=dict)
     seconds_per_byte: float = 0.0
@@ -133,7 +135,7 @@ class Stage:
         moves = []
         while movable and worst:
             giver = max(movable, key=lambda worker: lengths[worker] * best[worker])
-            limit = lengths[giver] * best[giver] / self.margin - LEAST_GAIN
+            limit = lengths[giver] * best[giver] / self.margin - LEAST_GAIN - self.toll
             if min(map(would_finish, worst)) >= limit:
                 break
             movable[giver].sort(key=lambda task: task.priority or ())
@@ -148,6 +150,7 @@ class Stage:
             if taker is giver or would_finish(taker) + delay >= limit:
                 movable.pop(giver, None)
                 continue
+            self.toll = 0.0
             lengths[giver] -= 1
             lengths[taker] += 1
             self.asked[task.key] = Move(task, giver, taker)

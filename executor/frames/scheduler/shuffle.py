@@ -4,7 +4,6 @@ Each run of a barrier is an *attempt*. Receipts and rows outlast it, so a lost w
 the splits that it held and a new attempt.
 """
 
-import math
 import time
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Iterator
@@ -40,8 +39,8 @@ class Shuffle:
         self.scheduler = scheduler
         self.spec = spec
         self.outcome = Outcome(spec.token)
-        # A plan's replicas stay where they are, however slow their workers.
-        self.splits = Stage(set(), math.inf if spec.coding else spec.patience)
+        # A replica that is moved leaves its partition to the others, and so ends the plan.
+        self.splits = Stage(set(), spec.patience, toll=spec.coding.worth if spec.coding else 0.0)
         #: The workers that take part, with their names.
         self.members: dict[str, str] = {}
         #: For each worker that has retired, the one that has its rows.

@@ -257,6 +257,19 @@ def test_a_worker_that_maps_slowly_gets_no_outputs(client, log, reports):
     assert "w1" in reports[0].to_json()["passed_over"]
 
 
+def test_a_placed_frame_does_not_wait_for_a_slow_mapper(client, log, reports):
+    def work(rows):
+        log.begin("mapped")
+        time.sleep(1.5 if get_worker().name == "w1" else 0)
+        return rows
+
+    placed = executor.place(numbered(log), K5)
+    with executor.coded(on_report=reports.append):
+        check(placed.map_partitions(work, meta=META).shuffle("key").compute())
+    assert "its plan did not run" in reports[0].why
+    assert log.workers("mapped").count("w1") < 6  # its share of the plan is at least that
+
+
 def test_a_task_that_holds_the_gil_finishes_and_costs_no_worker(client, events, log):
     def hold_gil(rows):
         if (rows.row == 0).any():

@@ -38,16 +38,14 @@ class Located(NamedTuple):
     workers: Mapping[Member, Findings]
 
 
-async def locate(
-    client: Client, paths: Sequence[str], dead_after: float, packages: Sequence[str] = ()
-) -> Located:
+async def locate(client: Client, paths: Sequence[str], dead_after: float) -> Located:
     """Find the holders of these local files. Raises RunFailed if any two copies differ.
 
     A silent worker is waited for as long as one of the files has no other holder.
     """
     deadline = time.monotonic() + dead_after
     workers = await members(client)
-    surveys = Surveys(client, Survey(paths, packages, (), exact=True))
+    surveys = Surveys(client, Survey(paths, (), exact=True))
 
     def has_every_file(answers: Mapping[Member, Findings]) -> bool:
         held = by_path({worker: found.listing for worker, found in answers.items()})

@@ -24,10 +24,10 @@ from executor.version import __version__
 PACKAGES = ("distributed", "numpy", "zstandard")
 
 
-def versions(packages: Iterable[str]) -> dict[str, str]:
-    """What the client and every worker must have in the same version, with these packages too."""
+def versions() -> dict[str, str]:
+    """What the client and every worker must have in the same version."""
     found = {"Python": ".".join(platform.python_version_tuple()[:2]), "coded-shuffle": __version__}
-    for name in (*PACKAGES, *packages):
+    for name in PACKAGES:
         found[name] = import_module(name).__version__
     found["libzstd"] = ".".join(map(str, zstandard.ZSTD_VERSION))
     return found
@@ -46,7 +46,6 @@ class Survey(Request[Findings], frozen=True):
     """Which of this input and these modules does the worker have, and in which versions?"""
 
     patterns: Sequence[str]
-    packages: Sequence[str]
     modules: Sequence[str]
     #: Whether each pattern is the exact path of a local file.
     exact: bool = False
@@ -101,7 +100,7 @@ async def answer(request: Survey, dask_worker: Worker) -> Findings | InputError:
 
 def _look(request: Survey, worker: Worker) -> Findings:
     return Findings(
-        versions(request.packages),
+        versions(),
         list_exact(request.patterns) if request.exact else list_files(request.patterns),
         [name for name in request.modules if find_spec(name) is None],
         store.budget(worker),

@@ -32,7 +32,7 @@ SECTION_SAMPLE = 500_000  # bytes, for a job that takes a sample only to be cut 
 
 def surveys_for(client: Client, submission: Submission) -> Surveys:
     modules = [] if shipping.is_built_in(submission.job.code) else pickling.own_modules()
-    return Surveys(client, Survey(submission.files.patterns, (), modules))
+    return Surveys(client, Survey(submission.files.patterns, modules))
 
 
 @dataclass(frozen=True)
@@ -63,7 +63,7 @@ async def _survey(run: Run, surveys: Surveys, server: str) -> Findings:
         found = await surveys(run.workers[server])
     except OSError:
         raise ServerLost(server, "could not be reached") from None
-    for package, version in versions(()).items():
+    for package, version in versions().items():
         if (theirs := found.versions[package]) != version:
             raise InputError(f"{run.name(server)} has {package} {theirs}; the client has {version}")
     return found

@@ -16,30 +16,30 @@ if TYPE_CHECKING:
 
     from _typeshed import WriteableBuffer
 
-File = io.BufferedIOBase
+ByteStream = io.BufferedIOBase
 _ARCHIVES = (".zip", ".7z", ".rar", ".tar", ".tgz", ".tbz2", ".txz", ".tzst")
 _OTHER_CODECS = (".snappy", ".lzo", ".deflate")
 
 
-def _gzip(file: File) -> File:
+def _gzip(file: ByteStream) -> ByteStream:
     import gzip
 
     return gzip.open(file)
 
 
-def _bz2(file: File) -> File:
+def _bz2(file: ByteStream) -> ByteStream:
     import bz2
 
     return io.BufferedReader(_Streams(file, bz2.BZ2Decompressor))
 
 
-def _xz(file: File) -> File:
+def _xz(file: ByteStream) -> ByteStream:
     import lzma
 
     return io.BufferedReader(_Streams(file, lzma.LZMADecompressor))
 
 
-def _zstd(file: File) -> File:
+def _zstd(file: ByteStream) -> ByteStream:
     # Not the `zstandard` package, whose reader takes a truncated file for a whole one.
     if sys.version_info >= (3, 14):
         from compression import zstd
@@ -49,14 +49,14 @@ def _zstd(file: File) -> File:
     return zstd.open(file)
 
 
-def _lz4(file: File) -> File:
+def _lz4(file: ByteStream) -> ByteStream:
     import lz4.frame
 
-    unpacked: File = lz4.frame.open(file)
+    unpacked: ByteStream = lz4.frame.open(file)
     return unpacked
 
 
-_CODECS: dict[str, Callable[[File], File]] = {
+_CODECS: dict[str, Callable[[ByteStream], ByteStream]] = {
     **dict.fromkeys((".gz", ".gzip"), _gzip),
     ".bz2": _bz2,
     **dict.fromkeys((".xz", ".lzma"), _xz),
@@ -71,7 +71,7 @@ def _own_name(path: str) -> str:
 
 
 @lru_cache(maxsize=16)  # each read of a block asks several times
-def codec(path: str) -> Callable[[File], File] | None:
+def codec(path: str) -> Callable[[ByteStream], ByteStream] | None:
     """What turns the open file into one of its content, if its name says that it is compressed."""
     return _CODECS.get(os.path.splitext(_own_name(path))[1])
 
@@ -103,7 +103,7 @@ class _Streams(io.RawIOBase):
     """Compressed streams end to end. `bz2.open` and `lzma.open` drop a damaged later one."""
 
     def __init__(
-        self, file: File, decompressor: type["BZ2Decompressor | LZMADecompressor"]
+        self, file: ByteStream, decompressor: type["BZ2Decompressor | LZMADecompressor"]
     ) -> None:
         self._file = file
         self._decompressor = decompressor

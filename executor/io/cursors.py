@@ -12,7 +12,7 @@ from contextlib import contextmanager
 from typing import Any, Generic, NamedTuple, TextIO, TypeVar
 
 from design import InputError
-from executor.io.compression import File, codec
+from executor.io.compression import ByteStream, codec
 from executor.io.pieces import FilePiece, Text
 from executor.io.storage import LONG_READ_AHEAD, SHORT_READ_AHEAD, InputFile
 from executor.io.tables import Header, count_lines
@@ -170,7 +170,7 @@ class SeekingRowCursor(RowCursor):
 
 
 @contextmanager
-def decoding(path: str, encoding: str, file: File) -> Iterator[None]:
+def decoding(path: str, encoding: str, file: ByteStream) -> Iterator[None]:
     try:
         yield
     except UnicodeError as error:

@@ -14,7 +14,7 @@ from executor.notices import notice
 
 T = TypeVar("T")
 #: The size of each file.
-Sizes = dict[str, int]
+FileSizes = dict[str, int]
 
 
 @dataclass(frozen=True)
@@ -76,7 +76,7 @@ class Files:
             list_files(self.patterns)  # it names a forbidden folder as the cause
         self.sizes()
 
-    def sizes(self, *copies: Listing) -> Sizes:
+    def sizes(self, *copies: Listing) -> FileSizes:
         """Every file once: in the order of the patterns, then by name."""
         return in_one(self._sizes_by_pattern(copies))
 
@@ -87,7 +87,7 @@ class Files:
         stamps = {path: info.stamp for path, info in in_one(self.here).items()}
         return Source(self.reader.expecting(stamps), owned)
 
-    def _sizes_by_pattern(self, copies: Sequence[Listing]) -> list[Sizes]:
+    def _sizes_by_pattern(self, copies: Sequence[Listing]) -> list[FileSizes]:
         by_pattern = merge(self.patterns, self.here, copies)
         for path, size in in_one(by_pattern).items():
             self.reader.check_size(path, size)
@@ -98,7 +98,7 @@ def in_one(by_pattern: Sequence[Mapping[str, T]]) -> dict[str, T]:
     return {path: entry for found in by_pattern for path, entry in found.items()}
 
 
-def _deal(by_pattern: list[Sizes], plan: Plan) -> dict[int, FilePieces]:
+def _deal(by_pattern: list[FileSizes], plan: Plan) -> dict[int, FilePieces]:
     """Each of the plan's jobs gets one pattern's files, if they match up, or an equal part."""
     has_one_each = len(by_pattern) == plan.jobs
     inputs = by_pattern if has_one_each else [in_one(by_pattern)]
@@ -123,7 +123,7 @@ def _deal(by_pattern: list[Sizes], plan: Plan) -> dict[int, FilePieces]:
 
 
 def _deal_whole_files(
-    inputs: Sequence[Sizes], ranges: Sequence[range], plan: Plan
+    inputs: Sequence[FileSizes], ranges: Sequence[range], plan: Plan
 ) -> dict[int, FilePieces]:
     files = (file for sizes in inputs for file in sizes.items())
     batches = {}

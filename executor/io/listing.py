@@ -130,7 +130,7 @@ def _from_first_wildcard(path: str) -> tuple[str, list[str]]:
     return (path[: found.start()], found.group().split("/")) if found else (path, [])
 
 
-class _Child(NamedTuple):
+class _Listed(NamedTuple):
     """In an object store, one name can be both a file and a folder, and a name can be empty."""
 
     name: str
@@ -150,7 +150,7 @@ class _Tree(ABC):
         """For each thing of that name, whether it is a folder."""
 
     @abstractmethod
-    def children(self, folder: str) -> list[_Child]:
+    def children(self, folder: str) -> list[_Listed]:
         """What is in the folder."""
 
     @abstractmethod
@@ -189,7 +189,7 @@ class _Tree(ABC):
                 yield from self._below(self.inside(path, entry.name), entry.is_folder, rest)
 
 
-def _chosen(entries: Iterable[_Child], step: str) -> list[_Child]:
+def _chosen(entries: Iterable[_Listed], step: str) -> list[_Listed]:
     return [e for e in entries if _is_match(e.name, step) and _is_data(e.name, bool(e.is_folder))]
 
 
@@ -206,14 +206,14 @@ class _LocalTree(_Tree):
         except (FileNotFoundError, NotADirectoryError):
             return [None] if os.path.islink(path.rstrip("/")) else []
 
-    def children(self, folder: str) -> list[_Child]:
+    def children(self, folder: str) -> list[_Listed]:
         children = []
         with os.scandir(folder) as entries:
             for entry in entries:
                 if entry.is_symlink() and not os.path.exists(entry):
-                    children.append(_Child(entry.name, None))
+                    children.append(_Listed(entry.name, None))
                 elif not (entry.is_dir() and _loops(entry)):
-                    children.append(_Child(entry.name, entry.is_dir()))
+                    children.append(_Listed(entry.name, entry.is_dir()))
         return children
 
     def file(self, path: str) -> tuple[str, FileInfo]:
@@ -271,7 +271,7 @@ class _RemoteTree(_Tree):
         except PermissionError:  # one may be allowed to read an object, and not to list
             return False
 
-    def children(self, folder: str) -> list[_Child]:
+    def children(self, folder: str) -> list[_Listed]:
         is_empty_name = folder.endswith("/") and folder != "/" and not self._is_web
         if is_empty_name:  # `ls` would drop the slash, and list the folder above
             listed = self._fs.find(folder.rstrip("/"), detail=True).values()
@@ -287,7 +287,7 @@ class _RemoteTree(_Tree):
             name, slash, rest = key.removeprefix(prefix).partition("/")
             is_folder = details["type"] == "directory" or bool(slash)
             if name or rest or self._is_under_empty_name(details, is_folder):
-                entries.add(_Child(name, is_folder))
+                entries.add(_Listed(name, is_folder))
                 if not is_folder:
                     self._files[self.inside(folder, name)] = details
         return list(entries)

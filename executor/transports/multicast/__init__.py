@@ -47,7 +47,7 @@ PROBE_GAP = 0.02  # seconds
 STRAGGLING = 0.02  # seconds of quiet after which a datagram counts as lost
 
 
-class Announcement(NamedTuple):
+class Labelled(NamedTuple):
     transfer: int
     #: One for each bundle.
     labels: list[Label]
@@ -151,12 +151,10 @@ class Multicast(Transport):
         datagrams = sum(datagram_count(length, self._size) for length in lengths)
         return sum(lengths) + datagrams * (HEADER.size + IP_AND_UDP + ETHERNET)
 
-    async def send(
-        self, transfer: int, bundles: Mapping[Servers, Bytes]
-    ) -> dict[str, Announcement]:
+    async def send(self, transfer: int, bundles: Mapping[Servers, Bytes]) -> dict[str, Labelled]:
         self._unsent.append(transfer)
         labels = await self._loop.run_in_executor(self._line, self._transmit, transfer, bundles)
-        return {to: Announcement(transfer, some) for to, some in by_receiver(labels).items()}
+        return {to: Labelled(transfer, some) for to, some in by_receiver(labels).items()}
 
     def _transmit(self, transfer: int, bundles: Mapping[Servers, Bytes]) -> dict[Servers, Label]:
         tag = self._tag(self.link.server, transfer)
@@ -181,7 +179,7 @@ class Multicast(Transport):
             self.link.counters.add(wire=self._out.send(burst, self._groups[receivers]))
             self._pacer.backlog = True
 
-    async def collect(self, sender: str, payload: Announcement) -> Bytes:
+    async def collect(self, sender: str, payload: Labelled) -> Bytes:
         transfer, labels = payload
         tag = self._tag(sender, transfer)
         await self._await_stragglers(tag, labels)

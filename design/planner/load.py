@@ -22,7 +22,7 @@ from design.plan.standing import Bound, Standing
 from design.plan.validate import validate
 from design.planner import certificate, families, patterns, pools
 from design.planner import programme as shuffles
-from design.planner.bounds import EXACT_SERVERS, converse
+from design.planner.bounds import EXACT_SERVERS, Converse, converse
 from design.planner.certificate import best_one_shot, one_shot_programme
 from design.planner.cluster import Cluster, Node
 from design.planner.greedy import greedy_messages
@@ -119,54 +119,80 @@ def least_load(
     if len(names) <= EXACT_SERVERS:
         functions = fixed or numbered(_chosen_functions(rooms, given))
         if one_shot := best_one_shot(Problem.within(rooms, functions)):
-            plan = _with_one_shot(_placed(names, functions, one_shot), one_shot)
-            return _improved(plan if fixed else _or_family(plan, rooms), rooms, one_shot)
+            placement = _placed(names, functions, one_shot)
+            return _exact(placement, rooms, one_shot, renumber=fixed is None)
     plans = [_scattered_plan(names, rooms, fixed)] if fixed else _large_plans(names, rooms, given)
-    return _improved(min(plans, key=lambda plan: plan.load), rooms, None)
+    return _by_rule_of_thumb(min(plans, key=lambda plan: plan.load), rooms)
 
 
 def best_shuffle(placement: Plan) -> Optimum:
     """The messages of least load for a plan's servers and batches. Its own are not used."""
     _check_placement(placement)
     bare = Plan(placement.servers, placement.batches, ())
-    one_shot = best_one_shot(Problem.of(bare))
-    return _improved(_with_one_shot(bare, one_shot), None, one_shot)
+    if one_shot := best_one_shot(Problem.of(bare)):
+        return _exact(bare, None, one_shot)
+    return _by_rule_of_thumb(replace(_with_one_shot(bare, None), scheme={"name": "greedy"}), None)
 
 
-def _improved(
-    plan: Plan, storage: Sequence[Fraction] | None, one_shot: Solution[Fraction] | None
+def _exact(
+    placement: Plan,
+    storage: Sequence[Fraction] | None,
+    one_shot: Solution[Fraction],
+    renumber: bool = False,
 ) -> Optimum:
-    """Find the bound, use pools if they do better, and put the certificate in the plan."""
-    problem = Problem.of(plan, storage)
-    proof = converse(problem, enough=plan.load)
-    searched: Searched = "one-shot" if one_shot else "nothing"
-    if one_shot and proof.bound < plan.load:
+    """With `renumber`, the functions may be numbered as a built-in scheme numbers them."""
+    problem = Problem.of(placement, storage)
+    proof = converse(problem, enough=one_shot.cost)
+    searched: Searched = "one-shot"
+    plan = None
+    if proof.bound < one_shot.cost:
         try:
-            plan = _or_pools(plan, problem)
+            plan = _by_pools(placement, problem, below=one_shot.cost)
             searched = "pools"
         except TooLarge:
             pass
         except Unsolved as error:
             notice(f"{error}: the one-shot plan is used in place of pools")
-    scheme = {"name": "least load"} if one_shot else plan.scheme or {"name": "greedy"}
+    if plan is None:
+        plan = _with_one_shot(placement, one_shot)
+        if storage is not None and renumber:
+            plan = _or_family(plan, storage)
+        if plan.load > one_shot.cost:
+            searched = "nothing"
+    plan = replace(plan, scheme={"name": "least load"})
+    return _certified(plan, problem, proof, one_shot, searched)
+
+
+def _by_rule_of_thumb(plan: Plan, storage: Sequence[Fraction] | None) -> Optimum:
+    problem = Problem.of(plan, storage)
+    return _certified(plan, problem, converse(problem, enough=plan.load), None, "nothing")
+
+
+def _certified(
+    plan: Plan,
+    problem: Problem,
+    proof: Converse,
+    one_shot: Solution[Fraction] | None,
+    searched: Searched,
+) -> Optimum:
     evidence = certificate.written(plan, problem, proof, one_shot)
-    plan = replace(plan, scheme={**scheme, "certificate": evidence})
+    plan = replace(plan, scheme={**(plan.scheme or {}), "certificate": evidence})
     validate(plan)
-    rooms = None if storage is None else tuple(storage)
-    among_one_shot = Bound(one_shot.cost, rooms) if one_shot else None
-    standing = Standing(plan.load, Bound(proof.bound, rooms), among_one_shot, proof.method)
+    storage = None if problem.storage is None else tuple(problem.storage)
+    among_one_shot = Bound(one_shot.cost, storage) if one_shot else None
+    standing = Standing(plan.load, Bound(proof.bound, storage), among_one_shot, proof.method)
     return Optimum(plan, standing, searched)
 
 
-def _or_pools(plan: Plan, problem: Problem) -> Plan:
-    """A one-shot plan wins a tie: it is smaller, and cheaper to run."""
+def _by_pools(placement: Plan, problem: Problem, below: Fraction) -> Plan | None:
+    """None unless its load is lower: a one-shot plan is smaller, and cheaper to run."""
     found = pools.programme_for(problem).solve_exactly()
-    if sum(found.values_of(pools.Sent).values()) >= plan.load:
-        return plan
+    if sum(found.values_of(pools.Sent).values()) >= below:
+        return None
     if problem.storage is not None:
-        names = [server.name for server in plan.servers]
-        plan = _placed(names, [server.reduces for server in plan.servers], found)
-    return replace(plan, messages=patterns.messages_for(plan, found))
+        names = [server.name for server in placement.servers]
+        placement = _placed(names, [server.reduces for server in placement.servers], found)
+    return replace(placement, messages=patterns.messages_for(placement, found))
 
 
 def _or_family(plan: Plan, rooms: Sequence[Fraction]) -> Plan:
@@ -192,7 +218,11 @@ def _with_one_shot(placement: Plan, found: Solution[Fraction] | None) -> Plan:
         return replace(placement, messages=_greedy(placement))
     if any(len(reducers) > 1 for reducers in placement.reducers):
         # A value may then be in several messages, and lanes would cut it differently in each.
-        return replace(placement, messages=patterns.messages_for(placement, found))
+        try:
+            return replace(placement, messages=patterns.messages_for(placement, found))
+        except Unsolved as error:
+            notice(f"{error}: a rule of thumb is used in place of the one-shot programme")
+            return _with_one_shot(placement, None)
     batches = _stretches(placement)
     unit = sum(batch.size for batch in batches) * placement.functions
     grain = lcm(*((value * unit).denominator for value in found.values.values()))

@@ -1,7 +1,7 @@
 """From a solution by pools to a plan's messages, with few pieces however awkward its fractions.
 
 Cutting all values by the solution's common denominator could take millions of pieces. But the
-solutions are a cone, so this one is a sum of the cone's edges, and those have small whole numbers:
+solutions are a cone, so this one is a sum of solutions that have small whole numbers:
 
     solution  =  0.0137 × (a pattern of 3 pieces and 2 XORs)  +  0.25 × (another pattern)  +  …
 
@@ -18,8 +18,9 @@ from typing import NamedTuple
 
 from design.plan import Message, Plan
 from design.planner.codes import Pieces, messages_used, pool_code
+from design.planner.cone import summands
 from design.planner.lanes import Draft, Lane, Piece, messages_of, move, side_by_side
-from design.planner.linear import Programme, Solution, Unsolved
+from design.planner.linear import Solution, Unsolved
 from design.planner.pools import Merged, Pooled, Sent, unions
 from design.planner.programme import Label, Need, Passed, Xor
 from design.planner.sets import Servers, members, set_of
@@ -73,7 +74,9 @@ def messages_for(placement: Plan, found: Solution[Fraction]) -> tuple[Message, .
     demands = {}
     for need, lane in _stocks(placement, unit).items():
         demands[need] = Fraction(sum(piece.length for piece in lane), unit * placement.functions)
-    patterns = list(_patterns(_Router(found).amounts(demands)))
+    amounts = _Router(found).amounts(demands)
+    parts = summands(amounts, list(_conditions(amounts)))
+    patterns = [_coded(part.counts, part.weight) for part in parts]
     unit = lcm(unit, *((p.size * placement.functions).denominator for p in patterns))
     stocks = _stocks(placement, unit)
     drafts: list[Draft] = []
@@ -156,44 +159,6 @@ class _Router:
             size -= taken
 
 
-def _patterns(amounts: _Amounts) -> Iterator[_Pattern]:
-    """Take as much as possible of one edge after another. Each leaves a smaller face."""
-    waiting = list(_parts(amounts))
-    while waiting:
-        part, conditions = waiting.pop()
-        edge = _edge(part, conditions)
-        room = [part[name] / count for name, count in edge.items()]
-        for condition in conditions:
-            if used := _total(condition, edge):
-                room.append(_total(condition, part) / used)
-        size = min(room)
-        yield _coded(edge, size)
-        rest = {name: amount - size * edge.get(name, 0) for name, amount in part.items()}
-        waiting += _parts({name: amount for name, amount in rest.items() if amount})
-
-
-def _total(condition: _Condition, amounts: Mapping[_Route | Sent, Fraction | int]) -> Fraction:
-    return Fraction(sum(sign * amounts.get(name, 0) for name, sign in condition.items()))
-
-
-def _parts(amounts: _Amounts) -> Iterator[tuple[_Amounts, list[_Condition]]]:
-    """The amounts in groups that share no condition, each with its conditions."""
-    conditions = list(_conditions(amounts))
-    linked: dict[_Route | Sent, list[int]] = defaultdict(list)
-    for number, condition in enumerate(conditions):
-        for name in condition:
-            linked[name].append(number)
-    while linked:
-        names = [next(iter(linked))]
-        own: dict[int, _Condition] = {}
-        for name in names:
-            for number in linked.pop(name, ()):
-                if number not in own:
-                    own[number] = conditions[number]
-                    names += conditions[number]
-        yield {name: amounts[name] for name in names}, list(own.values())
-
-
 def _conditions(amounts: _Amounts) -> Iterator[_Condition]:
     """Pools get enough messages, and each piece that enters an XOR has one that goes on."""
     pools: dict[Servers, dict[Servers, list[_Route]]] = defaultdict(lambda: defaultdict(list))
@@ -222,26 +187,9 @@ def _condition(more: Sequence[_Route | Sent], less: Sequence[_Route]) -> _Condit
     return condition
 
 
-def _edge(amounts: _Amounts, conditions: Sequence[_Condition]) -> dict[_Route | Sent, int]:
-    """In whole numbers, an edge of the cone that is tight wherever these amounts are."""
-    programme = Programme()
-    for number, condition in enumerate(conditions):
-        programme.require(number, 0, exactly=not _total(condition, amounts))
-        for name, coefficient in condition.items():
-            programme.put(number, name, coefficient)
-    programme.require("scale", 1, exactly=True)
-    for name in amounts:
-        programme.put("scale", name, 1)
-    # The edge of which one amount is the largest share is among the smallest.
-    programme.costs = {next(iter(amounts)): -1}
-    shares = programme.solve_exactly().values
-    unit = lcm(*(share.denominator for share in shares.values()))
-    return {name: int(shares[name] * unit) for name in amounts if name in shares}
-
-
-def _coded(edge: Mapping[_Route | Sent, int], size: Fraction) -> _Pattern:
+def _coded(point: Mapping[_Route | Sent, int], size: Fraction) -> _Pattern:
     for finer in range(1, FINEST + 1):
-        counts = {name: count * finer for name, count in edge.items()}
+        counts = {name: count * finer for name, count in point.items()}
         if sum(counts.values()) > MOST_PIECES:
             break
         pieces, contents = _fill(counts)

@@ -126,10 +126,14 @@ def _widenings(need: Need, reducing: Servers) -> Iterator[Passed]:
 
 
 def unions(sets: Iterable[Servers], receivers: Servers, most: float) -> list[Servers]:
-    """The unions of some of these sets that leave out a receiver."""
-    found = {0}
-    for servers in sets:
-        found |= {union | servers for union in found if receivers & ~(union | servers)}
+    """The unions of sets that leave out a receiver. Those that fall into two parts add nothing."""
+    parts = [servers for servers in sets if receivers & ~servers]
+    found = list(parts)
+    seen = set(parts)
+    for union in found:
+        new = {union | part for part in parts if union & part} - seen
+        seen |= new
+        found += [servers for servers in new if receivers & ~servers]
         if len(found) > most:
             raise TooLarge
-    return sorted(found - {0})
+    return sorted(found)

@@ -58,7 +58,7 @@ class _Rest:
                 self._slack[number] = slack
 
     def built_up(self, first: int) -> dict[int, int] | None:
-        """From one unit of the first, mend each broken condition with the unit that breaks least."""
+        """From a unit of the first, mend each broken condition by the unit that breaks least."""
         point: Counter[int] = Counter()
         sums: dict[int, int] = defaultdict(int)
         added = first

@@ -59,7 +59,7 @@ def test_a_lying_elimination_gives_unknown(monkeypatch, lie, caught):
 
 def count_twice(known):
     for number in (0, 1):
-        known.cancel(number)
+        known.cancel(number, OVERLAP.messages[number].terms[0])
     known.add((0, (0, 1, 2)), [(0, (0, 1)), (0, (1, 2))])
 
 
@@ -67,8 +67,8 @@ def count_twice(known):
     ("plan", "cheat", "caught"),
     [
         (MIXED, lambda known: None, "stopped early"),
-        (MIXED, lambda known: known.cancel(0), "without its other terms"),
-        (RELAYED, lambda known: known.cancel(1), "not addressed to it"),
+        (MIXED, lambda known: known.cancel(0, X), "without its other terms"),
+        (RELAYED, lambda known: known.cancel(1, X), "not addressed to it"),
         (TOO_LATE, lambda known: known.solve([1], [0], bool, eliminate), "from a later one"),
         (OVERLAP, count_twice, "each batch once"),
         (OVERLAP, lambda known: known.add((0, (0, 1)), [(0, (0,)), (0, (1,))]), "addend"),

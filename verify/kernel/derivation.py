@@ -5,6 +5,8 @@ from collections.abc import Hashable, Iterable, Iterator, Sequence
 from itertools import chain
 from typing import NamedTuple, TypeVar, cast
 
+from msgspec import Struct
+
 from design.plan import Plan, Server, Term, Value
 from verify.kernel.evidence import Add, Send, Step
 from verify.kernel.shapes import Certificate, Shape
@@ -23,6 +25,13 @@ def odd(items: Iterable[T]) -> list[T]:
         else:
             left[item] = None
     return list(left)
+
+
+class Cancelling(Struct, gc=False):
+    """The server had all the terms of a message but this one."""
+
+    target: Term
+    message: int
 
 
 class Solution(NamedTuple):
@@ -71,27 +80,42 @@ class Solution(NamedTuple):
         return [self.messages[row] for row in rows if row < heard], known
 
 
+Applied = Cancelling | Add | Solution
+
+
+class _Useful(NamedTuple):
+    #: From the last. A solution has beside it those of its variables that are used.
+    entries: list[tuple[Applied, list[int]]]
+    messages: set[int]
+
+
 class Derivation:
     """One server's direct terms, and then the `log` of every other rule applied, in order."""
 
     def __init__(
         self, plan: Plan, server: Server, direct: dict[Term, int], totals: Iterable[Value]
     ) -> None:
-        self.log: list[Step | Add | Solution] = []
-        self._plan, self._direct = plan, direct
+        self.log: list[Applied] = []
+        self._plan = plan
+        self._direct = direct
         self._reduces = frozenset(server.reduces)
         self._totals = tuple(totals)
 
     def program(self) -> list[Instruction]:
         """The instructions that lead to what the server reduces and forwards."""
-        messages = self._plan.messages
-        program: list[Instruction] = [
-            Step(term, (n,), tuple([t for t in messages[n].terms if t is not term]))
-            for term, n in self._direct.items()
-        ]
-        for entry, variables in reversed(self._useful()[0]):
-            program += entry.instructions(variables) if isinstance(entry, Solution) else [entry]
+        program: list[Instruction] = [self._step(term, n) for term, n in self._direct.items()]
+        for entry, variables in reversed(self._useful().entries):
+            if isinstance(entry, Solution):
+                program += entry.instructions(variables)
+            elif isinstance(entry, Cancelling):
+                program.append(self._step(entry.target, entry.message))
+            else:
+                program.append(entry)
         return program
+
+    def _step(self, target: Term, number: int) -> Step:
+        terms = self._plan.messages[number].terms
+        return Step(target, (number,), tuple([term for term in terms if term is not target]))
 
     def steps(self) -> list[Step]:
         """A step for each piece that the server reduces, from messages and mapped terms alone."""
@@ -107,15 +131,15 @@ class Derivation:
 
     def used(self) -> set[int]:
         """The messages that the program reads."""
-        steps = [entry for entry in self.log if isinstance(entry, Step)]
+        steps = [entry for entry in self.log if isinstance(entry, Cancelling)]
         own = (step.target.function in self._reduces for step in steps)
         if len(steps) == len(self.log) and not self._plan.sums and all(own):
-            return {*self._direct.values(), *(step.messages[0] for step in steps)}
-        return self._useful()[1].union(self._direct.values())
+            return {*self._direct.values(), *(step.message for step in steps)}
+        return self._useful().messages.union(self._direct.values())
 
-    def _useful(self) -> tuple[list[tuple[Step | Add | Solution, list[int]]], set[int]]:
+    def _useful(self) -> _Useful:
         """From the end of the log back: the entries whose results are used, and their messages."""
-        kept: list[tuple[Step | Add | Solution, list[int]]] = []
+        kept: list[tuple[Applied, list[int]]] = []
         read: set[int] = set()
         needed: set[Hashable] = set(self._totals)
         for entry in reversed(self.log):
@@ -128,14 +152,16 @@ class Derivation:
                 messages, terms = entry.uses(variables)
             elif not self._is_needed(entry.target, needed):
                 continue
-            elif isinstance(entry, Step):
-                messages, terms = list(entry.messages), list(entry.known)
+            elif isinstance(entry, Cancelling):
+                messages = [entry.message]
+                terms = list(self._step(entry.target, entry.message).known)
             else:
-                messages, terms = [], list(entry.addends)
+                messages = []
+                terms = list(entry.addends)
             kept.append((entry, variables))
             read.update(messages)
             needed.update((term.value for term in terms) if self._plan.sums else terms)
-        return kept, read
+        return _Useful(kept, read)
 
     def _is_needed(self, result: Term | int, needed: set[Hashable]) -> bool:
         if isinstance(result, int):

@@ -2,7 +2,7 @@
 
 from bisect import bisect_right
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from fractions import Fraction
 from functools import cached_property
 from itertools import pairwise
@@ -106,14 +106,29 @@ class Index:
             jobs[batch.job].append(number)
         return list(map(tuple, jobs))
 
+    def carriers(self, term: Term) -> Sequence[int]:
+        """The messages that hold a term, once for each time that they do."""
+        if (of_batch := self._carriers.get(term.batch)) is None:
+            of_batch = self._carriers[term.batch] = defaultdict(list)
+            for number, other in zip(*self._by_batch[term.batch], strict=True):
+                of_batch[other].append(number)
+        return of_batch.get(term, ())
+
     @cached_property
-    def carriers(self) -> dict[Term, list[int]]:
-        """The messages that hold each term, once for each time that they do."""
-        carriers = defaultdict(list)
+    def _carriers(self) -> dict[int, dict[Term, list[int]]]:
+        """For the batches that have been asked about. Hashing every term would take long."""
+        return {}
+
+    @cached_property
+    def _by_batch(self) -> dict[int, tuple[list[int], list[Term]]]:
+        """The terms of each batch, and beside them the numbers of their messages."""
+        by_batch: dict[int, tuple[list[int], list[Term]]] = defaultdict(lambda: ([], []))
         for number, message in enumerate(self.plan.messages):
             for term in message.terms:
-                carriers[term].append(number)
-        return dict(carriers)
+                numbers, terms = by_batch[term.batch]
+                numbers.append(number)
+                terms.append(term)
+        return by_batch
 
     @cached_property
     def _cuts(self) -> dict[Value, list[Term]]:
@@ -129,7 +144,8 @@ class Index:
     def sums(self) -> dict[tuple[int, int], list[Value]]:
         """For each batch and function, the values in messages that count it."""
         sums = defaultdict(list)
-        for function, batches in dict.fromkeys(term.value for term in self.carriers):
+        terms = (term for message in self.plan.messages for term in message.terms)
+        for function, batches in dict.fromkeys(term.value for term in terms):
             for batch in batches:
                 sums[batch, function].append((function, batches))
         return dict(sums)
@@ -157,7 +173,7 @@ class Index:
             cut = self._cuts.get(value) or [whole(value)]
             place = position * cut[0].parts
             piece = cut[bisect_right(cut, place, key=attrgetter("part")) - 1]
-            if piece.part <= place < piece.part + piece.span and piece in self.carriers:
+            if piece.part <= place < piece.part + piece.span and self.carriers(piece):
                 size = 1 if sums else self.plan.batches[batch].share
                 into = place - piece.part
                 yield piece, into and Fraction(into, piece.parts) * size

@@ -5,20 +5,20 @@ nothing of sums, and a proof holds whatever the sum is.
 """
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from fractions import Fraction
 from functools import cached_property
-from itertools import chain, filterfalse
+from itertools import chain
 from operator import attrgetter
 from typing import NamedTuple
 
 from msgspec import Struct
 
 from design.plan import Server, Term, Value
-from verify.kernel.derivation import Derivation, Solution
-from verify.kernel.evidence import Add, Step
+from verify.kernel.derivation import Cancelling, Derivation, Solution
+from verify.kernel.evidence import Add
 from verify.kernel.index import Index, whole
-from verify.kernel.shapes import Certificate, Checker, Propose, Shape
+from verify.kernel.shapes import Certificate, Checker, Shape
 from verify.kernel.solver import require
 
 
@@ -53,16 +53,12 @@ class _Rows(NamedTuple):
 
 
 class Knowledge:
-    """Each of `cancel`, `solve` and `add` refuses what does not follow.
+    """It grows only by `make`, which refuses any move that does not follow."""
 
-    The search works on an instance of its own. The kernel's instance then `repeat`s its `moves`.
-    """
-
-    def __init__(self, index: Index, server: Server, checker: Checker) -> None:
+    def __init__(self, index: Index, server: Server) -> None:
         self.index = index
         self.plan = index.plan
         self.server = server
-        self.solver = checker.solver
         self.unmapped = index.unmapped[server.name]
         #: Those of its `unmapped` messages that it can form from earlier ones.
         self.formed: set[int] = set()
@@ -70,8 +66,6 @@ class Knowledge:
         self.direct = {} if self.unmapped else index.direct[server.name]
         self.totals = list(index.needs(server)) if self.plan.sums else []
         self.derivation = Derivation(self.plan, server, self.direct, self.totals)
-        self.moves: list[Move] = []
-        self._checker = checker
         self._derived: set[Term] = set()
         self._wholes: set[Value] = set()
         self._filled: Counter[Value] = Counter()
@@ -93,6 +87,17 @@ class Knowledge:
             return True
         return term in self._derived or term in self.direct
 
+    def lacked(self, terms: Iterable[Term]) -> list[Term]:
+        """Those that are not at hand."""
+        if self.plan.sums:
+            return [term for term in terms if not self.has(term)]
+        mapped = self.mapped
+        return [
+            term
+            for term in terms
+            if term.batch not in mapped and term not in self._derived and term not in self.direct
+        ]
+
     def can_send(self) -> bool:
         """Whether it has mapped, or may forward and can form, all that it sends."""
         return not self.unmapped or (self.plan.forwarding and self.formed == set(self.unmapped))
@@ -111,62 +116,43 @@ class Knowledge:
         sizes = Counter(map(attrgetter("span", "parts"), chain(self.direct, derived)))
         return sum(Fraction(n * span, parts) for (span, parts), n in sizes.items()) == lacked
 
-    def repeat(self, moves: Iterable[Move]) -> None:
-        """Make another instance's moves, with every check."""
+    def make(self, moves: Iterable[Move], checker: Checker) -> None:
         for move in moves:
-            self.solver.check_time()
             if isinstance(move, Cancelled):
-                self.cancel(move.message)
+                self._cancel(move.message, checker)
             elif isinstance(move, Added):
-                self.add(move.target, move.addends)
+                self._add(move.target, move.addends)
             else:
-                self._repeat_solving(move)
+                self._solve(move, checker)
 
-    def cancel(self, number: int) -> None:
+    def _cancel(self, number: int, checker: Checker) -> None:
         """Take the one term that it lacks from a message."""
         self._use(number)
         terms = self.plan.messages[number].terms
-        lacked = list(filterfalse(self.has, terms))
+        lacked = self.lacked(terms)
         require(len(lacked) == 1, "a message was decoded without its other terms")
-        self._checker.settle_cancelling(len(terms))
+        checker.settle_cancelling(len(terms))
         self._learn(lacked[0])
-        known = tuple([term for term in terms if term is not lacked[0]])
-        self.derivation.log.append(Step(lacked[0], (number,), known))
-        self.moves.append(Cancelled(number))
+        self.derivation.log.append(Cancelling(lacked[0], number))
 
-    def solve(
-        self,
-        messages: Sequence[int],
-        sends: Sequence[int],
-        wanted: Callable[[Term], bool],
-        propose: Propose,
-    ) -> Solution:
-        """Take those of its own `sends`, and those `wanted` terms, that `messages` determine."""
-        rows, meanings, lacked = self._rows(messages, sends)
-        goals = [v for v, x in enumerate(meanings[:lacked]) if isinstance(x, int) or wanted(x)]
-        shape = Shape(len(meanings), rows, tuple(goals))
-        found = self._checker.settle(shape, propose)
-        if found.decoders:
-            self.moves.append(Solved(messages, sends, found.program, found.decoders))
-        return self._take(Solution(shape, found, meanings, messages, len(sends)))
-
-    def _repeat_solving(self, move: Solved) -> None:
+    def _solve(self, move: Solved, checker: Checker) -> None:
+        """Take those of its own messages, and those terms, that the decoders give."""
         rows, meanings, lacked = self._rows(move.messages, move.sends)
         require(all(0 <= v < lacked for v in move.decoders), "a term at hand was decoded")
         shape = Shape(len(meanings), rows, tuple(move.decoders))
-        found = self._checker.settle(shape, lambda *_: Certificate(move.program, move.decoders))
-        self._take(Solution(shape, found, meanings, move.messages, len(move.sends)))
+        proved = checker.settle(shape, Certificate(move.program, move.decoders))
+        solution = Solution(shape, proved, meanings, move.messages, len(move.sends))
+        self._take(solution)
+        self.derivation.log.append(solution)
 
-    def _take(self, solution: Solution) -> Solution:
+    def _take(self, solution: Solution) -> None:
         for variable in solution.certificate.decoders:
             if isinstance(meaning := solution.meanings[variable], int):
                 self.formed.add(meaning)
             else:
                 self._learn(meaning)
-        self.derivation.log.append(solution)
-        return solution
 
-    def add(self, target: Value, addends: Sequence[Value]) -> None:
+    def _add(self, target: Value, addends: Sequence[Value]) -> None:
         """Add whole values that it has, and that count each batch of the target exactly once."""
         function, batches = target
         terms = tuple(map(whole, sorted(addends)))
@@ -176,7 +162,6 @@ class Knowledge:
         require(all(t.function == function and self.has(t) for t in terms), "an addend was missing")
         self._wholes.add(target)
         self.derivation.log.append(Add(whole(target), terms))
-        self.moves.append(Added(target, addends))
 
     def _use(self, number: int) -> None:
         require(number in self._inbox, "a server used a message that is not addressed to it")

@@ -15,7 +15,7 @@ from verify.kernel.evidence import Add, Failure, Send, Step, Verdict, Waste
 from verify.kernel.index import Index
 from verify.kernel.knowledge import Knowledge
 from verify.kernel.replay import Replay
-from verify.kernel.sandbox import Sandbox, Search, checker_beside
+from verify.kernel.sandbox import Sandbox, Search
 from verify.kernel.shapes import Checker
 from verify.kernel.solver import Solver, Undecided, require
 
@@ -76,7 +76,6 @@ class Prover:
         self._whole = whole
         self._solver = Solver(timeout)
         self._checker = Checker(self._solver)
-        self._credulous = checker_beside(self._solver)
         self._spare_seconds = WHOLE_SECONDS
 
     def judge(self, plan: Plan) -> Judgement:
@@ -115,25 +114,26 @@ class Prover:
     def _findings(self, index: Index, servers: dict[str, Knowledge]) -> Iterator[Failure | str]:
         """At least one for each server whose knowledge does not come to suffice."""
         replay = Replay(index)
-        for_search = None
+        sandbox = None
         for width in index.widths:
             self._checker.settle_cancelling(width)
         for server in index.plan.servers:
             self._solver.check_time()
-            known = servers[server.name] = Knowledge(index, server, self._checker)
+            known = servers[server.name] = Knowledge(index, server)
             if known.can_send() and known.can_reduce():
                 continue
-            for_search = for_search or index.copy()
-            sandbox = Sandbox(for_search, server, self._credulous)
+            sandbox = sandbox or Sandbox(self._search, index, self._solver)
             explained = False
-            for finding in sandbox.findings(self._search):
+            for proposed in sandbox.run(server):
                 self._solver.check_time()
-                if isinstance(finding, Failure):
-                    replay.confirm(finding)
-                require(finding, "the search gave no reason")
+                if isinstance(proposed, list):
+                    known.make(proposed, self._checker)
+                    continue
+                if isinstance(proposed, Failure):
+                    replay.confirm(proposed)
+                require(proposed, "the search gave no reason")
                 explained = True
-                yield finding
-            known.repeat(sandbox.moves())
+                yield proposed
             suffices = known.can_send() and known.can_reduce()
             require(suffices or explained, "the search stopped early")
 

@@ -85,7 +85,7 @@ class Replay:
         sent: Counter[tuple[int, Position]] = Counter()
         addends = Counter(place for entry in ones for place in self._index.holding(entry))
         for (term, offset), n in addends.items():
-            for number in self._index.carriers[term]:
+            for number in self._index.carriers(term):
                 sent[number, offset] ^= add(n)
         return sent
 

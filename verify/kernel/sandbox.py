@@ -7,51 +7,89 @@
 So whatever a search writes to what it is given, it can only make the verdict `unknown`.
 """
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from copy import copy
 from typing import TypeVar
 
 import msgspec
 from msgspec.structs import replace
 
-from design.plan import Server
+from design.plan import Server, Term, Value
+from verify.kernel.derivation import Solution
 from verify.kernel.evidence import Failure, Witness
 from verify.kernel.index import Index
-from verify.kernel.knowledge import Knowledge, Move
-from verify.kernel.shapes import Certificate, Checker, Shape
+from verify.kernel.knowledge import Added, Cancelled, Knowledge, Move, Solved
+from verify.kernel.shapes import Certificate, Shape
 from verify.kernel.solver import Solver, Undecided
-
-Search = Callable[[Knowledge], Iterable[Failure | str]]
-"""Applies a server's rules, and yields each failure, or in words each question left open."""
 
 T = TypeVar("T")
 
 
-class Credulous(Checker):
-    """Takes each decoder as it is proposed. The kernel has z3 check those that are used."""
+class Notes(Knowledge):
+    """What a search believes that a server has. It takes each move on trust, and records it."""
 
-    def _confirm(self, shape: Shape, found: Certificate) -> None:
-        pass
+    def __init__(
+        self, index: Index, server: Server, solver: Solver, proposed: dict[Shape, Certificate]
+    ) -> None:
+        super().__init__(index, server)
+        self.solver = solver
+        self.moves: list[Move] = []
+        self._proposed = proposed
+
+    def cancel(self, number: int, target: Term) -> None:
+        self._learn(target)
+        self.moves.append(Cancelled(number))
+
+    def add(self, target: Value, addends: Sequence[Value]) -> None:
+        self._wholes.add(target)
+        self.moves.append(Added(target, addends))
+
+    def solve(
+        self,
+        messages: Sequence[int],
+        sends: Sequence[int],
+        wanted: Callable[[Term], bool],
+        propose: Callable[[Shape, Solver], Certificate],
+    ) -> Solution:
+        """Take those of its own `sends`, and those `wanted` terms, that `messages` determine."""
+        self.solver.check_time()
+        rows, meanings, lacked = self._rows(messages, sends)
+        goals = [v for v, x in enumerate(meanings[:lacked]) if isinstance(x, int) or wanted(x)]
+        shape = Shape(len(meanings), rows, tuple(goals))
+        if (found := self._proposed.get(shape)) is None:
+            found = self._proposed[shape] = propose(shape, self.solver)
+        if found.decoders:
+            self.moves.append(Solved(messages, sends, found.program, found.decoders))
+        solution = Solution(shape, found, meanings, messages, len(sends))
+        self._take(solution)
+        return solution
+
+
+Search = Callable[[Notes], Iterable[Failure | str]]
+"""Makes a server's moves, and yields each failure, or in words each question left open."""
 
 
 class Sandbox:
-    """The copies for one server's search."""
+    """The copies for the search of one plan."""
 
-    def __init__(self, index: Index, server: Server, checker: Credulous) -> None:
-        self._known = Knowledge(index, server, checker)
+    def __init__(self, search: Search, index: Index, solver: Solver) -> None:
+        self._search = search
+        self._index = index.copy()
+        self._solver = copy(solver)
+        self._proposed: dict[Shape, Certificate] = {}
         #: By identity, since many failures may share one. The original is kept alive beside it.
         self._witnesses: dict[int, tuple[object, Witness]] = {}
 
-    def findings(self, search: Search) -> Iterator[Failure | str]:
-        for finding in search(self._known):
+    def run(self, server: Server) -> Iterator[Failure | str | list[Move]]:
+        """Each finding as it comes, and last of all the moves."""
+        notes = Notes(self._index, server, self._solver, self._proposed)
+        for finding in self._search(notes):
             if isinstance(finding, Failure):
                 failure = _through_json(replace(finding, witness=None), Failure)
                 yield replace(failure, witness=self._witness(finding.witness))
             else:
                 yield _through_json(finding, str)
-
-    def moves(self) -> list[Move]:
-        return _through_json(self._known.moves, list[Move])
+        yield _through_json(notes.moves, list[Move])
 
     def _witness(self, witness: Witness | None) -> Witness | None:
         if witness is None:
@@ -59,11 +97,6 @@ class Sandbox:
         if id(witness) not in self._witnesses:
             self._witnesses[id(witness)] = witness, _through_json(witness, Witness)
         return self._witnesses[id(witness)][1]
-
-
-def checker_beside(solver: Solver) -> Credulous:
-    """One for the search, with the same deadline."""
-    return Credulous(copy(solver))
 
 
 def _through_json(proposed: object, kind: type[T]) -> T:

@@ -8,7 +8,7 @@ A shape is a set of messages with its terms renamed 0, 1, 2...:
                                    wanted 1
 """
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from verify.kernel.solver import Solver, require
@@ -37,9 +37,6 @@ class Certificate(NamedTuple):
     """Sets of variables that can all be flipped without changing any row."""
 
 
-Propose = Callable[[Shape, Solver], Certificate]
-
-
 class Checker:
     """The shapes that z3 has settled so far."""
 
@@ -48,14 +45,13 @@ class Checker:
         self.settled: dict[Shape, Certificate] = {}
         self._widths: set[int] = set()
 
-    def settle(self, shape: Shape, propose: Propose) -> Certificate:
-        """A certificate whose decoders z3 has proved."""
+    def settle(self, shape: Shape, proposed: Certificate) -> Certificate:
+        """A certificate whose decoders z3 has proved: this one, or an earlier one for the shape."""
         self.solver.check_time()
-        if (found := self.settled.get(shape)) is None:
-            found = propose(shape, self.solver)
-            self._confirm(shape, found)
-            self.settled[shape] = found
-        return found
+        if shape not in self.settled:
+            self._confirm(shape, proposed)
+            self.settled[shape] = proposed
+        return self.settled[shape]
 
     def _confirm(self, shape: Shape, found: Certificate) -> None:
         lines = len(shape.rows)
@@ -69,8 +65,8 @@ class Checker:
         """Prove that a message of this many terms, XORed with all of them but one, is that one."""
         if width not in self._widths:
             rows = (tuple(range(width)), *((v,) for v in range(1, width)))
-            every_row = Certificate([list(range(width))], {0: width})
-            self.settle(Shape(width, rows, (0,)), lambda *_: every_row)
+            every_row = Certificate([range(width)], {0: width})
+            self.settle(Shape(width, rows, (0,)), every_row)
             self._widths.add(width)
 
 

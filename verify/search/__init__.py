@@ -5,12 +5,12 @@ from itertools import groupby
 from operator import itemgetter
 
 from verify.kernel.evidence import Failure
-from verify.kernel.knowledge import Knowledge
+from verify.kernel.sandbox import Notes
 from verify.search.decoding import Decoder
 from verify.search.refutation import Refuter
 
 
-def settle(known: Knowledge) -> Iterator[Failure | str]:
+def settle(known: Notes) -> Iterator[Failure | str]:
     """Take one server through the messages in order, and say what it cannot send or reduce."""
     decoder = Decoder(known)
     refuter = Refuter(known, decoder)

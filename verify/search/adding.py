@@ -5,13 +5,13 @@ from collections.abc import Iterable, Iterator
 
 from design.plan import Term, Value
 from verify.kernel.index import whole
-from verify.kernel.knowledge import Knowledge
+from verify.kernel.sandbox import Notes
 
 
 class Adder:
     """Follows the sums that a server could use, and the whole values that it has received."""
 
-    def __init__(self, known: Knowledge) -> None:
+    def __init__(self, known: Notes) -> None:
         self._known = known
         self._wanted: dict[Value, list[Term]] = {}
         self._untried: dict[Value, None] = {}

@@ -2,11 +2,10 @@
 
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Sequence
-from itertools import filterfalse
 
 from design.plan import Term
 from verify.kernel.derivation import Solution, odd
-from verify.kernel.knowledge import Knowledge
+from verify.kernel.sandbox import Notes
 from verify.search.adding import Adder
 from verify.search.elimination import eliminate
 
@@ -16,7 +15,7 @@ _FEW = 8
 class Decoder:
     """Follows the terms that a server has heard and still lacks."""
 
-    def __init__(self, known: Knowledge) -> None:
+    def __init__(self, known: Notes) -> None:
         self._known, self._messages = known, known.plan.messages
         self._adder = Adder(known) if known.plan.sums else None
         self._reduces = frozenset(known.server.reduces)
@@ -30,11 +29,10 @@ class Decoder:
 
     def hear(self, numbers: Iterable[int]) -> None:
         """Receive messages. Those that it formed itself tell it nothing."""
-        has, spent = self._known.has, self._spent
         for number in numbers:
-            if number in spent or number in self._known.formed:
+            if number in self._spent or number in self._known.formed:
                 continue
-            lacked = list(filterfalse(has, self._messages[number].terms))
+            lacked = self._known.lacked(self._messages[number].terms)
             if self._adder:
                 self._adder.want(lacked)
             if len(lacked) == 1 and self._wanted(lacked[0]):
@@ -62,7 +60,7 @@ class Decoder:
 
     def unheard(self, number: int) -> Term | None:
         """A term of this message that nothing heard so far can give. A sum might yet be added."""
-        lacked = filterfalse(self._known.has, odd(self._messages[number].terms))
+        lacked = self._known.lacked(odd(self._messages[number].terms))
         return next((t for t in lacked if t not in self.carriers and not self._adder), None)
 
     def finish(self) -> None:
@@ -120,7 +118,7 @@ class Decoder:
                     self._take(number, term)
 
     def _take(self, number: int, term: Term) -> None:
-        self._known.cancel(number)
+        self._known.cancel(number, term)
         self._learned(term)
 
     def _add(self) -> None:

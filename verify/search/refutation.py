@@ -9,7 +9,7 @@ from design.plan.planfile import version_read
 from verify.kernel.derivation import Solution
 from verify.kernel.evidence import Failure, Witness
 from verify.kernel.index import whole
-from verify.kernel.knowledge import Knowledge
+from verify.kernel.sandbox import Notes
 from verify.search.decoding import Decoder
 from verify.search.sums import SumWitnesses
 
@@ -19,7 +19,7 @@ _OPEN = "by XOR and by adding disjoint sums, but no input was found that it gets
 class Refuter:
     """Explains one server's failures, once its decoder can derive nothing more."""
 
-    def __init__(self, known: Knowledge, decoder: Decoder) -> None:
+    def __init__(self, known: Notes, decoder: Decoder) -> None:
         self._known, self._decoder = known, decoder
         self._index, self._plan, self._name = known.index, known.plan, known.server.name
         self._sums = SumWitnesses(known)
@@ -110,13 +110,13 @@ class Refuter:
             f"sends it in message {number}, but has not mapped batch {batch} "
             "and cannot form the message from earlier ones"
         )
-        for other in self._index.carriers[term]:
+        for other in self._index.carriers(term):
             if other > number and self._name in self._plan.messages[other].receivers:
                 return f"{reason}; message {other} brings it too late"
         return reason
 
     def _why_not(self, term: Term, flipped: set[Term]) -> str:
-        it, carriers = _piece(term), self._index.carriers.get(term)
+        it, carriers = _piece(term), self._index.carriers(term)
         if not carriers:
             return f"no message holds {it}"
         heard = [n for n in carriers if self._name in self._plan.messages[n].receivers]

@@ -12,7 +12,7 @@ from itertools import islice, product
 from design.plan import Term
 from verify.kernel.evidence import Sum, Witness
 from verify.kernel.index import Entry, Position
-from verify.kernel.knowledge import Knowledge
+from verify.kernel.sandbox import Notes
 from verify.kernel.solver import Undecided
 
 Xor = list[list[Entry]]
@@ -33,7 +33,7 @@ _SECONDS = 5
 class SumWitnesses:
     """Searches around what one server cannot get."""
 
-    def __init__(self, known: Knowledge) -> None:
+    def __init__(self, known: Notes) -> None:
         self._known, self._index, self._plan = known, known.index, known.plan
         self._model = cache(self._ask)
 
@@ -76,7 +76,7 @@ class SumWitnesses:
     def _heard(self, entry: Entry, before: int | None) -> Iterator[tuple[int, Position]]:
         """The places in the server's messages that an entry has a part in."""
         for term, offset in self._index.holding(entry):
-            for number in self._index.carriers[term]:
+            for number in self._index.carriers(term):
                 heard = self._known.server.name in self._plan.messages[number].receivers
                 if heard and (before is None or number < before):
                     yield number, offset

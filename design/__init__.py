@@ -3,7 +3,7 @@
 from design.analysis.comparison import compare
 from design.builder import build
 from design.errors import InputError, Unrecoverable
-from design.formats.hypergraph import placement
+from design.formats.export import placement
 from design.formats.pda import InvalidArray, from_pda
 from design.plan import Batch, Message, Plan, Server, Term
 from design.plan.planfile import load, save

@@ -1,7 +1,6 @@
 """`python -m design`: compare schemes, plan, advise, search for arrays, draw and export."""
 
 import json
-from typing import Any
 
 import click
 
@@ -14,8 +13,6 @@ from design.formats.pdafile import format_table
 from design.plan import Plan
 from design.planner.commands import advise_command, plan_command
 from design.storage import replacing
-
-_json = click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"]})
@@ -37,15 +34,20 @@ def commands() -> None:
 @click.option("--plot", metavar="FILE", help="Plot L against r and λ, as PNG, SVG or PDF.")
 @click.option("--csv", "as_csv", is_flag=True, help="Print CSV.")
 @click.option("--latex", "as_latex", is_flag=True, help="Print a LaTeX table.")
-@_json
+@cli.json_option
 def compare_command(
     K: tuple[str, ...],
+    lam: tuple[str, ...],
+    beta: tuple[str, ...],
+    r_star: tuple[str, ...],
+    r: tuple[str, ...],
+    schemes: tuple[str, ...],
     s: str | None,
+    sums: bool,
     plot: str | None,
     as_csv: bool,
     as_latex: bool,
     as_json: bool,
-    **given: Any,
 ) -> None:
     """Tabulate the schemes' loads and sizes, at each r or at those given.
 
@@ -57,9 +59,11 @@ def compare_command(
         raise InputError(f"give one of {asked[0]} and {asked[1]}, not both")
     if len(K) > 1:
         raise InputError("give --K once: a comparison is for one number of servers")
-    if not (given["lam"] or given["r"] or given["sums"] or s):
+    if not (lam or r or sums or s):
         raise click.MissingParameter(param_type="option", param_hint="'--lambda'")
-    comparison = compare(K[0], s=s or 1, **given)
+    comparison = compare(
+        K[0], lam, r=r, r_star=r_star, beta=beta, schemes=schemes, s=s or 1, sums=sums
+    )
     if plot is not None:
         from design import pictures
 
@@ -92,7 +96,7 @@ commands.add_command(advise_command)
     help="Stop after this long.",
 )
 @click.option("--output", metavar="FILE", help="Save the array, for --pda.")
-@_json
+@cli.json_option
 def search_command(
     fast: int,
     rows: int,
@@ -124,7 +128,7 @@ def search_command(
 @commands.command("draw")
 @cli.plan_options
 @click.option("--output", metavar="FILE", required=True, help="A .png, .svg or .pdf file.")
-@_json
+@cli.json_option
 def draw_command(choice: PlanChoice, output: str, as_json: bool) -> None:
     """Draw who maps what, and the multicasts."""
     from design import draw, pictures
@@ -140,7 +144,7 @@ def draw_command(choice: PlanChoice, output: str, as_json: bool) -> None:
 @cli.plan_options
 @click.option("--output", metavar="FILE", required=True, help="The file to write.")
 @click.option("--format", "kind", type=click.Choice(export.WRITERS), help="[default: by the name]")
-@_json
+@cli.json_option
 def export_command(choice: PlanChoice, output: str, kind: str | None, as_json: bool) -> None:
     """Write the placement as GraphML or HIF, or the whole plan."""
     write = export.WRITERS[kind or export.format_of(output)]

@@ -8,7 +8,7 @@ import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import wraps
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import click
 
@@ -20,6 +20,8 @@ from design.parameters import fast_servers
 from design.plan import Plan
 from design.plan.planfile import load
 from design.storage import StrPath
+
+_Command = Callable[..., object]
 
 
 @dataclass(frozen=True)
@@ -38,7 +40,8 @@ class PlanChoice:
             return dict(options)
         self._allow("pda", "K", "lam", "M", "N")
         plan = from_pda(options["pda"], options.get("K"), M=options.get("M"), N=options.get("N"))
-        a, K = len(plan.fast), len(plan.servers)
+        a = len(plan.fast)
+        K = len(plan.servers)
         if "lam" in options and "K" not in options and exact.read(options["lam"], "λ").value != 1:
             raise InputError("--pda with --lambda needs --K, the number of all servers")
         if "lam" in options and fast_servers(K, options["lam"]) != a:
@@ -64,45 +67,66 @@ class PlanChoice:
                 raise InputError(f"`{name}` cannot be used with `{source}`, which fixes it")
 
 
-_OPTIONS = {
-    "plan": ("--plan", "FILE", "Read the plan from a file."),
-    "K": ("--K", "COUNT", "Servers."),
-    "lam": ("--lambda", "NUMBER", "Share of the servers that are fast: 0.6, 3/5 or 60%."),
-    "beta": ("--beta", "NUMBER", "A fast server's map work over a slow server's."),
-    "r_star": ("--r-star", "NUMBER", "Fast servers that map each batch, in place of --beta."),
-    "r": ("--r", "NUMBER", "Servers that map each batch, where all servers reduce."),
-    "M": ("--M", "COUNT", "Input files, if batches must be whole files."),
-    "N": ("--N", "COUNT", "Reduce functions.  [default: one a reducer]"),
-    "scheme": ("--scheme", "NAME", f"{', '.join(schemes.names())}.  [default: asymmetric]"),
-    "pda": (
-        "--pda",
-        "FILE",
-        "An array for the fast servers. With no --K, they send to each other.",
-    ),
-}
-_OPTIONS |= {
-    name: ("--" + name.replace("_", "-"), "LIST" if many else "COUNT", f"{text} ({family.name}).")
-    for family in schemes.families()
-    for name, text, many in family.parameters
-    if name not in _OPTIONS
-}
+class _Flag(NamedTuple):
+    name: str
+    metavar: str
+    help: str
 
 
-def option(name: str, **settings: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+def _plan_flags() -> dict[str, _Flag]:
+    """The plan options, by their arguments' names."""
+    flags = {
+        "plan": _Flag("--plan", "FILE", "Read the plan from a file."),
+        "K": _Flag("--K", "COUNT", "Servers."),
+        "lam": _Flag("--lambda", "NUMBER", "Share of the servers that are fast: 0.6, 3/5 or 60%."),
+        "beta": _Flag("--beta", "NUMBER", "A fast server's map work over a slow server's."),
+        "r_star": _Flag(
+            "--r-star", "NUMBER", "Fast servers that map each batch, in place of --beta."
+        ),
+        "r": _Flag("--r", "NUMBER", "Servers that map each batch, where all servers reduce."),
+        "M": _Flag("--M", "COUNT", "Input files, if batches must be whole files."),
+        "N": _Flag("--N", "COUNT", "Reduce functions.  [default: one a reducer]"),
+        "scheme": _Flag(
+            "--scheme", "NAME", f"{', '.join(schemes.names())}.  [default: asymmetric]"
+        ),
+        "pda": _Flag(
+            "--pda", "FILE", "An array for the fast servers. With no --K, they send to each other."
+        ),
+    }
+    of_families = {}
+    for family in schemes.families():
+        for own in family.parameters:
+            if own.name not in flags:
+                name = "--" + own.name.replace("_", "-")
+                metavar = "LIST" if own.many else "COUNT"
+                of_families[own.name] = _Flag(name, metavar, f"{own.help} ({family.name}).")
+    return flags | of_families
+
+
+_OPTIONS = _plan_flags()
+
+json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
+
+
+def option(
+    name: str, *, required: bool = False, multiple: bool = False
+) -> Callable[[_Command], _Command]:
     """One of the plan options, by its argument's name."""
-    flag, metavar, text = _OPTIONS[name]
-    return click.option(flag, name, metavar=metavar, help=text, **settings)
+    flag = _OPTIONS[name]
+    return click.option(
+        flag.name, name, metavar=flag.metavar, help=flag.help, required=required, multiple=multiple
+    )
 
 
-def plan_options(command: Callable[..., Any]) -> Callable[..., Any]:
+def plan_options(command: _Command) -> _Command:
     """Add the plan options to a click command, which gets them as one keyword, `choice`."""
 
     @wraps(command)
-    def with_choice(*args: Any, **given: Any) -> Any:
+    def with_choice(*args: object, **given: str | None) -> object:
         typed = {name: value for name in _OPTIONS if (value := given.pop(name)) is not None}
         return command(*args, choice=PlanChoice(typed), **given)
 
-    decorated: Callable[..., Any] = with_choice
+    decorated: _Command = with_choice
     for name in reversed(_OPTIONS):
         decorated = option(name)(decorated)
     return decorated
@@ -125,7 +149,9 @@ def with_flags(text: str) -> str:
             return match[0]
         words: list[str] = []
         for name, value in arguments:
-            words += [_flags[name]] if value in ("", "True") else [_flags[name], value.strip('"')]
+            words.append(_flags[name])
+            if value not in ("", "True"):
+                words.append(value.strip('"'))
         return shlex.join(words)
 
     return _ARGUMENTS.sub(spelled, text)
@@ -133,7 +159,8 @@ def with_flags(text: str) -> str:
 
 def _flags_of(command: click.Command) -> Iterator[tuple[str, str]]:
     """The plan options, and the running command's flags, by parameter name and by their own."""
-    yield from ((name, flag) for name, (flag, _, _) in _OPTIONS.items())
+    for name, plan_flag in _OPTIONS.items():
+        yield name, plan_flag.name
     if isinstance(command, click.Group) and sys.argv[1:]:
         command = command.commands.get(sys.argv[1], command)
     for parameter in command.params:
@@ -144,7 +171,8 @@ def _flags_of(command: click.Command) -> Iterator[tuple[str, str]]:
 
 
 def _notice_with_flags(record: logging.LogRecord) -> bool:
-    record.msg, record.args = with_flags(record.getMessage()), None
+    record.msg = with_flags(record.getMessage())
+    record.args = None
     return True
 
 

@@ -13,6 +13,8 @@ from design.plan import Term
 
 # Partners are sought among this many wants at a time, so that the time stays linear.
 _WINDOW = 16_384
+#: The mask with every bit set.
+EVERYONE = -1
 
 
 class Want(Struct, gc=False):
@@ -26,7 +28,8 @@ class Want(Struct, gc=False):
 def bits(mask: int) -> Iterator[int]:
     """The set bits of a mask, lowest first."""
     while mask:
-        yield (lowest := mask & -mask)
+        lowest = mask & -mask
+        yield lowest
         mask ^= lowest
 
 
@@ -43,23 +46,28 @@ def cliques(wants: Iterable[Want]) -> list[list[Want]]:
         receivers |= want.receiver
     done: list[list[Want]] = []
     short: list[list[Want]] = []
-    for servers, lanes in by_set.items():
-        for row in zip_longest(*lanes.values()):
+    for servers, by_receiver in by_set.items():
+        for row in zip_longest(*by_receiver.values()):
             clique = [want for want in row if want]
-            (short if len(clique) < (servers & receivers).bit_count() else done).append(clique)
+            if len(clique) < (servers & receivers).bit_count():
+                short.append(clique)
+            else:
+                done.append(clique)
     for start in range(0, len(short), _WINDOW):
         done += _merged(short[start : start + _WINDOW])
     return done
 
 
 def _merged(short: list[list[Want]]) -> Iterator[list[Want]]:
-    alone = _Pool([clique[0] for clique in short if len(clique) == 1])
-    yield from (alone.fill(clique) for clique in short if len(clique) > 1)
+    alone = _Unpaired([clique[0] for clique in short if len(clique) == 1])
+    for clique in short:
+        if len(clique) > 1:
+            yield alone.fill(clique)
     while alone.free:
         yield alone.fill([alone.take(alone.free)])
 
 
-class _Pool:
+class _Unpaired:
     """Wants with no partner yet. A set of them is a mask too, with a bit for each want."""
 
     def __init__(self, wants: list[Want]) -> None:
@@ -80,7 +88,8 @@ class _Pool:
 
     def fill(self, clique: list[Want]) -> list[Want]:
         """Add wants until none fits, first those that leave a server able to send the XOR."""
-        hold_all, fitting = -1, self.free
+        hold_all = EVERYONE
+        fitting = self.free
         # The clique grows as it is read.
         for i, want in enumerate(clique, 1):
             hold_all &= want.holders
@@ -96,5 +105,6 @@ class _Pool:
         best = wanted & fitting
         # Keeping a holder keeps it as a sender or a further member. Senders come first.
         for holder in (*bits(hold_all & ~self.receivers), *bits(hold_all & self.receivers)):
-            best = best & self.held_by[holder] or best
+            if best & self.held_by[holder]:
+                best &= self.held_by[holder]
         return best

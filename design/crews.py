@@ -1,8 +1,8 @@
 """Which slow servers a plan can do without.
 
 A slow server is *optional* if all that it does is to send values which fast servers map too.
-Servers whose messages share a value make a *crew*, and are optional only together. In the core
-scheme each slow server is a crew by itself.
+Servers whose messages share a value make a *crew*, and are optional only together. In the
+asymmetric scheme each slow server is a crew by itself.
 """
 
 from collections.abc import Hashable

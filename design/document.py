@@ -5,9 +5,11 @@ import re
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from fractions import Fraction
+from itertools import chain
 from typing import NamedTuple
 
-from design.tables import NO_MATHJAX, html_table
+# These classes keep MathJax from reading a $ in a name as mathematics.
+NO_MATHJAX = 'class="tex2jax_ignore mathjax_ignore"'
 
 
 class Math(NamedTuple):
@@ -42,10 +44,15 @@ def note(*parts: Cell) -> Note:
 
 
 def text_of(*cells: Cell) -> str:
-    return "".join(
-        cell.text if isinstance(cell, Math) else f"{cell:,}" if isinstance(cell, int) else str(cell)
-        for cell in cells
-    )
+    return "".join(map(_text, cells))
+
+
+def _text(cell: Cell) -> str:
+    if isinstance(cell, Math):
+        return cell.text
+    if isinstance(cell, int):
+        return f"{cell:,}"
+    return str(cell)
 
 
 def as_text(paragraphs: Iterable[Paragraph]) -> str:
@@ -71,16 +78,34 @@ def as_text(paragraphs: Iterable[Paragraph]) -> str:
 
 def as_html(paragraphs: Iterable[Paragraph]) -> str:
     """A fragment for a notebook."""
-    blocks = (_html(block) for paragraph in paragraphs for block in paragraph)
+    blocks = map(_html, chain(*paragraphs))
     return f"<div {NO_MATHJAX}>{''.join(blocks)}</div>"
 
 
 def _html(block: Note | Table) -> str:
-    if isinstance(block, Note):
+    if isinstance(block, Table):
+        rows = [list(map(_text, row)) for row in block.rows]
+        return html_table(list(map(_text, block.header)), rows)
+    style = ""
+    if block.colour:
         style = f' style="border-left: 4px solid {block.colour}; padding-left: 8px"'
-        return f"<p{style if block.colour else ''}>{html.escape(text_of(*block.parts))}</p>"
-    header, *rows = ([text_of(cell) for cell in row] for row in (block.header, *block.rows))
-    return html_table(header, rows)
+    return f"<p{style}>{html.escape(text_of(*block.parts))}</p>"
+
+
+def html_table(
+    header: Sequence[object], rows: Sequence[Sequence[object]], total: int | None = None
+) -> str:
+    """Escaped HTML. The header may be empty. If `rows` are the first of `total`, it says so."""
+    head = f"<thead>{_row('th', header)}</thead>" if header else ""
+    body = "".join(_row("td", row) for row in rows)
+    if total is not None and total > len(rows):
+        body += f'<tr><td colspan="{len(header) or 1}">and {total - len(rows):,} more</td></tr>'
+    return f"<table {NO_MATHJAX}>{head}<tbody>{body}</tbody></table>"
+
+
+def _row(tag: str, cells: Iterable[object]) -> str:
+    items = "".join(f"<{tag}>{html.escape(str(cell))}</{tag}>" for cell in cells)
+    return f'<tr style="text-align:left">{items}</tr>'
 
 
 _LATEX = str.maketrans(
@@ -103,8 +128,7 @@ _LATEX = str.maketrans(
 
 def as_latex(paragraphs: Iterable[Paragraph]) -> str:
     """Fragments for a paper, each of which stands alone. They need only amsmath."""
-    blocks = (block for paragraph in paragraphs for block in paragraph)
-    return "\n\n".join("\n".join(_latex_lines(block)) for block in blocks)
+    return "\n\n".join("\n".join(_latex_lines(block)) for block in chain(*paragraphs))
 
 
 def _latex_lines(block: Note | Table) -> Iterator[str]:

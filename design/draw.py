@@ -3,27 +3,39 @@
 A small plan shows each batch and message. A large one shows the same two things as densities.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable
 from fractions import Fraction
 from itertools import groupby
-from typing import Any
+from math import ceil
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
+from matplotlib.artist import Artist
 from matplotlib.axes import Axes
+from matplotlib.axis import Axis
 from matplotlib.colors import LinearSegmentedColormap, to_rgba
+from matplotlib.image import AxesImage
 from matplotlib.lines import Line2D
 from matplotlib.patches import Patch, Rectangle
 from matplotlib.ticker import MaxNLocator, StrMethodFormatter
+from numpy.typing import NDArray
 
 from design import describe
-from design.formats.hypergraph import placement
+from design.formats.export import placement
 from design.pictures import GREEN, GREY, ROLE_COLOUR, Picture
 from design.plan import Message, Plan, loads
 from design.plan.validate import validate
 
+if TYPE_CHECKING:
+    from matplotlib.axes._secondary_axes import SecondaryAxis
+
 # The most that is drawn one by one, and the most cells along a side of a density.
-_SERVERS, _COLUMNS, _BINS = 24, 56, 200
-_FORMULAS, _FORMULA_WIDTH = 6, 60
+_SERVERS = 24
+_COLUMNS = 56
+_BINS = 200
+_FORMULAS = 6
+_FORMULA_WIDTH = 60
+_NAMED_SERVERS = 32
 _INCH = 0.42
 _FAINT = "#EEEEEE"
 _MARKS = {"+": "+: several", "Σ": "Σ: a sum"}
@@ -37,7 +49,8 @@ def figure(plan: Plan) -> Picture:
         inch = min(1.4 * _INCH, 15 / sum(widths))
         size = (max(7.5, 1.5 + inch * sum(widths)), 2 + _INCH * len(plan.servers))
     else:
-        widths, size = [3, 2], (13, 6.5)
+        widths = [3, 2]
+        size = (13, 6.5)
     picture = Picture(figsize=size, layout="constrained")
     left, right = picture.subplots(1, 2, width_ratios=widths)
     draw_placement(plan, left)
@@ -49,7 +62,10 @@ def figure(plan: Plan) -> Picture:
 
 def draw_placement(plan: Plan, ax: Axes) -> Axes:
     """Servers against batches."""
-    (_batches if _is_small(plan) else _batch_density)(plan, ax)
+    if _is_small(plan):
+        _batches(plan, ax)
+    else:
+        _batch_density(plan, ax)
     _name_servers(plan, ax.yaxis, functions=_is_small(plan))
     _mark_racks(plan, ax, named=True)
     _mark_jobs(plan, ax)
@@ -59,7 +75,10 @@ def draw_placement(plan: Plan, ax: Axes) -> Axes:
 
 def draw_shuffle(plan: Plan, ax: Axes) -> Axes:
     """The multicasts, or for a large plan the traffic from each sender to each receiver."""
-    (_multicasts if _is_small(plan) else _traffic)(plan, ax)
+    if _is_small(plan):
+        _multicasts(plan, ax)
+    else:
+        _traffic(plan, ax)
     _name_servers(plan, ax.yaxis)
     _mark_racks(plan, ax, named=False)
     ax.set(title="Shuffle", ylim=(len(plan.servers) - 0.5, -0.5))
@@ -70,18 +89,21 @@ def _is_small(plan: Plan) -> bool:
     return len(plan.servers) <= _SERVERS and len(plan.batches) + len(plan.messages) <= _COLUMNS
 
 
-def _legend(plan: Plan) -> list[Any]:
+def _legend(plan: Plan) -> list[Artist]:
     roles = dict.fromkeys(server.role for server in plan.servers)
-    handles: list[Any] = [Patch(color=ROLE_COLOUR[role], label=f"{role} server") for role in roles]
+    handles: list[Artist] = [
+        Patch(color=ROLE_COLOUR[role], label=f"{role} server") for role in roles
+    ]
     if _is_small(plan) and plan.messages:
-        mark: dict[str, Any] = {"color": GREY, "linestyle": "", "markersize": 9}
-        handles += [
-            Line2D([], [], marker="D", label="sends", **mark),
-            Line2D([], [], marker="o", mfc="white", label=_lacks_label(plan), **mark),
-        ]
+        handles.append(_mark("D", GREY, "sends"))
+        handles.append(_mark("o", "white", _lacks_label(plan)))
         if plan.forwarding:
-            handles.append(Line2D([], [], marker="D", mfc="white", label="forwards", **mark))
+            handles.append(_mark("D", "white", "forwards"))
     return handles
+
+
+def _mark(marker: str, face: str, label: str) -> Line2D:
+    return Line2D([], [], color=GREY, ls="", marker=marker, mfc=face, markersize=9, label=label)
 
 
 def _lacks_label(plan: Plan) -> str:
@@ -96,51 +118,72 @@ def _lacks(plan: Plan, name: str, message: Message) -> str:
     """The batch of the message that a server has not mapped, or one of `_MARKS`."""
     mapped = set(plan.mapped[name])
     lacked = {term.batches for term in message.terms if not mapped.issuperset(term.batches)}
-    if len(lacked) != 1:
-        return "+" if lacked else ""
+    if not lacked:
+        return ""
+    if len(lacked) > 1:
+        return "+"
     (batches,) = lacked
-    return "Σ" if batches[1:] else str(batches[0])
+    if len(batches) > 1:
+        return "Σ"
+    return str(batches[0])
 
 
-def _runs(keys: Sequence[Any]) -> list[tuple[Any, int, int]]:
-    """Each run of equal keys, with its first place and the one after its last."""
-    runs, start = [], 0
-    for key, run in groupby(keys):
-        runs.append((key, start, start := start + len(list(run))))
-    return runs
+class _Section(NamedTuple):
+    """Neighbouring rows or columns that have the same label."""
+
+    label: str
+    first: int
+    last: int
+
+    @property
+    def middle(self) -> float:
+        return (self.first + self.last) / 2
+
+
+def _sections(labels: Iterable[object]) -> list[_Section]:
+    sections = []
+    first = 0
+    for label, run in groupby(labels):
+        count = len(list(run))
+        sections.append(_Section(str(label), first, first + count - 1))
+        first += count
+    return sections
 
 
 def _mark_racks(plan: Plan, ax: Axes, *, named: bool) -> None:
-    racks = _runs([server.rack for server in plan.servers])
+    racks = _sections(server.rack for server in plan.servers)
     if plan.servers[0].rack is None or len(racks) > _SERVERS:
         return
-    for _, start, _ in racks[1:]:
-        ax.axhline(start - 0.5, color=GREY, lw=0.8, ls="--")
+    for rack in racks[1:]:
+        ax.axhline(rack.first - 0.5, color=GREY, lw=0.8, ls="--")
     if named:
         side = ax.secondary_yaxis("right")
-        middles = [(start + stop - 1) / 2 for _, start, stop in racks]
-        names = [describe.shortened(rack, 12) for rack, _, _ in racks]
-        side.set_ticks(middles, names, parse_math=False, color=GREY)
+        names = [describe.shortened(rack.label, 12) for rack in racks]
+        side.set_ticks([rack.middle for rack in racks], names, parse_math=False, color=GREY)
         _bare(side)
 
 
 def _mark_jobs(plan: Plan, ax: Axes) -> None:
-    jobs = _runs([batch.job for batch in plan.batches])
+    jobs = _sections(batch.job for batch in plan.batches)
     if plan.jobs == 1 or len(jobs) > _SERVERS:
         return
-    for _, start, _ in jobs[1:]:
-        ax.axvline(start - 0.5, color=GREY, lw=0.8, ls="--")
+    for job in jobs[1:]:
+        ax.axvline(job.first - 0.5, color=GREY, lw=0.8, ls="--")
     top = ax.secondary_xaxis("top")
-    word = "job " if len(jobs) <= 6 else ""
-    top.set_ticks([(i + j - 1) / 2 for _, i, j in jobs], [f"{word}{job}" for job, _, _ in jobs])
-    top.set_xlabel("" if word else "job")
+    middles = [job.middle for job in jobs]
+    if len(jobs) <= 6:
+        top.set_ticks(middles, [f"job {job.label}" for job in jobs])
+    else:
+        top.set_ticks(middles, [job.label for job in jobs])
+        top.set_xlabel("job")
     _bare(top)
 
 
-def _name_servers(plan: Plan, axis: Any, *, functions: bool = False) -> None:
-    shown = range(0, len(plan.servers), -(-len(plan.servers) // 32))
+def _name_servers(plan: Plan, axis: Axis, *, functions: bool = False) -> None:
+    shown = range(0, len(plan.servers), ceil(len(plan.servers) / _NAMED_SERVERS))
     labels = []
-    for server in (plan.servers[row] for row in shown):
+    for row in shown:
+        server = plan.servers[row]
         label = describe.shortened(server.name, 16)
         if functions and server.reduces:
             label += f" (reduces {describe.shortened(', '.join(map(str, server.reduces)), 10)})"
@@ -148,20 +191,22 @@ def _name_servers(plan: Plan, axis: Any, *, functions: bool = False) -> None:
     axis.set_ticks(shown, labels, parse_math=False)
 
 
-def _bare(ax: Any) -> None:
+def _bare(ax: "Axes | SecondaryAxis") -> None:
     ax.spines[:].set_visible(False)
     ax.tick_params(length=0)
 
 
 def _batches(plan: Plan, ax: Axes) -> None:
-    graph, columns = placement(plan), range(len(plan.batches))
+    graph = placement(plan)
+    columns = range(len(plan.batches))
     for row, server in enumerate(plan.servers):
         for batch in columns:
             colour = ROLE_COLOUR[server.role] if graph.has_edge(server.name, batch) else _FAINT
             ax.add_patch(Rectangle((batch - 0.45, row - 0.43), 0.9, 0.86, color=colour, lw=0))
     labels, caption = _batch_labels(plan)
     longest = max(len(line) for label in labels for line in label.split("\n"))
-    if longest > (5 if len(plan.batches) + len(plan.messages) <= 26 else 2):
+    room = 5 if len(plan.batches) + len(plan.messages) <= 26 else 2
+    if longest > room:
         ax.set_xticks(columns, [label.replace("\n", ": ") for label in labels], rotation=90)
     else:
         ax.set_xticks(columns, labels)
@@ -171,9 +216,8 @@ def _batches(plan: Plan, ax: Axes) -> None:
 
 def _batch_labels(plan: Plan) -> tuple[list[str], str]:
     if files := plan.files:
-        return [
-            f"{i}\n{describe.span(held)}" for i, held in enumerate(files)
-        ], "batch, and its files"
+        labels = [f"{i}\n{describe.span(held)}" for i, held in enumerate(files)]
+        return labels, "batch, and its files"
     shares = [_legible(batch.share) for batch in plan.batches]
     if len({batch.share for batch in plan.batches}) > 1:
         return [f"{i}\n{share}" for i, share in enumerate(shares)], "batch, and its share"
@@ -214,14 +258,15 @@ def _message_caption(messages: tuple[Message, ...]) -> str:
     return "\n".join(["message, an XOR of v(batch, function)", *lines])
 
 
-def _bins(n: int) -> Any:
+def _bins(n: int) -> NDArray[np.intp]:
     """The cell of a density that each of n things falls in."""
     return np.arange(n) * min(n, _BINS) // n
 
 
 def _batch_density(plan: Plan, ax: Axes) -> None:
     graph = placement(plan)
-    rows, columns = _bins(len(plan.servers)), _bins(len(plan.batches))
+    rows = _bins(len(plan.servers))
+    columns = _bins(len(plan.batches))
     image = np.zeros((rows[-1] + 1, columns[-1] + 1, 4))
     for row, server in zip(rows, plan.servers, strict=True):
         image[row, :, :3] = to_rgba(ROLE_COLOUR[server.role])[:3]
@@ -237,7 +282,8 @@ def _batch_density(plan: Plan, ax: Axes) -> None:
 
 
 def _traffic(plan: Plan, ax: Axes) -> None:
-    K, bins = len(plan.servers), _bins(len(plan.servers))
+    K = len(plan.servers)
+    bins = _bins(K)
     cell = {server.name: int(at) for server, at in zip(plan.servers, bins, strict=True)}
     sizes = loads.message_sizes(plan.messages, loads.value_sizes(plan.batches, plan.sums))
     traffic = [[0.0] * (bins[-1] + 1) for _ in range(bins[-1] + 1)]
@@ -247,7 +293,8 @@ def _traffic(plan: Plan, ax: Axes) -> None:
             traffic[cell[name]][cell[message.sender]] += size
     mean = np.array(traffic) / np.outer(np.bincount(bins), np.bincount(bins))
     colours = LinearSegmentedColormap.from_list("traffic", ["white", GREEN])
-    image = _show(ax, mean, K, K, cmap=colours, vmin=0, vmax=mean.max() or 1)
+    image = _show(ax, mean, K, K)
+    image.set(cmap=colours, clim=(0, mean.max() or 1))
     ax.figure.colorbar(image, ax=ax, label="share of all values heard from the sender", shrink=0.8)
     _name_servers(plan, ax.xaxis)
     ax.tick_params(axis="x", rotation=90, labelsize=8)
@@ -266,6 +313,6 @@ def _multicast_groups(plan: Plan) -> str:
     return f"{describe.counted(groups, 'multicast group', 'multicast groups')} of {size}"
 
 
-def _show(ax: Axes, image: Any, width: int, height: int, **style: Any) -> Any:
+def _show(ax: Axes, image: NDArray[np.float64], width: int, height: int) -> AxesImage:
     extent = (-0.5, width - 0.5, height - 0.5, -0.5)
-    return ax.imshow(image, extent=extent, aspect="auto", interpolation="nearest", **style)
+    return ax.imshow(image, extent=extent, aspect="auto", interpolation="nearest")

@@ -13,7 +13,9 @@ Number = int | float | Fraction | str
 _LONGEST = 200
 _DECIMAL = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)(e[+-]?\d{1,2})?", re.IGNORECASE)
 _RATIO = re.compile(r"([+-]?\d+) *[/⁄] *(\d*[1-9]\d*)")
-_FLOAT_DECIMALS, _SIMPLE = 12, 100_000
+#: A number with so many decimals was a float, and may mean a fraction with a simple denominator.
+_FLOAT_DECIMALS = 12
+_SIMPLE = 100_000
 _THOUSANDS = re.compile(r"[1-9]\d{0,2}([.,]\d{3})+")
 
 
@@ -50,7 +52,8 @@ def literal(number: object, name: str) -> Typed:
             return Typed(Fraction(int(ratio[1]), int(ratio[2])))
         digits = text.removesuffix("%").rstrip().replace(",", ".")
         if _DECIMAL.fullmatch(digits):
-            decimal, shift = Decimal(digits), 2 if text.endswith("%") else 0
+            decimal = Decimal(digits)
+            shift = 2 if text.endswith("%") else 0
             return Typed(Fraction(decimal) / 10**shift, shift - int(decimal.as_tuple().exponent))
     raise InputError(f"{name} must be a number such as 0.6, 3/5 or 60%; got {text[:40]!r}")
 

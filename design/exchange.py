@@ -16,7 +16,9 @@ def exchange(members: Sequence[str], wanted: Sequence[Term]) -> Iterator[Message
     """
     cut = len(members) - 1
     for i, sender in enumerate(members):
-        terms = [part_of(term, i - (i > j), cut) for j, term in enumerate(wanted) if j != i]
+        # Among a term's holders, the sender comes one place earlier if the wanter is before it.
+        terms = [part_of(term, i - 1, cut) for term in wanted[:i]]
+        terms += [part_of(term, i, cut) for term in wanted[i + 1 :]]
         yield Message(sender, (*members[:i], *members[i + 1 :]), tuple(terms))
 
 

@@ -13,7 +13,11 @@ from design.errors import InputError
 from design.storage import StrPath, replacing
 
 # Okabe and Ito's colours, which colour-blind readers can tell apart.
-BLUE, ORANGE, GREEN, PINK, GREY = "#0072B2", "#E69F00", "#009E73", "#CC79A7", "#666666"
+BLUE = "#0072B2"
+ORANGE = "#E69F00"
+GREEN = "#009E73"
+PINK = "#CC79A7"
+GREY = "#666666"
 ROLE_COLOUR = {"fast": BLUE, "slow": ORANGE}
 
 #: A column is 3.33 inches wide in ACM's journals, and 3.5 in IEEE's.

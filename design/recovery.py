@@ -14,17 +14,16 @@ what it did before, however many messages it had to combine.
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence, Set
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
 from fractions import Fraction
-from functools import cache, reduce
-from itertools import islice
+from functools import cache
+from itertools import chain, islice
 from math import lcm
-from operator import and_
 from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from design.cliques import Want, bits, cliques
+from design.cliques import EVERYONE, Want, bits, cliques
 from design.errors import InputError, Unrecoverable
 from design.exchange import exchange, part_of
 from design.limits import MAX_PARTS, Size
@@ -49,13 +48,16 @@ def recover(plan: Plan, lost: Iterable[str]) -> Plan:
     validate(plan)
     in_turn = [lost] if isinstance(lost, str) else list(dict.fromkeys(lost))
     gone = set(in_turn)
-    if unknown := gone.difference(server.name for server in plan.servers):
+    unknown = gone.difference(server.name for server in plan.servers)
+    if unknown:
         raise InputError(f"the plan has no server named {', '.join(sorted(map(repr, unknown)))}")
     if not gone:
         return plan
     names = [server.name for server in plan.servers if server.name in gone]
     batches = _surviving_batches(plan, gone, f"without {', '.join(names)}")
-    heirs = _heirs(plan, names if isinstance(lost, Set) else in_turn)
+    if isinstance(lost, Set):  # it has no order of its own
+        in_turn = names
+    heirs = _heirs(plan, in_turn)
     scheme = {"name": "recovery", "without": names}
     servers = _surviving_servers(plan, gone, heirs)
     left = Plan(servers, batches, (), scheme, plan.sums, plan.forwarding)
@@ -84,7 +86,8 @@ def _surviving_batches(plan: Plan, gone: set[str], without: str) -> tuple[Batch,
         raise Unrecoverable(f"{without}, no fast server is alive")
     batches = []
     for number, batch in enumerate(plan.batches):
-        if not (mappers := tuple([name for name in batch.mappers if name not in gone])):
+        mappers = tuple([name for name in batch.mappers if name not in gone])
+        if not mappers:
             raise Unrecoverable(f"{without}, batch {number} has no holder")
         batches.append(Batch(batch.share, mappers, batch.job))
     return tuple(batches)
@@ -92,29 +95,42 @@ def _surviving_batches(plan: Plan, gone: set[str], without: str) -> tuple[Batch,
 
 def _heirs(plan: Plan, lost: list[str]) -> dict[int, str]:
     """The new reducer of each function that has lost all of its own, one loss after another."""
-    servers = {server.name: (i, server.reduces) for i, server in enumerate(plan.servers)}
-    reducers = [len(names) for names in plan.reducers]
+    position = {server.name: i for i, server in enumerate(plan.servers)}
+    own = {server.name: server.reduces for server in plan.servers}
+    reducers_left = [len(names) for names in plan.reducers]
     inherited: dict[str, list[int]] = {name: [] for name in plan.fast}
     for name in lost:
-        position, own = servers[name]
-        for function in own:
-            reducers[function] -= 1
-        if orphans := [f for f in own if not reducers[f]] + inherited.pop(name, []):
-            _deal(orphans, inherited, position, lambda heir: len(servers[heir][1]))
-    return {function: name for name, functions in inherited.items() for function in functions}
+        orphans = []
+        for function in own[name]:
+            reducers_left[function] -= 1
+            if not reducers_left[function]:
+                orphans.append(function)
+        orphans += inherited.pop(name, [])
+        if orphans:
+            _deal(orphans, inherited, position[name], own)
+    heirs = {}
+    for name, functions in inherited.items():
+        heirs.update(dict.fromkeys(functions, name))
+    return heirs
 
 
 def _deal(
-    orphans: list[int], inherited: dict[str, list[int]], start: int, own: Callable[[str], int]
+    orphans: list[int],
+    inherited: dict[str, list[int]],
+    start: int,
+    own: Mapping[str, Sequence[int]],
 ) -> None:
     """Even out what the heirs inherit. Odd functions go to those with the fewest of their `own`."""
-    heirs = [*inherited]
-    heirs = heirs[start % len(heirs) :] + heirs[: start % len(heirs)]
+    heirs = list(inherited)
+    start %= len(heirs)
+    heirs = heirs[start:] + heirs[:start]
     each, odd = divmod(len(orphans) + sum(map(len, inherited.values())), len(heirs))
-    more = set(sorted(heirs, key=lambda name: (-len(inherited[name]), own(name)))[:odd])
+    due = dict.fromkeys(heirs, each)
+    for name in sorted(heirs, key=lambda name: (-len(inherited[name]), len(own[name])))[:odd]:
+        due[name] += 1
     functions = iter(orphans)
     for name in heirs:
-        inherited[name] += islice(functions, each + (name in more) - len(inherited[name]))
+        inherited[name] += islice(functions, due[name] - len(inherited[name]))
 
 
 def _surviving_servers(plan: Plan, gone: set[str], heirs: dict[int, str]) -> tuple[Server, ...]:
@@ -134,15 +150,20 @@ class _Survivors:
     def __init__(self, plan: Plan, moved: Iterable[int]) -> None:
         self.plan = plan
         self.bit = {server.name: 1 << i for i, server in enumerate(plan.servers)}
-        self.mask = cache(lambda names: sum(self.bit.get(name, 0) for name in names))
-        self.names = cache(
-            lambda mask: tuple(plan.servers[bit.bit_length() - 1].name for bit in bits(mask))
-        )
-        self.mappers: list[int] = [self.mask(batch.mappers) for batch in plan.batches]
-        self.reducers: list[int] = [self.mask(names) for names in plan.reducers]
+        self.mask = cache(self._mask)
+        self.names = cache(self._names)
+        self.mappers = [self.mask(batch.mappers) for batch in plan.batches]
+        self.reducers = [self.mask(names) for names in plan.reducers]
         # For each job, the functions whose values leave the old messages and are delivered anew.
         self.anew = [set(moved) for _ in range(plan.jobs)]
         self.sent: Counter[str] = Counter()
+
+    def _mask(self, names: tuple[str, ...]) -> int:
+        """The set of those that survive."""
+        return sum(self.bit.get(name, 0) for name in names)
+
+    def _names(self, mask: int) -> tuple[str, ...]:
+        return tuple(self.plan.servers[bit.bit_length() - 1].name for bit in bits(mask))
 
     def shuffle(self, old: Sequence[Message]) -> tuple[Message, ...]:
         if self.plan.sums:
@@ -154,14 +175,15 @@ class _Survivors:
         return self._resend(kept, unsent)
 
     def _holders(self, term: Term) -> int:
-        if term.plus:
-            return reduce(and_, [self.mappers[batch] for batch in term.batches])
-        return self.mappers[term.batch]
+        holders = self.mappers[term.batch]
+        for batch in term.plus:
+            holders &= self.mappers[batch]
+        return holders
 
     def _hold_all(self, terms: Iterable[Term]) -> int:
-        holders = -1
+        holders = EVERYONE
         for term in terms:
-            holders &= self._holders(term) if term.plus else self.mappers[term.batch]
+            holders &= self._holders(term)
         return holders
 
     def _lacking(self, names: tuple[str, ...], terms: Sequence[Term]) -> tuple[str, ...]:
@@ -180,28 +202,32 @@ class _Survivors:
                         self.anew[self.plan.batches[term.batch].job].add(term.function)
 
     def _needed(self, terms: tuple[Term, ...]) -> tuple[Term, ...]:
-        if self.plan.sums:
-            batches = self.plan.batches
-            return tuple([t for t in terms if t.function not in self.anew[batches[t.batch].job]])
-        (anew,), reducers, mappers = self.anew, self.reducers, self.mappers
-        return tuple(
-            [
-                t
-                for t in terms
-                if t.function not in anew and reducers[t.function] & ~mappers[t.batch]
-            ]
-        )
+        """The terms that a reducer still lacks, and that are not delivered anew."""
+        needed = []
+        for term in terms:
+            job = self.plan.batches[term.batch].job
+            if term.function in self.anew[job]:
+                continue
+            lacking = self.reducers[term.function] & ~self.mappers[term.batch]
+            if lacking or self.plan.sums:
+                needed.append(term)
+        return tuple(needed)
 
     def _trim(self, old: Sequence[Message]) -> tuple[list[Message], list[_Unsent]]:
         """What is left of the messages: those that have a sender, and those that need one."""
-        kept, unsent = [], []
+        kept = []
+        unsent = []
         for message in old:
             terms = self._needed(message.terms)
-            if terms and (receivers := self._lacking(message.receivers, terms)):
-                if message.sender in self.bit:
-                    kept.append(Message(message.sender, receivers, terms))
-                else:
-                    unsent.append(_Unsent(receivers, terms))
+            if not terms:
+                continue
+            receivers = self._lacking(message.receivers, terms)
+            if not receivers:
+                continue
+            if message.sender in self.bit:
+                kept.append(Message(message.sender, receivers, terms))
+            else:
+                unsent.append(_Unsent(receivers, terms))
         # A plan may send the same XOR from two servers. A forwarded copy may rest on the lost one.
         if unsent and not self.plan.forwarding:
             sent = {(message.receivers, message.terms) for message in kept}
@@ -223,11 +249,13 @@ class _Survivors:
 
     def _terms(self, batches: list[int], function: int) -> Iterator[Term]:
         """Terms for these batches: with sums, few of them, each of which one server can add up."""
+        terms = [Term(batch, function) for batch in batches]
         if not self.plan.sums:
-            yield from (Term(batch, function) for batch in batches)
+            yield from terms
             return
-        for _, group in self._by_sender([Term(batch, function) for batch in sorted(batches)]):
-            yield Term(group[0].batch, function, plus=tuple(term.batch for term in group[1:]))
+        for _, summed in self._by_sender(sorted(terms)):
+            first, *rest = [term.batch for term in summed]
+            yield Term(first, function, plus=tuple(rest))
 
     def _by_sender(self, terms: Sequence[Term]) -> Iterator[tuple[str, tuple[Term, ...]]]:
         """Give terms to the server that holds the most, and has sent least, until none is left."""
@@ -237,8 +265,15 @@ class _Survivors:
                 return
             held = Counter(name for term in terms for name in self.names(self._holders(term)))
             sender = min(held, key=lambda name: (-held[name], self.sent[name]))
-            yield sender, tuple(term for term in terms if self._holders(term) & self.bit[sender])
-            terms = [term for term in terms if not self._holders(term) & self.bit[sender]]
+            given = []
+            left = []
+            for term in terms:
+                if self._holders(term) & self.bit[sender]:
+                    given.append(term)
+                else:
+                    left.append(term)
+            yield sender, tuple(given)
+            terms = left
 
     def _from_holders(self, xor: _Unsent) -> Iterator[Message]:
         for sender, terms in self._by_sender(xor.terms):
@@ -251,10 +286,13 @@ class _Survivors:
         if self._hold_all(xor.terms):
             return None
         receivers = self.mask(xor.receivers)
-        lacking = [receivers & ~self._holders(term) for term in xor.terms]
-        if len(set(lacking)) < len(lacking) or any(who.bit_count() != 1 for who in lacking):
-            return None
-        return _Unsent(tuple([self.names(who)[0] for who in lacking]), xor.terms)
+        members: list[str] = []
+        for term in xor.terms:
+            lacking = self.names(receivers & ~self._holders(term))
+            if len(lacking) != 1 or lacking[0] in members:
+                return None
+            members += lacking
+        return _Unsent(tuple(members), xor.terms)
 
     def _resend(self, kept: list[Message], unsent: list[_Unsent]) -> tuple[Message, ...]:
         """All the messages of the new plan."""
@@ -267,22 +305,27 @@ class _Survivors:
                 direct += self._from_holders(xor)
         cuts = _cuts([*kept, *direct], exchanges)
         if cuts is None:
-            direct += (message for xor in exchanges for message in self._from_holders(xor))
-            exchanges, cuts = [], {}
+            for xor in exchanges:
+                direct += self._from_holders(xor)
+            exchanges = []
+            cuts = {}
         new = _sliced(_joined(direct), cuts)
         for members, wanted in exchanges:
             for terms in _slices(wanted, cuts, leaving=len(members) - 1):
                 new += exchange(members, terms)
-        # The new messages are all sent by mappers, and one that is kept may forward them.
         kept = _sliced(kept, cuts)
-        return (*new, *kept) if self.plan.forwarding else (*kept, *new)
+        if self.plan.forwarding:
+            # The new messages are all sent by mappers, and one that is kept may forward them.
+            return (*new, *kept)
+        return (*kept, *new)
 
 
 def _joined(messages: list[Message]) -> list[Message]:
     """Two XORs can leave the same shorter one, and one multicast of it is enough."""
     first: dict[tuple[Term, ...], Message] = {}
     for message in messages:
-        if (same := first.setdefault(message.terms, message)) is not message:
+        same = first.setdefault(message.terms, message)
+        if same is not message:
             receivers = tuple(dict.fromkeys(same.receivers + message.receivers))
             first[message.terms] = replace(same, receivers=receivers)
     return list(first.values())
@@ -296,56 +339,73 @@ def _cuts(messages: list[Message], exchanges: list[_Unsent]) -> dict[Value, int]
     """
     if not exchanges:
         return {}
-    xors = [terms for _, terms in exchanges]
+    xors = [among.terms for among in exchanges]
     # Most messages are on other batches altogether, and then need not be followed.
-    exchanged = {term.batch for xor in xors for term in xor}
-    if any(term.batch in exchanged for message in messages for term in message.terms):
+    if not _batches_of(exchanges).isdisjoint(_batches_of(messages)):
         xors += [message.terms for message in messages]
     cuts: dict[Value, int] = {}
-    count, terms = len(messages), sum(len(message.terms) for message in messages)
-    for linked, values in _linked(xors, range(len(exchanges))):
-        cut = lcm(*(len(xors[i]) - 1 for i in linked if i < len(exchanges)))
-        if cut * max(term.parts for i in linked for term in xors[i]) > MAX_PARTS:
+    message_count = len(messages)
+    term_count = sum(len(message.terms) for message in messages)
+    for linked in _linked(xors, starts=range(len(exchanges))):
+        exchanged = [xors[i] for i in linked.xors if i < len(exchanges)]
+        sent_whole = [xors[i] for i in linked.xors if i >= len(exchanges)]
+        cut = lcm(*[len(xor) - 1 for xor in exchanged])
+        finest = max(term.parts for term in chain(*exchanged, *sent_whole))
+        if cut * finest > MAX_PARTS:
             return None
-        cuts.update(dict.fromkeys(values, cut))
-        for i in linked:
-            # A message becomes `cut` messages, and an exchange of g terms g/(g − 1) times as many.
-            g, is_exchange = len(xors[i]), i < len(exchanges)
-            count += cut * g // (g - 1) if is_exchange else cut - 1
-            terms += g * (cut if is_exchange else cut - 1)
-    return cuts if Size(0, count, terms, 0).fits() else None
+        cuts.update(dict.fromkeys(linked.values, cut))
+        # A message becomes `cut` messages, and an exchange of g terms g/(g − 1) times as many.
+        for xor in sent_whole:
+            message_count += cut - 1
+            term_count += (cut - 1) * len(xor)
+        for xor in exchanged:
+            message_count += cut * len(xor) // (len(xor) - 1)
+            term_count += cut * len(xor)
+    if not Size(batches=0, messages=message_count, terms=term_count, mappings=0).fits():
+        return None
+    return cuts
 
 
-def _linked(
-    xors: list[tuple[Term, ...]], starts: Iterable[int]
-) -> Iterator[tuple[list[int], list[Value]]]:
-    """The groups of XORs that shared values link to the starting ones, each with its values."""
-    having = defaultdict(list)
+def _batches_of(xors: Iterable[Message | _Unsent]) -> set[int]:
+    return {term.batch for xor in xors for term in xor.terms}
+
+
+class _Linked(NamedTuple):
+    """XORs, by number, that are linked by the values that they share."""
+
+    xors: list[int]
+    values: list[Value]
+
+
+def _linked(xors: list[tuple[Term, ...]], starts: Iterable[int]) -> Iterator[_Linked]:
+    """The groups that have one of the starting XORs."""
+    xors_with = defaultdict(list)
     for i, xor in enumerate(xors):
         for term in xor:
-            having[term.value].append(i)
+            xors_with[term.value].append(i)
     seen: set[int] = set()
     for start in starts:
-        if start not in seen:
-            seen.add(start)
-            group, values = [start], []
-            for i in group:
-                for term in xors[i]:
-                    if others := having.pop(term.value, None):
-                        values.append(term.value)
-                        group += set(others) - seen
-                        seen.update(others)
-            yield group, values
+        if start in seen:
+            continue
+        seen.add(start)
+        linked = _Linked([start], [])
+        for i in linked.xors:  # the list grows as it is read
+            for term in xors[i]:
+                if others := xors_with.pop(term.value, None):
+                    linked.values.append(term.value)
+                    linked.xors.extend(set(others) - seen)
+                    seen.update(others)
+        yield linked
 
 
 def _sliced(messages: list[Message], cuts: dict[Value, int]) -> list[Message]:
     if not cuts:
         return messages
-    return [
-        Message(message.sender, message.receivers, terms)
-        for message in messages
-        for terms in _slices(message.terms, cuts, leaving=1)
-    ]
+    sliced = []
+    for message in messages:
+        for terms in _slices(message.terms, cuts, leaving=1):
+            sliced.append(Message(message.sender, message.receivers, terms))
+    return sliced
 
 
 def _slices(

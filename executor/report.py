@@ -6,7 +6,7 @@ from fractions import Fraction
 from typing import Any
 
 from design.describe import counted
-from design.tables import html_table
+from design.document import html_table
 from design.units import readable_size
 
 WALL = ("prove", "start", "shuffle", "recover", "reduce")

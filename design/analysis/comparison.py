@@ -12,12 +12,12 @@ from typing import TYPE_CHECKING
 
 from design import document, exact, limits, parameters
 from design import schemes as known
+from design.describe import aligned
 from design.document import Cell, Math, Note, Paragraph, Table, note
 from design.errors import InputError
 from design.exact import Number
 from design.scheme import Family
 from design.setting import Setting
-from design.tables import aligned
 
 if TYPE_CHECKING:
     from design.pictures import Picture

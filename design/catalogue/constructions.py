@@ -11,8 +11,7 @@ from design.builder import build
 from design.exchange import exchange
 from design.plan import Batch, Message, Plan, Server, Term
 from design.schemes.asymmetric import without
-
-Word = tuple[int, ...]
+from design.schemes.resolvable import Word
 
 
 def d3c(K: int, r: int, g: int) -> Plan:
@@ -59,9 +58,9 @@ def racks(K: int, P: int, r: int) -> Plan:
     batches: list[Batch] = []
     messages: list[Message] = []
     for layer in range(height):
-        name = {
-            rack.name: servers[p * height + layer].name for p, rack in enumerate(across.servers)
-        }
+        name = {}
+        for rack, server in zip(across.servers, servers[layer::height], strict=True):
+            name[rack.name] = server.name
         first = len(batches)
         for batch in across.batches:
             batches.append(Batch(batch.share / height, tuple(map(name.__getitem__, batch.mappers))))
@@ -75,8 +74,8 @@ def racks(K: int, P: int, r: int) -> Plan:
             relay = servers[k - k % height + layer].name
             if relay != server.name:
                 parts = 1 if relay in batch.mappers else r
-                pieces = (Term(number, k, part, parts) for part in range(parts))
-                messages += [Message(relay, (server.name,), (piece,)) for piece in pieces]
+                for part in range(parts):
+                    messages.append(Message(relay, (server.name,), (Term(number, k, part, parts),)))
     return Plan(tuple(servers), tuple(batches), tuple(messages), forwarding=True)
 
 
@@ -88,10 +87,10 @@ def hypercube(K: int, r: int) -> Plan:
     x = K // r
     words = list(product(range(x), repeat=r))
     names = [[f"f{i * x + a + 1}" for a in range(x)] for i in range(r)]
-    servers = [
-        Server(names[i][a], "fast", tuple(n for n, word in enumerate(words) if word[i] == a))
-        for i, a in product(range(r), range(x))
-    ]
+    servers = []
+    for i, a in product(range(r), range(x)):
+        reduces = [function for function, word in enumerate(words) if word[i] == a]
+        servers.append(Server(names[i][a], "fast", tuple(reduces)))
     batches = [Batch(Fraction(1, len(words)), _named(names, word)) for word in words]
     messages = (*_swaps(names, words), *_mixtures(names, words))
     return Plan(tuple(servers), tuple(batches), messages)
@@ -104,15 +103,18 @@ def _named(names: list[list[str]], word: Word) -> tuple[str, ...]:
 def _swaps(names: list[list[str]], words: list[Word]) -> Iterator[Message]:
     """Where words t and d agree somewhere, that server holds v(t, d) and v(d, t), and XORs them."""
     for t, d in combinations(range(len(words)), 2):
-        first, second = (set(_named(names, words[n])) for n in (t, d))
+        first = set(_named(names, words[t]))
+        second = set(_named(names, words[d]))
         if holders := first & second:
             yield Message(min(holders), tuple(sorted(first ^ second)), (Term(t, d), Term(d, t)))
 
 
 def _mixtures(names: list[list[str]], words: list[Word]) -> Iterator[Message]:
     """The other values join opposite corners of a cube that has two symbols in each position."""
-    r, number = len(names), {word: n for n, word in enumerate(words)}
-    parts, code = 2 * r - 1, _cube_code(r)
+    r = len(names)
+    number = {word: n for n, word in enumerate(words)}
+    parts = 2 * r - 1
+    code = _cube_code(r)
     for sides in product(combinations(range(len(names[0])), 2), repeat=r):
         corners = [number[word] for word in product(*sides)]
         values = zip(corners, reversed(corners), strict=True)
@@ -131,12 +133,15 @@ def _cube_code(r: int) -> list[list[int]]:
     Each server hears exactly as many XORs as it lacks pieces, so they must be independent.
     Random ones are redrawn, one at a time, until they are.
     """
-    parts, corners = 2 * r - 1, list(product((0, 1), repeat=r))
-    held = [
-        sum((2**parts - 1) << n * parts for n, corner in enumerate(corners) if corner[i] == side)
-        for i, side in product(range(r), (0, 1))
-    ]
-    rng, each, bits = random.Random(0), 2 ** (r - 1), parts * 2**r
+    parts = 2 * r - 1
+    whole_value = 2**parts - 1
+    held = [0] * (2 * r)  # server 2i + side holds the corners that have that side at position i
+    for n, corner in enumerate(product((0, 1), repeat=r)):
+        for i, side in enumerate(corner):
+            held[2 * i + side] |= whole_value << (n * parts)
+    rng = random.Random(0)
+    each = 2 ** (r - 1)
+    bits = parts * 2**r
     code = [[rng.getrandbits(bits) & mask for _ in range(each)] for mask in held]
 
     def shortfall() -> int:
@@ -145,9 +150,12 @@ def _cube_code(r: int) -> list[list[int]]:
 
     least = shortfall()
     while least:
-        k, n = rng.randrange(2 * r), rng.randrange(each)
-        before, code[k][n] = code[k][n], rng.getrandbits(bits) & held[k]
-        if (now := shortfall()) <= least:
+        k = rng.randrange(2 * r)
+        n = rng.randrange(each)
+        before = code[k][n]
+        code[k][n] = rng.getrandbits(bits) & held[k]
+        now = shortfall()
+        if now <= least:
             least = now
         else:
             code[k][n] = before

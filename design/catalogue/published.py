@@ -3,11 +3,11 @@
 The formulas here are written apart from the schemes' own counts, so that each checks the other.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from fractions import Fraction
 from math import comb, lcm
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from design.builder import build
 from design.catalogue import constructions
@@ -33,11 +33,11 @@ class Published(NamedTuple):
     name: str
     source: str
     parameters: str
-    sizes: Sequence[tuple[Any, ...]]
+    sizes: Sequence[tuple[int | str, ...]]
     build: Callable[..., Plan]
     claims: Sequence[Claim]
 
-    def plan_name(self, size: tuple[Any, ...]) -> str:
+    def plan_name(self, size: tuple[int | str, ...]) -> str:
         return "-".join([self.name, *map(str, size)])
 
 
@@ -53,7 +53,8 @@ def _hypercube(K: int, r: int) -> Fraction:
 
 
 def _three_servers(*twelfths: int) -> Fraction:
-    least, m = Fraction(min(twelfths), 12), Fraction(sum(twelfths), 12)
+    least = Fraction(min(twelfths), 12)
+    m = Fraction(sum(twelfths), 12)
     return max((7 - 3 * m) / 2, 3 - least - m, (3 - m) / 2, 1 - least) / 3
 
 
@@ -70,10 +71,16 @@ def _lacked(K: int, r: int) -> Fraction:
     return 1 - Fraction(r, K)
 
 
-# For each array here: its columns, its rows, and how often each of its integers occurs.
-_ARRAYS: Mapping[str, tuple[int, int, Sequence[int]]] = {
-    "regular": (6, 4, (3, 3, 3, 3)),
-    "uneven": (4, 5, (3, 3, 2, 2)),
+class _ArrayCounts(NamedTuple):
+    columns: int
+    rows: int
+    #: Of each of its integers.
+    occurrences: Sequence[int]
+
+
+_ARRAYS = {
+    "regular": _ArrayCounts(6, 4, [3, 3, 3, 3]),
+    "uneven": _ArrayCounts(4, 5, [3, 3, 2, 2]),
 }
 
 

@@ -1,21 +1,46 @@
-"""The placement in formats that other tools read: GraphML, and HIF for hypergraphs."""
+"""The placement for other tools: as a networkx graph, as GraphML, and as HIF for hypergraphs."""
 
 import re
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING
 
 import msgspec
 
 from design import describe
 from design.errors import InputError
-from design.formats.hypergraph import placement
 from design.plan import Plan, planfile
 from design.storage import StrPath, replacing
 
+if TYPE_CHECKING:
+    import networkx
 
-def _plain_placement(plan: Plan) -> Any:
+
+def placement(plan: Plan) -> "networkx.Graph":
+    """The graph in which a server is joined to each batch that it maps.
+
+    A server's node is its name, with `bipartite=0`, `role`, `reduces` and any `rack`. A batch's
+    node is its number, with `bipartite=1`, `share` and, in a plan with sums, `job`.
+    """
+    import networkx
+
+    graph = networkx.Graph()
+    for server in plan.servers:
+        graph.add_node(server.name, bipartite=0, role=server.role, reduces=server.reduces)
+        if server.rack:
+            graph.nodes[server.name]["rack"] = server.rack
+    for number, batch in enumerate(plan.batches):
+        graph.add_node(number, bipartite=1, share=batch.share)
+        if plan.sums:
+            graph.nodes[number]["job"] = batch.job
+        for name in batch.mappers:
+            graph.add_edge(name, number)
+    return graph
+
+
+def _plain_placement(plan: Plan) -> "networkx.Graph":
     """The placement with only text and numbers for attributes."""
-    graph, files = placement(plan), plan.files
+    graph = placement(plan)
+    files = plan.files
     for node, data in graph.nodes(data=True):
         if data["bipartite"]:
             data.update(share=str(data["share"]), weight=float(data["share"]))
@@ -42,9 +67,10 @@ def write_graphml(plan: Plan, path: StrPath) -> None:
 
 def write_hif(plan: Plan, path: StrPath) -> None:
     """The hypergraph in which servers are nodes, and each batch is an edge over its mappers."""
-    graph, batches = _plain_placement(plan), range(len(plan.batches))
+    graph = _plain_placement(plan)
+    batches = range(len(plan.batches))
 
-    def attributes(node: str | int) -> dict[str, Any]:
+    def attributes(node: str | int) -> dict[str, object]:
         return {key: value for key, value in graph.nodes[node].items() if key != "bipartite"}
 
     document = {

@@ -14,7 +14,7 @@ from design.builder import assemble
 from design.errors import InputError
 from design.exact import Number
 from design.exchange import exchange
-from design.formats.pdafile import Table, counts_up, read_table
+from design.formats.pdafile import Grid, counts_up, read_table
 from design.parameters import notice, read_K, read_M, read_N
 from design.plan import Message, Plan
 from design.scheme import Array, Count, RowColumn, Scheme
@@ -59,7 +59,8 @@ def from_pda(
     columns send to each other. Raises InvalidArray for a table that breaks the rules.
     """
     table = read_table(path)
-    a, F = len(table[0]), len(table)
+    a = len(table[0])
+    F = len(table)
     b = read_K(a if K is None else K) - a
     if b < 0:
         raise InputError(f"`K` must be at least the array's {a} columns; got {K}")
@@ -67,7 +68,8 @@ def from_pda(
         notice(f"{path}: {numbering} but is read as part of the array; if it is not, delete it")
     _check(table, path, peers=not b)
     array = Array(_stars(table), list(_cliques(table).values()))
-    Z, S = Fraction(sum(map(len, array.rows)), a), len(array.cliques)
+    Z = Fraction(sum(map(len, array.rows)), a)
+    S = len(array.cliques)
     plan = assemble(array_setting(a, b or 1, F, Z, S, read_N(N), read_M(M), array))
     if b:
         return plan
@@ -78,7 +80,7 @@ def from_pda(
     return replace(_among_peers(plan), scheme=record)
 
 
-def _check(table: Table, path: StrPath, peers: bool) -> None:
+def _check(table: Grid, path: StrPath, peers: bool) -> None:
     found = chain(_unmapped_rows(table) if peers else (), violations(table))
     broken = list(islice(found, _MOST_FOUND))
     if not any(None in row for row in table):
@@ -95,7 +97,8 @@ def _among_peers(plan: Plan) -> Plan:
     batches = tuple(replace(batch, mappers=batch.mappers[:-1]) for batch in plan.batches)
     sizes = [len(message.terms) for message in plan.messages]
     mappings = sum(len(batch.mappers) for batch in batches)
-    size = limits.Size(len(batches), sum(sizes), sum(g * (g - 1) or 1 for g in sizes), mappings)
+    terms = sum(max(g * (g - 1), 1) for g in sizes)
+    size = limits.Size(len(batches), sum(sizes), terms, mappings)
     if not size.fits():
         raise InputError(f"this plan would have {size}; the limit is {limits.MAX_SIZE}")
     messages: list[Message] = []
@@ -135,11 +138,11 @@ def array_setting(
     return _OneArray(scheme, a, b, r_star, N, M, {"r_star": r_star, "F": F, "Z": Z, "S": S})
 
 
-def _stars(table: Table) -> list[list[int]]:
+def _stars(table: Grid) -> list[list[int]]:
     return [[k for k, entry in enumerate(row) if entry is None] for row in table]
 
 
-def _cliques(table: Table) -> dict[int | str, list[RowColumn]]:
+def _cliques(table: Grid) -> dict[int | str, list[RowColumn]]:
     cells = defaultdict(list)
     for i, row in enumerate(table):
         for k, entry in enumerate(row):
@@ -148,29 +151,36 @@ def _cliques(table: Table) -> dict[int | str, list[RowColumn]]:
     return dict(sorted(cells.items(), key=lambda item: (isinstance(item[0], str), item[0])))
 
 
-def violations(table: Table) -> Iterator[Violation]:
+def violations(table: Grid) -> Iterator[Violation]:
     """Every way in which a table breaks the rules."""
     stars = [sum(1 << k for k in row) for row in _stars(table)]
     for label, cells in _cliques(table).items():
         # Bit sets clear a sound label in one pass; only a faulty one is taken pair by pair.
         columns = sum({1 << k for _, k in cells})
-        if columns.bit_count() < len(cells) or any(columns & ~stars[i] != 1 << k for i, k in cells):
+        in_different_columns = columns.bit_count() == len(cells)
+        others_are_stars = all(columns & ~stars[i] == 1 << k for i, k in cells)
+        if not (in_different_columns and others_are_stars):
             yield from _clashes(table, label, cells)
 
 
-def _clashes(table: Table, label: int | str, cells: list[RowColumn]) -> Iterator[Violation]:
+def _clashes(table: Grid, label: int | str, cells: list[RowColumn]) -> Iterator[Violation]:
     for (i, k), (j, m) in combinations(cells, 2):
-        if corners := _from_one([(x, y) for x, y in ((i, m), (j, k)) if table[x][y] is not None]):
-            pair = _from_one([(i, k), (j, m)])
-            where = f"{label} is at {pair[0]} and {pair[1]}"
-            if i == j or k == m:
-                yield Violation(pair, f"{where}, in the same {'row' if i == j else 'column'}")
-            else:
-                must = " and ".join(map(str, corners))
-                yield Violation(pair + corners, f"{where}, so {must} must be *")
+        corners = [(i, m), (j, k)]
+        not_stars = _from_one([(x, y) for x, y in corners if table[x][y] is not None])
+        if not not_stars:
+            continue
+        pair = _from_one([(i, k), (j, m)])
+        where = f"{label} is at {pair[0]} and {pair[1]}"
+        if i == j:
+            yield Violation(pair, f"{where}, in the same row")
+        elif k == m:
+            yield Violation(pair, f"{where}, in the same column")
+        else:
+            must = " and ".join(map(str, not_stars))
+            yield Violation(pair + not_stars, f"{where}, so {must} must be *")
 
 
-def _unmapped_rows(table: Table) -> Iterator[Violation]:
+def _unmapped_rows(table: Grid) -> Iterator[Violation]:
     for i, row in enumerate(table):
         if None not in row:
             cells = _from_one([(i, k) for k in range(len(row))])
@@ -181,10 +191,10 @@ def _from_one(cells: Sequence[RowColumn]) -> tuple[RowColumn, ...]:
     return tuple((i + 1, k + 1) for i, k in cells)
 
 
-def _numbering(table: Table) -> str | None:
+def _numbering(table: Grid) -> str | None:
     """Say so if the table could be a valid array beside its own header or row numbers."""
 
-    def is_array(rest: Table) -> bool:
+    def is_array(rest: Grid) -> bool:
         return any(None in row for row in rest) and not any(violations(rest))
 
     if counts_up(table[0]) and is_array(table[1:]):

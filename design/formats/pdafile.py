@@ -4,7 +4,8 @@ import re
 import unicodedata
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from itertools import zip_longest
+from itertools import chain, zip_longest
+from statistics import mode
 from typing import NamedTuple
 
 from design.describe import counted, shortened
@@ -14,8 +15,8 @@ from design.parameters import notice
 from design.storage import StrPath, read_text
 
 # A star is None. A label is an integer, or the text of a letter, a set or a tuple.
-Entry = int | str | None
-Table = list[list[Entry]]
+StarOrLabel = int | str | None
+Grid = list[list[StarOrLabel]]
 
 MAX_BYTES = 10_000_000
 
@@ -48,7 +49,7 @@ _SEPARATOR = re.compile(r"[,;&|]")
 _INTEGER = re.compile(r"(-?\d{1,18})(?:\.0*)?")
 
 
-class _Cell(str):
+class _KnownField(str):
     """A field that can be an entry of this table."""
 
 
@@ -59,10 +60,14 @@ class _Line(NamedTuple):
 
     @property
     def filled(self) -> list[str]:
-        return [field for field in self.fields if field]
+        return list(filter(None, self.fields))
+
+    @property
+    def has_star(self) -> bool:
+        return "*" in self.fields
 
 
-def read_table(path: StrPath) -> Table:
+def read_table(path: StrPath) -> Grid:
     """Read a table. Titles, headers, row labels and notes around it are left out, with a notice."""
     lines = _without_alignment(list(_lines(read_text(path, MAX_BYTES, "use a smaller array"))))
     is_label = _label_test(lines)
@@ -74,7 +79,7 @@ def read_table(path: StrPath) -> Table:
         raise InputError(f"{path}: {error}") from None
 
 
-def format_table(table: Table) -> str:
+def format_table(table: Grid) -> str:
     """A table as text that `read_table` reads back."""
     cells = [["*" if entry is None else str(entry) for entry in row] for row in table]
     width = max(len(cell) for row in cells for cell in row)
@@ -110,13 +115,20 @@ def _plain(field: str) -> str:
 
 
 def _fields(row: str) -> list[str]:
-    fields = row.split("&") if "&" in row else _SEPARATOR.split(row)
-    fields = [field.strip() for field in (fields if len(fields) > 1 else row.split("\t"))]
+    if "&" in row:
+        fields = row.split("&")
+    elif _SEPARATOR.search(row):
+        fields = _SEPARATOR.split(row)
+    else:
+        fields = row.split("\t")
+    fields = list(map(str.strip, fields))
     filled = [field for field in fields if field]
     words = " ".join(filled).split()
     # Bars may also just divide a row of spaced cells into blocks.
-    blocks = "|" in row and all(word == "*" or _LABEL.fullmatch(word) for word in words)
-    return words if len(words) > len(filled) and (len(filled) == 1 or blocks) else fields
+    in_blocks = "|" in row and all(word == "*" or _LABEL.fullmatch(word) for word in words)
+    if len(words) > len(filled) and (len(filled) == 1 or in_blocks):
+        return words
+    return fields
 
 
 def _without_alignment(lines: list[_Line]) -> list[_Line]:
@@ -124,21 +136,31 @@ def _without_alignment(lines: list[_Line]) -> list[_Line]:
 
     A spreadsheet gives every row as many fields, and does not double every tab.
     """
-    rows = [line for line in lines if line.separator == "\t" and "*" in line.fields]
-    gaps = {len(gap) for row in rows for gap in re.findall("\t+", "\t".join(row.fields).strip())}
-    if len({len(row.fields) for row in rows}) <= 1 and gaps != {2}:
+    rows = [line for line in lines if line.separator == "\t" and line.has_star]
+    gaps = set()
+    for row in rows:
+        gaps.update(re.findall("\t+", "\t".join(row.fields).strip()))
+    equally_long = len({len(row.fields) for row in rows}) <= 1
+    if equally_long and gaps != {"\t\t"}:
         return lines
-    return [line._replace(fields=line.filled) if line.separator == "\t" else line for line in lines]
+    tidied = []
+    for line in lines:
+        if line.separator == "\t":
+            line = line._replace(fields=line.filled)
+        tidied.append(line)
+    return tidied
 
 
 def _label_test(lines: list[_Line]) -> IsLabel:
     """Labels are all integers, or else they look like those beside the stars."""
-    rows = [line.filled for line in lines if "*" in line.fields]
-    inner = [field for row in rows for field in row[1:] if field != "*"]
-    if any(row[0] == "*" for row in rows):
-        inner += [row[0] for row in rows if row[0] != "*"]
+    rows = [line.filled for line in lines if line.has_star]
+    if not any(row[0] == "*" for row in rows):  # the first column may name the rows
+        rows = [row[1:] for row in rows]
+    inner = [field for field in chain(*rows) if field != "*"]
     labels = [field for field in inner if _LABEL.fullmatch(field) and not _INTEGER.fullmatch(field)]
-    forms = set(map(_form, labels)) if 2 * len(labels) > len(inner) else set()
+    forms: set[str] = set()
+    if 2 * len(labels) > len(inner):
+        forms = set(map(_form, labels))
     # A set of one member has lost its braces with the markup.
     if any(form.startswith("｛") for form in forms):
         forms |= {_form(field) for field in inner if field.isdigit()}
@@ -153,7 +175,7 @@ def _label_test(lines: list[_Line]) -> IsLabel:
 
 def _with_cells_marked(lines: list[_Line], is_label: IsLabel) -> list[_Line]:
     def marked(field: str) -> str:
-        return _Cell(field) if field == "*" or is_label(field) else field
+        return _KnownField(field) if field == "*" or is_label(field) else field
 
     return [line._replace(fields=list(map(marked, line.fields))) for line in lines]
 
@@ -164,24 +186,28 @@ def _form(label: str) -> str:
 
 
 def _is_cell(field: str) -> bool:
-    return isinstance(field, _Cell)
+    return isinstance(field, _KnownField)
 
 
 def _width(lines: list[_Line]) -> int:
     """How many cells the table's rows have."""
-    rows = [line for line in lines if "*" in line.fields] or lines
-    return Counter(len(line.filled) for line in rows).most_common(1)[0][0] if rows else 0
+    rows = [line for line in lines if line.has_star] or lines
+    if not rows:
+        return 0
+    return mode(len(line.filled) for line in rows)
 
 
-def counts_up(entries: Sequence[Entry]) -> bool:
+def counts_up(entries: Sequence[StarOrLabel]) -> bool:
     """Whether these could be row or column numbers."""
-    return len(entries) > 1 and any([*entries] == [*range(n, n + len(entries))] for n in (0, 1))
+    from_0 = list(range(len(entries)))
+    from_1 = list(range(1, len(entries) + 1))
+    return len(entries) > 1 and list(entries) in (from_0, from_1)
 
 
 def _without_labels(lines: list[_Line]) -> list[_Line]:
     """Without a first column that names or numbers the rows, and the column numbers beside it."""
     width = _width(lines)
-    starred = [line for line in lines if "*" in line.fields and len(line.filled) == width]
+    starred = [line for line in lines if line.has_star and len(line.filled) == width]
     firsts = [line.filled[0] for line in starred]
     if len(starred) < 2 or any("*" in first for first in firsts):
         return lines
@@ -206,7 +232,7 @@ def _without_labels(lines: list[_Line]) -> list[_Line]:
 def _header(lines: list[_Line], first_row: _Line, width: int) -> _Line | None:
     """The line above, if its corner is empty, or is like neither its neighbour nor a row's name."""
     top = lines.index(first_row)
-    if not top or width < 2 or "*" in lines[top - 1].fields:
+    if not top or width < 2 or lines[top - 1].has_star:
         return None
     names = lines[top - 1].filled
     if len(names) not in (width - 1, width) or len(set(map(_form, names[1 - width :]))) > 1:
@@ -217,7 +243,9 @@ def _header(lines: list[_Line], first_row: _Line, width: int) -> _Line | None:
     like_a_row = _form(corner) == _form(first_row.filled[0]) and not _WORD.search(corner)
     like_a_column = re.sub(r"\d+", "0", corner) == re.sub(r"\d+", "0", names[1])
     lettered = all(len(name) == 1 and name.isalpha() for name in names)
-    return None if like_a_row or like_a_column or lettered else lines[top - 1]
+    if like_a_row or like_a_column or lettered:
+        return None
+    return lines[top - 1]
 
 
 def _check_first_column_is_entries(rows: list[_Line]) -> None:
@@ -276,11 +304,13 @@ def _is_row(fields: list[str], width: int) -> bool:
     if "*" not in fields and any(map(_WORD.search, fields)):
         return False
     cells = sum(map(_is_cell, fields))
-    signs = ("*" in fields) + (len(fields) == width) + (2 * cells > len(fields))
-    return cells == len(fields) or (signs >= 2 and 2 * cells >= len(fields))
+    if cells == len(fields):
+        return True
+    signs = ["*" in fields, len(fields) == width, 2 * cells > len(fields)]
+    return signs.count(True) >= 2 and 2 * cells >= len(fields)
 
 
-def _table(rows: list[_Line]) -> Table:
+def _table(rows: list[_Line]) -> Grid:
     width = _width(rows)
     if len({len(row.fields) for row in rows}) == 1:
         _check_no_gaps(rows)
@@ -304,14 +334,16 @@ def _check_no_gaps(rows: list[_Line]) -> None:
     used = [k for k, column in enumerate(columns) if any(column)]
     for column in columns[used[0] : used[-1] + 1]:
         if not all(column):
-            number = next(row.number for row, f in zip(rows, column, strict=True) if not f)
-            advice = "write each star as *" + ("" if any(column) else ", or delete that column")
-            raise InputError(f"line {number} has an empty cell: {advice}")
+            row = rows[list(map(bool, column)).index(False)]
+            advice = "write each star as *"
+            if not any(column):
+                advice += ", or delete that column"
+            raise InputError(f"line {row.number} has an empty cell: {advice}")
 
 
 def _check_named_columns(lines: list[_Line]) -> None:
     """A blank column at the edge is a margin, unless the header names it."""
-    starred = [i for i, line in enumerate(lines) if "*" in line.fields]
+    starred = [i for i, line in enumerate(lines) if line.has_star]
     if not starred or not starred[0]:
         return
     header = lines[starred[0] - 1]
@@ -326,7 +358,7 @@ def _check_named_columns(lines: list[_Line]) -> None:
                 )
 
 
-def _entry(field: str) -> Entry:
+def _entry(field: str) -> StarOrLabel:
     if integer := _INTEGER.fullmatch(field):
         return int(integer[1])
     return None if field == "*" else _plain(field)

@@ -4,6 +4,7 @@ from fractions import Fraction
 from typing import Literal
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 Value = tuple[int, tuple[int, ...]]
 """What a term is a piece of: a function, and its batch or the batches that it is summed over."""
@@ -59,13 +60,13 @@ class Term(_Element, frozen=True, order=True, omit_defaults=True, repr_omit_defa
             return value
         if self.span == 1:
             return f"{value}[{self.part} of {self.parts}]"
-        start, stop = Fraction(self.part, self.parts), Fraction(self.part + self.span, self.parts)
+        start = Fraction(self.part, self.parts)
+        stop = Fraction(self.part + self.span, self.parts)
         return f"{value}[{start} to {stop}]"
 
     def finer(self, n: int) -> "Term":
         """The same piece, of the value cut n times finer."""
-        part, parts, span = self.part * n, self.parts * n, self.span * n
-        return Term(self.batch, self.function, part, parts, span, self.plus)
+        return replace(self, part=self.part * n, parts=self.parts * n, span=self.span * n)
 
 
 class Message(_Element, frozen=True):

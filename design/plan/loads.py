@@ -5,88 +5,106 @@ plan's batches and messages are much alike, so everything is counted first and d
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from fractions import Fraction
 from functools import cache
 from itertools import chain, groupby, islice
 from math import lcm
-from typing import Any, TypeVar
+from typing import NamedTuple
 
 from design.plan.elements import Batch, Message, Server
 
-Key = TypeVar("Key", bound=Hashable)
+#: A fraction as its numerator and denominator, which is quick to hash and to count.
 Ratio = tuple[int, int]
-Names = tuple[str, ...]
-Reducers = Sequence[Names]
+ServerNames = tuple[str, ...]
+
+
+class Lacked(NamedTuple):
+    """A kind of value: how many servers hold it, and how many of its reducers lack it."""
+
+    holders: int
+    wanters: int
 
 
 def value_sizes(batches: Sequence[Batch], sums: bool) -> list[Ratio]:
     """The size of one function's value on each batch."""
-    return [(1, 1)] * len(batches) if sums else [b.share.as_integer_ratio() for b in batches]
+    if sums:
+        return [(1, 1)] * len(batches)
+    return [batch.share.as_integer_ratio() for batch in batches]
 
 
 def message_sizes(messages: Sequence[Message], sizes: Sequence[Ratio]) -> list[Ratio]:
     """The size of each message, which is that of its longest term."""
     kinds = list(set(sizes))
-    if len(kinds) == 1 and not [t for m in messages for t in m.terms if t.parts > 1]:
+    if len(kinds) == 1 and not _any_cut(messages):
         return kinds * len(messages)
     number = {size: i for i, size in enumerate(kinds)}
     kind = [number[size] for size in sizes]
 
     @cache
     def longest(shape: frozenset[tuple[int, int, int]]) -> Ratio:
-        return max(
-            Fraction(*kinds[k]) * span / parts for k, span, parts in shape
-        ).as_integer_ratio()
+        lengths = [Fraction(*kinds[k]) * span / parts for k, span, parts in shape]
+        return max(lengths).as_integer_ratio()
 
-    return [
-        longest(frozenset({(kind[t.batch], t.span, t.parts) for t in message.terms}))
-        for message in messages
-    ]
+    found = []
+    for message in messages:
+        shape = {(kind[term.batch], term.span, term.parts) for term in message.terms}
+        found.append(longest(frozenset(shape)))
+    return found
+
+
+def _any_cut(messages: Sequence[Message]) -> bool:
+    for message in messages:
+        for term in message.terms:
+            if term.parts > 1:
+                return True
+    return False
 
 
 def total(sizes: Iterable[Ratio]) -> Fraction:
-    return sum((Fraction(n * top, low) for (top, low), n in Counter(sizes).items()), Fraction())
+    found = Fraction()
+    for size, count in Counter(sizes).items():
+        found += count * Fraction(*size)
+    return found
 
 
-def totals(sizes: Iterable[tuple[Key, Ratio]]) -> defaultdict[Key, Fraction]:
-    """The sum of the sizes under each key."""
-    sums: defaultdict[Key, Fraction] = defaultdict(Fraction)
-    for (key, (top, low)), n in Counter(sizes).items():
-        sums[key] += Fraction(n * top, low)
-    return sums
-
-
-def by_server(parties: Iterable[Names], sizes: Iterable[Ratio]) -> defaultdict[str, Fraction]:
+def by_server(parties: Iterable[ServerNames], sizes: Iterable[Ratio]) -> defaultdict[str, Fraction]:
     """For each server, the sum of the sizes to which it is a party."""
-    alike: dict[Ratio, list[Names]] = defaultdict(list)
+    alike: dict[Ratio, list[ServerNames]] = defaultdict(list)
     left = iter(parties)
     for size, run in groupby(sizes):
         alike[size] += islice(left, len(list(run)))
-    return totals(
-        (name, (n * top, low))
-        for (top, low), lists in alike.items()
-        for name, n in Counter(chain.from_iterable(lists)).items()
-    )
+    sums: defaultdict[str, Fraction] = defaultdict(Fraction)
+    for (top, low), of_that_size in alike.items():
+        for name, count in Counter(chain.from_iterable(of_that_size)).items():
+            sums[name] += Fraction(count * top, low)
+    return sums
 
 
 def lacked(
-    reducers: Reducers, batches: Sequence[Batch], sizes: Sequence[Ratio]
-) -> dict[tuple[int, int], Fraction]:
-    """For each (t, d), the size of the values that t servers hold and d ≥ 1 reducers lack."""
-    own = defaultdict(int, Counter(names[0] for names in reducers if len(names) == 1))
-    shared = Counter(frozenset(names) for names in reducers if len(names) > 1)
-    alone = sum(own.values())
-
-    def counts() -> Iterator[tuple[tuple[int, int], Ratio]]:
-        held = [(len(b.mappers), sum(map(own.__getitem__, b.mappers))) for b in batches]
-        for ((t, n), (top, low)), alike in Counter(zip(held, sizes, strict=True)).items():
-            yield (t, 1), (alike * top * (alone - n), low)
-        for names, n in shared.items():
-            for batch, (top, low) in zip(batches, sizes, strict=True):
-                yield (len(batch.mappers), len(names.difference(batch.mappers))), (top * n, low)
-
-    return {(t, d): size for (t, d), size in totals(counts()).items() if d and size}
+    reducers: Sequence[ServerNames], batches: Sequence[Batch], sizes: Sequence[Ratio]
+) -> dict[Lacked, Fraction]:
+    """The size of the values of each kind that some reducer lacks."""
+    reduced_alone: dict[str, int] = defaultdict(int)
+    reduced_together: Counter[frozenset[str]] = Counter()
+    for names in reducers:
+        if len(names) == 1:
+            reduced_alone[names[0]] += 1
+        elif names:
+            reduced_together[frozenset(names)] += 1
+    all_alone = sum(reduced_alone.values())
+    # The number of values, by their holders, their wanters and their size.
+    values: dict[tuple[int, int, Ratio], int] = defaultdict(int)
+    for batch, size in zip(batches, sizes, strict=True):
+        holders = len(batch.mappers)
+        values[holders, 1, size] += all_alone - sum(map(reduced_alone.__getitem__, batch.mappers))
+        for group, functions in reduced_together.items():
+            values[holders, len(group.difference(batch.mappers)), size] += functions
+    found: dict[Lacked, Fraction] = defaultdict(Fraction)
+    for (holders, wanters, size), count in values.items():
+        if wanters and count:
+            found[Lacked(holders, wanters)] += count * Fraction(*size)
+    return dict(found)
 
 
 def least_sent(t: int, d: int) -> Fraction:
@@ -98,7 +116,7 @@ def least_sent(t: int, d: int) -> Fraction:
     return Fraction(d, t + d - 1) if t and d else Fraction()
 
 
-def least_sent_for_sums(reducers: Reducers, batches: Sequence[Batch]) -> Fraction:
+def least_sent_for_sums(reducers: Sequence[ServerNames], batches: Sequence[Batch]) -> Fraction:
     """The counting bound, on the one batch of each sum that costs the most.
 
     A shuffle that delivers a sum must deliver that batch's value when the others are all zero.
@@ -125,7 +143,7 @@ def most_jobs_lacked(servers: Sequence[Server], batches: Sequence[Batch]) -> int
 
 def coded(
     servers: Sequence[Server],
-    reducers: Reducers,
+    reducers: Sequence[ServerNames],
     batches: Sequence[Batch],
     messages: Sequence[Message],
 ) -> Fraction:
@@ -138,8 +156,11 @@ def coded(
     weights = [top * (common // low) for top, low in shares]
     # For each function and batch, who sends or receives a message with that value in it. Lists are
     # twice as quick as dicts, but only a plan that sends many of its values may spend the memory.
-    dense = len(batches) * len(reducers) <= 32 * len(messages)
-    users: list[Any] = [[0] * len(batches) if dense else defaultdict(int) for _ in reducers]
+    users: Sequence[list[int] | dict[int, int]]
+    if len(batches) * len(reducers) <= 32 * len(messages):
+        users = [[0] * len(batches) for _ in reducers]
+    else:
+        users = [defaultdict(int) for _ in reducers]
     for message in messages:
         parties = bit[message.sender] | bits(message.receivers)
         for term in message.terms:
@@ -149,11 +170,9 @@ def coded(
                     users[term.function][batch] |= parties
     work = 0
     for names, used in zip(reducers, users, strict=True):
-        others = ~bits(names)
-        rows = (
-            zip(used, mappers, weights, strict=True)
-            if dense
-            else ((used[b], mappers[b], weights[b]) for b in used)
-        )
-        work += sum([(who & held & others).bit_count() * n for who, held, n in rows if who])
+        not_reducing = ~bits(names)
+        by_batch = used.items() if isinstance(used, dict) else enumerate(used)
+        for batch, parties in by_batch:
+            if parties:
+                work += (parties & mappers[batch] & not_reducing).bit_count() * weights[batch]
     return Fraction(work, common)

@@ -3,7 +3,6 @@
 from collections.abc import Iterable
 from fractions import Fraction
 from functools import cached_property
-from itertools import accumulate, pairwise
 from typing import Any
 
 from msgspec import Struct
@@ -77,11 +76,15 @@ class Plan(Struct, frozen=True, dict=True):
             M = exact.whole((self.scheme or {}).get("M"), "M", limits.MAX_FILES)
         except InputError:
             return None
-        counts = [divmod(b.share.numerator * M, b.share.denominator) for b in self.batches]
-        if any(rest for _, rest in counts):
-            return None
-        ends = accumulate((count for count, _ in counts), initial=0)
-        return [range(start, stop) for start, stop in pairwise(ends)]
+        files = []
+        start = 0
+        for batch in self.batches:
+            count, rest = divmod(batch.share.numerator * M, batch.share.denominator)
+            if rest:
+                return None
+            files.append(range(start, start + count))
+            start += count
+        return files
 
     @property
     def summary(self) -> str:
@@ -115,8 +118,11 @@ class Plan(Struct, frozen=True, dict=True):
         rack = {server.name: server.rack for server in self.servers}
         if None in rack.values():
             return None
-        crosses = (any(rack[to] != rack[m.sender] for to in m.receivers) for m in self.messages)
-        return self._share(loads.totals(zip(crosses, self._sizes, strict=True))[True])
+        crossing = []
+        for message, size in zip(self.messages, self._sizes, strict=True):
+            if any(rack[name] != rack[message.sender] for name in message.receivers):
+                crossing.append(size)
+        return self._share(loads.total(crossing))
 
     @property
     def load_inside_racks(self) -> Fraction | None:
@@ -142,8 +148,10 @@ class Plan(Struct, frozen=True, dict=True):
         """
         if self.sums:
             return self._share(loads.least_sent_for_sums(self.reducers, self.batches))
-        least = (size * loads.least_sent(t, d) for (t, d), size in self._lacked.items())
-        return self._share(sum(least, Fraction()))
+        least = Fraction()
+        for kind, size in self._lacked.items():
+            least += size * loads.least_sent(kind.holders, kind.wanters)
+        return self._share(least)
 
     @cached_property
     def receiving_bound(self) -> Fraction:
@@ -180,7 +188,7 @@ class Plan(Struct, frozen=True, dict=True):
         return loads.message_sizes(self.messages, self._value_sizes)
 
     @cached_property
-    def _lacked(self) -> dict[tuple[int, int], Fraction]:
+    def _lacked(self) -> dict[loads.Lacked, Fraction]:
         return loads.lacked(self.reducers, self.batches, self._value_sizes)
 
     def _share(self, size: Fraction) -> Fraction:

@@ -4,8 +4,8 @@ from collections.abc import Mapping, Sequence
 from html import escape
 
 from design import describe
+from design.document import html_table
 from design.plan.elements import Batch, Message, Server
-from design.tables import html_table
 
 _ROWS = 12
 _ITEMS = 8
@@ -18,7 +18,9 @@ def plan_html(
     messages: Sequence[Message],
     files: Sequence[range],
 ) -> str:
-    first, some, jobs = servers[:_ROWS], batches[:_ROWS], any(batch.job for batch in batches)
+    first = servers[:_ROWS]
+    some = batches[:_ROWS]
+    jobs = any(batch.job for batch in batches)
     of_servers: dict[str, Sequence[object]] = {
         "server": [_listed([server.name]) for server in first],
         "role": [server.role for server in first],
@@ -47,7 +49,9 @@ def plan_html(
 
 def _listed(items: Sequence[object], between: str = ", ") -> str:
     shown = [describe.shortened(str(item), 40) for item in items[:_ITEMS]]
-    return between.join(shown + ["…"] * (len(items) > _ITEMS))
+    if len(items) > _ITEMS:
+        shown.append("…")
+    return between.join(shown)
 
 
 def _table(columns: Mapping[str, Sequence[object]], total: int) -> str:

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from fractions import Fraction
 from itertools import pairwise
 from math import lcm
-from typing import Any, NoReturn
+from typing import NoReturn
 
 from design import limits
 from design.errors import InputError
@@ -81,7 +81,7 @@ def _check_message_types(message: Message, place: str) -> None:
             _check_tuple(t.plus, int, f"{place}.terms[{j}].plus")
 
 
-def _check_tuple(items: Any, kind: type, place: str) -> None:
+def _check_tuple(items: object, kind: type, place: str) -> None:
     if not isinstance(items, tuple):
         fail(place, f"Expected a tuple, got {type(items).__name__}")
     for i, item in enumerate(items):
@@ -189,7 +189,8 @@ def _check_shares(plan: Plan) -> None:
 
 
 def _common_denominator(denominators: Iterable[int], digits: int, place: str, what: str) -> int:
-    common, most = 1, 10**digits
+    common = 1
+    most = 10**digits
     for denominator in denominators:
         common = lcm(common, denominator)
         if common >= most:
@@ -208,7 +209,8 @@ def _check_addresses(messages: Sequence[Message], names: set[str]) -> None:
 
 
 def _check_terms(plan: Plan, most_parts: int) -> None:
-    batches, N = len(plan.batches), plan.functions
+    batches = len(plan.batches)
+    N = plan.functions
     any_cut = False
     for i, message in enumerate(plan.messages):
         for t in message.terms:
@@ -242,7 +244,8 @@ def _refuse_term(plan: Plan, i: int, term: Term, most_parts: int) -> None:
 
 
 def _check_sum(plan: Plan, i: int, term: Term) -> None:
-    job, last = plan.batches[term.batch].job, len(plan.batches) - 1
+    job = plan.batches[term.batch].job
+    last = len(plan.batches) - 1
     for before, batch in pairwise(term.batches):
         if not plan.sums:
             problem = "Only a plan with `sums` has terms that are sums"
@@ -282,9 +285,12 @@ def _check_pieces(plan: Plan) -> None:
             if b.part < a.part + a.span:
                 problem = f"The pieces {a} and {b} overlap"
                 fail(_place(plan, pieces[b], b), f"{problem}; cut them where either ends")
-    cuts = {(t.batch, t.parts) for t, *_ in values.values() if t.parts > limits.MAX_VERSION_1_PARTS}
-    lows = (Fraction(1 if plan.sums else plan.batches[b].share, n).denominator for b, n in cuts)
-    _common_denominator(lows, limits.MAX_PIECE_DIGITS, "messages", "pieces")
+    denominators = set()
+    for term, *_ in values.values():
+        if term.parts > limits.MAX_VERSION_1_PARTS:
+            size = 1 if plan.sums else plan.batches[term.batch].share
+            denominators.add(Fraction(size, term.parts).denominator)
+    _common_denominator(denominators, limits.MAX_PIECE_DIGITS, "messages", "pieces")
 
 
 def _value_of(term: Term) -> str:

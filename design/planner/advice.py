@@ -5,12 +5,11 @@ from dataclasses import dataclass, replace
 from fractions import Fraction
 
 from design import document, exact, schemes
-from design.describe import counted
+from design.describe import aligned, counted
 from design.planner.costs import Prediction
 from design.planner.families import count_groups
 from design.planner.search import MARGIN, MARGIN_SECONDS, Candidate, PlanKind, Search
 from design.setting import Setting
-from design.tables import aligned
 
 MOST_NAMED = 4
 

@@ -3,10 +3,10 @@
 import json
 import os
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from fractions import Fraction
-from typing import Any
+from typing import Literal
 
 import click
 
@@ -19,7 +19,6 @@ from design.planner.cluster import Cluster, Node, read_cluster
 from design.planner.load import Optimum, best_shuffle, least_load
 from design.planner.workload import Workload
 
-_json = click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
 _output = click.option("--output", metavar="FILE", help="Save the plan.")
 _value_size = click.option(
     "--value-size", metavar="SIZE", help="All that is mapped.  [default: as the input]"
@@ -39,49 +38,57 @@ _value_size = click.option(
 )
 @_output
 @click.option("--plot", metavar="FILE", help="Plot load against storage, as PNG, SVG or PDF.")
-@_json
-def plan_command(as_json: bool, **given: Any) -> None:
+@cli.json_option
+def plan_command(
+    cluster: str | None,
+    placement: str | None,
+    input_size: str | None,
+    value_size: str | None,
+    reducers: Sequence[str],
+    output: str | None,
+    plot: str | None,
+    as_json: bool,
+) -> None:
     """Find the plan of least load, or with --input-size of least time."""
-    _check_options(**given)
+    source = placement if cluster is None else cluster
+    if source is None or (cluster is not None and placement is not None):
+        raise InputError("give one of --cluster FILE and --placement FILE")
+    if input_size is not None and cluster is None:
+        raise InputError("--input-size needs --cluster, for the speeds and the network")
+    if value_size is not None and input_size is None:
+        raise InputError("--value-size needs --input-size")
+    for_load = cluster is not None and input_size is None
+    if plot is not None and not for_load:
+        raise InputError("--plot is for the least load: give --cluster, and no --input-size")
+    if reducers and not for_load:
+        raise InputError("--reducers is for the least load: give --cluster, and no --input-size")
+    for path in output, plot:
+        if path and os.path.realpath(path) == os.path.realpath(source):
+            raise InputError(f"the output would overwrite the input, {source}")
+
     found: Optimum | Choice
-    if given["placement"] is not None:
-        found = _for_placement(given["placement"])
-    elif given["input_size"] is not None:
-        found = _for_time(given["cluster"], **_sizes(given))
+    if for_load:
+        found = _for_load(source, reducers, plot)
+    elif input_size is not None:
+        found = _for_time(source, _workload(input_size, value_size))
     else:
-        found = _for_load(given["cluster"], given["reducers"], given["plot"])
-    if given["output"] is not None:
-        save(found.plan, given["output"])
+        found = _for_placement(source)
+    if output is not None:
+        save(found.plan, output)
     if as_json:
-        click.echo(json.dumps(found.report.as_json(given["output"])))
+        click.echo(json.dumps(found.report.as_json(output)))
         return
     if isinstance(found, Choice):
         click.echo(found.advice.as_text() + "\n")
     click.echo(found.report.as_text())
 
 
-def _check_options(cluster: str | None, placement: str | None, **given: str | None) -> None:
-    if (cluster is None) == (placement is None):
-        raise InputError("give one of --cluster FILE and --placement FILE")
-    if given["input_size"] is not None and cluster is None:
-        raise InputError("--input-size needs --cluster, for the speeds and the network")
-    if given["value_size"] is not None and given["input_size"] is None:
-        raise InputError("--value-size needs --input-size")
-    if given["plot"] is not None and (cluster is None or given["input_size"] is not None):
-        raise InputError("--plot is for the least load: give --cluster, and no --input-size")
-    if given["reducers"] and (cluster is None or given["input_size"] is not None):
-        raise InputError("--reducers is for the least load: give --cluster, and no --input-size")
-    source = os.path.realpath(cluster or placement or "")
-    if any(path and os.path.realpath(path) == source for path in (given["output"], given["plot"])):
-        raise InputError(f"the output would overwrite the input, {cluster or placement}")
-
-
-def _sizes(given: dict[str, Any]) -> dict[str, Any]:
-    size = units.size(given["input_size"], "--input-size")
-    values = (
-        size if given["value_size"] is None else units.size(given["value_size"], "--value-size")
-    )
-    return {"size": round(size), "value_ratio": values / size}
+def _workload(input_size: str, value_size: str | None, reduce_ratio: float = 1.0) -> Workload:
+    size = units.size(input_size, "--input-size")
+    value_ratio = 1.0
+    if value_size is not None:
+        value_ratio = units.size(value_size, "--value-size") / size
+    return Workload.unplaced(round(size), value_ratio, reduce_ratio=reduce_ratio)
 
 
 def _for_placement(path: str) -> Optimum:
@@ -110,7 +117,7 @@ def _for_load(path: str, reducers: Sequence[str], plot: str | None) -> Optimum:
     return found
 
 
-def _for_time(path: str, **sizes: Any) -> Choice:
+def _for_time(path: str, workload: Workload) -> Choice:
     cluster = read_cluster(path)
     if any(node.speed is None for node in cluster.servers):
         speed = units.readable_size(costs.DEFAULT_SPEED)
@@ -119,7 +126,7 @@ def _for_time(path: str, **sizes: Any) -> Choice:
         rate = costs.DEFAULT_RATE * 8 / 1e9
         parameters.notice(f"the {cluster.network} network has no rate: {rate:g}gbit is assumed")
     with _naming(path):
-        return _quickest(cluster, Workload.unplaced(**sizes))
+        return _quickest(cluster, workload)
 
 
 def _quickest(cluster: Cluster, workload: Workload, fast: int | None = None) -> Choice:
@@ -150,28 +157,43 @@ def _naming(path: str) -> Iterator[None]:
 @click.option("--storage", metavar="SIZE", help="The most input that one server can hold.")
 @click.option("--no-multicast", is_flag=True, help="The network carries none, as in a cloud.")
 @_output
-@_json
-def advise_command(no_multicast: bool, output: str | None, as_json: bool, **given: Any) -> None:
+@cli.json_option
+def advise_command(
+    speeds: str,
+    link_rate: str,
+    network: Literal["shared", "switched"],
+    input_size: str,
+    value_size: str | None,
+    reduce_speed: str | None,
+    lam: str | None,
+    slow_link_rate: str | None,
+    storage: str | None,
+    no_multicast: bool,
+    output: str | None,
+    as_json: bool,
+) -> None:
     """Predict each scheme's time and plain Dask's, and recommend one."""
+    map_speeds = read_speeds(speeds)
+    fast = None
+    if lam is not None:
+        fast = parameters.fast_servers(len(map_speeds), lam)
+    rate = units.rate(link_rate, "--link-rate")
+    own_rates: list[float | None] = [None] * len(map_speeds)
+    if slow_link_rate is not None:
+        slow_rate = min(units.rate(slow_link_rate, "--slow-link-rate"), rate)
+        if fast is None:
+            raise InputError("--slow-link-rate needs --lambda, to say which servers are slow")
+        own_rates[fast:] = [slow_rate] * (len(map_speeds) - fast)
+    reduce_ratio = 1.0
+    if reduce_speed is not None:
+        reduce_ratio = units.rate(reduce_speed, "--reduce-speed") / map_speeds[0]
+    workload = _workload(input_size, value_size, reduce_ratio)
+    room = None
+    if storage is not None:
+        room = min(Fraction(units.size(storage, "--storage")) / max(workload.size, 1), Fraction(1))
+    nodes = [Node(f"w{k + 1}", speed, room, own_rates[k]) for k, speed in enumerate(map_speeds)]
+    cluster = Cluster(tuple(nodes), network, rate, multicast=not no_multicast)
 
-    def read(name: str, reader: Callable[[object, str], float]) -> float | None:
-        text = given[name]
-        return None if text is None else reader(text, "--" + name.replace("_", "-"))
-
-    speeds = read_speeds(given["speeds"])
-    fast = None if given["lam"] is None else parameters.fast_servers(len(speeds), given["lam"])
-    rate, thin = units.rate(given["link_rate"], "--link-rate"), read("slow_link_rate", units.rate)
-    if thin and fast is None:
-        raise InputError("--slow-link-rate needs --lambda, to say which servers are slow")
-    ratio = (read("reduce_speed", units.rate) or speeds[0]) / speeds[0]
-    workload = Workload.unplaced(**_sizes(given), reduce_ratio=ratio)
-    storage = read("storage", units.size)
-    room = None if storage is None else min(Fraction(storage) / max(workload.size, 1), Fraction(1))
-    nodes = tuple(
-        Node(f"w{k + 1}", speed, room, min(thin, rate) if thin and k >= (fast or 0) else None)
-        for k, speed in enumerate(speeds)
-    )
-    cluster = Cluster(nodes, given["network"], rate, not no_multicast)
     if output is None:
         found = advise(cluster, workload, fast)
     else:

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 
-from design import describe, document, tables
+from design import describe, document
 from design.plan import Plan
 from design.plan.standing import legible
 
@@ -39,7 +39,7 @@ class Report:
         }
 
     def as_text(self) -> str:
-        table = tables.aligned([_HEADER, *self._cells()], left=(0,))
+        table = describe.aligned([_HEADER, *self._cells()], left=(0,))
         return "\n".join([*table, "", *self._lines()])
 
     def as_html(self) -> str:

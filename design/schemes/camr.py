@@ -14,8 +14,7 @@ from design.errors import InputError
 from design.exchange import exchange
 from design.plan import Batch, Message, Plan, Server, Term
 from design.scheme import Algebra, Family, Parameter, Quantity, Shape, Totals
-
-Word = tuple[int, ...]
+from design.schemes.resolvable import Word, corrected, summing_to_zero
 
 
 def shape(K: int, r: int) -> Shape:
@@ -28,9 +27,10 @@ def shape(K: int, r: int) -> Shape:
 
 
 def plan(names: Sequence[str], K: int, r: int) -> Plan:
-    k, q = r + 1, K // (r + 1)
+    k = r + 1
+    q = K // k
     words = list(product(range(q), repeat=k))
-    jobs = {word: job for job, word in enumerate(w for w in words if sum(w) % q == 0)}
+    jobs = summing_to_zero(words, q)
     share = Fraction(1, k)
     batches: list[Batch] = []
     for word, job in jobs.items():
@@ -46,9 +46,9 @@ def _exchanges(
 ) -> Iterator[Message]:
     """A word's server at position i gets batch i of the job that equals the word elsewhere."""
     for word in words:
-        excess, wanted = sum(word), []
+        wanted = []
         for i, a in enumerate(word):
-            job = jobs[*word[:i], (a - excess) % q, *word[i + 1 :]]
+            job = jobs[corrected(word, i, q)]
             wanted.append(Term(job * len(word) + i, i * q + a))
         yield from exchange([names[term.function] for term in wanted], wanted)
 
@@ -58,16 +58,21 @@ def _partial_sums(names: Sequence[str], jobs: dict[Word, int], q: int) -> Iterat
     for word, job in jobs.items():
         for i, a in enumerate(word):
             first, *rest = (job * len(word) + j for j in range(len(word)) if j != i)
-            owner, plus = i * q + a, tuple(rest)
+            owner = i * q + a
             for other in range(i * q, i * q + q):
                 if other != owner:
-                    yield Message(names[owner], (names[other],), (Term(first, other, plus=plus),))
+                    summed = Term(first, other, plus=tuple(rest))
+                    yield Message(names[owner], (names[other],), (summed,))
 
 
 def count(_: Algebra, N: Quantity, K: Quantity, r: Quantity) -> Totals:
-    k, q = r + 1, K / (r + 1)
-    jobs, h = q**r, N / K
-    coded, summed = k * q, k * (q - 1)  # messages for each job
+    k = r + 1
+    q = K / k
+    jobs = q**r
+    h = N / K
+    # Messages for each job.
+    coded = k * q
+    summed = k * (q - 1)
     messages = h * jobs * (coded + summed)
     sent = h * jobs * (coded / r + summed)
     return Totals(jobs * k, messages, messages * r, sent, values=jobs * N)

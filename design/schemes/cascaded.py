@@ -10,17 +10,21 @@ from collections.abc import Iterator, Sequence
 from fractions import Fraction
 from itertools import combinations
 from math import comb
+from typing import NamedTuple
 
 from design import limits
 from design.errors import InputError
 from design.exact import readable
 from design.plan import Batch, Message, Plan, Server, Term
 from design.scheme import Algebra, Family, Parameter, Quantity, Shape, Totals
+from design.schemes.asymmetric import Subset, without
 
-Servers = tuple[int, ...]
-_Numbers = dict[Servers, int]
-# For each set T, as bits: its batch, and the functions whose values are shuffled within S.
-_Values = dict[int, tuple[int, list[int]]]
+
+class _Shuffled(NamedTuple):
+    """The values of one batch that are shuffled within one set S."""
+
+    batch: int
+    functions: list[int]
 
 
 def shape(K: int, r: int, s: int) -> Shape:
@@ -38,50 +42,51 @@ def shape(K: int, r: int, s: int) -> Shape:
 
 
 def plan(names: Sequence[str], K: int, r: int, s: int) -> Plan:
-    mappers, reducers = list(combinations(range(K), r)), list(combinations(range(K), s))
+    batch_of = {T: batch for batch, T in enumerate(combinations(range(K), r))}
+    function_of = {D: function for function, D in enumerate(combinations(range(K), s))}
     reduces: list[list[int]] = [[] for _ in names]
-    for function, D in enumerate(reducers):
+    for D, function in function_of.items():
         for k in D:
             reduces[k].append(function)
-    servers = (Server(name, "fast", tuple(own)) for name, own in zip(names, reduces, strict=True))
-    share = Fraction(1, len(mappers))
-    batches = (Batch(share, tuple(names[k] for k in T)) for T in mappers)
-    numbers = [{each: n for n, each in enumerate(sets)} for sets in (mappers, reducers)]
+    servers = [Server(name, "fast", tuple(reduces[k])) for k, name in enumerate(names)]
+    share = Fraction(1, len(batch_of))
+    batches = [Batch(share, tuple(names[k] for k in T)) for T in batch_of]
     messages: list[Message] = []
     for size in range(max(r + 1, s), min(r + s, K) + 1):
         for S in combinations(range(K), size):
-            messages += _messages(names, S, r, _values(S, r, s, *numbers))
+            shuffled = {}
+            for T in combinations(S, r):
+                functions = [function_of[D] for D in _reducer_sets(S, T, s)]
+                shuffled[T] = _Shuffled(batch_of[T], functions)
+            messages += _messages(names, S, r, shuffled)
     return Plan(tuple(servers), tuple(batches), tuple(messages))
 
 
-def _bits(servers: Servers) -> int:
-    return sum(1 << k for k in servers)
+def _reducer_sets(S: Subset, T: Subset, s: int) -> Iterator[Subset]:
+    """The sets D with T ∪ D = S. Each is all of S but some members of T."""
+    for left_out in combinations(T, len(S) - s):
+        yield tuple(sorted(set(S).difference(left_out)))
 
 
-def _values(S: Servers, r: int, s: int, batch: _Numbers, function: _Numbers) -> _Values:
-    """The values with T ∪ D = S. Their D is all of S but some members of T."""
-    values = {}
-    for T in combinations(S, r):
-        reducers = (set(S).difference(out) for out in combinations(T, len(S) - s))
-        values[_bits(T)] = batch[T], [function[tuple(sorted(D))] for D in reducers]
-    return values
-
-
-def _messages(names: Sequence[str], S: Servers, r: int, values: _Values) -> Iterator[Message]:
+def _messages(
+    names: Sequence[str], S: Subset, r: int, shuffled: dict[Subset, _Shuffled]
+) -> Iterator[Message]:
     """Sender k sends, for each set B of r others, an XOR over the sets T = B − j + k with j in B.
 
     The XORs for the B that contain one fixed server span all the rest, so only those are sent.
     """
     for k in S:
-        fixed, *rest = others = [j for j in S if j != k]
+        others = without(S, k)
         receivers = tuple(names[j] for j in others)
-        for chosen in combinations(rest, r - 1):
-            with_k, parts = _bits((k, fixed, *chosen)), []
-            for j in (fixed, *chosen):
-                T = with_k - (1 << j)
-                batch, functions = values[T]
-                place = (T & ((1 << k) - 1)).bit_count()  # of k in T
-                parts.append([Term(batch, function, place, r) for function in functions])
+        for rest in combinations(others[1:], r - 1):
+            B = (others[0], *rest)
+            with_k = tuple(sorted((*B, k)))
+            parts = []
+            for j in B:
+                T = without(with_k, j)
+                batch, functions = shuffled[T]
+                part = T.index(k)
+                parts.append([Term(batch, function, part, r) for function in functions])
             for terms in zip(*parts, strict=True):
                 yield Message(names[k], receivers, terms)
 
@@ -92,8 +97,9 @@ def count(algebra: Algebra, N: Quantity, K: Quantity, r: Quantity, s: Quantity) 
     def in_sets_of(n: Quantity) -> Quantity:
         return C(K, n) * n * C(n - 2, r - 1) * C(r, n - s)
 
-    sizes = algebra.max(r + 1, s), algebra.min(r + s, K)
-    messages = N / C(K, s) * algebra.sum(in_sets_of, *sizes)
+    smallest = algebra.max(r + 1, s)
+    largest = algebra.min(r + s, K)
+    messages = N / C(K, s) * algebra.sum(in_sets_of, smallest, largest)
     return Totals(C(K, r), messages, messages * r, sent=messages / r, values=C(K, r) * N)
 
 

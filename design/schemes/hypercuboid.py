@@ -17,11 +17,10 @@ from design.errors import InputError
 from design.exchange import exchange
 from design.plan import Batch, Message, Plan, Server, Term
 from design.scheme import Algebra, Family, Parameter, Quantity, Shape, Totals
+from design.schemes.resolvable import Word
 
 # Each group at least doubles the batches.
 _MOST_GROUPS = limits.MAX_SIZE.batches.bit_length() - 1
-
-Word = tuple[int, ...]
 
 
 def shape(groups: Sequence[int]) -> Shape:
@@ -42,11 +41,13 @@ def _functions_each(groups: Sequence[int]) -> list[int]:
 
 
 def plan(names: Sequence[str], groups: Sequence[int]) -> Plan:
-    name, function = iter(names), count_from()
-    grid = [
-        [Server(next(name), "fast", tuple(islice(function, h))) for _ in range(x)]
-        for x, h in zip(groups, _functions_each(groups), strict=True)
-    ]
+    servers: list[Server] = []
+    grid = []  # the servers of each group
+    functions = count_from()
+    for x, h in zip(groups, _functions_each(groups), strict=True):
+        for _ in range(x):
+            servers.append(Server(names[len(servers)], "fast", tuple(islice(functions, h))))
+        grid.append(servers[-x:])
     number = {word: i for i, word in enumerate(product(*map(range, groups)))}
     share = Fraction(1, len(number))
     batches: list[Batch] = []
@@ -57,8 +58,7 @@ def plan(names: Sequence[str], groups: Sequence[int]) -> Plan:
         blocks = [_lacked(word, i, group, number) for i, group in enumerate(grid)]
         for wanted in zip(*blocks, strict=True):
             messages += exchange(members, wanted)
-    servers = tuple(server for group in grid for server in group)
-    return Plan(servers, tuple(batches), tuple(messages))
+    return Plan(tuple(servers), tuple(batches), tuple(messages))
 
 
 def _lacked(word: Word, i: int, group: list[Server], number: dict[Word, int]) -> Iterator[Term]:
@@ -70,15 +70,18 @@ def _lacked(word: Word, i: int, group: list[Server], number: dict[Word, int]) ->
 
 
 def count(_: Algebra, N: Quantity, groups: Sequence[Quantity]) -> Totals:
-    r, batches = len(groups), prod(groups)
+    r = len(groups)
+    batches = prod(groups)
     block = N / sum(x / (x - 1) for x in groups)
     messages = batches * block * r
     return Totals(batches, messages, messages * (r - 1), messages / (r - 1), batches * N)
 
 
 def _nearly_equal(K: int, r: int) -> dict[str, list[int]]:
+    if r > _MOST_GROUPS:
+        return {}
     size, larger = divmod(K, r)
-    return {"groups": [size] * (r - larger) + [size + 1] * larger} if r <= _MOST_GROUPS else {}
+    return {"groups": [size] * (r - larger) + [size + 1] * larger}
 
 
 PARAMETERS = (Parameter("groups", "Sizes of the groups of servers, as 2,2,3", many=True),)

@@ -5,25 +5,46 @@ position. The words that sum to 0 are the rows. Every other word is a clique: it
 position lacks the one row that differs from the word only there.
 """
 
-from collections.abc import Callable
+from collections.abc import Iterable
 from itertools import product
 
-from design.scheme import Array, Count, Quantity, Scheme
+from design.scheme import Array, Binomial, Count, Quantity, Scheme
+
+Word = tuple[int, ...]
+
+
+def summing_to_zero(words: Iterable[Word], q: int) -> dict[Word, int]:
+    """Those words, each with its number among them."""
+    numbers: dict[Word, int] = {}
+    for word in words:
+        if sum(word) % q == 0:
+            numbers[word] = len(numbers)
+    return numbers
+
+
+def corrected(word: Word, position: int, q: int) -> Word:
+    """The word that sums to 0, and is the same at every other position."""
+    symbol = (word[position] - sum(word)) % q
+    return (*word[:position], symbol, *word[position + 1 :])
 
 
 def array(n: int, k: int) -> Array:
     q = n // k
     words = list(product(range(q), repeat=k))
-    row = {word: i for i, word in enumerate(word for word in words if sum(word) % q == 0)}
-    cliques = [
-        [(row[*word[:p], (x - excess) % q, *word[p + 1 :]], p * q + x) for p, x in enumerate(word)]
-        for word in words
-        if (excess := sum(word) % q)
-    ]
-    return Array([[p * q + x for p, x in enumerate(word)] for word in row], cliques)
+    row_of = summing_to_zero(words, q)
+    rows = []
+    cliques = []
+    for word in words:
+        columns = [position * q + symbol for position, symbol in enumerate(word)]
+        if word in row_of:
+            rows.append(columns)
+        else:
+            lacked = [row_of[corrected(word, position, q)] for position in range(k)]
+            cliques.append(list(zip(lacked, columns, strict=True)))
+    return Array(rows, cliques)
 
 
-def count(n: Quantity, k: Quantity, _: Callable[..., Quantity]) -> Count:
+def count(n: Quantity, k: Quantity, _: Binomial) -> Count:
     q = n / k
     return Count(rows=q ** (k - 1), cliques=q ** (k - 1) * (q - 1), clique_size=k)
 

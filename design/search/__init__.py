@@ -9,9 +9,9 @@ from html import escape
 
 from design.describe import counted
 from design.errors import InputError
-from design.formats.pdafile import Table, format_table
+from design.formats.pdafile import Grid, format_table
 from design.search.bounds import best_known, count_messages, counting_bound
-from design.search.encoding import Answer, decide
+from design.search.encoding import Existence, decide
 
 __all__ = ["Result", "search"]
 
@@ -23,8 +23,8 @@ MAX_VARIABLES = 200_000
 class Result:
     """The best array found, and the number of messages that no array can go below."""
 
-    answer: Answer
-    table: Table | None
+    answer: Existence
+    table: Grid | None
     at_least: int
 
     @property
@@ -83,10 +83,15 @@ def search(
     """Find the array with the fewest messages, and with at most `messages` if that is given."""
     _check(fast, rows, stars, messages, timeout)
     deadline = time.monotonic() + timeout
-    start, at_least = best_known(fast, rows, stars), counting_bound(fast, rows, stars)
-    best = start if messages is None or count_messages(start) <= messages else None
-    most = min(count_messages(start) - 1, fast * rows if messages is None else messages)
-    _check_size(fast * rows * most if at_least <= most else 0)
+    at_least = counting_bound(fast, rows, stars)
+    known = best_known(fast, rows, stars)
+    best: Grid | None = known
+    most = count_messages(known) - 1
+    if messages is not None and messages <= most:
+        best = None
+        most = messages
+    if at_least <= most:
+        _check_size(fast * rows * most)
     # Arrays that meet the bound are often the easiest to find, and a solver's luck varies widely.
     # So work from both ends, in turns that double in length and each start from another seed.
     turns: Counter[int] = Counter()
@@ -96,12 +101,15 @@ def search(
         answer, table = decide(fast, rows, stars, aim, min(left, 2 ** turns[aim]), turns[aim])
         turns[aim] += 1
         if table is not None:
-            best, most = table, count_messages(table) - 1
+            best = table
+            most = count_messages(table) - 1
         elif answer == "impossible":
             at_least = aim + 1
     if best is not None:
         return Result("found", best, at_least)
-    return Result("impossible" if at_least > most else "unknown", None, at_least)
+    if at_least > most:
+        return Result("impossible", None, at_least)
+    return Result("unknown", None, at_least)
 
 
 def _check(fast: int, rows: int, stars: int, messages: int | None, timeout: float) -> None:

@@ -8,14 +8,14 @@ from typing import Literal
 import z3
 
 from design.formats.pda import violations
-from design.formats.pdafile import Table
+from design.formats.pdafile import Grid
 
-Answer = Literal["found", "impossible", "unknown"]
+Existence = Literal["found", "impossible", "unknown"]
 
 
 def decide(
     fast: int, rows: int, stars: int, S: int, seconds: float, seed: int = 0
-) -> tuple[Answer, Table | None]:
+) -> tuple[Existence, Grid | None]:
     """Ask z3 alone whether an array with at most S integers exists."""
     solver = z3.SolverFor("QF_FD", ctx=z3.Context())
     solver.set(timeout=ceil(seconds * 1000), random_seed=seed)
@@ -29,7 +29,7 @@ def decide(
             raise KeyboardInterrupt
         return "unknown", None
     model = solver.model()
-    table: Table = [[None] * fast for _ in range(rows)]
+    table: Grid = [[None] * fast for _ in range(rows)]
     for variable in model:
         kind, *place = variable.name().split("_")
         if kind == "is" and z3.is_true(model[variable]):
@@ -43,7 +43,9 @@ def decide(
 
 def _problem(fast: int, rows: int, stars: int, S: int) -> Iterator[str]:
     """The question in SMT-LIB, which z3 reads much faster than it takes Python objects."""
-    R, C, integers = range(rows), range(fast), range(S)
+    R = range(rows)
+    C = range(fast)
+    integers = range(S)
     for name, *ranges in (
         ("star", R, C),
         ("is", R, C, integers),

@@ -9,7 +9,7 @@ from html import escape
 from statistics import fmean
 from typing import TYPE_CHECKING, Any
 
-from design import tables
+from design import describe, document
 from design.units import readable_size
 from executor.report import Report
 
@@ -120,14 +120,14 @@ class Experiment:
         return chart(self.rows, f"{self._title()}\nnetwork: {self.network}")
 
     def __repr__(self) -> str:
-        lines = tables.aligned(self._table(), left=[3])
+        lines = describe.aligned(self._table(), left=[3])
         return "\n".join(
             [self._title(), "", *lines, "", "Every output was checked.", self._method()]
         )
 
     def _repr_html_(self) -> str:
         header, *rows = self._table()
-        table = tables.html_table(header, rows)
+        table = document.html_table(header, rows)
         return f"<p>{escape(self._title())}</p>{table}<p>{escape(self._method())}</p>"
 
     def _title(self) -> str:

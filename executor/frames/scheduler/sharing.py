@@ -21,6 +21,8 @@ LARGE = 2
 #: Seconds that a move must save, and that a worker must have lost to count as slow.
 LEAST_GAIN = 0.1
 LEAST_DELAY = 0.25
+#: A worker that is this many times quicker than another relieves it before it is idle itself.
+FAR_QUICKER = 3
 #: No worker is taken to be more times slower than this, so in a long shuffle each gets a trial.
 SLOWEST = 10
 
@@ -114,23 +116,23 @@ class Stage:
     ) -> list[Move]:
         """Give the last tasks of whoever would finish last to whoever would finish them first.
 
-        A giver is taken at its best pace, and a taker at its worst, so that noise moves nothing.
+        A move wastes what the giver has fetched ahead, so noise must cause none. A giver is taken
+        at its best pace and a taker at its worst, and a taker must be nearly idle or far quicker.
         """
-        lengths: Counter[WorkerState] = Counter()
-        movable: dict[WorkerState, list[TaskState]] = defaultdict(list)
-        for worker in scheduler.running:
-            for task in worker.processing:
-                if task.key not in self.unfinished:
-                    continue
-                asked = self.asked.get(task.key)
-                lengths[asked.taker if asked and task in under_way else worker] += 1
-                if not (task in under_way or (asked and asked.giver is worker)):
-                    movable[worker].append(task)
+        lengths, movable = self._queues(scheduler.running, under_way)
         best = {worker: self._best_pace(worker) for worker in movable}
         worst = self._worst_paces(scheduler.running, best)
+        nearly_idle = {worker for worker in worst if lengths[worker] <= worker.nthreads}
 
         def would_finish(taker: WorkerState) -> float:
             return max(lengths[taker] + 1, taker.nthreads) * worst[taker]
+
+        def may_relieve(taker: WorkerState, giver: WorkerState) -> bool:
+            is_far_quicker = best[giver] > FAR_QUICKER * worst[taker]
+            has_shown_it = self.busy[giver.address] > 2 * LEAST_DELAY
+            return taker is not giver and (
+                taker in nearly_idle or (is_far_quicker and has_shown_it)
+            )
 
         moves = []
         while movable and worst:
@@ -138,24 +140,43 @@ class Stage:
             limit = lengths[giver] * best[giver] / self.margin - LEAST_GAIN - self.toll
             if min(map(would_finish, worst)) >= limit:
                 break
-            movable[giver].sort(key=lambda task: task.priority or ())
-            task = movable[giver].pop()
-            if not movable[giver]:
-                del movable[giver]
+            tasks = movable.pop(giver)
+            tasks.sort(key=lambda task: task.priority or ())
+            task = tasks.pop()
             addresses = allowed(task)
-            takers = [worker for worker in worst if worker.address in addresses]
-            taker = min(takers, key=would_finish, default=giver)
-            delay = scheduler.get_comm_cost(task, taker)
-            delay += self.sizes.get(task.key, 0) * self.seconds_per_byte
-            if taker is giver or would_finish(taker) + delay >= limit:
-                movable.pop(giver, None)
+            takers = [one for one in worst if one.address in addresses and may_relieve(one, giver)]
+            taker = min(takers, key=would_finish, default=None)
+            if taker is None or would_finish(taker) + self._delay(scheduler, task, taker) >= limit:
                 continue
-            self.toll = 0.0
+            if tasks:
+                movable[giver] = tasks
             lengths[giver] -= 1
             lengths[taker] += 1
+            self.toll = 0.0
             self.asked[task.key] = Move(task, giver, taker)
             moves.append(self.asked[task.key])
         return moves
+
+    def _queues(
+        self, workers: Collection[WorkerState], under_way: Collection[TaskState]
+    ) -> tuple[Counter[WorkerState], dict[WorkerState, list[TaskState]]]:
+        """How many tasks each worker has, and those that it may yet be asked to give up."""
+        lengths: Counter[WorkerState] = Counter()
+        movable = defaultdict(list)
+        for worker in workers:
+            for task in worker.processing:
+                if task.key not in self.unfinished:
+                    continue
+                asked = self.asked.get(task.key)
+                lengths[asked.taker if asked and task in under_way else worker] += 1
+                if not (task in under_way or (asked and asked.giver is worker)):
+                    movable[worker].append(task)
+        return lengths, movable
+
+    def _delay(self, scheduler: Scheduler, task: TaskState, taker: WorkerState) -> float:
+        """The seconds that it takes to get the task's input to the taker."""
+        seconds_per_byte = max(self.seconds_per_byte, 1 / scheduler.bandwidth)
+        return scheduler.get_comm_cost(task, taker) + self.sizes.get(task.key, 0) * seconds_per_byte
 
     def _best_pace(self, worker: WorkerState) -> float:
         """Seconds for each task, if those that it is running were about to finish."""

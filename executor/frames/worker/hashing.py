@@ -21,6 +21,8 @@ Words = NDArray[np.uint64]
 _STEPS = (30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1)  # SplitMix64's finaliser
 #: Python strings that are made at once. More would take fresh memory, which is slow.
 _STRINGS = 4_000
+#: If more than this part of them are distinct, finding the repeats costs more than it saves.
+_VARIED = 0.9
 _NULL = np.iinfo(np.uint64).max
 
 
@@ -78,13 +80,22 @@ def _hash_numbers(numbers: NDArray[Any], words: Words, spare: Words) -> None:
 
 
 def _hash_text(text: Any, words: Words) -> None:
-    """Each distinct string is hashed once."""
-    encoded = pa.chunked_array(text).combine_chunks().dictionary_encode()
-    distinct = encoded.dictionary
-    hashes = buffers.empty(len(distinct) + 1, np.uint64)
-    for start in range(0, len(distinct), _STRINGS):
-        strings = distinct[start : start + _STRINGS].to_numpy(zero_copy_only=False)
-        hashes[start : start + len(strings)] = pd.util.hash_array(strings, categorize=False)
-    hashes[-1] = _NULL
-    codes = encoded.indices.fill_null(len(distinct))
-    words[:] = pa.array(hashes).take(codes).to_numpy()
+    """Where strings repeat often, each distinct one is hashed once."""
+    text = pa.chunked_array(text)
+    sample = text[:_STRINGS]
+    if len(sample.unique()) > _VARIED * len(sample):
+        _hash_each(text, words)
+        return
+    encoded = text.combine_chunks().dictionary_encode(null_encoding="encode")
+    hashes = buffers.empty(len(encoded.dictionary), np.uint64)
+    _hash_each(encoded.dictionary, hashes)
+    words[:] = pa.array(hashes).take(encoded.indices).to_numpy()
+
+
+def _hash_each(text: Any, words: Words) -> None:
+    filled = text.fill_null("") if text.null_count else text
+    for start in range(0, len(text), _STRINGS):
+        strings = filled[start : start + _STRINGS].to_numpy(zero_copy_only=False)
+        words[start : start + len(strings)] = pd.util.hash_array(strings, categorize=False)
+    if text.null_count:
+        words[text.is_null().to_numpy(zero_copy_only=False)] = _NULL

@@ -28,7 +28,7 @@ _shelves = _Shelves(list)
 _most_idle = MOST_IDLE
 
 
-def empty(count: int, dtype: DTypeLike = np.uint8) -> NDArray[Any]:
+def empty(count: int, dtype: DTypeLike = np.uint8) -> np.ndarray:
     """Like `numpy.empty`, for a flat array."""
     size = int(count) * np.dtype(dtype).itemsize
     if not SMALLEST <= size <= _most_idle // 2:
@@ -60,7 +60,7 @@ def join(pieces: Sequence[Any]) -> NDArray[np.uint8]:
     return out
 
 
-def take(array: NDArray[Any], rows: NDArray[Any]) -> NDArray[Any]:
+def take(array: np.ndarray, rows: np.ndarray) -> np.ndarray:
     """Like `array.take`, for rows that are known to exist."""
     if len(rows) * array.itemsize < SMALLEST:
         return array.take(rows, mode="clip")

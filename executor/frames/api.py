@@ -5,7 +5,7 @@ import threading
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import ExitStack, contextmanager
 from importlib.util import find_spec
-from typing import TYPE_CHECKING, Any, Unpack
+from typing import TYPE_CHECKING, Unpack
 
 from distributed import Client, futures_of
 
@@ -18,7 +18,11 @@ from executor.settings import Options, Settings
 
 # The other modules need pandas, which is optional, so each function imports those that it uses.
 if TYPE_CHECKING:
+    import dask.dataframe as dd
+    import pandas as pd
+
     from executor.frames.client.choice import Chooser
+    from executor.frames.hook import Expr
 
 MOST_PARTITIONS = 1_000_000
 
@@ -68,13 +72,13 @@ def disable() -> None:
 
 
 def place(
-    frame: Any,
+    frame: "dd.DataFrame",
     plan: Plan | None = None,
     *,
     client: Client | None = None,
     on_report: OnReport = None,
     **options: Unpack[Options],
-) -> Any:
+) -> "dd.DataFrame":
     """The same Dask DataFrame, with each partition kept on the workers that the plan has map it.
 
     It runs at once. Later shuffles of the result, by `shuffle` or inside `coded`, send only the
@@ -92,7 +96,7 @@ def place(
 
 
 def shuffle(
-    frame: Any,
+    frame: "dd.DataFrame",
     on: Hashable | list[Hashable],
     *,
     npartitions: int | None = None,
@@ -101,7 +105,7 @@ def shuffle(
     client: Client | None = None,
     on_report: OnReport = None,
     **options: Unpack[Options],
-) -> Any:
+) -> "dd.DataFrame":
     """A Dask DataFrame of the same rows, in which equal keys are in one partition.
 
     It runs at once, and the result stays on the cluster. By default it has one partition for each
@@ -128,7 +132,7 @@ def shuffle(
         rewriter = Rewriter(chooser, reports.append, frame.expr)
         side = Side(rewriter.replaced_steps(), routing)
         (rows,) = rewriter.shuffled(secrets.token_hex(16), [side], [[rewriter.query]])
-        result = chooser.client.persist(hook.new_collection(rewriter.finished(rows)))
+        result: dd.DataFrame = chooser.client.persist(hook.new_collection(rewriter.finished(rows)))
     try:
         await_all(futures_of(result))
     except BaseException as error:
@@ -144,7 +148,7 @@ def shuffle(
 
 def _optimiser(
     function: str, plan: Plan | None, client: Client | None, on_report: OnReport, options: Options
-) -> Callable[[Any], Any]:
+) -> Callable[["Expr"], "Expr"]:
     settings = _settings(function, plan, options)
     from executor.frames import hook
     from executor.frames.client.choice import Chooser
@@ -154,7 +158,7 @@ def _optimiser(
     if chooser:
         chooser.check()
 
-    def optimise(query: Any) -> Any:
+    def optimise(query: "Expr") -> "Expr":
         nonlocal chooser
         current = client or current_client()
         if current is None or current.status != "running":  # a local scheduler runs the query
@@ -167,7 +171,7 @@ def _optimiser(
 
 
 def _chooser(
-    function: str, frame: Any, plan: Plan | None, client: Client | None, options: Options
+    function: str, frame: "dd.DataFrame", plan: Plan | None, client: Client | None, options: Options
 ) -> "Chooser":
     settings = _settings(function, plan, options)
     import dask.dataframe as dd
@@ -199,7 +203,7 @@ def _settings(function: str, plan: Plan | None, options: Options) -> Settings:
     return Settings(**options)
 
 
-def _keys(meta: Any, on: Hashable | list[Hashable]) -> tuple[Hashable, ...]:
+def _keys(meta: "pd.DataFrame", on: Hashable | list[Hashable]) -> tuple[Hashable, ...]:
     keys = on if isinstance(on, list) else [on]
     known = [*meta.columns, *(name for name in meta.index.names if name is not None)]
     if not keys:

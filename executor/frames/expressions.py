@@ -9,17 +9,18 @@ from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from dask.task_spec import Alias, Task, TaskRef
+from dask.task_spec import Alias, GraphNode, Task, TaskRef
 from dask.tokenize import tokenize
 from dask.typing import Key
 
 from design import Plan
 from executor.frames import hook
+from executor.frames.hook import Expr
 from executor.frames.protocol import BARRIER, GATE, SPLIT
 from executor.frames.worker import tasks
 
 
-class _Step(hook.Expr):
+class _ShuffleStep(hook.Expr):
     prefix = ""
     #: The operands that tell it from other steps with the same token and sources.
     named_by: tuple[str, ...] = ()
@@ -35,32 +36,32 @@ class _Step(hook.Expr):
     def __str__(self) -> str:
         return type(self).__name__
 
-    def _tree_repr_argument_construction(self, i: int, op: Any, header: str) -> str:
+    def _tree_repr_argument_construction(self, i: int, op: object, header: str) -> str:
         shown = i < len(self._parameters) and self._parameters[i] in ("routing", "side", "how")
         return f"{header} {self._parameters[i]}={op!r}" if shown else header
 
-    def _node_label_args(self) -> list[Any]:
+    def _node_label_args(self) -> list[Expr]:
         return list(self.dependencies())
 
     @property
-    def _meta(self) -> Any:
+    def _meta(self) -> object:
         return 0
 
-    def _divisions(self) -> Any:
+    def _divisions(self) -> tuple[object, ...]:
         return None, None
 
 
-class Split(_Step, hook.Blockwise):
+class Split(_ShuffleStep, hook.Blockwise):
     """Blockwise, so that it is fused to the steps that make the partition."""
 
     _parameters = ["frame", "token", "routing", "side"]  # noqa: RUF012
     prefix = SPLIT
     named_by = ("side",)
 
-    def _divisions(self) -> Any:
+    def _divisions(self) -> tuple[object, ...]:
         return (None,) * int(self.frame.npartitions + 1)
 
-    def _broadcast_dep(self, dep: Any) -> bool:
+    def _broadcast_dep(self, dep: Expr) -> bool:
         return False
 
     def _task(self, name: Key, index: int) -> Task:
@@ -71,7 +72,7 @@ class Split(_Step, hook.Blockwise):
         return Task(name, tasks.split, TaskRef(key), self.token, self.routing, source)
 
 
-class Gate(_Step):
+class Gate(_ShuffleStep):
     """Pins the nth task that waits for it to one of the nth workers."""
 
     _parameters = ["token", "workers"]  # noqa: RUF012
@@ -97,30 +98,30 @@ class Recipes(NamedTuple):
     """How each partition of a frame is computed."""
 
     #: The frame's own steps, out of the sight of Dask's optimiser.
-    steps: Sequence[Any]
+    steps: Sequence[Expr]
     #: For each small table that they use, its name when they were cut from the query.
     tables: Sequence[str]
 
-    def graph(self) -> dict[Key, Any]:
-        graph: dict[Key, Any] = {}
+    def graph(self) -> dict[Key, GraphNode]:
+        graph: dict[Key, GraphNode] = {}
         for step in self.steps:
             graph.update(step._layer())
         keys = [key for step in self.steps for dep in step.dependencies() for key in _keys(dep)]
-        converted: dict[Key, Any] = hook.convert_legacy_graph(graph, {*graph, *keys})
+        converted: dict[Key, GraphNode] = hook.convert_legacy_graph(graph, {*graph, *keys})
         return converted
 
 
-class Replicas(_Step):
+class Replicas(_ShuffleStep):
     """Splits of which each computes its partition itself. Further operands are small tables."""
 
     _parameters = ["token", "routing", "side", "frame_name", "recipes", "replicas", "gate"]  # noqa: RUF012
     prefix = "coded-replica"
     named_by = ("side",)
 
-    def _divisions(self) -> Any:
+    def _divisions(self) -> tuple[object, ...]:
         return (None,) * (len(self.replicas) + 1)
 
-    def _layer(self) -> dict[Key, Any]:
+    def _layer(self) -> dict[Key, GraphNode]:
         graph = self.recipes.graph()
         for known, table in zip(self.recipes.tables, self.dependencies()[1:], strict=True):
             if known != table._name:  # it has been fused since
@@ -129,14 +130,14 @@ class Replicas(_Step):
         of_partition = defaultdict(list)
         for name, replica in replicas.items():
             of_partition[replica.partition].append(name)
-        layer = {}
+        layer: dict[Key, GraphNode] = {}
         for name, replica in replicas.items():
             others = [other for other in of_partition[replica.partition] if other != name]
             layer[name] = self._replica(name, replica, others, graph)
         return layer
 
     def _replica(
-        self, name: Key, replica: Replica, others: Sequence[Key], graph: Mapping[Key, Any]
+        self, name: Key, replica: Replica, others: Sequence[Key], graph: Mapping[Key, GraphNode]
     ) -> Task:
         gate = TaskRef((self.gate._name, 0))
         if replica.partition is None:
@@ -152,7 +153,7 @@ class Replicas(_Step):
         return Task(name, tasks.last, gate, Task(None, work.run, *map(TaskRef, inputs)))
 
 
-class Barrier(_Step, hook.PartitionsFiltered):
+class Barrier(_ShuffleStep, hook.PartitionsFiltered):
     """Further operands are the splits of each side.
 
     Dask's `set_index` takes its divisions from the `_partitions` of the nearest step that has any.
@@ -162,8 +163,8 @@ class Barrier(_Step, hook.PartitionsFiltered):
     _filtered = False
 
     @property
-    def _partitions(self) -> Any:
-        return self.spec.wanted or range(self.spec.outputs)
+    def _partitions(self) -> list[int] | range:
+        return list(self.spec.wanted) if self.spec.wanted else range(self.spec.outputs)
 
     @cached_property
     def _name(self) -> str:
@@ -174,7 +175,7 @@ class Barrier(_Step, hook.PartitionsFiltered):
         return Task(name, tasks.barrier, self.spec, *receipts)
 
 
-class CodedOutputs(_Step, hook.BlockwiseIO):
+class CodedOutputs(_ShuffleStep, hook.BlockwiseIO):
     """Blockwise, so that the next steps are fused to it and run where the rows arrive."""
 
     _parameters = ["barrier", "token", "routing", "side"]  # noqa: RUF012
@@ -182,13 +183,13 @@ class CodedOutputs(_Step, hook.BlockwiseIO):
     named_by = ("side",)
 
     @property
-    def _meta(self) -> Any:
+    def _meta(self) -> object:
         return self.routing.meta
 
-    def _divisions(self) -> Any:
+    def _divisions(self) -> tuple[object, ...]:
         return (None,) * int(self.barrier.spec.outputs + 1)
 
-    def _broadcast_dep(self, dep: Any) -> bool:
+    def _broadcast_dep(self, dep: Expr) -> bool:
         return True
 
     def _task(self, name: Key, index: int) -> Task:
@@ -196,18 +197,18 @@ class CodedOutputs(_Step, hook.BlockwiseIO):
         return Task(name, tasks.output, layout, self.routing, self.side, index)
 
 
-class Joined(_Step, hook.Blockwise):
+class Joined(_ShuffleStep, hook.Blockwise):
     """The last step of Dask's P2P join: each pair of shuffled partitions, merged."""
 
     _parameters = ["left", "right", "token", "meta", "how"]  # noqa: RUF012
     prefix = "merge"
 
     @property
-    def _meta(self) -> Any:
+    def _meta(self) -> object:
         return self.meta
 
-    def _divisions(self) -> Any:
-        return self.left.divisions
+    def _divisions(self) -> tuple[object, ...]:
+        return tuple(self.left.divisions)
 
     def _task(self, name: Key, index: int) -> Task:
         sides = TaskRef((self.left._name, index)), TaskRef((self.right._name, index))
@@ -218,7 +219,7 @@ class FusedSteps(hook.Fused):
     """Unlike Dask's, it still works if optimising the query again renames its sources."""
 
     @classmethod
-    def of(cls, steps: Sequence[Any]) -> "FusedSteps":
+    def of(cls, steps: Sequence[Expr]) -> "FusedSteps":
         return cls(steps, *_sources(steps))
 
     def _task(self, name: Key, index: int) -> Any:
@@ -231,7 +232,7 @@ class FusedSteps(hook.Fused):
         return task.substitute({k: (names[k[0]], k[1]) for k in keys if k[0] in names})
 
 
-class Announcement(_Step):
+class Announcement(_ShuffleStep):
     _parameters = ["token"]  # noqa: RUF012
     prefix = "coded-report"
 
@@ -239,13 +240,13 @@ class Announcement(_Step):
         return Task(name, tasks.announce, self.token)
 
 
-class _LikeItsFrame(_Step):
+class _LikeItsFrame(_ShuffleStep):
     @property
-    def _meta(self) -> Any:
+    def _meta(self) -> object:
         return self.frame._meta
 
-    def _divisions(self) -> Any:
-        return self.frame.divisions
+    def _divisions(self) -> tuple[object, ...]:
+        return tuple(self.frame.divisions)
 
 
 class Reported(_LikeItsFrame):
@@ -266,8 +267,9 @@ class ReadWhereHeld(_LikeItsFrame):
     prefix = "read"
 
     @property
-    def frame(self) -> Any:
-        return self.reader[0]
+    def frame(self) -> Expr:
+        reader: Expr = self.reader[0]
+        return reader
 
     def _task(self, name: Key, index: int) -> Task:
         check = Task(None, tasks.require, self.files[index])
@@ -275,7 +277,7 @@ class ReadWhereHeld(_LikeItsFrame):
         return Task(name, tasks.last, TaskRef((self.gate._name, 0)), check, read)
 
 
-class Placement(NamedTuple):
+class FramePlacement(NamedTuple):
     """Where `place` has put a frame."""
 
     plan: Plan
@@ -286,7 +288,7 @@ class Placement(NamedTuple):
     copies: Sequence[Sequence[Key]]
 
 
-class Placed(hook.FromGraph):
+class PlacedFrame(hook.FromGraph):
     """A persisted frame whose partitions have further copies on the cluster."""
 
     _parameters = [*hook.FromGraph._parameters, "placement"]  # noqa: RUF012
@@ -298,7 +300,7 @@ class Placed(hook.FromGraph):
         return [" " * indent + "Placed"]
 
 
-def ancestors(graph: Mapping[Key, Any], key: Key) -> list[Key]:
+def ancestors(graph: Mapping[Key, GraphNode], key: Key) -> list[Key]:
     """The key, and those of all the tasks that lead to it."""
     found = {key: None}
     stack = [key]
@@ -310,12 +312,12 @@ def ancestors(graph: Mapping[Key, Any], key: Key) -> list[Key]:
     return list(found)
 
 
-def _sources(steps: Sequence[Any]) -> list[Any]:
+def _sources(steps: Sequence[Expr]) -> list[Expr]:
     inside = {step._name for step in steps}
     return [
         source for step in steps for source in step.dependencies() if source._name not in inside
     ]
 
 
-def _keys(step: Any) -> list[Key]:
+def _keys(step: Expr) -> list[Key]:
     return list(step.__dask_keys__())

@@ -8,14 +8,14 @@ import threading
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from importlib.metadata import version
-from typing import Any, Final, NamedTuple
+from typing import Any, Final, NamedTuple, cast
 
 import numpy as np
 import pandas as pd
-from dask.task_spec import Task, TaskRef
+from dask.task_spec import GraphNode, Task, TaskRef
 from dask.typing import Key
+from distributed import Client
 from fsspec.implementations.local import LocalFileSystem
-from numpy.typing import NDArray
 
 from executor.errors import RunFailed
 
@@ -76,8 +76,8 @@ _PARAMETERS: dict[Any, set[str]] = {
     FromGraph: {"layer", "_meta", "divisions", "keys", "name_prefix"},
 }
 
-Optimise = Callable[[Any], Any]
-Targets = NDArray[Any]
+Optimise = Callable[[Expr], Expr]
+Targets = np.ndarray
 
 
 class Optimiser:
@@ -121,31 +121,36 @@ def check() -> None:
     for kind, names in _PARAMETERS.items():
         if missing := names.difference(kind._parameters):
             raise _unsupported(f"{kind.__name__} has no {min(missing)}")
-    seen: list[Any] = []
-    with optimiser.replaced(seen.append, threading.get_ident()):
+    seen: list[Expr] = []
+
+    def note(query: Expr) -> Expr:
+        seen.append(query)
+        return query
+
+    with optimiser.replaced(note, threading.get_ident()):
         core.LLGExpr({}).optimize()
     if not seen:
         raise _unsupported("queries no longer pass through optimize_until")
 
 
-def physical(query: Any, join_files: bool = True) -> Any:
+def physical(query: Expr, join_files: bool = True) -> Expr:
     """The query with all of Dask's optimisations but fusion."""
     if join_files:
-        return _optimize_until(query, _PHYSICAL)
-    return query.simplify().lower_completely().simplify()
+        return cast(Expr, _optimize_until(query, _PHYSICAL))
+    return cast(Expr, query.simplify().lower_completely().simplify())
 
 
-def is_step(operand: Any) -> bool:
+def is_step(operand: object) -> bool:
     return isinstance(operand, core.Expr)
 
 
-def has_own_graph(step: Any) -> bool:
+def has_own_graph(step: Expr) -> bool:
     """Whether it holds tasks that other steps may hold too, as those of `dask.delayed` do."""
     foreign = core.HLGExpr | core.LLGExpr | core._HLGExprSequence
     return isinstance(step, foreign | DelayedsExpr | _DelayedExpr)
 
 
-def as_one_task(graph: Mapping[Key, Any], key: Key) -> Task:
+def as_one_task(graph: Mapping[Key, GraphNode], key: Key) -> Task:
     """Like `Task.fuse`, which fails if a task's own key is not the one that it has in the graph."""
     needs = {need for task in graph.values() for need in task.dependencies}
     outside = tuple(sorted(needs.difference(graph), key=str))
@@ -153,7 +158,7 @@ def as_one_task(graph: Mapping[Key, Any], key: Key) -> Task:
 
 
 @contextmanager
-def as_current(client: Any) -> Iterator[None]:
+def as_current(client: Client) -> Iterator[None]:
     """Like `Client.as_current`, which also changes the scheduler of every other thread."""
     token = _current_client.set(client)
     try:
@@ -165,13 +170,15 @@ def as_current(client: Any) -> Iterator[None]:
 # What Dask's P2P does to rows
 
 
-def shuffle_targets(frame: Any, on: Any, on_index: bool, outputs: int, meta: Any) -> Targets:
+def shuffle_targets(
+    frame: pd.DataFrame, on: object, on_index: bool, outputs: int, meta: pd.DataFrame
+) -> Targets:
     """The output partition to which Dask's shuffle sends each row."""
     assign: Any = AssignPartitioningIndex.operation
     return np.asarray(assign(frame, on, "_partitions", outputs, meta, on_index)["_partitions"])
 
 
-def join_targets(frame: Any, on: Any, on_index: bool, outputs: int) -> Targets:
+def join_targets(frame: pd.DataFrame, on: object, on_index: bool, outputs: int) -> Targets:
     """The output partition to which Dask's P2P join sends each row."""
     keys = frame[[]].assign(_index=frame.index) if on_index else _select_columns_or_index(frame, on)
     numbers = [name for name, dtype in keys.dtypes.items() if _is_numeric_cast_type(dtype)]
@@ -203,7 +210,7 @@ class Read(NamedTuple):
     share: float
 
 
-def local_read(step: Any) -> Read | None:
+def local_read(step: Expr) -> Read | None:
     """What a reader of Parquet or CSV takes from the workers' file systems, if it is one."""
     reader = step.operand("_expr") if isinstance(step, FusedIO) else step
     if isinstance(reader, ReadParquet):

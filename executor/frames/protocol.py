@@ -3,9 +3,9 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 from dask.typing import Key
 from msgspec import Struct
-from numpy.typing import NDArray
 
 from executor.exchange.duties import Duties
 from executor.exchange.requests import Counts, Network, Orders, Request
@@ -19,16 +19,16 @@ GATE = "coded-pin"
 SPLIT = "split-shuffle"
 
 #: A join has two sides, and any other shuffle has one. A source is (side, input partition).
-Source = tuple[int, int]
+InputPartition = tuple[int, int]
 
 
 # In the graph
 
 
-class Piece(NamedTuple):
+class PartitionPiece(NamedTuple):
     """From start/whole to stop/whole of the rows that a source has for each function."""
 
-    source: Source
+    source: InputPartition
     start: int
     stop: int
     whole: int
@@ -38,7 +38,7 @@ class Coding(Struct, frozen=True):
     """A proved plan, as the workers carry it out."""
 
     #: The pieces in each batch, and the servers that map it.
-    batches: Sequence[Sequence[Piece]]
+    batches: Sequence[Sequence[PartitionPiece]]
     mappers: Sequence[Sequence[str]]
     #: The output partitions of each function, and the servers that reduce it.
     outputs: Sequence[range]
@@ -71,7 +71,7 @@ class Spec(Struct, frozen=True):
     coding: Coding | None = None
 
 
-class Block(Struct, frozen=True):
+class RowBlock(Struct, frozen=True):
     """Rows of one side and one schema, sorted by their output and then by where they came from.
 
     A *segment* is the rows that one input partition, or one piece of one, has for one output.
@@ -80,9 +80,9 @@ class Block(Struct, frozen=True):
     side: int
     schema: bytes
     #: For each segment, its output in the upper 32 bits and its place in the input in the lower.
-    places: NDArray[Any]
+    places: np.ndarray
     #: Segment n is the rows from bounds[n] up to bounds[n + 1].
-    bounds: NDArray[Any]
+    bounds: np.ndarray
     #: An Arrow record batch, which may have other rows too. It is a buffer, or `Stored`.
     data: Any
 
@@ -91,7 +91,7 @@ class Receipt(Struct, frozen=True):
     """The result of a split."""
 
     #: None for a server of a plan that maps nothing.
-    source: Source | None
+    source: InputPartition | None
     rows: int = 0
     #: The bytes of its block, and about those of its rows in pandas.
     size: int = 0
@@ -103,18 +103,18 @@ class Receipt(Struct, frozen=True):
     key: Key = ""
     id: str = ""
     #: With a local scheduler no worker can keep the rows, so they are here.
-    block: Block | None = None
+    block: RowBlock | None = None
 
 
-class Layout(Struct, frozen=True):
+class RowLayout(Struct, frozen=True):
     """The result of a barrier: where the rows are."""
 
     token: str
     #: How many rows each side has for each output, and their mean size in bytes.
-    rows: NDArray[Any]
+    rows: np.ndarray
     width: float
     #: Those that came with their receipts.
-    carried: Sequence[Block]
+    carried: Sequence[RowBlock]
     attempt: int = 0
     #: The workers that have rows to be fetched.
     holders: Sequence[str] = ()
@@ -133,7 +133,7 @@ class Absentee(Struct, frozen=True):
     reason: str
 
 
-class Outcome(Struct):
+class ShuffleOutcome(Struct):
     """What a shuffle did. Tasks give the scheduler their parts, and clients get the whole."""
 
     token: str
@@ -187,7 +187,7 @@ class HandOver(Request[None], frozen=True):
 # From a task to the scheduler
 
 
-class Join(Request[list[News] | None], frozen=True):
+class TakePart(Request[list[News] | None], frozen=True):
     """Tell the worker the news, so far and from now on. None if there is no such shuffle."""
 
     token: str
@@ -212,7 +212,7 @@ class Begun(Struct, frozen=True):
     setback: str | None
 
 
-class Begin(Request[Begun | None], frozen=True):
+class BeginAttempt(Request[Begun | None], frozen=True):
     """Start an attempt. None if some rows must be made again."""
 
     worker: str
@@ -257,7 +257,7 @@ class Trouble(Request[bool], frozen=True):
     reason: str
 
 
-class Pin(Request[None], frozen=True):
+class PinDependents(Request[None], frozen=True):
     """Run the nth task that depends on this one on one of the nth workers."""
 
     key: Key
@@ -274,7 +274,7 @@ class Elsewhere(Request[bool], frozen=True):
 # From one worker to another
 
 
-class Seal(Request[NDArray[Any]], frozen=True):
+class Seal(Request[np.ndarray], frozen=True):
     """Serve the rows of these receipts. The reply counts them, by side and output."""
 
     attempt: int
@@ -288,10 +288,10 @@ class Keep(Request[None], frozen=True):
     """Take over one block of a retiring worker."""
 
     receipts: frozenset[str]
-    packed: NDArray[Any]
+    packed: np.ndarray
 
 
-class Fetch(Request[NDArray[Any]], frozen=True):
+class Fetch(Request[np.ndarray], frozen=True):
     """The reply is the blocks of these outputs, packed."""
 
     attempt: int
@@ -307,28 +307,28 @@ class Enlist(Request[None], frozen=True):
 
     server: str
     orders: Orders
-    batches: Sequence[Sequence[Piece]]
+    batches: Sequence[Sequence[PartitionPiece]]
     outputs: Sequence[range]
     #: The batches that it maps, and the functions that it reduces.
     mapped: frozenset[int]
     functions: Sequence[int]
     #: The id of the receipt for each source that it maps.
-    receipts: Mapping[Source, str]
+    receipts: Mapping[InputPartition, str]
 
 
-class Probe(Request[None], frozen=True):
+class CheckTransport(Request[None], frozen=True):
     """Check that what the server sends arrives."""
 
     attempt: int
 
 
-class Send(Request[None], frozen=True):
+class SendRound(Request[None], frozen=True):
     attempt: int
     round: int
     stage: int
 
 
-class Decode(Request[None], frozen=True):
+class DecodeRound(Request[None], frozen=True):
     attempt: int
     round: int
     stage: int
@@ -336,7 +336,7 @@ class Decode(Request[None], frozen=True):
 
 class Finished(Struct, frozen=True):
     #: The rows that the server now has of its functions, by side and output.
-    rows: NDArray[Any]
+    rows: np.ndarray
     counts: Counts
 
 

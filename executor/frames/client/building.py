@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 from functools import lru_cache
 from itertools import chain, pairwise
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from dask.tokenize import tokenize
 from msgspec.structs import replace
@@ -13,9 +13,10 @@ from design import Plan
 from executor import transports
 from executor.connect import on_loop
 from executor.exchange.duties import Servers
-from executor.frames.client.choice import Choice, Chooser, addresses
+from executor.frames.client.choice import Chooser, PlannedRows, addresses
 from executor.frames.client.replicas import Replicable
 from executor.frames.expressions import Barrier, CodedOutputs, Gate, Replica, Replicas, Split
+from executor.frames.hook import Expr
 from executor.frames.protocol import Coding, Spec
 from executor.frames.worker.routing import Routing
 from executor.planning import network
@@ -30,7 +31,7 @@ LEAST_WORTH = 1.0
 
 
 class Side(NamedTuple):
-    frame: Any
+    frame: Expr
     routing: Routing
 
 
@@ -46,7 +47,7 @@ def planned(
     sides: Sequence[Side],
     outputs: int,
     chooser: Chooser,
-    choice: Choice,
+    choice: PlannedRows,
     replicable: Mapping[int, Replicable],
 ) -> Barrier:
     """The sides that are not replicable are split once all the same."""
@@ -80,7 +81,7 @@ def _spec(
     return Spec(str(tokenize(name, options)), outputs, sides[0].routing.wanted, *options)
 
 
-def _coding(chooser: Chooser, choice: Choice, outputs: int) -> Coding:
+def _coding(chooser: Chooser, choice: PlannedRows, outputs: int) -> Coding:
     chosen = choice.assignment
     plan = chosen.plan
     settings = chooser.settings
@@ -103,7 +104,7 @@ def _coding(chooser: Chooser, choice: Choice, outputs: int) -> Coding:
     )
 
 
-def _worth(chooser: Chooser, choice: Choice) -> float:
+def _worth(chooser: Chooser, choice: PlannedRows) -> float:
     """At worst, every row crosses one shared link."""
     if chooser.plan:
         return math.inf
@@ -119,7 +120,9 @@ def _duties(plan: Plan, transport: str, timeout: float | None) -> tuple[Schedule
     return duties, merge_sets([duties], list(duties), most) if most else []
 
 
-def _replicas(token: str, side: int, routing: Routing, frame: Replicable, choice: Choice) -> Any:
+def _replicas(
+    token: str, side: int, routing: Routing, frame: Replicable, choice: PlannedRows
+) -> Expr:
     """One for each partition and each of its mappers, and one for each server that has none."""
     workers = addresses(choice.assignment)
     mappers: list[dict[str, None]] = [{} for _ in frame.partitions]

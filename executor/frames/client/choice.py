@@ -14,7 +14,7 @@ from design.planner import Cluster, File, Workload, choose
 from executor.connect import on_loop
 from executor.frames.client.fitting import SMALLEST, Site, fit
 from executor.frames.client.replicas import NotReplicable, Replicable
-from executor.frames.protocol import Piece
+from executor.frames.protocol import PartitionPiece
 from executor.planning import explicit
 from executor.planning.assignment import Assignment
 from executor.planning.cluster import Member, named, running, scheduler_of
@@ -36,10 +36,10 @@ FEW_OUTPUTS = 4
 NOT_LOCAL = "its source is not known to be on the workers' own disks"
 
 
-class Choice(NamedTuple):
+class PlannedRows(NamedTuple):
     assignment: Assignment
     #: The pieces of partitions in each batch.
-    batches: Sequence[Sequence[Piece]]
+    batches: Sequence[Sequence[PartitionPiece]]
     #: Where each copy of a placed frame is.
     copies: Mapping[Key, Sequence[str]]
 
@@ -77,7 +77,7 @@ class Chooser:
         elif not side.is_local():
             raise NotReplicable(NOT_LOCAL)
 
-    async def choose(self, sides: Mapping[int, Replicable], outputs: int) -> Choice:
+    async def choose(self, sides: Mapping[int, Replicable], outputs: int) -> PlannedRows:
         """Raises NotReplicable if each partition should be computed once."""
         workers = await self.workers()
         if len(workers) < 2:
@@ -89,7 +89,7 @@ class Chooser:
         sites = [_sites(side, frame, workers, copies) for side, frame in sides.items()]
         async for chosen in self._given(sides, workers, _size(sites)):
             if batches := fit(sites, chosen.plan, addresses(chosen)):
-                return Choice(chosen, batches, copies)
+                return PlannedRows(chosen, batches, copies)
         unused = "the given plan does not fit the data or the workers; " if is_given else ""
         try:
             chosen = await self._planned(sides, sites, outputs)
@@ -97,7 +97,7 @@ class Chooser:
             raise NotReplicable(f"{unused}{why}") from None
         batches = fit(sites, chosen.plan, addresses(chosen))
         assert batches, "the planner maps a partition only where it is held"
-        return Choice(replace(chosen, why=f"{unused}{chosen.why}"), batches, copies)
+        return PlannedRows(replace(chosen, why=f"{unused}{chosen.why}"), batches, copies)
 
     async def for_placing(self, size: int, outputs: int) -> Assignment:
         """Raises NotReplicable if copies would not pay."""

@@ -3,7 +3,6 @@
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
 
 from dask.tokenize import tokenize
 from distributed import Client
@@ -12,6 +11,7 @@ from executor.connect import on_loop
 from executor.frames import hook
 from executor.frames.client import rewriting
 from executor.frames.expressions import Gate, ReadWhereHeld
+from executor.frames.hook import Expr
 from executor.planning.copies import HeldFile, locate
 from executor.settings import Settings
 
@@ -41,10 +41,10 @@ class Disks:
         """Whether the files are on their holders' own disks, and not on a network mount."""
         return all(info.own_disk for path in paths for info in self.files[path].holders.values())
 
-    def read_where_held(self, query: Any) -> Any:
+    def read_where_held(self, query: Expr) -> Expr:
         """The query, with each private file read by a worker that has it."""
 
-        def pinned(step: Any, rebuilt: Any) -> Any:
+        def pinned(step: Expr, rebuilt: Expr) -> Expr:
             paths = self.reads[step._name].paths if step._name in self.reads else []
             files = list(map(self.private_among, paths))
             if not any(files):
@@ -56,7 +56,7 @@ class Disks:
         return rewriting.rewritten(query, pinned) if self.private else query
 
 
-def physical(client: Client, settings: Settings, query: Any) -> tuple[Any, Disks]:
+def physical(client: Client, settings: Settings, query: Expr) -> tuple[Expr, Disks]:
     """Dask's optimised query, and which workers have its files."""
     tuned = hook.physical(query)
     reads = _reads(tuned)
@@ -72,6 +72,6 @@ def physical(client: Client, settings: Settings, query: Any) -> tuple[Any, Disks
     return apart, Disks(_reads(apart), disks.files, disks.workers)
 
 
-def _reads(query: Any) -> dict[str, hook.Read]:
+def _reads(query: Expr) -> dict[str, hook.Read]:
     reads = {step._name: hook.local_read(step) for step in rewriting.steps(query)}
     return {name: read for name, read in reads.items() if read}

@@ -7,9 +7,9 @@ from itertools import accumulate, chain, pairwise
 from typing import NamedTuple
 
 from design import Plan
-from executor.frames.protocol import Piece, Source
+from executor.frames.protocol import InputPartition, PartitionPiece
 
-Pieces = list[Piece]
+BatchPieces = list[PartitionPiece]
 
 #: Bytes that a partition is taken to have at least, so that it can be cut finely.
 SMALLEST = 1 << 14
@@ -21,12 +21,12 @@ SLIVER = Fraction(1, 25)
 class Site(NamedTuple):
     """A partition, its size, and the workers that can compute it with no network."""
 
-    source: Source
+    source: InputPartition
     size: int
     holders: frozenset[str]
 
 
-def cut(sites: Sequence[Site], plan: Plan) -> list[Pieces]:
+def cut(sites: Sequence[Site], plan: Plan) -> list[BatchPieces]:
     """The partitions end to end, cut by the batches' shares.
 
     A mapper must compute a whole partition to have any of it, so a cut moves to a nearby edge.
@@ -46,14 +46,14 @@ def cut(sites: Sequence[Site], plan: Plan) -> list[Pieces]:
         for number in range(bisect_right(edges, low) - 1, bisect_left(edges, high)):
             start = max(low, edges[number]) - edges[number]
             stop = min(high, edges[number + 1]) - edges[number]
-            pieces.append(Piece(sites[number].source, start, stop, sites[number].size))
+            pieces.append(PartitionPiece(sites[number].source, start, stop, sites[number].size))
         batches.append(pieces)
     return batches
 
 
 def fit(
     inputs: Collection[Sequence[Site]], plan: Plan, workers: Mapping[str, str]
-) -> list[Pieces] | None:
+) -> list[BatchPieces] | None:
     """Each batch's pieces, or None if some partition suits no batch."""
     sites = list(chain.from_iterable(inputs))
     mappers = [{workers[name] for name in batch.mappers} for batch in plan.batches]
@@ -73,24 +73,24 @@ def fit(
 
 
 def _levelled(
-    sites: Sequence[Site], options: Mapping[Source, Sequence[int]], shares: Sequence[float]
-) -> list[Pieces]:
+    sites: Sequence[Site], options: Mapping[InputPartition, Sequence[int]], shares: Sequence[float]
+) -> list[BatchPieces]:
     """Pour each partition into the emptiest batches that suit it, again and again."""
     loads = [0.0] * len(shares)
-    poured: dict[Source, dict[int, float]] = {site.source: {} for site in sites}
+    poured: dict[InputPartition, dict[int, float]] = {site.source: {} for site in sites}
     for site in list(sites) * LEVELLINGS:
         for batch, amount in poured[site.source].items():
             loads[batch] -= amount
         poured[site.source] = _pour(site.size, options[site.source], loads, shares)
         for batch, amount in poured[site.source].items():
             loads[batch] += amount
-    batches: list[list[Piece]] = [[] for _ in shares]
+    batches: list[list[PartitionPiece]] = [[] for _ in shares]
     for site in sites:
         *starts, _ = map(round, accumulate(poured[site.source].values(), initial=0))
         ends = [*starts, site.size]
         for batch, (start, stop) in zip(poured[site.source], pairwise(ends), strict=True):
             if start < stop:
-                batches[batch].append(Piece(site.source, start, stop, site.size))
+                batches[batch].append(PartitionPiece(site.source, start, stop, site.size))
     return batches
 
 

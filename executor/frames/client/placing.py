@@ -8,8 +8,8 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from fractions import Fraction
-from typing import Any
 
+import dask.dataframe as dd
 import pandas as pd
 from dask.task_spec import Task, TaskRef
 from dask.typing import Key
@@ -21,13 +21,13 @@ from executor.connect import on_loop
 from executor.frames import hook
 from executor.frames.client import building, reports
 from executor.frames.client.building import Side
-from executor.frames.client.choice import Choice, Chooser, addresses
+from executor.frames.client.choice import Chooser, PlannedRows, addresses
 from executor.frames.client.disks import Disks
 from executor.frames.client.fitting import SMALLEST, Site, cut
 from executor.frames.client.query import Rewriter
 from executor.frames.client.replicas import NotReplicable, Replicable
-from executor.frames.expressions import Placed, Placement
-from executor.frames.protocol import GATE, Piece
+from executor.frames.expressions import FramePlacement, PlacedFrame
+from executor.frames.protocol import GATE, PartitionPiece
 from executor.frames.worker import tasks
 from executor.frames.worker.copies import Origin, make_copy
 from executor.frames.worker.routing import Routing
@@ -38,7 +38,7 @@ from executor.report import Report
 Keepers = tuple[str, ...]  # the addresses of the workers that keep one partition
 
 
-def place(chooser: Chooser, given: Any) -> tuple[Any, Report]:
+def place(chooser: Chooser, given: dd.DataFrame) -> tuple[dd.DataFrame, Report]:
     client = chooser.client
     query = hook.new_collection(Rewriter(chooser, None, given.expr).replaced())
     frame = client.persist(query)
@@ -59,7 +59,7 @@ def place(chooser: Chooser, given: Any) -> tuple[Any, Report]:
     barrier = building.planned(name, sides, len(sites), chooser, choice, replicable)
     made: list[Report] = []
     reports.expect(
-        client, barrier.token, reports.Facts("direct", "", choice.assignment), made.append
+        client, barrier.token, reports.Expectation("direct", "", choice.assignment), made.append
     )
     (delivered,) = client.get(barrier, barrier.__dask_keys__(), sync=False)
     try:
@@ -73,19 +73,19 @@ def place(chooser: Chooser, given: Any) -> tuple[Any, Report]:
 
 
 def _placed(
-    frame: Any,
-    futures: Mapping[Key, Any],
+    frame: dd.DataFrame,
+    futures: Mapping[Key, Future[object]],
     copies: Sequence[Sequence[Key]],
     sizes: Sequence[int],
     chosen: Assignment,
-) -> Placed:
+) -> PlacedFrame:
     # Ordinary queries use one copy of each partition, and these are spread over the workers.
     used = [some[number % len(some)] for number, some in enumerate(copies)]
-    placement = Placement(chosen.plan, addresses(chosen), sizes, copies)
-    return Placed(futures, frame.expr._meta, frame.divisions, used, "placed", placement)
+    placement = FramePlacement(chosen.plan, addresses(chosen), sizes, copies)
+    return PlacedFrame(futures, frame.expr._meta, frame.divisions, used, "placed", placement)
 
 
-def _held(client: Client, frame: Any, keys: Sequence[Key]) -> list[Site]:
+def _held(client: Client, frame: dd.DataFrame, keys: Sequence[Key]) -> list[Site]:
     """Where each partition of a persisted frame is, once it is computed."""
     while True:
         await_all(futures_of(frame))
@@ -98,7 +98,7 @@ def _held(client: Client, frame: Any, keys: Sequence[Key]) -> list[Site]:
             ]
 
 
-def await_all(futures: Sequence[Future[Any]]) -> None:
+def await_all(futures: Sequence[Future[object]]) -> None:
     """Raise what the first to fail raised."""
     wait(futures)
     for future in futures:
@@ -121,22 +121,24 @@ def _delivery(
     sites: Sequence[Site],
     keys: Sequence[Key],
     keepers: Sequence[Keepers],
-) -> Choice:
+) -> PlannedRows:
     """Each worker's partitions are a batch, and each partition's keepers reduce one function."""
-    held: dict[str, list[Piece]] = defaultdict(list)
+    held: dict[str, list[PartitionPiece]] = defaultdict(list)
     for site, group in zip(sites, keepers, strict=True):
         sender = min(site.holders.intersection(group) or site.holders)
-        held[sender].append(Piece(site.source, 0, site.size, site.size))
+        held[sender].append(PartitionPiece(site.source, 0, site.size, site.size))
     plan = _delivery_plan(held, keepers)
     members = {worker.address: worker for worker in on_loop(chooser.client, chooser.workers())}
     workers = {s.name: members.get(s.name) or Member(s.name, s.name) for s in plan.servers}
     why = f"placing {sum(map(len, keepers)) / len(keepers):.3g} copies; {chosen.why}"
     delivery = replace(chosen, plan=plan, workers=workers, why=why, predicted=None)
     where = {key: sorted(site.holders) for key, site in zip(keys, sites, strict=True)}
-    return Choice(delivery, list(held.values()), where)
+    return PlannedRows(delivery, list(held.values()), where)
 
 
-def _delivery_plan(held: Mapping[str, Sequence[Piece]], keepers: Sequence[Keepers]) -> Plan:
+def _delivery_plan(
+    held: Mapping[str, Sequence[PartitionPiece]], keepers: Sequence[Keepers]
+) -> Plan:
     total = sum(piece.whole for pieces in held.values() for piece in pieces)
     batches = []
     for sender, pieces in held.items():
@@ -155,10 +157,10 @@ def _delivery_plan(held: Mapping[str, Sequence[Piece]], keepers: Sequence[Keeper
 
 def _make_copies(
     client: Client, name: str, origin: Origin, keys: Sequence[Key], keepers: Sequence[Keepers]
-) -> list[list[Future[Any]]]:
+) -> list[list[Future[object]]]:
     gate = f"{GATE}-{name}"
     pins = [[worker] for group in keepers for worker in group]
-    graph: dict[Key, Any] = {gate: Task(gate, tasks.pin, pins, origin)}
+    graph: dict[Key, Task] = {gate: Task(gate, tasks.pin, pins, origin)}
     copies = []
     for partition, group in enumerate(keepers):
         first = len(graph) - 1
@@ -166,6 +168,6 @@ def _make_copies(
         for key in copies[-1]:
             others = [keys[partition], *copies[-1]]
             graph[key] = Task(key, make_copy, TaskRef(gate), partition, others)
-    futures: list[list[Future[Any]]] = client.get(graph, copies, sync=False)
+    futures: list[list[Future[object]]] = client.get(graph, copies, sync=False)
     await_all([future for some in futures for future in some])
     return futures

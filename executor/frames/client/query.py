@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
-from typing import Any
 
 import pandas as pd
 from dask.tokenize import tokenize
@@ -16,6 +15,7 @@ from executor.frames.client.choice import Chooser
 from executor.frames.client.replicas import NotReplicable, Replicable, check_steps
 from executor.frames.client.reports import OnReport
 from executor.frames.expressions import Announcement, Joined, Reported
+from executor.frames.hook import Expr
 from executor.frames.worker.routing import Routing
 
 SIDES = "left", "right"
@@ -24,7 +24,7 @@ SIDES = "left", "right"
 class Rewriter:
     """One query, as Dask has optimised it."""
 
-    def __init__(self, chooser: Chooser, on_report: OnReport, query: Any) -> None:
+    def __init__(self, chooser: Chooser, on_report: OnReport, query: Expr) -> None:
         self._chooser = chooser
         self._on_report = on_report
         self.query, self._disks = disks.physical(chooser.client, chooser.settings, query)
@@ -32,22 +32,22 @@ class Rewriter:
         self._users = rewriting.users(self.query)
         self._reported = {step.frame._name for step in self._steps if isinstance(step, Reported)}
 
-    def replaced(self) -> Any:
+    def replaced(self) -> Expr:
         """The query with its shuffles replaced, ready to run."""
         return self.finished(self.replaced_steps())
 
-    def replaced_steps(self) -> Any:
+    def replaced_steps(self) -> Expr:
         return rewriting.rewritten(self.query, self._replace)
 
-    def finished(self, query: Any) -> Any:
+    def finished(self, query: Expr) -> Expr:
         """A query on the same files, ready to run."""
         if query is self.query and not self._disks.private:
             return query
         return rewriting.fused(self._disks.read_where_held(query))
 
     def shuffled(
-        self, name: str, sides: Sequence[Side], originals: Sequence[Sequence[Any]]
-    ) -> list[Any]:
+        self, name: str, sides: Sequence[Side], originals: Sequence[Sequence[Expr]]
+    ) -> Sequence[Expr]:
         """Each side's outputs.
 
         For each side, `originals` are the steps that this replaces, and then the frame, as Dask
@@ -67,12 +67,14 @@ class Rewriter:
             barrier = building.planned(name, sides, outputs, chooser, choice, replicable)
         else:
             barrier = building.direct(name, sides, outputs, chooser.settings)
-        facts = reports.Facts("direct", _explained(whys, len(sides)), choice and choice.assignment)
+        facts = reports.Expectation(
+            "direct", _explained(whys, len(sides)), choice and choice.assignment
+        )
         reports.expect(chooser.client, barrier.token, facts, self._on_report)
         return building.outputs(barrier, sides)
 
     def _replicable(
-        self, sides: Sequence[Side], originals: Sequence[Sequence[Any]]
+        self, sides: Sequence[Side], originals: Sequence[Sequence[Expr]]
     ) -> tuple[dict[int, Replicable], dict[int, str]]:
         """The sides that several workers may compute, and for the others why not."""
         replicable = {}
@@ -90,7 +92,7 @@ class Rewriter:
                 whys[number] = str(why)
         return replicable, whys
 
-    def _replace(self, old: Any, step: Any) -> Any:
+    def _replace(self, old: Expr, step: Expr) -> Expr:
         if not isinstance(step, hook.SimpleShuffle | hook.HashJoinP2P):
             return step
         if old._name in self._reported:  # Dask optimises some queries twice
@@ -104,7 +106,7 @@ class Rewriter:
                 return self._left_to_dask(step, "p2p", why)
         return self._join(old, step) if is_join else self._shuffle(old, step)
 
-    def _shuffle(self, old: Any, shuffle: Any) -> Any:
+    def _shuffle(self, old: Expr, shuffle: Expr) -> Expr:
         wanted = _wanted(shuffle)
         routing = Routing(
             "column", shuffle._meta, shuffle.npartitions_out, shuffle.partitioning_index
@@ -120,7 +122,7 @@ class Rewriter:
         (outputs,) = self.shuffled(shuffle._name, [Side(frame, routing)], [originals])
         return _in_order(outputs, shuffle, wanted)
 
-    def _join(self, old: Any, join: Any) -> Any:
+    def _join(self, old: Expr, join: Expr) -> Expr:
         """Both sides go in one shuffle, so that matching partitions end on one worker."""
         outputs = join.operand("_npartitions")
         wanted = _wanted(join)
@@ -145,15 +147,17 @@ class Rewriter:
         heads = [step for step in self._steps if isinstance(step, hook.BlockwiseHead)]
         return {step._name for head in heads for step in rewriting.steps(head)}
 
-    def _left_to_dask(self, step: Any, method: str, why: str) -> Any:
+    def _left_to_dask(self, step: Expr, method: str, why: str) -> Expr:
         if self._on_report is None:
             return step
         token = str(tokenize(step._name))
-        reports.expect(self._chooser.client, token, reports.Facts(method, why), self._on_report)
+        reports.expect(
+            self._chooser.client, token, reports.Expectation(method, why), self._on_report
+        )
         return Reported(step, Announcement(token), token)
 
 
-def _other_frames(originals: Sequence[Sequence[Any]], side: int) -> list[Any]:
+def _other_frames(originals: Sequence[Sequence[Expr]], side: int) -> list[Expr]:
     return [steps[-1] for number, steps in enumerate(originals) if number != side]
 
 
@@ -163,25 +167,25 @@ def _explained(whys: dict[int, str], sides: int) -> str:
     return "; ".join(f"on the {SIDES[side]}, {why}" for side, why in sorted(whys.items()))
 
 
-def _wanted(step: Any) -> list[int] | None:
+def _wanted(step: Expr) -> list[int] | None:
     return sorted(set(step._partitions)) if step._filtered else None
 
 
-def _in_order(outputs: Any, step: Any, wanted: list[int] | None) -> Any:
+def _in_order(outputs: Expr, step: Expr, wanted: list[int] | None) -> Expr:
     """The wanted partitions as the query lists them."""
     if wanted is None or wanted == list(step._partitions):
         return outputs
     return hook.Partitions(outputs, [wanted.index(number) for number in step._partitions])
 
 
-def _only_hashes(step: Any, meta: Any) -> bool:
+def _only_hashes(step: Expr, meta: pd.DataFrame) -> bool:
     """Whether the step only adds the column of outputs, from keys that are in the frame."""
     if type(step) is not hook.AssignPartitioningIndex or len(step.dependencies()) > 1:
         return False
     return bool(step.frame.ndim == 2 and step.frame._meta.columns.equals(meta.columns))
 
 
-def _is_on_columns(join: Any, side: str) -> bool:
+def _is_on_columns(join: Expr, side: str) -> bool:
     on = getattr(join, f"{side}_on")
     keys = on if isinstance(on, list) else [on]
     return on is not None and all(key in getattr(join, side).columns for key in keys)

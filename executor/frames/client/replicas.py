@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from dask.task_spec import DataNode
 from dask.typing import Key
@@ -12,7 +12,14 @@ from dask.typing import Key
 from executor.frames import hook
 from executor.frames.client import rewriting
 from executor.frames.client.disks import Disks
-from executor.frames.expressions import CodedOutputs, Placed, Placement, Recipes, ancestors
+from executor.frames.expressions import (
+    CodedOutputs,
+    FramePlacement,
+    PlacedFrame,
+    Recipes,
+    ancestors,
+)
+from executor.frames.hook import Expr
 
 #: Guesses, since optimising runs no task: bytes in memory for each byte of a file, and the share
 #: of the rows that a filter and a partial aggregation each leave.
@@ -32,10 +39,10 @@ class Partition(NamedTuple):
     copies: Mapping[Key, Sequence[Key]]
 
 
-def own_steps(frame: Any) -> tuple[list[Any], list[Any]]:
+def own_steps(frame: Expr) -> tuple[list[Expr], list[Expr]]:
     """The steps that make a frame's partitions, and the small tables that all of them use."""
-    steps: dict[str, Any] = {}
-    tables: dict[str, Any] = {}
+    steps: dict[str, Expr] = {}
+    tables: dict[str, Expr] = {}
     stack = [frame]
     while stack:
         step = rewriting.unfused(stack.pop())
@@ -50,7 +57,10 @@ def own_steps(frame: Any) -> tuple[list[Any], list[Any]]:
 
 
 def check_steps(
-    frame: Any, users: Mapping[str, Collection[str]], shuffle: Sequence[Any], others: Sequence[Any]
+    frame: Expr,
+    users: Mapping[str, Collection[str]],
+    shuffle: Sequence[Expr],
+    others: Sequence[Expr],
 ) -> None:
     """Raise NotReplicable for what the steps alone show.
 
@@ -66,7 +76,7 @@ def check_steps(
     sides = {other._name for other in others}
     for step in (*steps, *shuffle[1:]):
         is_shared = step._name in sides or not inside.issuperset(users[step._name])
-        if is_shared and not isinstance(step, Placed):
+        if is_shared and not isinstance(step, PlacedFrame):
             raise NotReplicable("other parts of the query use its steps, which run only once")
 
 
@@ -74,24 +84,24 @@ def check_steps(
 class Replicable:
     """A frame that has passed `check_steps`."""
 
-    frame: Any
+    frame: Expr
     disks: Disks
     #: The steps that hold graphs of their own, such as those of `from_delayed`, in all the query.
-    graphs: Sequence[Any]
+    graphs: Sequence[Expr]
 
     def __post_init__(self) -> None:
         self.steps, self.tables = own_steps(self.frame)
         self.recipes = Recipes(self.steps, [table._name for table in self.tables])
-        self.placed = [step for step in self.steps if isinstance(step, Placed)]
+        self.placed = [step for step in self.steps if isinstance(step, PlacedFrame)]
 
     @property
-    def placements(self) -> list[Placement]:
+    def placements(self) -> list[FramePlacement]:
         return [step.placement for step in self.placed]
 
     def is_local(self) -> bool:
         """Whether all its data is known to be on the workers' own disks, or in their memory."""
         for step in self.steps:
-            if not step.dependencies() and not isinstance(step, Placed):
+            if not step.dependencies() and not isinstance(step, PlacedFrame):
                 read = self.disks.reads.get(step._name)
                 if read is None or not all(map(self.disks.are_own, read.paths)):
                     return False
@@ -140,10 +150,10 @@ class Replicable:
     def _sources(self) -> dict[Key, Partition]:
         """The partitions of its readers and of its placed frames."""
         sources: dict[Key, Partition] = {}
-        for step in self.placed:
-            for number, key in enumerate(step.__dask_keys__()):
-                copies = {key: step.placement.copies[number]}
-                sources[key] = Partition(step.placement.sizes[number], (), copies)
+        for placed in self.placed:
+            for number, key in enumerate(placed.__dask_keys__()):
+                copies = {key: placed.placement.copies[number]}
+                sources[key] = Partition(placed.placement.sizes[number], (), copies)
         for step in self.steps:
             if read := self.disks.reads.get(step._name):
                 readers = Counter(path for paths in read.paths for path in paths)
@@ -169,7 +179,7 @@ def _together(sources: Sequence[Partition]) -> Partition:
     )
 
 
-def _is_broadcast(step: Any, source: Any) -> bool:
+def _is_broadcast(step: Expr, source: Expr) -> bool:
     if isinstance(step, hook.BroadcastJoin):
         return bool(source._name == getattr(step, step.broadcast_side)._name)
     return isinstance(step, hook.Blockwise) and source.npartitions == 1 < step.npartitions

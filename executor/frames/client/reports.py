@@ -18,7 +18,7 @@ from msgspec import msgpack, to_builtins
 
 from design.units import readable_size
 from executor import transports
-from executor.frames.protocol import NAME, Outcome
+from executor.frames.protocol import NAME, ShuffleOutcome
 from executor.notices import log
 from executor.planning.assignment import Assignment
 from executor.report import Report, Row
@@ -59,7 +59,7 @@ class FrameReport(Report):
             yield "Without", "worker {worker} at {address}, which {reason}".format(**absentee)
 
 
-class Facts(NamedTuple):
+class Expectation(NamedTuple):
     """What the client knows of a shuffle before it runs."""
 
     #: How the rows move if no plan runs, and why.
@@ -72,7 +72,7 @@ def unmoved(why: str) -> FrameReport:
     return FrameReport(Fraction(), 0.0, 0, {}, [], [], _details={}, method="none", why=why)
 
 
-def report(facts: Facts, outcome: Outcome) -> FrameReport:
+def report(facts: Expectation, outcome: ShuffleOutcome) -> FrameReport:
     if facts.method != "direct":
         return FrameReport(
             Fraction(1), 1.0, 0, {}, [], [], _details={}, method=facts.method, why=facts.why
@@ -92,7 +92,7 @@ def report(facts: Facts, outcome: Outcome) -> FrameReport:
     return replace(made, lost=[absentee.worker for absentee in outcome.lost], _details=details)
 
 
-def _direct(outcome: Outcome, why: str) -> FrameReport:
+def _direct(outcome: ShuffleOutcome, why: str) -> FrameReport:
     wire = sum(outcome.fetched.values())
     details = {
         "r": "1",
@@ -113,7 +113,7 @@ def _direct(outcome: Outcome, why: str) -> FrameReport:
     )
 
 
-def _planned(outcome: Outcome, chosen: Assignment, other_side: str) -> FrameReport:
+def _planned(outcome: ShuffleOutcome, chosen: Assignment, other_side: str) -> FrameReport:
     """`other_side` says why one side of a join went without the plan, if one did."""
     plan = chosen.plan
     workers = {server.name: chosen.workers[server.name] for server in plan.servers}
@@ -159,11 +159,11 @@ def _planned(outcome: Outcome, chosen: Assignment, other_side: str) -> FrameRepo
     )
 
 
-class _Listener:
+class _Subscriber:
     def __init__(self) -> None:
-        self._expected: OrderedDict[str, tuple[Facts, OnReport]] = OrderedDict()
+        self._expected: OrderedDict[str, tuple[Expectation, OnReport]] = OrderedDict()
 
-    def expect(self, token: str, facts: Facts, on_report: OnReport) -> None:
+    def expect(self, token: str, facts: Expectation, on_report: OnReport) -> None:
         self._expected[token] = facts, on_report
         self._expected.move_to_end(token)
         if len(self._expected) > REMEMBERED:
@@ -171,7 +171,7 @@ class _Listener:
 
     async def hear(self, event: tuple[float, bytes]) -> None:
         """`on_report` gets a thread, so that it may use the client."""
-        outcome = msgpack.decode(event[1], type=Outcome)
+        outcome = msgpack.decode(event[1], type=ShuffleOutcome)
         facts, on_report = self._expected.get(outcome.token, (None, None))
         if facts and on_report:
             calling = asyncio.to_thread(_call, on_report, report(facts, outcome))
@@ -185,15 +185,15 @@ def _call(on_report: Callable[[Report], object], made: Report) -> None:
         log.exception("on_report failed")
 
 
-_listeners: WeakKeyDictionary[Client, _Listener] = WeakKeyDictionary()
+_listeners: WeakKeyDictionary[Client, _Subscriber] = WeakKeyDictionary()
 _lock = threading.Lock()
 
 
-def expect(client: Client, token: str, facts: Facts, on_report: OnReport) -> None:
+def expect(client: Client, token: str, facts: Expectation, on_report: OnReport) -> None:
     """Whoever optimised a shuffle last gets its reports."""
     with _lock:
         if on_report and client not in _listeners:
-            _listeners[client] = _Listener()
+            _listeners[client] = _Subscriber()
             client.subscribe_topic(NAME, _listeners[client].hear)
         if client in _listeners:
             _listeners[client].expect(token, facts, on_report)

@@ -2,15 +2,15 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from typing import Any
 
 from executor.frames import hook
 from executor.frames.expressions import CodedOutputs, FusedSteps, Split
+from executor.frames.hook import Expr
 
 
-def steps(query: Any) -> list[Any]:
+def steps(query: Expr) -> list[Expr]:
     """Each step once, after its sources. Those that Dask has fused are taken apart."""
-    found: dict[str, Any] = {}
+    found: dict[str, Expr] = {}
     stack = [(unfused(query), False)]
     while stack:
         step, has_sources = stack.pop()
@@ -22,17 +22,17 @@ def steps(query: Any) -> list[Any]:
     return list(found.values())
 
 
-def unfused(step: Any) -> Any:
+def unfused(step: Expr) -> Expr:
     while isinstance(step, hook.Fused):
         step = step.exprs[0]
     return step
 
 
-def sources(step: Any) -> Iterator[Any]:
+def sources(step: Expr) -> Iterator[Expr]:
     return map(unfused, step.dependencies())
 
 
-def users(query: Any) -> dict[str, set[str]]:
+def users(query: Expr) -> dict[str, set[str]]:
     """By a step's name, the names of the steps that use it."""
     found = defaultdict(set)
     for step in steps(query):
@@ -41,9 +41,9 @@ def users(query: Any) -> dict[str, set[str]]:
     return found
 
 
-def rewritten(query: Any, change: Callable[[Any, Any], Any]) -> Any:
+def rewritten(query: Expr, change: Callable[[Expr, Expr], Expr]) -> Expr:
     """change(step, same step on its changed sources) gives each step's replacement."""
-    new: dict[str, Any] = {}
+    new: dict[str, Expr] = {}
     has_changed = False
     for step in steps(query):
         operands = list(step.operands)
@@ -58,14 +58,14 @@ def rewritten(query: Any, change: Callable[[Any, Any], Any]) -> Any:
     return new[unfused(query)._name] if has_changed else query
 
 
-def fused(query: Any) -> Any:
+def fused(query: Expr) -> Expr:
     """The query with each split and each output in one task with its neighbours.
 
     Unfused, those could be taken by idle workers, and the rows would travel twice. Dask's own
     fusion would also compute a small table again for each partition, though it may be random.
     """
     used_by = users(query)
-    last_of: dict[str, Any] = {}  # for each step that can be fused, the last step of its task
+    last_of: dict[str, Expr] = {}  # for each step that can be fused, the last step of its task
     members = defaultdict(list)
     for step in filter(hook.can_fuse, reversed(steps(query))):
         lasts = {last_of.get(user) for user in used_by[step._name]}
@@ -74,9 +74,9 @@ def fused(query: Any) -> Any:
             last = step
         last_of[step._name] = last
         members[last._name].append(step)
-    rebuilt: dict[str, Any] = {}
+    rebuilt: dict[str, Expr] = {}
 
-    def fuse(step: Any, on_new_sources: Any) -> Any:
+    def fuse(step: Expr, on_new_sources: Expr) -> Expr:
         rebuilt[step._name] = on_new_sources
         group = [rebuilt[member._name] for member in members.get(step._name, ())]
         if len(group) < 2 or not any(isinstance(member, Split | CodedOutputs) for member in group):

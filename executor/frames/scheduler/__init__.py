@@ -47,12 +47,12 @@ class FramesPlugin(SchedulerPlugin):
 
     def answer(self, request: Request[Any]) -> Any:
         answers: dict[type, Any] = {
-            protocol.Join: self._shuffles.join,
-            protocol.Begin: self._shuffles.begin,
+            protocol.TakePart: self._shuffles.join,
+            protocol.BeginAttempt: self._shuffles.begin,
             protocol.Assign: self._assign,
             protocol.Trouble: self._shuffles.trouble,
             protocol.StandDown: self._shuffles.stand_down,
-            protocol.Pin: self._pin,
+            protocol.PinDependents: self._pin,
             protocol.Elsewhere: self._pins.elsewhere,
         }
         try:
@@ -81,7 +81,7 @@ class FramesPlugin(SchedulerPlugin):
     async def close(self) -> None:
         self._leave()
 
-    def _pin(self, request: protocol.Pin) -> None:
+    def _pin(self, request: protocol.PinDependents) -> None:
         self._pins.pin_dependents(request)
         for gate in graph.known(self._scheduler, [request.key]):
             self._shuffles.notice(gate.dependents)

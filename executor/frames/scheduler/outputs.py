@@ -9,7 +9,7 @@ from distributed.scheduler import WorkerState
 from executor.frames import protocol
 from executor.frames.scheduler import graph
 from executor.frames.scheduler.pins import Pins
-from executor.frames.scheduler.sharing import Move, Stage, share_out
+from executor.frames.scheduler.sharing import Progress, TaskMove, share_out
 from executor.frames.scheduler.shuffle import Shuffle
 
 #: An output moves to another worker if it would be done this many times sooner there.
@@ -42,7 +42,7 @@ def assign(shuffle: Shuffle, pins: Pins, request: protocol.Assign) -> protocol.A
     turns = defaultdict(list)
     for task in sorted(outputs, key=lambda task: task.priority or ()):
         turns[pins.where(task) or ""].append(graph.partition(task))
-    attempt.outputs = Stage(
+    attempt.outputs = Progress(
         unfinished={task.key for task in outputs},
         margin=MARGIN if math.isfinite(shuffle.spec.patience) else math.inf,
         sizes={task.key: request.sizes[graph.partition(task)] for task in outputs},
@@ -61,16 +61,16 @@ def balance(shuffle: Shuffle, pins: Pins, seconds: float) -> None:
     """
     scheduler = shuffle.scheduler
     stealing = scheduler.extensions.get("stealing")
-    for stage in shuffle.stages():
-        stage.clock(scheduler.running, seconds)
+    for progress in shuffle.progress():
+        progress.clock(scheduler.running, seconds)
         if stealing is None:  # the user has turned it off
             continue
-        moves = stage.moves(scheduler, stealing.in_flight, pins.allowed)
+        moves = progress.moves(scheduler, stealing.in_flight, pins.allowed)
         for move in moves:
             pins.pin(move.task, [move.taker.address])
             stealing.move_task_request(move.task, move.giver, move.taker)
         for attempt in shuffle.attempts.values():
-            if attempt.outputs is stage:
+            if attempt.outputs is progress:
                 _tell_of_moves(shuffle, attempt.number, moves)
 
 
@@ -87,7 +87,7 @@ def _takers(
     return takers[shift:] + takers[:shift]
 
 
-def _tell_of_moves(shuffle: Shuffle, attempt: int, moves: Sequence[Move]) -> None:
+def _tell_of_moves(shuffle: Shuffle, attempt: int, moves: Sequence[TaskMove]) -> None:
     """So that each worker fetches ahead for the outputs that it has now."""
     changes: dict[str, protocol.Turns] = defaultdict(lambda: protocol.Turns(attempt))
     for move in reversed(moves):

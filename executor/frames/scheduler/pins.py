@@ -77,7 +77,7 @@ class Pins:
             self.loosen(task)
             del self._pins[task.key]
 
-    def pin_dependents(self, request: protocol.Pin) -> None:
+    def pin_dependents(self, request: protocol.PinDependents) -> None:
         if gate := self._scheduler.tasks.get(request.key):
             for task in waiting_for(gate, len(request.workers)):
                 self.pin(task, request.workers[partition(task)])

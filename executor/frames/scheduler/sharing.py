@@ -54,14 +54,14 @@ def share_out(sizes: Mapping[int, int], workers: Sequence[WorkerState]) -> dict[
     return chosen
 
 
-class Move(NamedTuple):
+class TaskMove(NamedTuple):
     task: TaskState
     giver: WorkerState
     taker: WorkerState
 
 
 @dataclass
-class Stage:
+class Progress:
     """The splits or the outputs of a shuffle, and how quickly each worker gets through them."""
 
     unfinished: set[Key]
@@ -81,7 +81,7 @@ class Stage:
     done: Counter[str] = field(default_factory=Counter)
     handled: Counter[str] = field(default_factory=Counter)
     #: The last move of each task. A worker refuses to give up one that it has begun.
-    asked: dict[Key, Move] = field(default_factory=dict)
+    asked: dict[Key, TaskMove] = field(default_factory=dict)
 
     def finish(self, key: Key, worker: str) -> None:
         if key in self.unfinished:
@@ -113,7 +113,7 @@ class Stage:
         scheduler: Scheduler,
         under_way: Collection[TaskState],
         allowed: Callable[[TaskState], Collection[str]],
-    ) -> list[Move]:
+    ) -> list[TaskMove]:
         """Give the last tasks of whoever would finish last to whoever would finish them first.
 
         A move wastes what the giver has fetched ahead, so noise must cause none. A giver is taken
@@ -153,7 +153,7 @@ class Stage:
             lengths[giver] -= 1
             lengths[taker] += 1
             self.toll = 0.0
-            self.asked[task.key] = Move(task, giver, taker)
+            self.asked[task.key] = TaskMove(task, giver, taker)
             moves.append(self.asked[task.key])
         return moves
 

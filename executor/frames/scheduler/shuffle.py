@@ -16,13 +16,13 @@ from msgspec import msgpack
 from tornado.ioloop import IOLoop
 
 from executor.frames import protocol
-from executor.frames.protocol import NAME, Absentee, Outcome, Spec
+from executor.frames.protocol import NAME, Absentee, ShuffleOutcome, Spec
 from executor.frames.scheduler import graph
-from executor.frames.scheduler.sharing import Stage
+from executor.frames.scheduler.sharing import Progress
 
 
 @dataclass(eq=False)
-class Attempt:
+class ShuffleAttempt:
     number: int
     barrier: Key
     #: The workers without which it cannot go on.
@@ -31,23 +31,23 @@ class Attempt:
     #: The barrier and the outputs, until each is done.
     unfinished: set[Key]
     #: Set once the outputs have their workers.
-    outputs: Stage | None = None
+    outputs: Progress | None = None
 
 
 class Shuffle:
     def __init__(self, scheduler: Scheduler, spec: Spec) -> None:
         self.scheduler = scheduler
         self.spec = spec
-        self.outcome = Outcome(spec.token)
+        self.outcome = ShuffleOutcome(spec.token)
         # A replica that is moved leaves its partition to the others, and so ends the plan.
-        self.splits = Stage(set(), spec.patience, toll=spec.coding.worth if spec.coding else 0.0)
+        self.splits = Progress(set(), spec.patience, toll=spec.coding.worth if spec.coding else 0.0)
         #: The workers that take part, with their names.
         self.members: dict[str, str] = {}
         #: For each worker that has retired, the one that has its rows.
         self.heirs: dict[str, str] = {}
         #: Queries that differ in what they fuse share a shuffle's rows, but not its barrier.
         self.barriers: set[Key] = set()
-        self.attempts: dict[Key, Attempt] = {}
+        self.attempts: dict[Key, ShuffleAttempt] = {}
         #: Once Dask needs no barrier, the results that clients still wait for.
         self.awaited: set[Key] = set()
         #: How many attempts have failed while their workers lived.
@@ -67,11 +67,11 @@ class Shuffle:
             self.barriers.add(barrier.key)
             self.splits.unfinished.update(split.key for split in barrier.waiting_on or ())
 
-    def stages(self) -> Iterator[Stage]:
+    def progress(self) -> Iterator[Progress]:
         """Those that are under way."""
-        for stage in (self.splits, *(attempt.outputs for attempt in self.attempts.values())):
-            if stage and stage.unfinished:
-                yield stage
+        for progress in (self.splits, *(attempt.outputs for attempt in self.attempts.values())):
+            if progress and progress.unfinished:
+                yield progress
 
     # Workers
 
@@ -167,7 +167,7 @@ class Shuffle:
         if worker := self.scheduler.workers.get(address):
             self.outcome.passed_over[address] = Absentee(str(worker.name), address, reason)
 
-    def hear(self, told: Outcome) -> None:
+    def hear(self, told: ShuffleOutcome) -> None:
         """From an output, what it has fetched; from a barrier, the rest."""
         if told.fetched:
             self._fetched.update(told.fetched)
@@ -178,18 +178,18 @@ class Shuffle:
 
     def finish(self, key: Key, worker: str) -> None:
         """Some task is done. It may be none of this shuffle's."""
-        for stage in self.stages():
-            stage.finish(key, worker)
+        for progress in self.progress():
+            progress.finish(key, worker)
         for attempt in self.attempts.values():
             if key in attempt.unfinished:
                 attempt.unfinished.remove(key)
                 if not attempt.unfinished:
                     self._report(attempt)
 
-    def _report(self, attempt: Attempt) -> None:
-        if stage := attempt.outputs:
-            relieved = {move.giver.address for move in stage.asked.values()}
-            for address in relieved.intersection(stage.slow_workers(self.spec.patience)):
+    def _report(self, attempt: ShuffleAttempt) -> None:
+        if progress := attempt.outputs:
+            relieved = {move.giver.address for move in progress.asked.values()}
+            for address in relieved.intersection(progress.slow_workers(self.spec.patience)):
                 if address not in self.outcome.passed_over:
                     self.note_passed_over(address, "was slow")
         self.outcome.fetched = dict(self._fetched)

@@ -9,10 +9,10 @@ from distributed.system import MEMORY_LIMIT
 from msgspec import msgpack
 
 from executor.frames import protocol
-from executor.frames.protocol import BARRIER, NAME, Absentee, Outcome, Spec
+from executor.frames.protocol import BARRIER, NAME, Absentee, ShuffleOutcome, Spec
 from executor.frames.scheduler import graph
 from executor.frames.scheduler.pins import Pins
-from executor.frames.scheduler.shuffle import Attempt, Shuffle
+from executor.frames.scheduler.shuffle import Shuffle, ShuffleAttempt
 
 #: Attempts that may fail while all their workers live.
 MOST_TROUBLES = 4
@@ -44,15 +44,15 @@ class Shuffles:
 
     # What tasks ask
 
-    def join(self, request: protocol.Join) -> list[protocol.News] | None:
+    def join(self, request: protocol.TakePart) -> list[protocol.News] | None:
         self.notice(graph.known(self._scheduler, [request.key]))
         shuffle = self.by_token.get(request.token)
         worker = self._scheduler.workers.get(request.worker)
         if shuffle is None or worker is None:
             return None
         if request.is_first:
-            for stage in shuffle.stages():
-                stage.busy[worker.address] = 0.0
+            for progress in shuffle.progress():
+                progress.busy[worker.address] = 0.0
         return shuffle.enrol(worker)
 
     def stand_down(self, request: protocol.StandDown) -> bool:
@@ -63,7 +63,7 @@ class Shuffles:
             task.metadata = {**(task.metadata or {}), STOOD_DOWN: may}
         return may
 
-    def begin(self, request: protocol.Begin) -> protocol.Begun | None:
+    def begin(self, request: protocol.BeginAttempt) -> protocol.Begun | None:
         barrier = self._scheduler.tasks.get(request.key)
         if not (barrier and barrier.processing_on):
             return None
@@ -81,7 +81,7 @@ class Shuffles:
         setback = shuffle.setback
         if request.planned and not self._pins.allowed(barrier).issuperset(request.planned):
             setback = "its outputs could not run on the plan's workers"
-        attempt = Attempt(
+        attempt = ShuffleAttempt(
             number=time.monotonic_ns(),  # no other attempt has had it, even of an earlier plugin
             barrier=barrier.key,
             holders=set(holders.values()),
@@ -123,7 +123,7 @@ class Shuffles:
         """A task has finished on this worker, or it has failed or been released."""
         if task.state == "memory" and task.metadata:
             for encoded in task.metadata.pop(NAME, ()):
-                told = msgpack.decode(encoded, type=Outcome)
+                told = msgpack.decode(encoded, type=ShuffleOutcome)
                 if told.token in self.by_token:
                     self.by_token[told.token].hear(told)
         is_over = task.state == "memory" or not graph.is_needed(task)

@@ -13,7 +13,6 @@ import numpy as np
 from dask.typing import Key
 from msgspec import msgpack
 from msgspec.structs import replace
-from numpy.typing import NDArray
 from xxhash import xxh3_64_intdigest
 
 from design.planner.rounds import WINDOW
@@ -21,9 +20,16 @@ from design.units import readable_size
 from executor.errors import RunFailed, TransportUnusable
 from executor.exchange.requests import Orders, Request
 from executor.frames import protocol
-from executor.frames.protocol import Coding, Layout, Outcome, Receipt, Source, Spec
+from executor.frames.protocol import (
+    Coding,
+    InputPartition,
+    Receipt,
+    RowLayout,
+    ShuffleOutcome,
+    Spec,
+)
 from executor.frames.worker import blocks
-from executor.frames.worker.holding import Holding
+from executor.frames.worker.holding import HeldRows
 from executor.waiting import together
 
 #: Bytes of rows that the busiest server codes in one round, if it has the memory.
@@ -34,10 +40,10 @@ SMALLEST_SAMPLE = 1_000_000
 COPIES = 3
 
 
-class Barrier:
+class BarrierWork:
     def __init__(self, spec: Spec, receipts: Sequence[Receipt]) -> None:
         self._spec = spec
-        self._replicas: dict[Source, list[Receipt]] = defaultdict(list)
+        self._replicas: dict[InputPartition, list[Receipt]] = defaultdict(list)
         for receipt in receipts:
             if receipt.source is not None and receipt.digest is not None:
                 self._replicas[receipt.source].append(receipt)
@@ -46,11 +52,11 @@ class Barrier:
         self._chosen = _one_of_each(self._replicas.values())
         #: By side and output: all rows so far, and those that each worker serves as they lie.
         self._rows = np.zeros((blocks.SIDES, spec.outputs), int)
-        self._sealed: dict[str, NDArray[Any]] = {}
+        self._sealed: dict[str, np.ndarray] = {}
         self._holders: list[str] = []
         self._seconds_per_byte = 0.0
         self._coding = spec.coding
-        self.outcome = Outcome(spec.token, value_bytes=sum(r.size for r in self._chosen))
+        self.outcome = ShuffleOutcome(spec.token, value_bytes=sum(r.size for r in self._chosen))
         if spec.coding:
             self.give_up_plan(self._objection(spec.coding, {r.worker for r in receipts}))
 
@@ -66,7 +72,7 @@ class Barrier:
     def planned_workers(self) -> list[str] | None:
         return [workers[0] for workers in self._delivered()] if self._coding else None
 
-    async def run(self, holding: Holding, begun: protocol.Begun) -> None:
+    async def run(self, holding: HeldRows, begun: protocol.Begun) -> None:
         """Have the workers count the rows, and carry out the plan."""
         seals = {}
         for worker, receipts in self._held(begun.heirs).items():
@@ -109,7 +115,7 @@ class Barrier:
             "them. Use more partitions or, if one key is very common, handle that key apart."
         )
 
-    def layout(self, begun: protocol.Begun, assigned: protocol.Assigned) -> Layout:
+    def layout(self, begun: protocol.Begun, assigned: protocol.Assigned) -> RowLayout:
         self.outcome.moved = _moved(self._sealed, assigned.turns)
         return replace(
             self.carried_layout(),
@@ -119,7 +125,7 @@ class Barrier:
             turns=assigned.turns,
         )
 
-    def carried_layout(self) -> Layout:
+    def carried_layout(self) -> RowLayout:
         """With a local scheduler this is all, since the rows have come with their receipts.
 
         The rows that the outputs will get must be those that the splits had.
@@ -131,9 +137,9 @@ class Barrier:
         if rows.sum() != expected:
             raise RunFailed(f"{expected:,} rows went into a shuffle, and it has {rows.sum():,}")
         width = self.outcome.value_bytes / max(expected, 1)
-        return Layout(self._spec.token, rows, width, carried, compress=self._spec.compress)
+        return RowLayout(self._spec.token, rows, width, carried, compress=self._spec.compress)
 
-    def _sizes(self) -> NDArray[Any]:
+    def _sizes(self) -> np.ndarray:
         """About how many bytes each output takes in pandas."""
         memory = np.zeros(blocks.SIDES)
         for (side, _), replicas in self._replicas.items():
@@ -164,7 +170,7 @@ class Barrier:
                 return "its partitions could not all be computed on the plan's workers"
         return None
 
-    def _receipts(self, coding: Coding, server: str) -> dict[Source, Any]:
+    def _receipts(self, coding: Coding, server: str) -> dict[InputPartition, Any]:
         """The server's own receipt for each source that it maps, or None."""
         worker = coding.network.addresses[server]
         receipts = {}
@@ -181,7 +187,7 @@ class Barrier:
                 delivered += [[coding.network.addresses[s] for s in servers]] * len(outputs)
         return delivered
 
-    async def _run_plan(self, holding: Holding, coding: Coding, attempt: int) -> NDArray[Any]:
+    async def _run_plan(self, holding: HeldRows, coding: Coding, attempt: int) -> np.ndarray:
         """Returns the rows that it has brought, by side and output."""
         addresses = coding.network.addresses
 
@@ -191,12 +197,12 @@ class Barrier:
         async def one_round(round: int) -> None:
             async with window:
                 for stage in range(max(len(own.stages) for own in coding.duties.values())):
-                    await ask(coding.duties, protocol.Send(attempt, round, stage))
-                    await ask(coding.duties, protocol.Decode(attempt, round, stage))
+                    await ask(coding.duties, protocol.SendRound(attempt, round, stage))
+                    await ask(coding.duties, protocol.DecodeRound(attempt, round, stage))
 
         try:
             await self._enlist(holding, coding, attempt)
-            await ask(coding.duties, protocol.Probe(attempt))
+            await ask(coding.duties, protocol.CheckTransport(attempt))
         except TransportUnusable:
             unicast = replace(coding.network, transport="unicast")
             coding = replace(coding, network=unicast, rates={})
@@ -207,7 +213,7 @@ class Barrier:
         self.outcome.counts = {worker: own.counts for worker, own in finished.items()}
         return np.asarray(np.maximum.reduce([own.rows for own in finished.values()]))
 
-    async def _enlist(self, holding: Holding, coding: Coding, attempt: int) -> None:
+    async def _enlist(self, holding: HeldRows, coding: Coding, attempt: int) -> None:
         receipts = {server: self._receipts(coding, server) for server in coding.duties}
         busiest = max(sum(receipt.size for receipt in own.values()) for own in receipts.values())
         rounds = coding.rounds or ceil(max(busiest, 1) / min(ROUND, coding.budget / WINDOW))
@@ -243,15 +249,13 @@ def _numbers(servers_by_number: Sequence[Sequence[str]], server: str) -> list[in
     return [number for number, servers in enumerate(servers_by_number) if server in servers]
 
 
-def _moved(
-    sealed: Mapping[str, NDArray[Any]], turns: Mapping[str, Sequence[int]]
-) -> tuple[int, int]:
+def _moved(sealed: Mapping[str, np.ndarray], turns: Mapping[str, Sequence[int]]) -> tuple[int, int]:
     total = sum(int(rows.sum()) for rows in sealed.values())
     staying = sum(int(rows[:, list(turns.get(w, ()))].sum()) for w, rows in sealed.items())
     return total - staying, max(total, 1)
 
 
-async def _ask_each(holding: Holding, requests: Mapping[str, Request[Any]]) -> dict[str, Any]:
+async def _ask_each(holding: HeldRows, requests: Mapping[str, Request[Any]]) -> dict[str, Any]:
     """By the workers' addresses. All have answered before another transport is tried."""
 
     async def ask(worker: str) -> Any:

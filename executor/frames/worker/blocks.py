@@ -4,7 +4,6 @@ import struct
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from math import inf
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -16,7 +15,7 @@ from numpy.typing import NDArray
 
 from executor.exchange import buffers
 from executor.exchange.store import Stored
-from executor.frames.protocol import Block
+from executor.frames.protocol import RowBlock
 from executor.frames.worker import codec
 
 SIDES = 2
@@ -29,8 +28,8 @@ _LENGTH = struct.Struct("<Q")
 
 
 def from_frame(
-    frame: pd.DataFrame, targets: NDArray[Any], keep_index: bool, side: int, partition: int
-) -> Block:
+    frame: pd.DataFrame, targets: np.ndarray, keep_index: bool, side: int, partition: int
+) -> RowBlock:
     """`targets` has each row's output."""
     order = pc.array_sort_indices(pa.array(targets))  # stable, and linear for few outputs
     schema, batch = codec.encode(frame, keep_index, order)
@@ -38,10 +37,10 @@ def from_frame(
     counts = np.diff(targets.searchsorted(ends, sorter=order.to_numpy().view(np.intp)))
     outputs = np.flatnonzero(counts)
     places = outputs << _OUTPUT | partition
-    return Block(side, schema, places, _bounds(counts[outputs]), _as_bytes(batch))
+    return RowBlock(side, schema, places, _bounds(counts[outputs]), _as_bytes(batch))
 
 
-def to_frame(blocks: Sequence[Block], meta: pd.DataFrame) -> pd.DataFrame:
+def to_frame(blocks: Sequence[RowBlock], meta: pd.DataFrame) -> pd.DataFrame:
     """The rows of blocks that are all of one output, in the order of the input."""
     if not blocks:
         return codec.empty(meta)
@@ -53,11 +52,11 @@ def to_frame(blocks: Sequence[Block], meta: pd.DataFrame) -> pd.DataFrame:
     return codec.decode(parts, meta)
 
 
-def rows(block: Block) -> int:
+def rows(block: RowBlock) -> int:
     return int(block.bounds[-1] - block.bounds[0])
 
 
-def count(blocks: Iterable[Block], outputs: int) -> NDArray[Any]:
+def count(blocks: Iterable[RowBlock], outputs: int) -> np.ndarray:
     """The rows of each side for each output."""
     counts = np.zeros((SIDES, outputs), np.int64)
     for block in blocks:
@@ -65,7 +64,7 @@ def count(blocks: Iterable[Block], outputs: int) -> NDArray[Any]:
     return counts
 
 
-def select(blocks: Iterable[Block], outputs: range) -> list[Block]:
+def select(blocks: Iterable[RowBlock], outputs: range) -> list[RowBlock]:
     """The rows of these outputs. Nothing is copied."""
     ends = np.array([outputs.start, outputs.stop]) << _OUTPUT
     selected = []
@@ -77,7 +76,7 @@ def select(blocks: Iterable[Block], outputs: range) -> list[Block]:
     return selected
 
 
-def share(block: Block, start: int, stop: int, whole: int, place: int) -> Block:
+def share(block: RowBlock, start: int, stop: int, whole: int, place: int) -> RowBlock:
     """From start/whole to stop/whole of the rows of one partition, at this place in the input."""
     first = int(block.bounds[0])
     low, high = (first + rows(block) * at // whole for at in (start, stop))
@@ -87,12 +86,12 @@ def share(block: Block, start: int, stop: int, whole: int, place: int) -> Block:
     return replace(block, places=places, bounds=np.append(bounds[kept], bounds[-1]))
 
 
-def portable(block: Block) -> Block:
+def portable(block: RowBlock) -> RowBlock:
     """One that can be pickled, as a view cannot."""
     return replace(block, data=np.frombuffer(block.data, np.uint8))
 
 
-def bunches(blocks: Sequence[Block], largest: float = inf) -> Iterator[list[int]]:
+def bunches(blocks: Sequence[RowBlock], largest: float = inf) -> Iterator[list[int]]:
     """The numbers of blocks that are worth merging, up to about `largest` bytes of data at once."""
     alike: dict[tuple[int, bytes], list[int]] = defaultdict(list)
     for number, block in enumerate(blocks):
@@ -105,7 +104,7 @@ def bunches(blocks: Sequence[Block], largest: float = inf) -> Iterator[list[int]
                 yield bunch.tolist()
 
 
-def merge(blocks: Sequence[Block]) -> Block:
+def merge(blocks: Sequence[RowBlock]) -> RowBlock:
     """One block of the rows of several, which have the same side and schema."""
     segments = _Segments(blocks)
     batch = pa.concat_batches(list(map(_loaded, blocks)))
@@ -114,21 +113,21 @@ def merge(blocks: Sequence[Block]) -> Block:
     return replace(blocks[0], places=segments.places, bounds=bounds, data=data)
 
 
-def of_partitions(block: Block, partitions: Sequence[int]) -> Block:
+def of_partitions(block: RowBlock, partitions: Sequence[int]) -> RowBlock:
     """The rows of a merged block that came from these input partitions."""
     kept = np.isin(block.places & _INPUT, partitions)
     bounds, data = _gathered(_batch(block), block.bounds[:-1][kept], np.diff(block.bounds)[kept])
     return replace(block, places=block.places[kept], bounds=bounds, data=data)
 
 
-def tidied(blocks: Sequence[Block]) -> list[Block]:
+def tidied(blocks: Sequence[RowBlock]) -> list[RowBlock]:
     """The same rows, with the blocks that are worth merging merged."""
     left = dict(enumerate(blocks))
     merged = [merge([left.pop(number) for number in bunch]) for bunch in bunches(blocks)]
     return [*merged, *left.values()]
 
 
-def pack(blocks: Sequence[Block]) -> memoryview:
+def pack(blocks: Sequence[RowBlock]) -> memoryview:
     """Bytes that are the same wherever the rows are. Those of the rows start on whole words."""
     if not blocks:
         return memoryview(b"")
@@ -143,7 +142,7 @@ def pack(blocks: Sequence[Block]) -> memoryview:
     return buffers.join([_LENGTH.pack(len(header)), header, padding, *data]).data
 
 
-def unpack(packed: memoryview) -> list[Block]:
+def unpack(packed: memoryview) -> list[RowBlock]:
     if not packed:
         return []
     (length,) = _LENGTH.unpack(packed[: _LENGTH.size])
@@ -152,7 +151,7 @@ def unpack(packed: memoryview) -> list[Block]:
     blocks = []
     for side, schema, places, bounds, length in entries:
         segments = np.frombuffer(places, np.int64), np.frombuffer(bounds, np.uint32)
-        blocks.append(Block(side, schema, *segments, packed[at : at + length]))
+        blocks.append(RowBlock(side, schema, *segments, packed[at : at + length]))
         at += length
     return blocks
 
@@ -160,7 +159,7 @@ def unpack(packed: memoryview) -> list[Block]:
 class _Segments:
     """The segments of several blocks, in the order of their places."""
 
-    def __init__(self, blocks: Sequence[Block]) -> None:
+    def __init__(self, blocks: Sequence[RowBlock]) -> None:
         places = np.concatenate([block.places for block in blocks])
         order = places.argsort(kind="stable")
         numbers = np.repeat(np.arange(len(blocks)), [len(block.places) for block in blocks])
@@ -180,8 +179,8 @@ class _Segments:
 
 
 def _gathered(
-    batch: Any, firsts: NDArray[Any], counts: NDArray[Any]
-) -> tuple[NDArray[Any], memoryview]:
+    batch: pa.RecordBatch, firsts: np.ndarray, counts: np.ndarray
+) -> tuple[np.ndarray, memoryview]:
     """The bounds and the data of a block whose segments begin at these rows of the batch."""
     bounds = _bounds(counts)
     order = np.repeat(firsts.astype(int) - bounds[:-1], counts)
@@ -189,27 +188,27 @@ def _gathered(
     return bounds, _as_bytes(pc.take(batch, order, boundscheck=False))
 
 
-def _alone(block: Block) -> Block:
+def _alone(block: RowBlock) -> RowBlock:
     """The same rows, in data that has no others."""
     return replace(block, bounds=block.bounds - block.bounds[0], data=_as_bytes(_batch(block)))
 
 
-def _bounds(counts: Any) -> NDArray[np.uint32]:
+def _bounds(counts: np.ndarray | Sequence[int]) -> NDArray[np.uint32]:
     bounds = np.zeros(len(counts) + 1, np.uint32)
     bounds[1:] = np.cumsum(counts)
     return bounds
 
 
-def _batch(block: Block) -> Any:
+def _batch(block: RowBlock) -> pa.RecordBatch:
     data = block.data.view() if isinstance(block.data, Stored) else block.data
     return codec.read(block.schema, data).slice(int(block.bounds[0]), rows(block))
 
 
-def _loaded(block: Block) -> Any:
+def _loaded(block: RowBlock) -> pa.RecordBatch:
     """Spilled rows are copied. Many mappings at once would count as memory, in whole huge pages."""
     is_spilled = isinstance(block.data, Stored) and block.data.data is None
     return _batch(_alone(block) if is_spilled else block)
 
 
-def _as_bytes(batch: Any) -> memoryview:
+def _as_bytes(batch: pa.RecordBatch) -> memoryview:
     return memoryview(batch.serialize()).cast("B")

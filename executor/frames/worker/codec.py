@@ -11,7 +11,6 @@ from contextlib import contextmanager
 from functools import lru_cache
 from itertools import groupby
 from operator import itemgetter
-from typing import Any
 
 import cloudpickle
 import pandas as pd
@@ -24,7 +23,7 @@ from design import InputError
 from executor.frames.worker import columns
 
 
-def encode(frame: pd.DataFrame, keep_index: bool, order: Any) -> tuple[bytes, Any]:
+def encode(frame: pd.DataFrame, keep_index: bool, order: pa.Array) -> tuple[bytes, pa.RecordBatch]:
     """The schema, and a batch of the rows in that order."""
     levels = []
     if keep_index:
@@ -47,7 +46,7 @@ def encode(frame: pd.DataFrame, keep_index: bool, order: Any) -> tuple[bytes, An
     return schema, pc.take(batch, order, boundscheck=False)
 
 
-def read(schema: bytes, data: Any) -> Any:
+def read(schema: bytes, data: memoryview) -> pa.RecordBatch:
     """The batch that these bytes hold."""
     parsed = _parsed(schema)
     if parsed.has_dictionaries:  # only a stream can read those
@@ -55,7 +54,7 @@ def read(schema: bytes, data: Any) -> Any:
     return pa.ipc.read_record_batch(pa.py_buffer(data), parsed.types)
 
 
-def decode(parts: Sequence[tuple[bytes, Any]], meta: pd.DataFrame) -> pd.DataFrame:
+def decode(parts: Sequence[tuple[bytes, pa.RecordBatch]], meta: pd.DataFrame) -> pd.DataFrame:
     """The rows of batches, each with its schema. Where they differ in a dtype, it is widened."""
     schemas = []
     batches = []
@@ -80,7 +79,7 @@ def decode(parts: Sequence[tuple[bytes, Any]], meta: pd.DataFrame) -> pd.DataFra
     return _like(frame, [schema.model for schema in schemas])
 
 
-def _frame(arrays: Sequence[Any], labels: pd.Index, rows: int) -> pd.DataFrame:
+def _frame(arrays: Sequence[columns.Values], labels: pd.Index, rows: int) -> pd.DataFrame:
     data = {}
     for number, array in enumerate(arrays):
         data[number] = columns.as_series(array) if array.dtype == object else array
@@ -89,7 +88,7 @@ def _frame(arrays: Sequence[Any], labels: pd.Index, rows: int) -> pd.DataFrame:
     return frame
 
 
-def _like(frame: pd.DataFrame, models: Sequence[Any]) -> pd.DataFrame:
+def _like(frame: pd.DataFrame, models: Sequence[pd.DataFrame]) -> pd.DataFrame:
     """With the class and the attributes that `pandas.concat` would keep."""
     if any(model is None for model in models):
         return frame
@@ -114,7 +113,7 @@ _parsed = lru_cache(maxsize=1024)(_Schema)
 forget_schemas = _parsed.cache_clear
 
 
-def _alike(description: Any) -> bytes:
+def _alike(description: object) -> bytes:
     """A pickle that does not depend on which of its parts are one object, so replicas agree."""
     pickler = cloudpickle.Pickler(file := io.BytesIO())
     pickler.fast = True
@@ -125,7 +124,7 @@ def _alike(description: Any) -> bytes:
     return file.getvalue()
 
 
-def _stream_head(batch: Any) -> bytes:
+def _stream_head(batch: pa.RecordBatch) -> bytes:
     """What an Arrow stream holds before its batches: the types, and any dictionaries."""
     sink = pa.BufferOutputStream()
     no_rows = batch.take(pa.array([], pa.int8()))  # an empty slice is written with all its text
@@ -159,7 +158,7 @@ def empty(meta: pd.DataFrame) -> pd.DataFrame:
     return frame
 
 
-def _has_placeholder(dtype: Any) -> bool:
+def _has_placeholder(dtype: object) -> bool:
     return isinstance(dtype, pd.CategoricalDtype) and UNKNOWN_CATEGORIES in dtype.categories
 
 

@@ -19,38 +19,42 @@ from executor.exchange.duties import Fingerprints, ValueKey
 from executor.exchange.requests import Request
 from executor.exchange.store import Shelf
 from executor.frames import protocol
-from executor.frames.protocol import Block, Source
+from executor.frames.protocol import InputPartition, RowBlock
 from executor.frames.worker import blocks
 
 
-class Server:
+class PlanServer:
     def __init__(
-        self, enlist: protocol.Enlist, own: Mapping[Source, Block], shelf: Shelf, peers: Peers
+        self,
+        enlist: protocol.Enlist,
+        own: Mapping[InputPartition, RowBlock],
+        shelf: Shelf,
+        peers: Peers,
     ) -> None:
         self.name = enlist.server
         self.counters = Counters()
         self.store = shelf.store
         #: The rows of its own functions.
-        self.delivered: list[Block] = []
+        self.delivered: list[RowBlock] = []
         self._enlist = enlist
         self._own = own
         self._shelf = shelf
         self._rounds = len(enlist.orders.duties)
         self._order = {piece: n for n, piece in enumerate(sorted(chain(*enlist.batches)))}
         self._values: dict[int, dict[ValueKey, memoryview]] = defaultdict(dict)
-        self._decoded: list[Block] = []
+        self._decoded: list[RowBlock] = []
         self.exchange = Exchange(enlist.orders, self, peers.worker.ip, peers.ask)
 
     async def answer(self, request: Request[Any]) -> Any:
         """Answer the barrier."""
         exchange = self.exchange
         match request:
-            case protocol.Probe():
+            case protocol.CheckTransport():
                 await exchange.transport.probe()
-            case protocol.Send(_, round, stage):
+            case protocol.SendRound(_, round, stage):
                 await asyncio.to_thread(exchange.encode, [round], stage)
                 await exchange.send([round], stage)
-            case protocol.Decode(_, round, stage):
+            case protocol.DecodeRound(_, round, stage):
                 await asyncio.to_thread(exchange.decode, [round], stage)
             case protocol.Finish(_, outputs):
                 exchange.close()
@@ -70,7 +74,7 @@ class Server:
         counts = {**self.counters.read(), "spilled": self._shelf.spilled_bytes}
         return protocol.Finished(blocks.count(self.delivered, outputs), counts)
 
-    def _slices(self, batch: int, function: int, round: int, rounds: int) -> Iterator[Block]:
+    def _slices(self, batch: int, function: int, round: int, rounds: int) -> Iterator[RowBlock]:
         for piece in self._enlist.batches[batch]:
             length = piece.stop - piece.start
             start = piece.start * rounds + length * round
@@ -103,7 +107,7 @@ class Server:
     def finish(self, round: int) -> None:
         self._values.pop(round, None)
 
-    def add(self, values: Sequence[Any]) -> memoryview:
+    def add(self, values: Sequence[object]) -> memoryview:
         raise NotImplementedError("rows cannot be summed")
 
     def fingerprints_of(self, round: int, batches: Iterable[int]) -> Fingerprints:

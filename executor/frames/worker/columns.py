@@ -6,10 +6,10 @@ dtypes. Here Arrow only carries the rows, and the description says what they are
 
 import datetime as dt
 import pickle
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from contextlib import suppress
 from decimal import Decimal
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import pandas as pd
@@ -17,30 +17,32 @@ import pyarrow as pa
 from distributed.protocol.pickle import dumps
 from pandas.api.types import union_categoricals
 
+#: What is behind a column: an extension array, or a numpy array where the dtype is numpy's.
+Values: TypeAlias = pd.api.extensions.ExtensionArray
 #: The name of a kind of column, and then whatever else its decoder needs.
-Description = list[Any]
-Encoded = tuple[Description, Any]
+ColumnType = list[Any]
+EncodedColumn = tuple[ColumnType, pa.Array]
 
 _MASKED = pd.arrays.IntegerArray, pd.arrays.FloatingArray, pd.arrays.BooleanArray
 #: Objects of one of these types, with or without None, skip the slow encoding of each in turn.
 _UNIFORM = {str: pa.large_string(), bytes: pa.large_binary(), dt.date: pa.date32()}
 
 
-def values_of(column: Any) -> Any:
+def values_of(column: pd.Series | pd.Index) -> Values:
     """The numpy or extension array behind a Series or an Index."""
     return column.to_numpy() if isinstance(column.dtype, np.dtype) else column.array
 
 
-def as_series(values: Any) -> pd.Series:
+def as_series(values: Values) -> pd.Series:
     """Without the dtype, pandas would turn objects that look like times or strings into those."""
     return pd.Series(values, dtype=values.dtype, copy=False)
 
 
-def as_index(values: Any, name: Any = None) -> pd.Index:
+def as_index(values: Values, name: Hashable = None) -> pd.Index:
     return pd.Index(values, dtype=values.dtype, name=name, copy=False, tupleize_cols=False)
 
 
-def encode(values: Any) -> Encoded:
+def encode(values: Values) -> EncodedColumn:
     """What Arrow cannot hold exactly is pickled, value by value."""
     dtype = values.dtype
     if isinstance(dtype, np.dtype):
@@ -70,12 +72,12 @@ def encode(values: Any) -> Encoded:
     return ["scalars", scalars, dtype], array
 
 
-def decode(description: Description, array: Any) -> Any:
+def decode(description: ColumnType, array: pa.Array) -> Values:
     kind, *facts = description
     return _DECODERS[kind](array, *facts)
 
 
-def _numpy(values: Any) -> Encoded:
+def _numpy(values: Values) -> EncodedColumn:
     """Most 64-bit integers, and nearly every index, can travel in half the bytes."""
     if values.dtype == np.int64:
         with suppress(pa.ArrowInvalid):
@@ -83,7 +85,7 @@ def _numpy(values: Any) -> Encoded:
     return ["numpy", values.dtype.str], _raw(values)
 
 
-def _arrow(array: Any) -> Encoded:
+def _arrow(array: pa.Array) -> EncodedColumn:
     """Arrow cannot reorder views of text."""
     solid = {pa.string_view(): pa.large_string(), pa.binary_view(): pa.large_binary()}
     if array.type in solid:
@@ -91,13 +93,13 @@ def _arrow(array: Any) -> Encoded:
     return ["arrow"], array
 
 
-def _whole(array: Any) -> Any:
+def _whole(array: pa.Array) -> pa.Array:
     if isinstance(array, pa.ChunkedArray):
         return array.chunk(0) if array.num_chunks == 1 else array.combine_chunks()
     return array
 
 
-def _raw(values: Any) -> Any:
+def _raw(values: Values) -> pa.Array:
     """The same bits, which Arrow will not interpret."""
     values = np.ascontiguousarray(values)
     if values.itemsize <= 8:
@@ -106,7 +108,7 @@ def _raw(values: Any) -> Any:
     return pa.Array.from_buffers(pa.binary(values.itemsize), len(values), buffers)
 
 
-def _from_raw(array: Any, dtype: str) -> Any:
+def _from_raw(array: pa.Array, dtype: str) -> Values:
     if not len(array):
         return np.empty(0, dtype)
     buffer, size = array.buffers()[1], np.dtype(dtype).itemsize
@@ -114,11 +116,11 @@ def _from_raw(array: Any, dtype: str) -> Any:
     return values if values.flags.writeable and values.flags.aligned else values.copy()
 
 
-def _struct(first: Any, second: Any) -> Any:
+def _struct(first: pa.Array, second: pa.Array) -> pa.Array:
     return pa.StructArray.from_arrays([first, second], ["first", "second"])
 
 
-def _objects(values: Any) -> Encoded:
+def _objects(values: Values) -> EncodedColumn:
     kinds = set(map(type, values)) - {type(None)}
     if kinds == {Decimal}:  # Arrow's own decimals would give them all one scale
         return ["decimals"], _whole(
@@ -134,15 +136,15 @@ def _objects(values: Any) -> Encoded:
     return ["objects"], _whole(pa.array([pickles[id(v)] for v in values], pa.large_binary()))
 
 
-def _from_objects(array: Any) -> Any:
+def _from_objects(array: pa.Array) -> Values:
     return np.fromiter(map(pickle.loads, array.to_pylist()), object, len(array))
 
 
-def _from_decimals(array: Any) -> Any:
+def _from_decimals(array: pa.Array) -> Values:
     return np.fromiter((text and Decimal(text) for text in array.to_pylist()), object, len(array))
 
 
-def _strings(values: Any) -> Encoded:
+def _strings(values: Values) -> EncodedColumn:
     dtype = values.dtype
     if dtype.storage == "python":
         inner, array = _objects(values.to_numpy(object, na_value=None))
@@ -151,36 +153,36 @@ def _strings(values: Any) -> Encoded:
     return ["string", dtype.storage, dtype.na_value is pd.NA, inner], array
 
 
-def _from_strings(array: Any, storage: str, has_na: bool, inner: Description | None) -> Any:
+def _from_strings(array: pa.Array, storage: str, has_na: bool, inner: ColumnType | None) -> Values:
     dtype = pd.StringDtype(storage) if has_na else pd.StringDtype(storage, np.nan)
     return pd.array(decode(inner, array), dtype) if inner else dtype.__from_arrow__(array)
 
 
-def _from_masked(array: Any, dtype: str) -> Any:
+def _from_masked(array: pa.Array, dtype: str) -> Values:
     integers, floats, booleans = _MASKED
     kind = {"f": floats, "b": booleans}.get(np.dtype(dtype).kind, integers)
     return kind(_from_raw(array.field(0), dtype), _from_raw(array.field(1), "?"))
 
 
-def _from_categorical(array: Any, dtype: pd.CategoricalDtype, codes: str) -> Any:
+def _from_categorical(array: pa.Array, dtype: pd.CategoricalDtype, codes: str) -> Values:
     return pd.Categorical.from_codes(_from_raw(array, codes), dtype=dtype, validate=False)
 
 
-def _from_zoned(array: Any, unit: str, zone: dt.tzinfo) -> Any:
+def _from_zoned(array: pa.Array, unit: str, zone: dt.tzinfo) -> Values:
     return pd.array(_from_raw(array, f"M8[{unit}]")).tz_localize("UTC").tz_convert(zone)
 
 
-def _from_interval(array: Any, ends: Description, closed: str) -> Any:
+def _from_interval(array: pa.Array, ends: ColumnType, closed: str) -> Values:
     left, right = (decode(ends, end) for end in array.flatten())
     return pd.arrays.IntervalArray.from_arrays(left, right, closed)
 
 
-def _from_sparse(array: Any, dense: Description, fill: Any, kind: str) -> Any:
+def _from_sparse(array: pa.Array, dense: ColumnType, fill: object, kind: str) -> Values:
     values = decode(dense, array)
     return pd.arrays.SparseArray(values, kind=kind, dtype=pd.SparseDtype(values.dtype, fill))
 
 
-_DECODERS: dict[str, Callable[..., Any]] = {
+_DECODERS: dict[str, Callable[..., Values]] = {
     "numpy": _from_raw,
     "narrowed": lambda array: _from_raw(array.cast(pa.int64()), "i8"),
     "objects": _from_objects,
@@ -200,7 +202,7 @@ _DECODERS: dict[str, Callable[..., Any]] = {
 }
 
 
-def concat(parts: Sequence[Any]) -> Any:
+def concat(parts: Sequence[Values]) -> Values:
     """Arrays end to end, in a dtype that holds them all. Raises TypeError if there is none."""
     if len(parts) == 1:
         return parts[0]
@@ -213,7 +215,7 @@ def concat(parts: Sequence[Any]) -> Any:
     return values_of(pd.concat(map(as_series, parts), ignore_index=True))
 
 
-def _nulls_retyped(parts: Sequence[Any]) -> Sequence[Any]:
+def _nulls_retyped(parts: Sequence[Values]) -> Sequence[Values]:
     """Nothing in a part that is all nulls shows its type, so it takes that of the others."""
     if all(part.dtype == parts[0].dtype for part in parts):
         return parts

@@ -7,15 +7,16 @@ manager, which drops only second copies of one key, leaves it alone.
 import pickle
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+import pandas as pd
 from dask.typing import Key
 from distributed import Worker, get_worker, worker_client
 from distributed.utils_comm import gather_from_workers
 
 from executor.errors import RunFailed, ServerLost
 from executor.exchange import calls
-from executor.frames.protocol import Layout
+from executor.frames.protocol import RowLayout
 from executor.frames.worker import blocks, tasks
 from executor.frames.worker.holding import GivenUp
 from executor.frames.worker.routing import Routing
@@ -25,13 +26,13 @@ class Origin(NamedTuple):
     """Where the copies come from."""
 
     #: Of the shuffle that brought each partition to its keepers.
-    layout: Layout
+    layout: RowLayout
     routing: Routing
     #: The frame as it was given, pickled, so that it holds on to no data of the cluster's.
     frame: bytes
 
 
-def make_copy(origin: Origin, partition: int, others: Sequence[Key]) -> Any:
+def make_copy(origin: Origin, partition: int, others: Sequence[Key]) -> pd.DataFrame:
     """From the shuffle. When Dask runs this again: from another copy, or else from scratch."""
     worker = get_worker()
     with suppress(GivenUp, ServerLost):
@@ -49,7 +50,7 @@ def make_copy(origin: Origin, partition: int, others: Sequence[Key]) -> Any:
         ) from None
 
 
-async def _fetch_one(worker: Worker, keys: Sequence[Key]) -> list[Any]:
+async def _fetch_one(worker: Worker, keys: Sequence[Key]) -> list[pd.DataFrame]:
     for key, holders in (await worker.scheduler.who_has(keys=keys)).items():
         found, *_ = await gather_from_workers({key: holders}, rpc=worker.rpc)
         if key in found:

@@ -6,7 +6,6 @@ than all the rest of a shuffle. Ours is used only if it gives Dask's answers on 
 
 from collections.abc import Sequence
 from functools import cache
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -26,7 +25,7 @@ _VARIED = 0.9
 _NULL = np.iinfo(np.uint64).max
 
 
-def can_hash(dtype: Any) -> bool:
+def can_hash(dtype: object) -> bool:
     return _is_number(dtype) or (isinstance(dtype, pd.StringDtype) and dtype.storage == "pyarrow")
 
 
@@ -43,7 +42,7 @@ def agrees_with_dask() -> bool:
     return np.array_equal(ours, hook.join_targets(frame, ["a", "b", "c"], False, 10_007))
 
 
-def targets(keys: Sequence[pd.Series], outputs: int) -> NDArray[Any]:
+def targets(keys: Sequence[pd.Series], outputs: int) -> np.ndarray:
     """The output partition that Dask gives each row. Keys are combined as a tuple's items were."""
     combined, words, spare = (buffers.empty(len(keys[0]), np.uint64) for _ in range(3))
     combined[:] = 0x345678
@@ -64,11 +63,11 @@ def targets(keys: Sequence[pd.Series], outputs: int) -> NDArray[Any]:
     return combined
 
 
-def _is_number(dtype: Any) -> bool:
+def _is_number(dtype: object) -> bool:
     return isinstance(dtype, np.dtype) and dtype.kind in "biuf"
 
 
-def _hash_numbers(numbers: NDArray[Any], words: Words, spare: Words) -> None:
+def _hash_numbers(numbers: np.ndarray, words: Words, spare: Words) -> None:
     floats = words.view(np.float64)
     floats[:] = numbers
     if numbers.dtype.kind == "f":  # one spelling of zero, and one of NaN
@@ -79,7 +78,7 @@ def _hash_numbers(numbers: NDArray[Any], words: Words, spare: Words) -> None:
         words *= np.uint64(multiplier)
 
 
-def _hash_text(text: Any, words: Words) -> None:
+def _hash_text(text: pa.Array | pa.ChunkedArray, words: Words) -> None:
     """Where strings repeat often, each distinct one is hashed once."""
     text = pa.chunked_array(text)
     sample = text[:_STRINGS]
@@ -92,7 +91,7 @@ def _hash_text(text: Any, words: Words) -> None:
     words[:] = pa.array(hashes).take(encoded.indices).to_numpy()
 
 
-def _hash_each(text: Any, words: Words) -> None:
+def _hash_each(text: pa.Array | pa.ChunkedArray, words: Words) -> None:
     filled = text.fill_null("") if text.null_count else text
     for start in range(0, len(text), _STRINGS):
         strings = filled[start : start + _STRINGS].to_numpy(zero_copy_only=False)

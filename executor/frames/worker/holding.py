@@ -20,7 +20,6 @@ from dask.typing import Key
 from distributed import Worker
 from msgspec import msgpack
 from msgspec.structs import replace
-from numpy.typing import NDArray
 
 from executor.errors import ServerLost
 from executor.exchange import calls, compression
@@ -28,9 +27,9 @@ from executor.exchange.buffers import Bytes
 from executor.exchange.requests import Deliver, Reply, Request, ToTransport
 from executor.exchange.store import open_shelf
 from executor.frames import protocol, scheduler
-from executor.frames.protocol import NAME, Block
+from executor.frames.protocol import NAME, RowBlock
 from executor.frames.worker import blocks, codec
-from executor.frames.worker.coding import Server
+from executor.frames.worker.coding import PlanServer
 from executor.frames.worker.reading import Fetched, Reader
 from executor.waiting import first
 
@@ -45,14 +44,14 @@ class GivenUp(Exception):
 
 
 @dataclass
-class _Attempt:
+class _AttemptState:
     over: asyncio.Event = field(default_factory=asyncio.Event)
     #: What the barrier has sealed, for the outputs to fetch, by the holder that it named.
     seals: dict[str, protocol.Seal] = field(default_factory=dict)
-    served: dict[str, list[Block]] = field(default_factory=dict)
+    served: dict[str, list[RowBlock]] = field(default_factory=dict)
     #: Those that came before the reader was needed.
     moves: list[protocol.Turns] = field(default_factory=list)
-    server: Server | None = None
+    server: PlanServer | None = None
     reader: Reader | None = None
 
     def end(self) -> None:
@@ -65,7 +64,7 @@ class _Attempt:
         self.server = self.reader = None
 
 
-class Holding:
+class HeldRows:
     def __init__(self, worker: Worker, token: str) -> None:
         self.worker = worker
         self._token = token
@@ -74,13 +73,13 @@ class Holding:
         self._peers = calls.Peers(worker, self._name, worker.address, {})
         self._heirs: dict[str, str] = {}
         #: By the ids of their receipts. A merged block has several.
-        self._blocks: dict[frozenset[str], Block] = {}
-        self._attempts: dict[int, _Attempt] = {}
+        self._blocks: dict[frozenset[str], RowBlock] = {}
+        self._attempts: dict[int, _AttemptState] = {}
         self._sealing = threading.Lock()
         self._closed = False
         calls.listen(worker, self._name, self._answer)
 
-    def keep(self, block: Block, partition: int) -> str:
+    def keep(self, block: RowBlock, partition: int) -> str:
         """Returns the id for its receipt."""
         receipt = f"{partition}-{secrets.token_hex(8)}"
         self._blocks[frozenset([receipt])] = self._stored(block)
@@ -104,7 +103,7 @@ class Holding:
 
         return await first(given_up(), work)
 
-    def reader(self, layout: protocol.Layout) -> Reader:
+    def reader(self, layout: protocol.RowLayout) -> Reader:
         attempt = self._attempt(layout.attempt)
         if attempt.over.is_set():
             raise GivenUp
@@ -150,14 +149,14 @@ class Holding:
         self._shelf.close()
         codec.forget_schemas()
 
-    def _attempt(self, number: int) -> _Attempt:
+    def _attempt(self, number: int) -> _AttemptState:
         if number not in self._attempts:
-            self._attempts[number] = _Attempt()
+            self._attempts[number] = _AttemptState()
             if self._closed:
                 self._attempts[number].end()
         return self._attempts[number]
 
-    def _server(self, attempt: int) -> Server:
+    def _server(self, attempt: int) -> PlanServer:
         if server := self._attempt(attempt).server:
             return server
         raise ServerLost(self.worker.address, "has left the attempt")
@@ -167,7 +166,7 @@ class Holding:
         raise NotImplementedError(type(request))
 
     @_answer.register
-    async def _seal(self, request: protocol.Seal) -> NDArray[Any]:
+    async def _seal(self, request: protocol.Seal) -> np.ndarray:
         served = await asyncio.to_thread(self._merged, frozenset(request.receipts))
         attempt = self._attempt(request.attempt)
         if not attempt.over.is_set():
@@ -208,11 +207,15 @@ class Holding:
         if not attempt.over.is_set():
             addresses = request.orders.network.addresses
             peers = calls.Peers(self.worker, self._name, request.server, addresses)
-            attempt.server = Server(request, own, self._shelf, peers)
+            attempt.server = PlanServer(request, own, self._shelf, peers)
 
     @_answer.register
     async def _for_server(
-        self, request: protocol.Probe | protocol.Send | protocol.Decode | protocol.Finish
+        self,
+        request: protocol.CheckTransport
+        | protocol.SendRound
+        | protocol.DecodeRound
+        | protocol.Finish,
     ) -> Any:
         return await self._server(request.attempt).answer(request)
 
@@ -220,7 +223,7 @@ class Holding:
     async def _from_server(self, request: Deliver | ToTransport) -> Any:
         return await self._server(request.attempt).exchange.answer(request)
 
-    def _rows(self, request: protocol.Fetch) -> list[Block]:
+    def _rows(self, request: protocol.Fetch) -> list[RowBlock]:
         served = self._attempt(request.attempt).served.get(request.holder)
         if served is None:
             raise ServerLost(self.worker.address, "no longer has its rows")
@@ -228,7 +231,7 @@ class Holding:
             served = [*served, *self._server(request.attempt).delivered]
         return blocks.select(served, request.outputs)
 
-    def _block(self, receipt: str) -> Block:
+    def _block(self, receipt: str) -> RowBlock:
         try:
             return self._blocks[frozenset([receipt])]
         except KeyError:
@@ -236,10 +239,10 @@ class Holding:
 
     # In a thread
 
-    def _stored(self, block: Block) -> Block:
+    def _stored(self, block: RowBlock) -> RowBlock:
         return replace(block, data=self._shelf.keep(block.data, "lasting"))
 
-    def _all_blocks(self) -> list[tuple[frozenset[str], Block]]:
+    def _all_blocks(self) -> list[tuple[frozenset[str], RowBlock]]:
         with self._sealing:
             return list(self._blocks.items())
 
@@ -250,7 +253,7 @@ class Holding:
             self._blocks[ids] = self._stored(blocks.of_partitions(merged, partitions))
         self._shelf.drop(merged.data)
 
-    def _merged(self, receipts: frozenset[str]) -> list[Block]:
+    def _merged(self, receipts: frozenset[str]) -> list[RowBlock]:
         """The rows of just these receipts. Small partitions are merged, once for all outputs."""
         with self._sealing:
             for ids in list(self._blocks):
@@ -271,13 +274,13 @@ class Holding:
             return list(own.values())
 
 
-def _packed(found: Sequence[Block], compress: bool) -> Bytes:
+def _packed(found: Sequence[RowBlock], compress: bool) -> Bytes:
     """In one array, since Dask takes longer over each array than over a megabyte."""
     packed = blocks.pack(found)
     return np.frombuffer(compression.pack(packed) if compress else packed, np.uint8)
 
 
-class _Holdings(dict[str, Holding]):
+class _HeldByToken(dict[str, HeldRows]):
     """One worker's, by their shuffles' tokens."""
 
     def __init__(self) -> None:
@@ -292,19 +295,19 @@ class _Holdings(dict[str, Holding]):
             self[token].hear(told)
 
 
-_workers: WeakKeyDictionary[Worker, _Holdings] = WeakKeyDictionary()
+_workers: WeakKeyDictionary[Worker, _HeldByToken] = WeakKeyDictionary()
 
 
-def join(worker: Worker, token: str, task: Key) -> Holding | None:
+def join(worker: Worker, token: str, task: Key) -> HeldRows | None:
     """This worker's part of a shuffle, or None if its scheduler runs no such shuffle."""
-    holdings = _workers.setdefault(worker, _Holdings())
+    holdings = _workers.setdefault(worker, _HeldByToken())
     with holdings.joining:
         if holding := holdings.get(token):
             return holding
         # These come with the scheduler's tasks, and so in order with them.
         worker.stream_handlers[NAME] = holdings.hear
-        holding = holdings[token] = Holding(worker, token)
-        request = protocol.Join(token, worker.address, task, not holdings.has_joined)
+        holding = holdings[token] = HeldRows(worker, token)
+        request = protocol.TakePart(token, worker.address, task, not holdings.has_joined)
         holdings.has_joined = True
         missed = ask_scheduler(worker, request)
         if missed is None:

@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 from xxhash import xxh3_64_intdigest as digest
 
 from design import InputError
-from executor.frames.worker.columns import values_of
+from executor.frames.worker.columns import Values, values_of
 from executor.jobs.values import key_bytes
 
 Words = NDArray[np.uint64]
@@ -41,7 +41,7 @@ def key_hashes(frame: pd.DataFrame, on: Sequence[Hashable]) -> Words:
     return combined
 
 
-def _words(values: Any) -> Words:
+def _words(values: Values) -> Words:
     dtype = values.dtype
     if isinstance(dtype, pd.CategoricalDtype):
         return _by_code(values.codes, values_of(values.categories))
@@ -58,7 +58,7 @@ def _words(values: Any) -> Words:
     return np.fromiter(map(_word, np.asarray(values, object)), np.uint64, len(values))
 
 
-def _arrow_words(values: Any) -> Words:
+def _arrow_words(values: Values) -> Words:
     """Each distinct key is hashed once. pandas would do this wrongly for objects that hold NULs."""
     try:
         codes, distinct = values.factorize()
@@ -67,7 +67,7 @@ def _arrow_words(values: Any) -> Words:
     return _by_code(codes, np.fromiter(distinct.tolist(), object, len(distinct)))
 
 
-def _by_code(codes: Any, distinct: Any) -> Words:
+def _by_code(codes: np.ndarray, distinct: Values) -> Words:
     words: Words = np.append(_words(distinct), np.uint64(_NULL))[codes]  # a null's code is -1
     return words
 
@@ -78,7 +78,7 @@ def _number_words(numbers: NDArray[np.float64]) -> Words:
     return words
 
 
-def _word(key: Any) -> int:
+def _word(key: object) -> int:
     if isinstance(key, str):
         return digest(key.encode("utf-8", "surrogatepass"))
     if isinstance(key, tuple | list | np.ndarray):

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from executor.exchange.store import Shelf, Stored
-from executor.frames.protocol import Block, Fetch, Layout, Turns
+from executor.frames.protocol import Fetch, RowBlock, RowLayout, Turns
 from executor.frames.worker import blocks
 from executor.waiting import together
 
@@ -20,7 +20,7 @@ AT_ONCE = 3
 
 
 class Fetched(NamedTuple):
-    blocks: list[Block]
+    blocks: list[RowBlock]
     sender: str
     #: The bytes that crossed the network.
     size: int
@@ -34,7 +34,7 @@ class _Group:
     unread: set[tuple[int, int]]
     #: The tasks that are waiting for it.
     readers: int = 0
-    fetching: asyncio.Task[list[Block]] | None = None
+    fetching: asyncio.Task[list[RowBlock]] | None = None
     kept: list[Stored] = field(default_factory=list)
 
 
@@ -43,7 +43,7 @@ class Reader:
 
     def __init__(
         self,
-        layout: Layout,
+        layout: RowLayout,
         worker: str,
         fetch: Callable[[Fetch], Awaitable[Fetched]],
         shelf: Shelf,
@@ -60,7 +60,7 @@ class Reader:
         self._coming: set[_Group] = set()
         self._expect(layout.turns.get(worker, ()))
 
-    async def read(self, side: int, output: int) -> list[Block]:
+    async def read(self, side: int, output: int) -> list[RowBlock]:
         """Any worker may read any output, and more than once."""
         outputs = range(output, output + 1)
         group = self._groups.get(output)
@@ -135,8 +135,8 @@ class Reader:
         workers = self._layout.delivered[output]
         return self._worker if self._worker in workers else workers[0]
 
-    def _start(self, group: _Group) -> asyncio.Task[list[Block]]:
-        def arrived(fetching: asyncio.Task[list[Block]]) -> None:
+    def _start(self, group: _Group) -> asyncio.Task[list[RowBlock]]:
+        def arrived(fetching: asyncio.Task[list[RowBlock]]) -> None:
             self._coming.discard(group)
             if not fetching.cancelled() and not fetching.exception():
                 self._fetch_ahead()
@@ -162,8 +162,8 @@ class Reader:
         while group.kept:
             self._shelf.drop(group.kept.pop())
 
-    async def _fetch_and_keep(self, group: _Group) -> list[Block]:
-        def kept(block: Block) -> Block:
+    async def _fetch_and_keep(self, group: _Group) -> list[RowBlock]:
+        def kept(block: RowBlock) -> RowBlock:
             if isinstance(block.data, Stored):  # the worker's own
                 return block
             group.kept.append(self._shelf.keep(block.data, "passing"))
@@ -172,7 +172,7 @@ class Reader:
         found = await self._fetch(group.outputs)
         return await asyncio.to_thread(lambda: list(map(kept, blocks.tidied(found))))
 
-    async def _fetch(self, outputs: range) -> list[Block]:
+    async def _fetch(self, outputs: range) -> list[RowBlock]:
         deliverer = self._deliverer(outputs.start)
         holders = {*self._layout.holders, *filter(None, [deliverer])}
         layout = self._layout

@@ -9,7 +9,6 @@ from typing import Any, Literal
 import numpy as np
 import pandas as pd
 from distributed.protocol.pickle import dumps
-from numpy.typing import NDArray
 
 from executor.frames import hook
 from executor.frames.worker import codec, hashing
@@ -21,7 +20,7 @@ from executor.frames.worker.keys import key_hashes
 #:   join     by the hash of Dask's P2P join, which goes by each partition's own
 #:   equal    by a hash under which equal keys meet, whatever their dtypes
 #:   whole    the partition is its own output, and travels as one pickle
-Rule = Literal["column", "shuffle", "join", "equal", "whole"]
+RoutingRule = Literal["column", "shuffle", "join", "equal", "whole"]
 
 PICKLE_ROW = 1 << 16  # bytes of a pickle in each row, so that rounds can cut it
 
@@ -30,9 +29,9 @@ PICKLE_ROW = 1 << 16  # bytes of a pickle in each row, so that rounds can cut it
 class Routing:
     """One side of a shuffle."""
 
-    rule: Rule
+    rule: RoutingRule
     #: The columns that travel.
-    meta: Any
+    meta: pd.DataFrame
     outputs: int
     on: Any = None
     on_index: bool = False
@@ -42,7 +41,7 @@ class Routing:
     #: Whether each column is widened to hold the meta's dtype too, as Dask's P2P does.
     widen: bool = False
 
-    def route(self, frame: Any, partition: int) -> tuple[pd.DataFrame, NDArray[Any]]:
+    def route(self, frame: pd.DataFrame, partition: int) -> tuple[pd.DataFrame, np.ndarray]:
         """The rows that travel, and the output of each."""
         if self.rule == "whole":
             frame = _as_rows(dumps(frame))
@@ -61,13 +60,13 @@ class Routing:
         targets = numbers[targets]
         return frame[targets >= 0], targets[targets >= 0]
 
-    def finish(self, frame: pd.DataFrame) -> Any:
+    def finish(self, frame: pd.DataFrame) -> pd.DataFrame:
         """An output partition, from its rows."""
         if self.rule == "whole":
             return pickle.loads(b"".join(frame.iloc[:, 0]))
         return hook.widened(frame, self.meta) if self.widen else frame
 
-    def _hashed(self, frame: pd.DataFrame) -> NDArray[Any]:
+    def _hashed(self, frame: pd.DataFrame) -> np.ndarray:
         if self.rule == "equal":
             return key_hashes(frame, self.on) % self.outputs
         keys = {name: frame[name] for name in self._quick_keys}
@@ -83,7 +82,7 @@ class Routing:
         return sum(dtype.itemsize for dtype in self.meta.dtypes if isinstance(dtype, np.dtype))
 
     @cached_property
-    def _quick_keys(self) -> dict[Hashable, Any]:
+    def _quick_keys(self) -> dict[Hashable, object]:
         """The keys with their dtypes, if they are all columns that we can hash as Dask does."""
         keys = self.on if isinstance(self.on, list) else [self.on]
         dtypes = {name: dtype for name, dtype in self.meta.dtypes.items() if name in keys}
@@ -97,7 +96,7 @@ class Routing:
     def _pickle(self) -> bytes:
         return bytes(dumps([getattr(self, field.name) for field in fields(self)]))
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         """Every task has it, and pickling its meta each time would cost more than a small task."""
         return _unpickled, (self._pickle,)
 

@@ -4,8 +4,8 @@ import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
 
+import pandas as pd
 from dask.task_spec import Task
 from dask.typing import Key
 from distributed import Reschedule, Worker, get_worker, secede, warn
@@ -16,14 +16,22 @@ from xxhash import xxh3_64
 from executor.errors import RunFailed, ServerLost
 from executor.exchange import calls
 from executor.frames import protocol
-from executor.frames.protocol import NAME, Block, Layout, Outcome, Receipt, Source, Spec
+from executor.frames.protocol import (
+    NAME,
+    InputPartition,
+    Receipt,
+    RowBlock,
+    RowLayout,
+    ShuffleOutcome,
+    Spec,
+)
 from executor.frames.worker import blocks
-from executor.frames.worker.barrier import Barrier
-from executor.frames.worker.holding import GivenUp, Holding, ask_scheduler, join
+from executor.frames.worker.barrier import BarrierWork
+from executor.frames.worker.holding import GivenUp, HeldRows, ask_scheduler, join
 from executor.frames.worker.routing import Routing
 
 
-def split(frame: Any, token: str, routing: Routing, source: Source) -> Receipt:
+def split(frame: pd.DataFrame, token: str, routing: Routing, source: InputPartition) -> Receipt:
     """Sort a partition's rows by their outputs, and leave them on this worker."""
     side, partition = source
     frame, targets = routing.route(frame, partition)
@@ -42,14 +50,14 @@ class Replicated:
     split: Task
     #: The keys of what the split needs from other tasks.
     inputs: Sequence[Key]
-    source: Source
+    source: InputPartition
     worker: str
     #: The size of each file that it reads and that some workers lack.
     files: Mapping[str, int]
     #: The partition's other replicas.
     others: Sequence[Key]
 
-    def run(self, *inputs: Any) -> Any:
+    def run(self, *inputs: object) -> object:
         worker = _worker()
         if worker and worker.address != self.worker and self.others:
             request = protocol.StandDown(worker.get_current_task(), self.others)
@@ -65,15 +73,17 @@ def attend(token: str) -> Receipt:
     return _signed(Receipt(None), holding.worker, "") if holding else Receipt(None)
 
 
-def barrier(spec: Spec, *receipts: Receipt) -> Layout:
-    work = Barrier(spec, receipts)
+def barrier(spec: Spec, *receipts: Receipt) -> RowLayout:
+    work = BarrierWork(spec, receipts)
     splits = {receipt.key: receipt.worker for receipt in receipts if receipt.worker}
     if not splits:
         return work.carried_layout()
     worker = get_worker()
     key = worker.get_current_task()
     holding = join(worker, spec.token, key)
-    begin = protocol.Begin(worker.address, key, splits, work.digest(), work.planned_workers())
+    begin = protocol.BeginAttempt(
+        worker.address, key, splits, work.digest(), work.planned_workers()
+    )
     if holding is None or (begun := ask_scheduler(worker, begin)) is None:
         raise Reschedule
     work.give_up_plan(begun.setback)
@@ -89,7 +99,7 @@ def barrier(spec: Spec, *receipts: Receipt) -> Layout:
     return layout
 
 
-def output(layout: Layout, routing: Routing, side: int, number: int) -> Any:
+def output(layout: RowLayout, routing: Routing, side: int, number: int) -> pd.DataFrame:
     """The scheduler runs this on the worker that fetches its rows ahead, but any would do."""
     found = [block for block in layout.carried if block.side == side]
     found = blocks.select(found, range(number, number + 1))
@@ -104,10 +114,10 @@ def output(layout: Layout, routing: Routing, side: int, number: int) -> Any:
     return routing.finish(frame)
 
 
-def read(worker: Worker, layout: Layout, side: int, number: int) -> list[Block]:
+def read(worker: Worker, layout: RowLayout, side: int, number: int) -> list[RowBlock]:
     """An output's rows, from the workers that hold them. Raises GivenUp or ServerLost."""
 
-    async def fetch(holding: Holding) -> tuple[list[Block], dict[str, int]]:
+    async def fetch(holding: HeldRows) -> tuple[list[RowBlock], dict[str, int]]:
         reader = holding.reader(layout)
         found = await holding.during(layout.attempt, reader.read(side, number))
         return found, reader.take_untold()
@@ -116,14 +126,14 @@ def read(worker: Worker, layout: Layout, side: int, number: int) -> list[Block]:
         raise GivenUp
     found, fetched = calls.wait(worker, fetch(holding))
     if fetched:
-        _tell(worker, Outcome(layout.token, fetched=fetched))
+        _tell(worker, ShuffleOutcome(layout.token, fetched=fetched))
     return found
 
 
-def pin(workers: Sequence[Sequence[str]], result: Any = None) -> Any:
+def pin(workers: Sequence[Sequence[str]], result: object = None) -> object:
     """Dask drops the annotations that would pin a DataFrame's tasks, so they wait for this one."""
     if worker := _worker():
-        ask_scheduler(worker, protocol.Pin(worker.get_current_task(), workers))
+        ask_scheduler(worker, protocol.PinDependents(worker.get_current_task(), workers))
     return result
 
 
@@ -142,10 +152,10 @@ def require(files: Mapping[str, int]) -> None:
 def announce(token: str) -> None:
     """Tell the clients that a shuffle which was left to Dask is running."""
     if worker := _worker():
-        worker.log_event(NAME, msgpack.encode(Outcome(token)))
+        worker.log_event(NAME, msgpack.encode(ShuffleOutcome(token)))
 
 
-def last(*values: Any) -> Any:
+def last(*values: object) -> object:
     return values[-1]
 
 
@@ -156,7 +166,7 @@ def _worker() -> Worker | None:
         return None
 
 
-def _holding(token: str) -> Holding | None:
+def _holding(token: str) -> HeldRows | None:
     worker = _worker()
     return join(worker, token, worker.get_current_task()) if worker else None
 
@@ -169,14 +179,14 @@ def _has_file(path: str, size: int) -> bool:
     return os.path.isfile(path) and os.path.getsize(path) == size
 
 
-def _digest(block: Block) -> int:
+def _digest(block: RowBlock) -> int:
     digest = xxh3_64(block.schema)
     for part in (block.places.data, block.bounds.data, block.data):
         digest.update(part)
     return digest.intdigest()
 
 
-def _tell(worker: Worker, outcome: Outcome) -> None:
+def _tell(worker: Worker, outcome: ShuffleOutcome) -> None:
     """It reaches the scheduler with the news that the task is done."""
     if task := worker.state.tasks.get(worker.get_current_task()):
         task.metadata.setdefault(NAME, []).append(msgpack.encode(outcome))

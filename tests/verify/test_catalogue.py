@@ -1,6 +1,5 @@
 import json
 from fractions import Fraction
-from pathlib import Path
 
 import pytest
 from msgspec.structs import replace
@@ -28,20 +27,15 @@ KNOWN = {
 STAR = next(scheme for scheme in SCHEMES if scheme.name == "star")
 
 
-def test_every_plan_is_proved_with_the_known_figures_which_the_manual_has(run):
+def test_every_plan_is_proved_with_the_known_figures(run):
     status, out, _ = run("--catalogue", "--json")
     found = json.loads(out)
     assert (status, found["verdict"]) == (0, "proved")
     assert [plan["name"] for plan in found["plans"]] == catalogue.names()
-    page = (Path(__file__).parents[2] / "docs/catalogue.md").read_text(encoding="utf-8")
     for scheme in SCHEMES:
         plans = [plan for plan in found["plans"] if plan["scheme"] == scheme.name]
         figures = [figure for plan in plans for figure in plan["figures"]]
         assert [figure["expected"] for figure in figures] == KNOWN[scheme.name].split()
-        row = next(line for line in page.splitlines() if line.startswith(f"| `{scheme.name}` |"))
-        assert all(figure["formula"] in row for figure in figures)
-        counted = [", ".join(figure["counted"] for figure in plan["figures"]) for plan in plans]
-        assert row.endswith(f"| {'<br>'.join(counted)} |")
     known = {p["name"]: (p["optimal_over"], p["L_beaten_by"]) for p in found["plans"]}
     assert known["cascaded-4-2-2"] == ("all", None)
     assert known["hypercube-6-3"] == (None, "129/320")

@@ -2,11 +2,15 @@
 
 Dask waits only for the results that it knows of, and has no hook before it removes a worker. So
 while a shuffle runs, the scheduler's `remove_worker` is wrapped.
+
+Clusters such as `LocalCluster` scale down by having workers retired by name. The scheduler
+looks for addresses, finds none and lets the workers be closed, so that request is wrapped too.
 """
 
 import asyncio
 import time
 from collections import Counter
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 from distributed import Scheduler
@@ -31,23 +35,42 @@ class Retirements:
         self._shuffles = shuffles
         #: One at a time, in case an heir retires too.
         self._turn = asyncio.Lock()
+        self._retire_by_address = scheduler.handlers["retire_workers"]
+        scheduler.handlers["retire_workers"] = self._retire_workers
         vars(scheduler)["remove_worker"] = self._remove_worker
 
     def close(self) -> None:
+        self._scheduler.handlers["retire_workers"] = self._retire_by_address
         del vars(self._scheduler)["remove_worker"]
+
+    async def _retire_workers(
+        self, workers: Sequence[Hashable] | None = None, **options: object
+    ) -> object:
+        if workers is not None:
+            workers = [self._scheduler.aliases.get(worker, worker) for worker in workers]
+        return await self._retire_by_address(workers=workers, **options)
 
     async def _remove_worker(self, address: str, **options: Any) -> str:
         scheduler = self._scheduler
         worker = scheduler.workers.get(address)
         if worker and worker.status == Status.closing_gracefully and options.get("expected"):
-            deadline = time.monotonic() + LAST_TASKS
-            async with self._turn:
-                for shuffle in self._shuffles.all():
-                    if address in shuffle.members and address not in self._shuffles.unreachable:
-                        await _hand_over(shuffle, address, deadline - time.monotonic())
+            await self._hand_over_all(address)
             await asyncio.sleep(NEWS)
             await scheduler.retire_workers([address], remove=False)  # what it has finished since
         return await type(scheduler).remove_worker(scheduler, address, **options)
+
+    async def _hand_over_all(self, address: str) -> None:
+        """Its last tasks may make it a member of further shuffles meanwhile."""
+        deadline = time.monotonic() + LAST_TASKS
+        done: set[Shuffle] = set()
+        async with self._turn:
+            while address not in self._shuffles.unreachable:
+                own = [shuffle for shuffle in self._shuffles.all() if address in shuffle.members]
+                shuffle = next((shuffle for shuffle in own if shuffle not in done), None)
+                if shuffle is None:
+                    return
+                done.add(shuffle)
+                await _hand_over(shuffle, address, deadline - time.monotonic())
 
 
 async def _hand_over(shuffle: Shuffle, address: str, seconds: float) -> None:

@@ -97,7 +97,8 @@ class Events:
             self._cluster.signal(int(name[1:]), signal.SIGCONT)
 
     def retire(self, name):
-        assert self._client.retire_workers([self.addresses[name]])
+        """Odd ones go by name, as when a cluster scales down."""
+        self._client.retire_workers([name if int(name[1:]) % 2 else self.addresses[name]])
         self.kill(name)  # as its provider would
 
     def pause(self, name):

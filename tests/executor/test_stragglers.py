@@ -2,6 +2,8 @@
 
 from fractions import Fraction
 
+import pytest
+
 from design import Batch, Message, Plan, Server, Term
 from executor.files.client.stragglers import Stragglers
 from tests.executor.data import K5
@@ -33,6 +35,25 @@ def test_a_mapper_far_behind_its_peers_is_late():
     assert after("map", all_but("s1", 1), now=4) == set()
     assert after("map", all_but("s1", 1), now=6) == {"s1"}
     assert after("map", all_but("s1", 1), now=1e6, patience=float("inf")) == set()
+
+
+@pytest.mark.parametrize(
+    ("excesses", "is_late"), [([0.4, 0.4, 0.4], True), ([1.2, 0, 0], False), ([0.2] * 3, False)]
+)
+def test_steady_slowness_shows_sooner_than_one_pause(excesses, is_late):
+    watch = Stragglers(K5, 3)
+    watch.restart(K5, optional=("s1", "s2"))
+    now = 0
+    for round, excess in enumerate(excesses):
+        for server in SERVERS:
+            watch.started("map", server, round, now)
+        for server in all_but("f1", 0):
+            watch.finished("map", server, round, now + 1)
+        now += 3 + excess
+        watch.advance(now)
+        suspects = [suspect.server for suspect in watch.suspects({})]
+        watch.finished("map", "f1", round, now)
+    assert suspects == ["f1"] * is_late
 
 
 def test_a_hard_batch_excuses_all_who_map_it():

@@ -66,11 +66,15 @@ class Graph:
 
 
 class Steps:
-    """Runs maps and decodes. Those asked for at one time go in one graph, which costs far less."""
+    """Runs maps and decodes. Those of one round that are asked for at one time go in one graph.
+
+    That costs far less than a graph for each. Dask runs earlier graphs first, and so the rounds
+    in their order.
+    """
 
     def __init__(self, run: Run) -> None:
         self._run = run
-        self._next: Graph | None = None
+        self._unsent: dict[int, Graph] = {}
         self._submitted: dict[TaskKey, TaskFuture] = {}
 
     @asynccontextmanager
@@ -78,14 +82,13 @@ class Steps:
         self, server: str, request: protocol.Map | protocol.Decode
     ) -> AsyncIterator[TaskFuture]:
         """The finished task, which is released after the block."""
-        if self._next is None:
-            self._next = Graph(self._run)
-        graph = self._next
+        round = request.rounds[0]
+        graph = self._unsent.setdefault(round, Graph(self._run))
         key = graph.step(server, request)
         try:
             await asyncio.sleep(0)  # for the others to add theirs
-            if graph is self._next:
-                self._next = None
+            if graph is self._unsent.get(round):
+                del self._unsent[round]
                 self._submitted |= graph.submit()
             await finished(self._submitted[key])
             yield self._submitted[key]

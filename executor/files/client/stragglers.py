@@ -2,6 +2,7 @@
 
 A server is judged only against others that have mapped the same round. Whatever it takes beyond
 `patience` times their time is its debt, quick rounds pay debt off, and past GRACE it is late.
+Half of that is enough if it has been slow in several rounds running, which chance is not.
 Optional servers are never judged, since nothing waits for them.
 """
 
@@ -17,6 +18,8 @@ from executor.errors import ServerLost
 from executor.files.client.sizing import mapped_shares
 
 GRACE = 2.0  # seconds of debt that are put down to chance
+SEVERAL = 2  # rounds, before the one that it is at
+NOTICEABLE = 0.1  # seconds of debt that make a round slow
 HEARTBEATS = 3.0  # seconds of silence that a healthy worker may keep
 
 Phase = Literal["map", "reduce"]
@@ -33,6 +36,7 @@ class Track:
     took: dict[int, float] = field(default_factory=dict)
     debt: float = 0.0
     settled: int = 0  # the items below this are in `debt`
+    slow_items: int = 0  # of those, how many in a row have added to it
 
 
 class Stragglers:
@@ -83,11 +87,11 @@ class Stragglers:
                 if track.pending and not is_held_up:
                     track.spent[min(track.pending)] += elapsed
 
-    def in_debt(self, seconds: float = 0) -> list[str]:
-        """The servers that have taken this much longer to map than patience allows."""
+    def in_debt(self) -> list[str]:
+        """The servers that have taken longer to map than patience allows."""
         tracks = self._tracks["map"]
         judged = [name for name in tracks if name in self._judged]
-        return [name for name in judged if self._debt(name, tracks[name]) > seconds]
+        return [name for name in judged if self._debt(name, tracks[name]) > 0]
 
     def suspects(self, silence: Mapping[str, float], lag: float = 0) -> Iterator[ServerLost]:
         """The servers that the job would finish sooner without.
@@ -98,8 +102,10 @@ class Stragglers:
         for name, seconds in silence.items():
             if seconds > HEARTBEATS + self._patience * max(self._excuse(name), usual, 1e-9):
                 yield ServerLost(name, f"was silent for {seconds:.0f} s")
-        for name in self.in_debt(GRACE + 3 * lag):
-            if self._is_busy("map", name):
+        for name in self.in_debt():
+            track = self._tracks["map"][name]
+            grace = GRACE / 2 if track.slow_items >= SEVERAL else GRACE
+            if track.pending and self._debt(name, track) > grace + 3 * lag:
                 yield ServerLost(name, "was far slower to map than its peers")
 
     def _excuse(self, server: str) -> float:
@@ -120,6 +126,7 @@ class Stragglers:
             excess = self._excess(server, track, item)
             if excess is not None:
                 track.debt = max(track.debt + excess, 0)
+                track.slow_items = track.slow_items + 1 if excess > NOTICEABLE else 0
             track.settled = item + 1
         if current not in track.begun:
             return track.debt

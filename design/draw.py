@@ -128,7 +128,7 @@ def _lacks(plan: Plan, name: str, message: Message) -> str:
     return str(batches[0])
 
 
-class _Section(NamedTuple):
+class _LabelledRun(NamedTuple):
     """Neighbouring rows or columns that have the same label."""
 
     label: str
@@ -140,12 +140,12 @@ class _Section(NamedTuple):
         return (self.first + self.last) / 2
 
 
-def _sections(labels: Iterable[object]) -> list[_Section]:
+def _sections(labels: Iterable[object]) -> list[_LabelledRun]:
     sections = []
     first = 0
     for label, run in groupby(labels):
         count = len(list(run))
-        sections.append(_Section(str(label), first, first + count - 1))
+        sections.append(_LabelledRun(str(label), first, first + count - 1))
         first += count
     return sections
 

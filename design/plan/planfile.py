@@ -24,20 +24,20 @@ class _Written(Struct, gc=False, forbid_unknown_fields=True):
     """An object as it stands in the file. Encoding it gives back just the keys that it had."""
 
 
-class _Server(_Written):
+class _WrittenServer(_Written):
     name: str
     role: Any = UNSET
     reduces: tuple[int, ...] | UnsetType = UNSET
     rack: str | int | UnsetType = UNSET
 
 
-class _Batch(_Written):
+class _WrittenBatch(_Written):
     share: Fraction
     mappers: tuple[str, ...]
     job: int | UnsetType = UNSET
 
 
-class _Term(_Written):
+class _WrittenTerm(_Written):
     batch: int | tuple[int, ...]
     function: int
     part: int | UnsetType = UNSET
@@ -47,20 +47,20 @@ class _Term(_Written):
     stop: Fraction | UnsetType = field(default=UNSET, name="to")
 
 
-class _Message(_Written):
+class _WrittenMessage(_Written):
     sender: str
     receivers: tuple[str, ...]
-    terms: tuple[_Term, ...]
+    terms: tuple[_WrittenTerm, ...]
 
 
 M = TypeVar("M")
 
 
-class _File(_Written, Generic[M]):
+class _WrittenPlan(_Written, Generic[M]):
     format: Literal["coded-shuffle-plan"]
     version: Literal[1, 2]
-    servers: tuple[_Server, ...]
-    batches: tuple[_Batch, ...]
+    servers: tuple[_WrittenServer, ...]
+    batches: tuple[_WrittenBatch, ...]
     messages: tuple[M, ...] | UnsetType = UNSET
     scheme: Any = UNSET
     sums: bool | UnsetType = UNSET
@@ -85,8 +85,10 @@ def _encode_share(share: object) -> str:
 
 
 # Decimals stay text until they are read as fractions: 0.1 as a float is not a tenth.
-_PLAIN = msgspec.json.Decoder(_File[Message], dec_hook=_decode_share, float_hook=str)
-_GENERAL = msgspec.json.Decoder(_File[_Message], dec_hook=_decode_share, float_hook=str)
+_PLAIN = msgspec.json.Decoder(_WrittenPlan[Message], dec_hook=_decode_share, float_hook=str)
+_GENERAL = msgspec.json.Decoder(
+    _WrittenPlan[_WrittenMessage], dec_hook=_decode_share, float_hook=str
+)
 _ENCODER = msgspec.json.Encoder(enc_hook=_encode_share)
 
 _VERSION = "_version_read"
@@ -136,14 +138,16 @@ def _load(path: StrPath, needs_messages: bool) -> Plan:
 
 
 def _parse(text: str, needs_messages: bool) -> Plan:
-    file: _File[Any]
+    file: _WrittenPlan[Any]
     try:
         file = _PLAIN.decode(text)
-        messages, plain = file.messages or (), True
+        messages = file.messages or ()
+        plain = True
     except msgspec.ValidationError:
         # Lists of batches and stretches are not Term's own fields, and take longer to read.
         file = _GENERAL.decode(text)
-        messages, plain = _translated(file.messages or ()), False
+        messages = _translated(file.messages or ())
+        plain = False
     if file.messages is not UNSET:
         file.messages = ()
     elif needs_messages:
@@ -168,7 +172,7 @@ def _parse(text: str, needs_messages: bool) -> Plan:
 
 
 def _surely_no_key_twice(
-    text: str, rest: str, batches: Sequence[_Batch], messages: Sequence[Message]
+    text: str, rest: str, batches: Sequence[_WrittenBatch], messages: Sequence[Message]
 ) -> bool:
     """A quick test. Every key has a colon, and a decoder drops all copies of a key but the last.
 
@@ -209,7 +213,7 @@ def _check_keys(text: str) -> None:
         fail("".join(path)[1:], f"The key {path[-1][1:]!r} is given twice")
 
 
-def _check_version_1(file: _File[Any], equal_parts: bool) -> None:
+def _check_version_1(file: _WrittenPlan[Any], equal_parts: bool) -> None:
     advice = 'needs "version": 2'
     if not equal_parts:
         fail("messages", f"A term with `from`, `to`, `span` or a list of batches {advice}")
@@ -231,7 +235,7 @@ def _check_version_1(file: _File[Any], equal_parts: bool) -> None:
                 fail(f"servers[{i}].reduces[{j}]", f"{problem}; a second reducer {advice}")
 
 
-def _servers(written: Sequence[_Server]) -> tuple[Server, ...]:
+def _servers(written: Sequence[_WrittenServer]) -> tuple[Server, ...]:
     racks = one_spelling((str(s.rack) for s in written if s.rack is not UNSET), "rack")
     servers = []
     for server in written:
@@ -242,7 +246,7 @@ def _servers(written: Sequence[_Server]) -> tuple[Server, ...]:
     return tuple(servers)
 
 
-def _translated(messages: tuple[_Message, ...]) -> tuple[Message, ...]:
+def _translated(messages: tuple[_WrittenMessage, ...]) -> tuple[Message, ...]:
     """Read lists of batches, and put the stretches of each value over one denominator."""
     terms = [
         [_term(term, f"messages[{i}].terms[{j}]") for j, term in enumerate(message.terms)]
@@ -262,7 +266,7 @@ def _translated(messages: tuple[_Message, ...]) -> tuple[Message, ...]:
     )
 
 
-def _term(t: _Term, place: str) -> tuple[Term, bool]:
+def _term(t: _WrittenTerm, place: str) -> tuple[Term, bool]:
     """The term, and whether it was written as a stretch, with `from` or `to`."""
     batches = [t.batch] if isinstance(t.batch, int) else sorted(t.batch)
     if not batches:
@@ -276,10 +280,11 @@ def _term(t: _Term, place: str) -> tuple[Term, bool]:
     return Term(batches[0], t.function, part, parts, span, tuple(batches[1:])), stretch
 
 
-def _stretch(t: _Term, place: str) -> tuple[int, int, int]:
+def _stretch(t: _WrittenTerm, place: str) -> tuple[int, int, int]:
     if not t.part is t.parts is t.span is UNSET:
         fail(place, "Give a piece by `from` and `to`, or by `part` and `parts`, but not both")
-    start, stop = 0 if t.start is UNSET else t.start, 1 if t.stop is UNSET else t.stop
+    start = 0 if t.start is UNSET else t.start
+    stop = 1 if t.stop is UNSET else t.stop
     if not 0 <= start < stop <= 1:
         fail(place, f"A piece needs 0 ≤ `from` < `to` ≤ 1, got {start} and {stop}")
     parts = lcm(start.denominator, stop.denominator)
@@ -308,7 +313,8 @@ def _with_line(problem: str, text: str) -> str:
         before = text
     else:
         return "the file is empty"
-    line, column = before.count("\n") + 1, len(before) - before.rfind("\n")
+    line = before.count("\n") + 1
+    column = len(before) - before.rfind("\n")
     return f"{problem} - at line {line}, column {column}"
 
 

@@ -14,11 +14,11 @@ from math import inf, lcm
 
 from design.parameters import notice
 from design.plan.standing import BoundMethod
-from design.planner.cuts import Count, Cut, Fall, Gains, Rule, rules_among
+from design.planner.cuts import CountingRule, Cut, Fall, Gains, Rule, rules_among
 from design.planner.linear import Programme, Solution, Unsolved
 from design.planner.problem import Problem
-from design.planner.programme import Label
-from design.planner.sets import Servers, members, singles, subsets
+from design.planner.programme import ProgrammeLabel
+from design.planner.sets import ServerSet, members, singles, subsets
 
 #: All cuts are used up to this many servers.
 EXACT_SERVERS = 8
@@ -37,7 +37,7 @@ SHORTENINGS = 3
 
 
 @dataclass(frozen=True)
-class Converse:
+class WeightedBound:
     """A bound, and the weights that prove it."""
 
     bound: Fraction
@@ -47,16 +47,16 @@ class Converse:
     method: BoundMethod
 
 
-class _Credit(Label, frozen=True):
-    servers: Servers
+class _Credit(ProgrammeLabel, frozen=True):
+    servers: ServerSet
     sender: int
 
 
-class _Rent(Label, frozen=True):
+class _Rent(ProgrammeLabel, frozen=True):
     server: int
 
 
-def converse(problem: Problem, enough: Fraction | None = None) -> Converse:
+def converse(problem: Problem, enough: Fraction | None = None) -> WeightedBound:
     """The highest bound that is found. One that is `enough` is taken at once, if it is short."""
     simple = _one_rule(problem)
     if simple.bound == enough or not _is_in_reach(problem):
@@ -90,7 +90,7 @@ def _most_sets(problem: Problem) -> int:
     return MOST_WORK // (len(problem.placement) * kinds)
 
 
-def _nested(problem: Problem) -> Converse:
+def _nested(problem: Problem) -> WeightedBound:
     programme = _programme(problem, _family(problem))
     best = programme.solve_exactly()
     found = _shortened(programme, best)
@@ -98,10 +98,10 @@ def _nested(problem: Problem) -> Converse:
     if problem.storage is not None:
         rents = [found.values.get(_Rent(k), Fraction()) for k in range(problem.K)]
     method: BoundMethod = "nested cuts" if problem.K <= EXACT_SERVERS else "restricted cuts"
-    return Converse(-best.cost, _merged(found.values_of(Rule)), rents, method)
+    return WeightedBound(-best.cost, _merged(found.values_of(Rule)), rents, method)
 
 
-def _programme(problem: Problem, family: Collection[Servers]) -> Programme:
+def _programme(problem: Problem, family: Collection[ServerSet]) -> Programme:
     """Its least cost is the best bound from this family of sets, negated."""
     programme = Programme()
     gains = Gains(problem.reducers, problem.placement)
@@ -143,7 +143,7 @@ def _shortened(programme: Programme, best: Solution[Fraction]) -> Solution[Fract
 def _merged(weights: Mapping[Rule, Fraction]) -> dict[Rule, Fraction]:
     """Falls between the same two sets become one, as far as their weights agree."""
     merged: dict[Rule, Fraction] = defaultdict(Fraction)
-    falls: dict[tuple[Servers, Servers], dict[Servers, Fraction]] = defaultdict(dict)
+    falls: dict[tuple[ServerSet, ServerSet], dict[ServerSet, Fraction]] = defaultdict(dict)
     for rule, weight in weights.items():
         if isinstance(rule, Fall):
             falls[rule.servers, rule.within][rule.senders] = weight
@@ -162,7 +162,7 @@ def _reading_order(rule: Rule) -> tuple[int, tuple[int, ...], tuple[int, ...]]:
     return -rule.servers.bit_count(), members(rule.servers), members(rule.senders)
 
 
-def _family(problem: Problem) -> set[Servers]:
+def _family(problem: Problem) -> set[ServerSet]:
     """Every set of servers if they are few. Otherwise some chains, and what lies near the best."""
     if problem.K <= EXACT_SERVERS:
         return set(subsets(problem.everyone))
@@ -170,7 +170,7 @@ def _family(problem: Problem) -> set[Servers]:
     gains = Gains(problem.reducers, problem.placement)
     family = _within_limits(placed, _chains(problem.everyone, gains))
     for _ in range(MOST_GROWTHS):
-        used: dict[Servers, float] = defaultdict(float, {problem.everyone: inf})
+        used: dict[ServerSet, float] = defaultdict(float, {problem.everyone: inf})
         for rule, weight in _programme(placed, family).solve().values_of(Rule).items():
             used[rule.servers] += weight
             used[rule.within] += weight
@@ -180,23 +180,23 @@ def _family(problem: Problem) -> set[Servers]:
     return family
 
 
-def _less_one(servers: Servers, gains: Gains) -> list[Servers]:
+def _less_one(servers: ServerSet, gains: Gains) -> list[ServerSet]:
     """The set without each member in turn, from the cut that gains most."""
     smaller = [servers ^ gone for gone in singles(servers) if gone != servers]
     return sorted(smaller, key=lambda rest: -gains.with_placement(Cut(servers, rest, rest)))
 
 
-def _chains(everyone: Servers, gains: Gains) -> Iterator[Servers]:
+def _chains(everyone: ServerSet, gains: Gains) -> Iterator[ServerSet]:
     yield everyone
     for servers in _less_one(everyone, gains)[:CHAINS]:
-        while servers.bit_count() > 1 and gains.with_placement(Count(servers, servers, 0)):
+        while servers.bit_count() > 1 and gains.with_placement(CountingRule(servers, servers, 0)):
             yield servers
             servers = _less_one(servers, gains)[0]
     yield from _less_one(everyone, gains)
 
 
-def _within_limits(problem: Problem, sets: Iterable[Servers]) -> set[Servers]:
-    family: set[Servers] = set()
+def _within_limits(problem: Problem, sets: Iterable[ServerSet]) -> set[ServerSet]:
+    family: set[ServerSet] = set()
     credits = 0
     for servers in dict.fromkeys(sets):
         credits += servers.bit_count()
@@ -206,7 +206,7 @@ def _within_limits(problem: Problem, sets: Iterable[Servers]) -> set[Servers]:
     return family
 
 
-def _one_rule(problem: Problem) -> Converse:
+def _one_rule(problem: Problem) -> WeightedBound:
     """The greater of the counting bound, and of what one server must receive."""
     everyone = problem.everyone
     gains = Gains(problem.reducers, problem.placement)
@@ -219,25 +219,25 @@ def _one_rule(problem: Problem) -> Converse:
         cut = Cut(everyone, others, others)
         if problem.storage is None:
             options.append(
-                Converse(gains.with_placement(cut), {cut: Fraction(1)}, None, "counting")
+                WeightedBound(gains.with_placement(cut), {cut: Fraction(1)}, None, "counting")
             )
         else:
             share = gains.decoded(cut)
             rents = [Fraction()] * problem.K
             rents[k] = share
             lacked = share * (1 - problem.storage[k])
-            options.append(Converse(lacked, {cut: Fraction(1)}, rents, "counting"))
+            options.append(WeightedBound(lacked, {cut: Fraction(1)}, rents, "counting"))
     return max(options, key=lambda option: option.bound)
 
 
-def _counting(problem: Problem, gains: Gains) -> Converse:
-    count = Count(problem.everyone, problem.everyone, 0)
+def _counting(problem: Problem, gains: Gains) -> WeightedBound:
+    count = CountingRule(problem.everyone, problem.everyone, 0)
     if problem.storage is None:
-        return Converse(gains.with_placement(count), {count: Fraction(1)}, None, "counting")
+        return WeightedBound(gains.with_placement(count), {count: Fraction(1)}, None, "counting")
     shares = [problem.reducers.get(1 << k, Fraction()) for k in range(problem.K)]
     rents = _counting_rents(problem.storage, shares)
     refund = sum(rent * room for rent, room in zip(rents, problem.storage, strict=True))
-    return Converse(_cheapest(shares, rents) - refund, {count: Fraction(1)}, rents, "counting")
+    return WeightedBound(_cheapest(shares, rents) - refund, {count: Fraction(1)}, rents, "counting")
 
 
 def _cheapest(shares: Sequence[Fraction], rents: Sequence[Fraction]) -> Fraction:

@@ -8,12 +8,12 @@ from design.parameters import notice
 from design.plan import Plan
 from design.plan.standing import BoundMethod
 from design.planner import programme as shuffles
-from design.planner.bounds import EXACT_SERVERS, Converse, converse
-from design.planner.cuts import Count, Cut, Rule
+from design.planner.bounds import EXACT_SERVERS, WeightedBound, converse
+from design.planner.cuts import CountingRule, Cut, Rule
 from design.planner.linear import Programme, Solution, Unsolved
-from design.planner.problem import Problem, Stored
+from design.planner.problem import Problem, RoomLeft
 from design.planner.programme import Need, TooLarge
-from design.planner.sets import Servers, lowest, members
+from design.planner.sets import ServerSet, lowest, members
 
 #: The one-shot programme is solved for a placement with as few needs as eight servers have,
 EXACT_NEEDS = 2_400
@@ -58,7 +58,7 @@ def best_one_shot(problem: Problem) -> Solution[Fraction] | None:
 
 
 def written(
-    plan: Plan, problem: Problem, proof: Converse, one_shot: Solution[Fraction] | None
+    plan: Plan, problem: Problem, proof: WeightedBound, one_shot: Solution[Fraction] | None
 ) -> dict[str, object]:
     names = [server.name for server in plan.servers]
     rules = [_rule(names, rule, weight) for rule, weight in proof.weights.items()]
@@ -70,13 +70,13 @@ def written(
     if one_shot:
         certificate["prices"] = _prices(names, one_shot)
     if one_shot and problem.storage is not None:
-        rents = [one_shot.prices.get(Stored(k), Fraction()) for k in range(problem.K)]
+        rents = [one_shot.prices.get(RoomLeft(k), Fraction()) for k in range(problem.K)]
         certificate["rents"] = _by_name(names, rents)
     return certificate
 
 
 def _rule(names: Sequence[str], rule: Rule, weight: Fraction) -> dict[str, object]:
-    kind = {Count: "count", Cut: "cut"}.get(type(rule), "fall")
+    kind = {CountingRule: "count", Cut: "cut"}.get(type(rule), "fall")
     data = {"rule": kind, "weight": str(weight), "servers": _named(names, rule.servers)}
     if kind != "count":
         data["senders"] = _named(names, rule.senders)
@@ -95,7 +95,7 @@ def _prices(names: Sequence[str], one_shot: Solution[Fraction]) -> list[object]:
     return entries
 
 
-def _named(names: Sequence[str], servers: Servers) -> list[str]:
+def _named(names: Sequence[str], servers: ServerSet) -> list[str]:
     return [names[k] for k in members(servers)]
 
 

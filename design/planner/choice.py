@@ -15,7 +15,7 @@ from design.planner.cluster import Cluster, TooLittleStorage
 from design.planner.coded import offer_coded
 from design.planner.costs import TRANSPORTS, Costs, Model, Prediction
 from design.planner.families import scheme_candidates
-from design.planner.report import Report
+from design.planner.report import PlanReport
 from design.planner.search import KINDS, MOST_SECONDS, PlanKind, Search
 from design.planner.tuning import tune_uncoded
 from design.planner.uncoded import offer_uncoded
@@ -40,9 +40,9 @@ class Choice:
     advice: Advice = field(repr=False)
 
     @property
-    def report(self) -> Report:
+    def report(self) -> PlanReport:
         figures = {"L_lower_bound": str(self.plan.lower_bound), **self.advice.as_json()}
-        return Report(self.plan, figures, [f"Chose {self.why}."])
+        return PlanReport(self.plan, figures, [f"Chose {self.why}."])
 
     def _repr_html_(self) -> str:
         return self.advice._repr_html_() + self.report.as_html()

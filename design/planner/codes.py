@@ -11,9 +11,9 @@ A set of pieces is the bits of an integer, as a set of servers is.
 import random
 from collections.abc import Iterable, Mapping, Sequence
 
-from design.planner.sets import Servers, members
+from design.planner.sets import ServerSet, members
 
-Pieces = int
+PieceSet = int
 
 TRIES = 8
 
@@ -25,10 +25,10 @@ class _Receiver:
     other one. While such tests exist, the messages are independent and it can decode.
     """
 
-    def __init__(self, lacked: Sequence[int], sendable: Sequence[Pieces]) -> None:
+    def __init__(self, lacked: Sequence[int], sendable: Sequence[PieceSet]) -> None:
         self.tests = {message: 1 << piece for message, piece in _matched(lacked, sendable).items()}
 
-    def replace(self, message: int, xor: Pieces) -> None:
+    def replace(self, message: int, xor: PieceSet) -> None:
         if (own := self.tests.get(message)) is not None:
             for other, test in self.tests.items():
                 if other != message and (test & xor).bit_count() % 2:
@@ -36,8 +36,8 @@ class _Receiver:
 
 
 def pool_code(
-    holders: Sequence[Servers], senders: Sequence[int], receivers: Servers
-) -> list[Pieces] | None:
+    holders: Sequence[ServerSet], senders: Sequence[int], receivers: ServerSet
+) -> list[PieceSet] | None:
     """An XOR for each of the senders, of pieces that have these holders. None if none was found."""
     sendable = [sum(1 << n for n, on in enumerate(holders) if on >> k & 1) for k in senders]
     lacked = [[n for n, on in enumerate(holders) if not on >> k & 1] for k in members(receivers)]
@@ -53,8 +53,8 @@ def pool_code(
 
 
 def _replace_all(
-    receivers: Sequence[_Receiver], sendable: Sequence[Pieces], turns: Sequence[int]
-) -> list[Pieces] | None:
+    receivers: Sequence[_Receiver], sendable: Sequence[PieceSet], turns: Sequence[int]
+) -> list[PieceSet] | None:
     """A message with no suitable XOR waits, since each replacement changes the tests."""
     xors = [0] * len(sendable)
     while turns:
@@ -74,7 +74,7 @@ def _replace_all(
     return xors
 
 
-def _passing(tests: Sequence[Pieces], sendable: Pieces) -> Pieces | None:
+def _passing(tests: Sequence[PieceSet], sendable: PieceSet) -> PieceSet | None:
     """The fewest of these pieces that share an odd number with every test."""
     flips: dict[int, int] = {}
     for piece in members(sendable):
@@ -92,7 +92,7 @@ def _passing(tests: Sequence[Pieces], sendable: Pieces) -> Pieces | None:
     return None
 
 
-def _matched(lacked: Sequence[int], sendable: Sequence[Pieces]) -> dict[int, int]:
+def _matched(lacked: Sequence[int], sendable: Sequence[PieceSet]) -> dict[int, int]:
     """A message of its own for each piece. The pool's condition is Hall's, so there is one."""
     piece_in: dict[int, int] = {}
     message_of: dict[int, int] = {}
@@ -108,7 +108,7 @@ def _matched(lacked: Sequence[int], sendable: Sequence[Pieces]) -> dict[int, int
 
 
 def _free_message(
-    new: int, sendable: Sequence[Pieces], piece_in: dict[int, int]
+    new: int, sendable: Sequence[PieceSet], piece_in: dict[int, int]
 ) -> tuple[int, dict[int, int]]:
     """The end of an augmenting path, and for each message on it the piece that is to move in."""
     reached_by: dict[int, int] = {}
@@ -123,12 +123,12 @@ def _free_message(
     raise AssertionError("the senders of a pool send too little")
 
 
-def messages_used(heard: Mapping[int, Pieces], wanted: Iterable[Pieces]) -> tuple[int, ...]:
+def messages_used(heard: Mapping[int, PieceSet], wanted: Iterable[PieceSet]) -> tuple[int, ...]:
     """The numbers of the messages whose XORs give the wanted pieces, by Gaussian elimination."""
     #: By its highest piece: an XOR, and the set of messages that it is made of.
-    rows: dict[int, tuple[Pieces, int]] = {}
+    rows: dict[int, tuple[PieceSet, int]] = {}
 
-    def eliminate(pieces: Pieces, messages: int) -> tuple[Pieces, int]:
+    def eliminate(pieces: PieceSet, messages: int) -> tuple[PieceSet, int]:
         while pieces.bit_length() in rows:
             other_pieces, other_messages = rows[pieces.bit_length()]
             pieces ^= other_pieces

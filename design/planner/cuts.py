@@ -11,23 +11,23 @@ from fractions import Fraction
 from functools import cache
 from math import lcm
 
-from design.planner.programme import Label
-from design.planner.sets import Servers, singles, subsets
+from design.planner.programme import ProgrammeLabel
+from design.planner.sets import ServerSet, singles, subsets
 
 
-class Rule(Label, frozen=True):
+class Rule(ProgrammeLabel, frozen=True):
     #: The left side is R(servers, k), summed over the senders k.
-    servers: Servers
-    senders: Servers
+    servers: ServerSet
+    senders: ServerSet
     #: The right side has R(within, k) for the same senders, unless this is empty.
-    within: Servers
+    within: ServerSet
 
 
 class Cut(Rule, frozen=True):
     """The servers that are not senders must decode what only the senders hold."""
 
 
-class Count(Rule, frozen=True):
+class CountingRule(Rule, frozen=True):
     """The counting bound, on the values that only these servers hold or want."""
 
 
@@ -35,10 +35,10 @@ class Fall(Rule, frozen=True):
     """To know more makes less of a message news."""
 
 
-def rules_among(family: Collection[Servers]) -> Iterator[Rule]:
+def rules_among(family: Collection[ServerSet]) -> Iterator[Rule]:
     """The rules that lead from these sets to each other, or by one server out of the family."""
     for servers in family:
-        yield Count(servers, servers, 0)
+        yield CountingRule(servers, servers, 0)
         for gone in singles(servers) if servers.bit_count() > 1 else ():
             rest = servers ^ gone
             if rest in family:
@@ -53,12 +53,12 @@ def rules_among(family: Collection[Servers]) -> Iterator[Rule]:
 class _Shares:
     """Shares by set of servers, as whole numbers, which add up many times quicker."""
 
-    def __init__(self, shares: Mapping[Servers, Fraction]) -> None:
+    def __init__(self, shares: Mapping[ServerSet, Fraction]) -> None:
         self.unit = lcm(*(share.denominator for share in shares.values()))
         self.amounts = {servers: int(share * self.unit) for servers, share in shares.items()}
         self.inside = cache(self._inside)
 
-    def _inside(self, servers: Servers) -> int:
+    def _inside(self, servers: ServerSet) -> int:
         return sum([amount for on, amount in self.amounts.items() if not on & ~servers])
 
 
@@ -66,14 +66,14 @@ class Gains:
     """What the rules gain, as shares of all values."""
 
     def __init__(
-        self, reducers: Mapping[Servers, Fraction], placement: Mapping[Servers, Fraction]
+        self, reducers: Mapping[ServerSet, Fraction], placement: Mapping[ServerSet, Fraction]
     ) -> None:
         self._functions = _Shares(reducers)
         self._input = _Shares(placement)
         self._alone = _Shares({k: Fraction(n) for k, n in self._groups(several=False).items()})
         self._several = self._groups(several=True)
 
-    def _groups(self, several: bool) -> dict[Servers, int]:
+    def _groups(self, several: bool) -> dict[ServerSet, int]:
         amounts = self._functions.amounts
         return {group: n for group, n in amounts.items() if (group.bit_count() > 1) == several}
 
@@ -85,20 +85,20 @@ class Gains:
     def with_placement(self, rule: Rule) -> Fraction:
         if isinstance(rule, Cut):
             return self.decoded(rule) * Fraction(self._input.inside(rule.senders), self._input.unit)
-        if isinstance(rule, Count):
+        if isinstance(rule, CountingRule):
             return self._counted(rule.servers, self._input.amounts) / self._input.unit
         return Fraction()
 
-    def by_mappers(self, rule: Rule) -> dict[Servers, Fraction]:
+    def by_mappers(self, rule: Rule) -> dict[ServerSet, Fraction]:
         """The gain if all of the input had these mappers, for each set that gives one."""
         if isinstance(rule, Cut) and (decoded := self.decoded(rule)):
             return dict.fromkeys(subsets(rule.senders), decoded)
-        if isinstance(rule, Count):
+        if isinstance(rule, CountingRule):
             gains = {on: self._counted(rule.servers, {on: 1}) for on in subsets(rule.servers)}
             return {on: gain for on, gain in gains.items() if gain}
         return {}
 
-    def _counted(self, servers: Servers, placement: Mapping[Servers, int]) -> Fraction:
+    def _counted(self, servers: ServerSet, placement: Mapping[ServerSet, int]) -> Fraction:
         """Σ size·d/(t + d − 1) over the values that t of the servers hold and d of them want."""
         several = {group: n for group, n in self._several.items() if not group & ~servers}
         alone = self._alone.inside

@@ -13,8 +13,8 @@ from design.builder import assemble
 from design.plan import Batch, Message, Plan, Server
 from design.planner.costs import Indices, Routes, Usage, cover_ratio
 from design.planner.search import Candidate, Search
-from design.planner.sets import Servers
-from design.planner.shares import Given
+from design.planner.sets import ServerSet
+from design.planner.shares import FixedShares
 from design.setting import Setting
 
 #: The greatest r to try, and how many numbers of fast servers and of all servers.
@@ -68,7 +68,7 @@ def scheme_candidates(search: Search, fast: int | None = None) -> Iterator[Candi
                 yield _priced(search, setting, servers)
 
 
-def _holders_of_everything(search: Search) -> Servers:
+def _holders_of_everything(search: Search) -> ServerSet:
     holders = search.input.everyone
     for holding in search.input.holdings:
         if holding.once:
@@ -175,7 +175,7 @@ def renamed(setting: Setting, names: Sequence[str]) -> Plan:
 
 
 def least_load(
-    names: Sequence[str], rooms: Sequence[Fraction], given: Given, most_terms: int
+    names: Sequence[str], rooms: Sequence[Fraction], given: FixedShares, most_terms: int
 ) -> Plan | None:
     """The scheme of least load that fits the storage and the given shares of the functions."""
     K = len(names)
@@ -196,7 +196,7 @@ def least_load(
     return Plan(servers, plan.batches, plan.messages, {"name": "planned", "like": best.scheme.name})
 
 
-def _allows_reducers(shares: Given, a: int) -> bool:
+def _allows_reducers(shares: FixedShares, a: int) -> bool:
     """Whether the first a servers may share the functions equally."""
     return set(shares[:a]) <= {None, Fraction(1, a)} and not any(shares[a:])
 

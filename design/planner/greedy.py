@@ -20,7 +20,7 @@ from msgspec import Struct
 
 from design.plan import Message
 from design.planner.lanes import Functions, Lane, Multicasts
-from design.planner.sets import Servers, lowest, members, set_of
+from design.planner.sets import ServerSet, lowest, members, set_of
 from design.planner.workload import Stretch
 
 #: Values are cut in units that up to twelve senders can share evenly.
@@ -39,7 +39,7 @@ class Shortfall(Struct, gc=False):
 
     reducer: int
     class_number: int
-    mappers: Servers
+    mappers: ServerSet
     length: int
     #: The pieces themselves, once some have been sent.
     pieces: Lane | None = None
@@ -211,7 +211,7 @@ class _Greedy:
         for sender in reducers:
             self._busy[sender] += length / parts / self._rates[sender]
 
-    def _send(self, shortfall: Shortfall, length: int, sender: int, receivers: Servers) -> None:
+    def _send(self, shortfall: Shortfall, length: int, sender: int, receivers: ServerSet) -> None:
         if shortfall.pieces is None:
             shortfall.pieces = self._multicasts.lacked(shortfall.reducer, shortfall.mappers)
         lane = self._multicasts.lane(sender, receivers, shortfall.reducer)

@@ -22,14 +22,14 @@ from msgspec import Struct
 from design.plan import Batch, Message, Plan, Server, Term
 from design.planner.linear import Solution
 from design.planner.programme import Need, Passed, Xor
-from design.planner.sets import Servers, lowest, members
+from design.planner.sets import ServerSet, lowest, members
 from design.planner.workload import Stretch
 
 #: The functions that each server reduces.
 Functions = Sequence[Sequence[int]]
 
 
-class Piece(Struct, gc=False):
+class LanePiece(Struct, gc=False):
     """A stretch of one value."""
 
     batch: int
@@ -38,7 +38,7 @@ class Piece(Struct, gc=False):
     length: int
 
 
-Lane = deque[Piece]
+Lane = deque[LanePiece]
 
 
 class Draft(Struct, gc=False):
@@ -46,7 +46,7 @@ class Draft(Struct, gc=False):
 
     sender: int
     receivers: Sequence[int]
-    pieces: Sequence[Piece]
+    pieces: Sequence[LanePiece]
 
 
 class _Outlet(NamedTuple):
@@ -65,20 +65,20 @@ class Multicasts:
         #: No piece is cut for less than this.
         self._slack = slack
         #: By sender and receivers, and then by the receiver that wants the lane.
-        self._lanes: dict[tuple[int, Servers], dict[int, Lane]] = defaultdict(dict)
-        self.placement: dict[Servers, list[int]] = defaultdict(list)
+        self._lanes: dict[tuple[int, ServerSet], dict[int, Lane]] = defaultdict(dict)
+        self.placement: dict[ServerSet, list[int]] = defaultdict(list)
         for number, batch in enumerate(batches):
             self.placement[batch.mappers].append(number)
 
-    def lacked(self, k: int, mappers: Servers) -> Lane:
+    def lacked(self, k: int, mappers: ServerSet) -> Lane:
         """The whole values that k lacks of the input that exactly these servers map."""
         lane: Lane = deque()
         for batch in self.placement[mappers]:
             for function in self.functions[k]:
-                lane.append(Piece(batch, function, 0, self.batches[batch].size))
+                lane.append(LanePiece(batch, function, 0, self.batches[batch].size))
         return lane
 
-    def lane(self, sender: int, receivers: Servers, k: int) -> Lane:
+    def lane(self, sender: int, receivers: ServerSet, k: int) -> Lane:
         return self._lanes[sender, receivers].setdefault(k, deque())
 
     def move(self, source: Lane, target: Lane, length: float) -> None:
@@ -123,7 +123,7 @@ class Multicasts:
         return messages_of(list(self.drafts()), self.batches, names)
 
 
-def _most_held_first(need: Need) -> tuple[int, Servers, Servers]:
+def _most_held_first(need: Need) -> tuple[int, ServerSet, ServerSet]:
     return -need.holders.bit_count(), need.wanters, need.holders
 
 
@@ -135,11 +135,11 @@ def move(source: Lane, target: Lane, length: float, slack: int = 0) -> None:
         length -= piece.length
 
 
-def _take(lane: Lane, most: float, slack: int) -> Piece:
+def _take(lane: Lane, most: float, slack: int) -> LanePiece:
     first = lane[0]
     if first.length - slack <= most:
         return lane.popleft()
-    taken = Piece(first.batch, first.function, first.start, int(most))
+    taken = LanePiece(first.batch, first.function, first.start, int(most))
     first.start += taken.length
     first.length -= taken.length
     return taken
@@ -147,7 +147,7 @@ def _take(lane: Lane, most: float, slack: int) -> Piece:
 
 def side_by_side(
     lanes: Mapping[int, Lane], slack: int = 0
-) -> Iterator[tuple[list[int], list[Piece]]]:
+) -> Iterator[tuple[list[int], list[LanePiece]]]:
     """Empty the lanes in step. Each step has the lanes that are left, and a piece of each."""
     left = sorted(lanes)
     while left := [k for k in left if lanes[k]]:
@@ -165,7 +165,7 @@ def messages_of(
             value = piece.batch, piece.function
             grains[value] = gcd(grains.get(value, 0), piece.start, piece.length)
 
-    def term(piece: Piece) -> Term:
+    def term(piece: LanePiece) -> Term:
         grain = grains[piece.batch, piece.function]
         parts = batches[piece.batch].size // grain
         return Term(piece.batch, piece.function, piece.start // grain, parts, piece.length // grain)

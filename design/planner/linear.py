@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 #: Never a float in a programme that is solved exactly.
 Amount = Fraction | float
 Exact = Fraction | int
-Number = TypeVar("Number", float, Fraction)
+Scalar = TypeVar("Scalar", float, Fraction)
 Name = TypeVar("Name")
 
 NOISE = 1e-9
@@ -36,17 +36,17 @@ class Unsolved(Exception):
 
 
 @dataclass(frozen=True)
-class Solution(Generic[Number]):
-    cost: Number
+class Solution(Generic[Scalar]):
+    cost: Scalar
     #: Of the columns that are not 0, by name.
-    values: dict[Hashable, Number]
+    values: dict[Hashable, Scalar]
     #: Of the rows whose dual value is not 0, by name.
-    prices: dict[Hashable, Number]
+    prices: dict[Hashable, Scalar]
 
-    def values_of(self, kind: type[Name]) -> dict[Name, Number]:
+    def values_of(self, kind: type[Name]) -> dict[Name, Scalar]:
         return {name: value for name, value in self.values.items() if isinstance(name, kind)}
 
-    def prices_of(self, kind: type[Name]) -> dict[Name, Number]:
+    def prices_of(self, kind: type[Name]) -> dict[Name, Scalar]:
         return {name: price for name, price in self.prices.items() if isinstance(name, kind)}
 
 

@@ -22,17 +22,17 @@ from design.plan.standing import Bound, Standing
 from design.plan.validate import validate
 from design.planner import certificate, families, patterns, pools
 from design.planner import programme as shuffles
-from design.planner.bounds import EXACT_SERVERS, Converse, converse
+from design.planner.bounds import EXACT_SERVERS, WeightedBound, converse
 from design.planner.certificate import best_one_shot, one_shot_programme
 from design.planner.cluster import Cluster, Node
 from design.planner.greedy import greedy_messages
 from design.planner.lanes import Functions, Multicasts, assemble, numbered
 from design.planner.linear import Programme, Solution, Unsolved
 from design.planner.problem import Problem
-from design.planner.programme import Placed, TooLarge
-from design.planner.report import Report
-from design.planner.sets import Servers, members, set_of
-from design.planner.shares import Given, deal_functions
+from design.planner.programme import PlacedShare, TooLarge
+from design.planner.report import PlanReport
+from design.planner.sets import ServerSet, members, set_of
+from design.planner.shares import FixedShares, deal_functions
 from design.planner.uncoded import wrapped
 from design.planner.workload import Stretch
 
@@ -82,12 +82,12 @@ class Optimum:
         return "placement" if self.standing.bound.storage is None else "storage"
 
     @property
-    def report(self) -> Report:
+    def report(self) -> PlanReport:
         remarks = self.standing.sentences()
         if not self.optimal:
             remarks.append(_SEARCHED[self.searched])
         remarks.append("The bound assumes independent values, an uncoded placement and no sums.")
-        return Report(self.plan, self.standing.as_json() | {"searched": self.searched}, remarks)
+        return PlanReport(self.plan, self.standing.as_json() | {"searched": self.searched}, remarks)
 
     def _repr_html_(self) -> str:
         return self.report.as_html()
@@ -171,7 +171,7 @@ def _by_rule_of_thumb(plan: Plan, storage: Sequence[Fraction] | None) -> Optimum
 def _certified(
     plan: Plan,
     problem: Problem,
-    proof: Converse,
+    proof: WeightedBound,
     one_shot: Solution[Fraction] | None,
     searched: Searched,
 ) -> Optimum:
@@ -205,7 +205,7 @@ def _or_family(plan: Plan, rooms: Sequence[Fraction]) -> Plan:
 
 def _placed(names: Sequence[str], functions: Functions, found: Solution[Fraction]) -> Plan:
     """The placement that a solution chose, with no messages yet."""
-    shares = {placed.mappers: share for placed, share in found.values_of(Placed).items()}
+    shares = {placed.mappers: share for placed, share in found.values_of(PlacedShare).items()}
     _check_values(len(shares), len({function for own in functions for function in own}))
     unit = lcm(*(share.denominator for share in shares.values()))
     batches = [Stretch(int(shares[on] * unit), on) for on in sorted(shares, key=members)]
@@ -308,14 +308,14 @@ def _check_values(batches: int, functions: int) -> None:
         )
 
 
-def _on_the_largest(rooms: Sequence[Fraction], given: Given, count: int) -> list[int]:
+def _on_the_largest(rooms: Sequence[Fraction], given: FixedShares, count: int) -> list[int]:
     """Equal shares of the functions that are not given, for that many of the largest servers."""
     free = sorted((k for k, share in enumerate(given) if share is None), key=lambda k: -rooms[k])
     chosen = set(free[:count])
     return deal_functions([k in chosen for k in range(len(rooms))], given, overload=1 + TIE)
 
 
-def _chosen_functions(rooms: Sequence[Fraction], given: Given) -> list[int]:
+def _chosen_functions(rooms: Sequence[Fraction], given: FixedShares) -> list[int]:
     """How many functions each server gets. The search goes by one-shot loads."""
     free = given.count(None)
     starts = [_on_the_largest(rooms, given, n) for n in range(free or 1, 0, -1)]
@@ -328,7 +328,9 @@ def _chosen_functions(rooms: Sequence[Fraction], given: Given) -> list[int]:
         return starts[0]
 
 
-def _by_turns(rooms: Sequence[Fraction], given: Given, starts: Sequence[list[int]]) -> list[int]:
+def _by_turns(
+    rooms: Sequence[Fraction], given: FixedShares, starts: Sequence[list[int]]
+) -> list[int]:
     """From the best two starts, choose the placement and the shares by turns."""
     tried: dict[tuple[int, ...], Solution[float]] = {}
 
@@ -350,16 +352,18 @@ def _by_turns(rooms: Sequence[Fraction], given: Given, starts: Sequence[list[int
     return next(list(counts) for counts, found in tried.items() if found.cost < least + TIE)
 
 
-def _best_shares(found: Solution[float], given: Given) -> Solution[float]:
+def _best_shares(found: Solution[float], given: FixedShares) -> Solution[float]:
     """For the placement that this solution chose."""
-    placement = {placed.mappers: share for placed, share in found.values_of(Placed).items()}
+    placement = {placed.mappers: share for placed, share in found.values_of(PlacedShare).items()}
     programme = Programme()
     xors = shuffles.meet(programme, shuffles.choosing_shares(programme, placement, given))
     programme.costs = dict.fromkeys(xors, 1)
     return programme.solve()
 
 
-def _large_plans(names: Sequence[str], rooms: Sequence[Fraction], given: Given) -> Iterator[Plan]:
+def _large_plans(
+    names: Sequence[str], rooms: Sequence[Fraction], given: FixedShares
+) -> Iterator[Plan]:
     """The best built-in family, and scattered input with all reducing or only the largest."""
     if family := families.least_load(names, rooms, given, most_terms=2 * TYPICAL_VALUES):
         yield family
@@ -394,7 +398,7 @@ def _scattered(rooms: Sequence[Fraction], cells: int) -> list[Stretch]:
         copies[chosen] += 1
         for cell in chosen.tolist():
             mappers[cell] |= 1 << k
-    sizes: dict[Servers, int] = defaultdict(int)
+    sizes: dict[ServerSet, int] = defaultdict(int)
     for on in sorted(mappers):
         sizes[on] += 1
     return [Stretch(size, on) for on, size in sizes.items()]

@@ -17,13 +17,13 @@ from operator import xor as xor_
 from typing import NamedTuple
 
 from design.plan import Message, Plan
-from design.planner.codes import Pieces, messages_used, pool_code
+from design.planner.codes import PieceSet, messages_used, pool_code
 from design.planner.cone import summands
-from design.planner.lanes import Draft, Lane, Piece, messages_of, move, side_by_side
+from design.planner.lanes import Draft, Lane, LanePiece, messages_of, move, side_by_side
 from design.planner.linear import Solution, Unsolved
 from design.planner.pools import Merged, Pooled, Sent, unions
-from design.planner.programme import Label, Need, Passed, Xor
-from design.planner.sets import Servers, members, set_of
+from design.planner.programme import Need, Passed, ProgrammeLabel, Xor
+from design.planner.sets import ServerSet, members, set_of
 from design.planner.workload import Stretch
 
 #: A pattern's pieces may be cut this many times finer, to find its code.
@@ -31,14 +31,14 @@ FINEST = 6
 MOST_PIECES = 5_000
 
 
-class _Inlet(Label, frozen=True):
+class _Inlet(ProgrammeLabel, frozen=True):
     """Where the term for one block of wanters enters an XOR."""
 
     merged: Merged
-    block: Servers
+    block: ServerSet
 
 
-class _Route(Label, frozen=True):
+class _PoolRoute(ProgrammeLabel, frozen=True):
     """Pieces that start as values or as an XOR, and reach all who want them by these stops."""
 
     source: Need | Merged
@@ -46,15 +46,15 @@ class _Route(Label, frozen=True):
 
 
 #: Some of a solution: how much takes each route, and how much is sent of each pool.
-_Amounts = dict[_Route | Sent, Fraction]
+_RouteAmounts = dict[_PoolRoute | Sent, Fraction]
 #: A sum of those amounts, with these coefficients, that must be at least 0.
-_Condition = dict[_Route | Sent, int]
+_Condition = dict[_PoolRoute | Sent, int]
 
 
-class _Send(NamedTuple):
+class _PatternSend(NamedTuple):
     sender: int
-    receivers: Servers
-    pieces: Pieces
+    receivers: ServerSet
+    pieces: PieceSet
 
 
 class _Pattern(NamedTuple):
@@ -62,7 +62,7 @@ class _Pattern(NamedTuple):
 
     #: Who wants and who holds each piece.
     pieces: Sequence[Need]
-    sends: Sequence[_Send]
+    sends: Sequence[_PatternSend]
     #: Of each piece, as a share of all values.
     size: Fraction
 
@@ -96,7 +96,7 @@ def _stocks(placement: Plan, unit: int) -> dict[Need, Lane]:
         length = int(batch.share * unit)
         for function, group in enumerate(reducers):
             if wanters := group & ~mappers:
-                stocks[Need(wanters, mappers)].append(Piece(b, function, 0, length))
+                stocks[Need(wanters, mappers)].append(LanePiece(b, function, 0, length))
     return stocks
 
 
@@ -134,15 +134,17 @@ class _Router:
         for passed, size in found.values_of(Passed).items():
             self._left[passed.need][passed] = size
 
-    def amounts(self, demands: Mapping[Need, Fraction]) -> _Amounts:
-        amounts: _Amounts = {sent: size for sent, size in self._sent.items()}  # noqa: C416
+    def amounts(self, demands: Mapping[Need, Fraction]) -> _RouteAmounts:
+        amounts: _RouteAmounts = {sent: size for sent, size in self._sent.items()}  # noqa: C416
         for need, size in demands.items():
             self._route(need, need, size, amounts)
         for merged, size in self._merged.items():
             self._route(merged, merged.product, size, amounts)
         return amounts
 
-    def _route(self, source: Need | Merged, start: Need, size: Fraction, amounts: _Amounts) -> None:
+    def _route(
+        self, source: Need | Merged, start: Need, size: Fraction, amounts: _RouteAmounts
+    ) -> None:
         while size:
             steps: dict[Need, Passed | Pooled | _Inlet] = {}
             waiting = [start]
@@ -154,18 +156,20 @@ class _Router:
             for need, step in steps.items():
                 self._left[need][step] -= taken
             stops = tuple(step for step in steps.values() if not isinstance(step, Passed))
-            route = _Route(source, stops)
+            route = _PoolRoute(source, stops)
             amounts[route] = amounts.get(route, 0) + taken
             size -= taken
 
 
-def _conditions(amounts: _Amounts) -> Iterator[_Condition]:
+def _conditions(amounts: _RouteAmounts) -> Iterator[_Condition]:
     """Pools get enough messages, and each piece that enters an XOR has one that goes on."""
-    pools: dict[Servers, dict[Servers, list[_Route]]] = defaultdict(lambda: defaultdict(list))
-    inlets: dict[_Inlet, list[_Route]] = defaultdict(list)
-    onward: dict[Need | Merged, list[_Route]] = defaultdict(list)
+    pools: dict[ServerSet, dict[ServerSet, list[_PoolRoute]]] = defaultdict(
+        lambda: defaultdict(list)
+    )
+    inlets: dict[_Inlet, list[_PoolRoute]] = defaultdict(list)
+    onward: dict[Need | Merged, list[_PoolRoute]] = defaultdict(list)
     for route in amounts:
-        if isinstance(route, _Route):
+        if isinstance(route, _PoolRoute):
             onward[route.source].append(route)
             for stop in route.stops:
                 if isinstance(stop, Pooled):
@@ -181,13 +185,13 @@ def _conditions(amounts: _Amounts) -> Iterator[_Condition]:
             yield _condition([name for name in sent if name in amounts], only_theirs)
 
 
-def _condition(more: Sequence[_Route | Sent], less: Sequence[_Route]) -> _Condition:
+def _condition(more: Sequence[_PoolRoute | Sent], less: Sequence[_PoolRoute]) -> _Condition:
     condition = Counter(more)
     condition.subtract(less)
     return condition
 
 
-def _coded(point: Mapping[_Route | Sent, int], size: Fraction) -> _Pattern:
+def _coded(point: Mapping[_PoolRoute | Sent, int], size: Fraction) -> _Pattern:
     for finer in range(1, FINEST + 1):
         counts = {name: count * finer for name, count in point.items()}
         if sum(counts.values()) > MOST_PIECES:
@@ -199,12 +203,14 @@ def _coded(point: Mapping[_Route | Sent, int], size: Fraction) -> _Pattern:
     raise Unsolved("no small code was found for a pool")
 
 
-def _fill(counts: Mapping[_Route | Sent, int]) -> tuple[list[Need], dict[Pooled, list[Pieces]]]:
+def _fill(
+    counts: Mapping[_PoolRoute | Sent, int],
+) -> tuple[list[Need], dict[Pooled, list[PieceSet]]]:
     """A pattern's pieces, and what each pool has of them: single ones, or XORs."""
     pieces: list[Need] = []
-    entering: dict[_Inlet, list[Pieces]] = defaultdict(list)
-    contents: dict[Pooled, list[Pieces]] = defaultdict(list)
-    routes = [route for route in counts if isinstance(route, _Route)]
+    entering: dict[_Inlet, list[PieceSet]] = defaultdict(list)
+    contents: dict[Pooled, list[PieceSet]] = defaultdict(list)
+    routes = [route for route in counts if isinstance(route, _PoolRoute)]
     # An XOR has fewer holders than its terms, which therefore come first.
     for route in sorted(routes, key=lambda route: -route.source.holders.bit_count()):
         for _ in range(counts[route]):
@@ -222,8 +228,8 @@ def _fill(counts: Mapping[_Route | Sent, int]) -> tuple[list[Need], dict[Pooled,
 
 
 def _sends(
-    contents: Mapping[Pooled, Sequence[Pieces]], counts: Mapping[_Route | Sent, int]
-) -> list[_Send] | None:
+    contents: Mapping[Pooled, Sequence[PieceSet]], counts: Mapping[_PoolRoute | Sent, int]
+) -> list[_PatternSend] | None:
     """The messages of every pool, or None if one of them has no code at this size."""
     sends = []
     for receivers in sorted({pooled.receivers for pooled in contents}):
@@ -240,12 +246,12 @@ def _sends(
             return None
         for sender, chosen in zip(senders, code, strict=True):
             sends.append(
-                _Send(sender, receivers, reduce(xor_, (xors[n] for n in members(chosen)), 0))
+                _PatternSend(sender, receivers, reduce(xor_, (xors[n] for n in members(chosen)), 0))
             )
     return sends
 
 
-def _without_waste(sends: Sequence[_Send], pieces: Sequence[Need]) -> list[_Send]:
+def _without_waste(sends: Sequence[_PatternSend], pieces: Sequence[Need]) -> list[_PatternSend]:
     """Address each message only to those who use it for a piece that they want."""
     receivers = [0] * len(sends)
     for k in sorted({k for need in pieces for k in members(need.wanters)}):

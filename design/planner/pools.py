@@ -15,8 +15,8 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 
 from design.planner.linear import Programme
 from design.planner.problem import Problem
-from design.planner.programme import Label, Lack, Need, Passed, TooLarge, passes
-from design.planner.sets import Servers, halves, members, singles, subsets
+from design.planner.programme import Lack, Need, Passed, ProgrammeLabel, TooLarge, passes
+from design.planner.sets import ServerSet, halves, members, singles, subsets
 
 #: Any problem of six servers has fewer, and so does a larger one with few reducers or copies.
 MOST_ENTRIES = 100_000
@@ -24,11 +24,11 @@ MOST_ENTRIES = 100_000
 LOAD_FIRST = 10**6
 
 
-class Merged(Label, frozen=True):
+class Merged(ProgrammeLabel, frozen=True):
     """A column: XORs with a term for each block of wanters. It is a need of them all."""
 
-    blocks: tuple[Servers, ...]
-    holders: Servers
+    blocks: tuple[ServerSet, ...]
+    holders: ServerSet
 
     @property
     def product(self) -> Need:
@@ -39,21 +39,21 @@ class Merged(Label, frozen=True):
         return [Need(block, group ^ block) for block in self.blocks]
 
 
-class Pooled(Label, frozen=True):
+class Pooled(ProgrammeLabel, frozen=True):
     """A column: how much of the pool of these receivers has these holders."""
 
-    receivers: Servers
-    holders: Servers
+    receivers: ServerSet
+    holders: ServerSet
 
     @property
     def need(self) -> Need:
         return Need(self.receivers & ~self.holders, self.holders)
 
 
-class Sent(Label, frozen=True):
+class Sent(ProgrammeLabel, frozen=True):
     """A column: how much a server sends of the pool of these receivers."""
 
-    receivers: Servers
+    receivers: ServerSet
     sender: int
 
 
@@ -70,7 +70,7 @@ def programme_for(problem: Problem) -> Programme:
     return programme
 
 
-def _meet(programme: Programme, lacks: Sequence[Lack], reducing: Servers, most: int) -> None:
+def _meet(programme: Programme, lacks: Sequence[Lack], reducing: ServerSet, most: int) -> None:
     held = _held({lack.need.holders for lack in lacks}, most >> reducing.bit_count())
     entries = 0
     for receivers in subsets(reducing):
@@ -94,9 +94,9 @@ def _meet(programme: Programme, lacks: Sequence[Lack], reducing: Servers, most: 
             _lead_on(programme, Need(wanters, holders), reducing, held)
 
 
-def _held(placed: Iterable[Servers], most: int) -> list[Servers]:
+def _held(placed: Iterable[ServerSet], most: int) -> list[ServerSet]:
     """The sets of servers that map something in common."""
-    held: set[Servers] = set()
+    held: set[ServerSet] = set()
     for mappers in placed:
         for holders in subsets(mappers):
             held.add(holders)
@@ -106,7 +106,7 @@ def _held(placed: Iterable[Servers], most: int) -> list[Servers]:
 
 
 def _lead_on(
-    programme: Programme, need: Need, reducing: Servers, held: Collection[Servers]
+    programme: Programme, need: Need, reducing: ServerSet, held: Collection[ServerSet]
 ) -> None:
     """Add the columns that turn this need into others, and those that merge two into it."""
     for passed in (*passes(need), *_widenings(need, reducing)):
@@ -119,13 +119,13 @@ def _lead_on(
                 programme.put(part, merged, 1)
 
 
-def _widenings(need: Need, reducing: Servers) -> Iterator[Passed]:
+def _widenings(need: Need, reducing: ServerSet) -> Iterator[Passed]:
     """A need is also met if one more server gets it."""
     for other in singles(reducing & ~need.wanters & ~need.holders):
         yield Passed(need, (Need(need.wanters | other, need.holders),))
 
 
-def unions(sets: Iterable[Servers], receivers: Servers, most: float) -> list[Servers]:
+def unions(sets: Iterable[ServerSet], receivers: ServerSet, most: float) -> list[ServerSet]:
     """The unions of sets that leave out a receiver. Those that fall into two parts add nothing."""
     parts = [servers for servers in sets if receivers & ~servers]
     found = list(parts)

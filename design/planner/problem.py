@@ -8,12 +8,12 @@ from fractions import Fraction
 from design.plan import Plan
 from design.planner.lanes import Functions
 from design.planner.linear import Programme
-from design.planner.programme import Label, Lack, Offer, Placed, choosing_mappers
-from design.planner.sets import Servers, members, set_of, subsets
+from design.planner.programme import Lack, Offer, PlacedShare, ProgrammeLabel, choosing_mappers
+from design.planner.sets import ServerSet, members, set_of, subsets
 from design.planner.workload import Holding
 
 
-class Stored(Label, frozen=True):
+class RoomLeft(ProgrammeLabel, frozen=True):
     """A row: the room that a server has left. Its price is the server's rent."""
 
     server: int
@@ -23,16 +23,16 @@ class Stored(Label, frozen=True):
 class Problem:
     K: int
     #: The share of the functions that each set of servers reduces.
-    reducers: Mapping[Servers, Fraction]
+    reducers: Mapping[ServerSet, Fraction]
     #: The share of the input that each set of servers maps. With `storage` it is one example.
-    placement: Mapping[Servers, Fraction]
+    placement: Mapping[ServerSet, Fraction]
     #: The share of the input that each server can hold, if any placement within that may be used.
     storage: Sequence[Fraction] | None = None
 
     @classmethod
     def of(cls, plan: Plan, storage: Sequence[Fraction] | None = None) -> "Problem":
         number = {server.name: k for k, server in enumerate(plan.servers)}.__getitem__
-        placement: dict[Servers, Fraction] = defaultdict(Fraction)
+        placement: dict[ServerSet, Fraction] = defaultdict(Fraction)
         for batch in plan.batches:
             placement[set_of(map(number, batch.mappers))] += batch.share
         functions = [server.reduces for server in plan.servers]
@@ -43,11 +43,11 @@ class Problem:
         return cls(len(storage), _reducers(functions), {}, storage)
 
     @property
-    def everyone(self) -> Servers:
+    def everyone(self) -> ServerSet:
         return (1 << self.K) - 1
 
     @property
-    def reducing(self) -> Servers:
+    def reducing(self) -> ServerSet:
         """The servers that reduce anything."""
         return set_of(k for group in self.reducers for k in members(group))
 
@@ -65,14 +65,14 @@ class Problem:
         lacks = choosing_mappers(programme, {anywhere: Offer(1, options)}, self.reducers)
         for mappers in options:
             for k in members(mappers):
-                programme.put(Stored(k), Placed(anywhere, mappers), -1)
+                programme.put(RoomLeft(k), PlacedShare(anywhere, mappers), -1)
         for k, room in enumerate(self.storage):
-            programme.require(Stored(k), -room)
+            programme.require(RoomLeft(k), -room)
         return lacks
 
 
-def _reducers(functions: Functions) -> dict[Servers, Fraction]:
-    groups: dict[int, Servers] = defaultdict(int)
+def _reducers(functions: Functions) -> dict[ServerSet, Fraction]:
+    groups: dict[int, ServerSet] = defaultdict(int)
     for k, own in enumerate(functions):
         for function in own:
             groups[function] |= 1 << k

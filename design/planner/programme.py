@@ -25,11 +25,11 @@ from typing import NamedTuple, TypeVar
 from msgspec import Struct
 
 from design.planner.linear import Amount, Programme
-from design.planner.sets import Servers, halves, members, singles, subsets
+from design.planner.sets import ServerSet, halves, members, singles, subsets
 from design.planner.workload import Holding
 
 #: The share of the functions that each set of servers reduces.
-Reducers = Mapping[Servers, Amount]
+Reducers = Mapping[ServerSet, Amount]
 Column = TypeVar("Column")
 
 
@@ -37,28 +37,28 @@ class Address(NamedTuple):
     """Who sends a message, and to whom."""
 
     sender: int
-    receivers: Servers
+    receivers: ServerSet
 
 
-class Label(Struct, frozen=True, gc=False):
+class ProgrammeLabel(Struct, frozen=True, gc=False):
     """The name of a row or a column. Unlike tuples, two of different kinds are never equal."""
 
 
-class Need(Label, frozen=True):
+class Need(ProgrammeLabel, frozen=True):
     """A row: values that all the `wanters` lack, and all the `holders` have."""
 
-    wanters: Servers
-    holders: Servers
+    wanters: ServerSet
+    holders: ServerSet
 
 
-class Placed(Label, frozen=True):
+class PlacedShare(ProgrammeLabel, frozen=True):
     """A column: the share of the input that is of this holding, and has these mappers."""
 
     holding: Holding
-    mappers: Servers
+    mappers: ServerSet
 
 
-class Passed(Label, frozen=True):
+class Passed(ProgrammeLabel, frozen=True):
     """A column: an amount of a need that is met by meeting each of some others."""
 
     need: Need
@@ -70,14 +70,14 @@ class Passed(Label, frozen=True):
             programme.put(other, self, -1)
 
 
-class Xor(Label, frozen=True):
+class Xor(ProgrammeLabel, frozen=True):
     """A column: the size of a message. Each block of receivers lacks one of its terms."""
 
     sender: int
-    blocks: tuple[Servers, ...]
+    blocks: tuple[ServerSet, ...]
 
     @property
-    def receivers(self) -> Servers:
+    def receivers(self) -> ServerSet:
         return sum(self.blocks)
 
     @property
@@ -101,7 +101,7 @@ class Offer(NamedTuple):
     """A holding's share of the input, and the sets of servers that may map it."""
 
     share: Amount
-    mappers: Collection[Servers]
+    mappers: Collection[ServerSet]
 
 
 def one_reducer_each(shares: Sequence[Amount]) -> Reducers:
@@ -109,9 +109,9 @@ def one_reducer_each(shares: Sequence[Amount]) -> Reducers:
     return {1 << k: share for k, share in enumerate(shares) if share}
 
 
-def count_needs(placed: Iterable[Servers], reducers: Servers, most: int) -> int:
+def count_needs(placed: Iterable[ServerSet], reducers: ServerSet, most: int) -> int:
     """The rows for these sets of mappers and one reducer a function, or any number above `most`."""
-    seen: set[Servers] = set()
+    seen: set[ServerSet] = set()
     count = 0
     for mappers in placed:
         if 1 << mappers.bit_count() > most + 1:
@@ -133,7 +133,7 @@ def choosing_mappers(
     for holding, offer in offers.items():
         programme.require(("input", holding), offer.share, exactly=True)
         for mappers in offer.mappers:
-            column = Placed(holding, mappers)
+            column = PlacedShare(holding, mappers)
             programme.put(("input", holding), column, 1)
             for group, share in reducers.items():
                 if wanters := group & ~mappers:
@@ -142,7 +142,7 @@ def choosing_mappers(
 
 
 def choosing_shares(
-    programme: Programme, placement: Mapping[Servers, Amount], given: Sequence[Amount | None]
+    programme: Programme, placement: Mapping[ServerSet, Amount], given: Sequence[Amount | None]
 ) -> list[Lack]:
     """Add the choice of those shares that are not given. The placement is fixed."""
     share_out(programme, given)
@@ -215,7 +215,7 @@ def passes(need: Need) -> Iterator[Passed]:
 
 def _xors(needs: set[Need]) -> Iterator[Xor]:
     """The messages for which every receiver has a need. A smaller group does for the others."""
-    blocks: dict[Servers, list[Servers]] = defaultdict(list)
+    blocks: dict[ServerSet, list[ServerSet]] = defaultdict(list)
     for need in needs:
         blocks[need.wanters | need.holders].append(need.wanters)
     for group in sorted(blocks):
@@ -224,7 +224,7 @@ def _xors(needs: set[Need]) -> Iterator[Xor]:
                 yield Xor(sender, partition)
 
 
-def _partitions(servers: Servers, blocks: Sequence[Servers]) -> Iterator[tuple[Servers, ...]]:
+def _partitions(servers: ServerSet, blocks: Sequence[ServerSet]) -> Iterator[tuple[ServerSet, ...]]:
     """Each way to make up the servers from these blocks."""
     if not servers:
         yield ()

@@ -14,7 +14,7 @@ _HEADER = ("server", "maps", "reduces", "sends")
 
 
 @dataclass(frozen=True)
-class Report:
+class PlanReport:
     plan: Plan
     #: What is known of the plan, as JSON data and in words.
     figures: Mapping[str, object]

@@ -3,15 +3,15 @@
 from collections.abc import Iterable, Iterator
 from functools import lru_cache
 
-Servers = int
+ServerSet = int
 
 
-def set_of(servers: Iterable[int]) -> Servers:
+def set_of(servers: Iterable[int]) -> ServerSet:
     return sum(1 << server for server in set(servers))
 
 
 @lru_cache(maxsize=1 << 16)
-def members(servers: Servers) -> tuple[int, ...]:
+def members(servers: ServerSet) -> tuple[int, ...]:
     found = []
     while servers:
         found.append(lowest(servers))
@@ -19,16 +19,16 @@ def members(servers: Servers) -> tuple[int, ...]:
     return tuple(found)
 
 
-def singles(servers: Servers) -> list[Servers]:
+def singles(servers: ServerSet) -> list[ServerSet]:
     """Each member, as a set of its own."""
     return [1 << k for k in members(servers)]
 
 
-def lowest(servers: Servers) -> int:
+def lowest(servers: ServerSet) -> int:
     return (servers & -servers).bit_length() - 1
 
 
-def subsets(servers: Servers) -> Iterator[Servers]:
+def subsets(servers: ServerSet) -> Iterator[ServerSet]:
     """Every subset but the empty one."""
     subset = servers
     while subset:
@@ -36,7 +36,7 @@ def subsets(servers: Servers) -> Iterator[Servers]:
         subset = (subset - 1) & servers
 
 
-def halves(servers: Servers) -> Iterator[tuple[Servers, Servers]]:
+def halves(servers: ServerSet) -> Iterator[tuple[ServerSet, ServerSet]]:
     """Every way to split the set in two, once."""
     all_but_one = servers & servers - 1
     for some in subsets(all_but_one):

@@ -16,11 +16,14 @@ MULTIPLES = (1, 1.25, 1.5, 2, 2.5, 3, 4)
 FEW = 24
 
 #: For each server, the share of the functions that it must have, if that is fixed.
-Given = Sequence[Fraction | None]
+FixedShares = Sequence[Fraction | None]
 
 
 def deal_functions(
-    weights: Sequence[float], given: Given, functions: int | None = None, overload: float = OVERLOAD
+    weights: Sequence[float],
+    given: FixedShares,
+    functions: int | None = None,
+    overload: float = OVERLOAD,
 ) -> list[int]:
     """How many functions each server gets: its given share, or else of the rest by its weight."""
     rest = 1 - sum(filter(None, given))
@@ -53,7 +56,7 @@ def deal_functions(
     return best
 
 
-def _numbers(given: Given, reducers: int) -> list[int]:
+def _numbers(given: FixedShares, reducers: int) -> list[int]:
     """The N to try, in rising order. Each makes the given shares whole."""
     step = lcm(*(share.denominator for share in given if share))
     if step > limits.MAX_FUNCTIONS:

@@ -16,10 +16,10 @@ from design.planner import programme as shuffles
 from design.planner.costs import Floats, Usage, count_routes, senders_of
 from design.planner.lanes import Multicasts, assemble, numbered
 from design.planner.linear import Programme, Solution, Unsolved
-from design.planner.programme import Lack, Offer, Placed, Xor
+from design.planner.programme import Lack, Offer, PlacedShare, Xor
 from design.planner.search import GAP, MARGIN, Candidate, Search
-from design.planner.sets import Servers, lowest, members, set_of, singles, subsets
-from design.planner.uncoded import Amounts, Start, uncoded_plan, uncoded_usage, wrapped
+from design.planner.sets import ServerSet, lowest, members, set_of, singles, subsets
+from design.planner.uncoded import Amounts, RoughPlan, uncoded_plan, uncoded_usage, wrapped
 from design.planner.workload import Holding, Stretch, rounded
 
 MOST_TURNS = 3
@@ -33,7 +33,7 @@ HEADROOM = 1e-4
 #: Of the mean value: no piece is cut for less.
 SLACK = 0.005
 
-Placement = Mapping[Servers, float]
+SharesByMappers = Mapping[ServerSet, float]
 
 
 class Tuner(ABC):
@@ -41,11 +41,11 @@ class Tuner(ABC):
         self.search, self.input, self.transport = search, search.input, transport
 
     @abstractmethod
-    def seconds(self, reducers: Servers) -> float:
+    def seconds(self, reducers: ServerSet) -> float:
         """Roughly what one programme takes."""
 
     @abstractmethod
-    def options(self, holding: Holding, reducers: Servers) -> Collection[Servers]:
+    def options(self, holding: Holding, reducers: ServerSet) -> Collection[ServerSet]:
         """The sets of servers that may map a holding."""
 
     @abstractmethod
@@ -77,7 +77,7 @@ class Tuner(ABC):
 
     def _choose_mappers(
         self, counts: Sequence[int], headroom: float = 0
-    ) -> tuple[float, Placement] | None:
+    ) -> tuple[float, SharesByMappers] | None:
         total, reducers = self.input.size, _reducers(counts)
         options = {
             h: Offer(n / total, self.options(h, reducers)) for h, n in self.input.holdings.items()
@@ -85,7 +85,7 @@ class Tuner(ABC):
         if not (found := self._with_options(options, counts, headroom)):
             return None
         batches = self.input.batches(self._stretches(found))
-        placement: dict[Servers, float] = defaultdict(float)
+        placement: dict[ServerSet, float] = defaultdict(float)
         for size, mappers in batches:
             placement[mappers] += size / total
         if not self.input.splittable:  # whole files could not follow the solution closely
@@ -107,13 +107,13 @@ class Tuner(ABC):
         for holding, offer in offers.items():
             for mappers in offer.mappers:
                 for k in members(mappers):
-                    programme.put(("mapped", k), Placed(holding, mappers), -1)
+                    programme.put(("mapped", k), PlacedShare(holding, mappers), -1)
         for k, room in enumerate(self.input.room):
             if room < self.input.size:
                 programme.ranges["mapped", k] = (0, max(room / self.input.size - headroom, 0))
         return self._solve(programme, lacks)
 
-    def _choose_shares(self, placement: Placement) -> Solution[float] | None:
+    def _choose_shares(self, placement: SharesByMappers) -> Solution[float] | None:
         programme = Programme()
         lacks = shuffles.choosing_shares(programme, placement, self.search.given)
         for mappers, size in placement.items():
@@ -130,8 +130,8 @@ class Tuner(ABC):
             return None
 
     def _stretches(self, found: Solution[float]) -> dict[Holding, list[Stretch]]:
-        chosen: dict[Holding, dict[Servers, float]] = defaultdict(dict)
-        for placed, share in found.values_of(Placed).items():
+        chosen: dict[Holding, dict[ServerSet, float]] = defaultdict(dict)
+        for placed, share in found.values_of(PlacedShare).items():
             chosen[placed.holding][placed.mappers] = share
         stretches = {}
         for holding, size in self.input.holdings.items():
@@ -148,7 +148,7 @@ class Tuner(ABC):
         return np.array([size / self.input.size for size in self.input.stored(batches)])
 
 
-def _reducers(counts: Sequence[int]) -> Servers:
+def _reducers(counts: Sequence[int]) -> ServerSet:
     return set_of(k for k, count in enumerate(counts) if count)
 
 
@@ -159,13 +159,13 @@ class UncodedTuner(Tuner):
         super().__init__(search, search.transports[0])
         self._start = start
 
-    def seconds(self, reducers: Servers) -> float:
+    def seconds(self, reducers: ServerSet) -> float:
         holders = sum(holding.servers.bit_count() for holding in self.input.holdings)
         options = holders * (1 if self._start is None else 3)
         size = options + 10 * self.search.model.K
         return 0.005 + 1e-5 * size * (1 + reducers.bit_count() / 3) + 1.5e-8 * size**2
 
-    def options(self, holding: Holding, reducers: Servers) -> Collection[Servers]:
+    def options(self, holding: Holding, reducers: ServerSet) -> Collection[ServerSet]:
         alone = singles(holding.servers)
         if self._start is None or holding.once:
             return alone
@@ -193,7 +193,7 @@ class UncodedTuner(Tuner):
         return self.search.price(usage, self.transport, build)
 
 
-def tune_uncoded(search: Search, starts: Sequence[Start], once: bool) -> None:
+def tune_uncoded(search: Search, starts: Sequence[RoughPlan], once: bool) -> None:
     """From the quickest start; and from equal shares, the first, unless the servers are alike."""
     quickest = min(starts, key=lambda start: start.candidate.seconds)
     capacities = search.model.capacities
@@ -207,10 +207,10 @@ def tune_uncoded(search: Search, starts: Sequence[Start], once: bool) -> None:
 
 class CodedTuner(Tuner):
     @cached_property
-    def _copied(self) -> list[Servers]:
+    def _copied(self) -> list[ServerSet]:
         return [holding.servers for holding in self.input.holdings if not holding.once]
 
-    def seconds(self, reducers: Servers) -> float:
+    def seconds(self, reducers: ServerSet) -> float:
         needs = shuffles.count_needs(self._copied, reducers, MOST_NEEDS)
         needs += self.search.model.K * reducers.bit_count()
         if needs > MOST_NEEDS:
@@ -219,7 +219,7 @@ class CodedTuner(Tuner):
         size += sum(1 << holders.bit_count() for holders in self._copied)
         return 0.005 + 5e-5 * size + 4e-9 * size**2
 
-    def options(self, holding: Holding, reducers: Servers) -> Collection[Servers]:
+    def options(self, holding: Holding, reducers: ServerSet) -> Collection[ServerSet]:
         return singles(holding.servers) if holding.once else [*subsets(holding.servers)]
 
     def meet(self, programme: Programme, lacks: Sequence[Lack]) -> None:

@@ -17,21 +17,21 @@ from design.plan import Message, Plan, Term
 from design.planner.costs import Floats, Routes, Usage
 from design.planner.lanes import Functions, assemble, numbered
 from design.planner.search import GAP, Candidate, Search
-from design.planner.sets import Servers, members, set_of
+from design.planner.sets import ServerSet, members, set_of
 from design.planner.workload import Holding, Stretch, rounded
 
 #: How much of each holding each server maps.
 Amounts = Mapping[Holding, Mapping[int, int]]
 
 
-class Start(NamedTuple):
+class RoughPlan(NamedTuple):
     """A candidate by rule of thumb, from which a programme may find a better one."""
 
     candidate: Candidate
     amounts: Amounts
 
 
-def offer_uncoded(search: Search, once: bool) -> list[Start]:
+def offer_uncoded(search: Search, once: bool) -> list[RoughPlan]:
     """On ever fewer servers. Unless each file is mapped `once`, reducers map all that they can."""
     offered = []
     for weights in _weights(search):
@@ -45,7 +45,7 @@ def offer_uncoded(search: Search, once: bool) -> list[Start]:
         # With one receiver for each message, the simplest transport will do.
         candidate = search.price(_usage(search, amounts, counts), search.transports[0], build)
         search.offer(candidate)
-        offered.append(Start(candidate, amounts))
+        offered.append(RoughPlan(candidate, amounts))
     return offered
 
 
@@ -71,7 +71,7 @@ def _weights(search: Search) -> Iterator[Floats]:
 class _Filler:
     """Deals out holdings so that servers finish together. Others help only where they must."""
 
-    def __init__(self, search: Search, servers: Servers) -> None:
+    def __init__(self, search: Search, servers: ServerSet) -> None:
         self._input = search.input
         self._servers = servers
         capacities = search.model.capacities
@@ -80,7 +80,7 @@ class _Filler:
         #: Fair parts of the holdings still to be dealt, so that their order does not matter.
         self._coming = [0.0] * search.model.K
 
-    def fill(self, takers: Servers) -> Amounts:
+    def fill(self, takers: ServerSet) -> Amounts:
         """The takers get all that they hold and have room for, and what is left is dealt out."""
         amounts: dict[Holding, dict[int, int]] = {holding: {} for holding in self._input.holdings}
         for holding, size in self._input.holdings.items():
@@ -202,7 +202,7 @@ def uncoded_plan(search: Search, batches: Sequence[Stretch], counts: Sequence[in
 def wrapped(amounts: Mapping[int, int], size: int) -> list[Stretch]:
     """Lay the servers' amounts end to end round a circle, which covers it as evenly as can be."""
     # At each point of the circle, the servers that begin or cease to map there.
-    changes: dict[int, Servers] = defaultdict(int, {0: 0, size: 0})
+    changes: dict[int, ServerSet] = defaultdict(int, {0: 0, size: 0})
     start = 0
     for k, amount in sorted(amounts.items()):
         stop = start + amount

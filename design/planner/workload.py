@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from design.errors import InputError
 from design.planner.cluster import Cluster
-from design.planner.sets import Servers, members, set_of
+from design.planner.sets import ServerSet, members, set_of
 
 #: Amounts that were found in floats are rounded to this many parts of their holding.
 GRID = 720_720
@@ -59,7 +59,7 @@ class Workload:
 class Holding(NamedTuple):
     """What files have in common when the planner need not tell them apart."""
 
-    servers: Servers
+    servers: ServerSet
     once: bool = False
 
 
@@ -67,10 +67,10 @@ class Stretch(NamedTuple):
     """An amount of input, and the servers that map it."""
 
     size: int
-    mappers: Servers
+    mappers: ServerSet
 
 
-class _Located(NamedTuple):
+class _HeldFile(NamedTuple):
     """A file, with its holders as numbers."""
 
     size: int
@@ -92,7 +92,7 @@ class Input:
             shares = cluster.storage_shares(max(workload.size, 1))
             self.size = GRID * lcm(*(share.denominator for share in shares))
             self.room = [int(share * self.size) for share in shares]
-            self._files = [_Located(self.size, Holding(self.everyone), splittable=True)]
+            self._files = [_HeldFile(self.size, Holding(self.everyone), splittable=True)]
         self.holdings: dict[Holding, int] = defaultdict(int)
         #: Stretches of neighbouring files that are held alike: the fewest batches there can be.
         self.runs = 0
@@ -157,9 +157,9 @@ def rounded(shares: Iterable[float], size: int) -> list[int]:
     return [stop - start for start, stop in pairwise(ends)]
 
 
-def _located(cluster: Cluster, files: Sequence[File], everyone: Servers) -> Iterator[_Located]:
+def _located(cluster: Cluster, files: Sequence[File], everyone: ServerSet) -> Iterator[_HeldFile]:
     numbers = {name: number for number, name in enumerate(cluster.names)}
-    known: dict[tuple[str, ...], Servers] = {}
+    known: dict[tuple[str, ...], ServerSet] = {}
     any_bytes = any(file.size for file in files)
     for file in files:
         if file.size < 0:
@@ -171,6 +171,6 @@ def _located(cluster: Cluster, files: Sequence[File], everyone: Servers) -> Iter
             elsewhere = f", only {', '.join(file.holders)}" if file.holders else ""
             raise InputError(f"no server of the cluster holds {file.name}{elsewhere}")
         if file.size:
-            yield _Located(file.size, Holding(holders or everyone, file.remote), file.splittable)
+            yield _HeldFile(file.size, Holding(holders or everyone, file.remote), file.splittable)
     if not any_bytes:  # a plan must have a batch, even if there is nothing in it
-        yield _Located(1, Holding(everyone, once=True), splittable=False)
+        yield _HeldFile(1, Holding(everyone, once=True), splittable=False)

@@ -1,7 +1,7 @@
 import csv
 import random
 from fractions import Fraction
-from itertools import combinations
+from itertools import combinations, product
 
 import pytest
 import sympy
@@ -12,7 +12,6 @@ from design import build, placement
 from design.analysis import derivation
 from design.analysis.derivation import K, a, derive, figures, r, r_star, symbolic
 from design.parameters import resolve
-from design.schemes import asymmetric
 from tests.design.cases import CASES, every_small_setting
 
 ROWS = list(csv.DictReader((CASES / "loads.csv").read_text().splitlines()))
@@ -92,10 +91,19 @@ def test_a_resolvable_design_needs_far_fewer_batches():
     assert len(build(40, 0.5, r_star=4, scheme="resolvable").batches) == 2_500
 
 
-def test_the_rule_functions_are_those_of_the_paper():
-    assert list(asymmetric.mapper_sets(4, 2)) == list(combinations(range(4), 2))
-    assert list(asymmetric.receiver_sets(3, 2)) == [(0, 1, 2)]
-    assert asymmetric.without((0, 2, 3), 2) == (0, 3)
+def test_the_asymmetric_plan_is_its_definition_with_several_functions_each():
+    plan = build(7, "4/7", r_star=2, N=8)
+    reduces = {server.name: server.reduces for server in plan.servers}
+    expected = set()
+    for i, S, j in product(["s1", "s2", "s3"], combinations(plan.fast, 3), range(2)):
+        terms = frozenset((frozenset(S) - {k} | {i}, reduces[k][j]) for k in S)
+        expected.add((i, frozenset(S), terms))
+    found = set()
+    for message in plan.messages:
+        terms = [(frozenset(plan.batches[t.batch].mappers), t.function) for t in message.terms]
+        found.add((message.sender, frozenset(message.receivers), frozenset(terms)))
+    assert found == expected
+    assert len(plan.messages) == 3 * 4 * 2
 
 
 @pytest.mark.parametrize(

@@ -144,7 +144,7 @@ def test_no_server_is_given_more_than_it_can_store(advise):
     def largest_share(line):
         return max(Fraction(option["mu1"]) for option in advise(line)["options"])
 
-    line = f"{SLOW} --network shared"
+    line = "advise --speeds 2x200,2x100 --input-size 4GB --link-rate 100mbit --network shared"
     assert largest_share(f"{line} --storage 2GB") == Fraction(1, 2) < largest_share(line)
 
 

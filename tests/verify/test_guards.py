@@ -12,13 +12,13 @@ from verify import Failure, prove
 from verify.kernel.evidence import Witness
 from verify.kernel.knowledge import Knowledge
 from verify.kernel.prover import Prover
-from verify.kernel.shapes import Certificate, Shape, decodes
+from verify.kernel.shapes import ShapeCertificate, XorShape, decodes
 from verify.kernel.solver import Solver, Undecided
 from verify.search import decoding
 from verify.search.elimination import eliminate
 
 # One message, x0 ^ x1 ^ x2, to a server that has mapped x1 and x2.
-DIRECT = Shape(3, ((0, 1, 2), (1,), (2,)), (0,))
+DIRECT = XorShape(3, ((0, 1, 2), (1,), (2,)), (0,))
 RELAYED = replace(design.load(plans.FORWARDING), forwarding=True)
 TOO_LATE = replace(RELAYED, messages=RELAYED.messages[::-1])
 MIXED = plans.one_receiver(2, [(0, 1)])
@@ -28,7 +28,7 @@ X = Term(0, 0)
 
 def test_z3_accepts_the_right_decoder_and_no_other():
     every = [rows for size in (1, 2, 3) for rows in combinations(range(3), size)]
-    accepted = [r for r in every if decodes(DIRECT, Certificate([r], {0: 3}), Solver(None))]
+    accepted = [r for r in every if decodes(DIRECT, ShapeCertificate([r], {0: 3}), Solver(None))]
     assert accepted == [(0, 1, 2)]
 
 
@@ -47,7 +47,10 @@ def test_z3_is_stopped_at_the_deadline():
 
 @pytest.mark.parametrize(
     ("lie", "caught"),
-    [(Certificate([], {0: 0, 1: 0}), "z3 rejected"), (Certificate([], {}, [[0], [1]]), "replay")],
+    [
+        (ShapeCertificate([], {0: 0, 1: 0}), "z3 rejected"),
+        (ShapeCertificate([], {}, [[0], [1]]), "replay"),
+    ],
     ids=["false decoder", "false witness"],
 )
 def test_a_lying_elimination_gives_unknown(monkeypatch, lie, caught):
@@ -125,7 +128,7 @@ def forge_the_index(known):
 
 def forge_the_solver(known):
     known.solver.entails = lambda *_: True
-    known.solve([0], [], bool, lambda *_: Certificate([], {0: 0, 1: 0}))
+    known.solve([0], [], bool, lambda *_: ShapeCertificate([], {0: 0, 1: 0}))
 
 
 def forge_a_settled_decoder(known):
@@ -134,7 +137,9 @@ def forge_a_settled_decoder(known):
 
 
 def forge_a_query(known):
-    known.solve([0], [], bool, lambda *_: Certificate([], {0: "0 l0) (= x0", 1: "0 l0) (= x1"}))
+    known.solve(
+        [0], [], bool, lambda *_: ShapeCertificate([], {0: "0 l0) (= x0", 1: "0 l0) (= x1"})
+    )
 
 
 def forge_the_answers(known):

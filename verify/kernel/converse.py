@@ -41,7 +41,7 @@ class _Rule(Struct, frozen=True, forbid_unknown_fields=True, tag_field="rule", t
     servers: Names
 
 
-class Count(_Rule, frozen=True):
+class CountingRule(_Rule, frozen=True, tag="count"):
     pass
 
 
@@ -54,7 +54,7 @@ class Fall(_Rule, frozen=True):
     within: Names
 
 
-Rule = Count | Cut | Fall
+Rule = CountingRule | Cut | Fall
 
 
 class Chain:
@@ -80,7 +80,7 @@ class Chain:
     @property
     def work(self) -> int:
         """Steps that `worth` takes, at most."""
-        counts = sum(isinstance(rule, Count) for rule in self.rules)
+        counts = sum(isinstance(rule, CountingRule) for rule in self.rules)
         return len(self.rules) + counts * len(self._shared)
 
     def _check_credits(self) -> None:
@@ -114,7 +114,7 @@ class Chain:
         return Fraction(sum(placement[on] * self._gain(rule, on) for on in inside), self._whole)
 
     def _gain(self, rule: Rule, mappers: Names) -> int:
-        if isinstance(rule, Count):
+        if isinstance(rule, CountingRule):
             return self._counted(rule.servers, mappers)
         if isinstance(rule, Cut) and mappers <= rule.senders:
             functions = self._reduced_in(rule.servers) - self._reduced_in(rule.senders)
@@ -146,7 +146,7 @@ class Chain:
             # With the receiver, a set is worth nothing. Without it, all sets are worth the same.
             others = min(rents[k] for k in rule.senders)
             return min(*(rents[k] for k in receivers), others + self.worth(rule.senders))
-        if not isinstance(rule, Count) or self._shared:
+        if not isinstance(rule, CountingRule) or self._shared:
             raise Rejected("on this many servers, that rule cannot be checked for a storage")
         shares = {k: weight * self._alone[k] / self._alone.total() for k in self.everyone}
         return min(_least_by_size(weight, shares, rents))
@@ -165,6 +165,6 @@ def _least_by_size(
 
 def sides(rule: Rule) -> tuple[Names, Names | None]:
     """Whose messages a rule is about, and the set S of the R(S, k) on its right, if it has any."""
-    if isinstance(rule, Count):
+    if isinstance(rule, CountingRule):
         return rule.servers, None
     return rule.senders, rule.senders if isinstance(rule, Cut) else rule.within

@@ -9,7 +9,7 @@ from msgspec import Struct
 
 from design.plan import Plan, Server, Term, Value
 from verify.kernel.evidence import Add, Send, Step
-from verify.kernel.shapes import Certificate, Shape
+from verify.kernel.shapes import ShapeCertificate, XorShape
 
 T = TypeVar("T", bound=Hashable)
 Instruction = Step | Add | Send
@@ -34,11 +34,11 @@ class Cancelling(Struct, gc=False):
     message: int
 
 
-class Solution(NamedTuple):
+class SettledShape(NamedTuple):
     """A settled shape in its place. Its rows are `messages`, then `sends` zeros, then terms."""
 
-    shape: Shape
-    certificate: Certificate
+    shape: XorShape
+    certificate: ShapeCertificate
     meanings: Sequence[Term | int]
     messages: Sequence[int]
     sends: int
@@ -80,7 +80,7 @@ class Solution(NamedTuple):
         return [self.messages[row] for row in rows if row < heard], known
 
 
-Applied = Cancelling | Add | Solution
+Applied = Cancelling | Add | SettledShape
 
 
 class _Useful(NamedTuple):
@@ -105,7 +105,7 @@ class Derivation:
         """The instructions that lead to what the server reduces and forwards."""
         program: list[Instruction] = [self._step(term, n) for term, n in self._direct.items()]
         for entry, variables in reversed(self._useful().entries):
-            if isinstance(entry, Solution):
+            if isinstance(entry, SettledShape):
                 program += entry.instructions(variables)
             elif isinstance(entry, Cancelling):
                 program.append(self._step(entry.target, entry.message))
@@ -144,7 +144,7 @@ class Derivation:
         needed: set[Hashable] = set(self._totals)
         for entry in reversed(self.log):
             variables: list[int] = []
-            if isinstance(entry, Solution):
+            if isinstance(entry, SettledShape):
                 decoded = entry.certificate.decoders
                 variables = [v for v in decoded if self._is_needed(entry.meanings[v], needed)]
                 if not variables:

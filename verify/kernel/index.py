@@ -14,7 +14,7 @@ from design.plan import Plan, Server, Term, Value
 from design.plan.planfile import private_copy
 
 Position = Fraction | int
-Entry = tuple[int, int, Position]
+InputEntry = tuple[int, int, Position]
 """A batch, a function, and a place in that value, from 0 to 1."""
 
 
@@ -165,7 +165,7 @@ class Index:
         ends = sorted({0, cut[0].parts, *(x for t in cut for x in (t.part, t.part + t.span))})
         return [replace(cut[0], part=start, span=end - start) for start, end in pairwise(ends)]
 
-    def holding(self, entry: Entry) -> Iterator[tuple[Term, Position]]:
+    def holding(self, entry: InputEntry) -> Iterator[tuple[Term, Position]]:
         """The terms of messages that an entry has a part in, and how far into each it lies."""
         batch, function, position = entry
         sums = self.plan.sums

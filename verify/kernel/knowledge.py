@@ -15,10 +15,10 @@ from typing import NamedTuple
 from msgspec import Struct
 
 from design.plan import Server, Term, Value
-from verify.kernel.derivation import Cancelling, Derivation, Solution
+from verify.kernel.derivation import Cancelling, Derivation, SettledShape
 from verify.kernel.evidence import Add
 from verify.kernel.index import Index, whole
-from verify.kernel.shapes import Certificate, Checker, Shape
+from verify.kernel.shapes import Checker, ShapeCertificate, XorShape
 from verify.kernel.solver import require
 
 
@@ -38,7 +38,7 @@ class Added(Struct, tag=True, array_like=True, gc=False):
     addends: Sequence[Value]
 
 
-Move = Cancelled | Solved | Added
+RuleUse = Cancelled | Solved | Added
 """One use of a rule, as plain data."""
 
 
@@ -116,7 +116,7 @@ class Knowledge:
         sizes = Counter(map(attrgetter("span", "parts"), chain(self.direct, derived)))
         return sum(Fraction(n * span, parts) for (span, parts), n in sizes.items()) == lacked
 
-    def make(self, moves: Iterable[Move], checker: Checker) -> None:
+    def make(self, moves: Iterable[RuleUse], checker: Checker) -> None:
         for move in moves:
             if isinstance(move, Cancelled):
                 self._cancel(move.message, checker)
@@ -139,13 +139,13 @@ class Knowledge:
         """Take those of its own messages, and those terms, that the decoders give."""
         rows, meanings, lacked = self._rows(move.messages, move.sends)
         require(all(0 <= v < lacked for v in move.decoders), "a term at hand was decoded")
-        shape = Shape(len(meanings), rows, tuple(move.decoders))
-        proved = checker.settle(shape, Certificate(move.program, move.decoders))
-        solution = Solution(shape, proved, meanings, move.messages, len(move.sends))
+        shape = XorShape(len(meanings), rows, tuple(move.decoders))
+        proved = checker.settle(shape, ShapeCertificate(move.program, move.decoders))
+        solution = SettledShape(shape, proved, meanings, move.messages, len(move.sends))
         self._take(solution)
         self.derivation.log.append(solution)
 
-    def _take(self, solution: Solution) -> None:
+    def _take(self, solution: SettledShape) -> None:
         for variable in solution.certificate.decoders:
             if isinstance(meaning := solution.meanings[variable], int):
                 self.formed.add(meaning)

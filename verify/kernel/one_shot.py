@@ -27,13 +27,13 @@ from verify.kernel.numbers import Names, Rejected, common_denominator, number
 MOST_IN_GROUP = 12
 
 #: As in the file: one reducer or several, the mappers, and the price.
-Entry = tuple[str | Names, Names, str]
+PriceEntry = tuple[str | Names, Names, str]
 
 
 class Prices:
     """Prices that have been checked."""
 
-    def __init__(self, plan: Plan, entries: Sequence[Entry]) -> None:
+    def __init__(self, plan: Plan, entries: Sequence[PriceEntry]) -> None:
         everyone = frozenset(server.name for server in plan.servers)
         self._functions = Counter(map(frozenset, plan.reducers))
         amounts = {text: number(text) for text in {text for _, _, text in entries}}

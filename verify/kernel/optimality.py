@@ -24,7 +24,7 @@ from design.plan.planfile import private_copy
 from design.plan.standing import Bound, BoundMethod, Standing
 from verify.kernel.converse import Chain, Rule
 from verify.kernel.numbers import Names, Rejected, common_denominator, number
-from verify.kernel.one_shot import Entry, Prices
+from verify.kernel.one_shot import PriceEntry, Prices
 
 #: Up to this many servers, a claim about every placement is checked for each set of them.
 MOST_SERVERS = 12
@@ -34,16 +34,16 @@ Find = Callable[[Plan, Sequence[Fraction] | None], tuple[object, BoundMethod]]
 """Proposes a certificate for a plan's placement or for a storage, and says how it was found."""
 
 
-class _Converse(msgspec.Struct, forbid_unknown_fields=True):
+class _WrittenConverse(msgspec.Struct, forbid_unknown_fields=True):
     rules: list[Rule]
     rents: dict[str, str] = {}
 
 
-class _Certificate(msgspec.Struct, forbid_unknown_fields=True):
+class _WrittenCertificate(msgspec.Struct, forbid_unknown_fields=True):
     storage: dict[str, str] | None = None
-    converse: _Converse | None = None
+    converse: _WrittenConverse | None = None
     #: For one-shot plans, with the rents that go with them.
-    prices: list[Entry] | None = None
+    prices: list[PriceEntry] | None = None
     rents: dict[str, str] = {}
 
 
@@ -161,7 +161,7 @@ def _check_file(plan: Plan) -> tuple[Optimality | None, _Shown]:
 
 def _check(plan: Plan, data: object) -> _Shown:
     try:
-        certificate = msgspec.convert(data, _Certificate)
+        certificate = msgspec.convert(data, _WrittenCertificate)
     except msgspec.ValidationError as error:
         raise Rejected(error) from None
     if plan.sums:

@@ -15,7 +15,7 @@ from verify.kernel.evidence import Add, Failure, Send, Step, Verdict, Waste
 from verify.kernel.index import Index
 from verify.kernel.knowledge import Knowledge
 from verify.kernel.replay import Replay
-from verify.kernel.sandbox import Sandbox, Search
+from verify.kernel.sandbox import DecodingSearch, Sandbox
 from verify.kernel.shapes import Checker
 from verify.kernel.solver import Solver, Undecided, require
 
@@ -71,7 +71,7 @@ class Judgement:
 class Prover:
     """Judges plans, which share the time limits and the shapes settled so far."""
 
-    def __init__(self, search: Search, timeout: float | None, whole: bool | None) -> None:
+    def __init__(self, search: DecodingSearch, timeout: float | None, whole: bool | None) -> None:
         self._search = search
         self._whole = whole
         self._solver = Solver(timeout)

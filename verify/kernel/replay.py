@@ -7,7 +7,7 @@ from functools import cache
 
 from design.plan import Term
 from verify.kernel.evidence import Failure, Sum, Witness
-from verify.kernel.index import Entry, Index, Position
+from verify.kernel.index import Index, InputEntry, Position
 from verify.kernel.solver import require
 
 # What n ones and any number of zeros add up to.
@@ -79,7 +79,7 @@ class Replay:
         return maps or hears, {(b, f) for b, f, _ in flipped}, messages, totals
 
     def _messages(
-        self, ones: set[Entry], add: Callable[[int], int]
+        self, ones: set[InputEntry], add: Callable[[int], int]
     ) -> Counter[tuple[int, Position]]:
         """Each message's entries, by its number and their offset, for the input with these ones."""
         sent: Counter[tuple[int, Position]] = Counter()
@@ -90,5 +90,5 @@ class Replay:
         return sent
 
 
-def _entries(terms: Iterable[Term]) -> set[Entry]:
+def _entries(terms: Iterable[Term]) -> set[InputEntry]:
     return {(t.batch, t.function, t.part and Fraction(t.part, t.parts)) for t in terms}

@@ -15,11 +15,11 @@ import msgspec
 from msgspec.structs import replace
 
 from design.plan import Server, Term, Value
-from verify.kernel.derivation import Solution
+from verify.kernel.derivation import SettledShape
 from verify.kernel.evidence import Failure, Witness
 from verify.kernel.index import Index
-from verify.kernel.knowledge import Added, Cancelled, Knowledge, Move, Solved
-from verify.kernel.shapes import Certificate, Shape
+from verify.kernel.knowledge import Added, Cancelled, Knowledge, RuleUse, Solved
+from verify.kernel.shapes import ShapeCertificate, XorShape
 from verify.kernel.solver import Solver, Undecided
 
 T = TypeVar("T")
@@ -29,11 +29,15 @@ class Notes(Knowledge):
     """What a search believes that a server has. It takes each move on trust, and records it."""
 
     def __init__(
-        self, index: Index, server: Server, solver: Solver, proposed: dict[Shape, Certificate]
+        self,
+        index: Index,
+        server: Server,
+        solver: Solver,
+        proposed: dict[XorShape, ShapeCertificate],
     ) -> None:
         super().__init__(index, server)
         self.solver = solver
-        self.moves: list[Move] = []
+        self.moves: list[RuleUse] = []
         self._proposed = proposed
 
     def cancel(self, number: int, target: Term) -> None:
@@ -49,38 +53,38 @@ class Notes(Knowledge):
         messages: Sequence[int],
         sends: Sequence[int],
         wanted: Callable[[Term], bool],
-        propose: Callable[[Shape, Solver], Certificate],
-    ) -> Solution:
+        propose: Callable[[XorShape, Solver], ShapeCertificate],
+    ) -> SettledShape:
         """Take those of its own `sends`, and those `wanted` terms, that `messages` determine."""
         self.solver.check_time()
         rows, meanings, lacked = self._rows(messages, sends)
         goals = [v for v, x in enumerate(meanings[:lacked]) if isinstance(x, int) or wanted(x)]
-        shape = Shape(len(meanings), rows, tuple(goals))
+        shape = XorShape(len(meanings), rows, tuple(goals))
         if (found := self._proposed.get(shape)) is None:
             found = self._proposed[shape] = propose(shape, self.solver)
         if found.decoders:
             self.moves.append(Solved(messages, sends, found.program, found.decoders))
-        solution = Solution(shape, found, meanings, messages, len(sends))
+        solution = SettledShape(shape, found, meanings, messages, len(sends))
         self._take(solution)
         return solution
 
 
-Search = Callable[[Notes], Iterable[Failure | str]]
+DecodingSearch = Callable[[Notes], Iterable[Failure | str]]
 """Makes a server's moves, and yields each failure, or in words each question left open."""
 
 
 class Sandbox:
     """The copies for the search of one plan."""
 
-    def __init__(self, search: Search, index: Index, solver: Solver) -> None:
+    def __init__(self, search: DecodingSearch, index: Index, solver: Solver) -> None:
         self._search = search
         self._index = index.copy()
         self._solver = copy(solver)
-        self._proposed: dict[Shape, Certificate] = {}
+        self._proposed: dict[XorShape, ShapeCertificate] = {}
         #: By identity, since many failures may share one. The original is kept alive beside it.
         self._witnesses: dict[int, tuple[object, Witness]] = {}
 
-    def run(self, server: Server) -> Iterator[Failure | str | list[Move]]:
+    def run(self, server: Server) -> Iterator[Failure | str | list[RuleUse]]:
         """Each finding as it comes, and last of all the moves."""
         notes = Notes(self._index, server, self._solver, self._proposed)
         for finding in self._search(notes):
@@ -89,7 +93,7 @@ class Sandbox:
                 yield replace(failure, witness=self._witness(finding.witness))
             else:
                 yield _through_json(finding, str)
-        yield _through_json(notes.moves, list[Move])
+        yield _through_json(notes.moves, list[RuleUse])
 
     def _witness(self, witness: Witness | None) -> Witness | None:
         if witness is None:

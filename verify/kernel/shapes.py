@@ -14,7 +14,7 @@ from typing import NamedTuple
 from verify.kernel.solver import Solver, require
 
 
-class Shape(NamedTuple):
+class XorShape(NamedTuple):
     """Do these XORs of variables determine the wanted variables?"""
 
     variables: int
@@ -22,7 +22,7 @@ class Shape(NamedTuple):
     wanted: tuple[int, ...]
 
 
-class Certificate(NamedTuple):
+class ShapeCertificate(NamedTuple):
     """A decoder or a witness for each wanted variable of a shape.
 
     The shape's rows are the first lines of a program, and each later line is the XOR of earlier
@@ -42,10 +42,10 @@ class Checker:
 
     def __init__(self, solver: Solver) -> None:
         self.solver = solver
-        self.settled: dict[Shape, Certificate] = {}
+        self.settled: dict[XorShape, ShapeCertificate] = {}
         self._widths: set[int] = set()
 
-    def settle(self, shape: Shape, proposed: Certificate) -> Certificate:
+    def settle(self, shape: XorShape, proposed: ShapeCertificate) -> ShapeCertificate:
         """A certificate whose decoders z3 has proved: this one, or an earlier one for the shape."""
         self.solver.check_time()
         if shape not in self.settled:
@@ -53,7 +53,7 @@ class Checker:
             self.settled[shape] = proposed
         return self.settled[shape]
 
-    def _confirm(self, shape: Shape, found: Certificate) -> None:
+    def _confirm(self, shape: XorShape, found: ShapeCertificate) -> None:
         lines = len(shape.rows)
         for operands in found.program:
             require(all(0 <= line < lines for line in operands), "a decoder uses a later line")
@@ -65,12 +65,12 @@ class Checker:
         """Prove that a message of this many terms, XORed with all of them but one, is that one."""
         if width not in self._widths:
             rows = (tuple(range(width)), *((v,) for v in range(1, width)))
-            every_row = Certificate([range(width)], {0: width})
-            self.settle(Shape(width, rows, (0,)), every_row)
+            every_row = ShapeCertificate([range(width)], {0: width})
+            self.settle(XorShape(width, rows, (0,)), every_row)
             self._widths.add(width)
 
 
-def decodes(shape: Shape, found: Certificate, solver: Solver) -> bool:
+def decodes(shape: XorShape, found: ShapeCertificate, solver: Solver) -> bool:
     """Whether each decoder's line equals its variable, whatever the variables hold."""
     first = len(shape.rows)
     assumptions = [_declare("x", shape.variables), _declare("l", first)]

@@ -50,7 +50,7 @@ def queries(index: Index, adds: Mapping[str, Sequence[Add]]) -> Iterator[Query]:
     sent = defaultdict(list)
     for number, message in enumerate(index.plan.messages):
         sent[message.sender].append(number)
-    writer = _Writer(index)
+    writer = _ViewWriter(index)
     for server in index.plan.servers:
         own = adds.get(server.name, ())
         if server.reduces:
@@ -59,7 +59,7 @@ def queries(index: Index, adds: Mapping[str, Sequence[Add]]) -> Iterator[Query]:
             yield Query(server.name, "sender", writer.sending(server, own, sent[server.name]))
 
 
-class _Names(dict[Term, str]):
+class _TermNames(dict[Term, str]):
     def __missing__(self, term: Term) -> str:
         batches = "+".join(map(str, term.batches)) if term.plus else term.batch
         piece = f"_{term.part}" if term.parts > 1 else ""
@@ -67,12 +67,12 @@ class _Names(dict[Term, str]):
         return name
 
 
-class _Writer:
+class _ViewWriter:
     """Servers share terms and messages, so each is written once."""
 
     def __init__(self, index: Index) -> None:
         self._index, self._plan = index, index.plan
-        self._name = _Names().__getitem__
+        self._name = _TermNames().__getitem__
         self._message = cache(self._write_message)
 
     def receiving(self, server: Server, adds: Sequence[Add]) -> str:

@@ -35,7 +35,7 @@ class Figure(NamedTuple):
         return self.counted == self.expected
 
 
-class Entry(NamedTuple):
+class CatalogueEntry(NamedTuple):
     """One scheme at one size."""
 
     scheme: Published
@@ -61,7 +61,7 @@ class Entry(NamedTuple):
 class OfCatalogue:
     """It is proved only if every plan is, and has its formulas' figures."""
 
-    entries: Sequence[Entry]
+    entries: Sequence[CatalogueEntry]
 
     @property
     def verdict(self) -> Verdict:
@@ -95,7 +95,7 @@ def check(prover: Prover) -> OfCatalogue:
     return OfCatalogue([_entry(s, size, prover) for s in SCHEMES for size in s.sizes])
 
 
-def _entry(scheme: Published, size: tuple[Any, ...], prover: Prover) -> Entry:
+def _entry(scheme: Published, size: tuple[Any, ...], prover: Prover) -> CatalogueEntry:
     plan = scheme.build(*size)
     figures = [Figure(claim, claim.counted(plan), claim.value(*size)) for claim in scheme.claims]
     proof = prover.judge(plan)
@@ -106,10 +106,10 @@ def _entry(scheme: Published, size: tuple[Any, ...], prover: Prover) -> Entry:
         rival = best_shuffle(plan).plan
         if rival.load < plan.load and prover.judge(rival):
             beaten_by = rival.load
-    return Entry(scheme, size, plan, proof.verdict, figures, standing, beaten_by)
+    return CatalogueEntry(scheme, size, plan, proof.verdict, figures, standing, beaten_by)
 
 
-def _data(entry: Entry) -> dict[str, Any]:
+def _data(entry: CatalogueEntry) -> dict[str, Any]:
     figures = [
         {
             "figure": figure.claim.figure,
@@ -133,7 +133,7 @@ def _relation(claim: Claim) -> str:
     return "≤" if claim.at_most else "="
 
 
-def _section(scheme: Published, entries: Sequence[Entry]) -> Paragraph:
+def _section(scheme: Published, entries: Sequence[CatalogueEntry]) -> Paragraph:
     header = [scheme.parameters]
     for claim in scheme.claims:
         header += f"{claim.figure} counted", "formula"
@@ -144,7 +144,7 @@ def _section(scheme: Published, entries: Sequence[Entry]) -> Paragraph:
     return [note(f"{scheme.name} ({scheme.source})"), *formulas, table]
 
 
-def _row(entry: Entry) -> list[Cell]:
+def _row(entry: CatalogueEntry) -> list[Cell]:
     cells: list[Cell] = [", ".join(map(str, entry.size))]
     for figure in entry.figures:
         cells += "none" if figure.counted is None else figure.counted, figure.expected
@@ -152,7 +152,7 @@ def _row(entry: Entry) -> list[Cell]:
     return [*cells, len(entry.plan.messages), verdict, _optimal(entry)]
 
 
-def _optimal(entry: Entry) -> str:
+def _optimal(entry: CatalogueEntry) -> str:
     if entry.standing is None:
         return ""
     if not entry.standing.gap:

@@ -10,7 +10,7 @@ from msgspec import to_builtins
 
 from design.document import Cell, Math, Note, Paragraph, Table, note
 from design.plan import Plan
-from verify.kernel.converse import Count, Cut, Rule, sides
+from verify.kernel.converse import CountingRule, Cut, Rule, sides
 from verify.kernel.numbers import Names
 from verify.kernel.optimality import Converse, placement_of
 
@@ -33,7 +33,7 @@ def paragraphs(plan: Plan, converse: Converse, whole: bool) -> Iterator[Paragrap
     if len(rules) > MOST_ROWS and not whole:
         yield [note(f"The proof of the bound has {len(rules):,} rules: see --latex. {assumed}")]
         return
-    writer = _Writer(plan, converse)
+    writer = _ConverseWriter(plan, converse)
     yield [note(f"Proof of the bound. {assumed}"), *writer.definitions()]
     rows = writer.rows()
     step = MOST_ROWS if whole else len(rows)
@@ -53,7 +53,7 @@ def as_json(plan: Plan, converse: Converse) -> dict[str, object]:
     return {"rules": rules, "rents": rents} if rents else {"rules": rules}
 
 
-class _Writer:
+class _ConverseWriter:
     """Servers are written as letters or numbers, so that no name can be taken for mathematics."""
 
     def __init__(self, plan: Plan, converse: Converse) -> None:
@@ -113,7 +113,7 @@ class _Writer:
     def _gain(self, rule: Rule) -> str:
         if not self._storage:
             return str(self._chain.gain(rule, self._placement) or "")
-        if isinstance(rule, Count):
+        if isinstance(rule, CountingRule):
             return f"count({self._set(rule.servers)})"
         if isinstance(rule, Cut) and (share := self._chain.gain(rule, {rule.senders: Fraction(1)})):
             return f"{share}·x({self._set(rule.senders)})"
@@ -153,7 +153,7 @@ class _Writer:
 
 
 def _kind(rule: Rule) -> str:
-    return type(rule).__name__.lower()
+    return str(rule.__struct_config__.tag)
 
 
 def _symbols(names: Sequence[str]) -> Sequence[str]:

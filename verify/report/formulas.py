@@ -14,7 +14,7 @@ from verify.report.figures import parameters
 L, lam = sympy.symbols("L lambda", positive=True)
 
 
-class Comparison(NamedTuple):
+class FormulaComparison(NamedTuple):
     """The asymmetric scheme against no coding, and against the conventional scheme."""
 
     L: Any
@@ -24,7 +24,7 @@ class Comparison(NamedTuple):
     beats_conventional: Any
 
 
-def compare() -> Comparison:
+def compare() -> FormulaComparison:
     """Simplify and solve; no result is typed in."""
     load, uncoded = (derivation.symbolic(name).formula for name in ("asymmetric", "uncoded"))
     conventional = derivation.symbolic("conventional").formula.subs(r, r_star + 1)
@@ -33,7 +33,7 @@ def compare() -> Comparison:
     # What is left beside the root keeps one sign, which says on which side the saving is positive.
     positive = sympy.simplify(saving / (boundary - lam)).is_positive
     relation = {True: sympy.Lt, False: sympy.Gt}[positive](lam, boundary)
-    return Comparison(load, uncoded, sympy.simplify(uncoded / load), conventional, relation)
+    return FormulaComparison(load, uncoded, sympy.simplify(uncoded / load), conventional, relation)
 
 
 def borne_out(plan: Plan) -> LoadDerivation | None:

@@ -4,7 +4,7 @@ from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Sequence
 
 from design.plan import Term
-from verify.kernel.derivation import Solution, odd
+from verify.kernel.derivation import SettledShape, odd
 from verify.kernel.sandbox import Notes
 from verify.search.adding import Adder
 from verify.search.elimination import eliminate
@@ -76,7 +76,7 @@ class Decoder:
         messages: Sequence[int],
         sends: Sequence[int] = (),
         wanted: Callable[[Term], bool] = lambda _: False,
-    ) -> Solution:
+    ) -> SettledShape:
         return self._known.solve(messages, sends, wanted, eliminate)
 
     def linked(self, terms: Iterable[Term]) -> list[int]:

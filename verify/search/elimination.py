@@ -5,20 +5,20 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from verify.kernel.derivation import odd
-from verify.kernel.shapes import Certificate, Shape
+from verify.kernel.shapes import ShapeCertificate, XorShape
 from verify.kernel.solver import Solver
 
 _SAMPLES = 128
 
 
-class _Row(NamedTuple):
+class _ProgramRow(NamedTuple):
     """A line of the program, and the variables whose XOR it equals."""
 
     line: int
     variables: set[int]
 
 
-def eliminate(shape: Shape, solver: Solver) -> Certificate:
+def eliminate(shape: XorShape, solver: Solver) -> ShapeCertificate:
     """Bring the rows to echelon form, and substitute back.
 
     Substituting sets of free variables would take n² on a chain that has many. So each variable
@@ -41,12 +41,14 @@ def eliminate(shape: Shape, solver: Solver) -> Certificate:
         for v in others:
             samples[pivot] ^= samples[v]
     decoders = {v: lines[v] for v in shape.wanted if not samples[v]}
-    return Certificate(program, decoders, list(_witnesses(shape.wanted, samples)))
+    return ShapeCertificate(program, decoders, list(_witnesses(shape.wanted, samples)))
 
 
-def _echelon(shape: Shape, record: Callable[[list[int]], int], solver: Solver) -> dict[int, _Row]:
+def _echelon(
+    shape: XorShape, record: Callable[[list[int]], int], solver: Solver
+) -> dict[int, _ProgramRow]:
     """Independent rows, each under its highest variable."""
-    rows: dict[int, _Row] = {}
+    rows: dict[int, _ProgramRow] = {}
     # Short rows first: terms at hand are stripped at once, and nothing long is used needlessly.
     for line in sorted(range(len(shape.rows)), key=lambda line: len(shape.rows[line])):
         operands, variables = [line], set(odd(shape.rows[line]))
@@ -58,7 +60,7 @@ def _echelon(shape: Shape, record: Callable[[list[int]], int], solver: Solver) -
             operands.append(row.line)
             variables ^= row.variables
         if variables:
-            rows[max(variables)] = _Row(record(operands), variables)
+            rows[max(variables)] = _ProgramRow(record(operands), variables)
     return rows
 
 

@@ -6,7 +6,7 @@ from itertools import filterfalse
 
 from design.plan import Plan, Term, Value
 from design.plan.planfile import version_read
-from verify.kernel.derivation import Solution
+from verify.kernel.derivation import SettledShape
 from verify.kernel.evidence import Failure, Witness
 from verify.kernel.index import whole
 from verify.kernel.sandbox import Notes
@@ -132,7 +132,7 @@ class Refuter:
         return f"message {heard[0]} XORs {it} with itself"
 
 
-def _in_terms(solution: Solution, before: int | None) -> list[Witness]:
+def _in_terms(solution: SettledShape, before: int | None) -> list[Witness]:
     """A solution's witnesses in the plan's own terms."""
     witnesses = []
     for variables in solution.certificate.witnesses:

@@ -11,11 +11,11 @@ from itertools import islice, product
 
 from design.plan import Term
 from verify.kernel.evidence import Sum, Witness
-from verify.kernel.index import Entry, Position
+from verify.kernel.index import InputEntry, Position
 from verify.kernel.sandbox import Notes
 from verify.kernel.solver import Undecided
 
-Xor = list[list[Entry]]
+XorOfSums = list[list[InputEntry]]
 """One entry of a message: the XOR of sums of the inputs' entries."""
 
 # Each sum of n ones, in SMT-LIB.
@@ -69,11 +69,11 @@ class SumWitnesses:
             yield from sorted(x for x in offsets - found if 0 < x <= length)
             found |= offsets
 
-    def _unknown(self, xor: Xor) -> Iterator[Entry]:
+    def _unknown(self, xor: XorOfSums) -> Iterator[InputEntry]:
         entries = (entry for addends in xor for entry in addends)
         return (entry for entry in entries if not self._known.has(Term(*entry[:2])))
 
-    def _heard(self, entry: Entry, before: int | None) -> Iterator[tuple[int, Position]]:
+    def _heard(self, entry: InputEntry, before: int | None) -> Iterator[tuple[int, Position]]:
         """The places in the server's messages that an entry has a part in."""
         for term, offset in self._index.holding(entry):
             for number in self._index.carriers(term):
@@ -82,11 +82,11 @@ class SumWitnesses:
                     yield number, offset
 
     def _neighbourhood(
-        self, goal: Xor, before: int | None, most: int
-    ) -> tuple[set[Entry], list[Xor]]:
+        self, goal: XorOfSums, before: int | None, most: int
+    ) -> tuple[set[InputEntry], list[XorOfSums]]:
         """The nearest entries that may differ, and all that the server hears of them."""
-        free: set[Entry] = set()
-        rows: dict[tuple[int, Position], Xor] = {}
+        free: set[InputEntry] = set()
+        rows: dict[tuple[int, Position], XorOfSums] = {}
         queue = list(self._unknown(goal))
         for entry in queue:
             if entry not in free and len(free) < most:
@@ -98,7 +98,7 @@ class SumWitnesses:
         return free, list(rows.values())
 
     def _solve(
-        self, goal: Xor, rows: list[Xor], free: set[Entry], before: int | None
+        self, goal: XorOfSums, rows: list[XorOfSums], free: set[InputEntry], before: int | None
     ) -> Witness | None:
         """Entry k is `ak` in the first input. In the second it is `bk` if it is free."""
         sums = [addends for xor in (goal, *rows) for addends in xor]
@@ -124,7 +124,7 @@ class SumWitnesses:
             return None
 
 
-def _xor(terms: Sequence[Term], offset: Position) -> Xor:
+def _xor(terms: Sequence[Term], offset: Position) -> XorOfSums:
     long_enough = (term for term in terms if offset < Fraction(term.span, term.parts))
     return [
         [(batch, t.function, Fraction(t.part, t.parts) + offset) for batch in t.batches]
@@ -132,7 +132,7 @@ def _xor(terms: Sequence[Term], offset: Position) -> Xor:
     ]
 
 
-def _term(entry: Entry) -> Term:
+def _term(entry: InputEntry) -> Term:
     batch, function, position = entry
     return Term(batch, function, position.numerator, position.denominator)
 
@@ -145,6 +145,6 @@ def _definitions(kind: Sum, bits: int) -> str:
     )
 
 
-def _written(xor: Xor, names: dict[Entry, str]) -> str:
+def _written(xor: XorOfSums, names: dict[InputEntry, str]) -> str:
     ones = ("".join(f" (ite {names[entry]} one zero)" for entry in addends) for addends in xor)
     return f"(bvxor zero zero {' '.join(f'(sum (bvadd zero{each}))' for each in ones)})"

@@ -17,7 +17,7 @@ from design.planner.certificate import one_shot_programme
 from design.planner.linear import Unsolved
 from design.planner.problem import Problem
 from design.planner.programme import TooLarge
-from design.planner.sets import members
+from design.planner.sets import lowest
 from design.setting import Setting
 
 POINTS = 16
@@ -34,12 +34,9 @@ class _Curve(NamedTuple):
 
 
 def _uncoded(problem: Problem) -> float:
-    """Each value is multicast once, unless all of its reducers store it."""
+    """With one reducer for each function, which receives all that it does not store."""
     storage = problem.storage or ()
-    lacked = Fraction()
-    for group, share in problem.reducers.items():
-        lacked += share * (1 - min(storage[k] for k in members(group)))
-    return float(lacked)
+    return float(sum(share * (1 - storage[lowest(k)]) for k, share in problem.reducers.items()))
 
 
 def _one_shot(problem: Problem) -> float:
@@ -66,7 +63,7 @@ def load_against_storage(storage: Sequence[Fraction], plan: Plan, ax: Axes) -> A
     shares = [Fraction(len(server.reduces), plan.functions) for server in plan.servers]
     grown = [replace(problem, storage=rooms) for rooms in _grown(storage, shares)]
     totals = [float(sum(each.storage or ())) for each in grown]
-    for curve in _CURVES:
+    for curve in _CURVES[1:] if problem.has_several_reducers else _CURVES:
         try:
             loads = [curve.load(each) for each in grown]
         except TooLarge:

@@ -5,6 +5,7 @@ import pytest
 import design
 import executor
 from design import InputError, catalogue
+from design.planner import best_shuffle
 from executor.jobs.sort import Sort
 from tests.executor import data
 
@@ -22,6 +23,13 @@ def test_a_function_with_several_reducers_comes_back_once(client, records):
     report = executor.run("sort", records, plan=plan, client=client, patience=float("inf"))
     assert b"".join(report.results) == data.sorted_records(data.joined(records))
     assert report.L_measured == pytest.approx(4 / 9, rel=0.15)
+
+
+def test_a_plan_by_pools_with_several_reducers(client, text, out):
+    found = best_shuffle(catalogue.plan("cascaded-4-2-3"))
+    assert found.plan.load < found.standing.one_shot.load
+    executor.run("wordcount", text, out, plan=found.plan, client=client, rounds=2)
+    assert data.read_counts(out, found.plan.functions) == data.word_counts(text)
 
 
 def test_sums_need_a_combiner(client, records):

@@ -39,6 +39,8 @@ CONTENDERS: dict[str, Callable[[], AbstractContextManager[Any]]] = {
     "tasks": partial(dask.config.set, {"dataframe.shuffle.method": "tasks"}),
     OURS: executor.coded,
 }
+#: Queries of TPC-H that Dask itself cannot compute once they have been optimised by hand.
+UNFUSED = {7}
 
 #: Builds a query, computes it and returns its answer.
 Query = Callable[[], pd.DataFrame]
@@ -198,7 +200,8 @@ def run_case(cluster: Cluster, folder: Path, case: Case, repeats: int) -> None:
 
 def run_tpch(cluster: Cluster, folder: Path, repeats: int, each: bool) -> None:
     def ask(number: int) -> pd.DataFrame:
-        return QUERIES[number](tpch.Tables(folder)).optimize().compute()
+        query = QUERIES[number](tpch.Tables(folder))
+        return (query if number in UNFUSED else query.optimize()).compute()
 
     tpch.generate(folder, scale=1)
     seconds = {}

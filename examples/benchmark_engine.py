@@ -30,7 +30,7 @@ from examples.lab.bench import Result, median, print_row
 from examples.tpch import data as tpch
 from examples.tpch.queries import QUERIES
 from executor.lab.cluster import Cluster
-from executor.lab.network import Network, unavailable
+from executor.lab.network import ClosedNetwork, unavailable
 
 WORKERS = 4
 OURS = "ours"
@@ -146,7 +146,7 @@ LARGE_CASES = {
 }
 
 
-def switched(network: Network) -> None:
+def switched(network: ClosedNetwork) -> None:
     network.limit_links(dict.fromkeys(range(1, WORKERS + 1), "1gbit"))
 
 

@@ -32,7 +32,7 @@ from examples.lab.bench import Result, median, print_row
 from examples.tpch import data as tpch
 from examples.tpch.queries import QUERIES
 from executor.lab.cluster import Cluster
-from executor.lab.network import Network, unavailable
+from executor.lab.network import ClosedNetwork, unavailable
 
 K, FILES = 8, 24
 PEER = "Dask"
@@ -106,7 +106,7 @@ class Contender:
             return self.query(source)
 
 
-def shared(network: Network) -> None:
+def shared(network: ClosedNetwork) -> None:
     network.share_medium("100mbit")
 
 

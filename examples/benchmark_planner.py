@@ -24,7 +24,7 @@ from examples.lab import bench, disks, words
 from examples.lab.bench import Contender, Result, median, print_row
 from examples.lab.disks import Layout
 from executor.lab.cluster import Cluster
-from executor.lab.network import Network, unavailable
+from executor.lab.network import ClosedNetwork, unavailable
 
 SCATTERED, ONE_COPY, EVERYTHING = disks.scattered(3), disks.one_copy(), disks.everywhere()
 AUTO = "--transport auto"
@@ -45,7 +45,7 @@ class Case:
     def K(self) -> int:
         return 8 if isinstance(self.rates, int) else len(self.rates)
 
-    def limit(self, network: Network) -> None:
+    def limit(self, network: ClosedNetwork) -> None:
         if isinstance(self.rates, int):
             network.share_medium(f"{self.rates}mbit")
         else:

@@ -23,7 +23,7 @@ from executor.files.client.start import surveys_for
 from executor.files.planning.automatic import with_costs
 from executor.files.planning.holdings import find_holdings
 from executor.lab.client import on_client
-from executor.lab.network import Network, unavailable
+from executor.lab.network import ClosedNetwork, unavailable
 from executor.lab.records import check_sorted
 from executor.planning.description import describe
 from executor.settings import Settings
@@ -42,7 +42,7 @@ PLANS = (
 )
 
 
-def limit(name: str, network: Network) -> None:
+def limit(name: str, network: ClosedNetwork) -> None:
     kind, rate = name.split()
     if kind == "shared":
         network.share_medium(rate)

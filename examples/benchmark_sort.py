@@ -14,7 +14,7 @@ import click
 from examples.lab import bench, disks
 from examples.lab.bench import Contender, Result, asymmetric, median, print_row
 from examples.lab.disks import Layout
-from executor.lab.network import Network, unavailable
+from executor.lab.network import ClosedNetwork, unavailable
 
 BASELINE = "Dask all-to-all"
 EVERYTHING = disks.everywhere(24)
@@ -37,7 +37,7 @@ class Case:
     #: Start each worker as a user does. Forks start far sooner.
     nannies: bool = False
 
-    def limit(self, network: Network) -> None:
+    def limit(self, network: ClosedNetwork) -> None:
         if self.shared:
             network.share_medium(self.rate)
         else:

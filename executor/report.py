@@ -13,7 +13,7 @@ WALL = ("prove", "start", "shuffle", "recover", "reduce")
 WORK = ("map", "encode", "decode")
 
 #: A label, which is empty if the line above goes on, and its text.
-Row = tuple[str, str]
+ReportLine = tuple[str, str]
 Facts = Mapping[str, Any]
 
 
@@ -41,7 +41,7 @@ class Report:
             **self._details,
         }
 
-    def rows(self) -> Iterator[Row]:
+    def rows(self) -> Iterator[ReportLine]:
         """The lines of the text and of the table."""
         facts = self.to_json()
         for topic in (_plan, _data, _load, _slow_servers, _sent, _seconds, _losses):
@@ -56,7 +56,7 @@ class Report:
         return html_table((), list(self.rows()))
 
 
-def _plan(facts: Facts) -> Iterator[Row]:
+def _plan(facts: Facts) -> Iterator[ReportLine]:
     batches = counted(facts["batches"], "batch", "batches")
     messages = counted(facts["messages"], "message", "messages")
     yield "Plan", f"proved; K = {len(facts['workers'])}, r = {facts['r']}, {batches}, {messages}"
@@ -64,7 +64,7 @@ def _plan(facts: Facts) -> Iterator[Row]:
         yield "", facts["why"]
 
 
-def _data(facts: Facts) -> Iterator[Row]:
+def _data(facts: Facts) -> Iterator[ReportLine]:
     source = "the input"
     if facts.get("input_bytes") is not None:
         source = f"{readable_size(facts['input_bytes'])} of input"
@@ -76,7 +76,7 @@ def _data(facts: Facts) -> Iterator[Row]:
     yield "Data", text
 
 
-def _load(facts: Facts) -> Iterator[Row]:
+def _load(facts: Facts) -> Iterator[ReportLine]:
     planned = Fraction(facts["L_planned"])
     padding = facts.get("padding_bytes", 0) / max(facts["value_bytes"], 1)
     measured = f"measured {facts['L_measured']:.4f} (padding {padding:.4f})"
@@ -86,7 +86,7 @@ def _load(facts: Facts) -> Iterator[Row]:
     )
 
 
-def _slow_servers(facts: Facts) -> Iterator[Row]:
+def _slow_servers(facts: Facts) -> Iterator[ReportLine]:
     if facts.get("one_replica"):
         yield "", f"replicas differed in order, so one of each was sent, at {facts['L_run']}"
     elif servers := facts.get("slow_servers"):
@@ -99,7 +99,7 @@ def _slow_servers(facts: Facts) -> Iterator[Row]:
             yield "", f"the fast servers sent the rest, which made the load {float(load):.4f}"
 
 
-def _sent(facts: Facts) -> Iterator[Row]:
+def _sent(facts: Facts) -> Iterator[ReportLine]:
     messages = facts["message_bytes"]
     text = f"{readable_size(facts['wire_bytes'])} by {facts['transport']}"
     text += f", for {readable_size(messages)} of messages"
@@ -112,7 +112,7 @@ def _sent(facts: Facts) -> Iterator[Row]:
         yield "", facts["note"]
 
 
-def _seconds(facts: Facts) -> Iterator[Row]:
+def _seconds(facts: Facts) -> Iterator[ReportLine]:
     seconds = facts["seconds"]
 
     def times(phases: Sequence[str]) -> str:
@@ -125,7 +125,7 @@ def _seconds(facts: Facts) -> Iterator[Row]:
     yield "", f"within the shuffle, on the busiest server: {times(WORK) or 'none'}"
 
 
-def _losses(facts: Facts) -> Iterator[Row]:
+def _losses(facts: Facts) -> Iterator[ReportLine]:
     for loss in facts.get("losses", ()):
         if loss["L_recovery"]:
             cost = f"recovery plan L = {loss['L_recovery']}"

@@ -22,7 +22,7 @@ import psutil
 from examples.lab import disks
 from examples.lab.disks import Layout, everywhere
 from executor.lab.cluster import Cluster, dask_cluster, environment
-from executor.lab.network import Network, closed_network, program
+from executor.lab.network import ClosedNetwork, closed_network, program
 from executor.lab.records import check_sorted, fingerprint, write_records
 
 
@@ -205,7 +205,7 @@ def become_root() -> None:
 @contextmanager
 def lab_cluster(
     K: int,
-    limit: Callable[[Network], None],
+    limit: Callable[[ClosedNetwork], None],
     options: Sequence[str] = (),
     nannies: bool = False,
     private_disks: bool = True,

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from itertools import groupby
-from typing import TYPE_CHECKING
 
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
@@ -10,9 +9,7 @@ from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
 
 from design.pictures import BLUE, GREEN, GREY, ORANGE, PINK, column_figure
-
-if TYPE_CHECKING:
-    from executor.lab.results import Row
+from executor.lab.trials import ExperimentRow
 
 COLOURS = {
     "own": PINK,
@@ -27,7 +24,7 @@ INCHES_FOR_A_BAR = 0.125
 INCHES_AROUND = 1.1
 
 
-def chart(rows: Sequence["Row"], title: str) -> Figure:
+def chart(rows: Sequence[ExperimentRow], title: str) -> Figure:
     several_settings = len({(row.lam, row.r_star) for row in rows}) > 1
     places: list[float] = []
     middles: list[float] = []

@@ -18,7 +18,7 @@ import psutil
 
 from executor.errors import RunFailed
 from executor.lab.keeper import Child, Keeper, Start
-from executor.lab.network import Network
+from executor.lab.network import ClosedNetwork
 
 STARTUP = 120  # seconds
 TURN = 0.01  # seconds for which a slowed worker runs at a time
@@ -58,7 +58,7 @@ class Cluster:
 
     folder: Path
     keeper: Keeper
-    network: Network | None
+    network: ClosedNetwork | None
     worker_options: Sequence[str]
     common_options: Sequence[str]
     private_disks: bool
@@ -197,7 +197,7 @@ def environment(**extra: str) -> dict[str, str]:
 @contextmanager
 def dask_cluster(
     workers: int,
-    network: Network | None = None,
+    network: ClosedNetwork | None = None,
     worker_options: Sequence[str] = (),
     common_options: Sequence[str] = (),
     *,

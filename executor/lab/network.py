@@ -93,7 +93,7 @@ class Namespace:
 
 
 @dataclass(frozen=True)
-class Network:
+class ClosedNetwork:
     switch: Namespace
     namespaces: Sequence[Namespace]
 
@@ -169,7 +169,7 @@ class Network:
 
 
 @contextmanager
-def closed_network(hosts: int) -> Iterator[Network]:
+def closed_network(hosts: int) -> Iterator[ClosedNetwork]:
     """Unlimited links, until `share_medium` or `limit_links` is called."""
     if sys.platform != "linux":
         raise NoNetwork("only Linux has network namespaces")
@@ -181,7 +181,7 @@ def closed_network(hosts: int) -> Iterator[Network]:
             pid = stack.enter_context(_held([*unshare, "--map-root-user"]))
             switch = Namespace(pid, in_user_namespace=True)
         pids = [stack.enter_context(_held([*switch.prefix, *unshare])) for _ in range(hosts)]
-        network = Network(switch, [Namespace(pid, switch.in_user_namespace) for pid in pids])
+        network = ClosedNetwork(switch, [Namespace(pid, switch.in_user_namespace) for pid in pids])
         _wire(network)
         yield network
 
@@ -207,7 +207,7 @@ def _held(unshare: Sequence[str]) -> Iterator[int]:
             holder.kill()  # a fork of this process may hold the pipe open
 
 
-def _wire(network: Network) -> None:
+def _wire(network: ClosedNetwork) -> None:
     # The querier is turned on last, or the bridge floods every group for its first ten seconds.
     script = [
         "link add br0 type bridge mcast_snooping 1 mcast_query_response_interval 10",

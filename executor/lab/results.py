@@ -3,15 +3,14 @@
 import csv
 import io
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from fractions import Fraction
 from html import escape
-from statistics import fmean
 from typing import TYPE_CHECKING, Any
 
 from design import describe, document
 from design.units import readable_size
-from executor.report import Report
+from executor.lab.trials import ExperimentRow
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -28,73 +27,13 @@ METHODS = {
 }
 
 
-@dataclass(frozen=True)
-class Row:
-    """One scheme at one setting. Of several runs, it has the figures of the median one."""
-
-    scheme: str
-    K: int
-    lam: Fraction
-    r_star: Fraction
-    r: Fraction
-    slowdown: Fraction
-    seconds: float
-    seconds_least: float
-    seconds_most: float
-    #: What the kernel counted on the medium, with headers and requests. None if it was emulated.
-    kernel_bytes: int | None
-    report: Report = field(repr=False)
-
-    @property
-    def wire_bytes(self) -> int:
-        return self.report.wire_bytes
-
-    @property
-    def L_planned(self) -> Fraction:
-        return self.report.L_planned
-
-    @property
-    def L_measured(self) -> float:
-        return self.report.L_measured
-
-    @property
-    def planned_bytes(self) -> int:
-        """The proved load's share of the job's values."""
-        return round(self.L_planned * int(self.report.to_json()["value_bytes"]))
-
-    @property
-    def slow_share(self) -> float | None:
-        """How much of their messages the slow servers sent, if the fast ones could stand in."""
-        servers = self.report.to_json()["slow_servers"].values()
-        return round(fmean(server["share"] for server in servers), 3) if servers else None
-
-    def figures(self) -> dict[str, object]:
-        return {
-            "scheme": self.scheme,
-            "K": self.K,
-            "lambda": self.lam,
-            "r_star": self.r_star,
-            "r": self.r,
-            "slowdown": self.slowdown,
-            "seconds": round(self.seconds, 3),
-            "seconds_least": round(self.seconds_least, 3),
-            "seconds_most": round(self.seconds_most, 3),
-            "wire_bytes": self.wire_bytes,
-            "kernel_bytes": self.kernel_bytes,
-            "planned_bytes": self.planned_bytes,
-            "L_planned": self.L_planned,
-            "L_measured": self.L_measured,
-            "slow_share": self.slow_share,
-        }
-
-
 @dataclass(frozen=True, repr=False)
 class Experiment:
     #: "namespaces" or "paced".
     network: str
     #: Of the shared medium, in bytes a second.
     rate: float
-    rows: Sequence[Row]
+    rows: Sequence[ExperimentRow]
 
     def to_json(self) -> dict[str, Any]:
         """As `--json` prints it. Exact numbers are strings."""
@@ -147,7 +86,7 @@ class Experiment:
         return [(*setting, *measured), *map(_cells, self.rows)]
 
 
-def _cells(row: Row) -> Sequence[str]:
+def _cells(row: ExperimentRow) -> Sequence[str]:
     seconds = f"{row.seconds:.2f}"
     if row.seconds_least < row.seconds_most:
         seconds += f" ({row.seconds_least:.2f}–{row.seconds_most:.2f})"
@@ -169,7 +108,7 @@ def _decimal(number: Fraction) -> str:
     return f"{float(number):.6g}"
 
 
-def _with_fractions_as(spell: Callable[[Fraction], str], row: Row) -> dict[str, object]:
+def _with_fractions_as(spell: Callable[[Fraction], str], row: ExperimentRow) -> dict[str, object]:
     figures = row.figures()
     for name, value in figures.items():
         if isinstance(value, Fraction):

@@ -7,6 +7,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from fractions import Fraction
 from functools import partial
+from statistics import fmean
 
 from distributed import Client
 
@@ -16,7 +17,6 @@ from executor.lab.client import on_client
 from executor.lab.cluster import Cluster, dask_cluster
 from executor.lab.contenders import Contender, GridPoint
 from executor.lab.network import closed_network
-from executor.lab.results import Row
 from executor.lab.workload import Digest, JobOnInput
 from executor.notices import notice
 from executor.report import Report
@@ -32,6 +32,66 @@ class Outcome:
 
 
 @dataclass(frozen=True)
+class ExperimentRow:
+    """One scheme at one setting. Of several runs, it has the figures of the median one."""
+
+    scheme: str
+    K: int
+    lam: Fraction
+    r_star: Fraction
+    r: Fraction
+    slowdown: Fraction
+    seconds: float
+    seconds_least: float
+    seconds_most: float
+    #: What the kernel counted on the medium, with headers and requests. None if it was emulated.
+    kernel_bytes: int | None
+    report: Report = field(repr=False)
+
+    @property
+    def wire_bytes(self) -> int:
+        return self.report.wire_bytes
+
+    @property
+    def L_planned(self) -> Fraction:
+        return self.report.L_planned
+
+    @property
+    def L_measured(self) -> float:
+        return self.report.L_measured
+
+    @property
+    def planned_bytes(self) -> int:
+        """The proved load's share of the job's values."""
+        return round(self.L_planned * int(self.report.to_json()["value_bytes"]))
+
+    @property
+    def slow_share(self) -> float | None:
+        """How much of their messages the slow servers sent, if the fast ones could stand in."""
+        servers = self.report.to_json()["slow_servers"].values()
+        return round(fmean(server["share"] for server in servers), 3) if servers else None
+
+    def figures(self) -> dict[str, object]:
+        return {
+            "scheme": self.scheme,
+            "K": self.K,
+            "lambda": self.lam,
+            "r_star": self.r_star,
+            "r": self.r,
+            "slowdown": self.slowdown,
+            "seconds": round(self.seconds, 3),
+            "seconds_least": round(self.seconds_least, 3),
+            "seconds_most": round(self.seconds_most, 3),
+            "wire_bytes": self.wire_bytes,
+            "kernel_bytes": self.kernel_bytes,
+            "planned_bytes": self.planned_bytes,
+            "L_planned": self.L_planned,
+            "L_measured": self.L_measured,
+            "slow_share": self.slow_share,
+        }
+
+
+@dataclass(frozen=True)
 class Trial:
     setting: GridPoint
     slowdown: Fraction
@@ -42,10 +102,10 @@ class Trial:
         """Those that take no part are left idle, so that they cannot hold up the fast ones."""
         return [n for n in self.setting.slow_workers if n <= len(self.contender.plan.servers)]
 
-    def row(self, runs: Sequence[Outcome]) -> Row:
+    def row(self, runs: Sequence[Outcome]) -> ExperimentRow:
         in_order = sorted(runs, key=lambda run: run.seconds)
         median = in_order[len(runs) // 2]
-        return Row(
+        return ExperimentRow(
             scheme=self.contender.scheme,
             K=self.setting.K,
             lam=self.setting.lam,

@@ -11,7 +11,6 @@ import asyncio
 from contextlib import suppress
 from itertools import count
 from math import inf
-from typing import NamedTuple
 
 from design import Plan
 from design.crews import crews
@@ -39,12 +38,6 @@ from executor.waiting import Background, first, in_thread, together, within
 CLOSING = 5.0  # seconds to wait for the scheduler at the end
 
 
-class _Prepared(NamedTuple):
-    #: The job as its samples have made it, if it took any.
-    job: bytes | None
-    compress: bool
-
-
 class Driver:
     def __init__(self, run: Run, assignment: Assignment, surveys: Surveys) -> None:
         self.layout: start.Layout | None = None
@@ -57,7 +50,7 @@ class Driver:
         self._stragglers = Stragglers(run.plan, run.submission.settings.patience)
         self._supervisor = Supervisor(run, self._stragglers, self._can_spare)
         self._reduces = Reduces(run, self._stragglers)
-        self._prepared: _Prepared | None = None
+        self._prepared: start.Prepared | None = None
         #: Whether only one replica of each batch counts, since they differ in order.
         self._one_replica = False
 
@@ -171,8 +164,7 @@ class Driver:
 
     async def _prepare(self, layout: start.Layout) -> None:
         if self._prepared is None:
-            job, compress = await start.prepare(self._run, layout, self._assignment.link_rate)
-            self._prepared = _Prepared(job, compress)
+            self._prepared = await start.prepare(self._run, layout, self._assignment.link_rate)
 
     def _keep_one_replica(self) -> None:
         run = self._run

@@ -3,7 +3,6 @@
 import re
 import tomllib
 import unicodedata
-from typing import Any
 
 from design.errors import InputError
 
@@ -23,7 +22,7 @@ _LONG_KEY = re.compile(rf"(?:\.[^.,=\n]*+){{{MOST_DOTS + 1}}}")
 _UNQUOTED = re.compile(r"\s*[\w-]+\s*=\s*([^\s\"\[{][^\"]*)")
 
 
-def parse(text: str) -> dict[str, Any]:
+def parse(text: str) -> dict[str, object]:
     """The document's table. Raises InputError."""
     bare = _STRING_OR_COMMENT.sub(_blanked, text)
     if key := _LONG_KEY.search(bare):

@@ -107,7 +107,7 @@ def _families(K: int, reducers: int) -> dict[str, list[tuple[float, float]]]:
         a = reducers if scheme.senders == "slow" else K
         alike = (scheme.senders == "slow") == (reducers < K)
         if scheme.name in _STYLE and (alike or scheme.name == "conventional"):
-            for level in scheme.levels(a):
-                setting = Setting(scheme, a, K - a, Fraction(level))
+            for r_star in scheme.levels(a):
+                setting = Setting(scheme, a, K - a, Fraction(r_star))
                 points[scheme.name].append((float(setting.r), float(setting.load)))
     return points

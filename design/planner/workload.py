@@ -70,7 +70,7 @@ class Stretch(NamedTuple):
     mappers: ServerSet
 
 
-class _HeldFile(NamedTuple):
+class _FileOnServers(NamedTuple):
     """A file, with its holders as numbers."""
 
     size: int
@@ -92,7 +92,7 @@ class Input:
             shares = cluster.storage_shares(max(workload.size, 1))
             self.size = GRID * lcm(*(share.denominator for share in shares))
             self.room = [int(share * self.size) for share in shares]
-            self._files = [_HeldFile(self.size, Holding(self.everyone), splittable=True)]
+            self._files = [_FileOnServers(self.size, Holding(self.everyone), splittable=True)]
         self.holdings: dict[Holding, int] = defaultdict(int)
         #: Stretches of neighbouring files that are held alike: the fewest batches there can be.
         self.runs = 0
@@ -157,7 +157,9 @@ def rounded(shares: Iterable[float], size: int) -> list[int]:
     return [stop - start for start, stop in pairwise(ends)]
 
 
-def _located(cluster: Cluster, files: Sequence[File], everyone: ServerSet) -> Iterator[_HeldFile]:
+def _located(
+    cluster: Cluster, files: Sequence[File], everyone: ServerSet
+) -> Iterator[_FileOnServers]:
     numbers = {name: number for number, name in enumerate(cluster.names)}
     known: dict[tuple[str, ...], ServerSet] = {}
     any_bytes = any(file.size for file in files)
@@ -171,6 +173,8 @@ def _located(cluster: Cluster, files: Sequence[File], everyone: ServerSet) -> It
             elsewhere = f", only {', '.join(file.holders)}" if file.holders else ""
             raise InputError(f"no server of the cluster holds {file.name}{elsewhere}")
         if file.size:
-            yield _HeldFile(file.size, Holding(holders or everyone, file.remote), file.splittable)
+            yield _FileOnServers(
+                file.size, Holding(holders or everyone, file.remote), file.splittable
+            )
     if not any_bytes:  # a plan must have a batch, even if there is nothing in it
-        yield _HeldFile(1, Holding(everyone, once=True), splittable=False)
+        yield _FileOnServers(1, Holding(everyone, once=True), splittable=False)

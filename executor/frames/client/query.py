@@ -126,8 +126,8 @@ class Rewriter:
         """Both sides go in one shuffle, so that matching partitions end on one worker."""
         outputs = join.operand("_npartitions")
         wanted = _wanted(join)
-        if wanted == [0] and old._name in self._under_heads:
-            outputs = 1  # Dask takes the head of the whole join, and not of its first partition
+        if wanted and wanted[-1] < len(wanted) and old._name in self._under_heads:
+            outputs = len(wanted)  # Dask takes the head of the whole join, not of some partitions
         # A join on two sets of columns makes a new index.
         on_columns = all(_is_on_columns(join, side) for side in SIDES)
         sides = []

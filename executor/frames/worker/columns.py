@@ -211,7 +211,8 @@ def concat(parts: Sequence[Values]) -> Values:
         if len({part.categories.dtype for part in parts}) > 1:
             kind = pd.concat([as_series(values_of(part.categories)) for part in parts]).dtype
             parts = [part.rename_categories(part.categories.astype(kind)) for part in parts]
-        return union_categoricals(parts)
+        united = union_categoricals(parts, ignore_order=True)
+        return united.as_ordered() if all(part.ordered for part in parts) else united
     return values_of(pd.concat(map(as_series, parts), ignore_index=True))
 
 

@@ -59,6 +59,12 @@ QUERIES = {
     "a range of the index": lambda: parts(LEFT[::-1]).set_index("x").loc[20:40],
     "a series": lambda: parts(LEFT).key.value_counts(split_out=3).to_frame(),
     "one output": lambda: parts(LEFT).shuffle("key", npartitions=1),
+    "the head of two partitions": lambda: (
+        parts(LEFT).merge(parts(RIGHT), on="key").head(30, npartitions=2, compute=False)
+    ),
+    "ordered categories that differ": lambda: (
+        parts(LEFT).astype({"x": pd.CategoricalDtype(ordered=True)}).shuffle("key")
+    ),
     "no rows": lambda: (frame := parts(LEFT))[frame.x < 0].merge(parts(RIGHT), on="key"),
     "three shuffles": lambda: (
         parts(LEFT).merge(parts(RIGHT), on="key").merge(parts(RIGHT), on="key").set_index("x")

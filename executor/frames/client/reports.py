@@ -21,7 +21,7 @@ from executor import transports
 from executor.frames.protocol import NAME, ShuffleOutcome
 from executor.notices import log
 from executor.planning.assignment import Assignment
-from executor.report import Report, Row
+from executor.report import Report, ReportLine
 
 OnReport = Callable[[Report], object] | None
 
@@ -47,7 +47,7 @@ class FrameReport(Report):
     def to_json(self) -> dict[str, Any]:
         return {**super().to_json(), "method": self.method, "why": self.why}
 
-    def rows(self) -> Iterator[Row]:
+    def rows(self) -> Iterator[ReportLine]:
         if self.method not in _HOW:
             yield from super().rows()
         else:

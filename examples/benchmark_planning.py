@@ -1,4 +1,4 @@
-"""How long the planner takes, and how good its plans are: the tables of docs/planner.md.
+"""How long the planner takes, and how good its plans are: see docs/benchmarks.md.
 
 python -m examples.benchmark_planning
 """

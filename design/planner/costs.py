@@ -51,7 +51,11 @@ HALVINGS = 12
 
 @dataclass(frozen=True)
 class Costs:
-    """What the executor costs, in seconds of one processor. docs/planner.md has the fit."""
+    """What the executor costs, in seconds of one processor. Most are fitted to its sorts.
+
+    `spilled` and `use` are estimates. The processor is about half as fast as a 2.6 GHz Xeon, and a
+    job scales the costs to its workers'.
+    """
 
     start: float = 0.5
     # On the scheduler: for a worker to join the job while the client starts, and for a task.

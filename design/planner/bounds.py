@@ -7,33 +7,31 @@ least, after each mapper has paid a rent; the rent for all the storage is then r
 """
 
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from fractions import Fraction
-from math import inf, lcm
+from math import lcm
 
 from design.parameters import notice
 from design.plan.standing import BoundMethod
-from design.planner.cuts import CountingRule, Cut, Fall, Gains, Rule, rules_among
+from design.planner.cut_sets import EXACT_SERVERS, is_in_reach, sets_for
+from design.planner.cuts import (
+    CountColumn,
+    CutColumn,
+    FallColumn,
+    Gains,
+    Rent,
+    RuleColumn,
+    weights_programme,
+)
 from design.planner.linear import Programme, Solution, Unsolved
 from design.planner.problem import Problem
-from design.planner.programme import ProgrammeLabel
-from design.planner.sets import ServerSet, members, singles, subsets
+from design.planner.sets import ServerSet, members
 
-#: All cuts are used up to this many servers.
-EXACT_SERVERS = 8
-#: Some cuts are used up to this many: for a placement, and for a storage.
-RESTRICTED_SERVERS = 40
-RESTRICTED_STORAGE_SERVERS = 12
-#: A restricted family has about this many credits at most, and grows this often.
-MOST_CREDITS = 900
-MOST_GROWTHS = 4
-CHAINS = 3
-#: Sets of mappers, times kinds of functions, times the sets of a family.
-MOST_WORK = 2_000_000
 #: The programme that finds rents for the counting bound has about this many columns at most.
 MOST_COLUMNS = 3_000
-SHORTENINGS = 3
+#: Tries at a shorter proof, before the last one.
+SHORTENINGS = 2
 
 
 @dataclass(frozen=True)
@@ -41,25 +39,16 @@ class WeightedBound:
     """A bound, and the weights that prove it."""
 
     bound: Fraction
-    weights: Mapping[Rule, Fraction]
+    weights: Mapping[RuleColumn, Fraction]
     #: For a storage: what each server is charged for holding all of the input.
     rents: Sequence[Fraction] | None
     method: BoundMethod
 
 
-class _Credit(ProgrammeLabel, frozen=True):
-    servers: ServerSet
-    sender: int
-
-
-class _Rent(ProgrammeLabel, frozen=True):
-    server: int
-
-
 def converse(problem: Problem, enough: Fraction | None = None) -> WeightedBound:
     """The highest bound that is found. One that is `enough` is taken at once, if it is short."""
     simple = _one_rule(problem)
-    if simple.bound == enough or not _is_in_reach(problem):
+    if simple.bound == enough or not is_in_reach(problem):
         return simple
     try:
         nested = _nested(problem)
@@ -72,80 +61,41 @@ def converse(problem: Problem, enough: Fraction | None = None) -> WeightedBound:
 def estimate(problem: Problem) -> float:
     """The same bound in floats, with no proof, for a chart."""
     simple = float(_one_rule(problem).bound)
-    if not _is_in_reach(problem):
+    if not is_in_reach(problem):
         return simple
-    return max(simple, -_programme(problem, _family(problem)).solve().cost)
-
-
-def _is_in_reach(problem: Problem) -> bool:
-    if problem.storage is not None:
-        return problem.K <= RESTRICTED_STORAGE_SERVERS
-    return problem.K <= EXACT_SERVERS or _most_sets(problem) > problem.K
-
-
-def _most_sets(problem: Problem) -> int:
-    if problem.K > RESTRICTED_SERVERS:
-        return 0
-    kinds = 1 + sum(group.bit_count() > 1 for group in problem.reducers)
-    return MOST_WORK // (len(problem.placement) * kinds)
+    return max(simple, -weights_programme(problem, sets_for(problem)).solve().cost)
 
 
 def _nested(problem: Problem) -> WeightedBound:
-    programme = _programme(problem, _family(problem))
+    programme = weights_programme(problem, sets_for(problem))
     best = programme.solve_exactly()
     found = _shortened(programme, best)
     rents = None
     if problem.storage is not None:
-        rents = [found.values.get(_Rent(k), Fraction()) for k in range(problem.K)]
+        rents = [found.values.get(Rent(k), Fraction()) for k in range(problem.K)]
     method: BoundMethod = "nested cuts" if problem.K <= EXACT_SERVERS else "restricted cuts"
-    return WeightedBound(-best.cost, _merged(found.values_of(Rule)), rents, method)
-
-
-def _programme(problem: Problem, family: Collection[ServerSet]) -> Programme:
-    """Its least cost is the best bound from this family of sets, negated."""
-    programme = Programme()
-    gains = Gains(problem.reducers, problem.placement)
-    for k in range(problem.K):
-        programme.require(_Credit(problem.everyone, k), -1)
-    for rule in rules_among(family):
-        for k in members(rule.senders):
-            programme.put(_Credit(rule.servers, k), rule, -1)
-            if rule.within in family:
-                programme.put(_Credit(rule.within, k), rule, 1)
-        if problem.storage is None:
-            programme.costs[rule] = -gains.with_placement(rule)
-        else:
-            for mappers, gain in gains.by_mappers(rule).items():
-                programme.put(("mappers", mappers), rule, gain)
-    if problem.storage is not None:
-        for mappers in subsets(problem.everyone):
-            programme.put(("mappers", mappers), "cheapest", -1)
-            for k in members(mappers):
-                programme.put(("mappers", mappers), _Rent(k), 1)
-        programme.costs["cheapest"] = -1
-        for k, room in enumerate(problem.storage):
-            programme.costs[_Rent(k)] = room
-    return programme
+    return WeightedBound(-best.cost, _merged(found.values_of(RuleColumn)), rents, method)
 
 
 def _shortened(programme: Programme, best: Solution[Fraction]) -> Solution[Fraction]:
     """An optimum with few rules. Those that had little weight cost more at each try."""
     optima = programme.among_optima(best)
-    rules = [column for column in optima.columns if isinstance(column, Rule)]
-    weights: Mapping[Rule, float] = {}
-    for _ in range(SHORTENINGS - 1):
+    rules = [column for column in optima.columns if isinstance(column, RuleColumn)]
+    optima.costs = dict.fromkeys(rules, 1)
+    for _ in range(SHORTENINGS):
+        weights = optima.solve().values
         optima.costs = {rule: round(100 / (weights.get(rule, 0) + 0.1)) for rule in rules}
-        weights = optima.solve().values_of(Rule)
-    optima.costs = {rule: round(100 / (weights.get(rule, 0) + 0.1)) for rule in rules}
-    return min(optima.solve_exactly(), best, key=lambda found: len(_merged(found.values_of(Rule))))
+    return min(
+        optima.solve_exactly(), best, key=lambda found: len(_merged(found.values_of(RuleColumn)))
+    )
 
 
-def _merged(weights: Mapping[Rule, Fraction]) -> dict[Rule, Fraction]:
+def _merged(weights: Mapping[RuleColumn, Fraction]) -> dict[RuleColumn, Fraction]:
     """Falls between the same two sets become one, as far as their weights agree."""
-    merged: dict[Rule, Fraction] = defaultdict(Fraction)
+    merged: dict[RuleColumn, Fraction] = defaultdict(Fraction)
     falls: dict[tuple[ServerSet, ServerSet], dict[ServerSet, Fraction]] = defaultdict(dict)
     for rule, weight in weights.items():
-        if isinstance(rule, Fall):
+        if isinstance(rule, FallColumn):
             falls[rule.servers, rule.within][rule.senders] = weight
         else:
             merged[rule] += weight
@@ -153,57 +103,13 @@ def _merged(weights: Mapping[Rule, Fraction]) -> dict[Rule, Fraction]:
         given = Fraction()
         for level in sorted(set(by_sender.values())):
             senders = sum(sender for sender, weight in by_sender.items() if weight >= level)
-            merged[Fall(servers, senders, within)] += level - given
+            merged[FallColumn(servers, senders, within)] += level - given
             given = level
     return {rule: merged[rule] for rule in sorted(merged, key=_reading_order)}
 
 
-def _reading_order(rule: Rule) -> tuple[int, tuple[int, ...], tuple[int, ...]]:
+def _reading_order(rule: RuleColumn) -> tuple[int, tuple[int, ...], tuple[int, ...]]:
     return -rule.servers.bit_count(), members(rule.servers), members(rule.senders)
-
-
-def _family(problem: Problem) -> set[ServerSet]:
-    """Every set of servers if they are few. Otherwise some chains, and what lies near the best."""
-    if problem.K <= EXACT_SERVERS:
-        return set(subsets(problem.everyone))
-    placed = replace(problem, storage=None)
-    gains = Gains(problem.reducers, problem.placement)
-    family = _within_limits(placed, _chains(problem.everyone, gains))
-    for _ in range(MOST_GROWTHS):
-        used: dict[ServerSet, float] = defaultdict(float, {problem.everyone: inf})
-        for rule, weight in _programme(placed, family).solve().values_of(Rule).items():
-            used[rule.servers] += weight
-            used[rule.within] += weight
-        ranked = sorted(filter(None, used), key=lambda servers: -used[servers])
-        smaller = (less for servers in ranked for less in _less_one(servers, gains))
-        family = _within_limits(placed, [*ranked, *smaller])
-    return family
-
-
-def _less_one(servers: ServerSet, gains: Gains) -> list[ServerSet]:
-    """The set without each member in turn, from the cut that gains most."""
-    smaller = [servers ^ gone for gone in singles(servers) if gone != servers]
-    return sorted(smaller, key=lambda rest: -gains.with_placement(Cut(servers, rest, rest)))
-
-
-def _chains(everyone: ServerSet, gains: Gains) -> Iterator[ServerSet]:
-    yield everyone
-    for servers in _less_one(everyone, gains)[:CHAINS]:
-        while servers.bit_count() > 1 and gains.with_placement(CountingRule(servers, servers, 0)):
-            yield servers
-            servers = _less_one(servers, gains)[0]
-    yield from _less_one(everyone, gains)
-
-
-def _within_limits(problem: Problem, sets: Iterable[ServerSet]) -> set[ServerSet]:
-    family: set[ServerSet] = set()
-    credits = 0
-    for servers in dict.fromkeys(sets):
-        credits += servers.bit_count()
-        if family and (credits > MOST_CREDITS or len(family) >= _most_sets(problem)):
-            break
-        family.add(servers)
-    return family
 
 
 def _one_rule(problem: Problem) -> WeightedBound:
@@ -216,7 +122,7 @@ def _one_rule(problem: Problem) -> WeightedBound:
         options.append(_counting(problem, gains))
     for k in members(problem.reducing) if problem.K > 1 else ():
         others = everyone ^ 1 << k
-        cut = Cut(everyone, others, others)
+        cut = CutColumn(everyone, others, others)
         if problem.storage is None:
             options.append(
                 WeightedBound(gains.with_placement(cut), {cut: Fraction(1)}, None, "counting")
@@ -231,7 +137,7 @@ def _one_rule(problem: Problem) -> WeightedBound:
 
 
 def _counting(problem: Problem, gains: Gains) -> WeightedBound:
-    count = CountingRule(problem.everyone, problem.everyone, 0)
+    count = CountColumn(problem.everyone, problem.everyone, 0)
     if problem.storage is None:
         return WeightedBound(gains.with_placement(count), {count: Fraction(1)}, None, "counting")
     shares = [problem.reducers.get(1 << k, Fraction()) for k in range(problem.K)]

@@ -8,8 +8,9 @@ from design.parameters import notice
 from design.plan import Plan
 from design.plan.standing import BoundMethod
 from design.planner import programme as shuffles
-from design.planner.bounds import EXACT_SERVERS, WeightedBound, converse
-from design.planner.cuts import CountingRule, Cut, Rule
+from design.planner.bounds import WeightedBound, converse
+from design.planner.cut_sets import EXACT_SERVERS
+from design.planner.cuts import CountColumn, CutColumn, RuleColumn
 from design.planner.linear import Programme, Solution, Unsolved
 from design.planner.problem import Problem, RoomLeft
 from design.planner.programme import Need, TooLarge
@@ -75,8 +76,8 @@ def written(
     return certificate
 
 
-def _rule(names: Sequence[str], rule: Rule, weight: Fraction) -> dict[str, object]:
-    kind = {CountingRule: "count", Cut: "cut"}.get(type(rule), "fall")
+def _rule(names: Sequence[str], rule: RuleColumn, weight: Fraction) -> dict[str, object]:
+    kind = {CountColumn: "count", CutColumn: "cut"}.get(type(rule), "fall")
     data = {"rule": kind, "weight": str(weight), "servers": _named(names, rule.servers)}
     if kind != "count":
         data["senders"] = _named(names, rule.senders)

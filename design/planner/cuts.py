@@ -11,11 +11,13 @@ from fractions import Fraction
 from functools import cache
 from math import lcm
 
+from design.planner.linear import Programme
+from design.planner.problem import Problem
 from design.planner.programme import ProgrammeLabel
-from design.planner.sets import ServerSet, singles, subsets
+from design.planner.sets import ServerSet, members, singles, subsets
 
 
-class Rule(ProgrammeLabel, frozen=True):
+class RuleColumn(ProgrammeLabel, frozen=True):
     #: The left side is R(servers, k), summed over the senders k.
     servers: ServerSet
     senders: ServerSet
@@ -23,31 +25,71 @@ class Rule(ProgrammeLabel, frozen=True):
     within: ServerSet
 
 
-class Cut(Rule, frozen=True):
+class CutColumn(RuleColumn, frozen=True):
     """The servers that are not senders must decode what only the senders hold."""
 
 
-class CountingRule(Rule, frozen=True):
+class CountColumn(RuleColumn, frozen=True):
     """The counting bound, on the values that only these servers hold or want."""
 
 
-class Fall(Rule, frozen=True):
+class FallColumn(RuleColumn, frozen=True):
     """To know more makes less of a message news."""
 
 
-def rules_among(family: Collection[ServerSet]) -> Iterator[Rule]:
+class Credit(ProgrammeLabel, frozen=True):
+    """A row: how often R(servers, sender) may still be used."""
+
+    servers: ServerSet
+    sender: int
+
+
+class Rent(ProgrammeLabel, frozen=True):
+    """A column: what a server is charged for mapping all of the input."""
+
+    server: int
+
+
+def weights_programme(problem: Problem, family: Collection[ServerSet]) -> Programme:
+    """Its least cost is the best bound from this family of sets, negated."""
+    programme = Programme()
+    gains = Gains(problem.reducers, problem.placement)
+    for k in range(problem.K):
+        programme.require(Credit(problem.everyone, k), -1)
+    for rule in _rules_among(family):
+        for k in members(rule.senders):
+            programme.put(Credit(rule.servers, k), rule, -1)
+            if rule.within in family:
+                programme.put(Credit(rule.within, k), rule, 1)
+        if problem.storage is None:
+            programme.costs[rule] = -gains.with_placement(rule)
+        else:
+            for mappers, gain in gains.by_mappers(rule).items():
+                programme.put(("mappers", mappers), rule, gain)
+    if problem.storage is not None:
+        for mappers in subsets(problem.everyone):
+            programme.put(("mappers", mappers), "cheapest", -1)
+            for k in members(mappers):
+                programme.put(("mappers", mappers), Rent(k), 1)
+        programme.costs["cheapest"] = -1
+        for k, room in enumerate(problem.storage):
+            programme.costs[Rent(k)] = room
+    return programme
+
+
+def _rules_among(family: Collection[ServerSet]) -> Iterator[RuleColumn]:
     """The rules that lead from these sets to each other, or by one server out of the family."""
     for servers in family:
-        yield CountingRule(servers, servers, 0)
+        yield CountColumn(servers, servers, 0)
         for gone in singles(servers) if servers.bit_count() > 1 else ():
             rest = servers ^ gone
             if rest in family:
-                yield from (Fall(servers, sender, rest) for sender in singles(rest))
+                yield from (FallColumn(servers, sender, rest) for sender in singles(rest))
             else:
-                yield Cut(servers, rest, rest)
+                yield CutColumn(servers, rest, rest)
         for senders in family:
             if senders != servers and not senders & ~servers:
-                yield Cut(servers, senders, senders)
+                yield CutColumn(servers, senders, senders)
 
 
 class _Shares:
@@ -77,23 +119,23 @@ class Gains:
         amounts = self._functions.amounts
         return {group: n for group, n in amounts.items() if (group.bit_count() > 1) == several}
 
-    def decoded(self, cut: Cut) -> Fraction:
+    def decoded(self, cut: CutColumn) -> Fraction:
         """The functions whose reducers are all among a cut's servers, and not all senders."""
         inside = self._functions.inside
         return Fraction(inside(cut.servers) - inside(cut.senders), self._functions.unit)
 
-    def with_placement(self, rule: Rule) -> Fraction:
-        if isinstance(rule, Cut):
+    def with_placement(self, rule: RuleColumn) -> Fraction:
+        if isinstance(rule, CutColumn):
             return self.decoded(rule) * Fraction(self._input.inside(rule.senders), self._input.unit)
-        if isinstance(rule, CountingRule):
+        if isinstance(rule, CountColumn):
             return self._counted(rule.servers, self._input.amounts) / self._input.unit
         return Fraction()
 
-    def by_mappers(self, rule: Rule) -> dict[ServerSet, Fraction]:
+    def by_mappers(self, rule: RuleColumn) -> dict[ServerSet, Fraction]:
         """The gain if all of the input had these mappers, for each set that gives one."""
-        if isinstance(rule, Cut) and (decoded := self.decoded(rule)):
+        if isinstance(rule, CutColumn) and (decoded := self.decoded(rule)):
             return dict.fromkeys(subsets(rule.senders), decoded)
-        if isinstance(rule, CountingRule):
+        if isinstance(rule, CountColumn):
             gains = {on: self._counted(rule.servers, {on: 1}) for on in subsets(rule.servers)}
             return {on: gain for on, gain in gains.items() if gain}
         return {}

@@ -58,8 +58,7 @@ class _Range(NamedTuple):
 class Programme:
     """Minimise a cost over columns that are at least 0. A row is at least 0 unless required."""
 
-    def __init__(self, simplex_rows: float = SIMPLEX_ROWS) -> None:
-        self._simplex_rows = simplex_rows
+    def __init__(self) -> None:
         self._rows: dict[Hashable, int] = {}
         self._columns: dict[Hashable, dict[int, Amount]] = defaultdict(dict)
         self._least: dict[int, Amount] = defaultdict(int)
@@ -130,7 +129,7 @@ class Programme:
         system = self._system()
         prices = {self._rows[row]: price for row, price in optimum.prices.items()}
         names = list(self._rows)
-        optima = Programme(self._simplex_rows)
+        optima = Programme()
         for column, excess in zip(self._columns, system.reduced_costs(prices), strict=False):
             if not excess:
                 for row, entry in self._columns[column].items():
@@ -162,7 +161,7 @@ class Programme:
             [self.ranges.get(column, (0, inf)) for column in self._columns],
             rows,
         )
-        highs.setOptionValue("solver", "ipm" if len(rows) > self._simplex_rows else "simplex")
+        highs.setOptionValue("solver", "ipm" if len(rows) > SIMPLEX_ROWS else "simplex")
         _finish(highs, deadline)
         return highs
 

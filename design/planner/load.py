@@ -22,9 +22,10 @@ from design.plan.standing import Bound, Standing
 from design.plan.validate import validate
 from design.planner import certificate, families, patterns, pools
 from design.planner import programme as shuffles
-from design.planner.bounds import EXACT_SERVERS, WeightedBound, converse
+from design.planner.bounds import WeightedBound, converse
 from design.planner.certificate import best_one_shot, one_shot_programme
 from design.planner.cluster import Cluster, Node
+from design.planner.cut_sets import EXACT_SERVERS
 from design.planner.greedy import greedy_messages
 from design.planner.lanes import Functions, Multicasts, assemble, numbered
 from design.planner.linear import Programme, Solution, Unsolved

@@ -172,6 +172,7 @@ def test_a_tampered_certificate_is_rejected_or_still_true(find):
         ({"prices": [[k, ["w4"], f"1/{10**600 + n}"] for n, k in enumerate(NAMES)]}, "1000 digits"),
         ({"prices": "all"}, "Expected `array"),
         ({"rents": {"w1": "0"}}, "the rent of each server"),
+        ({"storage": dict.fromkeys(NAMES, f"{10**400}/30001")}, "more than the input"),
         ({"storage": dict.fromkeys(NAMES, "1/2")}, "can store only 1/2"),
     ],
 )

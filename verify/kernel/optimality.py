@@ -189,6 +189,8 @@ def _storage(plan: Plan, written: Mapping[str, str] | None) -> tuple[Fraction, .
         return None
     rooms = _of_each_server(plan, written)
     for name, room in rooms.items():
+        if room > 1:
+            raise Rejected(f"the storage of {name!r} is more than the input")
         if (mapped := plan.stored[name]) > room:
             raise Rejected(f"{name!r} maps {mapped} of the input, and can store only {room}")
     return tuple(rooms.values())

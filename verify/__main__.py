@@ -18,7 +18,7 @@ from verify.kernel import losses
 from verify.kernel.prover import Judgement, Prover
 from verify.kernel.solver import DEFAULT_TIMEOUT, Solver
 from verify.kernel.theorem import THEOREMS
-from verify.report import answers, sections, smtlib
+from verify.report import answers, sections
 from verify.search import settle
 
 _STATUS = {"proved": 0, "refuted": 1, "unknown": 3}
@@ -162,6 +162,8 @@ def _theorem(timeout: float, folder: Path | None) -> answers.Answer:
     lemmas = ((theorem, lemma) for theorem in THEOREMS for lemma in theorem.lemmas)
     answer = answers.OfTheorem({lemma: theorem.prove(lemma, solver) for theorem, lemma in lemmas})
     if folder:
+        from verify.report import smtlib
+
         smtlib.write_queries(smtlib.theorem_queries(), folder)
     return answer
 
@@ -188,6 +190,8 @@ def _one_plan(
         if export:
             design.save(loss.outcome.plan, export)
         if folder:
+            from verify.report import smtlib
+
             smtlib.write_queries(smtlib.plan_queries(loss.outcome), folder)
         if not without:
             return answers.OfPlan.assessed(loss.outcome, optimal)
@@ -197,7 +201,8 @@ def _one_plan(
 
 
 def _every_loss(plan: design.Plan, most: int, prover: Prover) -> answers.Answer:
-    cases, hidden = losses.deciding_losses(plan, most), not sys.stderr.isatty()
+    cases = losses.deciding_losses(plan, most)
+    hidden = not sys.stderr.isatty()
     with click.progressbar(cases, label="Losses", file=sys.stderr, hidden=hidden) as bar:
         worst, tried, whole = losses.worst_loss(plan, bar, prover)
     return answers.OfTolerance(plan, worst, most, tried, whole)

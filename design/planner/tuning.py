@@ -8,6 +8,7 @@ from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from functools import cached_property, partial
 from math import inf
+from typing import NamedTuple
 
 import numpy as np
 
@@ -36,9 +37,18 @@ SLACK = 0.005
 SharesByMappers = Mapping[ServerSet, float]
 
 
+class _Turn(NamedTuple):
+    """The mappers that were chosen for some shares, and the time that they promise."""
+
+    seconds: float
+    placement: SharesByMappers
+
+
 class Tuner(ABC):
     def __init__(self, search: Search, transport: str) -> None:
-        self.search, self.input, self.transport = search, search.input, transport
+        self.search = search
+        self.input = search.input
+        self.transport = transport
 
     @abstractmethod
     def seconds(self, reducers: ServerSet) -> float:
@@ -60,25 +70,25 @@ class Tuner(ABC):
 
     def from_shares(self, counts: Sequence[int]) -> bool:
         """Offer each turn's plan. False if there was no time for any."""
-        search, everyone = self.search, self.input.everyone
+        search = self.search
+        everyone = self.input.everyone
         if not search.spend(self.seconds(_reducers(counts))):
             return False
         for _ in range(MOST_TURNS):
             found = self._choose_mappers(counts)
             if not found or None not in search.given or not search.spend(self.seconds(everyone)):
                 break
-            better = self._choose_shares(found[1])
-            if not better or better.cost * MARGIN > found[0]:
+            better = self._choose_shares(found.placement)
+            if not better or better.cost * MARGIN > found.seconds:
                 break
             counts = search.deal(self._each(better, "reduce"))
             if not search.spend(self.seconds(_reducers(counts))):
                 break
         return True
 
-    def _choose_mappers(
-        self, counts: Sequence[int], headroom: float = 0
-    ) -> tuple[float, SharesByMappers] | None:
-        total, reducers = self.input.size, _reducers(counts)
+    def _choose_mappers(self, counts: Sequence[int], headroom: float = 0) -> _Turn | None:
+        total = self.input.size
+        reducers = _reducers(counts)
         options = {
             h: Offer(n / total, self.options(h, reducers)) for h, n in self.input.holdings.items()
         }
@@ -95,7 +105,7 @@ class Tuner(ABC):
         if not self.input.has_room_for(batches):
             return None if headroom else self._choose_mappers(counts, HEADROOM)
         self.search.offer(self.priced(batches, counts, found))
-        return found.cost, placement
+        return _Turn(found.cost, placement)
 
     def _with_options(
         self, offers: Mapping[Holding, Offer], counts: Sequence[int], headroom: float
@@ -198,9 +208,10 @@ def tune_uncoded(search: Search, starts: Sequence[RoughPlan], once: bool) -> Non
     quickest = min(starts, key=lambda start: start.candidate.seconds)
     capacities = search.model.capacities
     alike = capacities.max() <= GAP * capacities.min()
-    for candidate, amounts in (
-        [quickest] if alike or quickest is starts[0] else [quickest, starts[0]]
-    ):
+    chosen = [quickest]
+    if not alike and quickest is not starts[0]:
+        chosen.append(starts[0])
+    for candidate, amounts in chosen:
         tuner = UncodedTuner(search, None if once else amounts)
         tuner.from_shares(search.deal(candidate.usage.reduced))
 
@@ -253,7 +264,8 @@ class CodedTuner(Tuner):
     def _plan(self, batches: list[Stretch], counts: Sequence[int], found: Solution[float]) -> Plan:
         # Lengths are rounded to whole units, of which even a small input must have many.
         grain = 1 + 10**6 * len(batches) // self.input.size
-        fine, total = [Stretch(n * grain, on) for n, on in batches], self.input.size * grain
+        fine = [Stretch(n * grain, on) for n, on in batches]
+        total = self.input.size * grain
         multicasts = Multicasts(fine, numbered(counts), int(SLACK * total / len(batches)))
         multicasts.follow(found, total * sum(counts))
         names = self.search.names

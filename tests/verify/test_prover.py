@@ -5,6 +5,8 @@ import sys
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from fractions import Fraction
+from itertools import count
+from types import SimpleNamespace
 
 import pytest
 from msgspec.structs import replace
@@ -14,7 +16,7 @@ from design import InputError, Message, Term
 from tests.verify import plans
 from tests.verify.judge import expected_failures, judge, named
 from verify import Step, prove
-from verify.kernel import prover
+from verify.kernel import prover, solver
 from verify.kernel.index import Index
 
 
@@ -168,9 +170,16 @@ def test_whole_views_are_checked_when_quick_or_asked_for(monkeypatch, k5):
         assert (quick.verdict, quick.whole, forced.whole) == ("proved", False, True)
 
 
-def test_whole_views_that_were_asked_for_and_not_settled_prove_nothing():
-    proof = prove(plans.dense(100, 120), timeout=1, whole=True)
-    assert (proof.verdict, proof.whole) == ("unknown", False)
+def test_whole_views_that_were_asked_for_and_not_settled_prove_nothing(monkeypatch, k5):
+    run = solver.Solver._run
+
+    def gives_up_on_views(self, script, model):
+        return "timeout" if "set-logic" in script else run(self, script, model)
+
+    monkeypatch.setattr(solver.Solver, "_run", gives_up_on_views)
+    forced = prove(k5, whole=True)
+    assert (forced.verdict, forced.whole) == ("unknown", False)
+    assert prove(k5).verdict == "proved"
 
 
 def test_long_chain_is_decided_with_one_witness():
@@ -179,8 +188,10 @@ def test_long_chain_is_decided_with_one_witness():
     assert (len(failures), len({failure.witness for failure in failures})) == (3000, 1)
 
 
-@pytest.mark.parametrize(("size", "timeout"), [(3, 0), (600, 0.2)])
-def test_time_out_is_unknown_and_has_no_steps(size, timeout):
+@pytest.mark.parametrize(("size", "timeout"), [(3, 0), (60, 500)])
+def test_time_out_is_unknown_and_has_no_steps(monkeypatch, size, timeout):
+    """A second passes each time that the prover looks at its clock."""
+    monkeypatch.setattr(solver, "time", SimpleNamespace(monotonic=count().__next__))
     proof = prove(plans.dense(size, 2 * size), timeout=timeout)
     assert (proof.verdict, bool(proof), proof.failures) == ("unknown", False, ())
     assert "time limit" in proof.undecided

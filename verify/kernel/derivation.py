@@ -65,7 +65,8 @@ class SettledShape(NamedTuple):
         Each decoder sends a random tag back through the program. The tags that reach a row an odd
         number of times are those of its users, and they cancel by chance once in 2^128.
         """
-        first, program = len(self.shape.rows), self.certificate.program
+        first = len(self.shape.rows)
+        program = self.certificate.program
         tags = [0] * (first + len(program))
         for variable in variables:
             tags[self.certificate.decoders[variable]] = _TAGS.getrandbits(128)

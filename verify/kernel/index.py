@@ -57,12 +57,15 @@ class Index:
         plan = self.plan
         bit = {server.name: 1 << place for place, server in enumerate(plan.servers)}
         # A valid plan lists no server twice, so a sum of bits is their union.
-        bit_of, everyone = bit.__getitem__, sum(bit.values())
+        bit_of = bit.__getitem__
+        everyone = sum(bit.values())
         lacks = [everyone - sum(map(bit_of, batch.mappers)) for batch in plan.batches]
         reducers = [sum(map(bit_of, names)) for names in plan.reducers]
         direct = {bit[name]: found for name, found in self.direct.items()}
         for number, message in enumerate(plan.messages):
-            terms, lack_any, lack_several = message.terms, 0, 0
+            terms = message.terms
+            lack_any = 0
+            lack_several = 0
             receivers = sum(map(bit_of, message.receivers))
             for term in terms:
                 lacking = lacks[term.batch]

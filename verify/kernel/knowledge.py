@@ -104,7 +104,8 @@ class Knowledge:
 
     def can_reduce(self) -> bool:
         """Whether it has all that it reduces."""
-        name, reduces = self.server.name, self.server.reduces
+        name = self.server.name
+        reduces = self.server.reduces
         if self.plan.sums:
             return self._wholes.issuperset(self.totals)
         # These are distinct pieces of values that it lacks, so it is enough to add up their sizes.

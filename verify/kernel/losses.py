@@ -9,7 +9,7 @@ from typing import NamedTuple
 from design import recover
 from design.errors import InputError, Unrecoverable
 from design.exact import readable
-from design.plan import Plan
+from design.plan import Batch, Plan, Server
 from verify.kernel.evidence import Verdict
 from verify.kernel.prover import Judgement, Prover
 
@@ -18,7 +18,7 @@ MAX_WORK = 30_000_000
 """Losses times the plan's terms and mappings."""
 
 
-class Recovery(NamedTuple):
+class LossCase(NamedTuple):
     """The judgement of the survivors' plan, or the reason that they were given none."""
 
     lost: Sequence[str]
@@ -29,12 +29,12 @@ class Recovery(NamedTuple):
 class Tolerance(NamedTuple):
     """The first loss that is not proved, or else the costliest, and counts of the cases."""
 
-    worst: Recovery
+    worst: LossCase
     tried: int
     whole: int
 
 
-def prove_loss(plan: Plan, lost: Sequence[str], prover: Prover) -> Recovery:
+def prove_loss(plan: Plan, lost: Sequence[str], prover: Prover) -> LossCase:
     """Build the plan for the survivors, and judge it like any other."""
     gone = set(lost)
     try:
@@ -42,12 +42,12 @@ def prove_loss(plan: Plan, lost: Sequence[str], prover: Prover) -> Recovery:
     except Unrecoverable as error:
         # That the builder found no plan does not show that there is none.
         fatal = any(map(gone.issuperset, _vital_sets(plan)))
-        return Recovery(lost, error, "refuted" if fatal else "unknown")
+        return LossCase(lost, error, "refuted" if fatal else "unknown")
     proof = prover.judge(recovery)
     if lost and not _is_for_survivors(recovery, plan, gone):
         why = "the recovery plan is for other servers or another job, which is a bug in its builder"
         proof = replace(proof, verdict="unknown", failures=(), waste=(), undecided=why)
-    return Recovery(lost, proof, proof.verdict)
+    return LossCase(lost, proof, proof.verdict)
 
 
 def _vital_sets(plan: Plan) -> list[Sequence[str]]:
@@ -59,32 +59,39 @@ def _is_for_survivors(recovery: Plan, plan: Plan, lost: set[str]) -> bool:
     """A correct plan recovers nothing if it uses a lost server, maps anew or leaves work out."""
     alive = {server.name: server for server in plan.servers if server.name not in lost}
     servers = {server.name: server for server in recovery.servers}
-    return (
-        servers.keys() == alive.keys()
-        and not any(map(lost.issuperset, _vital_sets(plan)))
-        and (recovery.functions, recovery.sums) == (plan.functions, plan.sums)
-        and len(recovery.batches) == len(plan.batches)
-        and all(
-            (new.role, new.rack) == (old.role, old.rack) and set(new.reduces) >= set(old.reduces)
-            for new, old in ((servers[name], alive[name]) for name in alive)
-        )
-        and all(
-            (new.share, new.job) == (old.share, old.job) and set(new.mappers) <= set(old.mappers)
-            for new, old in zip(recovery.batches, plan.batches, strict=True)
-        )
-    )
+    if servers.keys() != alive.keys() or any(map(lost.issuperset, _vital_sets(plan))):
+        return False
+    if recovery.functions != plan.functions or recovery.sums != plan.sums:
+        return False
+    if len(recovery.batches) != len(plan.batches):
+        return False
+    keeps_servers = all(_is_same_server(servers[name], alive[name]) for name in alive)
+    return keeps_servers and all(map(_is_same_batch, recovery.batches, plan.batches))
+
+
+def _is_same_server(new: Server, old: Server) -> bool:
+    """It may have gained functions."""
+    return new.role == old.role and new.rack == old.rack and set(new.reduces) >= set(old.reduces)
+
+
+def _is_same_batch(new: Batch, old: Batch) -> bool:
+    """It may have lost mappers."""
+    return new.share == old.share and new.job == old.job and set(new.mappers) <= set(old.mappers)
 
 
 def worst_loss(plan: Plan, losses: Iterable[Sequence[str]], prover: Prover) -> Tolerance:
     """Prove each loss in turn, until one is not proved."""
-    worst, highest, whole = None, None, 0
+    worst = None
+    highest = None
+    whole = 0
     for tried, lost in enumerate(losses, 1):
         loss = prove_loss(plan, lost, prover)
         if isinstance(loss.outcome, Unrecoverable) or not loss.outcome:
             return Tolerance(loss, tried, whole)
         whole += loss.outcome.whole
         if highest is None or loss.outcome.plan.load > highest:
-            worst, highest = loss, loss.outcome.plan.load
+            worst = loss
+            highest = loss.outcome.plan.load
     assert worst is not None  # `deciding_losses` is never empty.
     return Tolerance(worst, tried, whole)
 

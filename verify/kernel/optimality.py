@@ -150,10 +150,14 @@ def _check_file(plan: Plan) -> tuple[Optimality | None, _Shown]:
     one_shot_is_met = shown.one_shot and shown.one_shot.load == plan.load
     over: Literal["all", "one-shot"]
     if shown.converse and (_is_met(plan, shown.converse) or not one_shot_is_met):
-        over, bound, what = "all", shown.converse.bound, "shuffle of any kind"
+        over = "all"
+        bound = shown.converse.bound
+        what = "shuffle of any kind"
     else:
         assert shown.one_shot
-        over, bound, what = "one-shot", shown.one_shot, "one-shot XOR plan"
+        over = "one-shot"
+        bound = shown.one_shot
+        what = "one-shot XOR plan"
     statement = f"With {bound.scope}, no {what} has L < {bound.load}."
     verdict: Literal["optimal", "bounded"] = "optimal" if bound.load == plan.load else "bounded"
     return Optimality(verdict, over, bound.load, statement), shown

@@ -94,7 +94,11 @@ class Prover:
             whole = not undecided and self._check_whole_views(index, servers)
         except Undecided as error:
             undecided = str(error)
-        verdict: Verdict = "refuted" if failures else "unknown" if undecided else "proved"
+        verdict: Verdict = "proved"
+        if failures:
+            verdict = "refuted"
+        elif undecided:
+            verdict = "unknown"
         derivations = {name: server.derivation for name, server in servers.items()}
         # Who needs a message is not known until the plan works.
         waste = tuple(_waste(index, servers)) if verdict == "proved" else ()
@@ -123,19 +127,23 @@ class Prover:
             if known.can_send() and known.can_reduce():
                 continue
             sandbox = sandbox or Sandbox(self._search, index, self._solver)
-            explained = False
-            for proposed in sandbox.run(server):
-                self._solver.check_time()
-                if isinstance(proposed, list):
-                    known.make(proposed, self._checker)
-                    continue
-                if isinstance(proposed, Failure):
-                    replay.confirm(proposed)
-                require(proposed, "the search gave no reason")
-                explained = True
-                yield proposed
-            suffices = known.can_send() and known.can_reduce()
-            require(suffices or explained, "the search stopped early")
+            yield from self._searched(known, sandbox, replay)
+
+    def _searched(
+        self, known: Knowledge, sandbox: Sandbox, replay: Replay
+    ) -> Iterator[Failure | str]:
+        """Check each failure that the search proposes for one server, and then its moves."""
+        explained = False
+        for finding in sandbox.findings(known.server):
+            self._solver.check_time()
+            require(finding, "the search gave no reason")
+            if isinstance(finding, Failure):
+                replay.confirm(finding)
+            explained = True
+            yield finding
+        known.make(sandbox.moves(), self._checker)
+        suffices = known.can_send() and known.can_reduce()
+        require(suffices or explained, "the search stopped early")
 
     def _check_whole_views(self, index: Index, servers: dict[str, Knowledge]) -> bool:
         """Whether z3 answered for every view. It can only take a verdict away."""
@@ -167,7 +175,9 @@ def whole_views(proof: Judgement) -> Iterator[views.Query]:
 
 
 def _queries(index: Index, derivations: dict[str, Derivation]) -> Iterator[views.Query]:
-    adds = {name: [e for e in d.log if isinstance(e, Add)] for name, d in derivations.items()}
+    adds = {}
+    for name, derivation in derivations.items():
+        adds[name] = [applied for applied in derivation.log if isinstance(applied, Add)]
     return views.queries(index, adds)
 
 

@@ -81,19 +81,23 @@ class Sandbox:
         self._index = index.copy()
         self._solver = copy(solver)
         self._proposed: dict[XorShape, ShapeCertificate] = {}
+        self._moves: list[RuleUse] = []
         #: By identity, since many failures may share one. The original is kept alive beside it.
         self._witnesses: dict[int, tuple[object, Witness]] = {}
 
-    def run(self, server: Server) -> Iterator[Failure | str | list[RuleUse]]:
-        """Each finding as it comes, and last of all the moves."""
+    def findings(self, server: Server) -> Iterator[Failure | str]:
         notes = Notes(self._index, server, self._solver, self._proposed)
+        self._moves = notes.moves
         for finding in self._search(notes):
             if isinstance(finding, Failure):
                 failure = _through_json(replace(finding, witness=None), Failure)
                 yield replace(failure, witness=self._witness(finding.witness))
             else:
                 yield _through_json(finding, str)
-        yield _through_json(notes.moves, list[RuleUse])
+
+    def moves(self) -> list[RuleUse]:
+        """Those of the last search."""
+        return _through_json(self._moves, list[RuleUse])
 
     def _witness(self, witness: Witness | None) -> Witness | None:
         if witness is None:

@@ -3,9 +3,12 @@
 import math
 import threading
 import time
-from typing import Any
+from typing import TYPE_CHECKING
 
 from design.errors import InputError
+
+if TYPE_CHECKING:
+    from z3 import Tactic
 
 DEFAULT_TIMEOUT = 120.0
 _LONGEST_MS = 2**32 - 1  # z3 reads this as no limit
@@ -86,7 +89,7 @@ class Solver:
         return {symbol.name() for symbol in values if z3.is_true(values[symbol])}
 
 
-def _tactic() -> Any:
+def _tactic() -> "Tactic":
     """Threads must not share a z3 context, and making one takes longer than a small proof."""
     import z3
 

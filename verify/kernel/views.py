@@ -71,7 +71,8 @@ class _ViewWriter:
     """Servers share terms and messages, so each is written once."""
 
     def __init__(self, index: Index) -> None:
-        self._index, self._plan = index, index.plan
+        self._index = index
+        self._plan = index.plan
         self._name = _TermNames().__getitem__
         self._message = cache(self._write_message)
 
@@ -89,7 +90,8 @@ class _ViewWriter:
             return self._script(server, adds, terms, "; It may not forward.", self._any(terms))
         inbox = self._index.inboxes[server.name]
         lines = ["; same_N: all that it receives, up to message N, is the same."]
-        goals, same = [], "true"
+        goals = []
+        same = "true"
         for n, received in sorted([(n, False) for n in sent] + [(n, True) for n in inbox]):
             if received:
                 lines.append(f"(declare-const same_{n} Bool)")
@@ -105,7 +107,8 @@ class _ViewWriter:
     ) -> str:
         added = (term.value for add in adds for term in (add.target, *add.addends))
         terms = dict.fromkeys(chain(seen, self._pieces(added)))
-        lines, sort = [_BITS], "Bool"
+        lines = [_BITS]
+        sort = "Bool"
         if self._plan.sums:
             bits = (len(terms) + 1).bit_length()
             sort = f"(_ BitVec {bits})"

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
-from typing import Any, Protocol
+from typing import Protocol
 
 from design.describe import counted
 from design.document import Paragraph, Table, note
@@ -12,7 +12,7 @@ from design.formats.pda import Violation
 from design.plan import Plan
 from design.plan.standing import BoundMethod
 from verify.kernel.evidence import Verdict
-from verify.kernel.losses import Recovery
+from verify.kernel.losses import LossCase
 from verify.kernel.optimality import Assessment, Converse, assess
 from verify.kernel.prover import Judgement
 from verify.kernel.theorem import THEOREMS, Lemma
@@ -29,7 +29,7 @@ def find_bound(plan: Plan, storage: Sequence[Fraction] | None) -> tuple[object, 
 class Answer(Protocol):
     @property
     def verdict(self) -> Verdict: ...
-    def data(self) -> dict[str, Any]: ...
+    def data(self) -> dict[str, object]: ...
     def paragraphs(self, most: int) -> Iterator[Paragraph]: ...
 
 
@@ -57,7 +57,7 @@ class OfPlan:
     def _converse(self) -> Converse | None:
         return self.assessment.converse if self.assessment and self.with_converse else None
 
-    def data(self) -> dict[str, Any]:
+    def data(self) -> dict[str, object]:
         data = summary.of_proof(self.proof, self.assessment)
         if self._converse:
             data["converse"] = converse.as_json(self.proof.plan, self._converse)
@@ -80,7 +80,7 @@ class OfArray:
     violations: Sequence[Violation]
     verdict: Verdict = "refuted"
 
-    def data(self) -> dict[str, Any]:
+    def data(self) -> dict[str, object]:
         return summary.without_plan(
             [{"reason": v.reason, "cells": v.cells} for v in self.violations]
         )
@@ -97,13 +97,13 @@ class OfLoss:
     """What is left of `plan` after one loss."""
 
     plan: Plan
-    loss: Recovery
+    loss: LossCase
 
     @property
     def verdict(self) -> Verdict:
         return self.loss.verdict
 
-    def data(self) -> dict[str, Any]:
+    def data(self) -> dict[str, object]:
         lost, outcome, _ = self.loss
         if isinstance(outcome, Judgement):
             data = OfPlan.assessed(outcome).data()
@@ -140,7 +140,7 @@ class OfTolerance(OfLoss):
     tried: int
     whole: int
 
-    def data(self) -> dict[str, Any]:
+    def data(self) -> dict[str, object]:
         data = super().data()
         worst = data["L"] if self.verdict == "proved" else None
         counts = {"tolerate": self.servers, "losses": self.tried, "losses_whole": self.whole}
@@ -175,11 +175,11 @@ class OfTheorem:
     @property
     def verdict(self) -> Verdict:
         verdicts = self.lemmas.values()
-        return (
-            "refuted" if "refuted" in verdicts else "unknown" if "unknown" in verdicts else "proved"
-        )
+        if "refuted" in verdicts:
+            return "refuted"
+        return "unknown" if "unknown" in verdicts else "proved"
 
-    def data(self) -> dict[str, Any]:
+    def data(self) -> dict[str, object]:
         from verify.report import formulas
 
         return {

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from fractions import Fraction
 from itertools import groupby
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
@@ -39,7 +39,7 @@ class CatalogueEntry(NamedTuple):
     """One scheme at one size."""
 
     scheme: Published
-    size: tuple[Any, ...]
+    size: tuple[int | str, ...]
     plan: Plan
     verdict: Verdict
     figures: Sequence[Figure]
@@ -69,7 +69,7 @@ class OfCatalogue:
             return "refuted"
         return "proved" if all(entry.verdict == "proved" for entry in self.entries) else "unknown"
 
-    def data(self) -> dict[str, Any]:
+    def data(self) -> dict[str, object]:
         return {"verdict": self.verdict, "plans": list(map(_data, self.entries))}
 
     def paragraphs(self, most: int) -> Iterator[Paragraph]:
@@ -95,7 +95,7 @@ def check(prover: Prover) -> OfCatalogue:
     return OfCatalogue([_entry(s, size, prover) for s in SCHEMES for size in s.sizes])
 
 
-def _entry(scheme: Published, size: tuple[Any, ...], prover: Prover) -> CatalogueEntry:
+def _entry(scheme: Published, size: tuple[int | str, ...], prover: Prover) -> CatalogueEntry:
     plan = scheme.build(*size)
     figures = [Figure(claim, claim.counted(plan), claim.value(*size)) for claim in scheme.claims]
     proof = prover.judge(plan)
@@ -109,7 +109,7 @@ def _entry(scheme: Published, size: tuple[Any, ...], prover: Prover) -> Catalogu
     return CatalogueEntry(scheme, size, plan, proof.verdict, figures, standing, beaten_by)
 
 
-def _data(entry: CatalogueEntry) -> dict[str, Any]:
+def _data(entry: CatalogueEntry) -> dict[str, object]:
     figures = [
         {
             "figure": figure.claim.figure,

@@ -1,7 +1,7 @@
 """What sympy derives from the schemes' counts. Import it late: sympy takes longer than a proof."""
 
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import sympy
 
@@ -9,7 +9,7 @@ from design.analysis import derivation
 from design.analysis.derivation import K, LoadDerivation, a, r, r_star
 from design.document import Cell, Math, Note, Paragraph, Table, note
 from design.plan import Plan
-from verify.report.figures import parameters
+from verify.report.summary import parameters
 
 L, lam = sympy.symbols("L lambda", positive=True)
 
@@ -17,11 +17,11 @@ L, lam = sympy.symbols("L lambda", positive=True)
 class FormulaComparison(NamedTuple):
     """The asymmetric scheme against no coding, and against the conventional scheme."""
 
-    L: Any
-    L_uncoded: Any
-    gain: Any
-    L_conventional: Any
-    beats_conventional: Any
+    L: sympy.Basic
+    L_uncoded: sympy.Basic
+    gain: sympy.Basic
+    L_conventional: sympy.Basic
+    beats_conventional: sympy.Basic
 
 
 def compare() -> FormulaComparison:
@@ -42,8 +42,9 @@ def borne_out(plan: Plan) -> LoadDerivation | None:
     # Dealing files unevenly moves every figure, which leaves nothing to hold against the formula.
     if found is None or (not found.exact and plan.files):
         return found
-    measured, claimed = parameters(plan), derivation.figures(plan)
-    checks: list[tuple[Any, Any]] = [
+    measured = parameters(plan)
+    claimed = derivation.figures(plan)
+    checks: list[tuple[object, object]] = [
         (measured[key], claimed[key]) for key in measured.keys() & claimed.keys()
     ]
     for label, count in found.steps:
@@ -57,7 +58,7 @@ def borne_out(plan: Plan) -> LoadDerivation | None:
     return found if all(x == y for x, y in checks) else None
 
 
-def math(expression: Any) -> Math:
+def math(expression: sympy.Basic | int) -> Math:
     """An expression as the papers write it."""
     plain = sympy.sstr(sympy.sympify(expression).subs(r_star, sympy.Symbol("r_star")))
     signs = {"**": "^", "*": "·", "r_star": "r*", "binomial": "C", "lambda": "λ"}

@@ -7,11 +7,11 @@ from itertools import groupby, islice
 from design import describe
 from design.document import Cell, Math, Note, Paragraph, Table, note
 from design.exact import readable
-from design.plan import Plan
+from design.plan import Plan, Term
 from verify.kernel.evidence import Failure, Verdict, Waste, Witness
 from verify.kernel.optimality import Assessment
 from verify.kernel.prover import Judgement
-from verify.report import figures
+from verify.report import summary
 
 SCREEN_ROWS = 12
 
@@ -77,7 +77,7 @@ def _runs(numbers: Iterable[int]) -> Iterator[str]:
 
 
 def _parameters(plan: Plan) -> Note:
-    found = ((_SYMBOLS.get(k, Math(k, k)), value) for k, value in figures.parameters(plan).items())
+    found = ((_SYMBOLS.get(k, Math(k, k)), value) for k, value in summary.parameters(plan).items())
     parts: list[Cell] = []
     for symbol, value in found:
         parts += Math(f"{symbol.text} = {value}", f"{symbol.latex} = {value}"), ", "
@@ -114,10 +114,10 @@ def _files(plan: Plan, most: int) -> Paragraph:
 def _loads(plan: Plan, assessment: Assessment | None) -> Table:
     bound = assessment.standing.bound.load if assessment else plan.lower_bound
     loads = {
-        "This plan": figures.Load(plan.load, len(plan.batches)),
-        "Uncoded": figures.Load(plan.uncoded_load, len(plan.batches)),
-        "Conventional": figures.conventional(plan),
-        "Lower bound": figures.Load(bound, len(plan.batches)),
+        "This plan": summary.Load(plan.load, len(plan.batches)),
+        "Uncoded": summary.Load(plan.uncoded_load, len(plan.batches)),
+        "Conventional": summary.conventional(plan),
+        "Lower bound": summary.Load(bound, len(plan.batches)),
     }
     shown = {name: load for name, load in loads.items() if load}
     rows: list[Sequence[Cell]] = [
@@ -141,7 +141,8 @@ def _racks(plan: Plan) -> Iterator[Note]:
 
 
 def _bounds(plan: Plan) -> Note:
-    counting, receiving = plan.counting_bound, plan.receiving_bound
+    counting = plan.counting_bound
+    receiving = plan.receiving_bound
     return note(
         "The counting bound is ", counting, ", and one server must receive ", receiving, "."
     )
@@ -174,11 +175,16 @@ def _failures(failures: Sequence[Failure], most: int) -> Paragraph:
     return cut_table(("Server", "Batch", "Function", "Failure"), rows, len(failures), most)
 
 
+def _input(ones: set[Term], most: int) -> str:
+    if not ones:
+        return "whose values are all 0"
+    return f"with 1 in {_listed(map(str, sorted(ones)), most)}"
+
+
 def _witness(server: str, witness: Witness, most: int) -> Note:
     base = set(witness.base)
-    first, second = (_listed(map(str, sorted(x)), most) for x in (base, base ^ {*witness.flipped}))
-    first = f"with 1 in {first}" if base else "whose values are all 0"
-    second = f"with 1 in {second}" if base != {*witness.flipped} else "whose values are all 0"
+    first = _input(base, most)
+    second = _input(base ^ set(witness.flipped), most)
     when = "" if witness.before is None else f"before message {witness.before}, "
     how = f"if the sum is {witness.sum}, " if witness.sum else ""
     return note(

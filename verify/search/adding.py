@@ -63,7 +63,8 @@ class Adder:
     def _cover(self, value: Value) -> list[Value] | None:
         """Disjoint values at hand that make up this one. Single batches fill what is left."""
         function, batches = value
-        members, choices = set(batches), {}
+        members = set(batches)
+        choices = {}
         for batch in batches:
             if batch not in self._known.mapped:
                 inside = [v for v in self._addends[function, batch] if members.issuperset(v[1])]

@@ -16,7 +16,8 @@ class Decoder:
     """Follows the terms that a server has heard and still lacks."""
 
     def __init__(self, known: Notes) -> None:
-        self._known, self._messages = known, known.plan.messages
+        self._known = known
+        self._messages = known.plan.messages
         self._adder = Adder(known) if known.plan.sums else None
         self._reduces = frozenset(known.server.reduces)
         self._wants_all = bool(known.unmapped) or known.plan.sums
@@ -82,7 +83,8 @@ class Decoder:
     def linked(self, terms: Iterable[Term]) -> list[int]:
         """The messages that can help with these terms: those linked to them by terms it lacks."""
         found: dict[int, None] = {}
-        queue, visited = list(terms), set()
+        queue = list(terms)
+        visited = set()
         for term in queue:  # Breadth first, which keeps a chain in order.
             if term in self.carriers and term not in visited:
                 visited.add(term)

@@ -51,7 +51,8 @@ def _echelon(
     rows: dict[int, _ProgramRow] = {}
     # Short rows first: terms at hand are stripped at once, and nothing long is used needlessly.
     for line in sorted(range(len(shape.rows)), key=lambda line: len(shape.rows[line])):
-        operands, variables = [line], set(odd(shape.rows[line]))
+        operands = [line]
+        variables = set(odd(shape.rows[line]))
         alone = [v for v in variables if v in rows and len(rows[v].variables) == 1]
         operands += (rows[v].line for v in alone)
         variables.difference_update(alone)
@@ -66,7 +67,8 @@ def _echelon(
 
 def _free_samples(variables: int, free: Sequence[int]) -> list[int]:
     """Flip one free variable in each sample, which reads well, or else a random half."""
-    samples, rng = [0] * variables, random.Random(0)
+    samples = [0] * variables
+    rng = random.Random(0)
     for place, v in enumerate(free):
         samples[v] = 1 << place if len(free) <= _SAMPLES else rng.getrandbits(_SAMPLES)
     return samples

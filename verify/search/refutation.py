@@ -20,8 +20,11 @@ class Refuter:
     """Explains one server's failures, once its decoder can derive nothing more."""
 
     def __init__(self, known: Notes, decoder: Decoder) -> None:
-        self._known, self._decoder = known, decoder
-        self._index, self._plan, self._name = known.index, known.plan, known.server.name
+        self._known = known
+        self._decoder = decoder
+        self._index = known.index
+        self._plan = known.plan
+        self._name = known.server.name
         self._sums = SumWitnesses(known)
 
     def unformed(self, sends: Sequence[int]) -> Iterator[Failure | str]:
@@ -116,7 +119,8 @@ class Refuter:
         return reason
 
     def _why_not(self, term: Term, flipped: set[Term]) -> str:
-        it, carriers = _piece(term), self._index.carriers(term)
+        it = _piece(term)
+        carriers = self._index.carriers(term)
         if not carriers:
             return f"no message holds {it}"
         heard = [n for n in carriers if self._name in self._plan.messages[n].receivers]
@@ -147,7 +151,8 @@ def _piece(term: Term) -> str:
         return "it"
     if term.span == 1:
         return f"part {term.part} of its {term.parts}"
-    start, end = Fraction(term.part, term.parts), Fraction(term.part + term.span, term.parts)
+    start = Fraction(term.part, term.parts)
+    end = Fraction(term.part + term.span, term.parts)
     return f"the piece from {start} to {end} of it"
 
 

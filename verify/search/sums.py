@@ -34,7 +34,9 @@ class SumWitnesses:
     """Searches around what one server cannot get."""
 
     def __init__(self, known: Notes) -> None:
-        self._known, self._index, self._plan = known, known.index, known.plan
+        self._known = known
+        self._index = known.index
+        self._plan = known.plan
         self._model = cache(self._ask)
 
     def find(self, terms: Sequence[Term], before: int | None) -> Witness | None:
@@ -62,7 +64,8 @@ class SumWitnesses:
         found: set[Position] = {0}
         yield 0
         for term in terms:
-            start, length = Fraction(term.part, term.parts), Fraction(term.span, term.parts)
+            start = Fraction(term.part, term.parts)
+            length = Fraction(term.span, term.parts)
             values = {v for b in term.batches for v in self._index.sums.get((b, term.function), ())}
             pieces = (piece for value in values for piece in self._index.pieces(value))
             offsets = {Fraction(piece.part, piece.parts) - start for piece in pieces} | {length}

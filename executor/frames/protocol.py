@@ -269,6 +269,8 @@ class Elsewhere(Request[bool], frozen=True):
 
     key: Key
     worker: str
+    #: Whether to wait a while then, for one that restarts.
+    waits: bool
 
 
 # From one worker to another

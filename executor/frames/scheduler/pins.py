@@ -86,7 +86,7 @@ class Pins:
         if (task := self._scheduler.tasks.get(request.key)) is None or not is_needed(task):
             return True
         self._remember(task).tried.add(request.worker)
-        return self._try_others(task)
+        return self._try_others(task, request.waits)
 
     def settle(self, task: TaskState) -> None:
         if task.key in self._pins and (task.state != "released" or not is_needed(task)):
@@ -104,7 +104,7 @@ class Pins:
                     stuck.append(task)
         release(self._scheduler, stuck)
 
-    async def _try_others(self, task: TaskState) -> bool:
+    async def _try_others(self, task: TaskState, waits: bool) -> bool:
         """A worker that restarts has a new address, so only the task can tell if it will do."""
         deadline = time.monotonic() + RESTART
         while pin := self._pins.get(task.key):
@@ -115,7 +115,7 @@ class Pins:
             absent = set(self._scheduler.workers.values()) - self._scheduler.running
             if not pin.tried.issuperset(worker.address for worker in absent):
                 deadline = time.monotonic() + RESTART  # one that is paused or silent may do
-            if time.monotonic() > deadline:
+            if not waits or time.monotonic() > deadline:
                 return False
             await asyncio.sleep(0.1)
         return True

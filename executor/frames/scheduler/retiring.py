@@ -1,20 +1,16 @@
 """Have a retiring worker hand its rows to another, its *heir*, before it goes.
 
-Dask waits only for the results that it knows of, and has no hook before it removes a worker. So
-while a shuffle runs, the scheduler's `remove_worker` is wrapped.
-
-Clusters such as `LocalCluster` scale down by having workers retired by name. The scheduler
-looks for addresses, finds none and lets the workers be closed, so that request is wrapped too.
+Dask waits only for the results that it knows of, and has no hook before it lets a worker go. So
+while a shuffle runs, the scheduler's `retire_workers` is wrapped.
 """
 
 import asyncio
 import time
 from collections import Counter
-from collections.abc import Hashable, Sequence
+from collections.abc import Awaitable, Callable
 from typing import Any
 
 from distributed import Scheduler
-from distributed.core import Status
 
 from executor.errors import EXPECTED
 from executor.exchange.calls import Peers
@@ -35,42 +31,46 @@ class Retirements:
         self._shuffles = shuffles
         #: One at a time, in case an heir retires too.
         self._turn = asyncio.Lock()
-        self._retire_by_address = scheduler.handlers["retire_workers"]
+        self._original: Callable[..., Awaitable[dict[str, object]]] = scheduler.retire_workers
+        self._handler = scheduler.handlers["retire_workers"]
         scheduler.handlers["retire_workers"] = self._retire_workers
-        vars(scheduler)["remove_worker"] = self._remove_worker
+        vars(scheduler)["retire_workers"] = self._retire_workers
 
     def close(self) -> None:
-        self._scheduler.handlers["retire_workers"] = self._retire_by_address
-        del vars(self._scheduler)["remove_worker"]
+        self._scheduler.handlers["retire_workers"] = self._handler
+        del vars(self._scheduler)["retire_workers"]
 
     async def _retire_workers(
-        self, workers: Sequence[Hashable] | None = None, **options: object
-    ) -> object:
+        self,
+        workers: list[str] | None = None,
+        *,
+        close_workers: bool = False,
+        remove: bool = True,
+        **options: Any,
+    ) -> dict[str, object]:
+        """First Dask stops the workers and moves their results, and then we move their rows."""
         if workers is not None:
+            # A cluster that scales down gives names, which Dask would fail to find.
             workers = [self._scheduler.aliases.get(worker, worker) for worker in workers]
-        return await self._retire_by_address(workers=workers, **options)
-
-    async def _remove_worker(self, address: str, **options: Any) -> str:
-        scheduler = self._scheduler
-        worker = scheduler.workers.get(address)
-        if worker and worker.status == Status.closing_gracefully and options.get("expected"):
-            await self._hand_over_all(address)
-            await asyncio.sleep(NEWS)
-            await scheduler.retire_workers([address], remove=False)  # what it has finished since
-        return await type(scheduler).remove_worker(scheduler, address, **options)
-
-    async def _hand_over_all(self, address: str) -> None:
-        """Its last tasks may make it a member of further shuffles meanwhile."""
+        retiring = await self._original(workers, remove=False, **options)
         deadline = time.monotonic() + LAST_TASKS
-        done: set[Shuffle] = set()
         async with self._turn:
-            while address not in self._shuffles.unreachable:
-                own = [shuffle for shuffle in self._shuffles.all() if address in shuffle.members]
-                shuffle = next((shuffle for shuffle in own if shuffle not in done), None)
-                if shuffle is None:
-                    return
-                done.add(shuffle)
-                await _hand_over(shuffle, address, deadline - time.monotonic())
+            for address in retiring:
+                await self._hand_over_all(address, deadline)
+        await asyncio.sleep(NEWS)
+        # This also moves the results that they have finished meanwhile.
+        return await self._original(list(retiring), close_workers=close_workers, remove=remove)
+
+    async def _hand_over_all(self, address: str, deadline: float) -> None:
+        """Its last tasks may make it a member of further shuffles meanwhile."""
+        done: set[Shuffle] = set()
+        while address not in self._shuffles.unreachable:
+            own = [shuffle for shuffle in self._shuffles.all() if address in shuffle.members]
+            shuffle = next((shuffle for shuffle in own if shuffle not in done), None)
+            if shuffle is None:
+                return
+            done.add(shuffle)
+            await _hand_over(shuffle, address, deadline - time.monotonic())
 
 
 async def _hand_over(shuffle: Shuffle, address: str, seconds: float) -> None:

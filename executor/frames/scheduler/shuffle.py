@@ -193,6 +193,7 @@ class Shuffle:
                 if address not in self.outcome.passed_over:
                     self.note_passed_over(address, "was slow")
         self.outcome.fetched = dict(self._fetched)
+        self._fetched.clear()  # outputs that are lost later get a report of their own
         self.outcome.seconds = time.monotonic() - self._began
         self.scheduler.log_event(NAME, msgpack.encode(self.outcome))
 

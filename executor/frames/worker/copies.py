@@ -38,6 +38,8 @@ def make_copy(origin: Origin, partition: int, others: Sequence[Key]) -> pd.DataF
     with suppress(GivenUp, ServerLost):
         found = tasks.read(worker, origin.layout, 0, partition)
         return origin.routing.finish(blocks.to_frame(found, origin.routing.meta))
+    if any(key in worker.data for key in others):  # two copies on one worker are lost together
+        tasks.move_on(worker, waits=False)
     if copies := calls.wait(worker, _fetch_one(worker, others)):
         return copies[0]
     try:

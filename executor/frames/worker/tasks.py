@@ -144,9 +144,15 @@ def require(files: Mapping[str, int]) -> None:
     if worker is None or not lacking:
         return
     secede()  # the scheduler may wait for a worker to come back
-    if ask_scheduler(worker, protocol.Elsewhere(worker.get_current_task(), worker.address)):
-        raise Reschedule
+    move_on(worker, waits=True)
     raise RunFailed(f"no worker has {lacking[0]} any longer, as it was when the query was made")
+
+
+def move_on(worker: Worker, waits: bool) -> None:
+    """Have the task run on another worker. This returns only if all have turned it down."""
+    request = protocol.Elsewhere(worker.get_current_task(), worker.address, waits)
+    if ask_scheduler(worker, request):
+        raise Reschedule
 
 
 def announce(token: str) -> None:

@@ -194,6 +194,19 @@ def test_copies_stand_in_for_a_dead_workers_rows(kind, client, events, log):
     assert counts == [len(log.workers("input"))]
 
 
+def test_a_lost_copy_is_made_again_on_a_worker_that_has_none(client, events, log):
+    placed = executor.place(numbered(log), K5)
+    copies = placed.expr.placement.copies
+
+    def holders(keys):
+        who_has = client.sync(client.scheduler.who_has, keys=keys)
+        return {worker for key in keys for worker in who_has[key]} - {events.addresses["w1"]}
+
+    events.kill("w1")
+    eventually(lambda: all(len(holders(keys)) == min(len(keys), 4) for keys in copies))
+    assert len(log.workers("input")) == PARTITIONS
+
+
 def test_a_retirement_computes_nothing_again(client, events, log, reports):
     with executor.coded(on_report=reports.append):
         frame = numbered(log, 0.02).shuffle("key", npartitions=30)

@@ -29,7 +29,7 @@ from examples.lab import bench
 from examples.lab.bench import Result, median, print_row
 from examples.tpch import data as tpch
 from examples.tpch.queries import QUERIES
-from executor.lab.cluster import Cluster
+from executor.lab.cluster import LabCluster
 from executor.lab.network import ClosedNetwork, unavailable
 
 WORKERS = 4
@@ -151,7 +151,7 @@ def switched(network: ClosedNetwork) -> None:
 
 
 @contextmanager
-def session(memory: int | None) -> Iterator[tuple[Cluster, Path]]:
+def session(memory: int | None) -> Iterator[tuple[LabCluster, Path]]:
     """A cluster as `dask worker` starts it, its default client, and a folder for data."""
     options = ["--memory-limit", str(memory or "4GB")]
     with (
@@ -165,7 +165,7 @@ def session(memory: int | None) -> Iterator[tuple[Cluster, Path]]:
 
 
 def side_by_side(
-    cluster: Cluster, query: Query, names: Sequence[str], repeats: int
+    cluster: LabCluster, query: Query, names: Sequence[str], repeats: int
 ) -> dict[str, Result]:
     """Each contender's median. They take turns, and one that is far behind runs only once."""
     results: dict[str, list[Result]] = {name: [] for name in names}
@@ -192,13 +192,13 @@ def gain(seconds: Mapping[str, float]) -> float:
     return min(time for name, time in seconds.items() if name != OURS) / seconds[OURS]
 
 
-def run_case(cluster: Cluster, folder: Path, case: Case, repeats: int) -> None:
+def run_case(cluster: LabCluster, folder: Path, case: Case, repeats: int) -> None:
     results = side_by_side(cluster, case.prepare(folder), [*case.peers, OURS], repeats)
     seconds = {name: result.seconds for name, result in results.items()}
     print_result(case.title, seconds, results[OURS].peak_memory)
 
 
-def run_tpch(cluster: Cluster, folder: Path, repeats: int, each: bool) -> None:
+def run_tpch(cluster: LabCluster, folder: Path, repeats: int, each: bool) -> None:
     def ask(number: int) -> pd.DataFrame:
         query = QUERIES[number](tpch.Tables(folder))
         return (query if number in UNFUSED else query.optimize()).compute()

@@ -31,7 +31,7 @@ from distributed.core import Status
 
 import executor
 from examples.lab.bench import print_row
-from executor.lab.cluster import Cluster, dask_cluster
+from executor.lab.cluster import LabCluster, dask_cluster
 
 WORKERS = 4
 PARTITIONS = 32
@@ -91,7 +91,7 @@ def addresses(client: Client) -> dict[str, str]:
 @dataclass(frozen=True)
 class Event:
     title: str
-    strike: Callable[[Cluster, Client], object] = lambda cluster, client: None
+    strike: Callable[[LabCluster, Client], object] = lambda cluster, client: None
     #: Of work, for an output of the mean size.
     seconds: float = WORK
     slowdown: float = 1
@@ -134,7 +134,7 @@ def query(log: Path, work: str, event: Event) -> Any:
 
 
 @contextmanager
-def warm_cluster(folder: Path) -> Iterator[tuple[Cluster, Client]]:
+def warm_cluster(folder: Path) -> Iterator[tuple[LabCluster, Client]]:
     with (
         dask_cluster(WORKERS, worker_options=["--no-nanny"], forked=True) as cluster,
         Client(cluster.address) as client,

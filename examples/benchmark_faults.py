@@ -16,19 +16,19 @@ import click
 from examples.benchmark_sort import HALVES, QUARTERS, SIXTY_FOUR, SLOW
 from examples.lab import bench
 from examples.lab.bench import Contender, Data, Result, median, print_row
-from executor.lab.cluster import Cluster
+from executor.lab.cluster import LabCluster
 from executor.lab.network import unavailable
 
 SLOWDOWN = 10
 
 
-def straggling(cluster: Cluster, data: Data, how: str, worker: int, usual: float) -> Result:
+def straggling(cluster: LabCluster, data: Data, how: str, worker: int, usual: float) -> Result:
     """The worker is stopped for 90 ms in every 100, as a container at its CPU quota is."""
     with cluster.slowed([worker], SLOWDOWN):
         return bench.sort(cluster, data, how)
 
 
-def killed(cluster: Cluster, data: Data, how: str, worker: int, usual: float) -> Result:
+def killed(cluster: LabCluster, data: Data, how: str, worker: int, usual: float) -> Result:
     """The worker is killed halfway through the undisturbed time."""
     due = time.monotonic() + usual / 2
 
@@ -44,7 +44,7 @@ def killed(cluster: Cluster, data: Data, how: str, worker: int, usual: float) ->
     return result
 
 
-Fault = Callable[[Cluster, Data, str, int, float], Result]
+Fault = Callable[[LabCluster, Data, str, int, float], Result]
 
 #: What happens, and whether to a fast server.
 FAULTS: dict[str, tuple[Fault, bool]] = {
@@ -65,7 +65,7 @@ CONTENDERS = {
 
 
 def disturbed(
-    cluster: Cluster, data: Data, contender: Contender, fault: Fault, worker: int, usual: float
+    cluster: LabCluster, data: Data, contender: Contender, fault: Fault, worker: int, usual: float
 ) -> Result:
     if dead := [n for n in range(1, cluster.network.hosts) if n not in cluster.processes]:
         cluster.start_workers(dead)

@@ -31,7 +31,7 @@ from examples.lab import bench, tables
 from examples.lab.bench import Result, median, print_row
 from examples.tpch import data as tpch
 from examples.tpch.queries import QUERIES
-from executor.lab.cluster import Cluster
+from executor.lab.cluster import LabCluster
 from executor.lab.network import ClosedNetwork, unavailable
 
 K, FILES = 8, 24
@@ -164,7 +164,9 @@ CASES = {
 
 
 @contextmanager
-def session(codec: str | None, memory: int | None = None) -> Iterator[tuple[Cluster, Client, Path]]:
+def session(
+    codec: str | None, memory: int | None = None
+) -> Iterator[tuple[LabCluster, Client, Path]]:
     """A cluster, the default client on its host 0, and a folder for data."""
     options = ["--memory-limit", str(memory)] if memory else []
     with (
@@ -187,7 +189,7 @@ def warm_up(contenders: Sequence[Contender], folder: Path) -> None:
             Contender(join, options).answer(folder, lambda report: None)
 
 
-def measure(cluster: Cluster, contender: Contender, source: Any) -> tuple[Result, pd.DataFrame]:
+def measure(cluster: LabCluster, contender: Contender, source: Any) -> tuple[Result, pd.DataFrame]:
     reports: list[Any] = []
     with bench.metered(cluster) as results:
         answer = contender.answer(source, reports.append)
@@ -196,7 +198,7 @@ def measure(cluster: Cluster, contender: Contender, source: Any) -> tuple[Result
 
 
 def side_by_side(
-    cluster: Cluster, contenders: Mapping[str, Contender], source: Any, expected: Any = None
+    cluster: LabCluster, contenders: Mapping[str, Contender], source: Any, expected: Any = None
 ) -> dict[str, list[Result]]:
     """They take turns. Each answer must be `expected`, or else the first one."""
     results: dict[str, list[Result]] = {name: [] for name in contenders}

@@ -23,7 +23,7 @@ import click
 from examples.lab import bench, disks, words
 from examples.lab.bench import Contender, Result, median, print_row
 from examples.lab.disks import Layout
-from executor.lab.cluster import Cluster
+from executor.lab.cluster import LabCluster
 from executor.lab.network import ClosedNetwork, unavailable
 
 SCATTERED, ONE_COPY, EVERYTHING = disks.scattered(3), disks.one_copy(), disks.everywhere()
@@ -141,7 +141,7 @@ Job = Callable[[str], Result]
 
 
 @contextmanager
-def sorting(cluster: Cluster, size: int, layout: Layout) -> Iterator[Job]:
+def sorting(cluster: LabCluster, size: int, layout: Layout) -> Iterator[Job]:
     bench.warm_up(cluster, ["", "numpy"])
     with bench.random_records(size, layout.files) as data:
         bench.lay_out(cluster, data, layout)
@@ -149,7 +149,7 @@ def sorting(cluster: Cluster, size: int, layout: Layout) -> Iterator[Job]:
 
 
 @contextmanager
-def counting(cluster: Cluster, size: int, layout: Layout) -> Iterator[Job]:
+def counting(cluster: LabCluster, size: int, layout: Layout) -> Iterator[Job]:
     bench.warm_up(cluster, ["", "numpy"])
     with tempfile.TemporaryDirectory(prefix="coded-text-") as scratch:
         folder, output = Path(scratch, "input"), Path(scratch, "output")
@@ -158,7 +158,7 @@ def counting(cluster: Cluster, size: int, layout: Layout) -> Iterator[Job]:
         yield partial(count_words, cluster, counts, output)
 
 
-def count_words(cluster: Cluster, counts: Mapping[str, int], output: Path, how: str) -> Result:
+def count_words(cluster: LabCluster, counts: Mapping[str, int], output: Path, how: str) -> Result:
     assert cluster.network
     source = str(cluster.input)
     command = ["-m", "examples.lab.words", cluster.address, source, str(output)]

@@ -12,11 +12,11 @@ log = logging.getLogger("coded_shuffle")
 notice = log.warning
 
 #: progress(phase, done, total)
-Progress = Callable[[str, int, int], None]
+ShowProgress = Callable[[str, int, int], None]
 
 
 @contextmanager
-def progress_bars() -> Iterator[Progress]:
+def progress_bars() -> Iterator[ShowProgress]:
     if not (sys.stderr and sys.stderr.isatty()):
         yield lambda phase, done, total: None
         return

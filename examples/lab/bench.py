@@ -21,7 +21,7 @@ import psutil
 
 from examples.lab import disks
 from examples.lab.disks import Layout, everywhere
-from executor.lab.cluster import Cluster, dask_cluster, environment
+from executor.lab.cluster import LabCluster, dask_cluster, environment
 from executor.lab.network import ClosedNetwork, closed_network, program
 from executor.lab.records import check_sorted, fingerprint, write_records
 
@@ -61,12 +61,12 @@ def is_peer(how: str) -> bool:
     return how[:1].isalpha()
 
 
-def lay_out(cluster: Cluster, data: Data, layout: Layout) -> None:
+def lay_out(cluster: LabCluster, data: Data, layout: Layout) -> None:
     disks.lay_out(cluster, data.folder, layout)
 
 
 def sort(
-    cluster: Cluster, data: Data, how: str, meanwhile: Callable[[], object] = lambda: None
+    cluster: LabCluster, data: Data, how: str, meanwhile: Callable[[], object] = lambda: None
 ) -> Result:
     """`how` is a peer's name and options, or our command's options.
 
@@ -87,7 +87,7 @@ def sort(
 
 
 @contextmanager
-def metered(cluster: Cluster) -> Iterator[list[Result]]:
+def metered(cluster: LabCluster) -> Iterator[list[Result]]:
     """After the block, the list holds what the block used."""
     assert cluster.network
     results: list[Result] = []
@@ -162,7 +162,7 @@ def choose(contenders: Mapping[str, Any], only: Sequence[str], repeats: int) -> 
 
 
 def side_by_side(
-    cluster: Cluster, size: int, contenders: Mapping[str, Contender]
+    cluster: LabCluster, size: int, contenders: Mapping[str, Contender]
 ) -> dict[str, list[Result]]:
     """Each contender's results, quickest first. They take turns, so noise falls on all alike."""
     results: dict[str, list[Result]] = {name: [] for name in contenders}
@@ -209,7 +209,7 @@ def lab_cluster(
     options: Sequence[str] = (),
     nannies: bool = False,
     private_disks: bool = True,
-) -> Iterator[Cluster]:
+) -> Iterator[LabCluster]:
     """K workers on a network that `limit` slows."""
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that it, too, cleans up
     with (
@@ -222,7 +222,7 @@ def lab_cluster(
         yield cluster
 
 
-def warm_up(cluster: Cluster, hows: Iterable[str]) -> None:
+def warm_up(cluster: LabCluster, hows: Iterable[str]) -> None:
     """Have the workers import what these sorts need, with a small run of each kind."""
     K = max(cluster.processes)
     cheapest = f"--K {K} --lambda 1/{K} --r-star 0 --fast w1"

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
-from executor.lab.cluster import Cluster, environment
+from executor.lab.cluster import LabCluster, environment
 from executor.lab.records import SIZE, file_name, write_records
 
 #: The names of the files that each worker holds, by the worker's number.
@@ -27,7 +27,7 @@ class Layout:
     holdings: Callable[[int], Holdings]
 
 
-def lay_out(cluster: Cluster, source: Path, layout: Layout) -> None:
+def lay_out(cluster: LabCluster, source: Path, layout: Layout) -> None:
     """Leave each worker with just its files of `source`, as hard links. The client gets none."""
     holdings = layout.holdings(max(cluster.processes))
     for host in {*cluster.processes, *holdings}:

@@ -162,7 +162,7 @@ class Encode(Request[Sizes], frozen=True):
     stage: int
 
 
-class Send(Request[Counts], frozen=True):
+class SendMessages(Request[Counts], frozen=True):
     """Send the stage's messages, and wait until every receiver has them."""
 
     exchange: int
@@ -206,13 +206,13 @@ class Reduce(Request[bytes], frozen=True):
 # From the client, at the end
 
 
-class Totals(Struct, frozen=True):
+class FinalCounts(Struct, frozen=True):
     counts: Counts
     #: The bytes of values that went into each (function, wave) reduced here.
     reduced: Mapping[tuple[Function, int], int]
 
 
-class Close(Request[Totals], frozen=True):
+class Close(Request[FinalCounts], frozen=True):
     pass
 
 

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from xxhash import xxh3_64_hexdigest
 
 from design import InputError
+from design.storage import StrPath
 from executor.io import marker
 from executor.io.marker import SUCCESS, Part, looks_like_part, part_name
 from executor.io.output import store_at
@@ -18,7 +19,6 @@ from executor.io.stores import OutputStore
 if TYPE_CHECKING:
     import pandas as pd
 
-PathLike = str | os.PathLike[str]
 #: Whatever a line of JSON holds.
 Json = Any
 
@@ -26,7 +26,7 @@ Json = Any
 _COUNT = re.compile(r"([^\t]+)\t([0-9]+)")
 
 
-def read_output(folder: PathLike | Iterable[PathLike]) -> "pd.DataFrame":
+def read_output(folder: StrPath | Iterable[StrPath]) -> "pd.DataFrame":
     """A job's results, as the columns `key` and `result`. Results that are not pairs have no `key`.
 
     `folder` is a path or a URL, or several if the parts lie on several disks. It reads the parts of

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from executor.io.pieces import Chunk
 from executor.io.tables import CSV, Row
-from executor.jobs.values import Value, json_line
+from executor.jobs.values import JobValue, json_line
 
 Record = TypeVar("Record")
 #: Bytes, or a contiguous array.
@@ -35,7 +35,9 @@ class Block:
     sums, `job` is the number of the job that the block belongs to.
     """
 
-    def __init__(self, data: Value, functions: int, wanted: frozenset[int], job: int = 0) -> None:
+    def __init__(
+        self, data: JobValue, functions: int, wanted: frozenset[int], job: int = 0
+    ) -> None:
         self.data = data
         self.functions = functions
         self.wanted = wanted
@@ -107,10 +109,10 @@ class BlockJob(ABC):
         """Each function's value. One left out is empty."""
 
     @abstractmethod
-    def reduce(self, values: Sequence[StoredValue]) -> Iterable[Value]:
+    def reduce(self, values: Sequence[StoredValue]) -> Iterable[JobValue]:
         """The results of one function, from its non-empty values in input order."""
 
-    def format(self, result: Value) -> Buffer:
+    def format(self, result: JobValue) -> Buffer:
         """The bytes that stand for one result in an output file: by default a line of JSON."""
         return json_line(result)
 
@@ -118,11 +120,11 @@ class BlockJob(ABC):
         """One value that stands for several of one function. Only a plan of sums needs it."""
         raise NotImplementedError
 
-    def sample(self, block: Block) -> Value:
+    def sample(self, block: Block) -> JobValue:
         """A small summary of records taken evenly from one server's share of the input."""
         return None
 
-    def prepare(self, samples: Sequence[Value], functions: int) -> "BlockJob":
+    def prepare(self, samples: Sequence[JobValue], functions: int) -> "BlockJob":
         """The job to run, given every server's summary."""
         return self
 
@@ -148,23 +150,23 @@ class KeyedJob(BlockJob):
     """
 
     #: For each function, the keys that cut its range in even steps.
-    _cuts: Mapping[int, Sequence[Value]] = {}
+    _cuts: Mapping[int, Sequence[JobValue]] = {}
 
     @abstractmethod
-    def _keys(self, value: memoryview) -> list[Value]:
+    def _keys(self, value: memoryview) -> list[JobValue]:
         """The value's keys, in a form that sorts as the results do."""
 
     @abstractmethod
-    def _select(self, value: memoryview, is_kept: Callable[[Value], bool]) -> bytes:
+    def _select(self, value: memoryview, is_kept: Callable[[JobValue], bool]) -> bytes:
         """The value of just some of its keys."""
 
-    def sample(self, block: Block) -> dict[int, list[Value]]:
+    def sample(self, block: Block) -> dict[int, list[JobValue]]:
         summary = {}
         for function, value in self.map(block).items():
             summary[function] = _even_steps(self._keys(memoryview(bytes(value))))
         return summary
 
-    def prepare(self, samples: Sequence[Value], functions: int) -> BlockJob:
+    def prepare(self, samples: Sequence[JobValue], functions: int) -> BlockJob:
         cuts = {}
         for function in range(functions):
             keys = [key for summary in samples for key in summary.get(function, ())]
@@ -178,7 +180,7 @@ class KeyedJob(BlockJob):
         if not cuts:  # the first section gets every key
             return b"" if low else value
 
-        def is_kept(key: Value) -> bool:
+        def is_kept(key: JobValue) -> bool:
             if low > 0 and key < cuts[round(low * KEY_STEPS)]:
                 return False
             return high >= 1 or bool(key < cuts[round(high * KEY_STEPS)])
@@ -190,7 +192,7 @@ class KeyedJob(BlockJob):
         return type(self).__module__.startswith(f"{__package__}.")
 
 
-def _even_steps(keys: list[Value]) -> list[Value]:
+def _even_steps(keys: list[JobValue]) -> list[JobValue]:
     if not keys:
         return []
     keys.sort()

@@ -15,7 +15,7 @@ from xxhash import xxh3_64_intdigest
 
 from executor.io.tables import CSV
 from executor.jobs.base import Block, KeyedJob, StoredValue
-from executor.jobs.values import IMMUTABLE, TEXT_KEY, Value, dumps, key_bytes, loads, snapshot
+from executor.jobs.values import IMMUTABLE, TEXT_KEY, JobValue, dumps, key_bytes, loads, snapshot
 
 # A value is pages of (key bytes, encoded key and values), sorted by key bytes. A reducer merges
 # all its values at once, and holds only one page of each.
@@ -28,8 +28,8 @@ _LENGTH = struct.Struct("<Q")
 class _KeyValues(NamedTuple):
     #: The key's bytes, and its first spelling.
     name: bytes
-    key: Value
-    values: list[Value]
+    key: JobValue
+    values: list[JobValue]
 
 
 class MapReduce(KeyedJob):
@@ -42,9 +42,9 @@ class MapReduce(KeyedJob):
 
     def __init__(
         self,
-        mapper: Callable[[Value], Iterable[tuple[Value, Value]] | None],
-        reducer: Callable[[Value, list[Value]], Value],
-        combiner: Callable[[Value, list[Value]], Value] | None = None,
+        mapper: Callable[[JobValue], Iterable[tuple[JobValue, JobValue]] | None],
+        reducer: Callable[[JobValue, list[JobValue]], JobValue],
+        combiner: Callable[[JobValue, list[JobValue]], JobValue] | None = None,
         *,
         input_format: str | CSV | None = None,
     ) -> None:
@@ -65,7 +65,7 @@ class MapReduce(KeyedJob):
             entries[function].append(self._entry(name, key, values))
         return {function: _paged(sorted(entries[function])) for function in range(block.functions)}
 
-    def reduce(self, values: Sequence[StoredValue]) -> Iterator[tuple[Value, Value]]:
+    def reduce(self, values: Sequence[StoredValue]) -> Iterator[tuple[JobValue, JobValue]]:
         for _, key, some in _merged(values):
             try:
                 result = self.reducer(key, some)
@@ -82,7 +82,7 @@ class MapReduce(KeyedJob):
     def _can_combine(self) -> bool:
         return self.combiner is not None
 
-    def _entry(self, name: bytes, key: Value, values: list[Value]) -> Entry:
+    def _entry(self, name: bytes, key: JobValue, values: list[JobValue]) -> Entry:
         combined = [self.combiner(key, values)] if self.combiner else values
         spelling = None if type(key) is str else key  # a str is whole in its name
         return name, dumps([spelling, combined])
@@ -93,8 +93,8 @@ class MapReduce(KeyedJob):
     def _select(self, value: memoryview, is_kept: Callable[[bytes], bool]) -> bytes:
         return _paged([(name, encoded) for name, encoded in _entries(value) if is_kept(name)])
 
-    def _grouped(self, records: Iterable[Value]) -> dict[Value, list[Value]]:
-        groups: dict[Value, list[Value]] = defaultdict(list)
+    def _grouped(self, records: Iterable[JobValue]) -> dict[JobValue, list[JobValue]]:
+        groups: dict[JobValue, list[JobValue]] = defaultdict(list)
         for record in records:
             for pair in self.mapper(record) or ():
                 if not isinstance(pair, _PAIRS) or len(pair) != 2:
@@ -116,7 +116,7 @@ def _merged(stored: Iterable[StoredValue]) -> Iterator[_KeyValues]:
         yield _KeyValues(name, key, values)
 
 
-def _encoded_quickly(groups: dict[Value, list[Value]]) -> bytes:
+def _encoded_quickly(groups: dict[JobValue, list[JobValue]]) -> bytes:
     """Bytes whose counts tell whether two replicas were given the same values. Never decoded."""
     try:
         return msgpack.encode(list(groups.values()), enc_hook=_bytes_of)

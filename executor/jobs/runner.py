@@ -16,7 +16,7 @@ from executor.errors import ServerLost, users_code
 from executor.jobs import pickling, shipping
 from executor.jobs.base import Block, BlockJob, Buffer, StoredValue
 from executor.jobs.thread import JobThread
-from executor.jobs.values import Value, snapshot
+from executor.jobs.values import JobValue, snapshot
 
 T = TypeVar("T")
 
@@ -71,8 +71,8 @@ class JobRunner:
         if parcel != self._parcel:
             self._parcel = parcel
 
-    def sample(self, block: Block) -> Value:
-        def sample(job: BlockJob) -> Value:
+    def sample(self, block: Block) -> JobValue:
+        def sample(job: BlockJob) -> JobValue:
             block._on_line(None)
             with self._users_code("sampling", block):
                 return snapshot(job.sample(block))
@@ -107,14 +107,14 @@ class JobRunner:
 
         return self._call(combine)
 
-    def results(self, values: Sequence[StoredValue], function: int) -> list[Value]:
+    def results(self, values: Sequence[StoredValue], function: int) -> list[JobValue]:
         return self._call(lambda job: list(self._reduce(job, values, function, snapshot)))
 
     def write(
         self, values: Sequence[StoredValue], function: int, write: Callable[[memoryview], object]
     ) -> None:
         def write_all(job: BlockJob) -> None:
-            def formatted(result: Value) -> memoryview:
+            def formatted(result: JobValue) -> memoryview:
                 return memoryview(job.format(result))  # type: ignore[arg-type]
 
             for data in self._reduce(job, values, function, formatted):
@@ -122,7 +122,7 @@ class JobRunner:
 
         self._call(write_all)
 
-    def for_client(self, made: Value) -> bytes:
+    def for_client(self, made: JobValue) -> bytes:
         """Pickled with the job's own classes, which the client cannot import."""
         with self._users_code("pickling", "its results"):
             return pickling.dumps(made, self._parcel.sources)
@@ -138,7 +138,7 @@ class JobRunner:
         job: BlockJob,
         values: Sequence[StoredValue],
         function: int,
-        finish: Callable[[Value], T],
+        finish: Callable[[JobValue], T],
     ) -> Iterator[T]:
         lent = values if self.is_built_in else [_Lent(value) for value in values]
         with self._users_code("reducing", f"function {function}"):

@@ -23,7 +23,7 @@ from executor.jobs.base import BlockJob
 from executor.jobs.project import Project, ProjectOnDisk, SourceFile
 from executor.jobs.sort import Sort
 from executor.jobs.thread import process_restored
-from executor.jobs.values import Value
+from executor.jobs.values import JobValue
 from executor.jobs.wordcount import WordCount
 
 BUILT_IN: dict[str, Callable[[], BlockJob]] = {"sort": Sort, "wordcount": WordCount}
@@ -37,7 +37,7 @@ def is_built_in(job: BlockJob) -> bool:
 class Samples(NamedTuple):
     """The arguments of `BlockJob.prepare`."""
 
-    summaries: Sequence[Value]
+    summaries: Sequence[JobValue]
     functions: int
 
 

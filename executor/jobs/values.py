@@ -31,7 +31,7 @@ from executor.io.tables import Row
 from executor.jobs import times
 
 #: A key, a value or a result. Only the job knows its type.
-Value = Any
+JobValue = Any
 
 _FIRST_TAG = 61_000  # private to this encoding, which is never saved
 #: No item of CBOR starts with this byte, so it marks a key that is plain text.
@@ -46,27 +46,27 @@ class ValueType(NamedTuple):
     """What is done with values of one type. None says that it cannot be done."""
 
     #: Gives what stands for the value in JSON.
-    as_json: Callable[[Value], object] | None = None
+    as_json: Callable[[JobValue], object] | None = None
     #: Gives the one spelling that stands for all the keys equal to this one.
-    as_key: Callable[[Value], object] | None = None
+    as_key: Callable[[JobValue], object] | None = None
     #: Gives a list of simpler values, from which `build` makes the value again.
-    take_apart: Callable[[Value], list[Value]] | None = None
-    build: Callable[[list[Value]], object] | None = None
+    take_apart: Callable[[JobValue], list[JobValue]] | None = None
+    build: Callable[[list[JobValue]], object] | None = None
 
 
 # Canonical bytes
 
 
-def dumps(value: Value) -> bytes:
+def dumps(value: JobValue) -> bytes:
     """The value, so that `loads` gives an equal one of the same type."""
     return cbor2.dumps(_tagged(value), canonical=True)
 
 
-def loads(data: bytes | memoryview) -> Value:
+def loads(data: bytes | memoryview) -> JobValue:
     return _untagged(cbor2.loads(bytes(data)))
 
 
-def _tagged(value: Value) -> object:
+def _tagged(value: JobValue) -> object:
     kind = type(value)
     if kind in _SAME_IN_CBOR or (kind is str and value.isascii()):
         return value
@@ -82,7 +82,7 @@ def _tagged(value: Value) -> object:
     raise TypeError(f"a value of type {kind.__name__} is not supported")
 
 
-def _untagged(item: Value) -> Value:
+def _untagged(item: JobValue) -> JobValue:
     if type(item) is cbor2.CBORTag:
         return _BUILDERS[item.tag](_untagged(item.value))
     if type(item) not in (list, tuple):  # cbor2 gives tuples for the arrays inside a tag
@@ -102,7 +102,7 @@ def _python_scalar(value: np.generic) -> object:
     return value.item()
 
 
-def _set_parts(members: Iterable[Value]) -> list[Value]:
+def _set_parts(members: Iterable[JobValue]) -> list[JobValue]:
     """Ascending if they are all strings or all numbers, and otherwise in some fixed order."""
     items = list(members)
     kinds = set(map(type, items))
@@ -112,22 +112,22 @@ def _set_parts(members: Iterable[Value]) -> list[Value]:
     return sorted(items, key=dumps)
 
 
-def _dict_parts(mapping: Mapping[Value, Value]) -> list[Value]:
+def _dict_parts(mapping: Mapping[JobValue, JobValue]) -> list[JobValue]:
     return list(chain.from_iterable(mapping.items()))
 
 
-def _build_dict(parts: list[Value]) -> dict[Value, Value]:
+def _build_dict(parts: list[JobValue]) -> dict[JobValue, JobValue]:
     return dict(zip(parts[::2], parts[1::2], strict=True))
 
 
-def _array_parts(array: NDArray[Value]) -> list[Value]:
+def _array_parts(array: NDArray[JobValue]) -> list[JobValue]:
     if array.dtype.kind in "VT":
         raise TypeError(f"a value of type ndarray with dtype {array.dtype} is not supported")
     content = list(array.flat) if array.dtype == object else array.tobytes()
     return [array.dtype.str, list(array.shape), content]
 
 
-def _build_array(parts: list[Value]) -> object:
+def _build_array(parts: list[JobValue]) -> object:
     dtype, shape, content = parts
     if isinstance(content, list):
         return np.fromiter(content, object).reshape(shape)
@@ -137,7 +137,7 @@ def _build_array(parts: list[Value]) -> object:
 # Keys
 
 
-def key_bytes(key: Value) -> bytes:
+def key_bytes(key: JobValue) -> bytes:
     if type(key) is not str:
         key = _as_key(key)
     if type(key) is str:
@@ -145,7 +145,7 @@ def key_bytes(key: Value) -> bytes:
     return dumps(key)
 
 
-def _as_key(key: Value) -> object:
+def _as_key(key: JobValue) -> object:
     if isinstance(key, np.generic):
         key = _python_scalar(key)
     if as_key := _TYPES.get(_name_of(type(key)), _UNKNOWN).as_key:
@@ -165,7 +165,7 @@ def _number_key(key: float | Decimal | Fraction) -> object:
 # JSON
 
 
-def json_line(result: Value) -> bytes:
+def json_line(result: JobValue) -> bytes:
     """Raises TypeError for a result that JSON cannot hold."""
     try:
         return json.dumps(_as_json(result)).encode() + b"\n"
@@ -173,7 +173,7 @@ def json_line(result: Value) -> bytes:
         raise TypeError(f"cannot write {result!r:.200} as JSON: {error}") from None
 
 
-def _as_json(value: Value) -> object:
+def _as_json(value: JobValue) -> object:
     """A result is only written, so here a subclass will do, and so will what looks like a type."""
     if type(value) in _SAME_IN_JSON:
         return value
@@ -198,13 +198,13 @@ def _json_float(number: float) -> float | str:
     return "Infinity" if number > 0 else "-Infinity"
 
 
-def _json_list(items: list[Value] | tuple[Value, ...]) -> object:
+def _json_list(items: list[JobValue] | tuple[JobValue, ...]) -> object:
     if _SAME_IN_JSON.issuperset(map(type, items)):
         return items
     return [_as_json(item) for item in items]
 
 
-def _json_set(members: Iterable[Value]) -> object:
+def _json_set(members: Iterable[JobValue]) -> object:
     """In an order that no hash seed changes, even if the items compare only partly."""
     by_text = sorted(members, key=lambda item: json.dumps(_as_json(item)))
     try:
@@ -214,7 +214,7 @@ def _json_set(members: Iterable[Value]) -> object:
     return _json_list(ordered)
 
 
-def _json_object(labelled: Mapping[Value, Value]) -> dict[str, object]:
+def _json_object(labelled: Mapping[JobValue, JobValue]) -> dict[str, object]:
     """JSON's keys are strings, so any other key is written as the text of its JSON."""
     written = {}
     for key, value in labelled.items():
@@ -226,7 +226,7 @@ def _json_object(labelled: Mapping[Value, Value]) -> dict[str, object]:
     return written
 
 
-def _json_numpy(value: NDArray[Value]) -> object:
+def _json_numpy(value: NDArray[JobValue]) -> object:
     """An array, or a scalar of a type that the table does not list."""
     kind = value.dtype.kind
     if kind in "biuUSOT" or (kind == "f" and value.dtype.type is not np.longdouble):
@@ -245,7 +245,7 @@ def _json_numpy(value: NDArray[Value]) -> object:
 # Copies
 
 
-def snapshot(value: Value) -> Value:
+def snapshot(value: JobValue) -> JobValue:
     """A deep copy, made quickly for the usual types."""
     kind = type(value)
     if kind in IMMUTABLE:

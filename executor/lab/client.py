@@ -11,12 +11,12 @@ from distributed import Client
 
 from design import InputError
 from executor.errors import RunFailed
-from executor.lab.cluster import Cluster
+from executor.lab.cluster import LabCluster
 
 T = TypeVar("T")
 
 
-def on_client(cluster: Cluster, function: Callable[[Client], T]) -> T:
+def on_client(cluster: LabCluster, function: Callable[[Client], T]) -> T:
     """Return what the function returns there, or raise its InputError or RunFailed."""
     call = cluster.folder / "call.pickle"
     answer = cluster.folder / "answer.pickle"

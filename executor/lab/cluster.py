@@ -47,13 +47,13 @@ PRELOADED = (
     "executor.jobs.shipping",
     "executor.transports.multicast",
     "cryptography.hazmat.primitives.ciphers",
-    "executor.files.worker.node",
+    "executor.files.worker.server",
     "executor.files.worker.plugin",
 )
 
 
 @dataclass
-class Cluster:
+class LabCluster:
     """Worker n is named `wn`. It runs on host n of the network, or on the loopback interface."""
 
     folder: Path
@@ -203,7 +203,7 @@ def dask_cluster(
     *,
     private_disks: bool = False,
     forked: bool = False,
-) -> Iterator[Cluster]:
+) -> Iterator[LabCluster]:
     """A running cluster of single-threaded workers.
 
     With `private_disks`, which need a network or root, each worker sees a folder of its own at the
@@ -218,7 +218,7 @@ def dask_cluster(
             variables |= NANNY_ENVIRONMENT | QUIET
         keeper = Keeper(folder, prefix, variables, PRELOADED if forked else ())
         stack.callback(keeper.close)
-        cluster = Cluster(
+        cluster = LabCluster(
             folder, keeper, network, worker_options, common_options, private_disks, forked
         )
         cluster.start_scheduler()

@@ -14,7 +14,7 @@ from distributed import Client
 from design import build
 from executor.errors import RunFailed
 from executor.lab.client import on_client
-from executor.lab.cluster import Cluster, dask_cluster
+from executor.lab.cluster import LabCluster, dask_cluster
 from executor.lab.contenders import Contender, GridPoint
 from executor.lab.network import closed_network
 from executor.lab.workload import Digest, JobOnInput
@@ -128,7 +128,7 @@ class Trial:
 
 @dataclass(frozen=True)
 class Runner:
-    cluster: Cluster
+    cluster: LabCluster
     work: JobOnInput
     link_rate: str
     patience: float
@@ -170,7 +170,7 @@ class Runner:
 
 
 @contextmanager
-def sharing_a_medium(K: int, rate: float, method: str) -> Iterator[Cluster]:
+def sharing_a_medium(K: int, rate: float, method: str) -> Iterator[LabCluster]:
     """K workers whose messages share that many bytes a second."""
     with ExitStack() as stack:
         network = None

@@ -138,10 +138,10 @@ class Struck:
     [
         ("Join", 1, signal.SIGSTOP),
         ("Map", 3, signal.SIGSTOP),
-        ("Send", 1, signal.SIGSTOP),
-        ("Send", ROUNDS, signal.SIGSTOP),
+        ("SendMessages", 1, signal.SIGSTOP),
+        ("SendMessages", ROUNDS, signal.SIGSTOP),
         ("Map", 3, signal.SIGKILL),
-        ("Send", 3, signal.SIGKILL),
+        ("SendMessages", 3, signal.SIGKILL),
     ],
 )
 def test_a_server_that_stops_at_any_step(kind, nth, number, cluster, client, sort):

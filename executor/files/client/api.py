@@ -8,6 +8,7 @@ from typing import Unpack
 from distributed import Client
 
 from design import InputError, Plan
+from design.storage import StrPath
 from executor.connect import current_client, local_client, on_loop
 from executor.exchange.duties import Function
 from executor.files.client.driver import Driver
@@ -20,18 +21,16 @@ from executor.io.listing import absolute
 from executor.io.output import OutputFolder, store_at
 from executor.jobs.base import BlockJob
 from executor.jobs.shipping import find_job
-from executor.notices import Progress, progress_bars
+from executor.notices import ShowProgress, progress_bars
 from executor.planning.assignment import Given, given_plan
 from executor.report import Report
 from executor.settings import Options, Settings, yes_or_no
 
-PathLike = str | os.PathLike[str]
-
 
 def run(
-    job: BlockJob | PathLike,
-    inputs: PathLike | Iterable[PathLike],
-    output: PathLike | None = None,
+    job: BlockJob | StrPath,
+    inputs: StrPath | Iterable[StrPath],
+    output: StrPath | None = None,
     *,
     plan: Plan | None = None,
     client: Client | None = None,
@@ -55,9 +54,9 @@ def run(
 
 
 def file_submission(
-    job: BlockJob | PathLike,
-    inputs: PathLike | Iterable[PathLike],
-    output: PathLike | None,
+    job: BlockJob | StrPath,
+    inputs: StrPath | Iterable[StrPath],
+    output: StrPath | None,
     overwrite: bool,
     encoding: str,
     settings: Settings,
@@ -102,7 +101,7 @@ async def _run(
     given: Given,
     client: Client,
     journal: Journal,
-    progress: Progress,
+    progress: ShowProgress,
 ) -> Report:
     surveys = surveys_for(client, submission)
     async with AsyncExitStack() as stack:

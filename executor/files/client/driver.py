@@ -27,7 +27,7 @@ from executor.files.client.stragglers import Stragglers
 from executor.files.client.supervisor import Supervisor
 from executor.files.client.wire import Wire
 from executor.files.protocol import Close, End
-from executor.jobs.values import Value
+from executor.jobs.values import JobValue
 from executor.notices import notice
 from executor.planning import schedule
 from executor.planning.assignment import Assignment
@@ -54,7 +54,7 @@ class Driver:
         #: Whether only one replica of each batch counts, since they differ in order.
         self._one_replica = False
 
-    async def drive(self) -> list[Value] | None:
+    async def drive(self) -> list[JobValue] | None:
         """Returns the results, if there is no output folder."""
         try:
             self._adopt(self._run.plan, "the plan")

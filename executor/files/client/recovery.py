@@ -30,7 +30,7 @@ class Lineage(NamedTuple):
     functions: list[Function]
 
 
-class Recovery(NamedTuple):
+class RecoveryPlan(NamedTuple):
     lineage: Lineage
     plan: Plan
 
@@ -45,7 +45,7 @@ class Losses:
         self._run = run
         self._standbys = assignment.standbys
         self._lost_in_trial = assignment.lost_in_trial
-        self._plans: dict[Hashable, Recovery] = {}
+        self._plans: dict[Hashable, RecoveryPlan] = {}
         self._unspared: set[tuple[str, ...]] = set()
 
     async def can_spare(self, server: str, spread: bool) -> bool:
@@ -76,7 +76,7 @@ class Losses:
         self.lineage = recovery.lineage
         return recovery.plan
 
-    async def _without(self, lost: tuple[str, ...], spread: bool) -> Recovery:
+    async def _without(self, lost: tuple[str, ...], spread: bool) -> RecoveryPlan:
         stragglers = frozenset(self.stragglers)
         key = lost, stragglers
         if key not in self._plans:
@@ -132,7 +132,7 @@ def without(
     standbys: Sequence[Sequence[str]],
     spread: bool,
     stragglers: Collection[str] = (),
-) -> Recovery:
+) -> RecoveryPlan:
     """Raises Unrecoverable.
 
     `lost` is in the order of the losses.
@@ -150,7 +150,7 @@ def without(
     for server in lineage.plan.servers:
         is_passed_over = server.name in left and server.name not in heirs
         servers.append(replace(server, role="slow") if is_passed_over else server)
-    return Recovery(lineage, recover(replace(lineage.plan, servers=tuple(servers)), lost))
+    return RecoveryPlan(lineage, recover(replace(lineage.plan, servers=tuple(servers)), lost))
 
 
 def _with_standbys(plan: Plan, lost: Sequence[str], standbys: Sequence[Sequence[str]]) -> Plan:

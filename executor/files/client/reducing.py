@@ -16,7 +16,7 @@ from executor.files.protocol import OnFolder, Reduce
 from executor.io import commit
 from executor.io.marker import part_name
 from executor.io.output import OutputError, OutputFolder, PartSection, View
-from executor.jobs.values import Value
+from executor.jobs.values import JobValue
 from executor.waiting import together, within
 
 MOST_TASKS = 4  # in which one server writes its parts
@@ -42,7 +42,7 @@ class Reduces:
         self._stragglers = stragglers
         self._futures: dict[_Task, TaskFuture] = {}
         self._timers: list[asyncio.Future[None]] = []
-        self._results: dict[_Task, list[Value]] = {}
+        self._results: dict[_Task, list[JobValue]] = {}
 
     async def open(self) -> None:
         """Open the output on the reducers, and choose who writes each function."""
@@ -164,7 +164,7 @@ class Reduces:
                 written[server] = [PartSection(one.function, one.number) for one in sections]
         await commit.commit(run.on_folders, written, self._look_again)
 
-    async def results(self) -> list[Value] | None:
+    async def results(self) -> list[JobValue] | None:
         """The results in the order of their functions, unless they went to a folder."""
         if self._run.submission.folder:
             return None

@@ -6,12 +6,12 @@ from fractions import Fraction
 from executor import transports
 from executor.files.client.start import Layout
 from executor.files.client.state import Delivery, Journal, LostServer, Run
-from executor.jobs.values import Value
+from executor.jobs.values import JobValue
 from executor.planning.assignment import Assignment
 from executor.report import WALL, WORK, Report
 
 
-def report(run: Run, chosen: Assignment, layout: Layout, results: list[Value] | None) -> Report:
+def report(run: Run, chosen: Assignment, layout: Layout, results: list[JobValue] | None) -> Report:
     plan = chosen.plan
     journal = run.journal
     folder = run.submission.folder

@@ -23,7 +23,7 @@ from executor.files.protocol import Forward, OnFolder, plugin_name
 from executor.io.inputs import Files
 from executor.io.output import OutputFolder
 from executor.jobs.shipping import Job
-from executor.notices import Progress
+from executor.notices import ShowProgress
 from executor.planning.cluster import Member, accepted, scheduler_of
 from executor.settings import Settings
 from executor.waiting import together, within
@@ -100,7 +100,7 @@ class Run:
     submission: Submission
     client: Client
     journal: Journal
-    progress: Progress
+    progress: ShowProgress
     #: The worker of each server, and of any other that has a name in this run.
     workers: dict[str, Member]
     transport: str

@@ -53,7 +53,7 @@ class Wire:
         journal = self._run.journal
         size = sum(sizes.values())
         journal.unconfirmed[sender] += size
-        counts = await self._run.ask(sender, protocol.Send(exchange, list(sizes), stage))
+        counts = await self._run.ask(sender, protocol.SendMessages(exchange, list(sizes), stage))
         journal.note_counts(sender, counts)
         journal.unconfirmed[sender] -= size
         self.active_at = journal.now()

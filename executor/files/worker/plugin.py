@@ -21,13 +21,13 @@ from executor.exchange.requests import Counts, Deliver, Reply, Request, ToTransp
 from executor.exchange.store import open_shelf
 from executor.files import protocol
 from executor.files.protocol import lease_key, plugin_name
-from executor.files.worker.node import Node
+from executor.files.worker.activity import ActivityReporter
 from executor.files.worker.rehearsal import rehearse
+from executor.files.worker.server import ServerState
 from executor.files.worker.shuffling import Shuffling
 from executor.files.worker.values import Values
-from executor.files.worker.witness import Witness
 from executor.io.output import OutputFolder
-from executor.jobs.values import Value
+from executor.jobs.values import JobValue
 
 LEASE_WAIT = 30.0  # seconds
 
@@ -77,7 +77,7 @@ class ShufflePlugin(WorkerPlugin):
         self._run = run
         self._server = join.server
         self._folder = join.folder
-        self._working: Node | None = None
+        self._working: ServerState | None = None
         self._current: Shuffling | None = None
         self._unfinished: list[Coder] = []  # the rounds that the last attempt left
         self._parts = _Parts(join.folder) if join.folder else None
@@ -87,7 +87,7 @@ class ShufflePlugin(WorkerPlugin):
     def setup(self, worker: Worker) -> None:
         self._worker = worker
         self._lease = lease_key(self._run, worker.address)
-        self._witness = Witness(worker, self._run)
+        self._reporter = ActivityReporter(worker, self._run)
         calls.listen(worker, plugin_name(self._run), partial(answer, worker, self._run))
 
     def transition(self, key: object, start: str, finish: str, **kwargs: object) -> None:
@@ -101,7 +101,7 @@ class ShufflePlugin(WorkerPlugin):
     async def teardown(self, worker: Worker) -> None:
         if worker.handlers.pop(plugin_name(self._run), None):
             self._stop_working()
-            await self._witness.close()
+            await self._reporter.close()
             if self._folder:
                 await asyncio.to_thread(self._folder.close, everyones=False)
 
@@ -127,13 +127,13 @@ class ShufflePlugin(WorkerPlugin):
             return
         if self._working is None:
             await self._start_working(request.work)
-        await asyncio.to_thread(self._node.take_on, request.work)
+        await asyncio.to_thread(self._state.take_on, request.work)
 
     async def _start_working(self, work: protocol.Work) -> None:
         held = Values(open_shelf(self._worker))
         try:
             self._working = await asyncio.to_thread(
-                Node, self._server, work, held, self._counters, self._witness
+                ServerState, self._server, work, held, self._counters, self._reporter
             )
         except BaseException:
             held.close()
@@ -150,7 +150,7 @@ class ShufflePlugin(WorkerPlugin):
 
     @handle.register
     async def _sample(self, request: protocol.Sample) -> protocol.Sampled:
-        return await asyncio.to_thread(self._node.sample, request.batches, request.share)
+        return await asyncio.to_thread(self._state.sample, request.batches, request.share)
 
     @handle.register
     async def _on_folder(self, request: protocol.OnFolder) -> object:
@@ -161,21 +161,21 @@ class ShufflePlugin(WorkerPlugin):
         self._end_attempt()
         while self._unfinished:
             await asyncio.to_thread(self._unfinished.pop().salvage)
-        await asyncio.to_thread(self._node.held.reopen, request.functions)
-        return protocol.Inventory(self._node.held.inventory(), dict(self._node.fingerprints))
+        await asyncio.to_thread(self._state.held.reopen, request.functions)
+        return protocol.Inventory(self._state.held.inventory(), dict(self._state.fingerprints))
 
     @handle.register
     def _begin(self, request: protocol.Begin) -> None:
         if self._current and self._current.number > request.orders.attempt:
             raise ServerLost(self._server, "has begun a later attempt")  # it was frozen meanwhile
         self._end_attempt()
-        self._node.held.reopen(request.functions)
-        self._node.compare(request.fingerprints)
+        self._state.held.reopen(request.functions)
+        self._state.compare(request.fingerprints)
         if request.job:
-            self._node.runner.use(request.job)
+            self._state.runner.use(request.job)
         addresses = request.orders.network.addresses
         peers = calls.Peers(self._worker, plugin_name(self._run), self._server, addresses)
-        self._current = Shuffling(request.orders, self._node, peers)
+        self._current = Shuffling(request.orders, self._state, peers)
 
     @handle.register
     def _begin_cover(self, request: protocol.BeginCover) -> None:
@@ -190,13 +190,14 @@ class ShufflePlugin(WorkerPlugin):
         return await asyncio.to_thread(self._attempt(request.exchange).encode, request)
 
     @handle.register
-    async def _send(self, request: protocol.Send) -> Counts:
+    async def _send(self, request: protocol.SendMessages) -> Counts:
         await self._exchange(request.exchange).send(request.rounds, request.stage)
         return self._counts()
 
     @handle.register
-    async def _close(self, request: protocol.Close) -> protocol.Totals:
-        totals = protocol.Totals(self._counts(), self._working.reduced if self._working else {})
+    async def _close(self, request: protocol.Close) -> protocol.FinalCounts:
+        reduced = self._working.reduced if self._working else {}
+        totals = protocol.FinalCounts(self._counts(), reduced)
         await self._remove()
         if self._folder:
             await asyncio.to_thread(self._folder.close)
@@ -215,23 +216,23 @@ class ShufflePlugin(WorkerPlugin):
     @handle.register
     def _reduce(self, request: protocol.Reduce) -> bytes:
         """A reduce belongs to no attempt: it goes on while other servers recover from a loss."""
-        node = self._node
-        if request.wave + 1 < node.shape.waves:
+        state = self._state
+        if request.wave + 1 < state.shape.waves:
             secede()  # the next wave must be decoded meanwhile
-        results: list[Value] = []
+        results: list[JobValue] = []
         ended = threading.Event()
         self._reducing.add(ended)
         try:
-            with node.counters.timing("reduce"):
+            with state.counters.timing("reduce"):
                 for function in request.functions:
                     if self._parts:
-                        self._parts.write(node, function, request.wave)
+                        self._parts.write(state, function, request.wave)
                     else:
-                        results += node.reduce(function, request.wave)
+                        results += state.reduce(function, request.wave)
         finally:
             self._reducing.remove(ended)
             ended.set()
-        return node.runner.for_client(results)
+        return state.runner.for_client(results)
 
     # From other workers
 
@@ -240,7 +241,7 @@ class ShufflePlugin(WorkerPlugin):
         return await self._exchange(request.attempt).answer(request)
 
     @property
-    def _node(self) -> Node:
+    def _state(self) -> ServerState:
         if self._working is None:
             raise ServerLost(self._server, "has no part in the run")
         return self._working
@@ -277,7 +278,7 @@ class _Parts:
         self._folder = folder
         self._open: dict[Function, _OpenPart] = {}
 
-    def write(self, node: Node, function: Function, wave: int) -> None:
+    def write(self, state: ServerState, function: Function, wave: int) -> None:
         if wave == 0:
             section = as_section(function)
             closing = ExitStack()
@@ -285,8 +286,8 @@ class _Parts:
         else:
             file, closing = self._open.pop(function)
         with closing:
-            node.write(function, wave, file.write)
-            if wave + 1 < node.shape.waves:
+            state.write(function, wave, file.write)
+            if wave + 1 < state.shape.waves:
                 self._open[function] = _OpenPart(file, closing.pop_all())
 
     def abandon(self) -> None:

@@ -9,17 +9,17 @@ from executor.exchange.coding import Coder
 from executor.exchange.duties import Fingerprints, ValueKey
 from executor.exchange.requests import Orders
 from executor.files import protocol
-from executor.files.worker.node import Node
+from executor.files.worker.server import ServerState
 from executor.jobs.base import StoredValue
 from executor.transports._pacing import Pauses
 
 
 class Shuffling:
-    def __init__(self, orders: Orders, node: Node, peers: Peers) -> None:
+    def __init__(self, orders: Orders, state: ServerState, peers: Peers) -> None:
         self.number = orders.attempt
-        self._node = node
+        self._state = state
         self._peers = peers
-        self._own = Exchange(orders, node, peers.worker.ip, peers.ask)
+        self._own = Exchange(orders, state, peers.worker.ip, peers.ask)
         self._cover: Exchange | None = None
         self._crews = 0
         #: Both, by their numbers.
@@ -30,7 +30,7 @@ class Shuffling:
         self._pauses = Pauses()
 
     def begin_cover(self, orders: Orders, crews: int) -> None:
-        holder = _ByPiece(self._node, crews)
+        holder = _ByPiece(self._state, crews)
         self._crews = crews
         self._cover = Exchange(orders, holder, self._peers.worker.ip, self._peers.ask)
         self.exchanges[orders.attempt] = self._cover
@@ -41,7 +41,7 @@ class Shuffling:
             self._cover.forget(request.settled * self._crews)
         for round in request.rounds:
             self._own.check_open()
-            self._node.map(round, self._own.duties[round].wanted)
+            self._state.map(round, self._own.duties[round].wanted)
         return protocol.Mapped(self._own.encode(request.rounds, 0), self._pauses.share())
 
     def encode(self, request: protocol.Encode) -> protocol.Sizes:
@@ -73,34 +73,34 @@ class Shuffling:
         """The cover's exchange, once the piece's values are mapped. As a rule they already are."""
         assert self._cover
         self._cover.check_open()
-        self._node.map(piece // self._crews, self._cover.duties[piece].wanted)
+        self._state.map(piece // self._crews, self._cover.duties[piece].wanted)
         return self._cover
 
 
 class _ByPiece:
-    """The node as the cover's exchange sees it, with a piece's number in place of its round's."""
+    """The server as the cover's exchange sees it, with a piece's number in place of its round's."""
 
-    def __init__(self, node: Node, crews: int) -> None:
-        self.name = node.name
-        self.counters = node.counters
-        self.store = node.store
-        self._node = node
+    def __init__(self, state: ServerState, crews: int) -> None:
+        self.name = state.name
+        self.counters = state.counters
+        self.store = state.store
+        self._state = state
         self._crews = crews
 
     def value(self, round: int, key: ValueKey) -> StoredValue:
-        return self._node.value(round // self._crews, key)
+        return self._state.value(round // self._crews, key)
 
     def put(self, round: int, key: ValueKey, data: memoryview, copy: bool = True) -> None:
-        self._node.put(round // self._crews, key, data, copy)
+        self._state.put(round // self._crews, key, data, copy)
 
     def add(self, values: Sequence[StoredValue]) -> memoryview:
-        return self._node.add(values)
+        return self._state.add(values)
 
     def finish(self, round: int) -> None:
         """The round lasts until the plan's own exchange has finished it."""
 
     def fingerprints_of(self, round: int, batches: Iterable[int]) -> Fingerprints:
-        return self._node.fingerprints_of(round // self._crews, batches)
+        return self._state.fingerprints_of(round // self._crews, batches)
 
     def compare(self, fingerprints: Fingerprints) -> None:
-        self._node.compare(fingerprints)
+        self._state.compare(fingerprints)

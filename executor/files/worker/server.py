@@ -15,12 +15,12 @@ from executor.exchange.counters import Counters
 from executor.exchange.duties import Fingerprint, Fingerprints, Function, ValueKey, as_section
 from executor.exchange.store import Store
 from executor.files.protocol import LAST_WAVE, Activity, Sampled, Work
+from executor.files.worker.activity import ActivityReporter, Tell
 from executor.files.worker.values import Values
-from executor.files.worker.witness import Tell, Witness
 from executor.io.pieces import Chunk
 from executor.jobs.base import Block, StoredValue
 from executor.jobs.runner import JobRunner
-from executor.jobs.values import Value
+from executor.jobs.values import JobValue
 
 T = TypeVar("T")
 
@@ -28,7 +28,7 @@ EMPTY = memoryview(b"")
 COUNTED_AT_ONCE = 1 << 16  # bytes: numpy widens each to eight
 
 
-class Node:
+class ServerState:
     """Raises InputError if the job cannot be loaded."""
 
     def __init__(
@@ -37,7 +37,7 @@ class Node:
         work: Work,
         held: Values,
         counters: Counters | None = None,
-        witness: Witness | None = None,
+        reporter: ActivityReporter | None = None,
     ) -> None:
         self.name = name
         self.held = held
@@ -49,7 +49,7 @@ class Node:
         #: The bytes of values that went into each (function, wave).
         self.reduced: dict[tuple[Function, int], int] = {}
         self._source = work.source
-        self._witness = None if self.runner.is_built_in else witness
+        self._reporter = None if self.runner.is_built_in else reporter
         self._begun_batches: set[int] = set()
         self._closed = False
         # Such a job computes all values anyway. Keeping them saves a recovery from mapping again.
@@ -211,7 +211,7 @@ class Node:
 
     # Reducing
 
-    def reduce(self, function: Function, wave: int) -> list[Value]:
+    def reduce(self, function: Function, wave: int) -> list[JobValue]:
         return self._reduce(function, wave, self.runner.results)
 
     def write(self, function: Function, wave: int, write: Callable[[memoryview], object]) -> None:
@@ -236,13 +236,13 @@ class Node:
     # Following the job's code
 
     def _watching(self) -> AbstractContextManager[Tell]:
-        return self._witness.watching() if self._witness else nullcontext(lambda activity: None)
+        return self._reporter.watching() if self._reporter else nullcontext(lambda activity: None)
 
     def _follower(
         self, chunk: Chunk, activity: Activity, tell: Tell
     ) -> Callable[[int | None], None]:
         """A block's `on_line`. It stops a job that is over, and tells which file the job is in."""
-        if self._witness is None:
+        if self._reporter is None:
             return lambda line: self._check_open()
         first_lines = chunk.first_lines()
         all_files = chunk.file_names()

@@ -16,7 +16,7 @@ from executor.files.protocol import TELL_ACTIVITY, Activity
 Tell = Callable[[Activity], None]
 
 
-class Witness:
+class ActivityReporter:
     def __init__(self, worker: Worker, run: str) -> None:
         self._worker = worker
         self._run = run

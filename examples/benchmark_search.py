@@ -6,8 +6,7 @@ python examples/benchmark_search.py [SECONDS]
 import argparse
 import time
 
-from design.search import search
-from design.search.bounds import best_known, count_messages, counting_bound
+from design.search import best_known, count_messages, counting_bound, search
 
 # (fast servers, rows, stars a column)
 SHAPES = [(4, 6, 3), (6, 4, 2), (5, 5, 2), (6, 6, 3), (6, 8, 4), (7, 7, 3), (8, 8, 4)]

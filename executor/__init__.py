@@ -15,6 +15,9 @@ if TYPE_CHECKING:
     from executor.lab.results import Experiment
     from executor.report import Report
 
+#: The release number, which the client and every worker must share.
+__version__ = "0.1.0"
+
 __all__ = [
     "CSV",
     "Block",

@@ -3,14 +3,13 @@
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import chain, zip_longest
 from statistics import mode
 from typing import NamedTuple
 
 from design.describe import counted, shortened
 from design.errors import InputError
-from design.formats.captions import IsLabel, could_be_row
 from design.parameters import notice
 from design.storage import StrPath, read_text
 
@@ -47,6 +46,20 @@ _WORD = re.compile(r"[^\W\d_]{3}")
 _RULE = re.compile(r"[-+=:,;&|\s]*")
 _SEPARATOR = re.compile(r"[,;&|]")
 _INTEGER = re.compile(r"(-?\d{1,18})(?:\.0*)?")
+
+IsLabel = Callable[[str], bool]
+
+_TWO_LETTERS = r"[^\W\d_]{2}"
+_EMPHASIS = re.compile(rf"(?:\*{{2,9}} ?|\*)({_TWO_LETTERS}[^*]{{0,200}})\*+")
+#: Stars and numbers that belong to prose.
+_PHRASE = re.compile(
+    r"\b\w{1,20}\*? ?="  # r* =
+    rf"|{_TWO_LETTERS}\.? \d{{1,9}}[.:](?!\d)"  # Table 2:
+    rf"|\b\d{{1,9}} ?[x×] ?\d{{1,9}}(?= {_TWO_LETTERS})"  # 6 × 4 array
+    r"|\b(?:\d{4}-\d\d-\d\d|\d\d?[./]\d\d?[./]\d{4})\b"  # a date
+)
+_TOKEN = re.compile(r"\*|[^\s*=:]+")
+_ELLIPSIS = re.compile(r"\.\.|[⋮⋯⋱]|\\\w?dots")
 
 
 class _KnownField(str):
@@ -291,7 +304,7 @@ def _numbers_columns(line: _Line) -> bool:
 
 def _check_not_a_row(line: _Line, width: int, is_label: IsLabel, *, above: bool) -> None:
     text = " ".join(line.filled)
-    if could_be_row(text, width, is_label, above=above):
+    if _could_be_row(text, width, is_label, above=above):
         raise InputError(
             f"line {line.number}, {shortened(_plain(text), 50)!r}, could hold a row of the array: "
             f"write a row as {counted(width, 'separate cell', 'separate cells')} and nothing else, "
@@ -362,3 +375,48 @@ def _entry(field: str) -> StarOrLabel:
     if integer := _INTEGER.fullmatch(field):
         return int(integer[1])
     return None if field == "*" else _plain(field)
+
+
+# Telling a title, header or note beside an array from a row of it that is badly typed
+#
+# To leave out a row would be to prove another array than the user's, so a doubtful line counts as
+# a row. Words cut a line into stretches, and no stretch may look like one:
+#
+#     Table 2: a * marks 1 of 6 batches        [a *] [1] [6]     a caption
+#     The array P = * * 2 1                    [* * 2 1]         a row
+
+
+def _could_be_row(line: str, width: int, is_label: IsLabel, *, above: bool) -> bool:
+    """For a line `above` or below a table whose rows have `width` cells."""
+    tokens = _TOKEN.findall(_PHRASE.sub(" phrase ", _EMPHASIS.sub(r" \1 ", line)))
+    stretches: list[list[str]] = [[]]
+    for token in tokens:
+        if re.search(_TWO_LETTERS, _ELLIPSIS.sub("", token)) and not is_label(token):
+            stretches.append([])
+        else:
+            stretches[-1].append(token)
+    if len(stretches) == 1:
+        return not _are_names(tokens, width, is_label, above)
+    fills_a_row = len(line.split()) == width
+    return any(_is_rowlike(stretch, width, is_label, fills_a_row) for stretch in stretches)
+
+
+def _are_names(tokens: Sequence[str], width: int, is_label: IsLabel, above: bool) -> bool:
+    """Whether a line with no words is a stray sign, the array's name or its columns' names."""
+    if any(token == "*" or is_label(token) or _ELLIPSIS.search(token) for token in tokens):
+        return False
+    if len(tokens) == 1:
+        return not re.match(r"\W*\d", tokens[0])
+    all_differ = len(set(tokens)) == len(tokens)
+    return all_differ and (above or len(tokens) < width - 1)
+
+
+def _is_rowlike(stretch: Sequence[str], width: int, is_label: IsLabel, fills_a_row: bool) -> bool:
+    if "*" in stretch:
+        entries = [token for token in stretch if re.search(r"[\w*]", token)]
+        sure = [token for token in entries if token == "*" or token.isdigit()]
+        return len(sure) >= 2 or len(entries) >= min(3, width)
+    labels = sum(map(is_label, stretch))
+    if labels < 2:
+        return False
+    return fills_a_row or len(stretch) >= width or labels >= max(3, width - 1)

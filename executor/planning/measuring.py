@@ -19,13 +19,13 @@ import msgspec
 from distributed import Client
 from msgspec import Struct, structs
 
+from executor import __version__
 from executor.planning import figures, probe
 from executor.planning.cluster import LONGEST, Member, call, in_good_time, scheduler_of
 from executor.planning.figures import Flow, Flows, Hardware, JobCosts, Links, Processor, Traffic
 from executor.planning.probe import Channel, ClusterProbe, ProbeStep
 from executor.settings import Settings
 from executor.transports.multicast import PORTS
-from executor.version import __version__
 
 T = TypeVar("T")
 

@@ -13,12 +13,12 @@ from distributed import Client, Worker
 from msgspec import Struct
 
 from design import InputError
+from executor import __version__
 from executor.exchange import store
 from executor.exchange.requests import Request
 from executor.io.listing import Listing, list_exact, list_files
 from executor.notices import notice
 from executor.planning.cluster import Member, call, in_good_time
-from executor.version import __version__
 
 #: Their behaviour decides the bytes that replicas must agree on, or how workers talk.
 PACKAGES = ("distributed", "numpy", "zstandard")

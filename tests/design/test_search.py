@@ -7,9 +7,7 @@ import pytest
 import design
 import verify
 from design.formats.pda import violations
-from design.search import search
-from design.search.bounds import best_known, count_messages, counting_bound
-from design.search.encoding import decide
+from design.search import best_known, count_messages, counting_bound, decide, search
 
 
 @pytest.mark.parametrize("shape", [(4, 6, 3), (6, 4, 2)])

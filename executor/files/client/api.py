@@ -2,12 +2,12 @@
 
 import os
 from collections.abc import Iterable
-from contextlib import AsyncExitStack, ExitStack
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, ExitStack
 from typing import Unpack
 
 from distributed import Client
 
-from design import InputError, Plan
+from design import InputError, Plan, build, exact, parameters
 from design.storage import StrPath
 from executor.connect import current_client, local_client, on_loop
 from executor.exchange.duties import Function
@@ -15,16 +15,27 @@ from executor.files.client.driver import Driver
 from executor.files.client.report import report
 from executor.files.client.start import surveys_for
 from executor.files.client.state import Journal, Run, Submission, new_name
-from executor.files.planning.choosing import assign, for_local_cluster, with_enough_workers
+from executor.files.planning.automatic import plan_files
 from executor.io.inputs import Files
 from executor.io.listing import absolute
 from executor.io.output import OutputFolder, store_at
 from executor.jobs.base import BlockJob
 from executor.jobs.shipping import find_job
-from executor.notices import ShowProgress, progress_bars
-from executor.planning.assignment import Given, given_plan
+from executor.notices import ShowProgress, notice, progress_bars
+from executor.planning.adaptive import scaled_up
+from executor.planning.assignment import (
+    MOST_LOCAL_WORKERS,
+    Arguments,
+    Assignment,
+    Given,
+    given_plan,
+)
+from executor.planning.explicit import fit
+from executor.planning.survey import Surveys
 from executor.report import Report
 from executor.settings import Options, Settings, yes_or_no
+
+LOCAL_WORKERS = 5
 
 
 def run(
@@ -89,7 +100,7 @@ def execute(
         progress = stack.enter_context(progress_bars())
         if client is None:
             with journal.timing("start"):
-                given, names = for_local_cluster(given, submission)
+                given, names = _for_local_cluster(given, submission)
                 submission.files.check_here()
                 client = stack.enter_context(local_client(names, memory_limit))
         running = _run(submission, given, client, journal, progress)
@@ -106,8 +117,8 @@ async def _run(
     surveys = surveys_for(client, submission)
     async with AsyncExitStack() as stack:
         with journal.timing("start"):
-            await stack.enter_async_context(with_enough_workers(client, submission, given))
-            chosen = await assign(client, submission, given, surveys)
+            await stack.enter_async_context(_with_enough_workers(client, submission, given))
+            chosen = await _assign(client, submission, given, surveys)
         plan = chosen.plan
         workers = dict(chosen.workers)
         functions: list[Function] = list(range(plan.functions))
@@ -117,3 +128,51 @@ async def _run(
         results = await driver.drive()
     assert driver.layout
     return report(run, chosen, driver.layout, results)
+
+
+# Who decides the plan: the planner, unless the user has given a plan or any of its options
+
+
+def _is_left_to_us(given: Given, submission: Submission) -> bool:
+    return not (isinstance(given, Plan) or given or submission.settings.fast_names())
+
+
+def _for_local_cluster(given: Given, submission: Submission) -> tuple[Given, list[str]]:
+    """What is given, completed for workers that are all alike, and the names of those workers."""
+    if _is_left_to_us(given, submission):
+        return given, [f"w{n + 1}" for n in range(LOCAL_WORKERS)]
+    plan = given if isinstance(given, Plan) else _local_plan(given)
+    return plan, [server.name for server in plan.servers]
+
+
+def _local_plan(given: Arguments) -> Plan:
+    arguments = dict(given)
+    missing = parameters.missing(arguments)
+    if missing == ["K"]:
+        raise InputError("give `K`, the number of local workers to start")
+    if "K" in missing:
+        arguments["K"] = LOCAL_WORKERS
+    if "lam" in missing:
+        K = exact.whole(arguments["K"], "K", MOST_LOCAL_WORKERS, least=2)
+        fast = (K + 1) // 2
+        notice(f"no λ given: {fast} of the {K} local workers are taken as fast")
+        arguments["lam"] = f"{fast}/{K}"
+    return build(**arguments)
+
+
+def _with_enough_workers(
+    client: Client, submission: Submission, given: Given
+) -> AbstractAsyncContextManager[None]:
+    if isinstance(given, Plan):
+        return scaled_up(client, len(given.servers), can_use_more=False)
+    if "K" not in parameters.missing(given):
+        return scaled_up(client, exact.whole(given["K"], "K", 10**6, least=2), can_use_more=False)
+    return scaled_up(client, 1 if _is_left_to_us(given, submission) else 2, can_use_more=True)
+
+
+async def _assign(
+    client: Client, submission: Submission, given: Given, surveys: Surveys
+) -> Assignment:
+    if _is_left_to_us(given, submission):
+        return await plan_files(client, submission, surveys)
+    return await fit(client, given, submission.settings)

@@ -1,12 +1,17 @@
 """The commands `files` and `measure`. Each imports Dask itself, so that --help is quick."""
 
 import json
+import os
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import click
 
-from design import InputError, cli
+from design import InputError, Plan, cli
 from design.cli import PlanChoice
+from design.describe import counted
+from design.plan.validate import validate
+from design.units import readable_size
 from executor.cli import (
     cluster_options,
     connected,
@@ -41,16 +46,14 @@ def files_command(
     python -m executor files sort /data --K 5 --lambda 0.6 --server f1 |
         rsync -a --files-from=- / host1:/
     """
-    from executor.files.planning import locality
-
     with printing_to_stderr():
-        needs = locality.files_by_server(job, inputs, choice.plan(), encoding, server)
+        needs = files_by_server(job, inputs, choice.plan(), encoding, server)
     if as_json:
         click.echo(json.dumps({name: list(files) for name, files in needs.items()}))
     elif server is not None:
-        click.echo(locality.as_rsync_list(needs[server], null), nl=False)
+        click.echo(_as_rsync_list(needs[server], null), nl=False)
     else:
-        click.echo(locality.as_text(needs))
+        click.echo(_as_text(needs))
 
 
 @click.command("measure")
@@ -106,3 +109,41 @@ def measure_command(
         write_cluster(found.cluster, output)
     click.echo(json.dumps(found.to_json()) if as_json else found.to_text())
     return 0
+
+
+# Which files each server must hold, so that it reads none over the network
+
+
+def files_by_server(
+    job: str, inputs: Iterable[str], plan: Plan, encoding: str, only: str | None = None
+) -> dict[str, dict[str, int]]:
+    """The size of each file that a server maps any part of."""
+    from executor.io.inputs import Files
+    from executor.io.listing import absolute
+    from executor.jobs.shipping import find_job
+
+    validate(plan)
+    needs: dict[str, dict[str, int]] = {server.name: {} for server in plan.servers}
+    if only is not None and only not in needs:
+        raise InputError(f"`server` names {only!r}, but the servers are {', '.join(needs)}")
+    files = Files([*map(absolute, inputs)], find_job(job).reader(encoding))
+    for number, pieces in files.cut(plan).batches.items():
+        for name in plan.batches[number].mappers:
+            needs[name].update((str(piece.name), piece.size) for piece in pieces)
+    return needs if only is None else {only: needs[only]}
+
+
+def _as_rsync_list(paths: Iterable[str], null: bool) -> bytes:
+    lines = [os.fsencode(path) for path in paths]
+    if not null and (broken := [line for line in lines if b"\n" in line or b"\r" in line]):
+        raise InputError(f"{os.fsdecode(broken[0])!r} has a line end in its name; pass `null=True`")
+    return b"".join(line + (b"\0" if null else b"\n") for line in lines)
+
+
+def _as_text(needs: Mapping[str, Mapping[str, int]]) -> str:
+    lines = []
+    for server, files in needs.items():
+        size = readable_size(sum(files.values()))
+        lines.append(f"{server}: {counted(len(files), 'file', 'files')}, {size}")
+        lines += (f"  {path}" for path in files)
+    return "\n".join(lines)

@@ -1,4 +1,22 @@
-"""The one place that chooses a plan: of least time for a job, or of least load for a storage."""
+"""The one place that chooses a plan. It answers two questions.
+
+Which plan is quickest for this job on this cluster? Begin at `choice`.
+
+    cluster, workload     the question, as data
+    costs, rounds         the seconds that a plan would take
+    search, advice        the candidates so far, and the report on them
+    uncoded, families, coded, tuning, shares     where candidates come from
+
+Which plan has the least load, for this storage or placement? Begin at `load`.
+
+    problem                          the question, as data
+    pools, patterns, cone, codes     plans in which a receiver combines several messages
+    bounds, cuts, cut_sets           a load that no plan can beat
+    certificate                      the evidence for that, which `verify` checks
+
+Both find XORs by `programme` or `greedy`, and turn them into messages by `lanes`. Throughout, a
+server is its number k in the cluster, and a set of servers is the bits of an integer (`sets`).
+"""
 
 from design.planner.advice import Advice
 from design.planner.choice import Choice, advise, choose, predict

@@ -11,7 +11,7 @@ A set of pieces is the bits of an integer, as a set of servers is.
 import random
 from collections.abc import Iterable, Mapping, Sequence
 
-from design.planner.sets import ServerSet, members
+from design.planner.sets import ServerSet, has, members, set_of
 
 PieceSet = int
 
@@ -39,8 +39,12 @@ def pool_code(
     holders: Sequence[ServerSet], senders: Sequence[int], receivers: ServerSet
 ) -> list[PieceSet] | None:
     """An XOR for each of the senders, of pieces that have these holders. None if none was found."""
-    sendable = [sum(1 << n for n, on in enumerate(holders) if on >> k & 1) for k in senders]
-    lacked = [[n for n, on in enumerate(holders) if not on >> k & 1] for k in members(receivers)]
+    sendable = []
+    for sender in senders:
+        sendable.append(set_of(piece for piece, on in enumerate(holders) if has(on, sender)))
+    lacked = []
+    for receiver in members(receivers):
+        lacked.append([piece for piece, on in enumerate(holders) if not has(on, receiver)])
     order = random.Random(0)
     for _ in range(TRIES):
         listening = [_Receiver(pieces, sendable) for pieces in lacked]
@@ -76,10 +80,12 @@ def _replace_all(
 
 def _passing(tests: Sequence[PieceSet], sendable: PieceSet) -> PieceSet | None:
     """The fewest of these pieces that share an odd number with every test."""
+    # For each set of tests, a piece whose addition flips just those.
     flips: dict[int, int] = {}
     for piece in members(sendable):
         flips.setdefault(sum(1 << n for n, test in enumerate(tests) if test >> piece & 1), piece)
     all_passed = (1 << len(tests)) - 1
+    # A breadth-first search. For each set of tests, the shortest XOR that passes just those.
     xors = {0: 0}
     queue = [0]
     for passed in queue:

@@ -13,14 +13,14 @@ from design.builder import assemble
 from design.plan import Batch, Message, Plan, Server
 from design.planner.costs import Indices, Routes, Usage, cover_ratio
 from design.planner.search import Candidate, Search
-from design.planner.sets import ServerSet
+from design.planner.sets import ServerSet, has
 from design.planner.shares import FixedShares
 from design.setting import Setting
 
 #: The greatest r to try, and how many numbers of fast servers and of all servers.
 MOST_R = 12
 MOST_SPLITS = 12
-MOST_CUTS = 4
+MOST_SIZES = 4
 #: For the least load, every number of reducers up to this is tried.
 FEW = 24
 #: Counts past any limit are all alike, and must not overflow a float.
@@ -57,8 +57,8 @@ def scheme_candidates(search: Search, fast: int | None = None) -> Iterator[Candi
     if shares_are_fixed or not search.input.splittable:
         return
     hold_all = _holders_of_everything(search)
-    able = [k for k in search.ranking if hold_all >> k & 1 and search.input.room[k]]
-    sizes = {min(cut, len(able)) for cut in search.cuts[:MOST_CUTS]}
+    able = [k for k in search.ranking if has(hold_all, k) and search.input.room[k]]
+    sizes = {min(cut, len(able)) for cut in search.server_counts[:MOST_SIZES]}
     shown = set()
     for K in sorted(sizes - {0, 1}, reverse=True):
         servers = np.array(able[:K])
@@ -82,7 +82,7 @@ def _with_room(search: Search, servers: Sequence[int], fast: int | None) -> Iter
     rooms = [search.input.room[k] for k in servers]
     least_of_first = list(accumulate(rooms, min))
     least_of_last = list(accumulate(reversed(rooms), min))
-    splits = [fast] if fast else _splits(len(servers), search.cuts)
+    splits = [fast] if fast else _splits(len(servers), search.server_counts)
     for setting in _settings(len(servers), splits, search.functions):
         if setting.mu1 * search.input.size > least_of_first[setting.reducers - 1]:
             continue

@@ -82,9 +82,8 @@ class _Greedy:
     def _put_reducers_last(self) -> None:
         """A server that reduces nothing can be no receiver, so it is the first choice to send."""
         functions = self._multicasts.functions
-        all_values = sum(batch.size for batch in self._multicasts.batches) * sum(
-            map(len, functions)
-        )
+        all_input = sum(batch.size for batch in self._multicasts.batches)
+        all_values = all_input * sum(map(len, functions))
         longest = all_values / min(self._rates)
         for server, own in enumerate(functions):
             if own:

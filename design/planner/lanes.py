@@ -22,7 +22,7 @@ from msgspec import Struct
 from design.plan import Batch, Message, Plan, Server, Term
 from design.planner.linear import Solution
 from design.planner.programme import Need, Passed, Xor
-from design.planner.sets import ServerSet, lowest, members
+from design.planner.sets import ServerSet, has, lowest, members
 from design.planner.workload import Stretch
 
 #: The functions that each server reduces.
@@ -89,7 +89,7 @@ class Multicasts:
         stocks: dict[Need, Lane] = defaultdict(deque)
         for mappers in self.placement:
             for k, functions in enumerate(self.functions):
-                if functions and not mappers >> k & 1:
+                if functions and not has(mappers, k):
                     stocks[Need(1 << k, mappers)] = self.lacked(k, mappers)
         # A need goes first to messages, which are paid for, and then down.
         outlets: dict[Need, list[_Outlet]] = defaultdict(list)

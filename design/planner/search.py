@@ -115,12 +115,12 @@ class Search:
         return sorted(range(self.model.K), key=lambda k: (-capacities[k], -room[k]))
 
     @cached_property
-    def cuts(self) -> list[int]:
+    def server_counts(self) -> list[int]:
         """Numbers of servers to use: all, those above a gap in capacity, and ever fewer halves."""
         K = self.model.K
         capacities = self.model.capacities[self.ranking]
-        gaps = sorted(range(1, K), key=lambda n: capacities[n] / capacities[n - 1])[:MOST_GAPS]
-        wide = [n for n in gaps if capacities[n - 1] > GAP * capacities[n]]
+        widest_first = sorted(range(1, K), key=lambda n: capacities[n] / capacities[n - 1])
+        wide = [n for n in widest_first[:MOST_GAPS] if capacities[n - 1] > GAP * capacities[n]]
         halves = [K // 2**halvings for halvings in range(K.bit_length())]
         return sorted({*wide, *halves}, reverse=True)
 
@@ -191,7 +191,8 @@ class Search:
 
     def spend(self, seconds: float) -> bool:
         """Take that much of the time for planning, if it is left."""
-        affordable = self.spent + seconds <= max(self.patience, min(self.worth, MOST_SECONDS))
+        allowed = max(self.patience, min(self.worth, MOST_SECONDS))
+        affordable = self.spent + seconds <= allowed
         if affordable:
             self.spent += seconds
         return affordable

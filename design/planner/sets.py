@@ -19,6 +19,10 @@ def members(servers: ServerSet) -> tuple[int, ...]:
     return tuple(found)
 
 
+def has(servers: ServerSet, server: int) -> bool:
+    return bool(servers >> server & 1)
+
+
 def singles(servers: ServerSet) -> list[ServerSet]:
     """Each member, as a set of its own."""
     return [1 << k for k in members(servers)]
@@ -38,6 +42,6 @@ def subsets(servers: ServerSet) -> Iterator[ServerSet]:
 
 def halves(servers: ServerSet) -> Iterator[tuple[ServerSet, ServerSet]]:
     """Every way to split the set in two, once."""
-    all_but_one = servers & servers - 1
+    all_but_one = servers & (servers - 1)
     for some in subsets(all_but_one):
         yield some, servers ^ some

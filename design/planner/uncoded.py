@@ -56,12 +56,12 @@ def _weights(search: Search) -> Iterator[Floats]:
     """
     capacities = search.model.capacities
     selections = []
-    for count in search.cuts:
+    for count in search.server_counts:
         is_chosen = np.zeros(search.model.K)
         is_chosen[search.ranking[:count]] = 1
         selections.append(is_chosen)
     yield from selections
-    for count, is_chosen in zip(search.cuts, selections, strict=True):
+    for count, is_chosen in zip(search.server_counts, selections, strict=True):
         strongest = capacities[search.ranking[0]]
         weakest = capacities[search.ranking[count - 1]]
         if strongest > GAP * weakest:
@@ -89,7 +89,10 @@ class _Filler:
                     self._give(amounts[holding], k, size)
         for holding, own in amounts.items():
             self._expect(holding, own, 1)
-        for holding in sorted(amounts, key=lambda h: (h.servers & self._servers).bit_count()):
+        fewest_holders_first = sorted(
+            amounts, key=lambda h: (h.servers & self._servers).bit_count()
+        )
+        for holding in fewest_holders_first:
             own = amounts[holding]
             self._expect(holding, own, -1)
             for servers in holding.servers & self._servers, holding.servers:

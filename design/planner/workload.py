@@ -59,7 +59,9 @@ class Workload:
 class Holding(NamedTuple):
     """What files have in common when the planner need not tell them apart."""
 
+    #: Those that can read the files.
     servers: ServerSet
+    #: Whether the files are remote, and so are mapped only once.
     once: bool = False
 
 

@@ -14,7 +14,7 @@ from executor import BlockJob
 from executor.errors import ReplicasDisagree, RunFailed
 from executor.exchange import compression
 from executor.exchange.store import Shelf, Store
-from executor.files.client.recovery import Lineage, without
+from executor.files.client.recovery import BasePlan, without
 from executor.files.worker.values import Values
 from executor.jobs.sort import Sort
 from executor.jobs.wordcount import WordCount
@@ -134,16 +134,14 @@ def test_replicas_that_disagree_are_caught_under_every_scheme(parameters, text):
 @pytest.mark.parametrize("waves", [1, 2])
 def test_a_lost_function_is_shared_out_in_sections(waves, tmp_path):
     records, plan = write_records(tmp_path / "in", [40_000]), design.build(8, 0.5, r_star=2)
-    sent, first = {}, Lineage(plan, list(range(4)))
+    sent, first = {}, BasePlan(plan, list(range(4)))
     for spread in (False, True):
         nodes = nodes_of(plan, Sort(), records, rounds=2, waves=waves)
         shuffle(plan, nodes, [0])
-        lineage, recovery = without(first, ["f1"], (), spread)
-        sent[spread] = shuffle(recovery, nodes, range(2 * waves), lineage.functions)
-        assert b"".join(reduce(recovery, nodes, lineage.functions)) == sorted_records(
-            joined(records)
-        )
-    assert load(recovery, lineage.functions) == Fraction(2, 9)
+        base, recovery = without(first, ["f1"], (), spread)
+        sent[spread] = shuffle(recovery, nodes, range(2 * waves), base.functions)
+        assert b"".join(reduce(recovery, nodes, base.functions)) == sorted_records(joined(records))
+    assert load(recovery, base.functions) == Fraction(2, 9)
     assert sent[True] < 0.75 * sent[False]
 
 
@@ -246,7 +244,7 @@ def test_skewed_keys_are_sorted(skew, tmp_path, monkeypatch):
 
 
 def test_a_function_that_has_moved_whole_is_not_cut_at_a_later_loss():
-    first = Lineage(design.build(7, "5/7", r_star=2), list(range(5)))
+    first = BasePlan(design.build(7, "5/7", r_star=2), list(range(5)))
     second, _ = without(first, ["f1"], (), spread=False)
     third, _ = without(second, ["f1", "f3"], (), spread=True)
     assert {f.function for f in third.functions if not isinstance(f, int)} == {2}

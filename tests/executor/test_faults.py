@@ -127,11 +127,11 @@ def test_a_stragglers_function_does_not_go_to_another_straggler(client, records,
 @pytest.mark.parametrize("K", [5, 6])
 def test_stragglers_inherit_nothing_while_another_heir_is_left(K, spread):
     plan = design.build(K, r=3, scheme="conventional")
-    lineage = recovery.Lineage(plan, list(range(K)))
+    base = recovery.BasePlan(plan, list(range(K)))
     for lost, straggler in permutations(plan.fast, 2):
-        _, after = recovery.without(lineage, [lost], (), spread, {straggler})
+        _, after = recovery.without(base, [lost], (), spread, {straggler})
         assert [len(s.reduces) for s in after.servers if s.name == straggler] == [1]
-    _, after = recovery.without(lineage, plan.fast[:1], (), spread, plan.fast)
+    _, after = recovery.without(base, plan.fast[:1], (), spread, plan.fast)
     assert after.fast == plan.fast[1:]
 
 

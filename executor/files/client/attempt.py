@@ -4,7 +4,8 @@
     optional servers    map --> send --+
                           or a cover --+
 
-Where a plan forwards, a server's decode is followed by the next stage's send.
+Most plans have one *stage* of sending and decoding. If servers forward what they have received,
+each decode is followed by the next stage's send.
 """
 
 import asyncio
@@ -30,7 +31,10 @@ _Maps = Mapping[str, asyncio.Future[protocol.Mapped]]
 
 
 class Attempt:
-    """`admitted(server)` returns once that optional server has joined the run."""
+    """Runs all rounds under one plan.
+
+    `admitted(server)` returns once that optional server has joined the run.
+    """
 
     def __init__(
         self,
@@ -82,7 +86,8 @@ class Attempt:
                 await window.acquire()
                 await together([self._run_group(group), make_room(group)])
 
-        await together(take_turns() for _ in range(min(self._layout.backlog, len(self._groups))))
+        most_unfinished = min(self._layout.backlog, len(self._groups))
+        await together(take_turns() for _ in range(most_unfinished))
 
     async def _run_group(self, group: RoundGroup) -> None:
         self._sharing.open(group)
@@ -158,7 +163,8 @@ class Attempt:
             await asyncio.shield(maps[server])
             async with self._steps.done(server, request):
                 late.remove(server)
-            if is_last and len(late) == 1 and len(receivers) > 2:
+            only_one_is_late = len(late) == 1 and len(receivers) > 2
+            if is_last and only_one_is_late:
                 group.nearly_done.set()
 
         await together(map(decode, receivers))

@@ -1,4 +1,8 @@
-"""What each server is told at the start of an attempt, and before the attempt's first cover."""
+"""What each server is told at the start of an attempt, and before the attempt's first cover.
+
+The plan's proof becomes a schedule for each round: what each server maps, sends and decodes. After
+a loss, the schedules leave out the values that a server already has.
+"""
 
 import asyncio
 from collections.abc import Callable, Sequence
@@ -19,11 +23,11 @@ from executor.planning.schedule import Schedule, merge_sets, schedule
 from executor.waiting import in_thread, together
 
 #: For each essential server in turn, the values that earlier attempts have left it in a round.
-_State = tuple[frozenset[ValueKey], ...]
+_HeldInRound = tuple[frozenset[ValueKey], ...]
 
 
 class Briefing:
-    """`job` is the job as its samples have made it, if it took any."""
+    """The orders of one attempt. `job` is the job as its samples have made it, if it took any."""
 
     def __init__(
         self,
@@ -46,7 +50,7 @@ class Briefing:
         self._compress = compress
         self._rate = rate
         self._transport = transports.find(run.transport)
-        self._states: Sequence[_State] = ()
+        self._held_by_round: list[_HeldInRound] = []
         self._begins: dict[str, protocol.Begin] = {}
         self._covering = asyncio.Lock()
 
@@ -55,15 +59,17 @@ class Briefing:
         run = self._run
         functions = run.own_functions()
         halts = {server: protocol.Halt(functions[server]) for server in run.essential}
-        holdings = list((await run.ask_each(halts)).values()) if self.number else []
+        inventories: list[protocol.Inventory] = []
+        if self.number > 0:
+            inventories += (await run.ask_each(halts)).values()
         # Survivors must agree with each other, and with what a lost server has sent them.
         known: Fingerprints = {}
-        for holding in holdings:
-            check_replicas(known, holding.fingerprints)
-        self._states = [
-            tuple(holding.values.get(round, frozenset()) for holding in holdings)
-            for round in range(self._layout.shape.all_rounds)
-        ]
+        for inventory in inventories:
+            check_replicas(known, inventory.fingerprints)
+        self._held_by_round = []
+        for round in range(self._layout.shape.all_rounds):
+            held = tuple(inventory.values.get(round, frozenset()) for inventory in inventories)
+            self._held_by_round.append(held)
         for server, orders in (await in_thread(self._own_orders, programs)).items():
             mapped = set(run.plan.mapped[server])
             seen = {block: prints for block, prints in known.items() if block[1] in mapped}
@@ -123,10 +129,15 @@ class Briefing:
     def _by_round(self, make: Callable[[Held | None], list[Schedule]]) -> list[Schedule]:
         """Each round's schedules in turn. Rounds in which the same is held share theirs."""
         made = {}
-        for state in set(self._states):
-            held = dict(zip(self._run.essential, state, strict=True)) if any(state) else None
-            made[state] = make(held)
-        return [one for state in self._states for one in made[state]]
+        for held in set(self._held_by_round):
+            by_server = None
+            if any(held):
+                by_server = dict(zip(self._run.essential, held, strict=True))
+            made[held] = make(by_server)
+        schedules = []
+        for held in self._held_by_round:
+            schedules += made[held]
+        return schedules
 
     def _orders(self, exchange: int, schedules: Sequence[Schedule]) -> dict[str, Orders]:
         run = self._run

@@ -181,7 +181,7 @@ class Driver:
     def _can_spread(self, lost: str) -> bool:
         """Whether the server's functions can be cut in sections for its heirs to share."""
         gone = {*self._run.journal.losses, lost}
-        heirs = [name for name in self._losses.lineage.plan.fast if name not in gone]
+        heirs = [name for name in self._losses.base.plan.fast if name not in gone]
         return bool(self.layout and self.layout.can_cut) and self._reduces.share_a_disk(heirs)
 
     def _note_stragglers(self) -> None:
@@ -197,9 +197,10 @@ class Driver:
         self._note_stragglers()
         plan = await self._losses.accept(loss, self._can_spread(loss.server))
         had_sections = run.has_sections
-        run.functions = self._losses.lineage.functions
+        run.functions = self._losses.base.functions
         self._adopt(plan, "the recovery plan")
-        if run.has_sections and not (had_sections or run.submission.job.code.sample_bytes):
+        is_sampled = had_sections or run.submission.job.code.sample_bytes
+        if run.has_sections and not is_sampled:
             self._prepared = None  # it now needs a sample, to find where to cut
         shared = any(self._reduces.share_a_disk([loss.server, other]) for other in run.servers)
         self._joining.dismiss(loss.server, shared)

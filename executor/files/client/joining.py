@@ -1,4 +1,7 @@
-"""Bring workers into a run: essential servers at once, and all others in their own time."""
+"""Bring workers into a run: essential servers at once, and all others in their own time.
+
+A worker outside the plan joins too, with no work, to look for an earlier output on its disk.
+"""
 
 import asyncio
 from contextlib import suppress

@@ -1,6 +1,6 @@
-"""Where each round of an attempt stands, and each slow server's piece of it.
+"""Where each round of an attempt stands, and how far the optional servers have come with it.
 
-A slow server is *optional* if the others can do its work. The others are *essential*.
+These are the records that `sharing` keeps. Its opening has a picture of crews and their pieces.
 """
 
 import asyncio

@@ -1,4 +1,11 @@
-"""Which plan a run goes on with when it loses a server, and whether it can spare one."""
+"""Which plan a run goes on with when it loses a server, and whether it can spare one.
+
+`design.recover` makes that plan. Before it is called, the job's first plan is amended in two ways:
+
+- A batch with no mapper left goes to a *standby*: another worker that can read its files.
+- The lost server's functions go to its *heirs*, the fast servers that are left. If there are more
+  heirs than functions, each function is cut in *sections*, by ranges of keys.
+"""
 
 import pickle
 from collections import Counter
@@ -22,7 +29,7 @@ from executor.waiting import in_thread
 MOST_SECTIONS = 6
 
 
-class Lineage(NamedTuple):
+class BasePlan(NamedTuple):
     """The job's first plan, as amended for the losses so far. Each recovery starts from it."""
 
     plan: Plan
@@ -31,15 +38,18 @@ class Lineage(NamedTuple):
 
 
 class RecoveryPlan(NamedTuple):
-    lineage: Lineage
+    base: BasePlan
     plan: Plan
 
 
 class Losses:
-    """In its methods, `spread` says whether a lost server's functions may be cut in sections."""
+    """Makes a run's recovery plans, each once.
+
+    In its methods, `spread` says whether a lost server's functions may be cut in sections.
+    """
 
     def __init__(self, run: Run, assignment: Assignment) -> None:
-        self.lineage = Lineage(run.plan, run.functions)
+        self.base = BasePlan(run.plan, run.functions)
         #: The servers that have been seen to straggle. They inherit no functions.
         self.stragglers: set[str] = set()
         self._run = run
@@ -73,7 +83,7 @@ class Losses:
         except Unrecoverable as error:
             what = f"{run.name(loss.server)} {loss.reason}, and the job cannot go on: {error}"
             raise RunFailed(what + _blame(await self._activities(lost))) from None
-        self.lineage = recovery.lineage
+        self.base = recovery.base
         return recovery.plan
 
     async def _without(self, lost: tuple[str, ...], spread: bool) -> RecoveryPlan:
@@ -82,7 +92,7 @@ class Losses:
         if key not in self._plans:
             standbys = await self._safe_standbys(lost)
             self._plans[key] = await in_thread(
-                without, self.lineage, lost, standbys, spread, stragglers
+                without, self.base, lost, standbys, spread, stragglers
             )
         return self._plans[key]
 
@@ -127,13 +137,13 @@ def _blame(last_activities: Sequence[set[Activity]]) -> str:
 
 
 def without(
-    lineage: Lineage,
+    base: BasePlan,
     lost: Sequence[str],
     standbys: Sequence[Sequence[str]],
     spread: bool,
     stragglers: Collection[str] = (),
 ) -> RecoveryPlan:
-    """Raises Unrecoverable.
+    """The plan for the servers that are left. Raises Unrecoverable.
 
     `lost` is in the order of the losses.
     `standbys` are the others that could map each batch, if any. With `spread`, a lost server's
@@ -141,16 +151,16 @@ def without(
     nothing, unless no other fast server is left.
     """
     if standbys:
-        lineage = Lineage(_with_standbys(lineage.plan, lost, standbys), lineage.functions)
-    left = [name for name in lineage.plan.fast if name not in lost]
+        base = BasePlan(_with_standbys(base.plan, lost, standbys), base.functions)
+    left = [name for name in base.plan.fast if name not in lost]
     heirs = [name for name in left if name not in stragglers] or left
     if spread:
-        lineage = _with_sections(lineage, lost[-1], min(len(heirs), MOST_SECTIONS))
+        base = _with_sections(base, lost[-1], min(len(heirs), MOST_SECTIONS))
     servers = []
-    for server in lineage.plan.servers:
+    for server in base.plan.servers:
         is_passed_over = server.name in left and server.name not in heirs
         servers.append(replace(server, role="slow") if is_passed_over else server)
-    return RecoveryPlan(lineage, recover(replace(lineage.plan, servers=tuple(servers)), lost))
+    return RecoveryPlan(base, recover(replace(base.plan, servers=tuple(servers)), lost))
 
 
 def _with_standbys(plan: Plan, lost: Sequence[str], standbys: Sequence[Sequence[str]]) -> Plan:
@@ -170,17 +180,17 @@ def _with_standbys(plan: Plan, lost: Sequence[str], standbys: Sequence[Sequence[
     return replace(plan, servers=tuple(servers), batches=tuple(batches))
 
 
-def _with_sections(lineage: Lineage, last: str, heirs: int) -> Lineage:
+def _with_sections(base: BasePlan, last: str, heirs: int) -> BasePlan:
     """Cut the functions of the server lost last. Those of earlier ones may be half reduced.
 
     Each section becomes a function of that server, and `design.recover` then deals them out.
     """
-    plan = lineage.plan
-    functions = list(lineage.functions)
+    plan = base.plan
+    functions = list(base.functions)
     own = next((server.reduces for server in plan.servers if server.name == last), ())
     are_whole = all(functions[f] == f and len(plan.reducers[f]) == 1 for f in own)
     if not are_whole or len(own) >= heirs:
-        return lineage
+        return base
     sections = heirs // gcd(heirs, len(own))
     reduces = list(own)
     for function in own:
@@ -191,4 +201,4 @@ def _with_sections(lineage: Lineage, last: str, heirs: int) -> Lineage:
     servers = []
     for server in plan.servers:
         servers.append(replace(server, reduces=tuple(reduces)) if server.name == last else server)
-    return Lineage(replace(plan, servers=tuple(servers)), functions)
+    return BasePlan(replace(plan, servers=tuple(servers)), functions)

@@ -1,4 +1,9 @@
-"""Reduce every function, and commit the output."""
+"""Reduce every function, and commit the output.
+
+Workers may each have a disk of their own, so one output folder can be several. A *writer* is a
+server that writes parts. A *keeper* writes none, but its disk has an earlier output, which the
+commit must remove.
+"""
 
 import asyncio
 import pickle
@@ -122,10 +127,13 @@ class Reduces:
         await together(self._follow(task) for task in tasks if task not in self._results)
 
     def _new_tasks(self, wave: int) -> list[_Task]:
-        begun = {(t.server, f) for t in self._futures if t.wave == wave for f in t.functions}
+        begun: dict[str, set[Function]] = defaultdict(set)
+        for task in self._futures:
+            if task.wave == wave:
+                begun[task.server].update(task.functions)
         tasks = []
         for server, functions in self.writers.items():
-            left = tuple(function for function in functions if (server, function) not in begun)
+            left = tuple(function for function in functions if function not in begun[server])
             count = len(left)
             if self._run.submission.folder:
                 count = min(count, self._run.workers[server].threads, MOST_TASKS)

@@ -56,7 +56,10 @@ class _Ready(NamedTuple):
 
 
 class Sharing:
-    """`admitted(server)` returns once that optional server has joined the run."""
+    """Decides who sends each piece of one attempt.
+
+    `admitted(server)` returns once that optional server has joined the run.
+    """
 
     def __init__(
         self,
@@ -267,9 +270,11 @@ class Sharing:
             elif piece.is_to_be_mapped and now > self._due(crew, piece.group):
                 crew.judge(is_behind=True)
         needed = self._wire.seconds_for(sum(piece.size for piece in on_the_wire))
-        if needed is not None and now > self._wire.active_at + LEEWAY + (1 + TOLERANCE) * needed:
-            for piece in on_the_wire:
-                piece.crew.has_stalled = True
+        if needed is not None:
+            due = self._wire.active_at + LEEWAY + (1 + TOLERANCE) * needed
+            if now > due:
+                for piece in on_the_wire:
+                    piece.crew.has_stalled = True
         run.lagging = {server for crew in self._crews if crew.lags for server in crew.servers}
 
     def _is_cover_likely(self) -> bool:

@@ -15,6 +15,7 @@ TEXT_GROWTH = 12
 
 
 def mapped_shares(plan: Plan) -> dict[str, float]:
+    """The share of the input that each server maps."""
     shares: dict[str, float] = defaultdict(float)
     for batch in plan.batches:
         for name in batch.mappers:
@@ -58,12 +59,13 @@ class Sizing:
         extent = self._extent
         jobs = [batch.job for batch in plan.batches]
         if plan.sums:  # each round would send a whole sum again
-            return WorkShape(plan.functions, jobs, True, rounds=1, blocks=rounds)
+            return WorkShape(plan.functions, jobs, sums=True, rounds=1, blocks=rounds)
         value = min(extent.size / (extent.batches * extent.functions), extent.bundle)
         is_large = LAST_WAVE * value / rounds >= SMALLEST_VALUE
         fits = LAST_WAVE * extent.busiest < self._budget / 2  # the last wave waits in memory
         pays = plan.messages and rounds > 1 and is_large and fits
-        return WorkShape(plan.functions, jobs, False, rounds, waves=2 if in_waves and pays else 1)
+        waves = 2 if in_waves and pays else 1
+        return WorkShape(plan.functions, jobs, sums=False, rounds=rounds, waves=waves)
 
 
 def groups(shape: WorkShape) -> list[range]:
@@ -71,4 +73,5 @@ def groups(shape: WorkShape) -> list[range]:
     later = range(shape.rounds, shape.all_rounds)
     count = ceil(2 / LAST_WAVE)
     first = [range(round, round + 1) for round in range(shape.rounds)]
-    return first + [later[start : start + count] for start in range(0, len(later), count)]
+    last = [later[start : start + count] for start in range(0, len(later), count)]
+    return first + last

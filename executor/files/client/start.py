@@ -41,6 +41,7 @@ class Layout:
 
     source: Source
     shape: WorkShape
+    #: The rounds by which one server may fall behind.
     backlog: int
     #: The user's modules that must travel with the job.
     modules: Sequence[str]
@@ -70,6 +71,7 @@ async def _survey(run: Run, surveys: Surveys, server: str) -> Findings:
 
 
 async def lay_out(run: Run, surveys: Surveys, assignment: Assignment) -> Layout:
+    """Cut the input into batches and rounds, by what the servers have."""
     submission = run.submission
     found = await survey(run, surveys)
     # After a loss, only the first plan's scheme says if batches are whole files.
@@ -100,6 +102,7 @@ async def lay_out(run: Run, surveys: Surveys, assignment: Assignment) -> Layout:
 
 
 def lease(run: Run, names: Iterable[str]) -> None:
+    """Give each of these workers the task that keeps it in the run."""
     graph = Graph(run)
     keys = {name: graph.lease(name) for name in names if name not in run.leases}
     futures = graph.submit()
@@ -139,6 +142,7 @@ class Prepared(NamedTuple):
 
 
 async def prepare(run: Run, layout: Layout, link_rate: float | None) -> Prepared:
+    """Sample the input if the job needs that, and decide whether messages are compressed."""
     job = run.submission.job
     settings = run.submission.settings
     packed = None

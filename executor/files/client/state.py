@@ -67,6 +67,8 @@ class Delivery(NamedTuple):
 
 @dataclass
 class Journal:
+    """What a run has cost so far, from which its report is made."""
+
     started: float = field(default_factory=time.perf_counter)
     seconds: Counters = field(default_factory=Counters)
     #: Each server's latest counts.
@@ -97,6 +99,8 @@ class Journal:
 
 @dataclass
 class Run:
+    """Where a run stands, and how to ask its workers. All parts of the client share one."""
+
     submission: Submission
     client: Client
     journal: Journal
@@ -110,7 +114,8 @@ class Run:
     functions: list[Function]
     #: The bytes a second that all senders together may send, if there is a limit.
     rate: float | None = None
-    #: The lease of each worker in the run. Those outside the plan may hold old output.
+    #: For each worker in the run, the task that keeps it there: see `protocol.lease_key`.
+    #: Those outside the plan may hold old output.
     leases: dict[str, Future[bool]] = field(default_factory=dict)
     #: The servers that still have work to do. The loss of any other is only noted.
     needed: Collection[str] = ()
@@ -150,6 +155,7 @@ class Run:
 
     @property
     def present(self) -> list[str]:
+        """The workers that the commit needs, for their work or for their earlier output."""
         keepers = self.keepers - self.absent
         return [name for name in self.leases if name in self.needed or name in keepers]
 

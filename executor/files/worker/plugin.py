@@ -73,6 +73,8 @@ async def _install(worker: Worker, run: str, request: protocol.Join) -> None:
 
 
 class ShufflePlugin(WorkerPlugin):
+    """`handle` has a method for each type of request. The plugin goes when its lease does."""
+
     def __init__(self, run: str, join: protocol.Join) -> None:
         self._run = run
         self._server = join.server

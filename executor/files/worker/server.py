@@ -29,7 +29,11 @@ COUNTED_AT_ONCE = 1 << 16  # bytes: numpy widens each to eight
 
 
 class ServerState:
-    """Raises InputError if the job cannot be loaded."""
+    """It lasts through all attempts of a run. Raises InputError if the job cannot be loaded.
+
+    Every mapper of a batch must get the same bytes from it, or XORs would not cancel. So each
+    keeps a *fingerprint* of what it has read and mapped, and compares that with the others'.
+    """
 
     def __init__(
         self,
@@ -165,6 +169,7 @@ class ServerState:
         section = as_section(function)
         if not (value := values.get(section.function)):
             return EMPTY
+        # Where each wave begins and ends, as a share of the section's keys.
         ends = (0, 1) if self.shape.waves == 1 else (0, 1 - LAST_WAVE, 1)
         low = (section.number + ends[wave]) / section.of
         high = (section.number + ends[wave + 1]) / section.of

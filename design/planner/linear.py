@@ -8,6 +8,7 @@ from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 from heapq import heapify, heappop, heappush
+from itertools import chain
 from math import inf, lcm
 from typing import TYPE_CHECKING, Generic, NamedTuple, TypeVar, cast
 
@@ -74,7 +75,10 @@ class Programme:
     def put(self, row: Hashable, column: Hashable, coefficient: Amount) -> None:
         entries = self._columns[column]
         number = self._rows.setdefault(row, len(self._rows))
-        entries[number] = entries.get(number, 0) + coefficient
+        if number in entries:
+            entries[number] += coefficient
+        else:
+            entries[number] = coefficient
 
     def require(self, row: Hashable, amount: Amount, exactly: bool = False) -> None:
         """Raise the least that the row may be by `amount`."""
@@ -243,8 +247,8 @@ def _highs(
     model.row_lower_ = [float(row.least) for row in rows]
     model.row_upper_ = [float(row.most) for row in rows]
     model.a_matrix_.start_ = np.cumsum([0, *map(len, columns)]).tolist()
-    model.a_matrix_.index_ = [row for column in columns for row in column]
-    model.a_matrix_.value_ = [float(entry) for column in columns for entry in column.values()]
+    model.a_matrix_.index_ = list(chain.from_iterable(columns))
+    model.a_matrix_.value_ = list(map(float, chain.from_iterable(c.values() for c in columns)))
     highs = highspy.Highs()
     highs.setOptionValue("output_flag", False)
     highs.passModel(model)

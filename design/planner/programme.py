@@ -19,7 +19,9 @@ one term of a message serves a whole block of receivers.
 
 from collections import defaultdict
 from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping, Sequence
+from functools import reduce
 from itertools import islice
+from operator import attrgetter, or_
 from typing import NamedTuple, TypeVar
 
 from msgspec import Struct
@@ -172,17 +174,15 @@ def meet(programme: Programme, lacks: Sequence[Lack], most: int | None = None) -
     for lack in lacks:
         programme.put(lack.need, lack.column, -lack.amount)
     needs = {lack.need for lack in lacks}
-    for passed in sorted(_at_most(most, _all_passes(needs)), key=_order):
+    for passed in sorted(
+        _at_most(most, _all_passes(needs)), key=attrgetter("need.wanters", "need.holders")
+    ):
         passed.add_to(programme)
     xors = _at_most(most, _xors(needs))
     for xor in xors:
         for need in xor.needs():
             programme.put(need, xor, 1)
     return xors
-
-
-def _order(passed: Passed) -> tuple[int, int]:
-    return passed.need.wanters, passed.need.holders
 
 
 def _at_most(most: int | None, columns: Iterator[Column]) -> list[Column]:
@@ -219,8 +219,11 @@ def _xors(needs: set[Need]) -> Iterator[Xor]:
     for need in needs:
         blocks[need.wanters | need.holders].append(need.wanters)
     for group in sorted(blocks):
-        for sender in members(group):
-            for partition in _partitions(group ^ 1 << sender, sorted(blocks[group])):
+        own = sorted(blocks[group])
+        idle = group & ~reduce(or_, own)
+        # A server that is in no block can only be the sender.
+        for sender in members(idle or group) if idle.bit_count() < 2 else ():
+            for partition in _partitions(group ^ 1 << sender, own):
                 yield Xor(sender, partition)
 
 

@@ -18,12 +18,16 @@ Both find XORs by `programme` or `greedy`, and turn them into messages by `lanes
 server is its number k in the cluster, and a set of servers is the bits of an integer (`sets`).
 """
 
+from typing import TYPE_CHECKING
+
 from design.planner.advice import Advice
 from design.planner.choice import Choice, advise, choose, predict
 from design.planner.cluster import Cluster, Node, cluster_text, read_cluster, write_cluster
 from design.planner.costs import Costs, Prediction
-from design.planner.load import Optimum, best_shuffle, least_load
 from design.planner.workload import File, Workload
+
+if TYPE_CHECKING:
+    from design.planner.load import Optimum, best_shuffle, least_load
 
 __all__ = [
     "Advice",
@@ -44,3 +48,12 @@ __all__ = [
     "read_cluster",
     "write_cluster",
 ]
+
+
+def __getattr__(name: str) -> object:
+    """The least load is imported when it is first used, so that no job waits for it."""
+    if name not in ("Optimum", "best_shuffle", "least_load"):
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    from design.planner import load
+
+    return getattr(load, name)

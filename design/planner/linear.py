@@ -19,6 +19,8 @@ if TYPE_CHECKING:
 
 #: Never a float in a programme that is solved exactly.
 Amount = Fraction | float
+#: The least and the most that a row or a column may be.
+Range = tuple[Amount, Amount]
 Exact = Fraction | int
 Scalar = TypeVar("Scalar", float, Fraction)
 Name = TypeVar("Name")
@@ -51,11 +53,6 @@ class Solution(Generic[Scalar]):
         return {name: price for name, price in self.prices.items() if isinstance(name, kind)}
 
 
-class _Range(NamedTuple):
-    least: Amount
-    most: Amount
-
-
 class Programme:
     """Minimise a cost over columns that are at least 0. A row is at least 0 unless required."""
 
@@ -66,7 +63,7 @@ class Programme:
         self._equal: set[int] = set()
         self.costs: dict[Hashable, Amount] = {}
         #: A column's least and greatest value. `solve_exactly` takes none.
-        self.ranges: dict[Hashable, tuple[Amount, Amount]] = {}
+        self.ranges: dict[Hashable, Range] = {}
 
     @property
     def columns(self) -> list[Hashable]:
@@ -157,8 +154,8 @@ class Programme:
     def _run(self, deadline: float) -> Highs:
         rows = []
         for row in range(len(self._rows)):
-            least = self._least[row]
-            rows.append(_Range(least, least if row in self._equal else inf))
+            least = self._least.get(row, 0)
+            rows.append((least, least if row in self._equal else inf))
         highs = _highs(
             list(self._columns.values()),
             [self.costs.get(column, 0) for column in self._columns],
@@ -223,9 +220,9 @@ class _Vertex:
         shifted = [-self.values.get(j, 0) for j in range(len(system.columns))]
         ranges = []
         for j, least in enumerate(_magnified(shifted, self.infeasible)):
-            ranges.append(_Range(least, least if j in system.fixed else inf))
+            ranges.append((least, least if j in system.fixed else inf))
         costs = _magnified(self._reduced, self.improvable)
-        highs = _highs(system.columns, costs, ranges, [_Range(0, 0)] * len(system.sums))
+        highs = _highs(system.columns, costs, ranges, [(0, 0)] * len(system.sums))
         _start_from(highs, self._basis, len(system.columns), len(system.sums))
         return highs
 
@@ -233,19 +230,19 @@ class _Vertex:
 def _highs(
     columns: Sequence[Mapping[int, Amount]],
     costs: Sequence[Amount],
-    ranges: Sequence[tuple[Amount, Amount]],
-    rows: Sequence[_Range],
+    ranges: Sequence[Range],
+    rows: Sequence[Range],
 ) -> Highs:
     import highspy  # a job that needs no programme does not wait for this
 
     model = highspy.HighsLp()
     model.num_col_ = len(columns)
     model.num_row_ = len(rows)
-    model.col_cost_ = [float(cost) for cost in costs]
+    model.col_cost_ = list(map(float, costs))
     model.col_lower_ = [float(least) for least, _ in ranges]
     model.col_upper_ = [float(most) for _, most in ranges]
-    model.row_lower_ = [float(row.least) for row in rows]
-    model.row_upper_ = [float(row.most) for row in rows]
+    model.row_lower_ = [float(least) for least, _ in rows]
+    model.row_upper_ = [float(most) for _, most in rows]
     model.a_matrix_.start_ = np.cumsum([0, *map(len, columns)]).tolist()
     model.a_matrix_.index_ = list(chain.from_iterable(columns))
     model.a_matrix_.value_ = list(map(float, chain.from_iterable(c.values() for c in columns)))

@@ -42,7 +42,7 @@ class Address(NamedTuple):
     receivers: ServerSet
 
 
-class ProgrammeLabel(Struct, frozen=True, gc=False):
+class ProgrammeLabel(Struct, frozen=True, gc=False, cache_hash=True):
     """The name of a row or a column. Unlike tuples, two of different kinds are never equal."""
 
 
@@ -91,7 +91,7 @@ class Xor(ProgrammeLabel, frozen=True):
         return [Need(block, group ^ block) for block in self.blocks]
 
 
-class Lack(NamedTuple):
+class Lack(Struct, frozen=True, gc=False):
     """How much of a need arises from each unit of a column."""
 
     need: Need

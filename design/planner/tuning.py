@@ -185,9 +185,9 @@ class UncodedTuner(Tuner):
         return sorted({*alone, *(one | holding.servers & reducers for one in alone), *started})
 
     def meet(self, programme: Programme, lacks: Sequence[Lack]) -> None:
-        for need, column, amount in lacks:
-            programme.put(("need", need.holders), column, -amount)
-            programme.put(("received", lowest(need.wanters)), column, -amount)
+        for lack in lacks:
+            programme.put(("need", lack.need.holders), lack.column, -lack.amount)
+            programme.put(("received", lowest(lack.need.wanters)), lack.column, -lack.amount)
         for mappers in sorted({lack.need.holders for lack in lacks}):
             for i in members(mappers):
                 programme.put(("need", mappers), ("send", i, mappers), 1)

@@ -22,7 +22,7 @@ from typing import Any, TypeVar
 from executor.errors import RunFailed
 from executor.io.marker import Part
 from executor.io.output import OutputError, OutputFolder, PartSection, View
-from executor.io.staging import Staged, Turn
+from executor.io.staging import CommitTurn, Staged
 
 T = TypeVar("T")
 
@@ -104,7 +104,10 @@ async def _claim(each: Each, leaders: Collection[str], parts: Mapping[str, Part]
 
 async def _switch(each: Each, leaders: Collection[str]) -> None:
     alone = len(leaders) == 1
-    steps = [Turn.finish] if alone else [Turn.unseal, Turn.begin, Turn.swap, Turn.seal]
+    if alone:
+        steps = [CommitTurn.finish]
+    else:
+        steps = [CommitTurn.unseal, CommitTurn.begin, CommitTurn.swap, CommitTurn.seal]
     try:
         for step in steps:
             await _on(each, leaders, OutputFolder.advance, step)

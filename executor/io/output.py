@@ -19,7 +19,7 @@ from executor.errors import RunFailed
 from executor.io import marker
 from executor.io.listing import absolute
 from executor.io.marker import SUCCESS, Part, looks_like_part, part_name
-from executor.io.staging import Staged, Staging, Turn, run_of
+from executor.io.staging import CommitTurn, Staged, Staging, run_of
 from executor.io.stores import OutputStore, Write, new_token
 from executor.io.stores.disk import Disk
 from executor.io.stores.remote import Remote
@@ -75,7 +75,7 @@ class OutputFolder:
     `inputs` are the job's patterns, none of whose files may be replaced.
     """
 
-    _turn: Turn  # set by `prepare`
+    _turn: CommitTurn  # set by `prepare`
     _parts: dict[str, Staged]
 
     def __init__(
@@ -312,7 +312,7 @@ class OutputFolder:
         with self._stepping, self._writing():
             self._turn.withdraw()
 
-    def advance(self, step: Callable[[Turn], None]) -> None:
+    def advance(self, step: Callable[[CommitTurn], None]) -> None:
         with self._stepping, self._writing():
             self._turn.take(step)
 

@@ -107,14 +107,14 @@ class Staging:
     def disk(self) -> str | None:
         return next((name for name in self.files() if name.startswith("disk-")), None)
 
-    def take_over(self, turn: str) -> "Turn":
+    def take_over(self, turn: str) -> "CommitTurn":
         """Become the process that changes the folder. Only a later turn may do so."""
-        return Turn(self, self.store.take_over(self.name, turn), turn)
+        return CommitTurn(self, self.store.take_over(self.name, turn), turn)
 
     def intended(self) -> set[str]:
         """The parts that the run's commit knows to be ours."""
         turns = [f"{self.name}/{name}" for name in self.files() if name.startswith("turn-")]
-        intents = (Turn(self, path).stored_intent() for path in (self.name, *turns))
+        intents = (CommitTurn(self, path).stored_intent() for path in (self.name, *turns))
         return {name for intent in intents if intent for name in intent.names}
 
     def settle(self) -> None:
@@ -138,7 +138,7 @@ class Staging:
                     self.store.remove(name)
 
 
-class Turn:
+class CommitTurn:
     """The right to change an output folder. Every step can be repeated."""
 
     _intent: Intent  # set by `intend`, or found by `settle`
@@ -199,7 +199,7 @@ class Turn:
             for file in before.files - intent.files:
                 store.remove(self._inside(file))
 
-    def take(self, step: Callable[["Turn"], None]) -> None:
+    def take(self, step: Callable[["CommitTurn"], None]) -> None:
         """Take one of the steps below. One error does not end a commit halfway."""
         for pause in RETRIES:
             with suppress(OSError):
@@ -271,7 +271,7 @@ class Turn:
             return True
         if intent.alone:
             self._intent = intent
-            self.take(Turn.finish)
+            self.take(CommitTurn.finish)
         return intent.alone
 
     def _is_marked(self) -> bool:

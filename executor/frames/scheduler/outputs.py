@@ -44,7 +44,7 @@ def assign(shuffle: Shuffle, pins: Pins, request: protocol.Assign) -> protocol.A
         turns[pins.where(task) or ""].append(graph.partition(task))
     attempt.outputs = Progress(
         unfinished={task.key for task in outputs},
-        margin=MARGIN if math.isfinite(shuffle.spec.patience) else math.inf,
+        margin=_margin(shuffle.spec.patience, attempt.is_planned),
         sizes={task.key: request.sizes[graph.partition(task)] for task in outputs},
         seconds_per_byte=request.seconds_per_byte,
         excluded=allowed.difference(worker.address for worker in takers),
@@ -72,6 +72,11 @@ def balance(shuffle: Shuffle, pins: Pins, seconds: float) -> None:
         for attempt in shuffle.attempts.values():
             if attempt.outputs is progress:
                 _tell_of_moves(shuffle, attempt.number, moves)
+
+
+def _margin(patience: float, is_planned: bool) -> float:
+    """Rows that a plan has brought are sent again only to get round a real straggler."""
+    return patience if is_planned or math.isinf(patience) else MARGIN
 
 
 def _takers(

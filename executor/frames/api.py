@@ -148,24 +148,27 @@ def shuffle(
 
 def _optimiser(
     function: str, plan: Plan | None, client: Client | None, on_report: OnReport, options: Options
-) -> Callable[["Expr"], "Expr"]:
+) -> Callable[["Expr", bool], "Expr"]:
     settings = _settings(function, plan, options)
     from executor.frames import hook
     from executor.frames.client.choice import Chooser
     from executor.frames.client.query import Rewriter
+    from executor.frames.client.rewriting import wholly_fused
 
     chooser = Chooser(first, plan, settings) if (first := client or current_client()) else None
     if chooser:
         chooser.check()
 
-    def optimise(query: "Expr") -> "Expr":
+    def optimise(query: "Expr", fuse: bool) -> "Expr":
         nonlocal chooser
         current = client or current_client()
         if current is None or current.status != "running":  # a local scheduler runs the query
-            return hook.physical(query)
-        if chooser is None or chooser.client is not current:
-            chooser = Chooser(current, plan, settings)
-        return Rewriter(chooser, on_report, query).replaced()
+            query = hook.physical(query)
+        else:
+            if chooser is None or chooser.client is not current:
+                chooser = Chooser(current, plan, settings)
+            query = Rewriter(chooser, on_report, query).replaced()
+        return wholly_fused(query) if fuse else query
 
     return optimise
 

@@ -76,7 +76,8 @@ _PARAMETERS: dict[Any, set[str]] = {
     FromGraph: {"layer", "_meta", "divisions", "keys", "name_prefix"},
 }
 
-Optimise = Callable[[Expr], Expr]
+#: Takes a query, and whether its steps are to be fused.
+Optimise = Callable[[Expr, bool], Expr]
 Targets = np.ndarray
 
 
@@ -110,8 +111,7 @@ class Optimiser:
         functions = self._functions.get(threading.get_ident()) or self._functions.get(None)
         if not functions or stage not in (_PHYSICAL, "fused"):
             return self._original(expr, stage)
-        optimised = functions[-1](expr)
-        return optimised.fuse() if stage == "fused" else optimised
+        return functions[-1](expr, stage == "fused")
 
 
 optimiser = Optimiser()
@@ -123,7 +123,7 @@ def check() -> None:
             raise _unsupported(f"{kind.__name__} has no {min(missing)}")
     seen: list[Expr] = []
 
-    def note(query: Expr) -> Expr:
+    def note(query: Expr, fuse: bool) -> Expr:
         seen.append(query)
         return query
 

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator
+from typing import cast
 
 from executor.frames import hook
 from executor.frames.expressions import CodedOutputs, FusedSteps, Split
@@ -58,7 +59,14 @@ def rewritten(query: Expr, change: Callable[[Expr, Expr], Expr]) -> Expr:
     return new[unfused(query)._name] if has_changed else query
 
 
-def fused(query: Expr) -> Expr:
+def wholly_fused(query: Expr) -> Expr:
+    """Dask's own fusion follows every path, and each join of ours doubles their number."""
+    if any(isinstance(step, CodedOutputs) for step in steps(query)):
+        return fused(query, everywhere=True)
+    return cast(Expr, query.fuse())
+
+
+def fused(query: Expr, everywhere: bool = False) -> Expr:
     """The query with each split and each output in one task with its neighbours.
 
     Unfused, those could be taken by idle workers, and the rows would travel twice. Dask's own
@@ -79,7 +87,8 @@ def fused(query: Expr) -> Expr:
     def fuse(step: Expr, on_new_sources: Expr) -> Expr:
         rebuilt[step._name] = on_new_sources
         group = [rebuilt[member._name] for member in members.get(step._name, ())]
-        if len(group) < 2 or not any(isinstance(member, Split | CodedOutputs) for member in group):
+        is_ours = any(isinstance(member, Split | CodedOutputs) for member in group)
+        if len(group) < 2 or not (is_ours or everywhere):
             return on_new_sources
         return FusedSteps.of(group)
 

@@ -168,3 +168,15 @@ def test_retries_and_workers_hold_for_every_step(client, coded, tmp_path):
         rows = client.compute(query, retries=1, workers=["w2", "w4"]).result()
     assert len(rows) == 6 * len(LEFT)
     assert {*rows.mapper, *rows.reducer} <= {"w2", "w4"}
+
+
+def test_a_long_chain_of_joins_can_be_optimised(client):
+    """Anything that followed every path through this query would never finish."""
+    keys = pd.DataFrame({"key": range(6)})
+    frame = dd.from_pandas(keys, 2)
+    for number in range(16):
+        other = dd.from_pandas(keys.rename(columns={"key": f"k{number}"}), 2)
+        frame = frame.merge(other, left_on="key", right_on=f"k{number}")
+        frame = frame.map_partitions(lambda rows: rows[["key"]], meta=keys)
+    with executor.coded():
+        assert sorted(frame.optimize().persist().compute().key) == list(range(6))

@@ -12,6 +12,7 @@ from distributed import Client, futures_of
 from design import InputError, Plan, exact
 from executor.connect import current_client, on_loop
 from executor.errors import RunFailed
+from executor.frames.client.reports import OnReport
 from executor.planning.assignment import given_plan
 from executor.report import Report
 from executor.settings import Options, Settings
@@ -26,7 +27,6 @@ if TYPE_CHECKING:
 
 MOST_PARTITIONS = 1_000_000
 
-OnReport = Callable[[Report], object] | None
 
 _enabled = ExitStack()
 

@@ -22,6 +22,11 @@ SPLIT = "split-shuffle"
 InputPartition = tuple[int, int]
 
 
+def handler_name(token: str) -> str:
+    """Under which a worker answers for its part of a shuffle."""
+    return f"{NAME}-{token}"
+
+
 # In the graph
 
 

@@ -4,7 +4,6 @@ A worker whose task holds the GIL is as silent as a frozen one, so neither is re
 queries that have a shuffle of ours give up what it holds for them. It is used again once it speaks.
 """
 
-import time
 from collections import defaultdict
 from dataclasses import dataclass
 
@@ -13,7 +12,6 @@ from distributed import Scheduler
 from distributed.core import Status
 from distributed.scheduler import TaskState, WorkerState, heartbeat_interval
 
-from executor.frames.protocol import NAME
 from executor.frames.scheduler import graph
 from executor.frames.scheduler.pins import Pins
 from executor.frames.scheduler.shuffles import Shuffles
@@ -93,7 +91,7 @@ class Absences:
     def _pass_over(self, worker: WorkerState, signs: _Signs) -> None:
         """This is repeated, since each result that is made again may need others that it holds."""
         scheduler = self._scheduler
-        stimulus = f"{NAME}-{time.time()}"
+        stimulus = graph.new_stimulus()
         if worker.status == Status.running:
             scheduler.handle_worker_status_change(Status.paused, worker, stimulus)
             # A worker confirms each change of status, so this undoes the pause when it wakes.

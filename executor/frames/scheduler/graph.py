@@ -77,9 +77,14 @@ def outdated_splits(barrier: TaskState) -> set[TaskState]:
     return outdated
 
 
+def new_stimulus() -> str:
+    """Dask logs each change to its tasks under an id of what caused it."""
+    return f"{NAME}-{time.time()}"
+
+
 def release(scheduler: Scheduler, tasks: Iterable[TaskState]) -> None:
     """Drop the tasks' results, or take them from their workers. Dask redoes those still needed."""
-    stimulus = f"{NAME}-{time.time()}"
+    stimulus = new_stimulus()
     keys = [task.key for task in tasks if task.state in ("memory", "processing", "no-worker")]
     scheduler.transitions(dict.fromkeys(keys, "released"), stimulus)
     scheduler.stimulus_queue_slots_maybe_opened(stimulus_id=stimulus)

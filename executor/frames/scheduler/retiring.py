@@ -15,7 +15,6 @@ from distributed import Scheduler
 from executor.errors import EXPECTED
 from executor.exchange.calls import Peers
 from executor.frames import protocol
-from executor.frames.protocol import NAME
 from executor.frames.scheduler.shuffle import Shuffle
 from executor.frames.scheduler.shuffles import Shuffles
 
@@ -83,7 +82,7 @@ async def _hand_over(shuffle: Shuffle, address: str, seconds: float) -> None:
     heir = min(running, key=inherited.__getitem__)
     # The heir can serve rows that have been sealed, but cannot take over a part in a plan.
     going_on = [one for one in shuffle.attempts.values() if one.outputs and not one.is_planned]
-    peers = Peers(scheduler, f"{NAME}-{shuffle.spec.token}", "the scheduler", {})
+    peers = Peers(scheduler, protocol.handler_name(shuffle.spec.token), "the scheduler", {})
     try:
         await peers.ask(address, protocol.HandOver(heir, seconds))
     except EXPECTED:

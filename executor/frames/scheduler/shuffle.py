@@ -128,7 +128,7 @@ class Shuffle:
                 self._astray.remove(task.key)
                 for worker in copies - {home} if home in copies else ():
                     drop[worker].append(task.key)
-        stimulus = f"{NAME}-{time.time()}"
+        stimulus = graph.new_stimulus()
         for worker, keys in fetch.items():
             self.scheduler.request_acquire_replicas(worker, keys, stimulus_id=stimulus)
         for worker, keys in drop.items():

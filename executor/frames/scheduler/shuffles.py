@@ -126,11 +126,12 @@ class Shuffles:
                 told = msgpack.decode(encoded, type=ShuffleOutcome)
                 if told.token in self.by_token:
                     self.by_token[told.token].hear(told)
-        is_over = task.state == "memory" or not graph.is_needed(task)
+        is_needed = graph.is_needed(task)
+        is_over = task.state == "memory" or not is_needed
         for shuffle in self.all():
             if task.state == "memory":
                 shuffle.finish(task.key, worker)
-            if task.key in shuffle.barriers and not graph.is_needed(task):
+            if task.key in shuffle.barriers and not is_needed:
                 shuffle.end_attempt(task.key)
                 self._end_if_unneeded(shuffle)
             elif task.key in shuffle.awaited and is_over:

@@ -68,7 +68,7 @@ class HeldRows:
     def __init__(self, worker: Worker, token: str) -> None:
         self.worker = worker
         self._token = token
-        self._name = f"{NAME}-{token}"
+        self._name = protocol.handler_name(token)
         self._shelf = open_shelf(worker)
         self._peers = calls.Peers(worker, self._name, worker.address, {})
         self._heirs: dict[str, str] = {}

@@ -18,9 +18,8 @@ from xxhash import xxh3_64_intdigest as digest
 
 from design import InputError
 from executor.frames.worker.columns import Values, values_of
+from executor.frames.worker.hashing import Words
 from executor.jobs.values import key_bytes
-
-Words = NDArray[np.uint64]
 
 _NULL = 1
 _WORD = 1 << 64

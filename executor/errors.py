@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from typing import NoReturn
 
 from design import InputError
-from executor.exchange.duties import Fingerprints
+from executor.exchange.protocol import Fingerprints
 
 
 class RunFailed(RuntimeError):

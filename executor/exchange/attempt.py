@@ -14,12 +14,11 @@ from typing import Any
 from executor import transports
 from executor.errors import ServerLost
 from executor.exchange.coding import Coder, Encoded, Holder
-from executor.exchange.duties import Manifest, Stage
-from executor.exchange.requests import Deliver, Orders, Request, ToTransport
+from executor.exchange.protocol import Deliver, Manifest, Orders, Request, Stage, ToTransport
 from executor.waiting import together
 
 #: ask(server, request) has another worker answer the request.
-Ask = Callable[[str, Request[Any]], Awaitable[Any]]
+Ask = Callable[[str, Request[object]], Awaitable[Any]]
 
 
 class Exchange:

@@ -10,12 +10,12 @@ from distributed.core import send_recv
 from distributed.protocol.serialize import Serialized, deserialize, serialize
 
 from executor.errors import EXPECTED, ServerLost
-from executor.exchange.requests import Reply, Request
+from executor.exchange.protocol import Reply, Request
 
 T = TypeVar("T")
 
 
-def listen(worker: Worker, name: str, answer: Callable[[Request[Any]], Awaitable[Any]]) -> None:
+def listen(worker: Worker, name: str, answer: Callable[[Request[object]], Awaitable[Any]]) -> None:
     """Answer the calls to `name`, until it is taken out of `worker.handlers`."""
 
     async def handler(request: Any) -> Any:
@@ -56,7 +56,7 @@ class Peers:
             raise reply
         return reply  # type: ignore[no-any-return]
 
-    async def _call(self, address: str, request: Request[Any]) -> Any:
+    async def _call(self, address: str, request: Request[object]) -> Any:
         """Like `worker.rpc`, less its weighing of each message, which takes longer than sending."""
         comm = await self.worker.rpc.connect(address)
         usual = comm.allow_offload

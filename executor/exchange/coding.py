@@ -17,9 +17,10 @@ from executor.errors import RunFailed
 from executor.exchange import buffers, compression
 from executor.exchange.buffers import Bytes
 from executor.exchange.counters import Counters
-from executor.exchange.duties import (
+from executor.exchange.protocol import (
     Addition,
     Contents,
+    Counts,
     Decoding,
     Duties,
     Encoding,
@@ -30,7 +31,6 @@ from executor.exchange.duties import (
     TermKey,
     ValueKey,
 )
-from executor.exchange.requests import Counts
 from executor.exchange.store import Store
 from executor.jobs.base import StoredValue
 

@@ -9,7 +9,7 @@ from types import ModuleType
 
 from distributed import Scheduler, Worker
 
-from executor.exchange.requests import Reply, Request
+from executor.exchange.protocol import Reply, Request
 
 _PLUGIN = "executor.files.worker.plugin"
 _plugin: ModuleType | None = None

@@ -12,8 +12,7 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
-from executor.exchange.duties import Fingerprints, Function, ValueKey
-from executor.exchange.requests import Counts, Orders, Request
+from executor.exchange.protocol import Counts, Fingerprints, Function, Orders, Request, ValueKey
 from executor.io.inputs import Source
 from executor.io.output import OutputFolder
 from executor.io.pieces import FilePieces

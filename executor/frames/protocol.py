@@ -7,8 +7,7 @@ import numpy as np
 from dask.typing import Key
 from msgspec import Struct
 
-from executor.exchange.duties import Duties
-from executor.exchange.requests import Counts, Network, Orders, Request
+from executor.exchange.protocol import Counts, Duties, Network, Orders, Request
 
 #: The name of the scheduler's plugin, of its messages to workers, and of the topic of reports.
 NAME = "coded-frames"

@@ -13,7 +13,7 @@ from msgspec.structs import replace
 
 from design import Plan
 from design.crews import value_of
-from executor.exchange.duties import Function, Servers
+from executor.exchange.protocol import Function, Servers
 from executor.planning.programs import Operation, Programs, uses_by_message
 from executor.planning.schedule import load
 from verify import Send

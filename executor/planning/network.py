@@ -3,8 +3,7 @@
 import secrets
 from collections.abc import Mapping, Sequence
 
-from executor.exchange.duties import Servers
-from executor.exchange.requests import Network
+from executor.exchange.protocol import Network, Servers
 from executor.settings import Settings
 
 LINK_SHARE = 0.99  # the rest is for Dask's own messages

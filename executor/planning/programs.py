@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from design import Plan, Term
 from executor.errors import NotProved
-from executor.exchange.duties import Function, ValueKey
+from executor.exchange.protocol import Function, ValueKey
 from verify import Add, Send, Step, prove
 from verify.kernel.solver import DEFAULT_TIMEOUT
 

@@ -19,7 +19,7 @@ from itertools import product
 from typing import NamedTuple
 
 from design import Plan, Term
-from executor.exchange.duties import (
+from executor.exchange.protocol import (
     Addition,
     Contents,
     Duties,

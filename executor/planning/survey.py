@@ -15,7 +15,7 @@ from msgspec import Struct
 from design import InputError
 from executor import __version__
 from executor.exchange import store
-from executor.exchange.requests import Request
+from executor.exchange.protocol import Request
 from executor.io.listing import Listing, list_exact, list_files
 from executor.notices import notice
 from executor.planning.cluster import Member, call, in_good_time

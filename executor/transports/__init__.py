@@ -13,8 +13,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
 if TYPE_CHECKING:  # the command line lists the names before it loads numpy
     from executor.exchange.buffers import Bytes
     from executor.exchange.counters import Counters
-    from executor.exchange.duties import Servers
-    from executor.exchange.requests import Network
+    from executor.exchange.protocol import Network, Servers
 
 T = TypeVar("T")
 #: What a transport tells a receiver, so that it can collect its bundles. Its form is its own.

@@ -13,7 +13,7 @@ from distributed import Client, Scheduler, Worker
 
 from executor.exchange import buffers
 from executor.exchange.buffers import Bytes
-from executor.exchange.duties import Servers
+from executor.exchange.protocol import Servers
 from executor.transports import Link, Transport, by_receiver
 
 #: The bytes that are booked at a time, so that a sender which is stopped soon leaves the medium.

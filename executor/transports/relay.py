@@ -14,7 +14,7 @@ import numpy as np
 
 from executor.exchange import buffers
 from executor.exchange.buffers import Bytes
-from executor.exchange.duties import Servers
+from executor.exchange.protocol import Servers
 from executor.transports import Link, Transport, by_receiver
 from executor.transports._pacing import FixedRate
 from executor.waiting import together

@@ -4,7 +4,7 @@ import pickle
 
 from executor.exchange import buffers
 from executor.exchange.coding import Coder
-from executor.exchange.duties import as_section
+from executor.exchange.protocol import as_section
 from executor.exchange.store import Shelf, Store
 from executor.files.protocol import Work, WorkShape
 from executor.files.worker.server import ServerState

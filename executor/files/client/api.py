@@ -10,7 +10,7 @@ from distributed import Client
 from design import InputError, Plan, build, exact, parameters
 from design.storage import StrPath
 from executor.connect import current_client, local_client, on_loop
-from executor.exchange.duties import Function
+from executor.exchange.protocol import Function
 from executor.files.client.driver import Driver
 from executor.files.client.report import report
 from executor.files.client.start import surveys_for

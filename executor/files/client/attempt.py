@@ -13,7 +13,7 @@ from collections import Counter
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 
 from design.planner.rounds import WINDOW
-from executor.exchange.duties import Stage
+from executor.exchange.protocol import Stage
 from executor.files import protocol
 from executor.files.client import sizing
 from executor.files.client.briefing import Briefing

@@ -11,8 +11,7 @@ from fractions import Fraction
 from design import recover
 from executor import transports
 from executor.errors import check_replicas
-from executor.exchange.duties import Fingerprints, ValueKey
-from executor.exchange.requests import Orders
+from executor.exchange.protocol import Fingerprints, Orders, ValueKey
 from executor.files import protocol
 from executor.files.client.start import Layout
 from executor.files.client.state import Run

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from enum import IntEnum
 from math import inf
 
-from executor.exchange.duties import Servers
+from executor.exchange.protocol import Servers
 
 
 @dataclass(eq=False)

@@ -19,7 +19,7 @@ from msgspec.structs import replace
 from design import Plan, Server, Unrecoverable, recover
 from design.crews import crews
 from executor.errors import RunFailed, ServerLost
-from executor.exchange.duties import Function, Section
+from executor.exchange.protocol import Function, Section
 from executor.files.client.state import Run
 from executor.files.protocol import Activity, ReadActivities
 from executor.notices import notice

@@ -13,7 +13,7 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from executor.errors import RunFailed, ServerLost
-from executor.exchange.duties import Function, as_section
+from executor.exchange.protocol import Function, as_section
 from executor.files.client.graph import Graph, TaskFuture, fetch, finished
 from executor.files.client.state import Run
 from executor.files.client.stragglers import Stragglers

@@ -17,8 +17,7 @@ from distributed.protocol.pickle import dumps
 from design import Plan
 from executor.errors import RunFailed, ServerLost
 from executor.exchange.counters import Counters
-from executor.exchange.duties import Function, Servers
-from executor.exchange.requests import Counts, Reply, Request
+from executor.exchange.protocol import Counts, Function, Reply, Request, Servers
 from executor.files.protocol import Forward, OnFolder, plugin_name
 from executor.io.inputs import Files
 from executor.io.output import OutputFolder

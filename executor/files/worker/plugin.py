@@ -16,8 +16,15 @@ from executor.exchange import calls
 from executor.exchange.attempt import Exchange
 from executor.exchange.coding import Coder
 from executor.exchange.counters import Counters
-from executor.exchange.duties import Function, as_section
-from executor.exchange.requests import Counts, Deliver, Reply, Request, ToTransport
+from executor.exchange.protocol import (
+    Counts,
+    Deliver,
+    Function,
+    Reply,
+    Request,
+    ToTransport,
+    as_section,
+)
 from executor.exchange.store import open_shelf
 from executor.files import protocol
 from executor.files.protocol import lease_key, plugin_name

@@ -12,7 +12,7 @@ from xxhash import xxh3_64
 from executor.errors import ReplicasDisagree, ServerLost, check_replicas
 from executor.exchange import compression
 from executor.exchange.counters import Counters
-from executor.exchange.duties import Fingerprint, Fingerprints, Function, ValueKey, as_section
+from executor.exchange.protocol import Fingerprint, Fingerprints, Function, ValueKey, as_section
 from executor.exchange.store import Store
 from executor.files.protocol import LAST_WAVE, Activity, Sampled, Work
 from executor.files.worker.activity import ActivityReporter, Tell

@@ -6,8 +6,7 @@ from collections.abc import Iterable, Sequence
 from executor.exchange.attempt import Exchange
 from executor.exchange.calls import Peers
 from executor.exchange.coding import Coder
-from executor.exchange.duties import Fingerprints, ValueKey
-from executor.exchange.requests import Orders
+from executor.exchange.protocol import Fingerprints, Orders, ValueKey
 from executor.files import protocol
 from executor.files.worker.server import ServerState
 from executor.jobs.base import StoredValue

@@ -4,7 +4,7 @@ import threading
 from collections import defaultdict
 from collections.abc import Collection, Mapping
 
-from executor.exchange.duties import Function, ValueKey
+from executor.exchange.protocol import Function, ValueKey
 from executor.exchange.store import Shelf, Stored
 
 

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from design import Plan
 from executor import transports
 from executor.connect import on_loop
-from executor.exchange.duties import Servers
+from executor.exchange.protocol import Servers
 from executor.frames.client.choice import Chooser, PlannedRows, addresses
 from executor.frames.client.replicas import Replicable
 from executor.frames.expressions import Barrier, CodedOutputs, Gate, Replica, Replicas, Split

@@ -13,7 +13,7 @@ from distributed import Scheduler, SchedulerPlugin
 from distributed.scheduler import WorkerState
 from tornado.ioloop import PeriodicCallback
 
-from executor.exchange.requests import Request
+from executor.exchange.protocol import Request
 from executor.frames import protocol
 from executor.frames.protocol import NAME
 from executor.frames.scheduler import graph, outputs

@@ -18,7 +18,7 @@ from xxhash import xxh3_64_intdigest
 from design.planner.rounds import WINDOW
 from design.units import readable_size
 from executor.errors import RunFailed, TransportUnusable
-from executor.exchange.requests import Orders, Request
+from executor.exchange.protocol import Orders, Request
 from executor.frames import protocol
 from executor.frames.protocol import (
     Coding,

@@ -15,8 +15,7 @@ from msgspec.structs import replace
 from executor.exchange.attempt import Exchange
 from executor.exchange.calls import Peers
 from executor.exchange.counters import Counters
-from executor.exchange.duties import Fingerprints, ValueKey
-from executor.exchange.requests import Request
+from executor.exchange.protocol import Fingerprints, Request, ValueKey
 from executor.exchange.store import Shelf
 from executor.frames import protocol
 from executor.frames.protocol import InputPartition, RowBlock

@@ -24,7 +24,7 @@ from msgspec.structs import replace
 from executor.errors import ServerLost
 from executor.exchange import calls, compression
 from executor.exchange.buffers import Bytes
-from executor.exchange.requests import Deliver, Reply, Request, ToTransport
+from executor.exchange.protocol import Deliver, Reply, Request, ToTransport
 from executor.exchange.store import open_shelf
 from executor.frames import protocol, scheduler
 from executor.frames.protocol import NAME, RowBlock

@@ -23,7 +23,7 @@ from numpy.typing import NDArray
 from executor.errors import RunFailed, TransportUnusable
 from executor.exchange import buffers
 from executor.exchange.buffers import Bytes
-from executor.exchange.duties import Servers
+from executor.exchange.protocol import Servers
 from executor.transports import Link, Transport, by_receiver
 from executor.transports._pacing import Feedback
 from executor.transports.multicast import udp

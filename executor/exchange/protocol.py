@@ -1,15 +1,20 @@
-"""One server's part of a proved plan, in the form in which a worker carries it out.
+"""What a server is told before a shuffle, and what servers then ask of each other.
+
+A server gets its `Orders`, which hold its `Duties` in each round: its part of a proved plan.
 
 A message is an XOR of *lanes*, and a lane is terms laid end to end. Lanes and messages have
 numbers, on which all servers of a round agree. The many small items are plain tuples, which
 travel much faster than classes do.
 """
 
-from typing import NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Generic, NamedTuple, TypeVar
 
 from msgspec import Struct
 
 Servers = tuple[str, ...]
+#: Bytes and seconds, by what they were spent on.
+Counts = dict[str, float]
 
 
 class Section(NamedTuple):
@@ -84,6 +89,41 @@ class Duties(Struct):
     load: float = 0.0
 
 
+class Network(Struct, frozen=True):
+    transport: str
+    addresses: Mapping[str, str]
+    #: Every set of receivers that some bundle has, if the transport limits their number.
+    receiver_sets: Sequence[Servers]
+    #: Random bytes, made for this attempt.
+    secret: bytes
+    mtu: int
+    ttl: int
+    groups: str
+
+
+class Orders(Struct, frozen=True):
+    """One server's part in one attempt at a shuffle."""
+
+    attempt: int
+    #: By round. Rounds with the same duties share one object, which is sent once.
+    duties: Sequence[Duties]
+    network: Network
+    #: The bytes a second that the server may send, if there is a limit.
+    rate: float | None
+    compress: bool
+    #: Whether the server may have to send in another's place. It keeps each round until `decode`.
+    on_call: bool = False
+
+
+# Between servers
+
+Reply = TypeVar("Reply", covariant=True)
+
+
+class Request(Struct, Generic[Reply], frozen=True):
+    """Something that a worker can be asked, with the type of its reply."""
+
+
 class LaneFacts(NamedTuple):
     digest: int
     lengths: tuple[int, ...]
@@ -98,3 +138,18 @@ class Manifest(Struct, frozen=True):
     messages: dict[int, tuple[int, int]]
     lanes: dict[int, LaneFacts]
     fingerprints: Fingerprints
+
+
+class Deliver(Request[None], frozen=True):
+    attempt: int
+    sender: str
+    #: Each with the sender's manifest, and what the transport needs to `collect` the bytes.
+    rounds: Sequence[tuple[int, Manifest, Any]]
+
+
+class ToTransport(Request[object], frozen=True):
+    """Call `method(transport, *args)` on the receiver's end of the transport."""
+
+    attempt: int
+    method: Callable[..., Any]
+    args: tuple[Any, ...]

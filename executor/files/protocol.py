@@ -13,9 +13,9 @@ from typing import Any, Literal
 from msgspec import Struct
 
 from executor.exchange.protocol import Counts, Fingerprints, Function, Orders, Request, ValueKey
+from executor.io.extents import Extents
 from executor.io.inputs import Source
 from executor.io.output import OutputFolder
-from executor.io.pieces import FilePieces
 from executor.io.readers import FileReader
 from executor.planning.figures import JobCosts
 
@@ -74,7 +74,7 @@ class TryJob(Request[JobCosts | None], frozen=True):
 
     job: bytes
     reader: FileReader
-    pieces: FilePieces
+    extents: Extents
     functions: int
     seconds: float
 

@@ -1,7 +1,7 @@
-"""Read a piece of a file that cannot be entered in the middle, going on from the last piece.
+"""Read an extent of a file that cannot be entered in the middle, going on from the last extent.
 
 Such a file is compressed, or in an encoding with state, or CSV. A position in it counts what it
-unpacks or decodes to. So it may end before its last piece begins, and that piece runs to its end.
+unpacks or decodes to. So it may end before its last extent begins, and that extent runs to its end.
 """
 
 import io
@@ -13,7 +13,7 @@ from typing import Any, Generic, NamedTuple, TextIO, TypeVar
 
 from design import InputError
 from executor.io.compression import ByteStream, codec
-from executor.io.pieces import FilePiece, Text
+from executor.io.extents import Extent, Text
 from executor.io.storage import LONG_READ_AHEAD, SHORT_READ_AHEAD, InputFile
 from executor.io.tables import Header, count_lines
 
@@ -34,19 +34,19 @@ class Bookmark(NamedTuple):
 class Cursor(ABC, Generic[T]):
     _READ_AHEAD = LONG_READ_AHEAD
 
-    def __init__(self, piece: FilePiece, stamp: str | None) -> None:
-        self.path = piece.name
+    def __init__(self, extent: Extent, stamp: str | None) -> None:
+        self.path = extent.name
         self.bookmark = Bookmark()
-        self._stored = InputFile(piece.name, piece.size, stamp, private=True)
+        self._stored = InputFile(extent.name, extent.size, stamp, private=True)
         self._file: Any = self._stored.buffered(self._READ_AHEAD)
-        if decompress := codec(piece.name):
+        if decompress := codec(extent.name):
             self._file = decompress(self._file)
 
-    def read(self, piece: FilePiece) -> T:
+    def read(self, extent: Extent) -> T:
         with self._stored.reading():
-            while self.bookmark.asked < piece.start:
-                self._take(min(self.bookmark.asked + STEP, piece.start))
-            return self._take(None if piece.is_last else piece.stop)
+            while self.bookmark.asked < extent.start:
+                self._take(min(self.bookmark.asked + STEP, extent.start))
+            return self._take(None if extent.is_last else extent.stop)
 
     @abstractmethod
     def _take(self, stop: int | None) -> T:
@@ -57,8 +57,8 @@ class Cursor(ABC, Generic[T]):
 
 
 class RecordCursor(Cursor[bytes]):
-    def __init__(self, piece: FilePiece, stamp: str | None, record_size: int) -> None:
-        super().__init__(piece, stamp)
+    def __init__(self, extent: Extent, stamp: str | None, record_size: int) -> None:
+        super().__init__(extent, stamp)
         self._size = record_size
 
     def _take(self, stop: int | None) -> bytes:
@@ -85,8 +85,8 @@ class LineCursor(Cursor[Text]):
 
     _NEWLINE: str | None = None
 
-    def __init__(self, piece: FilePiece, stamp: str | None, encoding: str) -> None:
-        super().__init__(piece, stamp)
+    def __init__(self, extent: Extent, stamp: str | None, encoding: str) -> None:
+        super().__init__(extent, stamp)
         self._encoding = encoding
         self._text: TextIO = io.TextIOWrapper(self._file, encoding, newline=self._NEWLINE)
 
@@ -116,8 +116,8 @@ class RowCursor(LineCursor):
 
     _NEWLINE = ""
 
-    def __init__(self, piece: FilePiece, stamp: str | None, encoding: str, header: Header) -> None:
-        super().__init__(piece, stamp, encoding)
+    def __init__(self, extent: Extent, stamp: str | None, encoding: str, header: Header) -> None:
+        super().__init__(extent, stamp, encoding)
         self._header = header
         self._is_past_header = False
 
@@ -145,16 +145,16 @@ class SeekingRowCursor(RowCursor):
 
     def __init__(
         self,
-        piece: FilePiece,
+        extent: Extent,
         stamp: str | None,
         encoding: str,
         header: Header,
         bookmarks: set[Bookmark],
     ) -> None:
-        super().__init__(piece, stamp, "latin-1", header)
+        super().__init__(extent, stamp, "latin-1", header)
         self._true_encoding = encoding
         self._bookmarks = bookmarks
-        if earlier := [mark for mark in bookmarks.copy() if mark.asked <= piece.start]:
+        if earlier := [mark for mark in bookmarks.copy() if mark.asked <= extent.start]:
             self.bookmark = max(earlier)
             self._file.seek(self.bookmark.position)
             self._is_past_header = True
@@ -206,21 +206,21 @@ class OpenFiles:
     def __reduce__(self) -> tuple[object, ...]:
         return OpenFiles, ()
 
-    def read(self, piece: FilePiece, new_cursor: Callable[[], Cursor[T]]) -> T:
-        cursor: Cursor[T] = self._nearest(piece) or new_cursor()
+    def read(self, extent: Extent, new_cursor: Callable[[], Cursor[T]]) -> T:
+        cursor: Cursor[T] = self._nearest(extent) or new_cursor()
         is_kept = False
         try:
-            content = cursor.read(piece)
-            is_kept = not piece.is_last and self._keep(cursor)
+            content = cursor.read(extent)
+            is_kept = not extent.is_last and self._keep(cursor)
             return content
         finally:
             if not is_kept:
                 cursor.close()
 
-    def _nearest(self, piece: FilePiece) -> Cursor[Any] | None:
+    def _nearest(self, extent: Extent) -> Cursor[Any] | None:
         with self._lock:
             able = [
-                c for c in self._idle if c.path == piece.name and c.bookmark.asked <= piece.start
+                c for c in self._idle if c.path == extent.name and c.bookmark.asked <= extent.start
             ]
             cursor = max(able, key=lambda cursor: cursor.bookmark, default=None)
             if cursor:

@@ -7,8 +7,8 @@ from itertools import accumulate, islice, pairwise
 from typing import TypeVar
 
 from design import Plan
+from executor.io.extents import Chunk, Extent, Extents, length, split, whole_files
 from executor.io.listing import Listing, list_files, merge
-from executor.io.pieces import Chunk, FilePiece, FilePieces, length, split, whole_files
 from executor.io.readers import FileReader
 from executor.notices import notice
 
@@ -19,30 +19,30 @@ FileSizes = dict[str, int]
 
 @dataclass(frozen=True)
 class Source:
-    """The pieces of each of a plan's batches, and what reads them."""
+    """The extents of each of a plan's batches, and what reads them."""
 
     reader: FileReader
-    batches: Mapping[int, FilePieces]
+    batches: Mapping[int, Extents]
 
     @property
     def size(self) -> int:
         """In bytes as they are stored."""
-        return sum(p.size if p.unpacked else p.stop - p.start for p in self.pieces())
+        return sum(p.size if p.unpacked else p.stop - p.start for p in self.extents())
 
     @property
     def unpacked_size(self) -> int:
-        return length(self.pieces())
+        return length(self.extents())
 
-    def pieces(self) -> Iterator[FilePiece]:
-        for pieces in self.batches.values():
-            yield from pieces
+    def extents(self) -> Iterator[Extent]:
+        for extents in self.batches.values():
+            yield from extents
 
     def with_unpacked(self, sizes: Mapping[str, int]) -> "Source":
         """The same batches, in which these compressed files count by their content."""
 
-        def measured(piece: FilePiece) -> FilePiece:
-            size = sizes.get(piece.name)
-            return piece._replace(stop=size, unpacked=size) if size else piece
+        def measured(extent: Extent) -> Extent:
+            size = sizes.get(extent.name)
+            return extent._replace(stop=size, unpacked=size) if size else extent
 
         batches = {number: tuple(map(measured, some)) for number, some in self.batches.items()}
         return replace(self, batches=batches)
@@ -50,15 +50,17 @@ class Source:
     def held_by(self, server: str, plan: Plan, stamps: Mapping[str, str]) -> "Source":
         """`stamps` has the version of each file that the server listed."""
         held = replace(self, batches={n: self.batches[n] for n in plan.mapped[server]})
-        needed = {piece.name: stamps[piece.name] for piece in held.pieces() if piece.name in stamps}
+        needed = {
+            extent.name: stamps[extent.name] for extent in held.extents() if extent.name in stamps
+        }
         return replace(held, reader=self.reader.expecting(needed))
 
     def read(self, batch: int, part: int, parts: int) -> Chunk:
         """One of the batch's equal parts."""
-        pieces = self.batches[batch]
+        extents = self.batches[batch]
         if parts > 1:
-            (pieces,) = split(pieces, [(Fraction(part, parts), Fraction(part + 1, parts))])
-        return self.reader.read(pieces)
+            (extents,) = split(extents, [(Fraction(part, parts), Fraction(part + 1, parts))])
+        return self.reader.read(extents)
 
 
 class Files:
@@ -98,7 +100,7 @@ def in_one(by_pattern: Sequence[Mapping[str, T]]) -> dict[str, T]:
     return {path: entry for found in by_pattern for path, entry in found.items()}
 
 
-def _deal(by_pattern: list[FileSizes], plan: Plan) -> dict[int, FilePieces]:
+def _deal(by_pattern: list[FileSizes], plan: Plan) -> dict[int, Extents]:
     """Each of the plan's jobs gets one pattern's files, if they match up, or an equal part."""
     has_one_each = len(by_pattern) == plan.jobs
     inputs = by_pattern if has_one_each else [in_one(by_pattern)]
@@ -115,16 +117,16 @@ def _deal(by_pattern: list[FileSizes], plan: Plan) -> dict[int, FilePieces]:
     by_job = [whole_files(sizes) for sizes in inputs]
     if not has_one_each:
         by_job = split(by_job[0], pairwise(Fraction(n, plan.jobs) for n in range(plan.jobs + 1)))
-    batches: dict[int, FilePieces] = {}
-    for pieces, numbers in zip(by_job, _batches_by_job(plan), strict=True):
+    batches: dict[int, Extents] = {}
+    for extents, numbers in zip(by_job, _batches_by_job(plan), strict=True):
         ends = accumulate((plan.batches[number].share for number in numbers), initial=Fraction())
-        batches.update(zip(numbers, split(pieces, pairwise(ends)), strict=True))
+        batches.update(zip(numbers, split(extents, pairwise(ends)), strict=True))
     return batches
 
 
 def _deal_whole_files(
     inputs: Sequence[FileSizes], ranges: Sequence[range], plan: Plan
-) -> dict[int, FilePieces]:
+) -> dict[int, Extents]:
     files = (file for sizes in inputs for file in sizes.items())
     batches = {}
     for numbers in _batches_by_job(plan):

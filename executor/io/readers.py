@@ -1,4 +1,4 @@
-"""Read whole records from pieces of files. The client makes a reader; workers use it."""
+"""Read whole records from extents of files. The client makes a reader; workers use it."""
 
 import codecs
 import io
@@ -22,7 +22,7 @@ from executor.exchange import buffers
 from executor.io import cursors
 from executor.io.compression import codec, must_be_unpacked
 from executor.io.cursors import OpenFiles
-from executor.io.pieces import Chunk, FilePiece, FilePieces, Text, length, split
+from executor.io.extents import Chunk, Extent, Extents, Text, length, split
 from executor.io.storage import SHORT_READ_AHEAD, open_input
 from executor.io.tables import CSV, Header
 
@@ -57,7 +57,7 @@ def file_reader(
 
 @dataclass(frozen=True)
 class FileReader(ABC):
-    """Turns pieces into records."""
+    """Turns extents into records."""
 
     #: The version of each file that this worker listed. Any other is refused.
     stamps: Mapping[str, str] = field(default_factory=dict, kw_only=True)
@@ -72,17 +72,17 @@ class FileReader(ABC):
         return codec(path) is None
 
     def seekable(self, path: str) -> bool:
-        """Whether a piece of the file can be read without reading what comes before it."""
+        """Whether an extent of the file can be read without reading what comes before it."""
         return self.splittable(path)
 
-    def owned(self, pieces: Iterable[FilePiece]) -> FilePieces:
-        """A batch's pieces, given that a file that cannot be shared goes with its first byte."""
+    def owned(self, extents: Iterable[Extent]) -> Extents:
+        """A batch's extents, given that a file that cannot be shared goes with its first byte."""
         owned = []
-        for piece in pieces:
-            if self.splittable(piece.name):
-                owned.append(piece)
-            elif piece.start == 0:
-                owned.append(piece._replace(stop=piece.size))
+        for extent in extents:
+            if self.splittable(extent.name):
+                owned.append(extent)
+            elif extent.start == 0:
+                owned.append(extent._replace(stop=extent.size))
         return tuple(owned)
 
     def check_size(self, path: str, size: int) -> None:
@@ -91,34 +91,34 @@ class FileReader(ABC):
             raise InputError(f"{path} {reason}: unpack it first")
 
     @abstractmethod
-    def read(self, pieces: FilePieces) -> Chunk:
-        """The records that the pieces own."""
+    def read(self, extents: Extents) -> Chunk:
+        """The records that the extents own."""
 
-    def check(self, pieces: Iterable[FilePiece]) -> None:
-        """Raise InputError if this machine cannot read the pieces."""
-        for piece in {piece.name: piece for piece in pieces}.values():
-            with self._open(piece):
+    def check(self, extents: Iterable[Extent]) -> None:
+        """Raise InputError if this machine cannot read the extents."""
+        for extent in {extent.name: extent for extent in extents}.values():
+            with self._open(extent):
                 pass
 
     def close(self) -> None:
         """Close the files that are open between rounds."""
         self._open_files.close()
 
-    def _open(self, piece: FilePiece) -> AbstractContextManager[io.BufferedReader]:
-        return open_input(piece.name, piece.size, self.stamps.get(piece.name), SHORT_READ_AHEAD)
+    def _open(self, extent: Extent) -> AbstractContextManager[io.BufferedReader]:
+        return open_input(extent.name, extent.size, self.stamps.get(extent.name), SHORT_READ_AHEAD)
 
-    def sample(self, pieces: Iterable[FilePieces], share: float) -> Chunk:
+    def sample(self, extents: Iterable[Extents], share: float) -> Chunk:
         """About that share of the records, from all over each batch."""
-        chosen: list[FilePiece] = []
-        for batch in pieces:
+        chosen: list[Extent] = []
+        for batch in extents:
             count = ceil(length(batch) * share / SAMPLE_WINDOW)
             width = Fraction(share) / max(count, 1)
             starts = (Fraction(window, count) for window in range(count))
             for window in split(batch, [(start, start + width) for start in starts]):
-                chosen += [piece for piece in window if self.splittable(piece.name)]
-            for piece in batch:
-                if not self.splittable(piece.name):  # only its start is cheap to read
-                    chosen.append(piece._replace(stop=ceil(piece.stop * share)))
+                chosen += [extent for extent in window if self.splittable(extent.name)]
+            for extent in batch:
+                if not self.splittable(extent.name):  # only its start is cheap to read
+                    chosen.append(extent._replace(stop=ceil(extent.stop * share)))
         with closing(replace(self)) as reader:  # the rounds have no use for its cursors
             return reader.read(tuple(chosen))
 
@@ -134,18 +134,18 @@ class RecordReader(FileReader):
         if self.splittable(path):
             cursors.check_whole(path, size, self.size)
 
-    def read(self, pieces: FilePieces) -> Chunk:
-        arrays = [self._records(piece) for piece in pieces]
+    def read(self, extents: Extents) -> Chunk:
+        arrays = [self._records(extent) for extent in extents]
         data = arrays[0] if len(arrays) == 1 else buffers.join(arrays)
-        return Chunk(data.data, digest(data.data), pieces)
+        return Chunk(data.data, digest(data.data), extents)
 
-    def _records(self, piece: FilePiece) -> buffers.Bytes:
-        if not self.seekable(piece.name):
-            cursor = partial(cursors.RecordCursor, piece, self.stamps.get(piece.name), self.size)
-            return np.frombuffer(self._open_files.read(piece, cursor), np.uint8)
-        start = cursors.round_up(piece.start, self.size)
-        records = buffers.empty(cursors.round_up(piece.stop, self.size) - start)
-        with self._open(piece) as file:
+    def _records(self, extent: Extent) -> buffers.Bytes:
+        if not self.seekable(extent.name):
+            cursor = partial(cursors.RecordCursor, extent, self.stamps.get(extent.name), self.size)
+            return np.frombuffer(self._open_files.read(extent, cursor), np.uint8)
+        start = cursors.round_up(extent.start, self.size)
+        records = buffers.empty(cursors.round_up(extent.stop, self.size) - start)
+        with self._open(extent) as file:
             file.seek(start)
             file.readinto(records.data)
         return records
@@ -161,37 +161,39 @@ class TextReader(FileReader):
         is_plain = _STATELESS.match(self.encoding) and "\n".encode(self.encoding) == b"\n"
         return bool(is_plain) and super().splittable(path)
 
-    def read(self, pieces: FilePieces) -> Chunk:
+    def read(self, extents: Extents) -> Chunk:
         hasher = xxh3_64()
-        texts = [self._text(piece, hasher) for piece in pieces]
+        texts = [self._text(extent, hasher) for extent in extents]
         data = "".join(text.content for text in texts)
-        return Chunk(data, hasher.intdigest(), pieces, texts, isinstance(self, RowReader))
+        return Chunk(data, hasher.intdigest(), extents, texts, isinstance(self, RowReader))
 
     @abstractmethod
-    def _text(self, piece: FilePiece, hasher: xxh3_64) -> Text:
-        """The piece's records. What they were read from is added to the hasher."""
+    def _text(self, extent: Extent, hasher: xxh3_64) -> Text:
+        """The extent's records. What they were read from is added to the hasher."""
 
 
 @dataclass(frozen=True)
 class LineReader(TextReader):
-    def _text(self, piece: FilePiece, hasher: xxh3_64) -> Text:
-        if not self.seekable(piece.name):
-            cursor = partial(cursors.LineCursor, piece, self.stamps.get(piece.name), self.encoding)
-            text = self._open_files.read(piece, cursor)
+    def _text(self, extent: Extent, hasher: xxh3_64) -> Text:
+        if not self.seekable(extent.name):
+            cursor = partial(
+                cursors.LineCursor, extent, self.stamps.get(extent.name), self.encoding
+            )
+            text = self._open_files.read(extent, cursor)
             hasher.update(text.content.encode(errors="surrogatepass"))
             return text
-        offset, raw = self._lines(piece)
+        offset, raw = self._lines(extent)
         hasher.update(raw)
-        content = self._decoded(raw, piece.name, offset)
-        return Text(content, partial(self._lines_before, piece, offset))
+        content = self._decoded(raw, extent.name, offset)
+        return Text(content, partial(self._lines_before, extent, offset))
 
-    def _lines(self, piece: FilePiece) -> tuple[int, bytes]:
-        with self._open(piece) as file:
-            if piece.start:  # the line under way belongs to an earlier piece
-                file.seek(piece.start - 1)
-                _skip_line(file, piece.stop)
+    def _lines(self, extent: Extent) -> tuple[int, bytes]:
+        with self._open(extent) as file:
+            if extent.start:  # the line under way belongs to an earlier extent
+                file.seek(extent.start - 1)
+                _skip_line(file, extent.stop)
             offset = file.tell()
-            raw = file.read(max(piece.stop - offset, 0))
+            raw = file.read(max(extent.stop - offset, 0))
             if raw and not raw.endswith(b"\n"):
                 raw += file.readline()
         return offset, raw
@@ -205,8 +207,8 @@ class LineReader(TextReader):
             text = cursors.without_mark(text, path, self.encoding)
         return cursors.with_last_end(text)
 
-    def _lines_before(self, piece: FilePiece, offset: int) -> int:
-        with self._open(piece) as file:
+    def _lines_before(self, extent: Extent, offset: int) -> int:
+        with self._open(extent) as file:
             sizes = (min(1 << 20, offset - start) for start in range(0, offset, 1 << 20))
             return sum(file.read(size).count(b"\n") for size in sizes)
 
@@ -221,28 +223,28 @@ class RowReader(TextReader):
         """A line end may be within quotes."""
         return False
 
-    def _text(self, piece: FilePiece, hasher: xxh3_64) -> Text:
-        header = self._header(piece)
-        given = piece, self.stamps.get(piece.name), self.encoding, header
-        if self.splittable(piece.name):
-            bookmarks = self._open_files.bookmarks.setdefault(piece.name, set())
+    def _text(self, extent: Extent, hasher: xxh3_64) -> Text:
+        header = self._header(extent)
+        given = extent, self.stamps.get(extent.name), self.encoding, header
+        if self.splittable(extent.name):
+            bookmarks = self._open_files.bookmarks.setdefault(extent.name, set())
             with closing(cursors.SeekingRowCursor(*given, bookmarks)) as cursor:
-                text = cursor.read(piece)
+                text = cursor.read(extent)
         else:
-            text = self._open_files.read(piece, partial(cursors.RowCursor, *given))
+            text = self._open_files.read(extent, partial(cursors.RowCursor, *given))
         hasher.update(f"{header}{text.content}".encode(errors="surrogatepass"))
         return text
 
-    def _header(self, piece: FilePiece) -> Header:
+    def _header(self, extent: Extent) -> Header:
         headers = self._open_files.headers
-        if piece.name not in headers:
-            with self._open(piece) as stored:
-                decompress = codec(piece.name)
+        if extent.name not in headers:
+            with self._open(extent) as stored:
+                decompress = codec(extent.name)
                 file = decompress(stored) if decompress else stored
                 text = io.TextIOWrapper(cast(BinaryIO, file), self.encoding, newline="")
-                with cursors.decoding(piece.name, self.encoding, file):
-                    headers[piece.name] = Header(piece.name, text, self.options)
-        return headers[piece.name]
+                with cursors.decoding(extent.name, self.encoding, file):
+                    headers[extent.name] = Header(extent.name, text, self.options)
+        return headers[extent.name]
 
 
 def _skip_line(file: io.BufferedReader, stop: int) -> None:

@@ -7,7 +7,7 @@ from typing import Any, Protocol, TypeVar
 
 from numpy.typing import NDArray
 
-from executor.io.pieces import Chunk
+from executor.io.extents import Chunk
 from executor.io.tables import CSV, Row
 from executor.jobs.values import JobValue, json_line
 

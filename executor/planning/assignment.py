@@ -24,7 +24,7 @@ class Assignment:
     #: The worker of each server, and of each standby.
     workers: Mapping[str, Member]
     transport: str
-    #: The pieces of input in each batch, or None to cut the input by the batches' shares.
+    #: The extents of input in each batch, or None to cut the input by the batches' shares.
     source: Source | None = None
     #: For each batch, the others that could map it if all its mappers are lost.
     standbys: Sequence[Sequence[str]] = ()

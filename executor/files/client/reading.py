@@ -45,36 +45,36 @@ def held_by(run: Run, source: Source, server: str, found: Findings) -> Source:
     """What the server maps. Raises unless it has those files, in the expected sizes."""
     listed = in_one(found.listing)
     held = source.held_by(server, run.plan, {path: info.stamp for path, info in listed.items()})
-    for batch, pieces in held.batches.items():
-        for piece in pieces:
-            if piece.name not in listed:
+    for batch, extents in held.batches.items():
+        for extent in extents:
+            if extent.name not in listed:
                 raise InputError(
-                    f"{run.name(server)} cannot read {piece.name}, which it must map in batch "
+                    f"{run.name(server)} cannot read {extent.name}, which it must map in batch "
                     f"{batch}; `python -m executor files` lists what each server needs"
                 )
-            if (size := listed[piece.name].size) != piece.size:
+            if (size := listed[extent.name].size) != extent.size:
                 raise RunFailed(
-                    f"replicas disagree: {piece.name} has {size} bytes on {run.name(server)}, "
-                    f"and {piece.size} elsewhere"
+                    f"replicas disagree: {extent.name} has {size} bytes on {run.name(server)}, "
+                    f"and {extent.size} elsewhere"
                 )
     return held
 
 
 async def measured(run: Run, source: Source, found: Mapping[str, Findings]) -> Source:
     """The source, once a mapper of each compressed file has found what size it unpacks to."""
-    if not any(codec(piece.name) for piece in source.pieces()):
+    if not any(codec(extent.name) for extent in source.extents()):
         return source
     listed = {server: in_one(own.listing) for server, own in found.items()}
     asked: dict[str, dict[str, FileInfo]] = defaultdict(dict)
     load: Counter[str] = Counter()
-    for number, pieces in source.batches.items():
+    for number, extents in source.batches.items():
         mappers = [name for name in run.plan.batches[number].mappers if name in found]
-        for piece in pieces:
-            holders = [name for name in mappers if piece.name in listed[name]]
-            if codec(piece.name) and holders:  # one with no holder is refused when servers join
+        for extent in extents:
+            holders = [name for name in mappers if extent.name in listed[name]]
+            if codec(extent.name) and holders:  # one with no holder is refused when servers join
                 server = min(holders, key=load.__getitem__)
-                asked[server][piece.name] = listed[server][piece.name]
-                load[server] += piece.size
+                asked[server][extent.name] = listed[server][extent.name]
+                load[server] += extent.size
 
     async def measure(server: str) -> dict[str, int]:
         try:
@@ -92,7 +92,7 @@ async def compare_copies(run: Run, source: Source, found: Mapping[str, Findings]
 
     Within one batch there is no need: its mappers compare each block as they read it.
     """
-    batches = Counter(piece.name for piece in source.pieces())
+    batches = Counter(extent.name for extent in source.extents())
     listings: dict[WorkerOrClient, Listing] = {
         run.workers[s]: own.listing for s, own in found.items()
     }
@@ -115,7 +115,7 @@ async def compare_copies(run: Run, source: Source, found: Mapping[str, Findings]
 async def check_nothing_left_out(run: Run, surveys: Surveys, source: Source) -> None:
     """Raise if any worker, in the plan or not, has a file that the batches lack."""
     holdings = await _of_all_workers(run, surveys)
-    dealt = {piece.name for piece in source.pieces()}
+    dealt = {extent.name for extent in source.extents()}
     for path, size in (await in_thread(holdings.sizes)).items():
         if size and path not in dealt:
             raise InputError(

@@ -6,8 +6,8 @@ from math import ceil, inf
 from design import Plan
 from design.planner.rounds import SMALLEST_VALUE, WINDOW, Extent, rounds_to_fit
 from executor.files.protocol import LAST_WAVE, WorkShape
+from executor.io.extents import length
 from executor.io.inputs import Source
-from executor.io.pieces import length
 from executor.io.readers import TextReader
 
 #: Split into Python's words or fields, a block of text takes about this many times its size.
@@ -28,7 +28,7 @@ class Sizing:
 
     def __init__(self, plan: Plan, source: Source, budget: int) -> None:
         size = source.unpacked_size
-        lengths = {number: length(pieces) for number, pieces in source.batches.items()}
+        lengths = {number: length(extents) for number, extents in source.batches.items()}
         bundles = {(message.sender, message.receivers) for message in plan.messages}
         self._plan = plan
         self._budget = budget

@@ -17,8 +17,8 @@ from executor.errors import ServerLost
 from executor.files import entry, protocol
 from executor.files.client.state import Submission
 from executor.files.planning.holdings import Holdings, find_holdings
+from executor.io.extents import split, whole_files
 from executor.io.inputs import Source
-from executor.io.pieces import split, whole_files
 from executor.jobs import shipping
 from executor.notices import notice
 from executor.planning.assignment import Assignment
@@ -97,9 +97,9 @@ async def with_costs(
     if costs is None:
         own = [file for file in workload.files if worker.name in file.holders]
         some = own[:: len(own) // MOST_FILES + 1]
-        pieces = whole_files({file.name: file.size for file in some})
+        extents = whole_files({file.name: file.size for file in some})
         reader = holdings.intake.reader
-        request = protocol.TryJob(packed, reader, pieces, len(found.workers), TRIAL)
+        request = protocol.TryJob(packed, reader, extents, len(found.workers), TRIAL)
         costs = await _try(client, worker, request)
         if costs is None:
             return None
@@ -149,12 +149,12 @@ def _source(plan: Plan, files: Sequence[File], holdings: Holdings) -> Source:
     ends = accumulate((batch.share for batch in plan.batches), initial=Fraction())
     batches = split(whole_files({file.name: file.size for file in files}), list(pairwise(ends)))
     reader = holdings.intake.reader
-    return Source(reader, {number: reader.owned(pieces) for number, pieces in enumerate(batches)})
+    return Source(reader, {number: reader.owned(extents) for number, extents in enumerate(batches)})
 
 
 def _standbys(plan: Plan, source: Source, holdings: Holdings) -> list[list[str]]:
     standbys = []
     for number, batch in enumerate(plan.batches):
-        paths = {piece.name for piece in source.batches[number]}
+        paths = {extent.name for extent in source.batches[number]}
         standbys.append([name for name in holdings.readers(paths) if name not in batch.mappers])
     return standbys

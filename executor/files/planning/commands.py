@@ -127,9 +127,9 @@ def files_by_server(
     if only is not None and only not in needs:
         raise InputError(f"`server` names {only!r}, but the servers are {', '.join(needs)}")
     files = Files([*map(absolute, inputs)], find_job(job).reader(encoding))
-    for number, pieces in files.cut(plan).batches.items():
+    for number, extents in files.cut(plan).batches.items():
         for name in plan.batches[number].mappers:
-            needs[name].update((str(piece.name), piece.size) for piece in pieces)
+            needs[name].update((str(extent.name), extent.size) for extent in extents)
     return needs if only is None else {only: needs[only]}
 
 

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from executor.exchange import buffers
 from executor.files.protocol import TryJob
-from executor.io.pieces import Chunk, length, split
+from executor.io.extents import Chunk, length, split
 from executor.jobs.base import Block, BlockJob
 from executor.jobs.runner import JobCopy, as_bytes
 from executor.jobs.shipping import parcel_of
@@ -52,7 +52,7 @@ class _Rehearsal:
         self._seconds: dict[str, float] = {}
 
     def run(self, job: BlockJob) -> None:
-        total = length(self._request.pieces)
+        total = length(self._request.extents)
         size = SMALLEST
         while True:
             share = min(size / total, 1)
@@ -112,16 +112,16 @@ class _Rehearsal:
 
 def _read(request: TryJob, share: float) -> Chunk:
     """A few long stretches, as a run reads; or the start of each file, if it cannot be entered."""
-    pieces = request.pieces
+    extents = request.extents
     with closing(request.reader.expecting({})) as reader:
-        if all(reader.seekable(piece.name) for piece in pieces):
+        if all(reader.seekable(extent.name) for extent in extents):
             starts = [Fraction(number, STRETCHES) for number in range(STRETCHES)]
-            stretches = split(pieces, [(at, at + Fraction(share) / STRETCHES) for at in starts])
+            stretches = split(extents, [(at, at + Fraction(share) / STRETCHES) for at in starts])
             return reader.read(tuple(chain.from_iterable(stretches)))
         heads = []
-        for piece in pieces:
-            # Short of the end, since a last piece would be all that the file unpacks to.
-            heads.append(piece._replace(stop=min(ceil(piece.size * share), piece.size - 1)))
+        for extent in extents:
+            # Short of the end, since a last extent would be all that the file unpacks to.
+            heads.append(extent._replace(stop=min(ceil(extent.size * share), extent.size - 1)))
         return reader.read(tuple(heads))
 
 

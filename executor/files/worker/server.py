@@ -17,7 +17,7 @@ from executor.exchange.store import Store
 from executor.files.protocol import LAST_WAVE, Activity, Sampled, Work
 from executor.files.worker.activity import ActivityReporter, Tell
 from executor.files.worker.values import Values
-from executor.io.pieces import Chunk
+from executor.io.extents import Chunk
 from executor.jobs.base import Block, StoredValue
 from executor.jobs.runner import JobRunner
 from executor.jobs.values import JobValue
@@ -64,7 +64,7 @@ class ServerState:
         if work.source is not self._source:
             self._source.reader.close()
             self._source = work.source
-        work.source.reader.check(work.source.pieces())
+        work.source.reader.check(work.source.extents())
 
     def close(self) -> None:
         self._closed = True
@@ -75,8 +75,8 @@ class ServerState:
     # Mapping
 
     def sample(self, batches: Iterable[int], share: float) -> Sampled:
-        pieces = [self._source.batches[batch] for batch in batches]
-        chunk = self._source.reader.sample(pieces, share)
+        extents = [self._source.batches[batch] for batch in batches]
+        chunk = self._source.reader.sample(extents, share)
         if not len(chunk.data):
             return Sampled(None, compressible=False)
         with self._watching() as tell:
@@ -258,7 +258,7 @@ class ServerState:
             self._check_open()
             file = all_files
             if line is not None:
-                file = chunk.pieces[bisect_right(first_lines, line) - 1].name
+                file = chunk.extents[bisect_right(first_lines, line) - 1].name
             if file != told:
                 tell(replace(activity, subject=str(file)))
                 told = file

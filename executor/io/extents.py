@@ -1,4 +1,4 @@
-"""Pieces of input files: how the client cuts them, and what a worker has once it has read them."""
+"""Extents of input files: how the client cuts them, and what a worker has once it has read them."""
 
 from bisect import bisect_right
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -13,7 +13,7 @@ from executor.io.tables import Header, Row, count_lines
 MOST_NAMED = 3  # files in one message
 
 
-class FilePiece(NamedTuple):
+class Extent(NamedTuple):
     """A range of one file. It owns the records whose first byte lies in the range."""
 
     name: str
@@ -28,20 +28,20 @@ class FilePiece(NamedTuple):
         return self.stop == (self.unpacked or self.size)
 
 
-FilePieces = tuple[FilePiece, ...]
+Extents = tuple[Extent, ...]
 
 
-def whole_files(sizes: Mapping[str, int]) -> FilePieces:
-    return tuple(FilePiece(name, size, 0, size) for name, size in sizes.items() if size)
+def whole_files(sizes: Mapping[str, int]) -> Extents:
+    return tuple(Extent(name, size, 0, size) for name, size in sizes.items() if size)
 
 
-def length(pieces: Iterable[FilePiece]) -> int:
-    return sum(piece.stop - piece.start for piece in pieces)
+def length(extents: Iterable[Extent]) -> int:
+    return sum(extent.stop - extent.start for extent in extents)
 
 
-def split(pieces: FilePieces, spans: Iterable[tuple[Fraction, Fraction]]) -> list[FilePieces]:
-    """For each span, given as shares of the pieces laid end to end, the pieces that fill it."""
-    offsets = list(accumulate((piece.stop - piece.start for piece in pieces), initial=0))
+def split(extents: Extents, spans: Iterable[tuple[Fraction, Fraction]]) -> list[Extents]:
+    """For each span, given as shares of the extents laid end to end, the extents that fill it."""
+    offsets = list(accumulate((extent.stop - extent.start for extent in extents), initial=0))
     total = offsets[-1]
     result = []
     for low, high in spans:
@@ -50,10 +50,10 @@ def split(pieces: FilePieces, spans: Iterable[tuple[Fraction, Fraction]]) -> lis
         number = bisect_right(offsets, position) - 1
         inside = []
         while position < end:
-            piece = pieces[number]
-            shift = piece.start - offsets[number]
+            extent = extents[number]
+            shift = extent.start - offsets[number]
             stop = min(end, offsets[number + 1])
-            inside.append(piece._replace(start=position + shift, stop=stop + shift))
+            inside.append(extent._replace(start=position + shift, stop=stop + shift))
             position = stop
             number += 1
         result.append(tuple(inside))
@@ -61,7 +61,7 @@ def split(pieces: FilePieces, spans: Iterable[tuple[Fraction, Fraction]]) -> lis
 
 
 class Text(NamedTuple):
-    """The lines of one piece."""
+    """The lines of one extent."""
 
     content: str
     #: Counts the file's earlier lines, which only an error needs.
@@ -71,12 +71,12 @@ class Text(NamedTuple):
 
 @dataclass(frozen=True)
 class Chunk:
-    """The records of some pieces. Its lines are numbered from 0, through all the pieces."""
+    """The records of some extents. Its lines are numbered from 0, through all the extents."""
 
     data: str | memoryview
     digest: int
-    pieces: FilePieces
-    #: One for each piece, unless the records are binary.
+    extents: Extents
+    #: One for each extent, unless the records are binary.
     texts: Sequence[Text] = ()
     has_rows: bool = False
 
@@ -88,20 +88,20 @@ class Chunk:
                 yield first + line, row
 
     def first_lines(self) -> list[int]:
-        """The number of the line with which each piece begins."""
+        """The number of the line with which each extent begins."""
         return list(accumulate((count_lines(text.content) for text in self.texts[:-1]), initial=0))
 
     def locate(self, line: int | None) -> str:
         """Where in the input the line is or, for None, the whole chunk."""
         if line is None:
-            return _some_of([f"{p.name}, bytes {p.start} to {p.stop}" for p in self.pieces])
+            return _some_of([f"{p.name}, bytes {p.start} to {p.stop}" for p in self.extents])
         first_lines = self.first_lines()
         number = bisect_right(first_lines, line) - 1
         in_file = self.texts[number].lines_before() + line - first_lines[number]
-        return f"{self.pieces[number].name}, line {in_file + 1}"
+        return f"{self.extents[number].name}, line {in_file + 1}"
 
     def file_names(self) -> str:
-        return _some_of(list(dict.fromkeys(str(piece.name) for piece in self.pieces)))
+        return _some_of(list(dict.fromkeys(str(extent.name) for extent in self.extents)))
 
 
 def _some_of(files: Sequence[str]) -> str:

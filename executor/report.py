@@ -1,13 +1,15 @@
 """What a run cost, as text, JSON or HTML."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from fractions import Fraction
 from typing import Any
 
+from design import Plan
 from design.describe import counted
 from design.document import html_table
 from design.units import readable_size
+from executor import transports
 
 WALL = ("prove", "start", "shuffle", "recover", "reduce")
 WORK = ("map", "encode", "decode")
@@ -54,6 +56,39 @@ class Report:
 
     def _repr_html_(self) -> str:
         return html_table((), list(self.rows()))
+
+
+def total(counts: Collection[Mapping[str, float]], key: str) -> int:
+    """The sum of one count over all servers."""
+    return round(sum(own.get(key, 0) for own in counts))
+
+
+def plan_details(
+    plan: Plan,
+    counts: Collection[Mapping[str, float]],
+    *,
+    transport: str,
+    rounds: int,
+    value_bytes: int,
+    predicted_seconds: float | None,
+) -> dict[str, object]:
+    """The details that every plan which has run reports. `counts` has one item for each server."""
+    return {
+        "L_uncoded": str(plan.uncoded_load),
+        "r": str(plan.computation_load),
+        "batches": len(plan.batches),
+        "messages": len(plan.messages),
+        "transport": transport,
+        "rounds": rounds,
+        "value_bytes": value_bytes,
+        "message_bytes": total(counts, "messages"),
+        "compressed_bytes": total(counts, "compressed"),
+        "padding_bytes": total(counts, "padding"),
+        "repair_bytes": total(counts, "repair"),
+        "spilled_bytes": total(counts, "spilled"),
+        "note": transports.find(transport).NOTE,
+        "predicted_seconds": predicted_seconds and round(predicted_seconds, 3),
+    }
 
 
 def _plan(facts: Facts) -> Iterator[ReportLine]:

@@ -3,12 +3,11 @@
 from collections.abc import Collection
 from fractions import Fraction
 
-from executor import transports
 from executor.files.client.start import Layout
 from executor.files.client.state import Delivery, Journal, LostServer, Run
 from executor.jobs.values import JobValue
 from executor.planning.assignment import Assignment
-from executor.report import WALL, WORK, Report
+from executor.report import WALL, WORK, Report, plan_details, total
 
 
 def report(run: Run, chosen: Assignment, layout: Layout, results: list[JobValue] | None) -> Report:
@@ -19,24 +18,17 @@ def report(run: Run, chosen: Assignment, layout: Layout, results: list[JobValue]
     value_bytes = sum(journal.reduced.values())
     servers = dict.fromkeys([*(server.name for server in plan.servers), *run.servers])
 
-    def total(key: str) -> int:
-        return round(sum(own.get(key, 0) for own in counts.values()))
-
-    details = {
-        "L_uncoded": str(plan.uncoded_load),
-        "r": str(plan.computation_load),
-        "batches": len(plan.batches),
-        "messages": len(plan.messages),
-        "transport": run.transport,
-        "rounds": layout.shape.rounds,
+    details = plan_details(
+        plan,
+        counts.values(),
+        transport=run.transport,
+        rounds=layout.shape.rounds,
+        value_bytes=value_bytes,
+        predicted_seconds=chosen.predicted,
+    )
+    details |= {
         "tasks": journal.tasks,
         "input_bytes": layout.source.size,
-        "value_bytes": value_bytes,
-        "message_bytes": total("messages"),
-        "compressed_bytes": total("compressed"),
-        "padding_bytes": total("padding"),
-        "repair_bytes": total("repair"),
-        "spilled_bytes": total("spilled"),
         "sent_by": {server: round(counts.get(server, {}).get("wire", 0)) for server in servers},
         "workers": {server: run.workers[server].name for server in servers},
         "losses": [_loss(server, loss) for server, loss in journal.losses.items()],
@@ -49,14 +41,12 @@ def report(run: Run, chosen: Assignment, layout: Layout, results: list[JobValue]
         "one_replica": journal.one_replica_load is not None,
         "unconfirmed_bytes": journal.unconfirmed.total(),
         "output": folder and str(folder.path),
-        "note": transports.find(run.transport).NOTE,
         "why": chosen.why,
-        "predicted_seconds": chosen.predicted and round(chosen.predicted, 3),
     }
     return Report(
         L_planned=plan.load,
-        L_measured=total("messages") / max(value_bytes, 1),
-        wire_bytes=total("wire"),
+        L_measured=total(counts.values(), "messages") / max(value_bytes, 1),
+        wire_bytes=total(counts.values(), "wire"),
         seconds=_seconds(journal),
         lost=list(journal.losses),
         results=results,

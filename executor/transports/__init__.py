@@ -3,6 +3,8 @@
 A transport is one module here, under the name that users give it, with one `Transport` class.
 """
 
+import threading
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -18,6 +20,12 @@ if TYPE_CHECKING:  # the command line lists the names before it loads numpy
 T = TypeVar("T")
 #: What a transport tells a receiver, so that it can collect its bundles. Its form is its own.
 Payload = Any
+
+# Seconds that a sender may make up for in a burst: of having had nothing to send, and of having
+# been kept off the CPU. A container at its CPU quota is stopped for a tenth of a second at a time.
+# More would overflow a switch's queue when all senders are late at once.
+IDLENESS = 0.04
+LATENESS = 0.085
 
 
 @dataclass(frozen=True)
@@ -76,6 +84,25 @@ class Transport(ABC):
 
     def close(self) -> None:  # noqa: B027 (optional)
         """Stop sending, and free sockets and threads."""
+
+
+class FixedRate:
+    """Paces a sender to at most `rate` bytes a second. None is no limit."""
+
+    def __init__(self, rate: float | None) -> None:
+        #: Whether the sender has had data waiting since it last sent.
+        self.backlog = False
+        self._rate = rate or float("inf")
+        self._free_at = 0.0
+        self._lock = threading.Lock()
+
+    def charge(self, size: int) -> float:
+        """Book time on the link, and return how long it is until that time begins."""
+        with self._lock:
+            now = time.monotonic()
+            start = max(self._free_at, now - (LATENESS if self.backlog else IDLENESS))
+            self._free_at = start + size / self._rate
+        return start - now
 
 
 def names() -> list[str]:

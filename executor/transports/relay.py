@@ -15,8 +15,7 @@ import numpy as np
 from executor.exchange import buffers
 from executor.exchange.buffers import Bytes
 from executor.exchange.protocol import Servers
-from executor.transports import Link, Transport, by_receiver
-from executor.transports._pacing import FixedRate
+from executor.transports import FixedRate, Link, Transport, by_receiver
 from executor.waiting import together
 
 #: By the bundle's receivers, and by the one that had the stripe from the sender.

@@ -6,8 +6,7 @@ from collections.abc import Mapping
 from executor.exchange import buffers
 from executor.exchange.buffers import Bytes
 from executor.exchange.protocol import Servers
-from executor.transports import Link, Transport, by_receiver
-from executor.transports._pacing import FixedRate
+from executor.transports import FixedRate, Link, Transport, by_receiver
 
 
 class Unicast(Transport):

@@ -6,7 +6,8 @@ from concurrent.futures import Future
 import numpy as np
 import pytest
 
-from executor.transports._pacing import IDLENESS, LATENESS, Feedback, FixedRate
+from executor.transports import IDLENESS, LATENESS, FixedRate
+from executor.transports.multicast import Feedback
 from executor.transports.multicast.datagrams import HEADER, Assembly, Inbox, frame, unpadded
 
 TAG, SIZE, KEY = 77, 200, bytes(range(32))

@@ -1,6 +1,8 @@
 """One server's part in one attempt: the plan's exchange, and the cover plan's if one is needed."""
 
+import asyncio
 import threading
+import time
 from collections.abc import Iterable, Sequence
 
 from executor.exchange.attempt import Exchange
@@ -10,7 +12,7 @@ from executor.exchange.protocol import Fingerprints, Orders, ValueKey
 from executor.files import protocol
 from executor.files.worker.server import ServerState
 from executor.jobs.base import StoredValue
-from executor.transports._pacing import Pauses
+from executor.transports import LATENESS
 
 
 class Shuffling:
@@ -26,7 +28,7 @@ class Shuffling:
         # A cover that a slow server has overtaken may be encoded just as its round is decoded.
         self._locks = [threading.Lock() for _ in orders.duties]
         self._decoded: set[int] = set()
-        self._pauses = Pauses()
+        self._pauses = _Pauses()
 
     def begin_cover(self, orders: Orders, crews: int) -> None:
         holder = _ByPiece(self._state, crews)
@@ -103,3 +105,36 @@ class _ByPiece:
 
     def compare(self, fingerprints: Fingerprints) -> None:
         self._state.compare(fingerprints)
+
+
+class _Pauses:
+    """How much of its time a worker is stopped, as a container at its processor quota is.
+
+    It times the event loop. A pause counts only for what a paced sender could not make up.
+    """
+
+    TICK = 0.02  # seconds
+
+    def __init__(self) -> None:
+        self._loop = asyncio.get_running_loop()
+        self._since = time.monotonic()
+        self._ticked_at = self._since
+        self._lost = 0.0
+        self._timer = self._loop.call_later(self.TICK, self._tick)
+
+    def share(self) -> float:
+        """The share of the time that was lost since the last call."""
+        now = time.monotonic()
+        share = self._lost / max(now - self._since, self.TICK)
+        self._since = now
+        self._lost = 0.0
+        return share
+
+    def close(self) -> None:
+        self._timer.cancel()
+
+    def _tick(self) -> None:
+        now = time.monotonic()
+        self._lost += max(now - self._ticked_at - self.TICK - LATENESS, 0)
+        self._ticked_at = now
+        self._timer = self._loop.call_later(self.TICK, self._tick)

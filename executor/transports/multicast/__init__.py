@@ -10,12 +10,16 @@ sender                                    receiver
 import asyncio
 import hashlib
 import struct
-from collections import deque
-from collections.abc import Mapping, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+import threading
+import time
+from collections import Counter, deque
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import CancelledError, Future, ThreadPoolExecutor, wait
 from contextlib import ExitStack
+from dataclasses import dataclass
 from ipaddress import IPv4Network
-from typing import Any, NamedTuple
+from math import ceil
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -24,8 +28,7 @@ from executor.errors import RunFailed, TransportUnusable
 from executor.exchange import buffers
 from executor.exchange.buffers import Bytes
 from executor.exchange.protocol import Servers
-from executor.transports import Link, Transport, by_receiver
-from executor.transports._pacing import Feedback
+from executor.transports import FixedRate, Link, Transport, by_receiver
 from executor.transports.multicast import udp
 from executor.transports.multicast.datagrams import (
     HEADER,
@@ -139,8 +142,13 @@ class Multicast(Transport):
         return set(self._inbox.counts(self._tag(sender, PROBE)))
 
     def _ask_progress(self, receiver: str) -> Future[int]:
-        asking: Any = self.link.call(receiver, Multicast.progress, self.link.server)
-        return asyncio.run_coroutine_threadsafe(asking, self._loop)
+        """Called from the sending thread."""
+
+        async def ask() -> int:
+            heard: int = await self.link.call(receiver, Multicast.progress, self.link.server)
+            return heard
+
+        return asyncio.run_coroutine_threadsafe(ask(), self._loop)
 
     async def progress(self, sender: str) -> int:
         self._in.drain()
@@ -175,7 +183,7 @@ class Multicast(Transport):
             burst = datagrams[: count * self._size]
             datagrams = datagrams[len(burst) :]
             self._pacer.wait(len(burst), receivers)
-            self._pacer.charge(-(-len(burst) // self._size) * (IP_AND_UDP + ETHERNET))
+            self._pacer.charge(ceil(len(burst) / self._size) * (IP_AND_UDP + ETHERNET))
             self.link.counters.add(wire=self._out.send(burst, self._groups[receivers]))
             self._pacer.backlog = True
 
@@ -231,3 +239,90 @@ class Multicast(Transport):
     def close(self) -> None:
         self._resources.close()
         self._kept.clear()
+
+
+@dataclass
+class _Poll:
+    receiver: str
+    sent: int
+    answer: Future[int]
+    asked_at: float
+    answered_at: float | None = None
+
+    def stamp(self, _: object) -> None:
+        self.answered_at = time.monotonic()
+
+
+class Feedback(FixedRate):
+    """Keep two portions of data in flight, and size them by what the receivers say.
+
+    After each portion a receiver is asked how many bytes it has had. The question queues behind
+    the data, so its answers clock the sender to the slowest link. A portion shrinks with loss or
+    a long queue and grows otherwise. Random loss only keeps it small, which on a short round
+    trip still fills the link. A given rate is only a ceiling, as a busy receiver may not keep up.
+    """
+
+    SMALLEST = 32_000
+    LARGEST = 2_000_000
+    TARGET_DELAY = 0.06
+    TOLERATED_LOSS = 0.05
+    PATIENCE = 1.0  # seconds to wait for an answer: a frozen receiver must not stop the others
+
+    def __init__(self, rate: float | None, ask: Callable[[str], Future[int]]) -> None:
+        super().__init__(rate)
+        self.portion: float = self.LARGEST if rate else 2 * self.SMALLEST
+        # Below a given rate no queue builds up, and a late answer only shows a busy processor.
+        self._target_delay = float("inf") if rate else self.TARGET_DELAY
+        self._closed = threading.Event()
+        self._ask = ask
+        self._in_portion = 0
+        self._latest: Sequence[str] = ()
+        self._polls: deque[_Poll] = deque()
+        self._sent: Counter[str] = Counter()
+        # The bytes that had been sent to each receiver, and lost, by its last answer.
+        self._answered: Counter[str] = Counter()
+        self._lost: Counter[str] = Counter()
+
+    @property
+    def burst(self) -> float:
+        """The bytes that may go out at once without filling a switch's queue."""
+        return min(self.portion, max(self._rate * 0.02, 9_000))
+
+    def close(self) -> None:
+        self._closed.set()
+
+    def wait(self, size: int, receivers: Sequence[str]) -> None:
+        """Block until these bytes may be sent."""
+        if self._closed.wait(self.charge(size)):
+            raise CancelledError
+        if self._in_portion + size > self.portion and self._latest:
+            self._poll()
+            if len(self._polls) > 1:
+                self._adapt(self._polls.popleft())
+        self._in_portion += size
+        self._latest = receivers
+        self._sent.update(dict.fromkeys(receivers, size))
+
+    def _poll(self) -> None:
+        receiver = max(self._latest, key=lambda name: self._sent[name] - self._answered[name])
+        poll = _Poll(receiver, self._sent[receiver], self._ask(receiver), time.monotonic())
+        poll.answer.add_done_callback(poll.stamp)
+        self._polls.append(poll)
+        self._in_portion = 0
+
+    def _adapt(self, poll: _Poll) -> None:
+        loss = self._loss(poll) if wait([poll.answer], self.PATIENCE).done else 1.0
+        delay = (poll.answered_at or time.monotonic()) - poll.asked_at
+        factor = min(1.25, (self._target_delay / max(delay, 1e-6)) ** 0.5)
+        if loss > self.TOLERATED_LOSS:
+            factor = min(factor, 1 - loss)
+        self.portion = min(max(self.portion * max(factor, 0.5), self.SMALLEST), self.LARGEST)
+
+    def _loss(self, poll: _Poll) -> float:
+        """The share that was lost since the receiver's last answer."""
+        receiver = poll.receiver
+        sent = poll.sent - self._answered[receiver]
+        lost = max(poll.sent - poll.answer.result() - self._lost[receiver], 0)
+        self._answered[receiver] = poll.sent
+        self._lost[receiver] += lost
+        return lost / max(sent, 1)

@@ -1,10 +1,10 @@
 """Build coded shuffle plans."""
 
-from design.analysis.comparison import compare
 from design.builder import build
+from design.comparison import compare
 from design.errors import InputError, Unrecoverable
-from design.formats.export import placement
-from design.formats.pda import InvalidArray, from_pda
+from design.export import placement
+from design.pda import InvalidArray, from_pda
 from design.plan import Batch, Message, Plan, Server, Term
 from design.plan.planfile import load, save
 from design.recovery import recover

@@ -4,15 +4,14 @@ import json
 
 import click
 
-from design import cli
-from design.analysis.comparison import compare
+from design import cli, export
 from design.cli import PlanChoice
+from design.comparison import compare
 from design.errors import InputError
-from design.formats import export
-from design.formats.pdafile import format_table
+from design.fileio import replacing
+from design.pda.table import format_table
 from design.plan import Plan
 from design.planner.commands import advise_command, plan_command
-from design.storage import replacing
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"]})

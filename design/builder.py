@@ -8,13 +8,13 @@ from itertools import islice
 from msgspec.structs import replace
 
 from design import limits, schemes
-from design.errors import InputError
-from design.exact import Number, readable
-from design.parameters import notice, resolve
+from design.display import readable
+from design.errors import InputError, notice
+from design.parameters import resolve
+from design.parse import Number
 from design.plan import Batch, Message, Plan
-from design.scheme import Family
+from design.scheme import BuiltFrom, Family, Setting
 from design.schemes import asymmetric, conventional
-from design.setting import BuiltFrom, Setting
 
 #: Only a scheme with few whole r* stays small at a high one, so this many are enough to try.
 _MOST_TRIED = 64

@@ -12,14 +12,14 @@ from typing import Any, NamedTuple, NoReturn
 
 import click
 
-from design import exact, schemes
+from design import parse, schemes
 from design.builder import build
 from design.errors import InputError
-from design.formats.pda import InvalidArray, from_pda
+from design.fileio import StrPath
 from design.parameters import fast_servers
+from design.pda import InvalidArray, from_pda
 from design.plan import Plan
 from design.plan.planfile import load
-from design.storage import StrPath
 
 _Command = Callable[..., object]
 
@@ -42,7 +42,7 @@ class PlanChoice:
         plan = from_pda(options["pda"], options.get("K"), M=options.get("M"), N=options.get("N"))
         a = len(plan.fast)
         K = len(plan.servers)
-        if "lam" in options and "K" not in options and exact.read(options["lam"], "λ").value != 1:
+        if "lam" in options and "K" not in options and parse.number(options["lam"], "λ").value != 1:
             raise InputError("--pda with --lambda needs --K, the number of all servers")
         if "lam" in options and fast_servers(K, options["lam"]) != a:
             raise InputError(f"the array has {a} columns, so λ is {a}/{K}; got {options['lam']}")

@@ -20,8 +20,8 @@ from matplotlib.patches import Patch, Rectangle
 from matplotlib.ticker import MaxNLocator, StrMethodFormatter
 from numpy.typing import NDArray
 
-from design import describe
-from design.formats.export import placement
+from design import display
+from design.export import placement
 from design.pictures import GREEN, GREY, ROLE_COLOUR, Picture
 from design.plan import Message, Plan, loads
 from design.plan.validate import validate
@@ -158,7 +158,7 @@ def _mark_racks(plan: Plan, ax: Axes, *, named: bool) -> None:
         ax.axhline(rack.first - 0.5, color=GREY, lw=0.8, ls="--")
     if named:
         side = ax.secondary_yaxis("right")
-        names = [describe.shortened(rack.label, 12) for rack in racks]
+        names = [display.shortened(rack.label, 12) for rack in racks]
         side.set_ticks([rack.middle for rack in racks], names, parse_math=False, color=GREY)
         _bare(side)
 
@@ -184,9 +184,9 @@ def _name_servers(plan: Plan, axis: Axis, *, functions: bool = False) -> None:
     labels = []
     for row in shown:
         server = plan.servers[row]
-        label = describe.shortened(server.name, 16)
+        label = display.shortened(server.name, 16)
         if functions and server.reduces:
-            label += f" (reduces {describe.shortened(', '.join(map(str, server.reduces)), 10)})"
+            label += f" (reduces {display.shortened(', '.join(map(str, server.reduces)), 10)})"
         labels.append(label)
     axis.set_ticks(shown, labels, parse_math=False)
 
@@ -216,7 +216,7 @@ def _batches(plan: Plan, ax: Axes) -> None:
 
 def _batch_labels(plan: Plan) -> tuple[list[str], str]:
     if files := plan.files:
-        labels = [f"{i}\n{describe.span(held)}" for i, held in enumerate(files)]
+        labels = [f"{i}\n{display.span(held)}" for i, held in enumerate(files)]
         return labels, "batch, and its files"
     shares = [_legible(batch.share) for batch in plan.batches]
     if len({batch.share for batch in plan.batches}) > 1:
@@ -309,8 +309,8 @@ def _multicast_groups(plan: Plan) -> str:
     if not sizes:
         return "no messages"
     groups = len({frozenset(message.receivers) for message in plan.messages})
-    size = describe.span(range(min(sizes), max(sizes) + 1))
-    return f"{describe.counted(groups, 'multicast group', 'multicast groups')} of {size}"
+    size = display.span(range(min(sizes), max(sizes) + 1))
+    return f"{display.counted(groups, 'multicast group', 'multicast groups')} of {size}"
 
 
 def _show(ax: Axes, image: NDArray[np.float64], width: int, height: int) -> AxesImage:

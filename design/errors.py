@@ -1,4 +1,9 @@
-"""The errors that callers tell apart."""
+"""How the library tells its caller that something is amiss: by an error, or by a notice."""
+
+import logging
+
+#: Say what was assumed or left out, and go on. The commands print notices on stderr.
+notice = logging.getLogger("coded_shuffle").warning
 
 
 class InputError(ValueError):

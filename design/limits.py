@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from design.exact import readable
+from design.display import readable
 
 MAX_SERVERS = 10_000
 MAX_FUNCTIONS = 1_000_000

@@ -1,19 +1,15 @@
 """From the parameters that a user gives to an exact setting, or to the reason there is none."""
 
-import logging
 import re
 from collections.abc import Mapping, Sequence
 from fractions import Fraction
 from math import ceil, floor
 
-from design import exact, limits, schemes
-from design.describe import counted
-from design.errors import InputError
-from design.exact import Number
-from design.scheme import Family, Parameter, Scheme
-from design.setting import Setting
-
-notice = logging.getLogger("coded_shuffle").warning
+from design import display, limits, parse, schemes
+from design.display import counted
+from design.errors import InputError, notice
+from design.parse import Number
+from design.scheme import Family, Parameter, Scheme, Setting
 
 #: Arguments of `design.build`, as the user gave them.
 BuildArguments = Mapping[str, object]
@@ -70,7 +66,7 @@ def _asks_for_peers(given: BuildArguments) -> bool:
     if given.get("r") is not None:
         return True
     lam = given.get("lam")
-    return lam is not None and exact.read(lam, "λ").value == 1
+    return lam is not None and parse.number(lam, "λ").value == 1
 
 
 def _array_setting(name: str, given: BuildArguments) -> Setting:
@@ -92,7 +88,7 @@ def _array_setting(name: str, given: BuildArguments) -> Setting:
         if "r" not in given:
             raise InputError(f"the {name} scheme on all K servers needs `r`")
         a = a or K
-        r_star = check_r_star(scheme, K, exact.read(given["r"], "r").value)
+        r_star = check_r_star(scheme, K, parse.number(given["r"], "r").value)
     return Setting(scheme, a, K - a, r_star, read_N(given.get("N")), read_M(given.get("M")))
 
 
@@ -105,44 +101,44 @@ def family_setting(family: Family, given: BuildArguments) -> Setting:
     shape = family.shape(**own)
     implied = {"K": read_K(shape.K), "r": shape.r}
     for name, value in implied.items():
-        if name in given and exact.read(given[name], name).value != value:
+        if name in given and parse.number(given[name], name).value != value:
             raise InputError(f"this {family.name} scheme has {name} = {value}; got {given[name]}")
     a = fast_servers(shape.K, given.get("lam", 1))
     N = read_N(given.get("N"))
     M = read_M(given.get("M"))
     if N and N % shape.functions:
-        least = exact.readable(shape.functions)
+        least = display.readable(shape.functions)
         raise InputError(f"N must be a multiple of {least} in this {family.name} scheme; got {N}")
     return Setting(family, a, shape.K - a, Fraction(shape.r), N, M, own)
 
 
 def _read(parameter: Parameter, typed: object) -> int | tuple[int, ...]:
     if not parameter.many:
-        return exact.whole(typed, parameter.name, limits.MAX_SERVERS)
+        return parse.whole(typed, parameter.name, limits.MAX_SERVERS)
     if isinstance(typed, str) or not isinstance(typed, Sequence):
         typed = re.split(r"\s*[,;x×]\s*|\s+", str(typed).strip(" ()[],"))
-    return tuple(exact.whole(n, f"each of `{parameter.name}`", limits.MAX_SERVERS) for n in typed)
+    return tuple(parse.whole(n, f"each of `{parameter.name}`", limits.MAX_SERVERS) for n in typed)
 
 
 def read_K(K: object) -> int:
-    return exact.whole(K, "K", limits.MAX_SERVERS)
+    return parse.whole(K, "K", limits.MAX_SERVERS)
 
 
 def read_N(N: object) -> int | None:
     if N is None:
         return None
-    return exact.whole(N, "N", limits.MAX_FUNCTIONS)
+    return parse.whole(N, "N", limits.MAX_FUNCTIONS)
 
 
 def read_M(M: object) -> int | None:
     if M is None:
         return None
-    return exact.whole(M, "M", limits.MAX_FILES)
+    return parse.whole(M, "M", limits.MAX_FILES)
 
 
 def fast_servers(K: int, lam: object) -> int:
     """a = λK."""
-    typed = exact.read(lam, "λ")
+    typed = parse.number(lam, "λ")
     if not 0 < typed.value <= 1:
         raise InputError(f"λ, the share of fast servers, must be above 0 and at most 1; got {lam}")
     a = round(typed.value * K)
@@ -174,7 +170,7 @@ def choose_r_star(scheme: Scheme, a: int, b: int, beta: object, r_star: object) 
     if beta is not None and r_star is not None:
         raise InputError("give one of `beta` and `r_star`, not both: r* = βa/b")
     if r_star is not None:
-        return check_r_star(scheme, a, exact.read(r_star, "r*").value)
+        return check_r_star(scheme, a, parse.number(r_star, "r*").value)
     if beta is not None:
         return check_r_star(scheme, a, _from_beta(a, b, beta))
     return _default_r_star(scheme, a, b)
@@ -195,7 +191,7 @@ def _default_r_star(scheme: Scheme, a: int, b: int) -> Fraction:
 
 
 def _from_beta(a: int, b: int, beta: object) -> Fraction:
-    typed = exact.read(beta, "β")
+    typed = parse.number(beta, "β")
     if typed.value < 0:
         raise InputError(f"β must be at least 0; got {beta}")
     r_star = typed.value * a / b

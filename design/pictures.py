@@ -10,7 +10,7 @@ import matplotlib
 from matplotlib.figure import Figure
 
 from design.errors import InputError
-from design.storage import StrPath, replacing
+from design.fileio import StrPath, replacing
 
 # Okabe and Ito's colours, which colour-blind readers can tell apart.
 BLUE = "#0072B2"

@@ -13,12 +13,11 @@ from typing import Literal
 import z3
 
 from design import schemes
-from design.describe import counted
+from design.display import counted
 from design.errors import InputError
-from design.formats.pda import violations
-from design.formats.pdafile import Grid, format_table
-from design.scheme import Array, RowColumn
-from design.setting import Setting
+from design.pda import violations
+from design.pda.table import Grid, format_table
+from design.scheme import Array, RowColumn, Setting
 
 __all__ = ["Result", "search"]
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import click
 
-from design import InputError, cli, units
+from design import InputError, cli, parse
 from design.cli import PlanChoice
 from executor.cli import (
     CLUSTER,
@@ -98,7 +98,7 @@ def run_command(
     from executor.files.client.api import execute, file_submission
 
     settings = Settings(**{name: given[name] for name in given.keys() - CLUSTER})
-    memory = None if memory_limit is None else units.size(memory_limit, "--memory-limit")
+    memory = None if memory_limit is None else parse.size(memory_limit, "--memory-limit")
     if memory and (given["scheduler"] or given["scheduler_file"]):
         raise InputError("--memory-limit is for a local cluster; give it to `dask worker` instead")
     for number in (signal.SIGINT, signal.SIGTERM):  # both clean up, even in a background job

@@ -6,9 +6,7 @@ from fractions import Fraction
 from typing import Any
 
 from design import Plan
-from design.describe import counted
-from design.document import html_table
-from design.units import readable_size
+from design.display import counted, html_table, readable_size
 from executor import transports
 
 WALL = ("prove", "start", "shuffle", "recover", "reduce")

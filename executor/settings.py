@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from ipaddress import IPv4Network
 from typing import TypedDict
 
-from design import InputError, exact, units
+from design import InputError, parse
 from executor import transports
 
 MAX_ROUNDS = 1_000_000
@@ -57,11 +57,11 @@ class Settings:
             "fast": _names(self.fast),
             "patience": _number(self.patience, "`patience`"),
             "dead_after": _seconds(self.dead_after, "`dead_after`"),
-            "ttl": exact.whole(self.ttl, "ttl", 255, least=0),
+            "ttl": parse.whole(self.ttl, "ttl", 255, least=0),
             "multicast_groups": _multicast_range(self.multicast_groups),
         }
         if self.rounds is not None:
-            parsed["rounds"] = exact.whole(self.rounds, "rounds", MAX_ROUNDS)
+            parsed["rounds"] = parse.whole(self.rounds, "rounds", MAX_ROUNDS)
         if self.compress is not None:
             parsed["compress"] = yes_or_no(self.compress, "`compress`")
         if self.proof_timeout is not None:
@@ -74,7 +74,7 @@ class Settings:
 
     def rate(self) -> float | None:
         """The link rate in bytes a second."""
-        return None if self.link_rate is None else units.rate(self.link_rate, "link rate")
+        return None if self.link_rate is None else parse.rate(self.link_rate, "link rate")
 
     def fast_names(self) -> list[str]:
         return list(self.fast or ())
@@ -108,7 +108,7 @@ def _names(value: object) -> tuple[str, ...] | None:
 def _number(value: object, name: str) -> float:
     if str(value).strip().lower() in ("inf", "infinity"):
         return math.inf
-    return float(exact.literal(value, name).value)
+    return float(parse.literal(value, name).value)
 
 
 def _seconds(value: object, name: str) -> float:

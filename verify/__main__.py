@@ -10,9 +10,8 @@ from pathlib import Path
 import click
 
 import design
-from design import document
+from design import display, parse
 from design.cli import PlanChoice, main, plan_options
-from design.names import listed
 from design.plan.standing import legible
 from verify.kernel import losses
 from verify.kernel.prover import Judgement, Prover
@@ -138,9 +137,9 @@ def command(
     if as_json:
         click.echo(json.dumps(answer.data()))
     elif latex:
-        click.echo(document.as_latex(answer.paragraphs(_LATEX_ROWS)))
+        click.echo(display.as_latex(answer.paragraphs(_LATEX_ROWS)))
     else:
-        click.echo(document.as_text(answer.paragraphs(sections.SCREEN_ROWS)))
+        click.echo(display.as_text(answer.paragraphs(sections.SCREEN_ROWS)))
     _last_answer[:] = [answer]
     assessment = answer.assessment if optimal and isinstance(answer, answers.OfPlan) else None
     if assessment and assessment.standing.gap:
@@ -215,7 +214,7 @@ def _say_unwritten(*outputs: Path | None) -> None:
 
 def _names(plan: design.Plan, typed: Sequence[str]) -> list[str]:
     servers = {server.name for server in plan.servers}
-    return list(dict.fromkeys(name for text in typed for name in listed(text, servers)))
+    return list(dict.fromkeys(name for text in typed for name in parse.names(text, servers)))
 
 
 if __name__ == "__main__":

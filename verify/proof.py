@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from design import document
+from design import display
 from design.errors import InputError
 from design.plan import Plan
 from verify.kernel.prover import Judgement, Prover
@@ -30,7 +30,7 @@ class Proof(Judgement):
         from verify.report.answers import OfPlan
         from verify.report.sections import SCREEN_ROWS
 
-        return document.as_html(OfPlan.assessed(self).paragraphs(SCREEN_ROWS))
+        return display.as_html(OfPlan.assessed(self).paragraphs(SCREEN_ROWS))
 
 
 def prove(

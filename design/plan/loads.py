@@ -4,15 +4,18 @@ Sizes here are in units of one function's value on one job's whole input. Fracti
 plan's batches and messages are much alike, so everything is counted first and divided last.
 """
 
+from __future__ import annotations
+
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from fractions import Fraction
 from functools import cache
 from itertools import chain, groupby, islice
 from math import lcm
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
-from design.plan.elements import Batch, Message, Server
+if TYPE_CHECKING:
+    from design.plan import Batch, Message, Server
 
 #: A fraction as its numerator and denominator, which is quick to hash and to count.
 Ratio = tuple[int, int]

@@ -11,13 +11,12 @@ from typing import Any, Generic, Literal, TypeVar
 import msgspec
 from msgspec import UNSET, Struct, UnsetType, field
 
-from design import exact, limits
+from design import limits, parse
 from design.errors import InputError
-from design.names import one_spelling
-from design.plan.elements import Batch, Message, Server, Term, Value
-from design.plan.model import Plan
+from design.fileio import StrPath, read_text, replacing
+from design.parse import one_spelling
+from design.plan import Batch, Message, Plan, Server, Term, Value
 from design.plan.validate import fail, validate, validate_typed
-from design.storage import StrPath, read_text, replacing
 
 
 class _Written(Struct, gc=False, forbid_unknown_fields=True):
@@ -69,7 +68,7 @@ class _WrittenPlan(_Written, Generic[M]):
 
 @lru_cache(maxsize=1024, typed=True)
 def _share(written: int | str) -> Fraction:
-    return exact.literal(written, "A share").value
+    return parse.literal(written, "A share").value
 
 
 def _decode_share(_: type, written: object) -> Fraction:

@@ -8,11 +8,10 @@ from math import lcm
 from typing import NoReturn
 
 from design import limits
+from design.display import readable
 from design.errors import InputError
-from design.exact import readable
-from design.names import gist
-from design.plan.elements import Batch, Message, Server, Term, Value
-from design.plan.model import Plan
+from design.parse import gist
+from design.plan import Batch, Message, Plan, Server, Term, Value
 
 _CHECKED = "_well_formed"
 

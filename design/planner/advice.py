@@ -4,12 +4,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from fractions import Fraction
 
-from design import document, exact, schemes
-from design.describe import aligned, counted
+from design import display, schemes
+from design.display import aligned, counted
 from design.planner.costs import Prediction
 from design.planner.families import count_groups
 from design.planner.search import MARGIN, MARGIN_SECONDS, Candidate, PlanKind, Search
-from design.setting import Setting
+from design.scheme import Setting
 
 MOST_NAMED = 4
 
@@ -109,14 +109,14 @@ class Option:
         if self.scheme != "plain":
             row["scheme"] = self.scheme
             row["L"] = _rounded(self.L)
-            row["batches"] = exact.readable(self.batches)
-            row["groups"] = exact.readable(self.groups)
+            row["batches"] = display.readable(self.batches)
+            row["groups"] = display.readable(self.groups)
         if self.scheme != "plain" and self.fits:
             row["transport"] = self.transport
             if self.predicted.slow_share is not None:
                 row["slow do"] = f"{self.predicted.slow_share:.0%}"
         if self.can_run:
-            row["tasks"] = exact.readable(self.predicted.tasks)
+            row["tasks"] = display.readable(self.predicted.tasks)
             row["seconds"] = f"{self.seconds:,.1f}"
             row["bound by"] = self.predicted.bound_by
         else:
@@ -196,8 +196,8 @@ class Advice:
         return self.as_text()
 
     def _repr_html_(self) -> str:
-        table = document.Table(_HEADER, [row.cells() for row in self.rows])
-        return document.as_html([[table, *map(document.note, self._verdict())]])
+        table = display.Table(_HEADER, [row.cells() for row in self.rows])
+        return display.as_html([[table, *map(display.note, self._verdict())]])
 
     def _what(self) -> str:
         chosen = self.chosen

@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 from fractions import Fraction
 from math import lcm
 
-from design.parameters import notice
+from design.errors import notice
 from design.plan.standing import BoundMethod
 from design.planner.cut_sets import EXACT_SERVERS, is_in_reach, sets_for
 from design.planner.cuts import (

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from fractions import Fraction
 from typing import NamedTuple
 
-from design.parameters import notice
+from design.errors import notice
 from design.plan import Plan
 from design.plan.standing import BoundMethod
 from design.planner import programme as shuffles

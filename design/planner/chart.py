@@ -9,7 +9,7 @@ from typing import NamedTuple
 from matplotlib.axes import Axes
 
 from design import schemes
-from design.parameters import notice
+from design.errors import notice
 from design.pictures import BLUE, GREEN, GREY, ORANGE, PINK, Picture, column_figure
 from design.plan import Plan
 from design.planner import bounds
@@ -18,7 +18,7 @@ from design.planner.linear import Unsolved
 from design.planner.problem import Problem
 from design.planner.programme import TooLarge
 from design.planner.sets import lowest
-from design.setting import Setting
+from design.scheme import Setting
 
 POINTS = 16
 MOST_MARKERS = 40

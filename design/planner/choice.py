@@ -7,7 +7,7 @@ from operator import attrgetter
 
 from msgspec.structs import replace
 
-from design import exact, limits
+from design import limits, parse
 from design.errors import InputError
 from design.plan import Plan
 from design.planner.advice import Advice, advice_from
@@ -67,7 +67,7 @@ def choose(
     Built-in schemes have `fast` fast servers, or else the best number.
     """
     if functions is not None:
-        functions = exact.whole(functions, "`functions`", limits.MAX_FUNCTIONS)
+        functions = parse.whole(functions, "`functions`", limits.MAX_FUNCTIONS)
     if not set(kinds) <= set(KINDS):
         raise InputError(f"`kinds` must be a list of some of {', '.join(KINDS)}; got {kinds}")
     model = Model(cluster, workload, costs or Costs())

@@ -11,10 +11,10 @@ from typing import Any, Literal
 
 import tomli_w
 
-from design import exact, limits, units
+from design import limits, parse
 from design.errors import InputError
-from design.names import one_spelling
-from design.storage import StrPath, read_text, replacing
+from design.fileio import StrPath, read_text, replacing
+from design.parse import one_spelling
 
 MAX_FILE_BYTES = 10**7
 
@@ -167,12 +167,12 @@ def _flag(written: object, place: str) -> bool:
 
 
 def _share(written: object, place: str) -> Fraction:
-    return exact.read(written, place).value
+    return parse.number(written, place).value
 
 
 def _storage(written: object, place: str) -> Fraction | int:
     if isinstance(written, str) and written.strip()[-1:].isalpha():
-        amount: Fraction | int = round(units.size(written, place))
+        amount: Fraction | int = round(parse.size(written, place))
         if amount > 1:
             return amount
     elif (amount := _share(written, place)) <= 1:
@@ -183,11 +183,11 @@ def _storage(written: object, place: str) -> Fraction | int:
 _Readers = Mapping[str, Callable[[object, str], object]]
 _NODE: _Readers = {
     "name": _text,
-    "speed": units.rate,
+    "speed": parse.rate,
     "storage": _storage,
-    "rate": units.rate,
+    "rate": parse.rate,
     "reduces": _share,
-    "memory": lambda written, place: round(units.size(written, place)),
+    "memory": lambda written, place: round(parse.size(written, place)),
     "machine": _text,
     "cores": lambda written, place: float(_share(written, place)),
 }
@@ -211,9 +211,9 @@ def _servers(written: object, _: str) -> tuple[Node, ...]:
 
 _CLUSTER: _Readers = {
     "network": lambda written, place: _text(written, place).lower(),
-    "rate": units.rate,
+    "rate": parse.rate,
     "multicast": _flag,
-    "multicast_rate": units.rate,
+    "multicast_rate": parse.rate,
     "servers": _servers,
 }
 

@@ -10,8 +10,8 @@ from typing import Literal
 
 import click
 
-from design import cli, exact, limits, names, parameters, units
-from design.errors import InputError
+from design import cli, display, limits, parameters, parse
+from design.errors import InputError, notice
 from design.plan.planfile import load_placement, save
 from design.planner import costs, search
 from design.planner.choice import Choice, advise, choose
@@ -84,10 +84,10 @@ def plan_command(
 
 
 def _workload(input_size: str, value_size: str | None, reduce_ratio: float = 1.0) -> Workload:
-    size = units.size(input_size, "--input-size")
+    size = parse.size(input_size, "--input-size")
     value_ratio = 1.0
     if value_size is not None:
-        value_ratio = units.size(value_size, "--value-size") / size
+        value_ratio = parse.size(value_size, "--value-size") / size
     return Workload.unplaced(round(size), value_ratio, reduce_ratio=reduce_ratio)
 
 
@@ -96,19 +96,17 @@ def _for_placement(path: str) -> Optimum:
     with _naming(path):
         found = best_shuffle(placement)
     if placement.messages:
-        parameters.notice(f"{path} has messages of its own, with L = {placement.load}: not used")
+        notice(f"{path} has messages of its own, with L = {placement.load}: not used")
     return found
 
 
 def _for_load(path: str, reducers: Sequence[str], plot: str | None) -> Optimum:
     cluster = read_cluster(path)
-    groups = [names.listed(typed, cluster.names) for typed in reducers]
+    groups = [parse.names(typed, cluster.names) for typed in reducers]
     with _naming(path):
         found = least_load(cluster, reducers=groups or None)
     if not cluster.multicast:
-        parameters.notice(
-            "L counts a multicast once; with --input-size, the plan suits the network"
-        )
+        notice("L counts a multicast once; with --input-size, the plan suits the network")
     if plot is not None:
         from design import pictures
         from design.planner import chart
@@ -120,11 +118,11 @@ def _for_load(path: str, reducers: Sequence[str], plot: str | None) -> Optimum:
 def _for_time(path: str, workload: Workload) -> Choice:
     cluster = read_cluster(path)
     if any(node.speed is None for node in cluster.servers):
-        speed = units.readable_size(costs.DEFAULT_SPEED)
-        parameters.notice(f"a server with no speed is taken to map {speed}/s")
+        speed = display.readable_size(costs.DEFAULT_SPEED)
+        notice(f"a server with no speed is taken to map {speed}/s")
     if cluster.rate is None:
         rate = costs.DEFAULT_RATE * 8 / 1e9
-        parameters.notice(f"the {cluster.network} network has no rate: {rate:g}gbit is assumed")
+        notice(f"the {cluster.network} network has no rate: {rate:g}gbit is assumed")
     with _naming(path):
         return _quickest(cluster, workload)
 
@@ -177,20 +175,20 @@ def advise_command(
     fast = None
     if lam is not None:
         fast = parameters.fast_servers(len(map_speeds), lam)
-    rate = units.rate(link_rate, "--link-rate")
+    rate = parse.rate(link_rate, "--link-rate")
     own_rates: list[float | None] = [None] * len(map_speeds)
     if slow_link_rate is not None:
-        slow_rate = min(units.rate(slow_link_rate, "--slow-link-rate"), rate)
+        slow_rate = min(parse.rate(slow_link_rate, "--slow-link-rate"), rate)
         if fast is None:
             raise InputError("--slow-link-rate needs --lambda, to say which servers are slow")
         own_rates[fast:] = [slow_rate] * (len(map_speeds) - fast)
     reduce_ratio = 1.0
     if reduce_speed is not None:
-        reduce_ratio = units.rate(reduce_speed, "--reduce-speed") / map_speeds[0]
+        reduce_ratio = parse.rate(reduce_speed, "--reduce-speed") / map_speeds[0]
     workload = _workload(input_size, value_size, reduce_ratio)
     room = None
     if storage is not None:
-        room = min(Fraction(units.size(storage, "--storage")) / max(workload.size, 1), Fraction(1))
+        room = min(Fraction(parse.size(storage, "--storage")) / max(workload.size, 1), Fraction(1))
     nodes = [Node(f"w{k + 1}", speed, room, own_rates[k]) for k, speed in enumerate(map_speeds)]
     cluster = Cluster(tuple(nodes), network, rate, multicast=not no_multicast)
 
@@ -209,8 +207,8 @@ def read_speeds(text: str) -> list[float]:
     for item in filter(str.strip, re.split("[,;]", text)):
         *count, speed = re.split("[xX×*]", item, maxsplit=1)
         unit = "MB/s" if speed.strip()[-1:].isdigit() else ""
-        servers = exact.whole(count[0], "a count in `speeds`", limits.MAX_SERVERS) if count else 1
-        speeds += [units.rate(speed.strip() + unit, "a speed in `speeds`")] * servers
+        servers = parse.whole(count[0], "a count in `speeds`", limits.MAX_SERVERS) if count else 1
+        speeds += [parse.rate(speed.strip() + unit, "a speed in `speeds`")] * servers
         if len(speeds) > limits.MAX_SERVERS:
             break
     if not 2 <= len(speeds) <= limits.MAX_SERVERS:

@@ -17,8 +17,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from design import document
-from design.crews import crews
+from design import display
 from design.errors import InputError
 from design.plan import Plan
 from design.planner.cluster import Cluster
@@ -27,6 +26,7 @@ from design.planner.programme import Address
 from design.planner.rounds import Extent, rounds_to_fit
 from design.planner.sets import members, set_of
 from design.planner.workload import Workload
+from design.recovery import crews
 
 Floats = NDArray[np.float64]
 Indices = NDArray[np.intp]
@@ -176,8 +176,8 @@ class Prediction:
 
     def _repr_html_(self) -> str:
         seconds = [f"{getattr(self, part):,.2f}" for part in (*PARTS, "seconds")]
-        table = document.Table(["", *PARTS, "all, overlapped"], [["seconds", *seconds]])
-        return document.as_html([[table]])
+        table = display.Table(["", *PARTS, "all, overlapped"], [["seconds", *seconds]])
+        return display.as_html([[table]])
 
 
 def cover_ratio(terms: int, transport: str) -> float:

@@ -15,7 +15,7 @@ from design.planner.costs import Indices, Routes, Usage, cover_ratio
 from design.planner.search import Candidate, Search
 from design.planner.sets import ServerSet, has
 from design.planner.shares import FixedShares
-from design.setting import Setting
+from design.scheme import Setting
 
 #: The greatest r to try, and how many numbers of fast servers and of all servers.
 MOST_R = 12

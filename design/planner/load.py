@@ -13,10 +13,9 @@ from typing import Literal
 import numpy as np
 from msgspec.structs import replace
 
-from design import exact, limits
-from design.errors import InputError
-from design.exact import Number
-from design.parameters import notice
+from design import limits, parse
+from design.errors import InputError, notice
+from design.parse import Number
 from design.plan import Message, Plan, Term
 from design.plan.standing import Bound, Standing
 from design.plan.validate import validate
@@ -267,9 +266,9 @@ def _as_cluster(
         raise InputError(f"`reduces` must have {len(storage)} shares; got {len(reduces)}")
     nodes = []
     for k, (room, share) in enumerate(zip(storage, reduces, strict=True), 1):
-        if (stored := exact.read(room, "a share in `storage`").value) > 1:
+        if (stored := parse.number(room, "a share in `storage`").value) > 1:
             raise InputError(f"a share in `storage` must be at most 1; got {room}")
-        reduced = None if share is None else exact.read(share, "a share in `reduces`").value
+        reduced = None if share is None else parse.number(share, "a share in `reduces`").value
         nodes.append(Node(f"w{k}", storage=stored, reduces=reduced))
     return Cluster(tuple(nodes))
 

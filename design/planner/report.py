@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 
-from design import describe, document
+from design import display
 from design.plan import Plan
 from design.plan.standing import legible
 
@@ -39,12 +39,12 @@ class PlanReport:
         }
 
     def as_text(self) -> str:
-        table = describe.aligned([_HEADER, *self._cells()], left=(0,))
+        table = display.aligned([_HEADER, *self._cells()], left=(0,))
         return "\n".join([*table, "", *self._lines()])
 
     def as_html(self) -> str:
-        table = document.Table(_HEADER, self._cells())
-        return document.as_html([[table, *map(document.note, self._lines())]])
+        table = display.Table(_HEADER, self._cells())
+        return display.as_html([[table, *map(display.note, self._lines())]])
 
     def _cells(self) -> list[list[str]]:
         rows = self._rows()
@@ -58,8 +58,8 @@ class PlanReport:
         summary = (
             f"L = {legible(plan.load)} (uncoded {legible(plan.uncoded_load)}), "
             f"r = {legible(plan.computation_load)}, N = {plan.functions:,}, "
-            f"{describe.counted(len(plan.batches), 'batch', 'batches')}, "
-            f"{describe.counted(len(plan.messages), 'message', 'messages')}"
+            f"{display.counted(len(plan.batches), 'batch', 'batches')}, "
+            f"{display.counted(len(plan.messages), 'message', 'messages')}"
         )
         return [summary, *self.remarks]
 

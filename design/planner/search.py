@@ -13,7 +13,7 @@ from design.plan import Plan
 from design.planner.costs import Floats, Model, Prediction, Usage
 from design.planner.shares import deal_functions
 from design.planner.workload import Input
-from design.setting import Setting
+from design.scheme import Setting
 
 #: plain maps each file once; local sends nothing; uncoded and coded map more and send less.
 PlanKind = Literal["plain", "local", "uncoded", "coded"]

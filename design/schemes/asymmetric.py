@@ -29,8 +29,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from design.plan import Batch, Message, Plan, Server, Term
-from design.scheme import Array, Binomial, Count, Quantity, Scheme
-from design.setting import Setting
+from design.scheme import Array, Binomial, Count, Quantity, Scheme, Setting
 
 #: A set of servers, as their numbers in rising order.
 Subset = tuple[int, ...]

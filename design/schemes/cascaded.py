@@ -13,8 +13,8 @@ from math import comb
 from typing import NamedTuple
 
 from design import limits
+from design.display import readable
 from design.errors import InputError
-from design.exact import readable
 from design.plan import Batch, Message, Plan, Server, Term
 from design.scheme import Algebra, Family, Parameter, Quantity, Shape, Totals
 from design.schemes.asymmetric import Subset, without

@@ -7,9 +7,8 @@ arrays whose columns send to each other use the same `plan`.
 
 from design.exchange import exchange
 from design.plan import Batch, Message, Plan
-from design.scheme import Scheme
+from design.scheme import Scheme, Setting
 from design.schemes import asymmetric
-from design.setting import Setting
 
 
 def plan(setting: Setting) -> Plan:

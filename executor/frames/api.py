@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Unpack
 
 from distributed import Client, futures_of
 
-from design import InputError, Plan, exact
+from design import InputError, Plan, parse
 from executor.connect import current_client, on_loop
 from executor.errors import RunFailed
 from executor.frames.client.reports import OnReport
@@ -124,7 +124,7 @@ def shuffle(
     keys = _keys(meta, on)
     if npartitions is None:
         npartitions = on_loop(chooser.client, chooser.default_outputs())
-    outputs = exact.whole(npartitions, "`npartitions`", MOST_PARTITIONS)
+    outputs = parse.whole(npartitions, "`npartitions`", MOST_PARTITIONS)
     meta = meta.reset_index(drop=True) if ignore_index else meta
     routing = Routing("equal", meta, outputs, keys, keep_index=not ignore_index)
     reports: list[Report] = []

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from xxhash import xxh3_64_hexdigest
 
 from design import InputError
-from design.storage import StrPath
+from design.fileio import StrPath
 from executor.io import marker
 from executor.io.marker import SUCCESS, Part, looks_like_part, part_name
 from executor.io.output import store_at

@@ -12,7 +12,7 @@ import click
 
 from design import InputError, Plan, cli
 from design.cli import PlanChoice
-from design.storage import replacing
+from design.fileio import replacing
 from executor.cli import encoding_option, json_option
 from executor.errors import NotProved, RunFailed
 from executor.settings import Settings

@@ -4,8 +4,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 
-from design import InputError, Plan, build, exact, parameters, schemes
-from design.exact import Number
+from design import InputError, Plan, build, parameters, parse, schemes
+from design.parse import Number
 from executor.notices import notice
 from executor.planning.assignment import MOST_LOCAL_WORKERS
 
@@ -43,7 +43,7 @@ def grid(
     K: Number | None, lams: Sequence[Number], r_stars: Sequence[Number], betas: Sequence[Number]
 ) -> list[GridPoint]:
     """Each λ with each r*, or with each β."""
-    servers = exact.whole(DEFAULT_K if K is None else K, "K", MOST_LOCAL_WORKERS, least=2)
+    servers = parse.whole(DEFAULT_K if K is None else K, "K", MOST_LOCAL_WORKERS, least=2)
     if r_stars and betas:
         raise InputError("give one of `beta` and `r_star`, not both: r* = βa/b")
     core = schemes.named("asymmetric")

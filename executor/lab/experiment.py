@@ -7,9 +7,9 @@ from dataclasses import replace
 from fractions import Fraction
 from typing import TypeVar
 
-from design import InputError, Plan, exact, units
-from design.exact import Number
-from design.storage import StrPath
+from design import InputError, Plan, display, parse
+from design.fileio import StrPath
+from design.parse import Number
 from executor.io.listing import absolute
 from executor.jobs.base import BlockJob
 from executor.jobs.shipping import find_job, is_built_in
@@ -70,7 +70,7 @@ def experiment(
         raise InputError("`size` is for made-up input, and cannot be used with your own")
     made_bytes = 0 if paths else workload.input_size(found, size, tempfile.gettempdir())
     rate = _rate(link_rate)
-    turns = exact.whole(repeats, "`repeats`", MOST_REPEATS)
+    turns = parse.whole(repeats, "`repeats`", MOST_REPEATS)
     Settings(patience=patience)  # refuses a bad one
     field = _field(plan, K, _listed(lam), _listed(r_star), _listed(beta), _listed(scheme))
     trials: list[Trial] = []
@@ -79,7 +79,7 @@ def experiment(
             trials += [Trial(setting, factor, contender) for contender in rivals]
     method = _method(network)
     if not paths and not is_built_in(found):
-        notice(f"no input given: the job gets {units.readable_size(made_bytes)} of made-up data")
+        notice(f"no input given: the job gets {display.readable_size(made_bytes)} of made-up data")
 
     K = trials[0].setting.K
     measured: list[list[Outcome]] = [[] for _ in trials]
@@ -144,7 +144,7 @@ def _field(
 def _slowdowns(given: Sequence[Number], setting: GridPoint) -> list[Fraction]:
     factors = []
     for typed in given or SLOWDOWNS:
-        factor = exact.read(typed, "`slowdown`").value
+        factor = parse.number(typed, "`slowdown`").value
         if not 1 <= factor <= MOST_SLOWDOWN:
             raise InputError(f"`slowdown` must be from 1 to {MOST_SLOWDOWN}; got {typed}")
         factors.append(factor)
@@ -155,8 +155,8 @@ def _slowdowns(given: Sequence[Number], setting: GridPoint) -> list[Fraction]:
 
 
 def _rate(link_rate: str) -> float:
-    rate = units.rate(link_rate, "`link_rate`")
-    if not units.rate(SLOWEST_LINK, "") <= rate <= units.rate(QUICKEST_LINK, ""):
+    rate = parse.rate(link_rate, "`link_rate`")
+    if not parse.rate(SLOWEST_LINK, "") <= rate <= parse.rate(QUICKEST_LINK, ""):
         raise InputError(
             f"`link_rate` must be from {SLOWEST_LINK} to {QUICKEST_LINK}; got {link_rate}"
         )

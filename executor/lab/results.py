@@ -8,8 +8,8 @@ from fractions import Fraction
 from html import escape
 from typing import TYPE_CHECKING, Any
 
-from design import describe, document
-from design.units import readable_size
+from design import display
+from design.display import readable_size
 from executor.lab.trials import ExperimentRow
 
 if TYPE_CHECKING:
@@ -59,14 +59,14 @@ class Experiment:
         return chart(self.rows, f"{self._title()}\nnetwork: {self.network}")
 
     def __repr__(self) -> str:
-        lines = describe.aligned(self._table(), left=[3])
+        lines = display.aligned(self._table(), left=[3])
         return "\n".join(
             [self._title(), "", *lines, "", "Every output was checked.", self._method()]
         )
 
     def _repr_html_(self) -> str:
         header, *rows = self._table()
-        table = document.html_table(header, rows)
+        table = display.html_table(header, rows)
         return f"<p>{escape(self._title())}</p>{table}<p>{escape(self._method())}</p>"
 
     def _title(self) -> str:

@@ -11,8 +11,8 @@ import numpy as np
 import xxhash
 from distributed import Client
 
-from design import InputError, Plan, units
-from design.storage import StrPath
+from design import InputError, Plan, display, parse
+from design.fileio import StrPath
 from executor.files.client.api import run
 from executor.jobs import pickling, shipping
 from executor.jobs.base import BlockJob
@@ -94,13 +94,13 @@ def input_size(job: BlockJob, size: str | None, folder: str) -> int:
         raise InputError("give the job an input: only lines of words and records can be made up")
     if size is None:
         size = RECORDS_SIZE if job.record_size else TEXT_SIZE
-    count = int(units.size(size, "`size`"))
+    count = int(parse.size(size, "`size`"))
     if count < SMALLEST:
-        raise InputError(f"`size` must be at least {units.readable_size(SMALLEST)}; got {size}")
+        raise InputError(f"`size` must be at least {display.readable_size(SMALLEST)}; got {size}")
     free = shutil.disk_usage(folder).free
     if 2 * count > free:
         raise InputError(
-            f"`size` is {size}, but {folder} has only {units.readable_size(free)} free for the "
+            f"`size` is {size}, but {folder} has only {display.readable_size(free)} free for the "
             "input and the output; TMPDIR can name another folder"
         )
     return count

@@ -12,7 +12,7 @@ from distributed import Client
 from distributed.core import PooledRPCCall, rpc
 
 from design import InputError
-from design.describe import counted
+from design.display import counted
 from executor.errors import RunFailed
 from executor.io.output import OutputError
 from executor.waiting import first, together

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from design import Plan
-from design.crews import value_of
+from design.recovery import value_of
 from executor.exchange.protocol import Function, Servers
 from executor.planning.programs import Operation, Programs, uses_by_message
 from executor.planning.schedule import load

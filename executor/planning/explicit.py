@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from distributed import Client
 
-from design import InputError, Plan, build, exact, parameters
+from design import InputError, Plan, build, parameters, parse
 from design.planner import Workload, predict
 from executor.notices import notice
 from executor.planning.assignment import Arguments, Assignment, Given
@@ -88,7 +88,7 @@ async def _completed(client: Client, given: Arguments, fast: Sequence[str]) -> A
         arguments["K"] = len((await running(client, 2)).able)
     if "lam" not in parameters.missing(arguments):
         return arguments
-    K = exact.whole(arguments["K"], "K", 10**6, least=2)
+    K = parse.whole(arguments["K"], "K", 10**6, least=2)
     if fast:
         arguments["lam"] = f"{len(fast)}/{K}"
         return arguments

@@ -8,8 +8,8 @@ import pytest
 
 import design
 from design import builder
-from design.analysis.derivation import derive
-from design.parameters import notice
+from design.errors import notice
+from design.formula import derive
 from tests.design.cases import ARRAY, K5
 
 

@@ -6,8 +6,7 @@ from fractions import Fraction
 import pytest
 
 import design
-from design import build
-from design.analysis import comparison
+from design import build, comparison
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 import design
 import verify
 from design import InputError, build, schemes
-from design.analysis.derivation import K, derive, r
+from design.formula import K, derive, r
 from design.parameters import missing, resolve
 
 

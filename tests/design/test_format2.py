@@ -11,8 +11,7 @@ import xgi
 from msgspec.structs import replace
 
 import design
-from design import Batch, InputError, Message, Plan, Server, Term, catalogue, limits
-from design.formats import export
+from design import Batch, InputError, Message, Plan, Server, Term, catalogue, export, limits
 from design.plan.validate import validate
 from tests.design.cases import K5
 

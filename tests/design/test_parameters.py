@@ -5,7 +5,7 @@ from fractions import Fraction
 import pytest
 
 from design import InputError, build, schemes
-from design.analysis.derivation import derive
+from design.formula import derive
 from design.parameters import choose_r_star, missing, resolve, takes
 
 

@@ -7,9 +7,9 @@ import pytest
 
 import verify
 from design import InputError, build, from_pda
-from design.analysis.derivation import derive, figures
-from design.formats.pda import InvalidArray, violations
-from design.formats.pdafile import read_table
+from design.formula import derive, figures
+from design.pda import InvalidArray, violations
+from design.pda.table import read_table
 from tests.design.cases import ARRAY
 
 ROWS = [line.split() for line in ARRAY.splitlines()]

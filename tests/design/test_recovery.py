@@ -19,7 +19,6 @@ from design import (
     catalogue,
     limits,
     recover,
-    recovery,
 )
 from design.recovery import with_one_replica
 from tests.design.cases import small_plans
@@ -125,7 +124,7 @@ def test_a_cut_spreads_to_the_messages_that_share_its_values(k5):
 
 
 def test_values_are_not_cut_past_the_limit(k5, monkeypatch):
-    monkeypatch.setattr(recovery, "MAX_PARTS", 1)
+    monkeypatch.setattr("design.recovery.messages.MAX_PARTS", 1)
     assert check(k5, ["s1"])
     assert {term.parts for m in recover(k5, ["s1"]).messages for term in m.terms} == {1}
 

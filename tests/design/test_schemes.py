@@ -9,8 +9,7 @@ from msgspec.structs import replace
 
 import verify
 from design import build, placement
-from design.analysis import derivation
-from design.analysis.derivation import K, a, derive, figures, r, r_star, symbolic
+from design.formula import K, a, b, derive, figures, h, r, r_star, symbolic
 from design.parameters import resolve
 from tests.design.cases import CASES, every_small_setting
 
@@ -83,7 +82,7 @@ def test_uneven_and_fractional_plans_are_proved():
 def test_counting_gives_the_published_formula(name, peers, expected):
     formula = symbolic(name, peers=peers).formula
     assert sympy.cancel(formula - expected) == 0
-    assert not formula.has(sympy.binomial, derivation.h, derivation.b)
+    assert not formula.has(sympy.binomial, h, b)
 
 
 def test_a_resolvable_design_needs_far_fewer_batches():

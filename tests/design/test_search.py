@@ -6,7 +6,7 @@ import pytest
 
 import design
 import verify
-from design.formats.pda import violations
+from design.pda import violations
 from design.search import best_known, count_messages, counting_bound, decide, search
 
 

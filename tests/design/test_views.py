@@ -7,8 +7,7 @@ import xgi
 from matplotlib.colors import to_hex
 
 import design
-from design import draw, pictures
-from design.formats import export
+from design import draw, export, pictures
 from tests.design.cases import named
 
 AWKWARD = named("<b>&$\\x{$", "b0")

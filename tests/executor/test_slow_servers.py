@@ -12,7 +12,7 @@ from distributed import WorkerPlugin, get_worker
 import design
 import executor
 from design import Batch, Message, Plan, Server, Term, catalogue
-from design.crews import crews as crews_of
+from design.recovery import crews as crews_of
 from executor.exchange import buffers
 from executor.exchange.coding import Coder
 from executor.jobs.sort import Sort

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 import design
 import verify
-from design import InputError, storage
+from design import InputError, fileio
 from design.planner import (
     Cluster,
     Node,
@@ -86,7 +86,7 @@ def test_dots_in_names_and_comments_are_no_keys(write):
 @pytest.mark.skipif(not os.path.exists("/dev/zero"), reason="needs a file without end")
 @pytest.mark.parametrize("read", [design.load, design.from_pda, read_cluster])
 def test_a_file_without_end_is_refused(monkeypatch, read):
-    monkeypatch.setattr(storage, "MOST_UNANNOUNCED_BYTES", 10**7)
+    monkeypatch.setattr(fileio, "MOST_UNANNOUNCED_BYTES", 10**7)
     with pytest.raises(InputError, match="has over 10,000,000 bytes"):
         read("/dev/zero")
 

@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 import design
 from design import catalogue
-from design.catalogue.published import SCHEMES
+from design.catalogue import SCHEMES
 from verify.report import catalogue as report
 
 # Worked out apart from this package, for each scheme's sizes in order.

@@ -5,7 +5,7 @@ from itertools import combinations, product
 import pytest
 
 import design
-from design.formats.pda import violations
+from design.pda import violations
 from verify.kernel.solver import Solver
 from verify.kernel.theorem import ASYMMETRIC, OUTSIDE, PEERS, THEOREMS
 

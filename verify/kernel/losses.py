@@ -7,8 +7,8 @@ from math import comb
 from typing import NamedTuple
 
 from design import recover
+from design.display import readable
 from design.errors import InputError, Unrecoverable
-from design.exact import readable
 from design.plan import Batch, Plan, Server
 from verify.kernel.evidence import Verdict
 from verify.kernel.prover import Judgement, Prover

@@ -5,10 +5,9 @@ from dataclasses import dataclass
 from fractions import Fraction
 from typing import Protocol
 
-from design.describe import counted
-from design.document import Paragraph, Table, note
+from design.display import Paragraph, Table, counted, note
 from design.errors import Unrecoverable
-from design.formats.pda import Violation
+from design.pda import Violation
 from design.plan import Plan
 from design.plan.standing import BoundMethod
 from verify.kernel.evidence import Verdict

@@ -10,8 +10,8 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from design import InputError, Plan, save
-from design.catalogue.published import SCHEMES, Claim, Published
-from design.document import Cell, Paragraph, Table, note
+from design.catalogue import SCHEMES, Claim, Published
+from design.display import Cell, Paragraph, Table, note
 from design.plan.standing import Standing
 from design.planner import best_shuffle
 from verify.kernel.evidence import Verdict

@@ -8,7 +8,7 @@ from string import ascii_lowercase
 
 from msgspec import to_builtins
 
-from design.document import Cell, Math, Note, Paragraph, Table, note
+from design.display import Cell, Math, Note, Paragraph, Table, note
 from design.plan import Plan
 from verify.kernel.converse import CountingRule, Cut, Rule, sides
 from verify.kernel.numbers import Names

@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 import sympy
 
-from design.analysis import derivation
-from design.analysis.derivation import K, LoadDerivation, a, r, r_star
-from design.document import Cell, Math, Note, Paragraph, Table, note
+from design import formula
+from design.display import Cell, Math, Note, Paragraph, Table, note
+from design.formula import K, LoadDerivation, a, r, r_star
 from design.plan import Plan
 from verify.report.summary import parameters
 
@@ -26,8 +26,8 @@ class FormulaComparison(NamedTuple):
 
 def compare() -> FormulaComparison:
     """Simplify and solve; no result is typed in."""
-    load, uncoded = (derivation.symbolic(name).formula for name in ("asymmetric", "uncoded"))
-    conventional = derivation.symbolic("conventional").formula.subs(r, r_star + 1)
+    load, uncoded = (formula.symbolic(name).formula for name in ("asymmetric", "uncoded"))
+    conventional = formula.symbolic("conventional").formula.subs(r, r_star + 1)
     saving = sympy.factor((conventional - load).subs(a, lam * K))
     (boundary,) = sympy.solve(saving, lam)
     # What is left beside the root keeps one sign, which says on which side the saving is positive.
@@ -38,12 +38,12 @@ def compare() -> FormulaComparison:
 
 def borne_out(plan: Plan) -> LoadDerivation | None:
     """The derivation for the scheme that the plan names, unless the plan's data contradict it."""
-    found = derivation.derive(plan)
+    found = formula.derive(plan)
     # Dealing files unevenly moves every figure, which leaves nothing to hold against the formula.
     if found is None or (not found.exact and plan.files):
         return found
     measured = parameters(plan)
-    claimed = derivation.figures(plan)
+    claimed = formula.figures(plan)
     checks: list[tuple[object, object]] = [
         (measured[key], claimed[key]) for key in measured.keys() & claimed.keys()
     ]
@@ -52,7 +52,7 @@ def borne_out(plan: Plan) -> LoadDerivation | None:
         symbols = sympy.sympify(count).free_symbols
         whole = all(found.numbers[symbol].denominator == 1 for symbol in symbols)
         if whole and label in ("batches", "messages"):
-            checks.append((len(getattr(plan, label)), derivation.evaluate(count, found.numbers)))
+            checks.append((len(getattr(plan, label)), formula.evaluate(count, found.numbers)))
     if found.exact:
         checks.append((plan.load, found.value))
     return found if all(x == y for x, y in checks) else None
@@ -80,7 +80,7 @@ def counting(found: LoadDerivation) -> Paragraph:
 
 def for_all_sizes() -> Iterator[Paragraph]:
     """The asymmetric scheme's derivation, and how its load compares."""
-    yield counting(derivation.symbolic("asymmetric"))
+    yield counting(formula.symbolic("asymmetric"))
     _, uncoded, gain, conventional, relation = map(math, compare())
     yield [
         note("Uncoded, the load is ", uncoded, ", so coding gains a factor r = ", gain, "."),

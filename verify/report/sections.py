@@ -4,9 +4,8 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import groupby, islice
 
-from design import describe
-from design.document import Cell, Math, Note, Paragraph, Table, note
-from design.exact import readable
+from design import display
+from design.display import Cell, Math, Note, Paragraph, Table, note, readable
 from design.plan import Plan, Term
 from verify.kernel.evidence import Failure, Verdict, Waste, Witness
 from verify.kernel.optimality import Assessment
@@ -105,7 +104,7 @@ def _messages(plan: Plan, most: int) -> Table:
 def _files(plan: Plan, most: int) -> Paragraph:
     files = plan.files or []
     rows = (
-        (str(n), describe.span(held), _listed(b.mappers, most))
+        (str(n), display.span(held), _listed(b.mappers, most))
         for n, (held, b) in enumerate(zip(files, plan.batches, strict=False))
     )
     return cut_table(("Batch", "Files (from 0)", "Mappers"), rows, len(files), most)
@@ -149,7 +148,7 @@ def _bounds(plan: Plan) -> Note:
 
 
 def _method(proof: Judgement) -> Iterator[Note]:
-    shapes = describe.counted(proof.shapes, "shape", "shapes")
+    shapes = display.counted(proof.shapes, "shape", "shapes")
     if proof.whole:
         yield note("z3 confirmed the verdict on each server's whole view, with nothing reduced.")
     elif proof:
@@ -210,8 +209,8 @@ def _conclusion(proof: Judgement) -> Note:
         return verdict_line("unknown", f"Nothing is proved: {proof.undecided}.")
     if proof.verdict == "refuted":
         rest = f" There may be more: {proof.undecided}." if proof.undecided else ""
-        failures = describe.counted(len(proof.failures), "failure", "failures")
+        failures = display.counted(len(proof.failures), "failure", "failures")
         return verdict_line("refuted", f"{failures}.{rest}")
-    sent = describe.counted(len(plan.messages), "message", "messages")
+    sent = display.counted(len(plan.messages), "message", "messages")
     contents = "all contents and any commutative sum" if plan.sums else "all contents"
     return verdict_line("proved", f"With {sent}, every reducer decodes, for {contents}.")

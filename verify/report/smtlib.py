@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from design.errors import InputError
-from design.storage import replacing
+from design.fileio import replacing
 from verify.kernel.prover import Judgement, whole_views
 from verify.kernel.theorem import THEOREMS
 

@@ -7,7 +7,7 @@ from msgspec import to_builtins
 
 from design import schemes
 from design.plan import Plan
-from design.setting import Setting
+from design.scheme import Setting
 from verify.kernel.evidence import Failure, Witness
 from verify.kernel.optimality import Assessment
 from verify.kernel.prover import Judgement

@@ -7,8 +7,8 @@ from typing import Unpack
 
 from distributed import Client
 
-from design import InputError, Plan, build, exact, parameters
-from design.storage import StrPath
+from design import InputError, Plan, build, parameters, parse
+from design.fileio import StrPath
 from executor.connect import current_client, local_client, on_loop
 from executor.exchange.protocol import Function
 from executor.files.client.driver import Driver
@@ -153,7 +153,7 @@ def _local_plan(given: Arguments) -> Plan:
     if "K" in missing:
         arguments["K"] = LOCAL_WORKERS
     if "lam" in missing:
-        K = exact.whole(arguments["K"], "K", MOST_LOCAL_WORKERS, least=2)
+        K = parse.whole(arguments["K"], "K", MOST_LOCAL_WORKERS, least=2)
         fast = (K + 1) // 2
         notice(f"no λ given: {fast} of the {K} local workers are taken as fast")
         arguments["lam"] = f"{fast}/{K}"
@@ -166,7 +166,7 @@ def _with_enough_workers(
     if isinstance(given, Plan):
         return scaled_up(client, len(given.servers), can_use_more=False)
     if "K" not in parameters.missing(given):
-        return scaled_up(client, exact.whole(given["K"], "K", 10**6, least=2), can_use_more=False)
+        return scaled_up(client, parse.whole(given["K"], "K", 10**6, least=2), can_use_more=False)
     return scaled_up(client, 1 if _is_left_to_us(given, submission) else 2, can_use_more=True)
 
 

@@ -13,8 +13,7 @@ from itertools import count
 from math import inf
 
 from design import Plan
-from design.crews import crews
-from design.recovery import with_one_replica
+from design.recovery import crews, with_one_replica
 from executor.errors import ReplicasDisagree, RunFailed, ServerLost, TransportUnusable
 from executor.files.client import start
 from executor.files.client.attempt import Attempt

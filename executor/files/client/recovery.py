@@ -17,7 +17,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from design import Plan, Server, Unrecoverable, recover
-from design.crews import crews
+from design.recovery import crews
 from executor.errors import RunFailed, ServerLost
 from executor.exchange.protocol import Function, Section
 from executor.files.client.state import Run

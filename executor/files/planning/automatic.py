@@ -11,7 +11,7 @@ from distributed import Client
 from xxhash import xxh3_64_hexdigest
 
 from design import Plan
-from design.describe import counted
+from design.display import counted
 from design.planner import Choice, File, Workload, choose, predict
 from executor.errors import ServerLost
 from executor.files import entry, protocol

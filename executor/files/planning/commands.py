@@ -9,9 +9,8 @@ import click
 
 from design import InputError, Plan, cli
 from design.cli import PlanChoice
-from design.describe import counted
+from design.display import counted, readable_size
 from design.plan.validate import validate
-from design.units import readable_size
 from executor.cli import (
     cluster_options,
     connected,

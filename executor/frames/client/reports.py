@@ -16,7 +16,7 @@ from weakref import WeakKeyDictionary
 from distributed import Client
 from msgspec import msgpack, to_builtins
 
-from design.units import readable_size
+from design.display import readable_size
 from executor import transports
 from executor.frames.protocol import NAME, ShuffleOutcome
 from executor.notices import log

@@ -15,8 +15,8 @@ from msgspec import msgpack
 from msgspec.structs import replace
 from xxhash import xxh3_64_intdigest
 
+from design.display import readable_size
 from design.planner.rounds import WINDOW
-from design.units import readable_size
 from executor.errors import RunFailed, TransportUnusable
 from executor.exchange.protocol import Orders, Request
 from executor.frames import protocol

@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING
 
 import msgspec
 
-from design import describe
+from design import display
 from design.errors import InputError
+from design.fileio import StrPath, replacing
 from design.plan import Plan, planfile
-from design.storage import StrPath, replacing
 
 if TYPE_CHECKING:
     import networkx
@@ -45,7 +45,7 @@ def _plain_placement(plan: Plan) -> "networkx.Graph":
         if data["bipartite"]:
             data.update(share=str(data["share"]), weight=float(data["share"]))
             if files:
-                data["files"] = describe.span(files[node])
+                data["files"] = display.span(files[node])
         else:
             data["reduces"] = " ".join(map(str, data["reduces"]))
     return graph

@@ -9,13 +9,12 @@ from typing import NamedTuple
 import sympy
 from sympy import Expr, Symbol
 
-from design import exact, limits, schemes
+from design import limits, parse, schemes
 from design.errors import InputError
-from design.formats.pda import array_setting
 from design.parameters import check_r_star, family_setting, read_M, read_N
+from design.pda import array_setting
 from design.plan import Plan
-from design.scheme import Algebra, Count, Family, Quantity, Scheme, Totals
-from design.setting import BuiltFrom, Setting
+from design.scheme import Algebra, BuiltFrom, Count, Family, Quantity, Scheme, Setting, Totals
 
 
 def _symbol(name: str) -> Symbol:
@@ -134,10 +133,10 @@ def _of_columns_that_send(plan: Plan) -> LoadDerivation | None:
     servers = len(plan.servers)
     labels = {}
     try:
-        rows = exact.whole(record.get("F"), "F", limits.MAX_SIZE.batches)
+        rows = parse.whole(record.get("F"), "F", limits.MAX_SIZE.batches)
         files = read_M(record.get("M")) or rows
         for g, n in record["g"].items():
-            labels[exact.whole(g, "g", servers)] = exact.whole(n, "S", limits.MAX_SIZE.messages)
+            labels[parse.whole(g, "g", servers)] = parse.whole(n, "S", limits.MAX_SIZE.messages)
     except InputError:
         return None
     numbers = {K: Fraction(servers), F: Fraction(rows), h: Fraction(plan.functions, servers)}
@@ -221,7 +220,7 @@ def _claim(plan: Plan) -> Setting | None:
         return plan.scheme.setting
     if not isinstance(plan.scheme, dict):
         return None
-    record = {key: value for key, value in plan.scheme.items() if isinstance(value, exact.Number)}
+    record = {key: value for key, value in plan.scheme.items() if isinstance(value, parse.Number)}
     fast = len(plan.fast)
     slow = len(plan.servers) - fast
     try:
@@ -233,22 +232,22 @@ def _claim(plan: Plan) -> Setting | None:
     return setting
 
 
-def _read(record: Mapping[str, exact.Number], fast: int, slow: int, functions: int) -> Setting:
+def _read(record: Mapping[str, parse.Number], fast: int, slow: int, functions: int) -> Setting:
     """A file's scheme, on the plan's own servers and functions."""
     N = read_N(functions)
     M = read_M(record.get("M"))
     if record.get("name") == "pda":
-        rows = exact.whole(record.get("F"), "F", limits.MAX_SIZE.batches)
-        stars = exact.read(record.get("Z"), "Z").value
+        rows = parse.whole(record.get("F"), "F", limits.MAX_SIZE.batches)
+        stars = parse.number(record.get("Z"), "Z").value
         if not 0 <= stars <= rows:
             raise InputError("Z must be from 0 to F")
-        integers = exact.whole(record.get("S"), "S", limits.MAX_SIZE.messages, least=0)
+        integers = parse.whole(record.get("S"), "S", limits.MAX_SIZE.messages, least=0)
         return array_setting(fast, slow, rows, stars, integers, N, M)
     scheme = schemes.named(record.get("name"), peers="r" in record)
     if isinstance(scheme, Family):
         servers = {"K": fast + slow, "lam": Fraction(fast, fast + slow)}
         return family_setting(scheme, {**record, **servers, "N": N})
-    claimed = exact.read(record.get(scheme.r_star_argument), "r").value
+    claimed = parse.number(record.get(scheme.r_star_argument), "r").value
     setting = Setting(scheme, fast, slow, claimed, N, M)
     check_r_star(scheme, setting.reducers, claimed)
     return setting

@@ -10,14 +10,12 @@ from itertools import chain, groupby, islice
 from math import ceil, floor
 from typing import TYPE_CHECKING
 
-from design import document, exact, limits, parameters
+from design import display, limits, parameters, parse
 from design import schemes as known
-from design.describe import aligned
-from design.document import Cell, Math, Note, Paragraph, Table, note
-from design.errors import InputError
-from design.exact import Number
-from design.scheme import Family
-from design.setting import Setting
+from design.display import Cell, Math, Note, Paragraph, Table, aligned, note
+from design.errors import InputError, notice
+from design.parse import Number
+from design.scheme import Family, Setting
 
 if TYPE_CHECKING:
     from design.pictures import Picture
@@ -58,7 +56,7 @@ def compare(
     With none of those three, each whole r is listed.
     """
     servers = parameters.read_K(K)
-    reducers = exact.whole(s, "s", servers)
+    reducers = parse.whole(s, "s", servers)
     if sums not in (True, False):
         raise InputError(f"`sums` must be True or False; got {sums!r}")
     r_options = {"r": _listed(r), "r_star": _listed(r_star), "beta": _listed(beta)}
@@ -81,7 +79,7 @@ def compare(
     if not shown:
         raise InputError(f"there is no {' or '.join(names)} plan for this K, r, `s` and `sums`")
     if absent := [name for name in names if name not in shown]:
-        parameters.notice(f"there is no {' or '.join(absent)} plan for this K, r, `s` and `sums`")
+        notice(f"there is no {' or '.join(absent)} plan for this K, r, `s` and `sums`")
     return comparison
 
 
@@ -102,7 +100,7 @@ def _wanted_r(
     a: int, b: int, r: list[Number], r_star: list[Number], beta: list[Number]
 ) -> list[Fraction]:
     conventional = known.named("conventional")
-    wanted = [parameters.check_r_star(conventional, a + b, exact.read(n, "r").value) for n in r]
+    wanted = [parameters.check_r_star(conventional, a + b, parse.number(n, "r").value) for n in r]
     wanted += [_r_star(a, b, r_star=typed) + 1 for typed in r_star]
     wanted += [_r_star(a, b, beta=typed) + 1 for typed in beta]
     return list(dict.fromkeys(wanted))
@@ -192,7 +190,7 @@ class Comparison:
 
     def figure(self) -> "Picture":
         """L against r for each λ, and beneath that L against λ, in a paper's column."""
-        from design.analysis import charts
+        from design.comparison import charts
 
         if self.other_task:
             raise InputError("`plot` cannot be used with `s` or `sums`")
@@ -224,18 +222,18 @@ class Comparison:
 
     def as_latex(self) -> str:
         """One `tabular`, with every row."""
-        return document.as_latex([[self._table(self.settings)]]) + "\n"
+        return display.as_latex([[self._table(self.settings)]]) + "\n"
 
     def as_text(self) -> str:
         """The lowest few r, with a gap after each, and where the asymmetric scheme wins."""
         groups = self._first_groups()
         table = self._table(chain(*groups))
-        cells = [[document.text_of(cell) for cell in line] for line in (table.header, *table.rows)]
+        cells = [[display.text_of(cell) for cell in line] for line in (table.header, *table.rows)]
         scheme = table.header.index("scheme")
         header, *body = aligned(cells, left=(scheme, scheme + 1))
         lines = iter(body)
         blocks = ["\n".join(islice(lines, len(group))) for group in groups]
-        blocks += [document.text_of(*remark.parts) for remark in self._remarks(groups)]
+        blocks += [display.text_of(*remark.parts) for remark in self._remarks(groups)]
         return header + "\n" + "\n\n".join(blocks) + "\n"
 
     def __repr__(self) -> str:
@@ -245,7 +243,7 @@ class Comparison:
         groups = self._first_groups()
         table = self._table(chain(*groups))
         paragraph: Paragraph = [table, *self._remarks(groups)]
-        return document.as_html([paragraph])
+        return display.as_html([paragraph])
 
     def _shown(self, lam: Fraction) -> list[Setting]:
         return [setting for setting in self.tables[lam] if setting.scheme.name in self.names]
@@ -320,13 +318,13 @@ def _cells(setting: Setting) -> list[Cell]:
         setting.scheme.senders,
         setting.load,
         f"{float(setting.load):.4f}",
-        exact.readable(setting.size.batches),
-        exact.readable(setting.size.messages),
+        display.readable(setting.size.batches),
+        display.readable(setting.size.messages),
         _share(setting.mu1),
         _share(setting.mu2) if setting.mu2 else "-",
     ]
     if _is_for_sums(setting):
-        cells.append(exact.readable(setting.shape.jobs))
+        cells.append(display.readable(setting.shape.jobs))
     return cells
 
 

@@ -12,9 +12,9 @@ from matplotlib.axes import Axes
 from matplotlib.colors import to_rgb
 from matplotlib.ticker import MaxNLocator, StrMethodFormatter
 
-from design.analysis import comparison
+from design import comparison
 from design.pictures import BLUE, GREEN, GREY, ORANGE, PINK, Picture, column_figure
-from design.setting import Setting
+from design.scheme import Setting
 
 
 class _Style(NamedTuple):

@@ -11,15 +11,14 @@ from msgspec.structs import replace
 
 from design import limits
 from design.builder import assemble
-from design.errors import InputError
-from design.exact import Number
+from design.errors import InputError, notice
 from design.exchange import exchange
-from design.formats.pdafile import Grid, counts_up, read_table
-from design.parameters import notice, read_K, read_M, read_N
+from design.fileio import StrPath
+from design.parameters import read_K, read_M, read_N
+from design.parse import Number
+from design.pda.table import Grid, counts_up, read_table
 from design.plan import Message, Plan
-from design.scheme import Array, Count, RowColumn, Scheme
-from design.setting import Setting
-from design.storage import StrPath
+from design.scheme import Array, Count, RowColumn, Scheme, Setting
 
 # A table of one repeated label breaks the rules in every pair of its cells.
 _MOST_FOUND = 1000

@@ -1,12 +1,61 @@
-"""A report as notes and tables, set as terminal text, HTML or LaTeX. Strings are never markup."""
+"""Write for people: short phrases, and reports of notes and tables as text, HTML or LaTeX.
+
+A string is always text here, and never markup.
+"""
 
 import html
 import re
 import sys
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from decimal import Decimal
 from fractions import Fraction
 from itertools import chain
 from typing import NamedTuple
+
+
+def counted(n: int, one: str, many: str) -> str:
+    return f"{n:,} {one if n == 1 else many}"
+
+
+def readable(count: int) -> str:
+    """A count in full while that is legible, and then as a power of ten."""
+    return f"{count:,}" if count < 10**12 else f"{Decimal(count):.2e}"
+
+
+def readable_size(count: float) -> str:
+    for unit in ("B", "kB", "MB", "GB"):
+        if count < 999.5:
+            return f"{count:.3g} {unit}"
+        count /= 1000
+    return f"{count:,.1f} TB"
+
+
+def span(files: range) -> str:
+    if files[0] == files[-1]:
+        return str(files[0])
+    return f"{files[0]}–{files[-1]}"
+
+
+def shortened(text: str, most: int) -> str:
+    if len(text) <= most:
+        return text
+    return text[: most - 1] + "…"
+
+
+def aligned(rows: Sequence[Sequence[str]], left: Collection[int]) -> list[str]:
+    """A line for each row. Columns are set to the right, but for those numbered in `left`."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    lines = []
+    for row in rows:
+        cells = []
+        for column, cell in enumerate(row):
+            if column in left:
+                cells.append(cell.ljust(widths[column]))
+            else:
+                cells.append(cell.rjust(widths[column]))
+        lines.append("  ".join(cells).rstrip())
+    return lines
+
 
 # These classes keep MathJax from reading a $ in a name as mathematics.
 NO_MATHJAX = 'class="tex2jax_ignore mathjax_ignore"'

@@ -1,4 +1,4 @@
-"""The plan for the survivors, from any plan's data alone.
+"""The messages among the survivors, from those of the old plan.
 
     every message ── less lost receivers and needless terms ──┬─ sender alive: keep it
                                                               └─ sender lost ──┐
@@ -14,21 +14,39 @@ what it did before, however many messages it had to combine.
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
-from fractions import Fraction
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cache
-from itertools import chain, islice
+from itertools import chain, zip_longest
 from math import lcm
 from typing import NamedTuple
 
+from msgspec import Struct
 from msgspec.structs import replace
 
-from design.cliques import EVERYONE, Want, bits, cliques
-from design.errors import InputError, Unrecoverable
 from design.exchange import exchange, part_of
 from design.limits import MAX_PARTS, Size
-from design.plan import Batch, Message, Plan, Server, Term, Value
-from design.plan.validate import validate
+from design.plan import Message, Plan, Term, Value
+
+# Partners are sought among this many wants at a time, so that the time stays linear.
+_WINDOW = 16_384
+#: The mask with every bit set.
+EVERYONE = -1
+
+
+class Want(Struct, gc=False):
+    """A term, the one server that wants it, and those that hold it."""
+
+    receiver: int
+    holders: int
+    term: Term
+
+
+def bits(mask: int) -> Iterator[int]:
+    """The set bits of a mask, lowest first."""
+    while mask:
+        lowest = mask & -mask
+        yield lowest
+        mask ^= lowest
 
 
 class _Unsent(NamedTuple):
@@ -38,110 +56,9 @@ class _Unsent(NamedTuple):
     terms: tuple[Term, ...]
 
 
-def recover(plan: Plan, lost: Iterable[str]) -> Plan:
-    """The plan for the servers that are left, with no new mapping.
-
-    Batches and functions keep their numbers. Functions with no reducer left are spread evenly over
-    the fast servers, in the order of `lost`: adding a server to its end moves only what that server
-    reduced. Raises Unrecoverable when a batch has no holder left or no fast server is alive.
-    """
-    validate(plan)
-    in_turn = [lost] if isinstance(lost, str) else list(dict.fromkeys(lost))
-    gone = set(in_turn)
-    unknown = gone.difference(server.name for server in plan.servers)
-    if unknown:
-        raise InputError(f"the plan has no server named {', '.join(sorted(map(repr, unknown)))}")
-    if not gone:
-        return plan
-    names = [server.name for server in plan.servers if server.name in gone]
-    batches = _surviving_batches(plan, gone, f"without {', '.join(names)}")
-    if isinstance(lost, Set):  # it has no order of its own
-        in_turn = names
-    heirs = _heirs(plan, in_turn)
-    scheme = {"name": "recovery", "without": names}
-    servers = _surviving_servers(plan, gone, heirs)
-    left = Plan(servers, batches, (), scheme, plan.sums, plan.forwarding)
-    return replace(left, messages=_Survivors(left, moved=heirs).shuffle(plan.messages))
-
-
-def with_one_replica(plan: Plan) -> Plan:
-    """The plan in which one of each batch's mappers maps it, and every value is sent uncoded.
-
-    Fast servers share the batches evenly where they can. Servers left with no work are dropped.
-    """
-    fast = set(plan.fast)
-    mapped: dict[str, Fraction] = defaultdict(Fraction)
-    batches = []
-    for batch in plan.batches:
-        mapper = min(batch.mappers, key=lambda name: (name not in fast, mapped.get(name, 0)))
-        mapped[mapper] += batch.share
-        batches.append(replace(batch, mappers=(mapper,)))
-    servers = tuple(server for server in plan.servers if server.reduces or server.name in mapped)
-    left = Plan(servers, tuple(batches), (), {"name": "one replica"}, plan.sums)
-    return replace(left, messages=_Survivors(left, moved=range(plan.functions)).shuffle(()))
-
-
-def _surviving_batches(plan: Plan, gone: set[str], without: str) -> tuple[Batch, ...]:
-    if gone.issuperset(plan.fast):
-        raise Unrecoverable(f"{without}, no fast server is alive")
-    batches = []
-    for number, batch in enumerate(plan.batches):
-        mappers = tuple([name for name in batch.mappers if name not in gone])
-        if not mappers:
-            raise Unrecoverable(f"{without}, batch {number} has no holder")
-        batches.append(Batch(batch.share, mappers, batch.job))
-    return tuple(batches)
-
-
-def _heirs(plan: Plan, lost: list[str]) -> dict[int, str]:
-    """The new reducer of each function that has lost all of its own, one loss after another."""
-    position = {server.name: i for i, server in enumerate(plan.servers)}
-    own = {server.name: server.reduces for server in plan.servers}
-    reducers_left = [len(names) for names in plan.reducers]
-    inherited: dict[str, list[int]] = {name: [] for name in plan.fast}
-    for name in lost:
-        orphans = []
-        for function in own[name]:
-            reducers_left[function] -= 1
-            if not reducers_left[function]:
-                orphans.append(function)
-        orphans += inherited.pop(name, [])
-        if orphans:
-            _deal(orphans, inherited, position[name], own)
-    heirs = {}
-    for name, functions in inherited.items():
-        heirs.update(dict.fromkeys(functions, name))
-    return heirs
-
-
-def _deal(
-    orphans: list[int],
-    inherited: dict[str, list[int]],
-    start: int,
-    own: Mapping[str, Sequence[int]],
-) -> None:
-    """Even out what the heirs inherit. Odd functions go to those with the fewest of their `own`."""
-    heirs = list(inherited)
-    start %= len(heirs)
-    heirs = heirs[start:] + heirs[:start]
-    each, odd = divmod(len(orphans) + sum(map(len, inherited.values())), len(heirs))
-    due = dict.fromkeys(heirs, each)
-    for name in sorted(heirs, key=lambda name: (-len(inherited[name]), len(own[name])))[:odd]:
-        due[name] += 1
-    functions = iter(orphans)
-    for name in heirs:
-        inherited[name] += islice(functions, due[name] - len(inherited[name]))
-
-
-def _surviving_servers(plan: Plan, gone: set[str], heirs: dict[int, str]) -> tuple[Server, ...]:
-    gained = defaultdict(list)
-    for function, name in heirs.items():
-        gained[name].append(function)
-    return tuple(
-        replace(server, reduces=(*server.reduces, *gained[server.name]))
-        for server in plan.servers
-        if server.name not in gone
-    )
+def shuffle(plan: Plan, old: Sequence[Message], moved: Iterable[int]) -> tuple[Message, ...]:
+    """The messages for a plan that has none yet. The `moved` functions have new reducers."""
+    return _Survivors(plan, moved).shuffle(old)
 
 
 class _Survivors:
@@ -416,3 +333,84 @@ def _slices(
     if parts == 1:
         return [terms]
     return [tuple([part_of(term, part, parts) for term in terms]) for part in range(parts)]
+
+
+# Grouping wanted terms into cliques, in which each receiver holds all the terms but its own.
+# One XOR serves a clique.
+
+
+def cliques(wants: Iterable[Want]) -> list[list[Want]]:
+    """Cover the wants with few cliques. Wants that come early are put with others that do.
+
+    Wants whose receiver and holders make up the same set are always a clique, and in a symmetric
+    placement those are the best. A want that is left alone then joins a clique where it can.
+    """
+    by_set: dict[int, dict[int, list[Want]]] = defaultdict(lambda: defaultdict(list))
+    receivers = 0
+    for want in wants:
+        by_set[want.holders | want.receiver][want.receiver].append(want)
+        receivers |= want.receiver
+    done: list[list[Want]] = []
+    short: list[list[Want]] = []
+    for servers, by_receiver in by_set.items():
+        for row in zip_longest(*by_receiver.values()):
+            clique = [want for want in row if want]
+            if len(clique) < (servers & receivers).bit_count():
+                short.append(clique)
+            else:
+                done.append(clique)
+    for start in range(0, len(short), _WINDOW):
+        done += _merged(short[start : start + _WINDOW])
+    return done
+
+
+def _merged(short: list[list[Want]]) -> Iterator[list[Want]]:
+    alone = _Unpaired([clique[0] for clique in short if len(clique) == 1])
+    for clique in short:
+        if len(clique) > 1:
+            yield alone.fill(clique)
+    while alone.free:
+        yield alone.fill([alone.take(alone.free)])
+
+
+class _Unpaired:
+    """Wants with no partner yet. A set of them is a mask too, with a bit for each want."""
+
+    def __init__(self, wants: list[Want]) -> None:
+        self.wants = wants
+        self.free = (1 << len(wants)) - 1
+        self.wanted_by: dict[int, int] = defaultdict(int)
+        self.held_by: dict[int, int] = defaultdict(int)
+        for i, want in enumerate(wants):
+            self.wanted_by[want.receiver] |= 1 << i
+            for holder in bits(want.holders):
+                self.held_by[holder] |= 1 << i
+        self.receivers = sum(self.wanted_by)
+
+    def take(self, among: int) -> Want:
+        first = among & -among
+        self.free ^= first
+        return self.wants[first.bit_length() - 1]
+
+    def fill(self, clique: list[Want]) -> list[Want]:
+        """Add wants until none fits, first those that leave a server able to send the XOR."""
+        hold_all = EVERYONE
+        fitting = self.free
+        # The clique grows as it is read.
+        for i, want in enumerate(clique, 1):
+            hold_all &= want.holders
+            fitting &= self.held_by[want.receiver]
+            if i == len(clique) and (found := self._best(fitting, hold_all)):
+                clique.append(self.take(found))
+        return clique
+
+    def _best(self, fitting: int, hold_all: int) -> int:
+        wanted = 0
+        for receiver in bits(hold_all & self.receivers):
+            wanted |= self.wanted_by[receiver]
+        best = wanted & fitting
+        # Keeping a holder keeps it as a sender or a further member. Senders come first.
+        for holder in (*bits(hold_all & ~self.receivers), *bits(hold_all & self.receivers)):
+            if best & self.held_by[holder]:
+                best &= self.held_by[holder]
+        return best

@@ -8,10 +8,9 @@ from itertools import chain, zip_longest
 from statistics import mode
 from typing import NamedTuple
 
-from design.describe import counted, shortened
-from design.errors import InputError
-from design.parameters import notice
-from design.storage import StrPath, read_text
+from design.display import counted, shortened
+from design.errors import InputError, notice
+from design.fileio import StrPath, read_text
 
 # A star is None. A label is an integer, or the text of a letter, a set or a tuple.
 StarOrLabel = int | str | None

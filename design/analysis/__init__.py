@@ -1,1 +1,0 @@
-"""What the schemes' formulas say, with no plan built."""

@@ -1,1 +1,0 @@
-"""Other people's formats: placement delivery arrays in, graphs and hypergraphs out."""

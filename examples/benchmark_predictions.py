@@ -19,13 +19,12 @@ from design.planner import Costs, Workload, cluster_text
 from examples.lab import bench
 from executor.connect import on_loop
 from executor.files.client.api import file_submission
+from executor.files.client.automatic import find_holdings, planner_files, with_costs
 from executor.files.client.start import surveys_for
-from executor.files.planning.automatic import with_costs
-from executor.files.planning.holdings import find_holdings
 from executor.lab.client import on_client
 from executor.lab.network import ClosedNetwork, unavailable
 from executor.lab.records import check_sorted
-from executor.planning.description import describe
+from executor.planning.assignment import describe
 from executor.settings import Settings
 
 K = 8
@@ -54,7 +53,9 @@ async def as_the_planner_sees_it(client: Client, folder: Path) -> dict[str, obje
     submission = file_submission("sort", folder, None, False, "utf-8", Settings("auto"))
     holdings = await find_holdings(client, submission, surveys_for(client, submission))
     found = await describe(client, submission.settings)
-    tried = await with_costs(client, submission.job, holdings, found, Workload(holdings.files()))
+    tried = await with_costs(
+        client, submission.job, holdings, found, Workload(planner_files(holdings))
+    )
     assert tried
     return {
         "cluster": cluster_text(found.cluster),

@@ -20,7 +20,7 @@ from executor.cli import (
     printing_to_stderr,
 )
 from executor.errors import NotProved, RunFailed
-from executor.files.planning.commands import files_command, measure_command
+from executor.files.commands import files_command, measure_command
 from executor.lab.command import experiment_command
 from executor.settings import TRANSPORT_NAMES, Settings
 

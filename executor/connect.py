@@ -23,10 +23,10 @@ from distributed.system import MEMORY_LIMIT
 
 from design import InputError
 from executor.notices import notice
-from executor.planning.assignment import MOST_LOCAL_WORKERS
 
 T = TypeVar("T")
 
+MOST_LOCAL_WORKERS = 128
 SMALLEST_MEMORY = 1 << 30
 CONNECT = 10  # seconds
 LOOPBACK = "127.0.0.1"

@@ -13,7 +13,7 @@ from design import InputError, Plan, parse
 from executor.connect import current_client, on_loop
 from executor.errors import RunFailed
 from executor.frames.client.reports import OnReport
-from executor.planning.assignment import given_plan
+from executor.planning.explicit import given_plan
 from executor.report import Report
 from executor.settings import Options, Settings
 

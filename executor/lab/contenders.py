@@ -6,8 +6,8 @@ from fractions import Fraction
 
 from design import InputError, Plan, build, parameters, parse, schemes
 from design.parse import Number
+from executor.connect import MOST_LOCAL_WORKERS
 from executor.notices import notice
-from executor.planning.assignment import MOST_LOCAL_WORKERS
 
 SCHEMES = ("asymmetric", "fast-only", "conventional", "uncoded")
 #: The name of a user's plan among them.

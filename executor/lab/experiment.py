@@ -21,7 +21,7 @@ from executor.lab.results import Experiment
 from executor.lab.trials import Outcome, Runner, Trial, sharing_a_medium
 from executor.lab.workload import JobOnInput
 from executor.notices import notice, progress_bars
-from executor.planning.assignment import given_plan
+from executor.planning.explicit import given_plan
 from executor.settings import Settings
 
 T = TypeVar("T")

@@ -1,19 +1,38 @@
-"""What planning hands to the driver."""
+"""The bridge to the planner, for jobs on files and for DataFrame shuffles alike.
+
+`describe` gives a Dask cluster as the planner sees it. The planner's choice comes back as an
+`Assignment`: a plan, a transport, and a worker for each server.
+"""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from fractions import Fraction
+from ipaddress import ip_address
+from statistics import median
 
-from design import InputError, Plan
-from design.planner import Prediction
+from distributed import Client
+from distributed.comm.addressing import get_address_host
+
+from design import Plan
+from design.display import counted
+from design.planner import Choice, Cluster, Costs, Node, Prediction, Workload, choose, predict
 from executor.io.inputs import Source
-from executor.planning.cluster import Member
+from executor.notices import notice
+from executor.planning.figures import Links
+from executor.planning.measuring import Measurement, measured
+from executor.planning.workers import Member, named, running
+from executor.settings import Settings
 
-MOST_LOCAL_WORKERS = 128
-
-#: Those arguments of `design.build` that the user has fixed.
-Arguments = Mapping[str, Any]
-Given = Plan | Arguments
+#: Bytes a second, for a network that is not worth measuring.
+FAST_LINK = 1.25e9
+#: The stock task's speed on the processors for which `Costs` was fitted.
+FITTED_CORE = 9e6
+#: Bytes a second. On a faster link, compressing every replica takes longer than it saves.
+SLOW_LINK = 32e6
+#: Of a limited rate, for a shuffle's messages. The rest is for Dask's own.
+LINK_SHARE = 0.99
+#: For each byte of input, the `map_ratio` at which mapping it all takes a worker minutes.
+SLOW_RATIO = 1e-10
 
 
 @dataclass(frozen=True)
@@ -40,7 +59,156 @@ class Assignment:
     lost_in_trial: str | None = None
 
 
-def given_plan(plan: Plan | None) -> Given:
-    if not isinstance(plan, Plan | None):
-        raise InputError(f"`plan` must come from design.build or design.load; got {plan!r:.80}")
-    return {} if plan is None else plan
+@dataclass(frozen=True)
+class Description:
+    """A measured cluster."""
+
+    #: Its servers have the names of the workers.
+    cluster: Cluster
+    workers: Mapping[str, Member]
+    #: Those that the user allows, and that work.
+    transports: tuple[str, ...]
+    measurement: Measurement
+
+    @property
+    def costs(self) -> Costs:
+        """The executor's own, on these processors."""
+        speeds = [processor.speeds.alone for processor in self.measurement.processors.values()]
+        return Costs().scaled(FITTED_CORE / median(speeds)) if speeds else Costs()
+
+    def pace(self, transport: str) -> float | None:
+        """A ceiling for all senders of multicast together, which spares them most polls."""
+        if transport != "multicast" or self.cluster.network != "shared":
+            return None
+        return self.cluster.multicast_rate or self.cluster.rate
+
+    def link_rate(self, names: Sequence[str]) -> float:
+        """What the worst placed of these workers can send while all of them do."""
+        rate = self.cluster.rate or FAST_LINK
+        used = set(names)
+        own_rates = [node.rate for node in self.cluster.servers if node.rate and node.name in used]
+        if self.cluster.network == "shared":
+            rate /= len(used)
+        return min([rate, *own_rates])
+
+    def with_reducers(self, fast: Sequence[str]) -> Cluster:
+        """The cluster in which only the workers named as fast reduce, if any are named."""
+        if not fast:
+            return self.cluster
+        reducers = {worker.name for worker in named(list(self.workers.values()), fast, "`fast`")}
+        nodes = []
+        for node in self.cluster.servers:
+            nodes.append(node if node.name in reducers else replace(node, reduces=Fraction()))
+        return replace(self.cluster, servers=tuple(nodes))
+
+    def ask_planner(self, workload: Workload, functions: int | None = None) -> Assignment:
+        """The quickest plan for a job whose costs are known."""
+        choice = choose(self.cluster, workload, self.transports, functions, costs=self.costs)
+        return self._assignment(choice)
+
+    def spread_plainly(self, workload: Workload, reason: str) -> Assignment:
+        """A mapper that was not tried may be very slow, so all share it and none repeats it."""
+        slow = replace(workload, map_ratio=max(workload.size, 1) * SLOW_RATIO)
+        # It may also wait rather than compute, so workers that share processors all count.
+        apart = tuple(replace(node, machine=None, cores=None) for node in self.cluster.servers)
+        choice = choose(
+            replace(self.cluster, servers=apart), slow, self.transports, kinds=["plain"]
+        )
+        predicted = predict(self.cluster, workload, choice.plan, choice.transport, self.costs)
+        servers = counted(len(choice.plan.servers), "server", "servers")
+        why = f"a plain all-to-all, on {servers}: {reason}"
+        return replace(self._assignment(choice), predicted=predicted.seconds, why=why, outlook=None)
+
+    def _assignment(self, choice: Choice) -> Assignment:
+        return Assignment(
+            choice.plan,
+            self.workers,
+            choice.transport,
+            link_rate=self.link_rate([server.name for server in choice.plan.servers]),
+            predicted=choice.predicted.seconds,
+            why=choice.why,
+            pace=self.pace(choice.transport),
+            outlook=choice.predicted,
+        )
+
+
+async def describe(
+    client: Client,
+    settings: Settings,
+    workers: Sequence[Member] | None = None,
+    network_matters: bool = True,
+) -> Description:
+    """These workers, or all that are not paused, as the cluster has measured them."""
+    workers = workers or (await running(client, 1)).able
+    network_matters = network_matters and not all(map(_is_on_loopback, workers))
+    found = await measured(client, workers, settings if network_matters else None)
+    transports = _transports(settings, found.multicast_rate(settings))
+    cluster = replace(as_cluster(found, workers, settings), multicast="multicast" in transports)
+    return Description(cluster, {worker.name: worker for worker in workers}, transports, found)
+
+
+def _is_on_loopback(worker: Member) -> bool:
+    try:
+        return ip_address(get_address_host(worker.address)).is_loopback
+    except ValueError:  # a host name
+        return False
+
+
+def _transports(settings: Settings, multicast_rate: float | None) -> tuple[str, ...]:
+    if settings.transport == "auto":
+        return ("unicast", "relay", "multicast") if multicast_rate else ("unicast", "relay")
+    if settings.transport == "multicast" and multicast_rate == 0:
+        notice("multicast does not get through; going on by unicast")
+        return ("unicast",)
+    return (settings.transport,)
+
+
+def as_cluster(found: Measurement, workers: Sequence[Member], settings: Settings) -> Cluster:
+    """A worker that was not measured is taken to be as poor as the poorest that was."""
+    links = found.links or Links(shared=False, rates={})
+    best = max(links.rates.values(), default=FAST_LINK)
+    poorest = min(links.rates.values(), default=FAST_LINK)
+    own_rates = [links.rates.get(worker.address, poorest) for worker in workers]
+
+    rate = best
+    is_shared = links.shared
+    limit = settings.rate()
+    if limit and limit < (best if is_shared else sum(own_rates)):
+        rate = limit  # the user's limit is then the medium
+        is_shared = True
+
+    nodes = []
+    for worker, own in zip(workers, own_rates, strict=True):
+        nodes.append(_node(found, worker, own if own < rate else None))
+    arriving = found.multicast_rate(settings) or 0
+    return Cluster(
+        tuple(nodes),
+        "shared" if is_shared else "switched",
+        rate,
+        multicast=arriving > 0,
+        multicast_rate=arriving if 0 < arriving < best else None,
+    )
+
+
+def _node(found: Measurement, worker: Member, rate: float | None) -> Node:
+    own = found.processors.get(worker.address)
+    if own is None:
+        slowest = min((other.speeds.busy for other in found.processors.values()), default=None)
+        return Node(worker.name, slowest, rate=rate)
+    return Node(
+        worker.name,
+        own.speeds.busy,
+        rate=rate,
+        memory=own.memory,
+        machine=own.machine,
+        cores=own.cores,
+    )
+
+
+def speed_alone(cluster: Cluster, name: str) -> float | None:
+    """A server's speed while the others of its machine are idle."""
+    (node,) = (node for node in cluster.servers if node.name == name)
+    if not node.speed or not node.cores:
+        return node.speed
+    crowd = [other for other in cluster.servers if other.machine == node.machine]
+    return node.speed * max(len(crowd) / node.cores, 1)

@@ -5,18 +5,17 @@ from dataclasses import replace
 from fractions import Fraction
 from math import comb
 from statistics import median
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from distributed import Client
 
 from design import InputError, Plan, build, parameters, parse
 from design.planner import Workload, predict
 from executor.notices import notice
-from executor.planning.assignment import Arguments, Assignment, Given
-from executor.planning.cluster import Member, running
-from executor.planning.description import describe
+from executor.planning.assignment import Assignment, describe
 from executor.planning.figures import ALIKE_SPEEDS, tiers
 from executor.planning.measuring import measured
+from executor.planning.workers import Member, running
 from executor.settings import Settings
 from executor.waiting import in_thread
 
@@ -24,6 +23,16 @@ from executor.waiting import in_thread
 ALL_NETWORK = Workload.unplaced(10**9, map_ratio=1000, reduce_ratio=1000)
 MOST_BATCHES = 2_000  # in a plan that is suggested
 MOST_BETA = 1000
+
+#: Those arguments of `design.build` that the user has fixed.
+Arguments = Mapping[str, Any]
+Given = Plan | Arguments
+
+
+def given_plan(plan: Plan | None) -> Given:
+    if not isinstance(plan, Plan | None):
+        raise InputError(f"`plan` must come from design.build or design.load; got {plan!r:.80}")
+    return {} if plan is None else plan
 
 
 class Suggestion(NamedTuple):

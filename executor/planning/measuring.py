@@ -21,9 +21,9 @@ from msgspec import Struct, structs
 
 from executor import __version__
 from executor.planning import figures, probe
-from executor.planning.cluster import LONGEST, Member, call, in_good_time, scheduler_of
 from executor.planning.figures import Flow, Flows, Hardware, JobCosts, Links, Processor, Traffic
 from executor.planning.probe import Channel, ClusterProbe, ProbeStep
+from executor.planning.workers import LONGEST, Member, call, in_good_time, scheduler_of
 from executor.settings import Settings
 from executor.transports.multicast import PORTS
 

@@ -5,11 +5,15 @@ No plan runs without a proof, and the workers do only what these programs say.
 
 from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping, Sequence
+from fractions import Fraction
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from design import Plan, Term
+from design.recovery import value_of
 from executor.errors import NotProved
-from executor.exchange.protocol import Function, ValueKey
+from executor.exchange.protocol import Function, Servers, ValueKey, as_section
 from verify import Add, Send, Step, prove
 from verify.kernel.solver import DEFAULT_TIMEOUT
 
@@ -151,3 +155,79 @@ def _put_off_sends(program: Sequence[Operation], sent_in: Counter[int]) -> list[
             value_stages[target.value] = max(stage, value_stages[target.value])
         ready.append(max(stage, 0))
     return ready
+
+
+# What the other servers send in the place of a crew of optional ones.
+#
+# The *cover plan* is the recovery plan without any optional server. No value is in the messages of
+# two crews, so each crew's values can come by the plan or by the cover plan, whichever way the
+# others' come. For each value, a reducer runs the steps of the one proof or of the other.
+
+
+class Cover(NamedTuple):
+    """The part of the cover plan that stands in for one crew."""
+
+    programs: Programs
+    batches: set[int]
+    #: By how much the load rises, if all of the crew's values come this way.
+    extra_load: Fraction
+
+
+def covers(
+    plan: Plan,
+    crews: Sequence[Servers],
+    cover_plan: Plan,
+    programs: Programs,
+    functions: Sequence[Function],
+) -> list[Cover]:
+    """Divide the cover plan's proved `programs` between the crews."""
+    found = []
+    for crew, own in zip(crews, _divided(plan, crews, programs), strict=True):
+        planned = tuple(message for message in plan.messages if message.sender in crew)
+        instead = tuple(cover_plan.messages[number] for number in uses_by_message(own))
+        batches: set[int] = set()
+        for message in instead:
+            for term in message.terms:
+                batches.update(term.batches)
+        planned_load = true_load(replace(plan, messages=planned), functions)
+        cover_load = true_load(replace(cover_plan, messages=instead), functions)
+        found.append(Cover(own, batches, cover_load - planned_load))
+    return found
+
+
+def _divided(plan: Plan, crews: Sequence[Servers], programs: Programs) -> Sequence[Programs]:
+    """For each crew, the operations that give the values which the plan has it send."""
+    crew_of_server = {server: number for number, crew in enumerate(crews) for server in crew}
+    crew_of_value = {}
+    for message in plan.messages:
+        if message.sender in crew_of_server:
+            for term in message.terms:
+                crew_of_value[value_of(plan, term)] = crew_of_server[message.sender]
+    divided: list[dict[str, list[Operation]]] = [{} for _ in crews]
+    for server, program in programs.items():
+        for operation in program:
+            assert not isinstance(operation, Send), "a plan that forwards has no crews"
+            crew = crew_of_value.get(value_of(plan, operation.target))
+            if crew is not None:
+                divided[crew].setdefault(server, []).append(operation)
+    return divided
+
+
+def true_load(plan: Plan, functions: Sequence[Function]) -> Fraction:
+    """The plan's L, given that some of its functions are only sections of the job's."""
+    if all(isinstance(function, int) for function in functions):
+        return plan.load
+    sections = [as_section(function).of for function in functions]
+    # Fractions are slow, and the terms have few sizes. So sizes are counted as pairs of integers.
+    messages_by_sizes: Counter[frozenset[tuple[int, int]]] = Counter()
+    for message in plan.messages:
+        sizes = set()
+        for term in message.terms:
+            share = plan.batches[term.batch].share
+            parts = term.parts * sections[term.function]
+            sizes.add((share.numerator * term.span, share.denominator * parts))
+        messages_by_sizes[frozenset(sizes)] += 1
+    sent = Fraction()
+    for term_sizes, count in messages_by_sizes.items():
+        sent += count * max(Fraction(*size) for size in term_sizes)
+    return sent / sum(Fraction(1, count) for count in sections)

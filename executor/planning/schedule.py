@@ -11,10 +11,10 @@ only the lanes are padded:
 Any other message goes alone, with a lane for each of its terms.
 """
 
-from collections import Counter, defaultdict
+import secrets
+from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from fractions import Fraction
 from itertools import product
 from typing import NamedTuple
 
@@ -24,10 +24,10 @@ from executor.exchange.protocol import (
     Contents,
     Duties,
     Function,
+    Network,
     Servers,
     Stage,
     TermKey,
-    as_section,
 )
 from executor.planning.programs import (
     Held,
@@ -38,6 +38,7 @@ from executor.planning.programs import (
     uses_by_message,
     value_key,
 )
+from executor.settings import Settings
 from verify import Add, Send, Step
 
 Schedule = dict[str, Duties]
@@ -70,24 +71,23 @@ def schedule(
     return builder.duties
 
 
-def load(plan: Plan, functions: Sequence[Function]) -> Fraction:
-    """The plan's L, given that some of its functions are only sections of the job's."""
-    if all(isinstance(function, int) for function in functions):
-        return plan.load
-    sections = [as_section(function).of for function in functions]
-    # Fractions are slow, and the terms have few sizes. So sizes are counted as pairs of integers.
-    messages_by_sizes: Counter[frozenset[tuple[int, int]]] = Counter()
-    for message in plan.messages:
-        sizes = set()
-        for term in message.terms:
-            share = plan.batches[term.batch].share
-            parts = term.parts * sections[term.function]
-            sizes.add((share.numerator * term.span, share.denominator * parts))
-        messages_by_sizes[frozenset(sizes)] += 1
-    sent = Fraction()
-    for term_sizes, count in messages_by_sizes.items():
-        sent += count * max(Fraction(*size) for size in term_sizes)
-    return sent / sum(Fraction(1, count) for count in sections)
+def network(
+    settings: Settings,
+    transport: str,
+    addresses: Mapping[str, str],
+    receiver_sets: Sequence[Servers],
+    mtu: int,
+) -> Network:
+    """What all servers of an attempt are told, so that they can reach each other."""
+    return Network(
+        transport=transport,
+        addresses=addresses,
+        receiver_sets=receiver_sets,
+        secret=secrets.token_bytes(32),
+        mtu=mtu,
+        ttl=settings.ttl,
+        groups=settings.multicast_groups,
+    )
 
 
 def merge_sets(schedules: Iterable[Schedule], servers: Sequence[str], most: int) -> list[Servers]:

@@ -1,27 +1,49 @@
-"""Before any work: what does each worker have? `answer` runs on the worker."""
+"""Before any work: which files does each worker hold, and are the copies alike?
+
+Each worker answers one `Survey`. A job on files gathers the answers for its patterns in `Holdings`,
+and a DataFrame query has `locate` find its exact paths.
+"""
 
 import asyncio
+import os
 import platform
 import time
+from collections import defaultdict
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from importlib import import_module
 from importlib.util import find_spec
+from typing import NamedTuple, NoReturn, TypeVar
 
 import psutil
 import zstandard
 from distributed import Client, Worker
+from distributed.comm.addressing import get_address_host
 from msgspec import Struct
 
 from design import InputError
 from executor import __version__
+from executor.errors import RunFailed
 from executor.exchange import store
 from executor.exchange.protocol import Request
+from executor.io.inputs import Files
 from executor.io.listing import Listing, list_exact, list_files
+from executor.io.storage import FileInfo, content_digest
 from executor.notices import notice
-from executor.planning.cluster import Member, call, in_good_time
+from executor.planning.workers import Member, call, in_good_time, members
+from executor.waiting import first, in_thread, together, within
 
 #: Their behaviour decides the bytes that replicas must agree on, or how workers talk.
 PACKAGES = ("distributed", "numpy", "zstandard")
+
+
+H = TypeVar("H")
+T = TypeVar("T")
+FileReading = Callable[[str, FileInfo], T]
+
+#: None stands for the client.
+WorkerOrClient = Member | None
+#: By path, the file as each of its holders sees it.
+Copies = Mapping[str, Mapping[WorkerOrClient, FileInfo]]
 
 
 def versions() -> dict[str, str]:
@@ -64,7 +86,7 @@ class Surveys:
 
     async def __call__(self, worker: Member) -> Findings:
         if worker not in self._found:
-            self._found[worker] = await call(self._client, worker, answer, self._request)
+            self._found[worker] = await call(self._client, worker, _survey, self._request)
         return self._found[worker]
 
 
@@ -91,7 +113,215 @@ def names(workers: Iterable[Member]) -> str:
     return ", ".join(f"worker {worker.name}" for worker in workers)
 
 
-async def answer(request: Survey, dask_worker: Worker) -> Findings | InputError:
+# The input of a job on files
+
+
+class Holdings:
+    """What the workers found. Those that are paused show what the input is, but map none of it."""
+
+    def __init__(self, intake: Files, findings: Mapping[Member, Findings]) -> None:
+        self.intake = intake
+        self.findings = findings
+        self.able = [worker for worker in findings if not worker.paused]
+        self.copies = by_path({worker: found.listing for worker, found in findings.items()})
+
+    def sizes(self) -> dict[str, int]:
+        """The input, in its order. Raises if two copies of a file differ in size."""
+        listings: dict[WorkerOrClient, Listing] = {
+            w: found.listing for w, found in self.findings.items()
+        }
+        sizes = self.intake.sizes(*listings.values())
+        copies = by_path({None: self.intake.here, **listings})
+        check_sizes({path: copies[path] for path in sizes})
+        return sizes
+
+    def leaves_nothing_unseen(self) -> bool:
+        """Whether another worker could add no file: each input is one file, or on no own disk."""
+        for number, pattern in enumerate(self.intake.patterns):
+            listed = [found.listing[number] for found in self.findings.values()]
+            infos = [info for matches in listed for info in matches.values()]
+            is_one_file = pattern in self.copies
+            if not is_one_file and (not infos or any(info.own_disk for info in infos)):
+                return False
+        return True
+
+    def is_on_one_disk(self, others: Sequence[Member]) -> bool:
+        """Whether all see the very same files as the client, and the others share that disk.
+
+        A container may have its host's address, but the client would not see its scratch folder.
+        """
+        if any(found.listing != self.intake.here for found in self.findings.values()):
+            return False
+        hosts = {get_address_host(worker.address) for worker in self.findings}
+        for worker in others:
+            if get_address_host(worker.address) not in hosts or not os.path.isdir(worker.folder):
+                return False
+        return True
+
+    def readers(self, paths: Iterable[str]) -> list[str]:
+        """The workers that could map all these files, from their own disks if possible."""
+        copies = [self.copies[path] for path in paths]
+        able = [worker for worker in self.able if all(worker in some for some in copies)]
+        able.sort(key=lambda worker: sum(not some[worker].own_disk for some in copies))
+        return [worker.name for worker in able]
+
+
+async def among(
+    workers: Sequence[Member], intake: Files, survey: AskWorker, dead_after: float
+) -> Holdings:
+    """What these workers hold. Raises if one stays silent that may hold input of its own."""
+
+    def is_enough(answers: Mapping[Member, Findings]) -> bool:
+        holdings = Holdings(intake, answers)
+        silent = [worker for worker in workers if worker not in answers]
+        return holdings.leaves_nothing_unseen() or holdings.is_on_one_disk(silent)
+
+    answers = await ask_all(survey, workers, time.monotonic() + dead_after, is_enough)
+    if silent := [worker for worker in workers if worker not in answers]:
+        if not is_enough(answers):
+            raise RunFailed(
+                f"no answer from {names(silent)}, which may hold input that no other worker has"
+            )
+        notice(f"no answer from {names(silent)}; going on with the other workers")
+    return Holdings(intake, answers)
+
+
+# The files of a DataFrame query
+
+
+class HeldFile(NamedTuple):
+    size: int
+    #: The workers that can read it, paused ones too. `own_disk` is False for a network mount.
+    holders: Mapping[Member, FileInfo]
+
+
+class Located(NamedTuple):
+    files: Mapping[str, HeldFile]
+    #: Each worker that answered, with its versions, its budget and its MTU.
+    workers: Mapping[Member, Findings]
+
+
+async def locate(client: Client, paths: Sequence[str], dead_after: float) -> Located:
+    """Find the holders of these local files. Raises RunFailed if any two copies differ.
+
+    A silent worker is waited for as long as one of the files has no other holder.
+    """
+    deadline = time.monotonic() + dead_after
+    workers = await members(client)
+    surveys = Surveys(client, Survey(paths, (), exact=True))
+
+    def has_every_file(answers: Mapping[Member, Findings]) -> bool:
+        held = by_path({worker: found.listing for worker, found in answers.items()})
+        return all(path in held for path in paths)
+
+    here = asyncio.ensure_future(in_thread(list_exact, paths))
+    asked = asyncio.ensure_future(ask_all(surveys, workers, deadline, has_every_file))
+    await together([here, asked])
+    answers = asked.result()
+    silent = [worker for worker in workers if worker not in answers]
+    if silent and not has_every_file(answers):
+        raise RunFailed(f"no answer from {names(silent)}, which may hold input that no other has")
+    listings: dict[WorkerOrClient, Listing] = {
+        worker: found.listing for worker, found in answers.items()
+    }
+    copies = by_path({None: here.result(), **listings})
+    check_sizes(copies)
+    await check_contents(client, copies, dead_after)
+    files = {}
+    for path in paths:
+        if path not in copies:
+            raise InputError(f"neither the client nor any worker has {path}")
+        holders = {worker: info for worker, info in copies[path].items() if worker}
+        files[path] = HeldFile(next(iter(copies[path].values())).size, holders)
+    return Located(files, answers)
+
+
+# Comparing copies
+
+
+def by_path(listings: Mapping[H, Listing]) -> dict[str, dict[H, FileInfo]]:
+    copies: dict[str, dict[H, FileInfo]] = defaultdict(dict)
+    for holder, listing in listings.items():
+        for matches in listing:
+            for path, info in matches.items():
+                copies[path][holder] = info
+    return dict(copies)
+
+
+def check_sizes(copies: Copies) -> None:
+    for path, held in copies.items():
+        if len({info.size for info in held.values()}) > 1:
+            told = ", ".join(f"{info.size} bytes on {_name(at)}" for at, info in held.items())
+            raise RunFailed(f"replicas disagree: {path} has {told}")
+
+
+async def check_contents(client: Client, copies: Copies, dead_after: float) -> None:
+    """Nothing is read of a file that all its holders see as the very same one."""
+    to_read: dict[WorkerOrClient, dict[str, FileInfo]] = defaultdict(dict)
+    for path, held in copies.items():
+        distinct = {info: holder for holder, info in held.items() if info.size}
+        if len(distinct) > 1:
+            for info, holder in distinct.items():
+                to_read[holder][path] = info
+    asked = (_digests_at(client, holder, files, dead_after) for holder, files in to_read.items())
+    first_digests: dict[str, str] = {}
+    first_holders: dict[str, WorkerOrClient] = {}
+    for holder, digests in zip(to_read, await together(asked), strict=True):
+        for path, digest in digests.items():
+            other = first_holders.setdefault(path, holder)
+            if digest != first_digests.setdefault(path, digest):
+                raise RunFailed(
+                    f"replicas disagree: {path} has one size but different content on "
+                    f"{_name(other)} and {_name(holder)}"
+                )
+
+
+async def _digests_at(
+    client: Client, holder: WorkerOrClient, files: Mapping[str, FileInfo], dead_after: float
+) -> dict[str, str]:
+    if holder is None:
+        return dict(zip(files, await in_thread(_each, content_digest, files), strict=True))
+    try:
+        reading = for_each_file(client, holder, content_digest, files)
+        return await first(reading, _until_silent(client, holder, dead_after))
+    except OSError:
+        raise Unanswered(holder) from None
+
+
+class Unanswered(RunFailed):
+    """A worker was lost while it read its copies."""
+
+    def __init__(self, worker: Member) -> None:
+        super().__init__(worker)
+        self.worker = worker
+
+    def __str__(self) -> str:
+        return f"no answer from {_name(self.worker)}, whose copies of the input had to be compared"
+
+
+async def _until_silent(client: Client, worker: Member, dead_after: float) -> NoReturn:
+    """Large files take any time to read, so the limit is on answering a trivial call."""
+    while True:
+        await asyncio.sleep(1)
+        await within(dead_after, call(client, worker, time.time))
+
+
+async def for_each_file(
+    client: Client, worker: Member, read: FileReading[T], files: Mapping[str, FileInfo]
+) -> dict[str, T]:
+    """Have the worker apply the function to each of these files of its own."""
+    found = await call(client, worker, _read_each, read, files)
+    return dict(zip(files, found, strict=True))
+
+
+def _name(holder: WorkerOrClient) -> str:
+    return f"worker {holder.name}" if holder else "the client"
+
+
+# On a worker
+
+
+async def _survey(request: Survey, dask_worker: Worker) -> Findings | InputError:
     try:
         return await asyncio.to_thread(_look, request, dask_worker)
     except InputError as error:
@@ -114,3 +344,14 @@ def _mtu(host: str) -> int:
         if name in interfaces and any(entry.address == host for entry in addresses):
             return int(interfaces[name].mtu) or 1500
     return 1500
+
+
+async def _read_each(read: FileReading[T], files: Mapping[str, FileInfo]) -> list[T] | Exception:
+    try:
+        return await asyncio.to_thread(_each, read, files)
+    except (InputError, RunFailed) as error:
+        return type(error)(str(error))  # its cause may not pickle
+
+
+def _each(read: FileReading[T], files: Mapping[str, FileInfo]) -> list[T]:
+    return [read(path, info) for path, info in files.items()]

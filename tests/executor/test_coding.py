@@ -18,7 +18,7 @@ from executor.files.client.recovery import BasePlan, without
 from executor.files.worker.values import Values
 from executor.jobs.sort import Sort
 from executor.jobs.wordcount import WordCount
-from executor.planning.schedule import load
+from executor.planning.programs import true_load
 from tests.executor.data import K5, joined, lines, sorted_records, word_counts, write_records
 from tests.executor.simulation import nodes_of, reduce, shuffle, simulate
 from verify import prove
@@ -141,7 +141,7 @@ def test_a_lost_function_is_shared_out_in_sections(waves, tmp_path):
         base, recovery = without(first, ["f1"], (), spread)
         sent[spread] = shuffle(recovery, nodes, range(2 * waves), base.functions)
         assert b"".join(reduce(recovery, nodes, base.functions)) == sorted_records(joined(records))
-    assert load(recovery, base.functions) == Fraction(2, 9)
+    assert true_load(recovery, base.functions) == Fraction(2, 9)
     assert sent[True] < 0.75 * sent[False]
 
 

@@ -195,7 +195,7 @@ def test_a_plan_is_fitted_to_the_cluster(run, text):
     ],
 )
 def test_a_cluster_that_does_not_fit_is_refused(options, message, run, text, monkeypatch):
-    monkeypatch.setattr("executor.planning.cluster.JOINING", 0)
+    monkeypatch.setattr("executor.planning.workers.JOINING", 0)
     with pytest.raises(InputError, match=message):
         run("wordcount", text, **options)
 

@@ -17,8 +17,7 @@ from executor.exchange import buffers
 from executor.exchange.coding import Coder
 from executor.jobs.sort import Sort
 from executor.lab.cluster import dask_cluster
-from executor.planning import cover
-from executor.planning.programs import proved
+from executor.planning.programs import covers, proved
 from executor.planning.schedule import schedule
 from executor.transports import by_receiver
 from tests.executor import data, simulation
@@ -207,8 +206,8 @@ def test_any_mixture_of_the_plan_and_its_cover_gives_the_result(plan, records):
     functions = range(plan.functions)
     optional = [server for crew in crews for server in crew]
     cover_plan = design.recover(plan, optional)
-    covers = cover.covers(plan, crews, cover_plan, proved(cover_plan, None), functions)
-    assert plan.load + sum(one.extra_load for one in covers) == cover_plan.load
+    by_crew = covers(plan, crews, cover_plan, proved(cover_plan, None), functions)
+    assert plan.load + sum(one.extra_load for one in by_crew) == cover_plan.load
     own = schedule(plan, proved(plan, None), functions, optional=optional)
     stages = [stage for duties in own.values() for stage in duties.stages]
     assert all(stage.contents.keys().isdisjoint(optional) for stage in stages)
@@ -218,7 +217,7 @@ def test_any_mixture_of_the_plan_and_its_cover_gives_the_result(plan, records):
         for server in plan.servers:
             nodes[server.name].held.reopen(server.reduces)
         exchange(nodes, own, own.keys() - {server for n in covered for server in crews[n]})
-        for one in (covers[n] for n in covered):
+        for one in (by_crew[n] for n in covered):
             duties = schedule(cover_plan, one.programs, functions, {}, batches=one.batches)
             exchange(nodes, duties, duties)
         assert b"".join(simulation.reduce(plan, nodes)) == sorted_records(joined(records))

@@ -9,13 +9,13 @@ from distributed import Client
 
 from design import InputError, Plan, build, parameters, parse
 from design.fileio import StrPath
-from executor.connect import current_client, local_client, on_loop
+from executor.connect import MOST_LOCAL_WORKERS, current_client, local_client, on_loop
 from executor.exchange.protocol import Function
+from executor.files.client.automatic import plan_files
 from executor.files.client.driver import Driver
 from executor.files.client.report import report
 from executor.files.client.start import surveys_for
 from executor.files.client.state import Journal, Run, Submission, new_name
-from executor.files.planning.automatic import plan_files
 from executor.io.inputs import Files
 from executor.io.listing import absolute
 from executor.io.output import OutputFolder, store_at
@@ -23,14 +23,8 @@ from executor.jobs.base import BlockJob
 from executor.jobs.shipping import find_job
 from executor.notices import ShowProgress, notice, progress_bars
 from executor.planning.adaptive import scaled_up
-from executor.planning.assignment import (
-    MOST_LOCAL_WORKERS,
-    Arguments,
-    Assignment,
-    Given,
-    given_plan,
-)
-from executor.planning.explicit import fit
+from executor.planning.assignment import Assignment
+from executor.planning.explicit import Arguments, Given, fit, given_plan
 from executor.planning.survey import Surveys
 from executor.report import Report
 from executor.settings import Options, Settings, yes_or_no

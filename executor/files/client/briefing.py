@@ -15,10 +15,8 @@ from executor.exchange.protocol import Fingerprints, Orders, ValueKey
 from executor.files import protocol
 from executor.files.client.start import Layout
 from executor.files.client.state import Run
-from executor.planning import cover
-from executor.planning.network import network
-from executor.planning.programs import Held, Programs, proved
-from executor.planning.schedule import Schedule, merge_sets, schedule
+from executor.planning.programs import Held, Programs, covers, proved
+from executor.planning.schedule import Schedule, merge_sets, network, schedule
 from executor.waiting import in_thread, together
 
 #: For each essential server in turn, the values that earlier attempts have left it in a round.
@@ -113,13 +111,13 @@ class Briefing:
         run = self._run
         plan = recover(run.plan, run.optional)
         programs = proved(plan, run.submission.settings.proof_timeout, "the cover plan")
-        covers = cover.covers(run.plan, run.crews, plan, programs, run.functions)
-        self.extra_loads = [one.extra_load for one in covers]
+        by_crew = covers(run.plan, run.crews, plan, programs, run.functions)
+        self.extra_loads = [one.extra_load for one in by_crew]
 
         def make(held: Held | None) -> list[Schedule]:
             return [
                 schedule(plan, one.programs, run.functions, held or {}, batches=one.batches)
-                for one in covers
+                for one in by_crew
             ]
 
         schedules = self._by_round(make)

@@ -28,9 +28,8 @@ from executor.files.client.wire import Wire
 from executor.files.protocol import Close, End
 from executor.jobs.values import JobValue
 from executor.notices import notice
-from executor.planning import schedule
 from executor.planning.assignment import Assignment
-from executor.planning.programs import Programs, proved
+from executor.planning.programs import Programs, proved, true_load
 from executor.planning.survey import Surveys
 from executor.waiting import Background, first, in_thread, together, within
 
@@ -169,7 +168,7 @@ class Driver:
         run = self._run
         self._one_replica = True
         self._adopt(run.plan, "the plan with one replica")
-        load = schedule.load(run.plan, run.functions)
+        load = true_load(run.plan, run.functions)
         run.journal.one_replica_load = load
         run.journal.pieces.clear()
         notice(
@@ -203,7 +202,7 @@ class Driver:
             self._prepared = None  # it now needs a sample, to find where to cut
         shared = any(self._reduces.share_a_disk([loss.server, other]) for other in run.servers)
         self._joining.dismiss(loss.server, shared)
-        load = schedule.load(run.plan, run.functions)
+        load = true_load(run.plan, run.functions)
         run.note_loss(loss, load)
         notice(f"{run.name(loss.server)} {loss.reason}; going on with a recovery plan, L = {load}")
 

@@ -16,7 +16,7 @@ from distributed import Future
 from executor.errors import RunFailed, ServerLost
 from executor.files import entry, protocol
 from executor.files.client.state import Run
-from executor.planning.cluster import scheduler_of
+from executor.planning.workers import scheduler_of
 
 T = TypeVar("T")
 TaskKey = tuple[str | int, ...]

@@ -12,8 +12,8 @@ from executor.files import protocol
 from executor.files.client import start
 from executor.files.client.reducing import Reduces
 from executor.files.client.state import Run
-from executor.planning.cluster import members
 from executor.planning.survey import Surveys
+from executor.planning.workers import members
 from executor.waiting import Background
 
 #: Seconds from the opening of the output until a commit stops waiting for those that write nothing.

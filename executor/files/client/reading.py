@@ -7,21 +7,24 @@ from contextlib import suppress
 from design import InputError, Plan
 from executor.errors import RunFailed, ServerLost
 from executor.files.client.state import Run
-from executor.files.planning.holdings import Holdings, among
 from executor.io.compression import codec, unpacked_size
 from executor.io.inputs import Source, in_one
 from executor.io.listing import Listing
 from executor.io.storage import FileInfo
-from executor.planning.cluster import Member, members
-from executor.planning.copies import (
+from executor.planning.survey import (
+    Findings,
+    Holdings,
+    Surveys,
     Unanswered,
     WorkerOrClient,
+    among,
     by_path,
     check_contents,
     check_sizes,
     for_each_file,
+    names,
 )
-from executor.planning.survey import Findings, Surveys, names
+from executor.planning.workers import Member, members
 from executor.waiting import in_thread, together
 
 #: Bytes of input up to which comparing all copies takes no time that anyone would notice.

@@ -21,8 +21,7 @@ from executor.files.client.state import Run, Submission
 from executor.files.protocol import Sample, Sampled, Work, WorkShape
 from executor.io.inputs import Source
 from executor.jobs import pickling, shipping
-from executor.planning.assignment import Assignment
-from executor.planning.network import SLOW_LINK
+from executor.planning.assignment import SLOW_LINK, Assignment
 from executor.planning.survey import Findings, Survey, Surveys, versions
 from executor.waiting import in_thread, together
 

@@ -23,7 +23,7 @@ from executor.io.inputs import Files
 from executor.io.output import OutputFolder
 from executor.jobs.shipping import Job
 from executor.notices import ShowProgress
-from executor.planning.cluster import Member, accepted, scheduler_of
+from executor.planning.workers import Member, accepted, scheduler_of
 from executor.settings import Settings
 from executor.waiting import together, within
 

@@ -8,7 +8,7 @@ from math import inf
 
 from executor.files import protocol
 from executor.files.client.state import Run
-from executor.planning.network import LINK_SHARE
+from executor.planning.assignment import LINK_SHARE
 
 #: Seconds of an idle link that the next sender may make up for, since a timer is never exact.
 CREDIT = 0.02

@@ -19,11 +19,10 @@ from executor.frames.expressions import Barrier, CodedOutputs, Gate, Replica, Re
 from executor.frames.hook import Expr
 from executor.frames.protocol import Coding, Spec
 from executor.frames.worker.routing import Routing
-from executor.planning import network
-from executor.planning.assignment import Assignment
-from executor.planning.copies import locate
+from executor.planning.assignment import LINK_SHARE, SLOW_LINK, Assignment
 from executor.planning.programs import proved
-from executor.planning.schedule import Schedule, merge_sets, schedule
+from executor.planning.schedule import Schedule, merge_sets, network, schedule
+from executor.planning.survey import locate
 from executor.settings import Settings
 
 #: Seconds. No plan is given up for less, which may be noise.
@@ -75,7 +74,7 @@ def _spec(
     compress = settings.compress
     if compress is None:
         rate = settings.rate() or (chosen.link_rate if chosen else None)
-        compress = rate is not None and rate <= network.SLOW_LINK
+        compress = rate is not None and rate <= SLOW_LINK
     fast = settings.fast_names()
     options = fast, compress, settings.patience, settings.dead_after
     return Spec(str(tokenize(name, options)), outputs, sides[0].routing.wanted, *options)
@@ -96,12 +95,21 @@ def _coding(chooser: Chooser, choice: PlannedRows, outputs: int) -> Coding:
         outputs=[range(*ends) for ends in pairwise(firsts)],
         reducers=plan.reducers,
         duties=duties,
-        network=network.network(settings, chosen.transport, addresses(chosen), receiver_sets, mtu),
-        rates=network.rates(settings.rate() or chosen.pace, loads),
+        network=network(settings, chosen.transport, addresses(chosen), receiver_sets, mtu),
+        rates=_rates(settings.rate() or chosen.pace, loads),
         rounds=settings.rounds,
         budget=min(findings.budget for findings in found.values()),
         worth=_worth(chooser, choice),
     )
+
+
+def _rates(rate: float | None, loads: Mapping[str, float]) -> dict[str, float | None]:
+    """Each sender's share of the link is its share of the load, so all finish together."""
+    total = sum(loads.values())
+    return {
+        server: rate * LINK_SHARE * load / total if rate and load else None
+        for server, load in loads.items()
+    }
 
 
 def _worth(chooser: Chooser, choice: PlannedRows) -> float:
@@ -109,7 +117,7 @@ def _worth(chooser: Chooser, choice: PlannedRows) -> float:
     if chooser.plan:
         return math.inf
     size = sum(piece.stop - piece.start for piece in chain(*choice.batches))
-    rate = chooser.settings.rate() or choice.assignment.link_rate or network.SLOW_LINK
+    rate = chooser.settings.rate() or choice.assignment.link_rate or SLOW_LINK
     return max(size / rate, LEAST_WORTH)
 
 

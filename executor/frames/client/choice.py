@@ -10,16 +10,14 @@ from dask.typing import Key
 from distributed import Client
 
 from design import Plan
-from design.planner import Cluster, File, Workload, choose
+from design.planner import Cluster, File, Workload
 from executor.connect import on_loop
 from executor.frames.client.fitting import SMALLEST, Site, fit
 from executor.frames.client.replicas import NotReplicable, Replicable
 from executor.frames.protocol import PartitionPiece
 from executor.planning import explicit
-from executor.planning.assignment import Assignment
-from executor.planning.cluster import Member, named, running, scheduler_of
-from executor.planning.description import Description, describe, speed_alone
-from executor.planning.network import SLOW_LINK
+from executor.planning.assignment import SLOW_LINK, Assignment, Description, describe, speed_alone
+from executor.planning.workers import Member, named, running, scheduler_of
 from executor.settings import Settings
 from executor.waiting import in_thread
 
@@ -211,8 +209,7 @@ def _ask_planner(
     found: Description, cluster: Cluster, workload: Workload, outputs: int
 ) -> Assignment:
     functions = outputs if outputs <= FEW_OUTPUTS * len(cluster.servers) else None
-    choice = choose(cluster, workload, found.transports, functions, costs=found.costs)
-    return found.assignment(choice)
+    return replace(found, cluster=cluster).ask_planner(workload, functions)
 
 
 def _with_copies(chosen: Assignment) -> Assignment:

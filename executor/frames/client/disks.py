@@ -12,7 +12,7 @@ from executor.frames import hook
 from executor.frames.client import rewriting
 from executor.frames.expressions import Gate, ReadWhereHeld
 from executor.frames.hook import Expr
-from executor.planning.copies import HeldFile, locate
+from executor.planning.survey import HeldFile, locate
 from executor.settings import Settings
 
 

@@ -32,7 +32,7 @@ from executor.frames.worker import tasks
 from executor.frames.worker.copies import Origin, make_copy
 from executor.frames.worker.routing import Routing
 from executor.planning.assignment import Assignment
-from executor.planning.cluster import Member
+from executor.planning.workers import Member
 from executor.report import Report
 
 Keepers = tuple[str, ...]  # the addresses of the workers that keep one partition

@@ -17,9 +17,9 @@ from design.planner import Cluster, Node
 from executor.files.client.sizing import mapped_shares
 from executor.frames.client.choice import placement_on
 from executor.frames.client.fitting import Site, cut, fit
-from executor.planning.cluster import Member
-from executor.planning.description import Description
+from executor.planning.assignment import Description
 from executor.planning.measuring import Measurement
+from executor.planning.workers import Member
 from tests.conftest import eventually
 from tests.executor.data import FAST, K5
 

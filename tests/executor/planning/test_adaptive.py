@@ -38,7 +38,7 @@ def test_the_maximum_bounds_what_a_job_gets(empty, text):
 
 
 def test_an_empty_cluster_that_does_not_adapt_is_refused(empty, text, monkeypatch):
-    monkeypatch.setattr("executor.planning.cluster.JOINING", 0)
+    monkeypatch.setattr("executor.planning.workers.JOINING", 0)
     with (
         Client(empty, set_as_default=False) as client,
         pytest.raises(InputError, match=r"needs 1 worker, and the cluster has 0$"),

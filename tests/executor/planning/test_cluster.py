@@ -13,7 +13,7 @@ import design
 import executor
 from design.planner import Workload, choose, read_cluster
 from executor import MapReduce, RunFailed
-from executor.files.planning import automatic
+from executor.files.client import automatic
 from executor.planning import figures, measuring
 from tests.conftest import eventually
 from tests.executor import data
@@ -83,7 +83,7 @@ def test_a_lost_workers_files_are_mapped_again_in_order(client, cluster, text):
 
 
 def test_a_paused_worker_is_never_chosen(client, text, monkeypatch):
-    monkeypatch.setattr("executor.planning.cluster.JOINING", 0)
+    monkeypatch.setattr("executor.planning.workers.JOINING", 0)
     with paused(client, "w1"):
         for plan in None, design.build(4, 0.5, r_star=1):
             report = executor.run("wordcount", text, plan=plan, client=client).to_json()

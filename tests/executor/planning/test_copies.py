@@ -13,7 +13,7 @@ from design import InputError
 from executor import RunFailed
 from executor.connect import on_loop
 from executor.files.client import reading
-from executor.planning.copies import locate
+from executor.planning.survey import locate
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs /proc")
 

@@ -5,13 +5,13 @@ import pytest
 from design import InputError
 from design.planner import File
 from executor import RunFailed
-from executor.files.planning.holdings import Holdings, among
+from executor.files.client.automatic import planner_files
 from executor.io.inputs import Files
 from executor.io.readers import file_reader
 from executor.io.storage import FileInfo
-from executor.planning import cluster
-from executor.planning.cluster import Member
-from executor.planning.survey import Findings
+from executor.planning import workers
+from executor.planning.survey import Findings, Holdings, among
+from executor.planning.workers import Member
 
 A, B, C = (Member(name, f"tcp://{name}:1") for name in "abc")
 PAUSED = Member("p", "tcp://p", paused=True)
@@ -30,7 +30,7 @@ def found(**listing):
 
 def test_a_network_mount_is_no_copy_but_can_stand_in(files):
     holdings = Holdings(files, {A: found(x=MOUNTED, y=MOUNTED), B: found(x=OWN), C: found()})
-    assert holdings.files() == (File("x", 10, ("b",)), File("y", 10, ("a",), remote=True))
+    assert planner_files(holdings) == (File("x", 10, ("b",)), File("y", 10, ("a",), remote=True))
     assert (holdings.readers(["x"]), holdings.readers(["x", "y"])) == (["b", "a"], ["a"])
 
 
@@ -38,25 +38,27 @@ def test_a_file_that_no_worker_holds_is_named(tmp_path):
     (tmp_path / "only-here").write_text("a\n")
     files = Files([str(tmp_path)], file_reader(None, "utf-8"))
     with pytest.raises(InputError, match=r"no worker holds .*only-here: the client finds it"):
-        Holdings(files, {A: found(x=OWN)}).files()
+        planner_files(Holdings(files, {A: found(x=OWN)}))
 
 
 def test_copies_of_different_sizes_are_refused_though_one_would_do(files):
     with pytest.raises(RunFailed, match="x has 10 bytes on worker a, 7 bytes on worker b"):
-        Holdings(files, {A: found(x=OWN), B: found(x=FileInfo(7, "", True))}).files()
+        planner_files(Holdings(files, {A: found(x=OWN), B: found(x=FileInfo(7, "", True))}))
 
 
 def test_a_paused_worker_maps_nothing_and_its_files_are_not_forgotten(files):
-    assert Holdings(files, {A: found(x=OWN), PAUSED: found(x=OWN)}).files()[0].holders == ("a",)
+    assert planner_files(Holdings(files, {A: found(x=OWN), PAUSED: found(x=OWN)}))[0].holders == (
+        "a",
+    )
     with pytest.raises(RunFailed, match="paused p for lack of memory, and no other worker holds y"):
-        Holdings(files, {A: found(x=OWN), PAUSED: found(y=OWN)}).files()
+        planner_files(Holdings(files, {A: found(x=OWN), PAUSED: found(y=OWN)}))
 
 
 @pytest.mark.parametrize("seen", [OWN, MOUNTED])
 def test_a_silent_worker_is_passed_over_only_if_it_can_have_no_file_of_its_own(
     seen, files, monkeypatch
 ):
-    monkeypatch.setattr(cluster, "SLACK", 0.01)
+    monkeypatch.setattr(workers, "SLACK", 0.01)
 
     async def survey(worker):
         await asyncio.sleep(60 if worker == C else 0)

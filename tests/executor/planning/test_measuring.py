@@ -9,10 +9,10 @@ from pathlib import Path
 import pytest
 
 from executor.planning import figures
-from executor.planning.cluster import Member
 from executor.planning.explicit import fastest_first, suggest
 from executor.planning.figures import Flow, Hardware, Speeds
 from executor.planning.measuring import measure_links
+from executor.planning.workers import Member
 
 MBIT = 125_000
 #: Trials on the lab's closed network, whose queues had the rates under "links" and "medium".

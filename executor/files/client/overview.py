@@ -10,16 +10,15 @@ from distributed import Client
 
 from design.planner import Cluster, Workload
 from executor.errors import RunFailed, ServerLost
+from executor.files.client.automatic import find_holdings, planner_files, with_costs
 from executor.files.client.start import surveys_for
 from executor.files.client.state import Submission
-from executor.files.planning.automatic import with_costs
-from executor.files.planning.holdings import find_holdings
 from executor.notices import notice
 from executor.planning.adaptive import scaled_up
-from executor.planning.cluster import Member, members
-from executor.planning.description import as_cluster, describe
+from executor.planning.assignment import as_cluster, describe
 from executor.planning.explicit import suggest
 from executor.planning.measuring import measured
+from executor.planning.workers import Member, members
 from executor.settings import Settings
 
 
@@ -112,6 +111,8 @@ async def _map_ratio(client: Client, job: Submission) -> float:
     holdings = await find_holdings(client, job, surveys_for(client, job))
     found = await describe(client, job.settings, holdings.able)
     with suppress(ServerLost):
-        if tried := await with_costs(client, job.job, holdings, found, Workload(holdings.files())):
+        if tried := await with_costs(
+            client, job.job, holdings, found, Workload(planner_files(holdings))
+        ):
             return tried.map_ratio
     raise RunFailed("the job failed or was too slow on a sample of its input; `run` says more")

@@ -4,35 +4,29 @@ import time
 from collections.abc import Sequence
 from dataclasses import replace
 from fractions import Fraction
-from functools import partial
 from itertools import accumulate, pairwise
 
 from distributed import Client
 from xxhash import xxh3_64_hexdigest
 
-from design import Plan
-from design.display import counted
-from design.planner import Choice, File, Workload, choose, predict
-from executor.errors import ServerLost
+from design import InputError, Plan
+from design.planner import File, Workload
+from executor.errors import RunFailed, ServerLost
 from executor.files import entry, protocol
 from executor.files.client.state import Submission
-from executor.files.planning.holdings import Holdings, find_holdings
 from executor.io.extents import split, whole_files
 from executor.io.inputs import Source
 from executor.jobs import shipping
 from executor.notices import notice
-from executor.planning.assignment import Assignment
-from executor.planning.cluster import Member, call
-from executor.planning.description import Description, describe, speed_alone
+from executor.planning.assignment import Assignment, Description, describe, speed_alone
 from executor.planning.figures import JobCosts, rounded
 from executor.planning.measuring import keep_costs
-from executor.planning.survey import Surveys
+from executor.planning.survey import Holdings, Surveys, among
+from executor.planning.workers import Member, call, running, short_of_memory
 from executor.waiting import in_thread, within
 
 #: Bytes of input that cross a slow network in the time that measuring it takes.
 SMALL_INPUT = 2_000_000
-#: For each byte of input, the `map_ratio` at which mapping it all takes a worker minutes.
-SLOW_RATIO = 1e-10
 TRIAL = 0.05  # seconds for the largest sample on which a job is tried
 TOO_SLOW = 3.0  # seconds after which the job is taken to be too slow to map twice
 MOST_FILES = 16  # that a trial reads from
@@ -40,7 +34,7 @@ MOST_FILES = 16  # that a trial reads from
 
 async def plan_files(client: Client, submission: Submission, surveys: Surveys) -> Assignment:
     holdings = await find_holdings(client, submission, surveys)
-    files = await in_thread(holdings.files)
+    files = await in_thread(planner_files, holdings)
     if not submission.job.code._ordered:  # files that are held alike can then share a batch
         files = tuple(sorted(files, key=lambda file: (file.remote, file.holders)))
     workload = Workload(files)
@@ -58,21 +52,48 @@ async def plan_files(client: Client, submission: Submission, surveys: Surveys) -
     measuring = time.perf_counter() - began
 
     if tried:
-        choice = await in_thread(
-            partial(choose, found.cluster, tried, found.transports, costs=found.costs)
-        )
+        chosen = await in_thread(found.ask_planner, tried)
     else:
         reason = "the job's costs are not known" if is_large else "the input is small"
-        choice = await in_thread(_spread_plainly, found, workload, reason)
-    notice(f"chose {choice.why}")
-    source = await in_thread(_source, choice.plan, files, holdings)
+        chosen = await in_thread(found.spread_plainly, workload, reason)
+    notice(f"chose {chosen.why}")
+    source = await in_thread(_source, chosen.plan, files, holdings)
     return replace(
-        found.assignment(choice),
+        chosen,
         source=source,
-        standbys=await in_thread(_standbys, choice.plan, source, holdings),
-        predicted=measuring + choice.predicted.seconds,
-        outlook=choice.predicted if tried else None,
+        standbys=await in_thread(_standbys, chosen.plan, source, holdings),
+        predicted=measuring + (chosen.predicted or 0),
         lost_in_trial=lost_in_trial,
+    )
+
+
+async def find_holdings(client: Client, submission: Submission, surveys: Surveys) -> Holdings:
+    able, paused = await running(client, 1)
+    return await among([*able, *paused], submission.files, surveys, submission.settings.dead_after)
+
+
+def planner_files(holdings: Holdings) -> tuple[File, ...]:
+    """The input as the planner sees it."""
+    return tuple(_file(holdings, path, size) for path, size in holdings.sizes().items() if size)
+
+
+def _file(holdings: Holdings, path: str, size: int) -> File:
+    copies = holdings.copies.get(path)
+    if not copies:
+        raise InputError(
+            f"no worker holds {path}: the client finds it, but none of the "
+            f"{len(holdings.findings)} workers has a file at that path. Copy it to one of them"
+        )
+    readers = [worker for worker in copies if not worker.paused]
+    if not readers:
+        raise RunFailed(f"{short_of_memory(list(copies))}, and no other worker holds {path}")
+    holders = [worker for worker in readers if copies[worker].own_disk]
+    return File(
+        path,
+        size,
+        holders=tuple(worker.name for worker in holders or readers),
+        remote=not holders,
+        splittable=holdings.intake.reader.splittable(path),
     )
 
 
@@ -131,17 +152,6 @@ async def _try(client: Client, worker: Member, request: protocol.TryJob) -> JobC
     except OSError:
         raise ServerLost(worker.name, "was lost while it tried the job") from None
     return costs
-
-
-def _spread_plainly(found: Description, workload: Workload, reason: str) -> Choice:
-    """A mapper that was not tried may be very slow, so all workers share it and none repeats it."""
-    slow = replace(workload, map_ratio=max(workload.size, 1) * SLOW_RATIO)
-    # It may also wait rather than compute, so workers that share processors all count.
-    apart = tuple(replace(node, machine=None, cores=None) for node in found.cluster.servers)
-    choice = choose(replace(found.cluster, servers=apart), slow, found.transports, kinds=["plain"])
-    predicted = predict(found.cluster, workload, choice.plan, choice.transport, found.costs)
-    servers = counted(len(choice.plan.servers), "server", "servers")
-    return replace(choice, predicted=predicted, why=f"a plain all-to-all, on {servers}: {reason}")
 
 
 def _source(plan: Plan, files: Sequence[File], holdings: Holdings) -> Source:

@@ -91,8 +91,8 @@ def measure_command(
     """
     from design.planner import write_cluster
     from executor.connect import on_loop
+    from executor.files.client import overview
     from executor.files.client.api import file_submission
-    from executor.files.planning import overview
 
     settings = Settings(transport, ttl=ttl, multicast_groups=multicast_groups)
     try:

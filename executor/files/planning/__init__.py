@@ -1,1 +1,0 @@
-"""Choose the plan of a job on files. This runs on the client."""

@@ -17,17 +17,15 @@ import time
 from collections import defaultdict
 from collections.abc import Awaitable, Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
-from typing import Any, TypeVar
+from typing import Protocol, TypeVar
 
 from executor.errors import RunFailed
-from executor.io.marker import Part
 from executor.io.output import OutputError, OutputFolder, PartSection, View
+from executor.io.results import Part
 from executor.io.staging import CommitTurn, Staged
 
 T = TypeVar("T")
 
-#: each(function, {server: args}) runs function(folder, *args) on those servers, all at once.
-Each = Callable[[Callable[..., Any], Mapping[str, tuple[Any, ...]]], Awaitable[dict[str, Any]]]
 #: Given the disks that take part, finds the servers of any others that have an output by now.
 LookAgain = Callable[[Collection[str | None]], Awaitable[Collection[str]]]
 #: For each function, its sections in order.
@@ -39,55 +37,68 @@ CLAIM_WAIT = 60.0
 GRACE = 5.0
 
 
+class OnFolders(Protocol):
+    async def __call__(
+        self, step: Callable[..., T], args: Mapping[str, tuple[object, ...]], /
+    ) -> dict[str, T]:
+        """Call `step(folder, *args[server])` on all of these servers at once."""
+
+
 async def commit(
-    each: Each, written: Mapping[str, Sequence[PartSection]], look_again: LookAgain
+    each: OnFolders, written: Mapping[str, Sequence[PartSection]], look_again: LookAgain
 ) -> None:
     """Publish what each server wrote. A server that only has an earlier output wrote nothing.
 
     After a loss, call it again with the sections as they now lie.
     """
     views = await _on(each, written, OutputFolder.open)
-    disks = _disks(views, written)
+    leaders = _leaders(views, written)
     turn = f"{time.monotonic_ns():020d}"
-    prepared = await each(OutputFolder.prepare, {s: (turn, parts) for s, parts in disks.items()})
+    arguments = {leader: (turn, parts) for leader, parts in leaders.items()}
+    prepared = await each(OutputFolder.prepare, arguments)
     parts: dict[str, Part] = {}
     for own in prepared.values():
         parts.update(own)
-    await _claim(each, disks, parts)
+    await _claim(each, leaders, parts)
+
     found = await look_again({view.disk for view in views.values()})
     if more := {server: () for server in found if server not in written}:
-        await _on(each, disks, OutputFolder.withdraw)
+        await _on(each, leaders, OutputFolder.withdraw)
         await commit(each, {**written, **more}, look_again)
     else:
-        await _to_its_end(_switch(each, disks))
+        await _to_its_end(_switch(each, leaders))
 
 
 async def _on(
-    each: Each, servers: Iterable[str], step: Callable[..., T], *args: object
+    each: OnFolders, servers: Iterable[str], step: Callable[..., T], *args: object
 ) -> dict[str, T]:
     return await each(step, dict.fromkeys(servers, args))
 
 
-def _disks(
+def _leaders(
     views: Mapping[str, View], written: Mapping[str, Sequence[PartSection]]
 ) -> dict[str, DiskParts]:
-    """The server that acts for each disk, and the parts there."""
-    leaders: dict[str | None, str] = {}
-    sections: dict[str, dict[PartSection, Staged]] = defaultdict(dict)
-    # One that wrote a part leads, as the job waits for its answers.
+    """The one server that acts for each disk, with the parts on that disk."""
+    sharers: dict[str | None, list[str]] = defaultdict(list)
+    # One that wrote a part comes first and leads, as the job waits for its answers anyway.
     for server in sorted(views, key=lambda server: not written[server]):
-        view = views[server]
-        leader = leaders.setdefault(view.disk, server)
+        sharers[views[server].disk].append(server)
+
+    leaders = {}
+    for servers in sharers.values():
         # Reducers of one function that share a disk may each have written it: one copy will do.
-        sections[leader].update({section: view.sections[section] for section in written[server]})
-    disks: dict[str, DiskParts] = {leader: {} for leader in sections}
-    for leader, own in sections.items():
-        for section in sorted(own):
-            disks[leader].setdefault(section.function, []).append(own[section])
-    return disks
+        staged = {}
+        for server in servers:
+            for section in written[server]:
+                staged[section] = views[server].sections[section]
+        parts: DiskParts = {}
+        for section in sorted(staged):
+            parts.setdefault(section.function, []).append(staged[section])
+        leaders[servers[0]] = parts
+    return leaders
 
 
-async def _claim(each: Each, leaders: Collection[str], parts: Mapping[str, Part]) -> None:
+async def _claim(each: OnFolders, leaders: Collection[str], parts: Mapping[str, Part]) -> None:
     deadline = time.monotonic() + CLAIM_WAIT
     while True:
         claims = await _on(each, leaders, OutputFolder.claim, parts, len(leaders) == 1)
@@ -102,9 +113,8 @@ async def _claim(each: Each, leaders: Collection[str], parts: Mapping[str, Part]
         await asyncio.sleep(random.SystemRandom().uniform(0, 0.25))  # so that one gets ahead
 
 
-async def _switch(each: Each, leaders: Collection[str]) -> None:
-    alone = len(leaders) == 1
-    if alone:
+async def _switch(each: OnFolders, leaders: Collection[str]) -> None:
+    if len(leaders) == 1:
         steps = [CommitTurn.finish]
     else:
         steps = [CommitTurn.unseal, CommitTurn.begin, CommitTurn.swap, CommitTurn.seal]

@@ -1,11 +1,10 @@
-"""The output folder as one worker sees it. The client only checks it, and closes it.
+"""The output folder as one worker sees it: check it, write parts, and take a commit's steps.
 
-commit.py calls the steps in order, on all workers. staging.py keeps their state in the folder.
+The client only checks it, and closes it. commit.py calls the steps in order, on all workers, and
+staging.py keeps their state in the folder.
 """
 
 import io
-import os
-import re
 import threading
 import time
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
@@ -16,14 +15,16 @@ from xxhash import xxh3_64
 
 from design import InputError
 from executor.errors import RunFailed
-from executor.io import marker
-from executor.io.listing import absolute
-from executor.io.marker import SUCCESS, Part, looks_like_part, part_name
+from executor.io.results import (
+    SUCCESS,
+    Part,
+    decode_marker,
+    encode_marker,
+    looks_like_part,
+    part_name,
+)
 from executor.io.staging import CommitTurn, Staged, Staging, run_of
 from executor.io.stores import OutputStore, Write, new_token
-from executor.io.stores.disk import Disk
-from executor.io.stores.remote import Remote
-from executor.io.urls import is_url
 
 if TYPE_CHECKING:
     from _typeshed import ReadableBuffer
@@ -31,19 +32,8 @@ if TYPE_CHECKING:
 BUFFER = 64 << 10
 #: Seconds between two looks at a run that seems dead. Its first lock may just have been made.
 SECOND_LOOK = 0.05
-#: A cache would hide what other machines write.
-_CACHES = re.compile(r"^((simplecache|filecache|blockcache|cached)::)+")
-
-
-def store_at(location: str | os.PathLike[str]) -> OutputStore:
-    text = _CACHES.sub("", os.fspath(location))
-    if not text:
-        raise InputError("the output is the empty string; give a folder or a URL")
-    if is_url(text):
-        text = absolute(text)  # a file:// URL becomes a path
-    if is_url(text):
-        return Remote(text)
-    return Disk(os.path.abspath(os.path.expanduser(text)))
+#: In the staging folder, it says that this run made the output folder.
+_MADE_FOLDER = "made-folder"
 
 
 class PartSection(NamedTuple):
@@ -121,23 +111,29 @@ class OutputFolder:
 
     def _await_ending_runs(self) -> list[str]:
         """Give those that are in the way time to end. Returns what the folder then holds."""
-        deadline = time.monotonic() + (0 if self.overwrite else self.store.lingering)
+        deadline = time.monotonic()
+        if not self.overwrite:
+            deadline += self.store.lingering
         while True:
             others = self._sweep()
             found = [name for name in self.store.list() if run_of(name) != self._staging.run]
             is_only_staging = others and all(map(run_of, found))
             is_changing = any(other.claim in found for other in others)
-            if not (is_only_staging or is_changing) or time.monotonic() >= deadline:
+            may_clear = is_only_staging or is_changing
+            if not may_clear or time.monotonic() >= deadline:
                 return found
             time.sleep(self.store.lingering / 40)
 
     def _check_may_replace(self, names: Iterable[str]) -> None:
-        if not self.overwrite and (found := sorted(names)):
-            staged = all(map(run_of, found))
-            why = f" ({found[0]} belongs to a job that has not ended)" if staged else ""
-            raise InputError(
-                f"{self.path} is not empty{why}; pass `overwrite=True` to replace its parts"
-            )
+        found = sorted(names)
+        if self.overwrite or not found:
+            return
+        why = ""
+        if all(map(run_of, found)):
+            why = f" ({found[0]} belongs to a job that has not ended)"
+        raise InputError(
+            f"{self.path} is not empty{why}; pass `overwrite=True` to replace its parts"
+        )
 
     def _earlier_parts(self, names: Collection[str]) -> set[str]:
         """What a run that writes these parts may remove. Anything else in its way is refused."""
@@ -150,15 +146,15 @@ class OutputFolder:
             ours |= staging.intended()
 
         content = self.store.read(SUCCESS)
-        if named := marker.decode(content):
-            ours.update(named.parts)
+        if marker := decode_marker(content):
+            ours.update(marker.parts)
             in_the_way = files.intersection(names)
         elif content is None and ours:  # a commit has taken the marker away
             in_the_way = files.intersection(names)
-        elif content == b"":  # it names nothing, so it vouches for all that look like parts
+        elif content == b"":  # an empty marker vouches for all that look like parts
             ours |= like_parts
             in_the_way = set()
-        else:  # any that stayed would pass for a part of the new output
+        else:  # with no marker of ours, any that stayed would pass for a part of the new output
             ours.update(names)
             in_the_way = like_parts
 
@@ -173,17 +169,12 @@ class OutputFolder:
     def _sweep(self) -> list[Staging]:
         """Settle the dead runs, and return those that remain."""
         others = self._staging.others()
+        if not others:
+            return []
         for other in others:
-            if self._is_dead(other):
+            if _is_dead(other):
                 other.settle()
-        return self._staging.others() if others else []
-
-    @staticmethod
-    def _is_dead(other: Staging) -> bool:
-        if other.is_alive():
-            return False
-        time.sleep(SECOND_LOOK)
-        return not other.is_alive()
+        return self._staging.others()
 
     def open(self, names: Collection[str] = ()) -> View:
         """Get ready to write, or to commit."""
@@ -193,7 +184,7 @@ class OutputFolder:
                 self._join_staging()
             except OSError as error:
                 raise InputError(self._complaint(error)) from None
-        with self._writing():
+        with self._as_output_errors():
             view = self._view()
             if not view.disk:
                 raise FileNotFoundError
@@ -211,8 +202,8 @@ class OutputFolder:
             self._writer = writer
             self.store.create_staging(self._staging.name)
             if is_new:
-                self.store.write(f"{self._staging.name}/made-folder", b"")
-            self._is_new |= "made-folder" in self._staging.files()
+                self.store.write(f"{self._staging.name}/{_MADE_FOLDER}", b"")
+            self._is_new |= _MADE_FOLDER in self._staging.files()
 
     def look(self) -> View:
         """For a worker that writes nothing, and may not be able to: only earlier output matters."""
@@ -231,7 +222,7 @@ class OutputFolder:
 
     def check_seen(self, writers: Mapping[str, str]) -> None:
         """Refuse a URL that is another place for some worker, as memory:// is."""
-        with self._writing():
+        with self._as_output_errors():
             found = self.store.list()
         for name, writer in writers.items():
             if self._staging.lock(writer) not in found:
@@ -249,35 +240,47 @@ class OutputFolder:
         self._sections[PartSection(function, section)] = raw.staged()
 
     @contextmanager
-    def _staged(self, function: int) -> Iterator["_StagedFile"]:
+    def _staged(self, function: int) -> Iterator["_MeasuredFile"]:
         name = f"{part_name(function)}.{new_token()}"
         with ExitStack() as stack:
-            with self._writing():
-                write = stack.enter_context(self.store.writing(f"{self._staging.name}/{name}"))
-            with _StagedFile(name, self._writing()(write)) as file:
-                yield file
-            with self._writing():
+            with self._as_output_errors():
+                to_store = stack.enter_context(self.store.writing(f"{self._staging.name}/{name}"))
+
+            def write(data: bytes | memoryview) -> None:
+                with self._as_output_errors():
+                    to_store(data)
+
+            with _MeasuredFile(name, write) as file:
+                yield file  # an OSError of the job's own code stays the job's
+            with self._as_output_errors():
                 stack.close()
 
     @contextmanager
-    def _writing(self) -> Iterator[None]:
+    def _as_output_errors(self) -> Iterator[None]:
         try:
             yield
         except OSError as error:
             raise OutputError(self._complaint(error)) from None
 
     def _complaint(self, error: OSError) -> str:
-        gone = isinstance(error, FileNotFoundError) and self._writer
-        reason = "this job's staged files were removed" if gone else error.strerror or error
+        reason = error.strerror or error
+        if isinstance(error, FileNotFoundError) and self._writer:
+            reason = "this job's staged files were removed"
         return f"cannot write to {self.path}: {reason}"
 
     # The steps of a commit. Each runs on one worker for each disk.
 
     def prepare(self, turn: str, parts: Mapping[int, Sequence[Staged]]) -> dict[str, Part]:
         """Make whole parts of their sections."""
-        with self._stepping, self._writing():
+        with self._stepping, self._as_output_errors():
             self._turn = self._staging.take_over(turn)
-            self._parts = {part_name(f): self._joined(f, parts[f]) for f in parts}
+            self._parts = {
+                part_name(function): self._joined(function, sections)
+                for function, sections in parts.items()
+            }
+        return self._contents()
+
+    def _contents(self) -> dict[str, Part]:
         return {name: part.content for name, part in self._parts.items()}
 
     def _joined(self, function: int, sections: Sequence[Staged]) -> Staged:
@@ -293,8 +296,9 @@ class OutputFolder:
         """Whether this run now has the folder to itself, and is ready to change it.
 
         Each run puts its claim down before it looks for others, so two cannot both see none.
+        `everywhere` has the parts of all the disks, and `alone` says that this is the only disk.
         """
-        with self._stepping, self._writing():
+        with self._stepping, self._as_output_errors():
             self.store.write(self._staging.claim, b"")
             others = self._sweep()
             found = self.store.list()
@@ -302,18 +306,18 @@ class OutputFolder:
                 return False
             if not self._turn.has_begun():  # another run may have finished since `check`
                 self._check_may_replace(filter(_is_output, found))
-            parts = {**everywhere, **{name: part.content for name, part in self._parts.items()}}
-            mark = marker.encode(self._staging.run, parts)
-            self._turn.intend(self._parts, mark, self._earlier_parts(parts), alone)
+            parts = {**everywhere, **self._contents()}
+            marker = encode_marker(self._staging.run, parts)
+            self._turn.intend(self._parts, marker, self._earlier_parts(parts), alone)
             return True
 
     def withdraw(self) -> None:
         """Let another run go first."""
-        with self._stepping, self._writing():
+        with self._stepping, self._as_output_errors():
             self._turn.withdraw()
 
     def advance(self, step: Callable[[CommitTurn], None]) -> None:
-        with self._stepping, self._writing():
+        with self._stepping, self._as_output_errors():
             self._turn.take(step)
 
     def close(self, *, everyones: bool = True) -> None:
@@ -324,7 +328,7 @@ class OutputFolder:
                 self._release()
                 self._release = None
         with suppress(OSError):
-            self._is_new |= "made-folder" in self._staging.files()
+            self._is_new |= _MADE_FOLDER in self._staging.files()
             if self._writer:
                 self.store.remove(self._staging.lock(self._writer))
             if everyones or not self._staging.is_alive():
@@ -334,11 +338,18 @@ class OutputFolder:
                     self.store.remove_if_empty()
 
 
+def _is_dead(run: Staging) -> bool:
+    if run.is_alive():
+        return False
+    time.sleep(SECOND_LOOK)
+    return not run.is_alive()
+
+
 def _is_output(name: str) -> bool:
     return name == SUCCESS or looks_like_part(name)
 
 
-class _StagedFile(io.RawIOBase):
+class _MeasuredFile(io.RawIOBase):
     """Measures what is written, for `_SUCCESS`."""
 
     def __init__(self, name: str, write: Write) -> None:

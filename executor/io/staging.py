@@ -16,6 +16,9 @@ The whole state of a commit is in the output folder, so whoever comes next can f
 
 RUN ends in a checksum, so that no name of a user's is taken for ours. Every file that a commit
 needs is made before the output changes: from then on it only moves and deletes.
+
+A *turn* is one process's right to change the folder. After a loss another process takes a later
+turn, and the earlier one can then change nothing, even if it was only frozen and wakes again.
 """
 
 import re
@@ -27,8 +30,7 @@ from contextlib import suppress
 import msgspec
 from msgspec import Struct
 
-from executor.io import marker
-from executor.io.marker import SUCCESS, Part
+from executor.io.results import SUCCESS, Part, decode_marker
 from executor.io.stores import OutputStore, new_token
 
 _ENTRY = re.compile(r"_staging-([0-9a-f]+)([0-9a-f]{8})(\.[0-9a-f]{16}(\.lock)?|\.claim\.lock)?")
@@ -44,7 +46,9 @@ def _checksum(run: str) -> str:
 def run_of(name: str) -> str | None:
     """The run whose staging has this entry in an output folder, if any."""
     match = _ENTRY.fullmatch(name)
-    return match[1] if match and match[2] == _checksum(match[1]) else None
+    if match and match[2] == _checksum(match[1]):
+        return match[1]
+    return None
 
 
 class Staged(Struct, frozen=True):
@@ -60,6 +64,7 @@ class Intent(Struct, frozen=True):
     turn: str
     #: By the name that each will have.
     parts: dict[str, Staged]
+    #: The staged file that will become `_SUCCESS`.
     marker: str
     #: The parts of ours that are in the folder, or may be. Those that are not replaced go.
     earlier: frozenset[str]
@@ -68,6 +73,7 @@ class Intent(Struct, frozen=True):
 
     @property
     def files(self) -> set[str]:
+        """The staged files that it publishes."""
         return {self.marker, *(part.file for part in self.parts.values())}
 
     @property
@@ -91,10 +97,14 @@ class Staging:
         return [Staging(self.store, run) for run in sorted(runs - {self.run})]
 
     def entries(self) -> dict[str, int | None]:
+        """The run's files in the output folder, with their sizes, and its folders, with None."""
         return {name: size for name, size in self.store.list().items() if run_of(name) == self.run}
 
-    def files(self) -> dict[str, int | None]:
-        return self.store.list(self.name) if self.name in self.entries() else {}
+    def files(self) -> list[str]:
+        """The names inside the staging folder."""
+        if self.name not in self.entries():
+            return []
+        return list(self.store.list(self.name))
 
     def lock(self, writer: str) -> str:
         return f"{self.name}.{writer}.lock"
@@ -105,6 +115,7 @@ class Staging:
         return any(map(self.store.is_held, locks))
 
     def disk(self) -> str | None:
+        """The name of this disk, or None if the run has no staging folder here."""
         return next((name for name in self.files() if name.startswith("disk-")), None)
 
     def take_over(self, turn: str) -> "CommitTurn":
@@ -114,8 +125,11 @@ class Staging:
     def intended(self) -> set[str]:
         """The parts that the run's commit knows to be ours."""
         turns = [f"{self.name}/{name}" for name in self.files() if name.startswith("turn-")]
-        intents = (CommitTurn(self, path).stored_intent() for path in (self.name, *turns))
-        return {name for intent in intents if intent for name in intent.names}
+        names: set[str] = set()
+        for path in (self.name, *turns):
+            if intent := CommitTurn(self, path).stored_intent():
+                names |= intent.names
+        return names
 
     def settle(self) -> None:
         """Finish or undo the commit of a run that is over, and remove its staging.
@@ -125,12 +139,13 @@ class Staging:
         """
         with suppress(OSError):  # another process has taken over, or this one may not write
             is_settled = not self.disk() or self.take_over(f"end-{new_token()}").settle()
-            self.discard(keep=None if is_settled else self.name)
+            self.discard(keep_staged=not is_settled)
 
-    def discard(self, keep: str | None = None) -> None:
+    def discard(self, keep_staged: bool = False) -> None:
         """The claim goes last: until then, a frozen worker may have something to publish."""
         for name, size in self.entries().items():
-            if size is None and name != keep:
+            is_kept = keep_staged and name == self.name
+            if size is None and not is_kept:
                 self.store.remove_folder(name)
         for name, size in self.entries().items():
             if size is not None:
@@ -139,7 +154,7 @@ class Staging:
 
 
 class CommitTurn:
-    """The right to change an output folder. Every step can be repeated."""
+    """One turn's changes to the output folder on one disk. Every step can be repeated."""
 
     _intent: Intent  # set by `intend`, or found by `settle`
 
@@ -176,7 +191,9 @@ class CommitTurn:
                 return msgspec.json.decode(content or b"", type=Intent)
         return None
 
-    def intend(self, parts: dict[str, Staged], mark: bytes, earlier: set[str], alone: bool) -> None:
+    def intend(
+        self, parts: dict[str, Staged], marker: bytes, earlier: set[str], alone: bool
+    ) -> None:
         """Get everything ready. After a loss, this replaces what an earlier turn meant to do."""
         store = self._store
         before = self.stored_intent()
@@ -184,13 +201,18 @@ class CommitTurn:
             raise OSError("the commit has passed to another process")
         has_begun = self.has_begun()
         intent = Intent(self._name, parts, f"{SUCCESS}.{new_token()}", frozenset(earlier), alone)
-        store.write(self._inside(intent.marker), mark)
-        if self._path != self._staging.name:
+        store.write(self._inside(intent.marker), marker)
+        has_own_folder = self._path != self._staging.name
+        if has_own_folder:
             written = intent.files.intersection(self._staging.files())
             store.move({f"{self._staging.name}/{file}": self._inside(file) for file in written})
-        published = before.files if before and has_begun else set()
-        if missing := intent.files.difference(self._files(), published):
+
+        missing = intent.files - self._files()
+        if before and has_begun:  # an earlier turn may have published them
+            missing -= before.files
+        if missing:
             raise FileNotFoundError(min(missing))
+
         store.write(self._inside("intent"), msgspec.json.encode(intent))
         self._intent = intent
         if has_begun:
@@ -210,10 +232,11 @@ class CommitTurn:
     def unseal(self) -> None:
         """Take `_SUCCESS` away. After a loss it may be this run's own."""
         if SUCCESS in self._store.list():
-            self._store.set_aside(SUCCESS, self._inside(_OLD_MARKER))
+            self._set_aside(SUCCESS, _OLD_MARKER)
         self._store.flush()
 
     def begin(self) -> None:
+        """Note that there is no way back."""
         if self._has("intent") or not self.has_begun():
             self._store.move({self._inside("intent"): self._inside("begun")})
         for folder in (self._path, self._staging.name, ""):
@@ -231,7 +254,7 @@ class CommitTurn:
         if not intent.alone:  # another disk may yet be lost, and the new output with it
             outdated.update(waiting)
         for name in sorted(outdated.intersection(store.list())):
-            store.set_aside(name, self._inside(f"old-{name}.{new_token()}"))
+            self._set_aside(name, f"old-{name}.{new_token()}")
         store.move({self._inside(file): name for name, file in waiting.items()})
         store.flush()
 
@@ -274,6 +297,16 @@ class CommitTurn:
             self.take(CommitTurn.finish)
         return intent.alone
 
+    def _set_aside(self, name: str, kept_as: str) -> None:
+        store = self._store
+        if store.set_aside(name, self._inside(kept_as)):
+            return
+        # This process was frozen meanwhile. If it has deleted a later run's part, that run's
+        # marker is no longer true.
+        later = decode_marker(store.read(SUCCESS))
+        if later and name in later.parts and name not in store.list():
+            store.remove(SUCCESS)
+
     def _is_marked(self) -> bool:
-        found = marker.decode(self._store.read(SUCCESS))
+        found = decode_marker(self._store.read(SUCCESS))
         return found is not None and found.run == self._staging.run

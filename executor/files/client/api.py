@@ -18,7 +18,8 @@ from executor.files.client.start import surveys_for
 from executor.files.client.state import Journal, Run, Submission, new_name
 from executor.io.inputs import Files
 from executor.io.listing import absolute
-from executor.io.output import OutputFolder, store_at
+from executor.io.output import OutputFolder
+from executor.io.stores import store_at
 from executor.jobs.base import BlockJob
 from executor.jobs.shipping import find_job
 from executor.notices import ShowProgress, notice, progress_bars

@@ -19,8 +19,8 @@ from executor.files.client.state import Run
 from executor.files.client.stragglers import Stragglers
 from executor.files.protocol import OnFolder, Reduce
 from executor.io import commit
-from executor.io.marker import part_name
 from executor.io.output import OutputError, OutputFolder, PartSection, View
+from executor.io.results import part_name
 from executor.jobs.values import JobValue
 from executor.waiting import together, within
 

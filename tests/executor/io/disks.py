@@ -8,10 +8,10 @@ from contextlib import contextmanager
 import fsspec
 import pytest
 
-from executor.io import marker
 from executor.io.commit import commit
-from executor.io.output import OutputFolder, PartSection, store_at
-from executor.io.stores.disk import Disk
+from executor.io.output import OutputFolder, PartSection
+from executor.io.results import part_name
+from executor.io.stores import DiskStore, store_at
 
 #: The folder that each server sees. Servers a and b reduce; c is idle, and once reduced.
 LAYOUTS = {
@@ -94,7 +94,7 @@ class Job:
         return [server for server in self.folders if server not in self.written]
 
     async def write(self, functions):
-        names = [marker.part_name(f) for own in functions.values() for f in own]
+        names = [part_name(f) for own in functions.values() for f in own]
         writers = [server for server in functions if functions[server]]
         await self.each(OutputFolder.open, dict.fromkeys(writers, (names,)))
         for server in writers:
@@ -158,7 +158,7 @@ def before_each_change(hook):
         return call
 
     with pytest.MonkeyPatch.context() as patch:
-        changes = [(os, "rename"), (os, "replace"), (os, "unlink"), (Disk, "writing")]
+        changes = [(os, "rename"), (os, "replace"), (os, "unlink"), (DiskStore, "writing")]
         for owner, name in (*changes, (Bucket, "cp_file"), (Bucket, "rm_file")):
             patch.setattr(owner, name, hooked(getattr(owner, name)))
         yield

@@ -11,8 +11,7 @@ import pytest
 from design import InputError
 from executor.io import commit, output
 from executor.io.output import OutputError
-from executor.io.stores.disk import Disk
-from executor.io.stores.remote import Remote
+from executor.io.stores import DiskStore, UrlStore
 from tests.executor.io.disks import (
     EARLIER,
     LATER,
@@ -30,8 +29,8 @@ from tests.executor.io.disks import (
 
 @pytest.fixture(autouse=True)
 def impatient(monkeypatch):
-    monkeypatch.setattr(Disk, "lingering", 0)
-    monkeypatch.setattr(Remote, "lingering", 0)
+    monkeypatch.setattr(DiskStore, "lingering", 0)
+    monkeypatch.setattr(UrlStore, "lingering", 0)
     monkeypatch.setattr(output, "SECOND_LOOK", 0)
     monkeypatch.setattr("executor.io.staging.RETRIES", (0,))
     monkeypatch.setattr("os.fsync", lambda file: None)

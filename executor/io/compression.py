@@ -52,22 +52,30 @@ def _zstd(file: ByteStream) -> ByteStream:
 def _lz4(file: ByteStream) -> ByteStream:
     import lz4.frame
 
-    unpacked: ByteStream = lz4.frame.open(file)
-    return unpacked
+    content: ByteStream = lz4.frame.open(file)
+    return content
 
 
 _CODECS: dict[str, Callable[[ByteStream], ByteStream]] = {
-    **dict.fromkeys((".gz", ".gzip"), _gzip),
+    ".gz": _gzip,
+    ".gzip": _gzip,
     ".bz2": _bz2,
-    **dict.fromkeys((".xz", ".lzma"), _xz),
-    **dict.fromkeys((".zst", ".zstd"), _zstd),
+    ".xz": _xz,
+    ".lzma": _xz,
+    ".zst": _zstd,
+    ".zstd": _zstd,
     ".lz4": _lz4,
 }
 
 
 def _own_name(path: str) -> str:
-    name = (split_url(path).link if is_url(path) else path).lower()
-    return name.partition("?")[0] if name.startswith(("http://", "https://")) else name
+    """In lower case, without the rest of a chain of URLs, or a web address's query."""
+    if is_url(path):
+        path = split_url(path).link
+    name = path.lower()
+    if name.startswith(("http://", "https://")):
+        return name.partition("?")[0]
+    return name
 
 
 @lru_cache(maxsize=16)  # each read of a block asks several times
@@ -76,14 +84,18 @@ def codec(path: str) -> Callable[[ByteStream], ByteStream] | None:
     return _CODECS.get(os.path.splitext(_own_name(path))[1])
 
 
+def unpacked(stored: ByteStream, path: str) -> ByteStream:
+    """The content of the open file, whether or not it is compressed."""
+    decompress = codec(path)
+    return decompress(stored) if decompress else stored
+
+
 @once_a_version
 def unpacked_size(path: str, info: FileInfo) -> int:
     """Counted, since what a format states is absent, or only of one stream, or wraps at 4 GB."""
-    decompress = codec(path)
-    assert decompress
     total = 0
     with open_input(path, info.size, info.stamp, LONG_READ_AHEAD) as stored:
-        file = decompress(stored)
+        file = unpacked(stored, path)
         while data := file.read(1 << 18):
             total += len(data)
     return total
@@ -92,7 +104,8 @@ def unpacked_size(path: str, info: FileInfo) -> int:
 def must_be_unpacked(path: str) -> str | None:
     """Why the file cannot be read as it is, if so. An archive's headers would pass for data."""
     name = _own_name(path)
-    if name.endswith(_ARCHIVES) or (codec(path) and os.path.splitext(name)[0].endswith(".tar")):
+    is_compressed_tar = codec(path) and os.path.splitext(name)[0].endswith(".tar")
+    if name.endswith(_ARCHIVES) or is_compressed_tar:
         return "is an archive"
     if name.endswith(_OTHER_CODECS):
         return "is compressed in a format that is not supported"

@@ -1,4 +1,7 @@
-"""Extents of input files: how the client cuts them, and what a worker has once it has read them."""
+"""An *extent* is a range of one input file, and a *chunk* has the records of some extents.
+
+The client cuts the input into extents by bytes alone. A worker finds where the records begin.
+"""
 
 from bisect import bisect_right
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -16,6 +19,7 @@ MOST_NAMED = 3  # files in one message
 class Extent(NamedTuple):
     """A range of one file. It owns the records whose first byte lies in the range."""
 
+    #: The file's path or URL, and its whole size as stored.
     name: str
     size: int
     start: int
@@ -74,6 +78,7 @@ class Chunk:
     """The records of some extents. Its lines are numbered from 0, through all the extents."""
 
     data: str | memoryview
+    #: Of what was read, so that two mappers can compare their copies.
     digest: int
     extents: Extents
     #: One for each extent, unless the records are binary.
@@ -94,7 +99,8 @@ class Chunk:
     def locate(self, line: int | None) -> str:
         """Where in the input the line is or, for None, the whole chunk."""
         if line is None:
-            return _some_of([f"{p.name}, bytes {p.start} to {p.stop}" for p in self.extents])
+            ranges = [f"{one.name}, bytes {one.start} to {one.stop}" for one in self.extents]
+            return _some_of(ranges)
         first_lines = self.first_lines()
         number = bisect_right(first_lines, line) - 1
         in_file = self.texts[number].lines_before() + line - first_lines[number]

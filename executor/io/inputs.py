@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from fractions import Fraction
-from itertools import accumulate, islice, pairwise
+from itertools import accumulate, chain, islice, pairwise
 from typing import TypeVar
 
 from design import Plan
@@ -27,7 +27,10 @@ class Source:
     @property
     def size(self) -> int:
         """In bytes as they are stored."""
-        return sum(p.size if p.unpacked else p.stop - p.start for p in self.extents())
+        return sum(
+            extent.size if extent.unpacked else extent.stop - extent.start
+            for extent in self.extents()
+        )
 
     @property
     def unpacked_size(self) -> int:
@@ -48,11 +51,10 @@ class Source:
         return replace(self, batches=batches)
 
     def held_by(self, server: str, plan: Plan, stamps: Mapping[str, str]) -> "Source":
-        """`stamps` has the version of each file that the server listed."""
-        held = replace(self, batches={n: self.batches[n] for n in plan.mapped[server]})
-        needed = {
-            extent.name: stamps[extent.name] for extent in held.extents() if extent.name in stamps
-        }
+        """What the server maps. `stamps` has the version of each file that it listed."""
+        held = replace(self, batches={batch: self.batches[batch] for batch in plan.mapped[server]})
+        paths = {extent.name for extent in held.extents()}
+        needed = {path: stamps[path] for path in paths if path in stamps}
         return replace(held, reader=self.reader.expecting(needed))
 
     def read(self, batch: int, part: int, parts: int) -> Chunk:
@@ -97,46 +99,49 @@ class Files:
 
 
 def in_one(by_pattern: Sequence[Mapping[str, T]]) -> dict[str, T]:
-    return {path: entry for found in by_pattern for path, entry in found.items()}
+    """What was found for all the patterns. A file that several match comes once."""
+    merged: dict[str, T] = {}
+    for found in by_pattern:
+        merged.update(found)
+    return merged
 
 
 def _deal(by_pattern: list[FileSizes], plan: Plan) -> dict[int, Extents]:
-    """Each of the plan's jobs gets one pattern's files, if they match up, or an equal part."""
+    """Each batch's extents.
+
+    A plan of sums has several jobs. Each gets one pattern's files if there are as many patterns,
+    and otherwise an equal part of the input.
+    """
+    batches_by_job: list[list[int]] = [[] for _ in range(plan.jobs)]
+    for number, batch in enumerate(plan.batches):
+        batches_by_job[batch.job].append(number)
     has_one_each = len(by_pattern) == plan.jobs
     inputs = by_pattern if has_one_each else [in_one(by_pattern)]
-    if ranges := plan.files:
-        M = sum(len(ranges[number]) for number in _batches_by_job(plan)[0])
+
+    batches: dict[int, Extents] = {}
+    if planned_files := plan.files:
+        M = sum(len(planned_files[number]) for number in batches_by_job[0])
         counts = [len(sizes) for sizes in inputs]
         if counts in ([M] * plan.jobs, [M * plan.jobs]):
-            return _deal_whole_files(inputs, ranges, plan)
+            files = chain.from_iterable(sizes.items() for sizes in inputs)
+            for number in chain.from_iterable(batches_by_job):
+                batches[number] = whole_files(dict(islice(files, len(planned_files[number]))))
+            return batches
         each = " for each job" if plan.jobs > 1 else ""
         notice(
             f"the plan is for M = {M:,} files{each}, but the input has {sum(counts):,}; "
             "it is cut by bytes, so batches are not whole files"
         )
+
     by_job = [whole_files(sizes) for sizes in inputs]
     if not has_one_each:
-        by_job = split(by_job[0], pairwise(Fraction(n, plan.jobs) for n in range(plan.jobs + 1)))
-    batches: dict[int, Extents] = {}
-    for extents, numbers in zip(by_job, _batches_by_job(plan), strict=True):
-        ends = accumulate((plan.batches[number].share for number in numbers), initial=Fraction())
-        batches.update(zip(numbers, split(extents, pairwise(ends)), strict=True))
+        by_job = _in_shares(by_job[0], [Fraction(1, plan.jobs)] * plan.jobs)
+    for extents, numbers in zip(by_job, batches_by_job, strict=True):
+        shares = [plan.batches[number].share for number in numbers]
+        batches.update(zip(numbers, _in_shares(extents, shares), strict=True))
     return batches
 
 
-def _deal_whole_files(
-    inputs: Sequence[FileSizes], ranges: Sequence[range], plan: Plan
-) -> dict[int, Extents]:
-    files = (file for sizes in inputs for file in sizes.items())
-    batches = {}
-    for numbers in _batches_by_job(plan):
-        for number in numbers:
-            batches[number] = whole_files(dict(islice(files, len(ranges[number]))))
-    return batches
-
-
-def _batches_by_job(plan: Plan) -> list[list[int]]:
-    numbers: list[list[int]] = [[] for _ in range(plan.jobs)]
-    for number, batch in enumerate(plan.batches):
-        numbers[batch.job].append(number)
-    return numbers
+def _in_shares(extents: Extents, shares: Sequence[Fraction]) -> list[Extents]:
+    ends = accumulate(shares, initial=Fraction())
+    return split(extents, pairwise(ends))

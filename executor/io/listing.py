@@ -5,10 +5,11 @@ import re
 import stat
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from enum import Enum, auto
 from fnmatch import fnmatchcase
 from glob import escape
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 from urllib.parse import unquote
 
 from design import InputError
@@ -38,13 +39,18 @@ def absolute(pattern: str | os.PathLike[str]) -> str:
         return Url(text[:])
     text = os.path.expanduser(text)
     is_glob = _has_wildcard(text) and not os.path.exists(text)
-    through, up, rest = ("/" + text).rpartition("/../")
     base = os.getcwd()
-    if up and not _has_wildcard(through):  # the parent of a link is that of its target
+    # The parent of a link is that of its target, so all up to the last `..` is resolved.
+    through, up, rest = ("/" + text).rpartition("/../")
+    if up and not _has_wildcard(through):
         base = os.path.realpath(os.path.join(through[1:], ".."))
         text = rest.lstrip("/")
-    path = os.path.normpath(os.path.join(escape(base) if is_glob else base, text))
-    return path + "/" if is_glob and text.endswith("/") else path
+    if is_glob:
+        base = escape(base)
+    path = os.path.normpath(os.path.join(base, text))
+    if is_glob and text.endswith("/"):  # it matches only folders
+        path += "/"
+    return path
 
 
 def _has_wildcard(text: str) -> bool:
@@ -61,7 +67,8 @@ def list_files(patterns: Iterable[str], on_client: bool = False) -> Listing:
     for pattern in patterns:
         with naming("list", pattern):
             tree = _RemoteTree(pattern) if is_url(pattern) else _LocalTree(pattern, disks)
-            if on_client and not is_url(pattern) and not os.path.lexists(tree.start):
+            is_out_of_reach = on_client and not is_url(pattern) and not os.path.lexists(tree.start)
+            if is_out_of_reach:
                 listing.append({})
             else:
                 listing.append(dict(tree.matches(tree.start, tree.steps)))
@@ -92,10 +99,13 @@ def merge(
     """For each pattern, the size of every file that any machine found, in order of name."""
     merged = []
     for pattern, *listed in zip(patterns, here, *copies, strict=True):
-        sizes = {path: info.size for found in listed for path, info in found.items()}
+        sizes: dict[str, int] = {}
+        for found in listed:
+            sizes.update((path, info.size) for path, info in found.items())
         if not sizes:
             raise InputError(f"no input file matches {pattern}")
-        merged.append({path: sizes[path] for path in sorted(_literal_first(pattern, [*sizes]))})
+        paths = sorted(_literal_first(pattern, list(sizes)))
+        merged.append({path: sizes[path] for path in paths})
     return merged
 
 
@@ -110,32 +120,38 @@ def _literal_first(pattern: str, paths: list[str]) -> list[str]:
     return paths
 
 
-def _is_data(name: str, is_folder: bool) -> bool:
-    return not (_MARKER_FOLDER if is_folder else _MARKER_FILE).fullmatch(name)
-
-
-def _is_match(name: str, step: str) -> bool:
-    if name.startswith(".") and not step.startswith("."):
-        return False
-    return fnmatchcase(name, step.replace("[^", "[!"))
-
-
 def _join(folder: str, name: str) -> str:
-    return folder + name if not folder or folder.endswith("/") else f"{folder}/{name}"
+    if not folder or folder.endswith("/"):
+        return folder + name
+    return f"{folder}/{name}"
 
 
 def _from_first_wildcard(path: str) -> tuple[str, list[str]]:
     """The folder before a pattern's first wildcard, and the names that follow it."""
-    found = re.search(r"[^/]*[*?[].*", path, re.DOTALL)
-    return (path[: found.start()], found.group().split("/")) if found else (path, [])
+    if found := re.search(r"[^/]*[*?[].*", path, re.DOTALL):
+        return path[: found.start()], found.group().split("/")
+    return path, []
 
 
-class _Listed(NamedTuple):
+class _Kind(Enum):
+    FILE = auto()
+    FOLDER = auto()
+    BROKEN_LINK = auto()
+
+
+class _Child(NamedTuple):
     """In an object store, one name can be both a file and a folder, and a name can be empty."""
 
     name: str
-    #: None for a link that leads nowhere, and so may stand for either.
-    is_folder: bool | None
+    kind: _Kind
+
+    def matches(self, wildcard: str) -> bool:
+        """A wildcard passes over what is hidden, and over the markers of other jobs."""
+        is_hidden = self.name.startswith(".") and not wildcard.startswith(".")
+        markers = _MARKER_FOLDER if self.kind is _Kind.FOLDER else _MARKER_FILE
+        if is_hidden or markers.fullmatch(self.name):
+            return False
+        return fnmatchcase(self.name, wildcard.replace("[^", "[!"))
 
 
 class _Tree(ABC):
@@ -146,11 +162,11 @@ class _Tree(ABC):
     steps: list[str]
 
     @abstractmethod
-    def kinds(self, path: str) -> list[bool | None]:
-        """For each thing of that name, whether it is a folder."""
+    def kinds(self, path: str) -> list[_Kind]:
+        """The kind of each thing that has this name."""
 
     @abstractmethod
-    def children(self, folder: str) -> list[_Listed]:
+    def children(self, folder: str) -> list[_Child]:
         """What is in the folder."""
 
     @abstractmethod
@@ -161,36 +177,36 @@ class _Tree(ABC):
         return _join(folder, name)
 
     def matches(self, path: str, steps: Sequence[str]) -> Iterator[tuple[str, FileInfo]]:
-        for is_folder in self.kinds(path):
-            yield from self._below(path, is_folder, steps)
+        """The files that these steps lead to from the path."""
+        for kind in self.kinds(path):
+            yield from self._below(path, kind, steps)
 
     def _below(
-        self, path: str, is_folder: bool | None, steps: Sequence[str]
+        self, path: str, kind: _Kind, steps: Sequence[str]
     ) -> Iterator[tuple[str, FileInfo]]:
-        if is_folder is None:
+        if kind is _Kind.BROKEN_LINK:
             raise FileNotFoundError(f"{path} is a link that leads nowhere")
-        if not is_folder:
+        if kind is _Kind.FILE:
             if not steps:
                 yield self.file(path)
             return
         step, *rest = steps or ["*"]  # a folder stands for all that is in it
         if not step:
-            yield from self._below(path, True, rest)
+            yield from self._below(path, kind, rest)
         elif not _has_wildcard(step):
             yield from self.matches(self.inside(path, step), rest)
         elif step == "**" and rest:
-            yield from self._below(path, True, rest)
-            for entry in _chosen(self.children(path), "*"):
-                yield from self._below(self.inside(path, entry.name), entry.is_folder, steps)
+            yield from self._below(path, kind, rest)
+            for child in self.children(path):
+                if child.matches("*"):
+                    yield from self._below(self.inside(path, child.name), child.kind, steps)
         else:
             children = self.children(path)
-            named = [entry for entry in children if steps and entry.name == step]
-            for entry in named or _chosen(children, step):
-                yield from self._below(self.inside(path, entry.name), entry.is_folder, rest)
-
-
-def _chosen(entries: Iterable[_Listed], step: str) -> list[_Listed]:
-    return [e for e in entries if _is_match(e.name, step) and _is_data(e.name, bool(e.is_folder))]
+            # A name such as `log[1].txt` is a wildcard only if nothing has that very name.
+            chosen = [child for child in children if steps and child.name == step]
+            chosen = chosen or [child for child in children if child.matches(step)]
+            for child in chosen:
+                yield from self._below(self.inside(path, child.name), child.kind, rest)
 
 
 class _LocalTree(_Tree):
@@ -199,21 +215,24 @@ class _LocalTree(_Tree):
         self.start = start or "."
         self._disks = disks
 
-    def kinds(self, path: str) -> list[bool | None]:
+    def kinds(self, path: str) -> list[_Kind]:
         """Unlike `os.path.exists`, it does not take a forbidden folder for an empty one."""
         try:
-            return [stat.S_ISDIR(os.stat(path).st_mode)]
+            is_folder = stat.S_ISDIR(os.stat(path).st_mode)
         except (FileNotFoundError, NotADirectoryError):
-            return [None] if os.path.islink(path.rstrip("/")) else []
+            return [_Kind.BROKEN_LINK] if os.path.islink(path.rstrip("/")) else []
+        return [_Kind.FOLDER if is_folder else _Kind.FILE]
 
-    def children(self, folder: str) -> list[_Listed]:
+    def children(self, folder: str) -> list[_Child]:
         children = []
         with os.scandir(folder) as entries:
             for entry in entries:
                 if entry.is_symlink() and not os.path.exists(entry):
-                    children.append(_Listed(entry.name, None))
-                elif not (entry.is_dir() and _loops(entry)):
-                    children.append(_Listed(entry.name, entry.is_dir()))
+                    children.append(_Child(entry.name, _Kind.BROKEN_LINK))
+                elif not entry.is_dir():
+                    children.append(_Child(entry.name, _Kind.FILE))
+                elif not _loops(entry):
+                    children.append(_Child(entry.name, _Kind.FOLDER))
         return children
 
     def file(self, path: str) -> tuple[str, FileInfo]:
@@ -235,14 +254,17 @@ class _RemoteTree(_Tree):
         self._fs, path = file_system(url)
         self._before, link, self._after = split_url(url)
         self._is_web = path.startswith(("http://", "https://"))
-        self._files: dict[str, Any] = {}
+        self._details: dict[str, Mapping[str, object]] = {}  # fsspec's, of each file seen
         start, self.steps = _from_first_wildcard(path)
         if self.steps and self._is_web and self.kinds(path):
             start = path  # the ? began a query
             self.steps = []
-        self.start = start.removesuffix("/") if self.steps else start
-        # Paths lack the URL's host, port and user, so files are named from the URL itself.
-        self._base = link.rstrip("/").removesuffix("/".join(self.steps)) if self.steps else link
+        self.start = start
+        #: The URL of `start`. Paths lack the host, port and user, so files are named from this.
+        self._base = link
+        if self.steps:
+            self.start = start.removesuffix("/")
+            self._base = link.rstrip("/").removesuffix("/".join(self.steps))
         if link.endswith("/") and not self._is_web:
             self.steps.append("")
         self._root = "/" if path.startswith("/") else ""
@@ -250,19 +272,23 @@ class _RemoteTree(_Tree):
     def inside(self, folder: str, name: str) -> str:
         if not folder:
             return self._root + name
-        return _join(folder, name) if self._is_web or folder == "/" else f"{folder}/{name}"
+        if self._is_web or folder == "/":
+            return _join(folder, name)
+        return f"{folder}/{name}"  # even after a slash: `a//b` is another key than `a/b`
 
-    def kinds(self, path: str) -> list[bool | None]:
+    def kinds(self, path: str) -> list[_Kind]:
         try:
             details = self._fs.info(path or self._root)
         except FileNotFoundError:
             return []
         if details["type"] == "directory":
-            return [True]
-        self._files[path] = details
+            return [_Kind.FOLDER]
+        self._details[path] = details
         if self._is_web or details["type"] != "file":  # over HTTP, `info` calls everything a file
-            return [bool(self._fs.isdir(path))]
-        return [False, True] if self._has_keys_below(path) else [False]
+            return [_Kind.FOLDER if self._fs.isdir(path) else _Kind.FILE]
+        if self._has_keys_below(path):
+            return [_Kind.FILE, _Kind.FOLDER]
+        return [_Kind.FILE]
 
     def _has_keys_below(self, path: str) -> bool:
         """Only object stores, which fsspec reaches asynchronously, let a file be a folder too."""
@@ -271,7 +297,7 @@ class _RemoteTree(_Tree):
         except PermissionError:  # one may be allowed to read an object, and not to list
             return False
 
-    def children(self, folder: str) -> list[_Listed]:
+    def children(self, folder: str) -> list[_Child]:
         is_empty_name = folder.endswith("/") and folder != "/" and not self._is_web
         if is_empty_name:  # `ls` would drop the slash, and list the folder above
             listed = self._fs.find(folder.rstrip("/"), detail=True).values()
@@ -279,18 +305,21 @@ class _RemoteTree(_Tree):
         else:
             listed = self._fs.ls(folder or self._root, detail=True)
         prefix = self.inside(folder, "").lstrip("/")
-        entries = set()
+        children = set()
         for details in listed:
             key = details["name"].lstrip("/")
             if not key.startswith(prefix):
                 continue
             name, slash, rest = key.removeprefix(prefix).partition("/")
             is_folder = details["type"] == "directory" or bool(slash)
-            if name or rest or self._is_under_empty_name(details, is_folder):
-                entries.add(_Listed(name, is_folder))
-                if not is_folder:
-                    self._files[self.inside(folder, name)] = details
-        return list(entries)
+            if not (name or rest or self._is_under_empty_name(details, is_folder)):
+                continue
+            if is_folder:
+                children.add(_Child(name, _Kind.FOLDER))
+            else:
+                children.add(_Child(name, _Kind.FILE))
+                self._details[self.inside(folder, name)] = details
+        return list(children)
 
     def _is_under_empty_name(self, details: Mapping[str, object], is_folder: bool) -> bool:
         """Whether an entry with no name is more than the mark that stands for the folder itself."""
@@ -299,7 +328,7 @@ class _RemoteTree(_Tree):
         return bool(details.get("size"))
 
     def file(self, path: str) -> tuple[str, FileInfo]:
-        details = self._files[path]
+        details = self._details[path]
         if details["type"] != "file" or details.get("size") is None:
             details = self._fs.info(path)
         link = self._base

@@ -1,32 +1,40 @@
-"""Read whole records from extents of files. The client makes a reader; workers use it."""
+"""Read whole records from extents of files. The client makes a reader, and workers use it.
+
+Most files can be entered anywhere: a reader seeks to the extent, and on to the start of a record.
+One that is compressed, or in an encoding with state, or CSV, must be read from its beginning. There
+a *cursor* stays open from one round to the next, and positions count what the file unpacks or
+decodes to. So the file may end before its last extent begins, and that extent runs to its end.
+"""
 
 import codecs
 import io
 import os
 import re
+import threading
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping
-from contextlib import AbstractContextManager, closing
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, closing, contextmanager
 from dataclasses import dataclass, field, replace
 from fractions import Fraction
 from functools import partial
 from math import ceil
-from typing import BinaryIO, Self, cast
+from typing import BinaryIO, ClassVar, NamedTuple, Self, TextIO, TypeVar, cast
 
 import numpy as np
-from xxhash import xxh3_64
-from xxhash import xxh3_64_intdigest as digest
+from xxhash import xxh3_64, xxh3_64_intdigest
 
 from design import InputError
 from executor.exchange import buffers
-from executor.io import cursors
-from executor.io.compression import codec, must_be_unpacked
-from executor.io.cursors import OpenFiles
+from executor.io.compression import ByteStream, codec, must_be_unpacked, unpacked
 from executor.io.extents import Chunk, Extent, Extents, Text, length, split
-from executor.io.storage import SHORT_READ_AHEAD, open_input
-from executor.io.tables import CSV, Header
+from executor.io.storage import LONG_READ_AHEAD, SHORT_READ_AHEAD, InputFile, open_input
+from executor.io.tables import CSV, Header, count_lines, read_lines
 
-SAMPLE_WINDOW = 32_000  # bytes read in one place
+T = TypeVar("T")
+
+SAMPLE_WINDOW = 32_000  # bytes that a sample reads in one place
+STEP = 1 << 20  # what a cursor passes over at a time
+MOST_OPEN = 128  # files that one job keeps open between rounds
 #: In these encodings, what follows a line end decodes alike whatever came before it.
 _STATELESS = re.compile(r"utf-8|ascii|iso8859|cp\d|mac-|koi8|euc_|gb|big5|shift_jis|tis-")
 
@@ -47,12 +55,96 @@ def file_reader(
         raise InputError(f"`encoding` must be a text encoding; got {encoding!r}") from None
     encoding = codecs.lookup(encoding).name.removesuffix("-sig")
     if input_format is None:
-        return LineReader(encoding)
+        return TextReader(encoding)
     if isinstance(input_format, CSV):
         return RowReader(encoding, input_format)
     if str(input_format).lower() == "csv":
         return RowReader(encoding, CSV())
     raise InputError(f'input_format must be "csv" or an executor.CSV; got {input_format!r}')
+
+
+class _Bookmark(NamedTuple):
+    """Where the first record at or after `asked` begins, and the lines before it."""
+
+    asked: int = 0
+    position: int = 0
+    lines: int = 0
+
+
+class _Cursor:
+    """A file that is open at a bookmark."""
+
+    text: TextIO  # set by `decode`
+
+    def __init__(self, extent: Extent, stamp: str | None, read_ahead: int) -> None:
+        self.path = extent.name
+        self.bookmark = _Bookmark()
+        self._stored = InputFile(extent.name, extent.size, stamp, private=True)
+        self.file = unpacked(self._stored.buffered(read_ahead), extent.name)
+
+    def decode(self, encoding: str, newline: str | None) -> Self:
+        self.text = io.TextIOWrapper(cast(BinaryIO, self.file), encoding, newline=newline)
+        return self
+
+    def read(self, extent: Extent, take: Callable[["_Cursor", int | None], T]) -> T:
+        """`take(cursor, stop)` reads the records that begin before `stop`, or with None all."""
+        with self._stored.reading():
+            while self.bookmark.asked < extent.start:
+                take(self, min(self.bookmark.asked + STEP, extent.start))
+            return take(self, None if extent.is_last else extent.stop)
+
+    def take_text(self, stop: int | None, read: Callable[[TextIO, int | None], str]) -> str:
+        """`read(file, count)` reads the records that begin within `count` characters, or all."""
+        _, position, lines = self.bookmark
+        text = ""
+        with _decoding(self.path, self.text.encoding, self.file):
+            if stop is None:
+                text = read(self.text, None)
+            elif stop > position:
+                text = read(self.text, stop - position)
+        self.bookmark = _Bookmark(stop or 0, position + len(text), lines + count_lines(text))
+        return text
+
+    def close(self) -> None:
+        self._stored.close()
+
+
+class _OpenFiles:
+    """What one reader keeps on a worker from round to round. None of it is pickled."""
+
+    def __init__(self) -> None:
+        self.headers: dict[str, Header] = {}
+        self.bookmarks: dict[str, set[_Bookmark]] = {}
+        self._idle: list[_Cursor] = []
+        self._room = MOST_OPEN
+        self._lock = threading.Lock()
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return _OpenFiles, ()
+
+    def borrow(self, extent: Extent) -> _Cursor | None:
+        """The idle cursor that is nearest to the extent, without being past its start."""
+        with self._lock:
+            in_file = [cursor for cursor in self._idle if cursor.path == extent.name]
+            able = [cursor for cursor in in_file if cursor.bookmark.asked <= extent.start]
+            nearest = max(able, key=lambda cursor: cursor.bookmark, default=None)
+            if nearest:
+                self._idle.remove(nearest)
+            return nearest
+
+    def keep(self, cursor: _Cursor) -> bool:
+        """False if there is no room for it."""
+        with self._lock:
+            if len(self._idle) >= self._room:
+                return False
+            self._idle.append(cursor)
+            return True
+
+    def close(self) -> None:
+        with self._lock:
+            self._room = 0
+            while self._idle:
+                self._idle.pop().close()
 
 
 @dataclass(frozen=True)
@@ -61,7 +153,9 @@ class FileReader(ABC):
 
     #: The version of each file that this worker listed. Any other is refused.
     stamps: Mapping[str, str] = field(default_factory=dict, kw_only=True)
-    _open_files: OpenFiles = field(default_factory=OpenFiles, init=False, compare=False, repr=False)
+    _open_files: _OpenFiles = field(
+        default_factory=_OpenFiles, init=False, compare=False, repr=False
+    )
 
     def expecting(self, stamps: Mapping[str, str]) -> Self:
         """A reader that refuses any other version of these files."""
@@ -104,13 +198,10 @@ class FileReader(ABC):
         """Close the files that are open between rounds."""
         self._open_files.close()
 
-    def _open(self, extent: Extent) -> AbstractContextManager[io.BufferedReader]:
-        return open_input(extent.name, extent.size, self.stamps.get(extent.name), SHORT_READ_AHEAD)
-
-    def sample(self, extents: Iterable[Extents], share: float) -> Chunk:
+    def sample(self, batches: Iterable[Extents], share: float) -> Chunk:
         """About that share of the records, from all over each batch."""
         chosen: list[Extent] = []
-        for batch in extents:
+        for batch in batches:
             count = ceil(length(batch) * share / SAMPLE_WINDOW)
             width = Fraction(share) / max(count, 1)
             starts = (Fraction(window, count) for window in range(count))
@@ -122,6 +213,24 @@ class FileReader(ABC):
         with closing(replace(self)) as reader:  # the rounds have no use for its cursors
             return reader.read(tuple(chosen))
 
+    def _open(self, extent: Extent) -> AbstractContextManager[io.BufferedReader]:
+        return open_input(extent.name, extent.size, self.stamps.get(extent.name), SHORT_READ_AHEAD)
+
+    def _new_cursor(self, extent: Extent) -> _Cursor:
+        return _Cursor(extent, self.stamps.get(extent.name), LONG_READ_AHEAD)
+
+    def _read_on(self, extent: Extent, take: Callable[[_Cursor, int | None], T]) -> T:
+        """Read with a cursor, and keep it for the file's next extent."""
+        cursor = self._open_files.borrow(extent) or self._new_cursor(extent)
+        is_kept = False
+        try:
+            records = cursor.read(extent, take)
+            is_kept = not extent.is_last and self._open_files.keep(cursor)
+            return records
+        finally:
+            if not is_kept:
+                cursor.close()
+
 
 @dataclass(frozen=True)
 class RecordReader(FileReader):
@@ -132,30 +241,46 @@ class RecordReader(FileReader):
     def check_size(self, path: str, size: int) -> None:
         super().check_size(path, size)
         if self.splittable(path):
-            cursors.check_whole(path, size, self.size)
+            self._check_whole(path, size)
 
     def read(self, extents: Extents) -> Chunk:
         arrays = [self._records(extent) for extent in extents]
         data = arrays[0] if len(arrays) == 1 else buffers.join(arrays)
-        return Chunk(data.data, digest(data.data), extents)
+        return Chunk(data.data, xxh3_64_intdigest(data.data), extents)
 
     def _records(self, extent: Extent) -> buffers.Bytes:
         if not self.seekable(extent.name):
-            cursor = partial(cursors.RecordCursor, extent, self.stamps.get(extent.name), self.size)
-            return np.frombuffer(self._open_files.read(extent, cursor), np.uint8)
-        start = cursors.round_up(extent.start, self.size)
-        records = buffers.empty(cursors.round_up(extent.stop, self.size) - start)
+            return np.frombuffer(self._read_on(extent, self._take), np.uint8)
+        start = self._next_record(extent.start)
+        records = buffers.empty(self._next_record(extent.stop) - start)
         with self._open(extent) as file:
             file.seek(start)
             file.readinto(records.data)
         return records
 
+    def _take(self, cursor: _Cursor, stop: int | None) -> bytes:
+        position = cursor.bookmark.position
+        data = cursor.file.read(-1 if stop is None else self._next_record(stop) - position)
+        position += len(data)
+        self._check_whole(cursor.path, position)
+        cursor.bookmark = _Bookmark(stop or 0, position)
+        return data
+
+    def _next_record(self, offset: int) -> int:
+        """Where the first record at or after the offset begins."""
+        return offset + -offset % self.size
+
+    def _check_whole(self, path: str, size: int) -> None:
+        if size % self.size:
+            raise InputError(f"{path} has {size} bytes: not whole {self.size}-byte records")
+
 
 @dataclass(frozen=True)
 class TextReader(FileReader):
-    """Text, as a `str` that ends in "\\n"."""
+    """Lines, as a `str` in which each ends in "\\n"."""
 
     encoding: str
+    _NEWLINE: ClassVar[str | None] = None  # as for `open`
 
     def splittable(self, path: str) -> bool:
         is_plain = _STATELESS.match(self.encoding) and "\n".encode(self.encoding) == b"\n"
@@ -167,27 +292,12 @@ class TextReader(FileReader):
         data = "".join(text.content for text in texts)
         return Chunk(data, hasher.intdigest(), extents, texts, isinstance(self, RowReader))
 
-    @abstractmethod
     def _text(self, extent: Extent, hasher: xxh3_64) -> Text:
         """The extent's records. What they were read from is added to the hasher."""
-
-
-@dataclass(frozen=True)
-class LineReader(TextReader):
-    def _text(self, extent: Extent, hasher: xxh3_64) -> Text:
         if not self.seekable(extent.name):
-            cursor = partial(
-                cursors.LineCursor, extent, self.stamps.get(extent.name), self.encoding
-            )
-            text = self._open_files.read(extent, cursor)
+            text = self._read_on(extent, self._take)
             hasher.update(text.content.encode(errors="surrogatepass"))
             return text
-        offset, raw = self._lines(extent)
-        hasher.update(raw)
-        content = self._decoded(raw, extent.name, offset)
-        return Text(content, partial(self._lines_before, extent, offset))
-
-    def _lines(self, extent: Extent) -> tuple[int, bytes]:
         with self._open(extent) as file:
             if extent.start:  # the line under way belongs to an earlier extent
                 file.seek(extent.start - 1)
@@ -196,16 +306,29 @@ class LineReader(TextReader):
             raw = file.read(max(extent.stop - offset, 0))
             if raw and not raw.endswith(b"\n"):
                 raw += file.readline()
-        return offset, raw
-
-    def _decoded(self, raw: bytes, path: str, offset: int) -> str:
+        hasher.update(raw)
         try:
-            text = io.TextIOWrapper(io.BytesIO(raw), self.encoding).read()
+            content = io.TextIOWrapper(io.BytesIO(raw), self.encoding).read()
         except UnicodeDecodeError as error:
-            raise cursors.not_text(path, self.encoding, offset + error.start) from None
-        if offset == 0:
-            text = cursors.without_mark(text, path, self.encoding)
-        return cursors.with_last_end(text)
+            raise _not_text(extent.name, self.encoding, offset + error.start) from None
+        content = self._tidied(content, extent.name, offset)
+        return Text(content, partial(self._lines_before, extent, offset))
+
+    def _new_cursor(self, extent: Extent) -> _Cursor:
+        return super()._new_cursor(extent).decode(self.encoding, self._NEWLINE)
+
+    def _take(self, cursor: _Cursor, stop: int | None) -> Text:
+        before = cursor.bookmark
+        content = cursor.take_text(stop, read_lines)
+        return Text(self._tidied(content, cursor.path, before.position), lambda: before.lines)
+
+    def _tidied(self, content: str, path: str, position: int) -> str:
+        """With no byte-order mark, and with an end to its last line."""
+        if position == 0:
+            if content.startswith("\ufffe"):  # the mark, in the other byte order
+                raise _not_text(path, self.encoding, 0)
+            content = content.removeprefix("\ufeff")
+        return _with_last_end(content)
 
     def _lines_before(self, extent: Extent, offset: int) -> int:
         with self._open(extent) as file:
@@ -215,9 +338,15 @@ class LineReader(TextReader):
 
 @dataclass(frozen=True)
 class RowReader(TextReader):
-    """The rows of CSV files, without their headers."""
+    """The rows of CSV files, without their headers.
+
+    Lines keep their own ends, since a quoted one is part of a value. A splittable file is first
+    read as Latin-1, which shows its quotes and line ends and makes every position a byte. A new
+    cursor can then begin at any bookmark that an earlier one has noted.
+    """
 
     options: CSV
+    _NEWLINE = ""
 
     def seekable(self, path: str) -> bool:
         """A line end may be within quotes."""
@@ -225,13 +354,11 @@ class RowReader(TextReader):
 
     def _text(self, extent: Extent, hasher: xxh3_64) -> Text:
         header = self._header(extent)
-        given = extent, self.stamps.get(extent.name), self.encoding, header
         if self.splittable(extent.name):
-            bookmarks = self._open_files.bookmarks.setdefault(extent.name, set())
-            with closing(cursors.SeekingRowCursor(*given, bookmarks)) as cursor:
-                text = cursor.read(extent)
+            with closing(self._cursor_at_bookmark(extent)) as cursor:
+                text = cursor.read(extent, self._take)
         else:
-            text = self._open_files.read(extent, partial(cursors.RowCursor, *given))
+            text = self._read_on(extent, self._take)
         hasher.update(f"{header}{text.content}".encode(errors="surrogatepass"))
         return text
 
@@ -239,12 +366,36 @@ class RowReader(TextReader):
         headers = self._open_files.headers
         if extent.name not in headers:
             with self._open(extent) as stored:
-                decompress = codec(extent.name)
-                file = decompress(stored) if decompress else stored
-                text = io.TextIOWrapper(cast(BinaryIO, file), self.encoding, newline="")
-                with cursors.decoding(extent.name, self.encoding, file):
+                file = unpacked(stored, extent.name)
+                text = io.TextIOWrapper(cast(BinaryIO, file), self.encoding, newline=self._NEWLINE)
+                with _decoding(extent.name, self.encoding, file):
                     headers[extent.name] = Header(extent.name, text, self.options)
         return headers[extent.name]
+
+    def _cursor_at_bookmark(self, extent: Extent) -> _Cursor:
+        cursor = _Cursor(extent, self.stamps.get(extent.name), SHORT_READ_AHEAD)
+        cursor.decode("latin-1", self._NEWLINE)
+        noted = self._open_files.bookmarks.setdefault(extent.name, set()).copy()
+        if earlier := [bookmark for bookmark in noted if bookmark.asked <= extent.start]:
+            cursor.bookmark = max(earlier)
+            cursor.file.seek(cursor.bookmark.position)
+        return cursor
+
+    def _take(self, cursor: _Cursor, stop: int | None) -> Text:
+        header = self._open_files.headers[cursor.path]
+        if cursor.bookmark == _Bookmark():
+            skipped = sum(len(cursor.text.readline()) for _ in range(header.lines))
+            cursor.bookmark = _Bookmark(0, skipped, header.lines)
+        before = cursor.bookmark
+        content = cursor.take_text(stop, partial(header.read_rows, lines_before=before.lines))
+        if self.splittable(cursor.path):
+            if stop:
+                self._open_files.bookmarks[cursor.path].add(cursor.bookmark)
+            try:
+                content = content.encode("latin-1").decode(self.encoding)
+            except UnicodeDecodeError as error:
+                raise _not_text(cursor.path, self.encoding, before.position + error.start) from None
+        return Text(_with_last_end(content), lambda: before.lines, header)
 
 
 def _skip_line(file: io.BufferedReader, stop: int) -> None:
@@ -253,3 +404,22 @@ def _skip_line(file: io.BufferedReader, stop: int) -> None:
         if (end := data.find(b"\n")) >= 0:
             file.seek(end + 1 - len(data), os.SEEK_CUR)
             return
+
+
+def _with_last_end(text: str) -> str:
+    if text and not text.endswith("\n"):
+        return text + "\n"
+    return text
+
+
+@contextmanager
+def _decoding(path: str, encoding: str, file: ByteStream) -> Iterator[None]:
+    try:
+        yield
+    except UnicodeError as error:
+        unread = len(getattr(error, "object", b"")) - getattr(error, "start", 0)
+        raise _not_text(path, encoding, file.tell() - unread) from None
+
+
+def _not_text(path: str, encoding: str, near: int) -> InputError:
+    return InputError(f"{path} is not {encoding} text near byte {near}; give its `encoding`")

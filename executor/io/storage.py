@@ -49,7 +49,7 @@ class LocalFiles:
     """Describes local files. It reads the table of mounts once, so make one for each listing."""
 
     def __init__(self) -> None:
-        self._own: dict[int, bool] = {}
+        self._is_own: dict[int, bool] = {}  # by device
 
     def info(self, path: str) -> FileInfo:
         status = os.stat(path)
@@ -58,11 +58,12 @@ class LocalFiles:
         if status.st_size == 0:
             with open(path, "rb") as file:
                 check_empty(path, file.read(1))
-        if status.st_dev not in self._own:
-            self._own[status.st_dev] = _is_on_own_disk(path)
-        own = self._own[status.st_dev]  # a network mount may renumber its inodes
-        place = f"{_machine()} {status.st_dev}" if own else ""
-        return FileInfo(status.st_size, _local_stamp(status, with_inode=own), own, place)
+        if status.st_dev not in self._is_own:
+            self._is_own[status.st_dev] = _is_on_own_disk(path)
+        if not self._is_own[status.st_dev]:  # a network mount may renumber its inodes
+            return FileInfo(status.st_size, _local_stamp(status, with_inode=False), own_disk=False)
+        stamp = _local_stamp(status, with_inode=True)
+        return FileInfo(status.st_size, stamp, own_disk=True, place=f"{_machine()} {status.st_dev}")
 
 
 def check_empty(path: str, content: bytes) -> None:
@@ -86,8 +87,11 @@ def _is_on_own_disk(path: str) -> bool:
 
     kinds = {mount.mountpoint: mount.fstype for mount in psutil.disk_partitions(all=True)}
     real = PurePath(os.path.realpath(path))
-    kind = next((kinds[str(p)] for p in (real, *real.parents) if str(p) in kinds), "")
-    return kind != "fuse" and not kind.startswith(_NETWORK_MOUNTS)
+    for folder in (real, *real.parents):
+        kind = kinds.get(str(folder))
+        if kind is not None:
+            return kind != "fuse" and not kind.startswith(_NETWORK_MOUNTS)
+    return True
 
 
 def _local_stamp(status: os.stat_result, with_inode: bool) -> str:
@@ -124,7 +128,10 @@ def naming(doing: str, path: str) -> Iterator[None]:
 
 
 class InputFile(io.RawIOBase):
-    """A file's bytes as stored. It ends at its listed size, and raises if it ends before."""
+    """A file's bytes as stored. It ends at its listed size, and raises if it ends before.
+
+    A `private` one can stay open, since it shares no connection with other threads.
+    """
 
     def __init__(self, path: str, size: int, stamp: str | None, private: bool = False) -> None:
         self._path = path
@@ -156,7 +163,8 @@ class InputFile(io.RawIOBase):
                 yield
             finally:  # a change is the cause of any other error
                 size, stamp = self._version()
-                if size != self._size or (self._stamp and stamp != self._stamp):
+                is_other_version = self._stamp and stamp != self._stamp
+                if size != self._size or is_other_version:
                     raise RunFailed(f"{self._path} changed while the job was reading it")
 
     def _version(self) -> tuple[int, str]:
@@ -166,7 +174,8 @@ class InputFile(io.RawIOBase):
             return status.st_size, _local_stamp(status, with_inode="inode" in (self._stamp or ""))
         self._fs.invalidate_cache()
         info = remote_info(self._path, self._fs.info(self._name))
-        if split_url(self._path).before and self._file.seek(0, os.SEEK_END) != info.size:
+        is_cached = split_url(self._path).before
+        if is_cached and self._file.seek(0, os.SEEK_END) != info.size:
             raise OSError("its cached copy is out of date")
         return info.size, info.stamp
 

@@ -4,6 +4,7 @@ import csv
 import io
 import re
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import islice
 from typing import TYPE_CHECKING, TextIO
@@ -16,6 +17,9 @@ if TYPE_CHECKING:
 DELIMITERS = ",;\t|"
 LONGEST_ROW = 1 << 24  # characters
 _LINES_LOOKED_AT = 50
+#: A quote or a line end cannot be one.
+_POSSIBLE_DELIMITER = re.compile(r"[\x01-\t -!#-~]")
+_EXCELS_DELIMITER = re.compile(r'"?sep=(.)"?[\r\n]*', re.IGNORECASE)
 _TITLE_HINT = "If a title stands above the header, give executor.CSV(skip=N) as the input_format"
 
 
@@ -29,7 +33,7 @@ class CSV:
     skip: int = 0
 
     def __post_init__(self) -> None:
-        if self.delimiter is not None and not re.fullmatch(r"[\x01-\t -!#-~]", str(self.delimiter)):
+        if self.delimiter is not None and not _POSSIBLE_DELIMITER.fullmatch(str(self.delimiter)):
             raise InputError(f"`delimiter` must be one ASCII character; got {self.delimiter!r}")
         if type(self.skip) is not int or self.skip < 0:
             raise InputError(f"`skip` must be a number of lines; got {self.skip!r}")
@@ -41,6 +45,7 @@ class Row(dict[str, str]):
     __slots__ = ()
 
     def _spelled(self, name: object) -> str | None:
+        """The name as the header spells it, if exactly one column has it."""
         wanted = str(name).strip().casefold()
         found = [column for column in self if column.casefold() == wanted]
         return found[0] if len(found) == 1 else None
@@ -68,10 +73,11 @@ class Header:
         #: The lines up to the header's end.
         self.lines = sum(1 for _ in islice(file, options.skip))
         delimiter = options.delimiter
-        head = []
+        head = []  # the header's first line, and some that follow it
         for line in file:
-            line = line if self.lines else line.removeprefix("\ufeff")
-            if stated := re.fullmatch(r'"?sep=(.)"?[\r\n]*', line, re.IGNORECASE):  # Excel's
+            if self.lines == 0:
+                line = line.removeprefix("\ufeff")
+            if stated := _EXCELS_DELIMITER.fullmatch(line):
                 delimiter = delimiter or stated[1]
             elif line.strip(DELIMITERS + ' "\r\n'):
                 head = [line, *islice(file, _LINES_LOOKED_AT)]
@@ -95,9 +101,10 @@ class Header:
         return self._delimiter.join(self._names)
 
     def _guess(self, head: Sequence[str]) -> str:
-        widths = {delimiter: _widths(head, delimiter) for delimiter in DELIMITERS}
-        splitting = [d for d, found in widths.items() if found and found[0] > 1]
-        fitting = [d for d in splitting if len(set(widths[d])) == 1]
+        """The delimiter that splits the header, and best of all gives every row as many fields."""
+        widths = {sign: _widths(head, sign) for sign in DELIMITERS}
+        splitting = [sign for sign, found in widths.items() if found and found[0] > 1]
+        fitting = [sign for sign in splitting if len(set(widths[sign])) == 1]
         if len(fitting) > 1:
             either = " or ".join(map(repr, fitting))
             raise self._bad_line(
@@ -106,8 +113,9 @@ class Header:
                 "input_format",
             )
         if splitting:
-            return max(fitting or splitting, key=lambda delimiter: widths[delimiter][0])
-        if any(len(found) > 1 and min(found[1:][-3:]) > 1 for found in widths.values()):
+            return max(fitting or splitting, key=lambda sign: widths[sign][0])
+        last_rows = [found[1:][-3:] for found in widths.values()]
+        if any(some and min(some) > 1 for some in last_rows):
             raise self._bad_line(
                 self.lines + 1,
                 f"the header has one column, and later lines have more. {_TITLE_HINT}; if there "
@@ -122,7 +130,7 @@ class Header:
 
     def read_rows(self, file: TextIO, count: int | None, lines_before: int) -> str:
         """From a row's start, the rows that begin within `count` characters, or all."""
-        text = file.read() if count is None else file.read(count - 1) + file.readline()
+        text = read_lines(file, count)
         if '"' not in text:
             return text
         ends = self._end_of_rows(text)
@@ -174,11 +182,20 @@ class Header:
         width = len(self._names)
         if len(fields) < width or "".join(fields[width:]).strip():
             cause = f"the row has {len(fields)} fields, and the header names {width}"
-            hint = f". {_TITLE_HINT}" if line <= self.lines + 3 and len(fields) > width else ""
-            raise self._bad_line(line, cause + hint)
+            is_near_the_top = line <= self.lines + 3
+            if is_near_the_top and len(fields) > width:
+                cause += f". {_TITLE_HINT}"
+            raise self._bad_line(line, cause)
 
     def _bad_line(self, line: int, cause: str) -> InputError:
         return InputError(f"{self._path}, line {line}: {cause}")
+
+
+def read_lines(file: TextIO, count: int | None) -> str:
+    """The lines that begin within `count` characters, or all."""
+    if count is None:
+        return file.read()
+    return file.read(count - 1) + file.readline()
 
 
 def count_lines(text: str) -> int:
@@ -198,12 +215,10 @@ def _widths(head: Sequence[str], delimiter: str) -> list[int]:
     """The number of fields in each row that is not empty."""
     rows = csv.reader(head, delimiter=delimiter, skipinitialspace=True, strict=True)
     widths = []
-    try:
+    with suppress(csv.Error):  # the wrong delimiter, or the lines end within a row
         for row in rows:
             if "".join(row).strip(DELIMITERS + " "):
                 widths.append(len(row))
-    except csv.Error:  # the wrong delimiter, or the lines end within a row
-        pass
     return widths
 
 

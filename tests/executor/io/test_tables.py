@@ -10,7 +10,7 @@ import pytest
 import executor
 from design import InputError
 from executor import RunFailed
-from executor.io import cursors, tables
+from executor.io import readers, tables
 from executor.io.inputs import Files
 from executor.io.readers import file_reader
 from executor.io.tables import CSV
@@ -65,7 +65,7 @@ def test_each_file_has_its_own_header(tmp_path):
     [("a", "utf-8"), ("a", "shift_jis"), ("a", "utf-16"), ("a", "iso2022_jp"), ("a.gz", "utf-8")],
 )
 def test_every_row_is_read_once_wherever_the_cuts_fall(name, encoding, tmp_path, monkeypatch):
-    monkeypatch.setattr(cursors, "STEP", 17)
+    monkeypatch.setattr(readers, "STEP", 17)
     draw = random.Random(0)
     for _ in range(25):
         cells = ("".join(draw.choices('aポ,"\n\r ', k=draw.randrange(6))) for _ in range(60))

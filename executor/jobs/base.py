@@ -169,7 +169,9 @@ class KeyedJob(BlockJob):
     def prepare(self, samples: Sequence[JobValue], functions: int) -> BlockJob:
         cuts = {}
         for function in range(functions):
-            keys = [key for summary in samples for key in summary.get(function, ())]
+            keys: list[JobValue] = []
+            for summary in samples:
+                keys += summary.get(function, ())
             cuts[function] = _even_steps(keys)
         job = copy(self)
         job._cuts = cuts
@@ -188,7 +190,7 @@ class KeyedJob(BlockJob):
         return self._select(value, is_kept)
 
     def _can_cut(self) -> bool:
-        """A user's subclass may have other values, or reduce a function's keys together."""
+        """Only our own: a user's subclass may have other values, or reduce its keys together."""
         return type(self).__module__.startswith(f"{__package__}.")
 
 

@@ -26,8 +26,9 @@ _LENGTH = struct.Struct("<Q")
 
 
 class _KeyValues(NamedTuple):
-    #: The key's bytes, and its first spelling.
+    #: From `key_bytes`.
     name: bytes
+    #: The first that was given of the keys that are equal to it.
     key: JobValue
     values: list[JobValue]
 
@@ -131,9 +132,11 @@ def _bytes_of(value: object) -> object:
 
 
 def _paged(entries: list[Entry]) -> bytes:
-    starts = range(0, len(entries), PAGE_ENTRIES)
-    pages = (msgpack.encode(entries[start : start + PAGE_ENTRIES]) for start in starts)
-    return b"".join(_LENGTH.pack(len(page)) + page for page in pages)
+    pages = []
+    for start in range(0, len(entries), PAGE_ENTRIES):
+        page = msgpack.encode(entries[start : start + PAGE_ENTRIES])
+        pages.append(_LENGTH.pack(len(page)) + page)
+    return b"".join(pages)
 
 
 def _entries(value: StoredValue) -> Iterator[Entry]:

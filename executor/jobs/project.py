@@ -1,31 +1,40 @@
-"""A job file and the modules beside it, as source that the client and each worker run afresh.
+"""Run a job file's set-up afresh for each job, and leave nothing of it to the next.
 
+A *project* is the file and the modules beside it, as source, which the client and each worker run.
 Its import statements find its own modules, whatever `sys.modules` has. So no job meets another's
-`helpers`, nor one that the process imported before.
+`helpers`, nor one that the process imported before. What a set-up does to the process, such as
+changing its working folder, is undone afterwards.
 """
 
 import ast
 import builtins
+import decimal
 import importlib
+import locale
 import os
 import sys
 import threading
+import time
 import traceback
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from functools import partial
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from importlib.util import decode_source, module_from_spec, spec_from_file_location
 from pathlib import Path
 from types import CodeType, ModuleType
-from typing import NamedTuple
+from typing import Any, NamedTuple
 from weakref import WeakSet
 
 from design import InputError
 from executor.jobs.base import BlockJob
 from executor.jobs.mapreduce import MapReduce
 
+#: The name of the job file's own module.
 MAIN = "coded_shuffle_job"
 OURS = {"design", "verify", "executor", "__main__", "__mp_main__"}
+_DECIMAL_FIELDS = ("prec", "rounding", "Emin", "Emax", "capitals", "clamp")
 
 _importing = threading.RLock()  # sys.modules, sys.path and sys.meta_path belong to the process
 _published: WeakSet[ModuleType] = WeakSet()
@@ -38,7 +47,7 @@ class SourceFile(NamedTuple):
 
 
 class Project:
-    """One run of the sources, which are by the full names of their modules."""
+    """One run of the sources. Their keys are the full names of their modules."""
 
     def __init__(self, sources: dict[str, SourceFile]) -> None:
         self.sources = sources
@@ -68,7 +77,7 @@ class Project:
     def publish(self) -> None:
         """Let `pickle` and `importlib` find the modules, unless the process has its own."""
         with _importing:
-            earlier = withdraw_modules()
+            earlier = _withdraw_modules()
             taken = set(sys.modules)
             sys.modules.update(earlier)
             for name, module in self.modules.items():
@@ -104,7 +113,7 @@ class Project:
             if self._is_installed:
                 yield
                 return
-            others = withdraw_modules() | self._take_from_process()
+            others = _withdraw_modules() | self._take_from_process()
             path = sys.path.copy()
             sys.modules.update(self.modules)
             # As `python FILE.py` would. It serves what is not source, such as a compiled module.
@@ -166,7 +175,7 @@ def is_from_source(module: ModuleType) -> bool:
     return isinstance(vars(module).get("__loader__"), _Loader)
 
 
-def withdraw_modules() -> dict[str, ModuleType]:
+def _withdraw_modules() -> dict[str, ModuleType]:
     """Take the modules that jobs have published out of `sys.modules`, and return them."""
     withdrawn = {}
     for name, module in list(sys.modules.items()):
@@ -191,10 +200,11 @@ class ProjectOnDisk(Project):
         except OSError as error:
             raise InputError(f"cannot read the job file {path}: {error}") from None
         importlib.invalidate_caches()
-        self._folder = str(file.parent)
-        self._usual_folders = set(sys.path) - {self._folder}
-        search = [self._folder, *sys.path]
-        self._beside = {name for name in beside & set(sys.modules) if self._find(name, search)}
+        folder = str(file.parent)
+        self._usual_folders = set(sys.path) - {folder}
+        search = [folder, *sys.path]
+        #: The project's modules for whose names the process already has others.
+        self._shadowing = {name for name in beside & set(sys.modules) if self._find(name, search)}
         #: Whether a function imports one of these modules when it is called.
         self.imports_late = False
 
@@ -203,25 +213,27 @@ class ProjectOnDisk(Project):
         return super().find_spec(name)
 
     def _owns(self, top_level: str) -> bool:
-        return super()._owns(top_level) or top_level in self._beside
+        return super()._owns(top_level) or top_level in self._shadowing
 
     def _find(self, name: str, search: list[str]) -> Path | None:
         """The module's file or the package's folder, if that is the project's."""
-        if name in OURS or (name in sys.stdlib_module_names and name in sys.modules):
+        is_loaded_standard = name in sys.stdlib_module_names and name in sys.modules
+        if name in OURS or is_loaded_standard:
             return None
         spec = PathFinder.find_spec(name, search)
         if spec is None:
             return None
         place = next(iter(spec.submodule_search_locations or ()), spec.origin)
-        folders = {os.path.abspath(f) for f in search if f not in self._usual_folders}
-        if place is None or os.path.abspath(os.path.dirname(place)) not in folders:
+        own_folders = map(os.path.abspath, set(search) - self._usual_folders)
+        if place is None or os.path.abspath(os.path.dirname(place)) not in own_folders:
             return None
         found = Path(place).absolute()
         is_source = found.is_dir() or found.suffix == ".py"
         return found if is_source else None
 
     def _gather(self, name: str) -> None:
-        if name in self.sources or (name in sys.modules and name not in self._beside):
+        is_installed = name in sys.modules and name not in self._shadowing
+        if name in self.sources or is_installed:
             return
         if found := self._find(name, sys.path):
             self.sources.update(_sources_at(found, name))
@@ -266,14 +278,18 @@ def _imports(module: str, source: SourceFile) -> Iterator[tuple[str, bool]]:
         tree = ast.parse(source.text)
     except (SyntaxError, ValueError):  # a package may hold a file that nothing imports
         return
-    functions = [n for n in ast.walk(tree) if isinstance(n, ast.FunctionDef | ast.AsyncFunctionDef)]
-    late = {node for function in functions for node in ast.walk(function)}
+    late: set[ast.AST] = set()
+    for node in ast.walk(tree):
+        if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef):
+            late.update(ast.walk(node))
     for node in ast.walk(tree):
         names = []
         if isinstance(node, ast.Import):
             names = [alias.name for alias in node.names]
+        elif isinstance(node, ast.ImportFrom) and node.level:  # a relative import
+            names = [module]
         elif isinstance(node, ast.ImportFrom):
-            names = [module if node.level else node.module or ""]
+            names = [node.module or ""]
         for name in names:
             yield name.partition(".")[0], node in late
 
@@ -292,3 +308,106 @@ def _job_of(module: ModuleType, path: str) -> BlockJob:
         names.get("combiner"),
         input_format=names.get("input_format"),
     )
+
+
+# What a set-up does to the process
+
+
+class _Setting(NamedTuple):
+    value: object
+    put: Callable[[Any], object]
+
+
+class _ProcessChanges:
+    """On a worker, a set-up's changes stand until every job has ended: another may need them."""
+
+    def __init__(self) -> None:
+        self._lock = threading.RLock()  # a finalizer may release at any moment
+        self._owners: set[object] = set()
+        #: The settings that they have changed, as those were.
+        self._originals: dict[str, _Setting] = {}
+
+    @contextmanager
+    def made_by(self, owner: object) -> Iterator[None]:
+        with self._lock:
+            self._owners.add(owner)
+            before = _process_settings()
+        try:
+            yield
+        finally:
+            with self._lock:
+                for name, setting in _changed_since(before).items():
+                    self._originals.setdefault(name, setting)
+
+    def release(self, owner: object) -> None:
+        with self._lock:
+            self._owners.discard(owner)
+            if not self._owners:
+                _put_back(self._originals)
+                self._originals.clear()
+                _withdraw_modules()
+
+
+process_changes = _ProcessChanges()
+
+
+@contextmanager
+def process_restored() -> Iterator[None]:
+    """On the client, a set-up's changes are undone at once."""
+    before = _process_settings()
+    try:
+        yield
+    finally:
+        _put_back(_changed_since(before))
+
+
+def _process_settings() -> dict[str, _Setting]:
+    set_locale = partial(locale.setlocale, locale.LC_ALL)
+    found = {"locale": _Setting(set_locale(), set_locale)}
+    found["recursion"] = _Setting(sys.getrecursionlimit(), sys.setrecursionlimit)
+    found["warnings"] = _Setting(list(warnings.filters), _set_warning_filters)
+    for name, value in os.environ.items():
+        found[f"${name}"] = _Setting(value, partial(_set_variable, name))
+    default = decimal.DefaultContext
+    for name in _DECIMAL_FIELDS:
+        found[name] = _Setting(getattr(default, name), partial(setattr, default, name))
+    with suppress(OSError):
+        found["folder"] = _Setting(os.getcwd(), _set_folder)
+    return found
+
+
+def _changed_since(before: dict[str, _Setting]) -> dict[str, _Setting]:
+    """As they were. One that is new was None."""
+    now = _process_settings()
+    changed = {}
+    for name in now.keys() - before.keys():
+        changed[name] = now[name]._replace(value=None)
+    for name, old in before.items():
+        if name not in now or now[name].value != old.value:
+            changed[name] = old
+    return changed
+
+
+def _put_back(settings: dict[str, _Setting]) -> None:
+    for setting in settings.values():
+        with suppress(OSError, RecursionError):  # the folder may be gone, or the stack too deep
+            setting.put(setting.value)
+
+
+def _set_warning_filters(filters: list[object]) -> None:
+    warnings.resetwarnings()  # it also tells Python that they have changed
+    warnings.filters += filters  # type: ignore[operator]
+
+
+def _set_folder(path: str | None) -> None:
+    if path:
+        os.chdir(path)
+
+
+def _set_variable(name: str, value: str | None) -> None:
+    if value is None:
+        os.environ.pop(name, None)
+    else:
+        os.environ[name] = value
+    if name == "TZ" and hasattr(time, "tzset"):
+        time.tzset()

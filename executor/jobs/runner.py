@@ -1,61 +1,45 @@
 """Call a job's own code on a worker.
 
 A user's job shares no buffer with the shuffle: it may change what it is given, and use again what
-it has returned. Each copy of it runs in a thread of its own, and as a rule there is one copy.
+it has returned. It may also keep state: in its own variables, in its thread, or in the process, as
+`random.seed` does. So its calls take turns in the thread that set it up, which ends with the job.
+A `deterministic` job may have several such copies. A built-in job needs none of this care.
 """
 
+import ctypes
 import threading
 import weakref
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager
-from typing import TypeVar
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import FIRST_COMPLETED, Future, InvalidStateError, wait
+from contextlib import AbstractContextManager, suppress
+from contextvars import Context, copy_context
+from functools import partial
+from queue import SimpleQueue
+from typing import Any, TypeVar
 
 import numpy as np
 
 from executor.errors import ServerLost, users_code
-from executor.jobs import pickling, shipping
 from executor.jobs.base import Block, BlockJob, Buffer, StoredValue
-from executor.jobs.thread import JobThread
+from executor.jobs.project import process_changes
+from executor.jobs.shipping import Parcel, parcel_of, pickle_with
 from executor.jobs.values import JobValue, snapshot
 
 T = TypeVar("T")
 
-
-class JobCopy:
-    """A job, set up in a thread of its own."""
-
-    def __init__(self, server: str = "") -> None:
-        self._thread = JobThread(server)
-        self._parcel: shipping.Parcel | None = None
-        self._job: BlockJob | None = None
-        weakref.finalize(self, self._thread.close).atexit = False
-
-    def call(self, parcel: shipping.Parcel, function: Callable[[BlockJob], T]) -> T:
-        """Give the function the parcel's job, which is set up at the first call."""
-
-        def call() -> T:
-            job = self._job
-            if job is None or parcel is not self._parcel:
-                with self._thread.setting_up():
-                    job = parcel.open()
-                self._job = job
-                self._parcel = parcel
-            return function(job)
-
-        return self._thread.call(call)
-
-    def close(self) -> None:
-        self._thread.close()
-        self._job = None  # it may hold much memory, and a traceback may hold this copy
+GRACE = 0.5  # seconds for a call to end by itself, once the job is over
 
 
 class JobRunner:
+    """A server's job. An error in the job's code becomes a RunFailed that says where it was."""
+
     def __init__(self, server: str, packed: bytes) -> None:
         """Raises InputError if the job cannot be loaded."""
         self._server = server
-        self._parcel = shipping.parcel_of(packed)
-        self._copies: list[JobCopy] = []
-        self._idle: list[JobCopy] = []
+        self._parcel = parcel_of(packed)
+        self._threads: list[JobThread] = []
+        self._idle: list[JobThread] = []
+        weakref.finalize(self, _close_all, self._threads).atexit = False
         self._lock = threading.Lock()
         self._is_closed = False
         self.is_built_in = self._parcel.built_in is not None
@@ -67,7 +51,7 @@ class JobRunner:
 
     def use(self, packed: bytes) -> None:
         """Go on with another form of the job. Setting it up is left to the next call."""
-        parcel = shipping.parcel_of(packed)
+        parcel = parcel_of(packed)
         if parcel != self._parcel:
             self._parcel = parcel
 
@@ -125,13 +109,12 @@ class JobRunner:
     def for_client(self, made: JobValue) -> bytes:
         """Pickled with the job's own classes, which the client cannot import."""
         with self._users_code("pickling", "its results"):
-            return pickling.dumps(made, self._parcel.sources)
+            return pickle_with(made, self._parcel.sources)
 
     def close(self) -> None:
         with self._lock:
             self._is_closed = True
-        for copy in self._copies:
-            copy.close()
+        _close_all(self._threads)
 
     def _reduce(
         self,
@@ -156,27 +139,112 @@ class JobRunner:
         with self._lock:
             self._check_open()
             if not self._idle:
-                self._copies.append(JobCopy(self._server))
-                self._idle.append(self._copies[-1])
-            copy = self._idle[-1]
-            if parcel.is_parallel:  # or else the calls queue for the one copy
+                self._threads.append(JobThread(self._server))
+                self._idle.append(self._threads[-1])
+            thread = self._idle[-1]
+            if parcel.is_parallel:  # or else the calls queue for the one thread
                 self._idle.pop()
         try:
-            return copy.call(parcel, function)
+            return thread.call(parcel, function)
         finally:
             if parcel.is_parallel:
-                self._idle.append(copy)
+                self._idle.append(thread)
 
     def _check_open(self) -> None:
         if self._is_closed:
             raise ServerLost(self._server, "left the run")
 
     def _kept(self, buffer: Buffer) -> memoryview:
+        """What the job has returned, in a form that it cannot change afterwards."""
         data = as_bytes(buffer)
-        return data if self.is_built_in or type(buffer) is bytes else _copy(data)
+        if self.is_built_in or type(buffer) is bytes:
+            return data
+        return _copy(data)
 
     def _users_code(self, doing: str, what: object) -> AbstractContextManager[None]:
         return users_code(f"the job failed on {self._server} while {doing}", what)
+
+
+class _Interrupt(BaseException):
+    pass
+
+
+class JobThread:
+    """One copy of a job. Unlike a pool's thread, it lets the process exit while a mapper hangs."""
+
+    def __init__(self, server: str = "") -> None:
+        self._server = server
+        self._parcel: Parcel | None = None
+        self._job: BlockJob | None = None
+        self._calls: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
+        self._closed: Future[Any] = Future()
+        self._thread = threading.Thread(target=self._serve, name="coded-job", daemon=True)
+        self._thread.start()
+
+    def call(self, parcel: Parcel, function: Callable[[BlockJob], T]) -> T:
+        """Give the function the parcel's job, in its turn. Raises ServerLost once closed."""
+        outcome: Future[T] = Future()
+        work = partial(self._with_job, parcel, function)
+        self._calls.put(partial(_run, work, copy_context(), outcome))
+        wait([outcome, self._closed], return_when=FIRST_COMPLETED)
+        has_begun = not outcome.cancel()
+        if has_begun and not wait([outcome], GRACE).done:
+            self._interrupt()
+        if not has_begun or not outcome.done():
+            raise ServerLost(self._server, "left the run")
+        return outcome.result()
+
+    def close(self) -> None:
+        with suppress(InvalidStateError):  # it is closed already
+            self._closed.set_result(None)
+            self._calls.put(None)
+            process_changes.release(self)
+        self._job = None  # it may hold much memory, and a traceback may hold this thread
+
+    def _with_job(self, parcel: Parcel, function: Callable[[BlockJob], T]) -> T:
+        job = self._job
+        if job is None or parcel is not self._parcel:
+            try:
+                with process_changes.made_by(self):
+                    job = parcel.open()
+            finally:
+                if self._closed.done():  # during the set-up
+                    process_changes.release(self)
+            self._job = job
+            self._parcel = parcel
+        return function(job)
+
+    def _interrupt(self) -> None:
+        """It takes effect when the thread next runs Python code."""
+        thread = ctypes.c_ulong(self._thread.ident or 0)
+        ctypes.pythonapi.PyThreadState_SetAsyncExc(thread, ctypes.py_object(_Interrupt))
+
+    def _serve(self) -> None:
+        with suppress(_Interrupt):
+            while call := self._calls.get():
+                call()
+                del call  # it holds a block and its values
+
+
+def _run(function: Callable[[], T], callers_context: Context, outcome: Future[T]) -> None:
+    from distributed import Worker  # the client loads a job before it needs Dask
+
+    if not outcome.set_running_or_notify_cancel():
+        return
+    for variable, value in callers_context.items():
+        if isinstance(value, Worker):  # for `get_worker`. The rest of the context is the job's own
+            variable.set(value)
+    try:
+        outcome.set_result(function())
+    except _Interrupt:
+        raise
+    except BaseException as error:
+        outcome.set_exception(error)
+
+
+def _close_all(threads: Iterable[JobThread]) -> None:
+    for thread in threads:
+        thread.close()
 
 
 class _Lent:

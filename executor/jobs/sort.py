@@ -23,10 +23,10 @@ MIN_PAGE = 64  # records: fewer would cost more in calls than they save in memor
 
 
 class Summary(NamedTuple):
-    """Of one server's sample."""
+    """One server's sample, cut into intervals that have equally many records."""
 
     size: int
-    #: The records at which its equal intervals end.
+    #: The records at which the intervals end.
     points: Records
 
 
@@ -41,6 +41,7 @@ class Sort(BlockJob):
     def __init__(self, boundaries: Records | None = None) -> None:
         #: Records that cut every function's range in STEPS even steps.
         self.cuts: Records | None = None
+        #: The record at which each function's range begins, but for the first function's.
         self.boundaries = np.empty(0, RECORD) if boundaries is None else boundaries
 
     def sample(self, block: Block) -> Summary:
@@ -81,8 +82,10 @@ class Sort(BlockJob):
 
         def position(share: float) -> int:
             step = round(share * STEPS)
-            if step in (0, STEPS) or self.cuts is None:
-                return len(records) if step else 0
+            if step == 0:
+                return 0
+            if step == STEPS or self.cuts is None:
+                return len(records)
             return int(records.searchsorted(self.cuts[function * STEPS + step]))
 
         return records[position(low) : position(high)]
@@ -94,7 +97,9 @@ class Sort(BlockJob):
         before the next unread page is final, and at most one page a run is carried over.
         """
         page_size = SIZE * max(MIN_PAGE, MERGE_RECORDS // (4 * len(values) or 1))
-        pages = [(run, start) for run in values for start in range(0, len(run), page_size)]
+        pages: list[tuple[StoredValue, int]] = []
+        for run in values:
+            pages += [(run, start) for start in range(0, len(run), page_size)]
         firsts = np.frombuffer(b"".join(_firsts(run, page_size) for run in values), RECORD)
         queue = argsort(firsts).tolist()
         at_once = max(MERGE_RECORDS * SIZE // page_size, len(values))
@@ -117,8 +122,9 @@ class Sort(BlockJob):
         return result
 
 
-def _firsts(value: StoredValue, page: int) -> bytes:
-    return np.frombuffer(value[:], RECORD)[:: page // SIZE].tobytes()
+def _firsts(value: StoredValue, page_size: int) -> bytes:
+    """The first record of each page."""
+    return np.frombuffer(value[:], RECORD)[:: page_size // SIZE].tobytes()
 
 
 def argsort(records: Records) -> NDArray[np.int64]:

@@ -14,7 +14,7 @@ from distributed import Client
 from design import InputError, Plan, display, parse
 from design.fileio import StrPath
 from executor.files.client.api import run
-from executor.jobs import pickling, shipping
+from executor.jobs import shipping
 from executor.jobs.base import BlockJob
 from executor.lab import records
 from executor.report import Report
@@ -84,7 +84,7 @@ class JobOnInput:
 def portable(job: BlockJob | StrPath) -> str | bytes:
     """A job's name or file as it is, or a job object packed with the user's own modules."""
     if isinstance(job, BlockJob):
-        return shipping.pack(shipping.find_job(job), pickling.own_modules())
+        return shipping.pack(shipping.find_job(job), shipping.own_modules())
     return os.fspath(job)
 
 

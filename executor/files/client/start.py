@@ -20,7 +20,7 @@ from executor.files.client.sizing import Sizing
 from executor.files.client.state import Run, Submission
 from executor.files.protocol import Sample, Sampled, Work, WorkShape
 from executor.io.inputs import Source
-from executor.jobs import pickling, shipping
+from executor.jobs import shipping
 from executor.planning.assignment import SLOW_LINK, Assignment
 from executor.planning.survey import Findings, Survey, Surveys, versions
 from executor.waiting import in_thread, together
@@ -30,7 +30,7 @@ SECTION_SAMPLE = 500_000  # bytes, for a job that takes a sample only to be cut 
 
 
 def surveys_for(client: Client, submission: Submission) -> Surveys:
-    modules = [] if shipping.is_built_in(submission.job.code) else pickling.own_modules()
+    modules = [] if shipping.is_built_in(submission.job.code) else shipping.own_modules()
     return Surveys(client, Survey(submission.files.patterns, modules))
 
 

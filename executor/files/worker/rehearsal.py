@@ -13,7 +13,7 @@ from executor.exchange import buffers
 from executor.files.protocol import TryJob
 from executor.io.extents import Chunk, length, split
 from executor.jobs.base import Block, BlockJob
-from executor.jobs.runner import JobCopy, as_bytes
+from executor.jobs.runner import JobThread, as_bytes
 from executor.jobs.shipping import parcel_of
 from executor.planning.figures import JobCosts
 
@@ -36,8 +36,8 @@ def rehearse(request: TryJob, folder: str) -> JobCosts | None:
     """The costs on the largest block that there is time for."""
     rehearsal = _Rehearsal(request, folder)
     # The run itself will meet any fault, and name its place.
-    with closing(JobCopy()) as copy, suppress(Exception, SystemExit):
-        copy.call(parcel_of(request.job), rehearsal.run)
+    with closing(JobThread()) as thread, suppress(Exception, SystemExit):
+        thread.call(parcel_of(request.job), rehearsal.run)
     buffers.release()
     return rehearsal.costs
 

@@ -20,7 +20,6 @@ from examples.lab import bench
 from executor.connect import on_loop
 from executor.files.client.api import file_submission
 from executor.files.client.automatic import find_holdings, planner_files, with_costs
-from executor.files.client.start import surveys_for
 from executor.lab.client import on_client
 from executor.lab.network import ClosedNetwork, unavailable
 from executor.lab.records import check_sorted
@@ -51,7 +50,7 @@ def limit(name: str, network: ClosedNetwork) -> None:
 
 async def as_the_planner_sees_it(client: Client, folder: Path) -> dict[str, object]:
     submission = file_submission("sort", folder, None, False, "utf-8", Settings("auto"))
-    holdings = await find_holdings(client, submission, surveys_for(client, submission))
+    holdings = await find_holdings(client, submission, submission.surveys(client))
     found = await describe(client, submission.settings)
     tried = await with_costs(
         client, submission.job, holdings, found, Workload(planner_files(holdings))

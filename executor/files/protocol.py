@@ -2,17 +2,30 @@
 
 A request reaches a worker by one of three roads, and its plugin answers them all:
 
-    client -> worker    `entry.serve`, by way of the scheduler
-    task   -> worker    `entry.perform`
+    client -> worker    `serve`, by way of the scheduler
+    task   -> worker    `perform`
     worker -> worker    the handler that the plugin adds under `plugin_name`
 """
 
+import asyncio
 from collections.abc import Callable, Collection, Mapping, Sequence
+from fractions import Fraction
+from importlib import import_module
+from types import ModuleType
 from typing import Any, Literal
 
+from distributed import Scheduler, Worker
 from msgspec import Struct
 
-from executor.exchange.protocol import Counts, Fingerprints, Function, Orders, Request, ValueKey
+from executor.exchange.protocol import (
+    Counts,
+    Fingerprints,
+    Function,
+    Orders,
+    Reply,
+    Request,
+    ValueKey,
+)
 from executor.io.extents import Extents
 from executor.io.inputs import Source
 from executor.io.output import OutputFolder
@@ -47,6 +60,13 @@ class WorkShape(Struct, frozen=True):
 
     def rounds_of(self, wave: int) -> range:
         return range(wave * self.rounds, (wave + 1) * self.rounds)
+
+    def share_of_wave(self, wave: int) -> Fraction:
+        """The share of each function's keys that the wave carries."""
+        if self.waves == 1:
+            return Fraction(1)
+        last = Fraction(LAST_WAVE).limit_denominator()
+        return last if wave == 1 else 1 - last
 
     def inputs(self) -> list[int | tuple[int, ...]]:
         """What a reducer needs a value of: each batch or, for sums, all the batches of each job."""
@@ -280,3 +300,30 @@ def lease_key(run: str, address: str) -> tuple[str, str]:
     leaves the run.
     """
     return f"coded-run-{run}", address
+
+
+# What the client has Dask call on the scheduler and on the workers. Each loads the code that runs
+# there, so that the client can name it without loading that code.
+
+_PLUGIN = "executor.files.worker.plugin"
+_plugin: ModuleType | None = None
+
+
+async def attend(run: str, client: str, dask_scheduler: Scheduler) -> None:
+    """Add the run's plugin to the scheduler."""
+    import_module("executor.files.scheduler").RunPlugin(dask_scheduler, run, client, serve)
+
+
+async def serve(run: str, request: Request[Reply], dask_worker: Worker) -> Reply | Exception:
+    """Answer outside the task threads, so that the request never queues."""
+    global _plugin
+    if _plugin is None:  # on the event loop, the slow import would stop the heartbeats
+        _plugin = await asyncio.to_thread(import_module, _PLUGIN)
+    reply: Reply = await _plugin.answer(dask_worker, run, request)
+    return reply
+
+
+def perform(run: str, server: str, request: Request[Reply]) -> Reply:
+    """The function of every task in the graph."""
+    reply: Reply = import_module(_PLUGIN).perform(run, server, request)
+    return reply

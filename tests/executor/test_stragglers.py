@@ -5,7 +5,7 @@ from fractions import Fraction
 import pytest
 
 from design import Batch, Message, Plan, Server, Term
-from executor.files.client.stragglers import Stragglers
+from executor.files.client.supervisor import Stragglers
 from tests.executor.data import K5
 
 SERVERS = [server.name for server in K5.servers]

@@ -1,17 +1,22 @@
 """The part of a job on files that runs in the caller's process. It tells the workers what to do.
 
-`api` takes the call, and `driver` runs it to its end. Read those two first, and then `state`.
+`api` takes the call, and `driver` runs the job to its end. Read those two first, and then `state`,
+which all the rest share. A job goes through them in this order:
 
-    before the shuffle   start, joining, reading, sizing, briefing
-    the shuffle          attempt, graph, wire; for slow servers, pieces and sharing
-    after it             reducing, report
-    all the while        supervisor and stragglers notice a loss, and recovery replans
+    automatic      chooses a plan, if the user has given none
+    layout         cuts the input into batches and rounds
+    start          has the workers join, and samples the input
+    briefing       tells each server its duties
+    attempt        takes the servers through the rounds: map, send, decode
+    slow_servers   meanwhile has the others send for a slow server that lags
+    reducing       reduces, and commits the output
+
+All the while `supervisor` watches for a server that is lost, and `recovery` then makes a new plan.
+`overview` is no part of a job: it serves the command `measure`.
 
 A *worker* is Dask's process, and a *server* is the place in the plan that it fills. A *run* is one
 job from start to end. It makes one *attempt* at the shuffle, and another after each lost server.
-An attempt goes through the input in *rounds*, so that mapping and sending overlap: see
-`protocol.WorkShape`.
 
-A slow server is *optional* if the others can do its work, and to do so is to *cover* for it. The
-others are *essential*: the job waits for them.
+A slow server is *optional* if the others can do its work, and to do so is to *cover* for it. That
+needs no new attempt. The others are *essential*: the job waits for them, or gives them up as lost.
 """

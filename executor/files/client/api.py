@@ -1,6 +1,7 @@
 """Run a job: prove the plan, find a cluster, drive the run and report."""
 
 import os
+import secrets
 from collections.abc import Iterable
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, ExitStack
 from typing import Unpack
@@ -10,12 +11,9 @@ from distributed import Client
 from design import InputError, Plan, build, parameters, parse
 from design.fileio import StrPath
 from executor.connect import MOST_LOCAL_WORKERS, current_client, local_client, on_loop
-from executor.exchange.protocol import Function
 from executor.files.client.automatic import plan_files
 from executor.files.client.driver import Driver
-from executor.files.client.report import report
-from executor.files.client.start import surveys_for
-from executor.files.client.state import Journal, Run, Submission, new_name
+from executor.files.client.state import Journal, Run, Submission
 from executor.io.inputs import Files
 from executor.io.listing import absolute
 from executor.io.output import OutputFolder
@@ -24,9 +22,7 @@ from executor.jobs.base import BlockJob
 from executor.jobs.shipping import find_job
 from executor.notices import ShowProgress, notice, progress_bars
 from executor.planning.adaptive import scaled_up
-from executor.planning.assignment import Assignment
 from executor.planning.explicit import Arguments, Given, fit, given_plan
-from executor.planning.survey import Surveys
 from executor.report import Report
 from executor.settings import Options, Settings, yes_or_no
 
@@ -68,7 +64,7 @@ def file_submission(
     settings: Settings,
 ) -> Submission:
     found = find_job(job)
-    name = new_name()
+    name = secrets.token_hex(16)  # the dashboard drops hexadecimal from the names of tasks
     if isinstance(inputs, str | os.PathLike):
         inputs = [inputs]
     patterns = [absolute(pattern) for pattern in inputs]
@@ -109,20 +105,15 @@ async def _run(
     journal: Journal,
     progress: ShowProgress,
 ) -> Report:
-    surveys = surveys_for(client, submission)
+    surveys = submission.surveys(client)
     async with AsyncExitStack() as stack:
         with journal.timing("start"):
             await stack.enter_async_context(_with_enough_workers(client, submission, given))
-            chosen = await _assign(client, submission, given, surveys)
-        plan = chosen.plan
-        workers = dict(chosen.workers)
-        functions: list[Function] = list(range(plan.functions))
-        run = Run(submission, client, journal, progress, workers, chosen.transport, plan, functions)
-        run.rate = submission.settings.rate() or chosen.pace
-        driver = Driver(run, chosen, surveys)
-        results = await driver.drive()
-    assert driver.layout
-    return report(run, chosen, driver.layout, results)
+            if _is_left_to_us(given, submission):
+                chosen = await plan_files(client, submission, surveys)
+            else:
+                chosen = await fit(client, given, submission.settings)
+        return await Driver(Run(submission, client, chosen, surveys, journal, progress)).drive()
 
 
 # Who decides the plan: the planner, unless the user has given a plan or any of its options
@@ -163,11 +154,3 @@ def _with_enough_workers(
     if "K" not in parameters.missing(given):
         return scaled_up(client, parse.whole(given["K"], "K", 10**6, least=2), can_use_more=False)
     return scaled_up(client, 1 if _is_left_to_us(given, submission) else 2, can_use_more=True)
-
-
-async def _assign(
-    client: Client, submission: Submission, given: Given, surveys: Surveys
-) -> Assignment:
-    if _is_left_to_us(given, submission):
-        return await plan_files(client, submission, surveys)
-    return await fit(client, given, submission.settings)

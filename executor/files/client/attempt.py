@@ -1,81 +1,96 @@
-"""One attempt at the shuffle: take the servers through its rounds.
+"""One attempt at the shuffle: take the essential servers through its rounds.
 
     essential servers   map --> send --+--> decode      ... and after a wave: reduce
     optional servers    map --> send --+
                           or a cover --+
 
-Most plans have one *stage* of sending and decoding. If servers forward what they have received,
-each decode is followed by the next stage's send.
+`slow_servers` sees to the lower two rows. Several rounds are under way at once, so that mapping and
+sending overlap. Most plans have one *stage* of sending and decoding. If servers forward what they
+have received, each decode is followed by the next stage's send.
 """
 
 import asyncio
-from collections import Counter
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections import Counter, defaultdict
+from collections.abc import AsyncIterator, Awaitable, Mapping, Sequence
+from contextlib import asynccontextmanager
+from dataclasses import dataclass, field
+from math import ceil, inf
+
+from dask.typing import Key
 
 from design.planner.rounds import WINDOW
 from executor.exchange.protocol import Stage
 from executor.files import protocol
-from executor.files.client import sizing
 from executor.files.client.briefing import Briefing
-from executor.files.client.graph import Steps, fetch
-from executor.files.client.pieces import RoundGroup
-from executor.files.client.sharing import Sharing
-from executor.files.client.start import Layout
-from executor.files.client.state import Run
-from executor.files.client.stragglers import Stragglers
-from executor.files.client.wire import Wire
-from executor.waiting import first, together
+from executor.files.client.state import PinnedTask, Run, TaskFuture, fetch, finished
+from executor.files.client.supervisor import Stragglers
+from executor.waiting import together
+
+#: Seconds of an idle link that the next sender may make up for, since a timer is never exact.
+CREDIT = 0.02
 
 #: The essential servers' maps of one group.
 _Maps = Mapping[str, asyncio.Future[protocol.Mapped]]
 
 
+@dataclass(eq=False)
+class RoundGroup:
+    """Rounds that are mapped, sent and decoded together. As a rule it is one round."""
+
+    rounds: range
+    wave: int
+    opened: asyncio.Event = field(default_factory=asyncio.Event)
+    opened_at: float = inf
+    #: When the last essential server had mapped it.
+    mapped_at: float = inf
+    essentials_sent: bool = False
+    #: For each delivery of the optional servers, by its number, an event for when it has come.
+    arrivals: dict[int, asyncio.Event] = field(default_factory=dict)
+    #: Those of them that came by the cover plan.
+    covered: set[int] = field(default_factory=set)
+    #: Set when only late servers are left, so that another group may open.
+    nearly_done: asyncio.Event = field(default_factory=asyncio.Event)
+    decoded: asyncio.Event = field(default_factory=asyncio.Event)
+
+    @property
+    def is_mapped(self) -> bool:
+        return self.mapped_at < inf
+
+
+def _groups(shape: protocol.WorkShape) -> list[RoundGroup]:
+    """The rounds of a second wave are small, so several of them make a group."""
+    groups = [RoundGroup(range(round, round + 1), wave=0) for round in range(shape.rounds)]
+    second_wave = range(shape.rounds, shape.all_rounds)
+    size = ceil(2 / protocol.LAST_WAVE)
+    for start in range(0, len(second_wave), size):
+        groups.append(RoundGroup(second_wave[start : start + size], wave=1))
+    return groups
+
+
 class Attempt:
-    """Runs all rounds under one plan.
+    """Runs all rounds under one plan."""
 
-    `admitted(server)` returns once that optional server has joined the run.
-    """
-
-    def __init__(
-        self,
-        run: Run,
-        layout: Layout,
-        briefing: Briefing,
-        wire: Wire,
-        stragglers: Stragglers,
-        admitted: Callable[[str], Awaitable[None]],
-    ) -> None:
+    def __init__(self, run: Run, briefing: Briefing, stragglers: Stragglers) -> None:
+        self.briefing = briefing
+        self.wire = Wire(run, briefing.rate)
+        self.groups = _groups(briefing.layout.shape)
+        #: The groups that are opened, and not yet decoded.
+        self.under_way: list[RoundGroup] = []
         self._run = run
-        self._layout = layout
-        self._briefing = briefing
-        self._wire = wire
         self._stragglers = stragglers
-        self._steps = Steps(run)
-        self._groups: list[RoundGroup] = []
-        for rounds in sizing.groups(layout.shape):
-            self._groups.append(RoundGroup(rounds, wave=rounds[0] // layout.shape.rounds))
         self._settled = 0  # the groups before this one are decoded
-        self._done: Counter[str] = Counter()
-        self._sharing = Sharing(
-            run, layout.shape, briefing, wire, self._groups, admitted, self._map
-        )
+        self._groups_done: Counter[str] = Counter()  # by phase
+        #: The tasks that wait to be submitted, by their round, and those that have been.
+        self._unsent: dict[int, dict[Key, PinnedTask]] = defaultdict(dict)
+        self._submitted: dict[Key, TaskFuture] = {}
 
-    async def shuffle(self) -> None:
-        await first(self._run_groups(), self._sharing.share())
-
-    async def decoded(self, wave: int) -> None:
-        """Wait until every reducer has all its values of the wave."""
-        for group in self._groups:
-            if group.wave == wave:
-                await group.decoded.wait()
-
-    async def _run_groups(self) -> None:
-        """Keep a window of rounds under way. That is the back-pressure.
+    async def run_rounds(self) -> None:
+        """Keep a window of groups under way. That is the back-pressure.
 
         One late server does not hold the others back, for as long as their backlog fits in memory.
         """
         window = asyncio.Semaphore(WINDOW)
-        waiting = iter(self._groups)
+        waiting = iter(self.groups)
 
         async def make_room(group: RoundGroup) -> None:
             await group.nearly_done.wait()
@@ -86,35 +101,44 @@ class Attempt:
                 await window.acquire()
                 await together([self._run_group(group), make_room(group)])
 
-        most_unfinished = min(self._layout.backlog, len(self._groups))
+        most_unfinished = min(self.briefing.layout.backlog, len(self.groups))
         await together(take_turns() for _ in range(most_unfinished))
 
-    async def _run_group(self, group: RoundGroup) -> None:
-        self._sharing.open(group)
-        maps = {}
-        for server in self._run.essential:
-            if self._has_work(server, group):
-                maps[server] = asyncio.ensure_future(self._map(server, group, group.rounds))
-        await together([*maps.values(), self._mapped(group, maps), self._exchange(group, maps)])
-        group.nearly_done.set()
-        group.decoded.set()
-        self._sharing.close(group)
-        last = len(self._groups) - 1
-        while self._settled < last and self._groups[self._settled].decoded.is_set():
-            self._settled += 1
-        self._show("decode")
+    async def decoded(self, wave: int) -> None:
+        """Wait until every reducer has all its values of the wave."""
+        for group in self.groups:
+            if group.wave == wave:
+                await group.decoded.wait()
 
-    async def _map(self, server: str, group: RoundGroup, rounds: Sequence[int]) -> protocol.Mapped:
+    async def map(self, server: str, group: RoundGroup, rounds: Sequence[int]) -> protocol.Mapped:
+        """Have the server map those of the group's rounds."""
         now = self._run.journal.now
-        settled = self._groups[self._settled].rounds[0]
-        request = protocol.Map(self._briefing.number, rounds, settled)
+        settled = self.groups[self._settled].rounds[0]
+        request = protocol.Map(self.briefing.number, rounds, settled)
         self._stragglers.started("map", server, group.rounds[0], now())
-        async with self._steps.done(server, request) as task:
+        async with self._task_done(server, request, stage=0) as task:
             self._stragglers.finished("map", server, group.rounds[0], now())
             if not self._sends(server, group, 0):
                 return protocol.Mapped({}, 0)
             mapped: protocol.Mapped = await fetch(task, server)
             return mapped
+
+    async def _run_group(self, group: RoundGroup) -> None:
+        group.opened_at = self._run.journal.now()
+        group.opened.set()
+        self.under_way.append(group)
+        maps = {}
+        for server in self._run.essential:
+            if self._has_work(server, group):
+                maps[server] = asyncio.ensure_future(self.map(server, group, group.rounds))
+        await together([*maps.values(), self._mapped(group, maps), self._exchange(group, maps)])
+        group.nearly_done.set()
+        group.decoded.set()
+        self.under_way.remove(group)
+        last = len(self.groups) - 1
+        while self._settled < last and self.groups[self._settled].decoded.is_set():
+            self._settled += 1
+        self._show("decode")
 
     async def _mapped(self, group: RoundGroup, maps: _Maps) -> None:
         await together(map(asyncio.shield, maps.values()))
@@ -125,43 +149,38 @@ class Attempt:
         """Send and decode, a stage at a time."""
         stages = 1
         for round in group.rounds:
-            for duties in self._briefing.schedules[round].values():
+            for duties in self.briefing.schedules[round].values():
                 stages = max(stages, len(duties.stages))
         for stage in range(stages):
             senders = [server for server in maps if self._sends(server, group, stage)]
             await together(self._send(server, group, stage, maps[server]) for server in senders)
             group.essentials_sent = True
-            covered = await group.delivered()
+            for arrival in group.arrivals.values():
+                await arrival.wait()
             is_last = stage == stages - 1
             if is_last:
                 self._show("send")
-            request = protocol.Decode(self._briefing.number, group.rounds, stage, covered)
-            await self._decode(group, request, maps, is_last)
+            await self._decode(group, stage, maps, is_last)
 
     async def _send(
         self, server: str, group: RoundGroup, stage: int, mapping: Awaitable[protocol.Mapped]
     ) -> None:
-        number = self._briefing.number
+        number = self.briefing.number
         sizes = (await asyncio.shield(mapping)).sizes
         if stage > 0:  # the map has encoded only the first
             sizes = await self._run.ask(server, protocol.Encode(number, group.rounds, stage))
-        async with self._wire.turn(server):
-            self._wire.book(sum(sizes.values()))
-        await self._wire.send(server, number, sizes, stage)
+        async with self.wire.turn(server):
+            self.wire.book(sum(sizes.values()))
+        await self.wire.send(server, number, sizes, stage)
 
-    async def _decode(
-        self,
-        group: RoundGroup,
-        request: protocol.Decode,
-        maps: _Maps,
-        is_last: bool,
-    ) -> None:
-        receivers = [server for server in maps if self._decodes(server, group, request.stage)]
+    async def _decode(self, group: RoundGroup, stage: int, maps: _Maps, is_last: bool) -> None:
+        request = protocol.Decode(self.briefing.number, group.rounds, stage, sorted(group.covered))
+        receivers = [server for server in maps if self._decodes(server, group, stage)]
         late = set(receivers)
 
         async def decode(server: str) -> None:
             await asyncio.shield(maps[server])
-            async with self._steps.done(server, request):
+            async with self._task_done(server, request, stage):
                 late.remove(server)
             only_one_is_late = len(late) == 1 and len(receivers) > 2
             if is_last and only_one_is_late:
@@ -169,8 +188,34 @@ class Attempt:
 
         await together(map(decode, receivers))
 
+    @asynccontextmanager
+    async def _task_done(
+        self, server: str, request: protocol.Map | protocol.Decode, stage: int
+    ) -> AsyncIterator[TaskFuture]:
+        """Run the request as a task, which is released after the block.
+
+        The tasks of one round that are asked for at one time go in one graph. That costs far less
+        than a graph for each. Dask runs earlier graphs first, and so the rounds in their order.
+        """
+        round = request.rounds[0]
+        pinned = self._run.task(server, request, stage, round, request.attempt)
+        key = pinned.task.key
+        unsent = self._unsent[round]
+        unsent[key] = pinned
+        try:
+            await asyncio.sleep(0)  # for the others to add theirs
+            if key in unsent:
+                self._submitted |= self._run.submit(unsent.values())
+                unsent.clear()
+            await finished(self._submitted[key])
+            yield self._submitted[key]
+        finally:
+            unsent.pop(key, None)
+            if future := self._submitted.pop(key, None):
+                future.release()
+
     def _has_work(self, server: str, group: RoundGroup) -> bool:
-        duties = [self._briefing.schedules[round][server] for round in group.rounds]
+        duties = [self.briefing.schedules[round][server] for round in group.rounds]
         return self._run.is_on_call(server) or any(own.wanted or own.stages for own in duties)
 
     def _sends(self, server: str, group: RoundGroup, stage: int) -> bool:
@@ -182,9 +227,60 @@ class Attempt:
 
     def _stages(self, server: str, group: RoundGroup, number: int) -> list[Stage]:
         """The server's part in that stage of each of the group's rounds that has one."""
-        duties = [self._briefing.schedules[round][server] for round in group.rounds]
+        duties = [self.briefing.schedules[round][server] for round in group.rounds]
         return [own.stages[number] for own in duties if number < len(own.stages)]
 
     def _show(self, phase: str) -> None:
-        self._done[phase] += 1
-        self._run.progress(phase, self._done[phase], len(self._groups))
+        self._groups_done[phase] += 1
+        self._run.progress(phase, self._groups_done[phase], len(self.groups))
+
+
+class Wire:
+    """The network as the client shares it out: no server sends until it is told to.
+
+    With a limit on the rate, senders take turns at all of it, so that it never waits for one. A
+    turn lasts for as long as its bytes need, whether or not they have arrived by then.
+    """
+
+    def __init__(self, run: Run, rate: float | None) -> None:
+        #: When the last turn ends.
+        self.free_at = 0.0
+        #: When a send last began or ended.
+        self.active_at = 0.0
+        self._run = run
+        self._rate = rate or inf
+        self._turn = asyncio.Lock()
+        self._queues: dict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
+        self._first_at = inf
+        self._delivered = 0
+        self._throughput = 0.0
+
+    @asynccontextmanager
+    async def turn(self, sender: str) -> AsyncIterator[None]:
+        """The link is free in this block, in which the sender may `book` it."""
+        async with self._queues[sender], self._turn:
+            if (wait := self.free_at - self._run.journal.now()) > 0:
+                await asyncio.sleep(wait)
+            yield
+
+    def book(self, size: int) -> None:
+        now = self._run.journal.now()
+        self.active_at = now
+        self._first_at = min(self._first_at, now)
+        self.free_at = max(self.free_at, now - CREDIT) + size / self._rate
+
+    async def send(self, sender: str, exchange: int, sizes: protocol.Sizes, stage: int = 0) -> None:
+        """Have the rounds that were booked sent, and wait until they have arrived."""
+        journal = self._run.journal
+        size = sum(sizes.values())
+        journal.unconfirmed[sender] += size
+        counts = await self._run.ask(sender, protocol.SendMessages(exchange, list(sizes), stage))
+        journal.note_counts(sender, counts)
+        journal.unconfirmed[sender] -= size
+        self.active_at = journal.now()
+        self._delivered += size
+        self._throughput = self._delivered / (self.active_at - self._first_at)
+
+    def seconds_for(self, size: int) -> float | None:
+        """How long these bytes would take at the pace so far, if any have arrived yet."""
+        return size / self._throughput if self._throughput else None

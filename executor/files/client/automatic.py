@@ -12,7 +12,7 @@ from xxhash import xxh3_64_hexdigest
 from design import InputError, Plan
 from design.planner import File, Workload
 from executor.errors import RunFailed, ServerLost
-from executor.files import entry, protocol
+from executor.files import protocol
 from executor.files.client.state import Submission
 from executor.io.extents import split, whole_files
 from executor.io.inputs import Source
@@ -145,7 +145,7 @@ async def with_costs(
 async def _try(client: Client, worker: Member, request: protocol.TryJob) -> JobCosts | None:
     try:
         costs: JobCosts | None = await within(
-            TOO_SLOW, call(client, worker, entry.serve, "", request)
+            TOO_SLOW, call(client, worker, protocol.serve, "", request)
         )
     except TimeoutError:
         return None

@@ -7,74 +7,65 @@ a loss, the schedules leave out the values that a server already has.
 import asyncio
 from collections.abc import Callable, Sequence
 from fractions import Fraction
+from itertools import chain
 
 from design import recover
 from executor import transports
 from executor.errors import check_replicas
-from executor.exchange.protocol import Fingerprints, Orders, ValueKey
+from executor.exchange.protocol import Fingerprints, Function, Orders
 from executor.files import protocol
-from executor.files.client.start import Layout
+from executor.files.client.layout import Layout
+from executor.files.client.start import Prepared
 from executor.files.client.state import Run
+from executor.planning.assignment import LINK_SHARE
 from executor.planning.programs import Held, Programs, covers, proved
 from executor.planning.schedule import Schedule, merge_sets, network, schedule
 from executor.waiting import in_thread, together
 
-#: For each essential server in turn, the values that earlier attempts have left it in a round.
-_HeldInRound = tuple[frozenset[ValueKey], ...]
-
 
 class Briefing:
-    """The orders of one attempt. `job` is the job as its samples have made it, if it took any."""
+    """The orders of the attempt with this number."""
 
-    def __init__(
-        self,
-        run: Run,
-        layout: Layout,
-        number: int,
-        job: bytes | None,
-        compress: bool,
-        rate: float | None,
-    ) -> None:
+    def __init__(self, run: Run, number: int, layout: Layout, prepared: Prepared) -> None:
         self.number = number
-        #: The plan's schedule in each round, and the cover plan's for each piece.
+        self.layout = layout
+        #: The bytes a second at which a server sends, if there is a limit.
+        self.rate = run.rate * LINK_SHARE if run.rate else None
+        #: The plan's schedule in each round, and the cover plan's for each crew in each round.
         self.schedules: Sequence[Schedule] = ()
         self.cover_schedules: Sequence[Schedule] = ()
         #: For each crew, by how much the load rises if it is covered throughout.
         self.extra_loads: Sequence[Fraction] = ()
         self._run = run
-        self._layout = layout
-        self._job = job
-        self._compress = compress
-        self._rate = rate
+        self._prepared = prepared
         self._transport = transports.find(run.transport)
-        self._held_by_round: list[_HeldInRound] = []
+        #: What earlier attempts have left each essential server.
+        self._inventories: dict[str, protocol.Inventory] = {}
         self._begins: dict[str, protocol.Begin] = {}
         self._covering = asyncio.Lock()
 
     async def begin(self, programs: Programs) -> None:
         """End the last attempt on the essential servers, and begin this one."""
         run = self._run
-        functions = run.own_functions()
-        halts = {server: protocol.Halt(functions[server]) for server in run.essential}
-        inventories: list[protocol.Inventory] = []
+        functions: dict[str, list[Function]] = {}
+        for one in run.plan.servers:
+            functions[one.name] = [run.functions[number] for number in one.reduces]
         if self.number > 0:
-            inventories += (await run.ask_each(halts)).values()
+            halts = {server: protocol.Halt(functions[server]) for server in run.essential}
+            self._inventories = await run.ask_each(halts)
         # Survivors must agree with each other, and with what a lost server has sent them.
         known: Fingerprints = {}
-        for inventory in inventories:
+        for inventory in self._inventories.values():
             check_replicas(known, inventory.fingerprints)
-        self._held_by_round = []
-        for round in range(self._layout.shape.all_rounds):
-            held = tuple(inventory.values.get(round, frozenset()) for inventory in inventories)
-            self._held_by_round.append(held)
-        for server, orders in (await in_thread(self._own_orders, programs)).items():
+        job = self._prepared.job
+        for server, orders in (await in_thread(self._plan_orders, programs)).items():
             mapped = set(run.plan.mapped[server])
             seen = {block: prints for block, prints in known.items() if block[1] in mapped}
-            self._begins[server] = protocol.Begin(orders, functions[server], self._job, seen)
+            self._begins[server] = protocol.Begin(orders, functions[server], job, seen)
         await run.ask_each({server: self._begins[server] for server in run.essential})
-        await together(self._probe(s, self.number, self.schedules) for s in run.essential)
+        await together(self._probe(name, self.number, self.schedules) for name in run.essential)
 
-    async def begin_late(self, server: str) -> None:
+    async def begin_optional(self, server: str) -> None:
         """Begin the attempt on an optional server."""
         await self._run.ask(server, self._begins[server])
         await self._probe(server, self.number, self.schedules)
@@ -90,15 +81,15 @@ class Briefing:
                 return
             with run.journal.timing("prove"):
                 schedules, orders = await in_thread(self._cover_orders)
-            crews = len(run.crews)
-            await run.ask_each(
-                {s: protocol.BeginCover(self.number, own, crews) for s, own in orders.items()}
-            )
+            begins = {}
+            for server, own in orders.items():
+                begins[server] = protocol.BeginCover(self.number, own, len(run.crews))
+            await run.ask_each(begins)
             number = protocol.cover_number(self.number)
             await together(self._probe(server, number, schedules) for server in orders)
             self.cover_schedules = schedules
 
-    def _own_orders(self, programs: Programs) -> dict[str, Orders]:
+    def _plan_orders(self, programs: Programs) -> dict[str, Orders]:
         run = self._run
 
         def make(held: Held | None) -> list[Schedule]:
@@ -110,7 +101,7 @@ class Briefing:
     def _cover_orders(self) -> tuple[list[Schedule], dict[str, Orders]]:
         run = self._run
         plan = recover(run.plan, run.optional)
-        programs = proved(plan, run.submission.settings.proof_timeout, "the cover plan")
+        programs = proved(plan, run.settings.proof_timeout, "the cover plan")
         by_crew = covers(run.plan, run.crews, plan, programs, run.functions)
         self.extra_loads = [one.extra_load for one in by_crew]
 
@@ -126,35 +117,37 @@ class Briefing:
     def _by_round(self, make: Callable[[Held | None], list[Schedule]]) -> list[Schedule]:
         """Each round's schedules in turn. Rounds in which the same is held share theirs."""
         made = {}
-        for held in set(self._held_by_round):
-            by_server = None
-            if any(held):
-                by_server = dict(zip(self._run.essential, held, strict=True))
-            made[held] = make(by_server)
         schedules = []
-        for held in self._held_by_round:
-            schedules += made[held]
+        for round in range(self.layout.shape.all_rounds):
+            held = {}
+            for server, inventory in self._inventories.items():
+                held[server] = inventory.values.get(round, frozenset())
+            key = tuple(held.values())
+            if key not in made:
+                made[key] = make(held if any(key) else None)
+            schedules += made[key]
         return schedules
 
     def _orders(self, exchange: int, schedules: Sequence[Schedule]) -> dict[str, Orders]:
         run = self._run
         servers = list(schedules[0])
-        most = self._transport.MOST_SETS
-        sets = merge_sets(_distinct(schedules), servers, most) if most else []
+        receiver_sets = []
+        if most := self._transport.MOST_SETS:
+            distinct = {id(one): one for one in schedules}
+            receiver_sets = merge_sets(list(distinct.values()), servers, most)
         addresses = {server: run.workers[server].address for server in servers}
-        shared = network(run.submission.settings, run.transport, addresses, sets, self._layout.mtu)
+        shared = network(run.settings, run.transport, addresses, receiver_sets, self.layout.mtu)
+        compress = self._prepared.compress
         orders = {}
         for server in servers:
             duties = [one[server] for one in schedules]
             on_call = exchange == self.number and run.is_on_call(server)
-            orders[server] = Orders(exchange, duties, shared, self._rate, self._compress, on_call)
+            orders[server] = Orders(exchange, duties, shared, self.rate, compress, on_call)
         return orders
 
     async def _probe(self, server: str, exchange: int, schedules: Sequence[Schedule]) -> None:
+        """If the server sends, and the transport may not get through, find out now."""
         can_fail = self._transport.probe is not transports.Transport.probe
-        if can_fail and any(stage.bundles for one in schedules for stage in one[server].stages):
+        stages = chain.from_iterable(one[server].stages for one in schedules)
+        if can_fail and any(stage.bundles for stage in stages):
             await self._run.ask(server, protocol.Probe(exchange))
-
-
-def _distinct(schedules: Sequence[Schedule]) -> list[Schedule]:
-    return list({id(one): one for one in schedules}.values())

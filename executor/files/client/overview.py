@@ -11,7 +11,6 @@ from distributed import Client
 from design.planner import Cluster, Workload
 from executor.errors import RunFailed, ServerLost
 from executor.files.client.automatic import find_holdings, planner_files, with_costs
-from executor.files.client.start import surveys_for
 from executor.files.client.state import Submission
 from executor.notices import notice
 from executor.planning.adaptive import scaled_up
@@ -108,7 +107,7 @@ async def _measure(client: Client, settings: Settings, job: Submission | None) -
 
 
 async def _map_ratio(client: Client, job: Submission) -> float:
-    holdings = await find_holdings(client, job, surveys_for(client, job))
+    holdings = await find_holdings(client, job, job.surveys(client))
     found = await describe(client, job.settings, holdings.able)
     with suppress(ServerLost):
         if tried := await with_costs(

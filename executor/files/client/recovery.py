@@ -10,7 +10,7 @@
 import pickle
 from collections import Counter
 from collections.abc import Collection, Hashable, Sequence
-from itertools import permutations
+from itertools import chain, permutations
 from math import gcd
 from typing import NamedTuple
 
@@ -21,9 +21,9 @@ from design.recovery import crews
 from executor.errors import RunFailed, ServerLost
 from executor.exchange.protocol import Function, Section
 from executor.files.client.state import Run
+from executor.files.client.supervisor import Stragglers
 from executor.files.protocol import Activity, ReadActivities
 from executor.notices import notice
-from executor.planning.assignment import Assignment
 from executor.waiting import in_thread
 
 MOST_SECTIONS = 6
@@ -42,63 +42,67 @@ class RecoveryPlan(NamedTuple):
     plan: Plan
 
 
-class Losses:
-    """Makes a run's recovery plans, each once.
+class Recovery:
+    """Makes a run's recovery plans, each once."""
 
-    In its methods, `spread` says whether a lost server's functions may be cut in sections.
-    """
-
-    def __init__(self, run: Run, assignment: Assignment) -> None:
-        self.base = BasePlan(run.plan, run.functions)
-        #: The servers that have been seen to straggle. They inherit no functions.
-        self.stragglers: set[str] = set()
+    def __init__(self, run: Run, stragglers: Stragglers) -> None:
         self._run = run
-        self._standbys = assignment.standbys
-        self._lost_in_trial = assignment.lost_in_trial
+        self._stragglers = stragglers
+        self._base = BasePlan(run.plan, run.functions)
+        #: The servers that have been seen to straggle. They inherit no functions.
+        self._straggled: set[str] = set()
         self._plans: dict[Hashable, RecoveryPlan] = {}
+        #: The losses that the job is known not to survive.
         self._unspared: set[tuple[str, ...]] = set()
 
-    async def can_spare(self, server: str, spread: bool) -> bool:
+    async def can_spare(self, server: str) -> bool:
+        """Whether the job would do better without this late server."""
         run = self._run
+        self._note_stragglers()
         lost = (*run.journal.losses, server)
         if lost in self._unspared:
             return False
         try:
-            recovery = await self._without(lost, spread)
+            recovery = await self._without(lost)
         except Unrecoverable as error:
             self._unspared.add(lost)
             notice(f"{run.name(server)} is late; waiting, because {error}")
             return False
         # Nothing is gained if the job would then wait for a slow server that is later still.
-        optional = {name for crew in crews(recovery.plan) for name in crew}
         late = run.lagging | run.unheard.intersection(run.optional)
-        return late.difference(lost) <= optional
+        return not late.difference(lost, *crews(recovery.plan))
 
-    async def accept(self, loss: ServerLost, spread: bool) -> Plan:
-        """The recovery plan. Raises RunFailed if there is none."""
+    async def accept(self, loss: ServerLost) -> RecoveryPlan:
+        """Raises RunFailed if the job cannot go on without the server."""
         run = self._run
+        self._note_stragglers()
         lost = tuple(dict.fromkeys([*run.journal.losses, loss.server]))
         try:
-            recovery = await self._without(lost, spread)
+            recovery = await self._without(lost)
         except Unrecoverable as error:
             what = f"{run.name(loss.server)} {loss.reason}, and the job cannot go on: {error}"
             raise RunFailed(what + _blame(await self._activities(lost))) from None
-        self.base = recovery.base
-        return recovery.plan
+        self._base = recovery.base
+        return recovery
 
-    async def _without(self, lost: tuple[str, ...], spread: bool) -> RecoveryPlan:
-        stragglers = frozenset(self.stragglers)
-        key = lost, stragglers
+    def _note_stragglers(self) -> None:
+        self._straggled.update(self._stragglers.in_debt(), self._run.unheard)
+
+    async def _without(self, lost: tuple[str, ...]) -> RecoveryPlan:
+        straggled = frozenset(self._straggled)
+        key = lost, straggled
         if key not in self._plans:
+            heirs = [name for name in self._base.plan.fast if name not in lost]
+            spread = self._run.can_cut and self._run.share_a_disk(heirs)
             standbys = await self._safe_standbys(lost)
             self._plans[key] = await in_thread(
-                without, self.base, lost, standbys, spread, stragglers
+                without, self._base, lost, standbys, spread, straggled
             )
         return self._plans[key]
 
     async def _safe_standbys(self, lost: Collection[str]) -> Sequence[Sequence[str]]:
         """Work that has cost two servers is not given to a third that the plan did not name."""
-        standbys = list(self._standbys)
+        standbys = list(self._run.assignment.standbys)
         for activity in _deadly(await self._activities(lost)):
             if activity.doing in ("combining", "reducing"):
                 raise Unrecoverable("no further worker is risked")
@@ -113,7 +117,7 @@ class Losses:
         run = self._run
         by_address = pickle.loads(await run.ask_scheduler(ReadActivities()))
         found = [set(by_address.get(run.workers[server].address, ())) for server in lost]
-        if self._lost_in_trial:
+        if run.assignment.lost_in_trial:
             found.append({Activity("trying", "the job")})
         return [activities for activities in found if activities]
 
@@ -132,7 +136,7 @@ def _deadly(last_activities: Sequence[set[Activity]]) -> list[Activity]:
 def _blame(last_activities: Sequence[set[Activity]]) -> str:
     if deadly := _deadly(last_activities):
         return f". Several workers were lost while {deadly[0]}: the job may crash on it"
-    doings = sorted({str(activity) for own in last_activities for activity in own})
+    doings = sorted(set(map(str, chain.from_iterable(last_activities))))
     return f". The loss came while {' and '.join(doings)}" if doings else ""
 
 
@@ -145,10 +149,9 @@ def without(
 ) -> RecoveryPlan:
     """The plan for the servers that are left. Raises Unrecoverable.
 
-    `lost` is in the order of the losses.
-    `standbys` are the others that could map each batch, if any. With `spread`, a lost server's
-    functions may be cut in sections, so that all the heirs share them. `stragglers` inherit
-    nothing, unless no other fast server is left.
+    `lost` is in the order of the losses. `standbys` are the others that could map each batch, if
+    any. With `spread`, a lost server's functions may be cut in sections, so that all the heirs
+    share them. `stragglers` inherit nothing, unless no other fast server is left.
     """
     if standbys:
         base = BasePlan(_with_standbys(base.plan, lost, standbys), base.functions)
@@ -188,7 +191,7 @@ def _with_sections(base: BasePlan, last: str, heirs: int) -> BasePlan:
     plan = base.plan
     functions = list(base.functions)
     own = next((server.reduces for server in plan.servers if server.name == last), ())
-    are_whole = all(functions[f] == f and len(plan.reducers[f]) == 1 for f in own)
+    are_whole = all(functions[one] == one and len(plan.reducers[one]) == 1 for one in own)
     if not are_whole or len(own) >= heirs:
         return base
     sections = heirs // gcd(heirs, len(own))

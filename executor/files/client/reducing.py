@@ -8,15 +8,14 @@ commit must remove.
 import asyncio
 import pickle
 from collections import defaultdict
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping
 from contextlib import suppress
 from typing import NamedTuple
 
 from executor.errors import RunFailed, ServerLost
-from executor.exchange.protocol import Function, as_section
-from executor.files.client.graph import Graph, TaskFuture, fetch, finished
-from executor.files.client.state import Run
-from executor.files.client.stragglers import Stragglers
+from executor.exchange.protocol import Function, Section, as_section
+from executor.files.client.state import Run, TaskFuture, fetch, finished
+from executor.files.client.supervisor import Stragglers
 from executor.files.protocol import OnFolder, Reduce
 from executor.io import commit
 from executor.io.output import OutputError, OutputFolder, PartSection, View
@@ -33,13 +32,15 @@ class _Task(NamedTuple):
     wave: int
     functions: tuple[Function, ...]
 
+    def place(self) -> tuple[Section, str, int]:
+        """Where its results go among the others. A task that returns results has one function."""
+        return as_section(self.functions[0]), self.server, self.wave
+
 
 class Reduces:
     """A function's reduce lasts through later attempts, for as long as its server does."""
 
     def __init__(self, run: Run, stragglers: Stragglers) -> None:
-        #: For each worker that sees the run's staging, the disk that it is on.
-        self.disks: dict[str, str] = {}
         #: The functions that each server is to write or return.
         self.writers: dict[str, list[Function]] = {}
         self._used: set[str] = set()  # the workers whose disks have something to replace
@@ -61,7 +62,7 @@ class Reduces:
             if folder.store.is_global:
                 await asyncio.to_thread(folder.check_seen, writers)
             else:
-                others = [name for name in run.present if name not in reducers]
+                others = [name for name in run.needed_for_commit if name not in reducers]
                 self._note(await run.on_folders(OutputFolder.look, dict.fromkeys(others, ())))
         self.writers = self._choose_writers()
         for task in [task for task in self._futures if task.server not in run.servers]:
@@ -76,12 +77,12 @@ class Reduces:
             self._find_keepers()
 
     def _note(self, views: Mapping[str, View]) -> None:
-        self.disks.update({name: view.disk for name, view in views.items() if view.disk})
+        self._run.disks.update({name: view.disk for name, view in views.items() if view.disk})
         self._used.update(name for name, view in views.items() if view.is_used)
 
     def _find_keepers(self) -> None:
-        written = {self.disks.get(server) for server in self.writers}
-        apart = {name for name in self._used if self.disks.get(name) not in written}
+        written = {self._run.disks.get(server) for server in self.writers}
+        apart = {name for name in self._used if self._run.disks.get(name) not in written}
         self._run.keepers.update(apart.intersection(self._run.leases))
 
     async def _look_again(self, disks: Collection[str | None]) -> Collection[str]:
@@ -92,8 +93,8 @@ class Reduces:
                 await within(LAST_LOOK, self.look_at(name))
 
         run = self._run
-        await together(briefly(name) for name in run.leases if self.disks.get(name) not in disks)
-        return run.keepers.intersection(run.present)
+        await together(briefly(name) for name in run.leases if run.disks.get(name) not in disks)
+        return run.keepers.intersection(run.needed_for_commit)
 
     def _choose_writers(self) -> dict[str, list[Function]]:
         """Of a function's reducers, one on each disk."""
@@ -102,27 +103,24 @@ class Reduces:
         for function, reducers in zip(run.functions, run.plan.reducers, strict=True):
             by_disk = defaultdict(list)
             for name in reducers:
-                by_disk[self.disks.get(name)].append(name)
+                by_disk[run.disks.get(name)].append(name)
             for able in by_disk.values():
                 kept = [name for name in able if function in self.writers.get(name, ())]
                 least_busy = min(kept or able, key=lambda name: len(writers[name]))
                 writers[least_busy].append(function)
         return {server: functions for server, functions in writers.items() if functions}
 
-    def share_a_disk(self, servers: Sequence[str]) -> bool:
-        """Whether sections that these servers write can be joined."""
-        disks = {self.disks.get(server) for server in servers}
-        return not self._run.submission.folder or (len(disks) == 1 and None not in disks)
-
     async def run(self, attempt: int, wave: int) -> None:
-        graph = Graph(self._run)
-        keys = {}
-        for number, task in enumerate(self._new_tasks(wave)):
-            keys[task] = graph.reduce(task.server, Reduce(task.functions, wave), number, attempt)
-        futures = graph.submit()
-        for task, key in keys.items():
-            self._futures[task] = futures[key]
-            self._timers.append(asyncio.ensure_future(self._time(task, futures[key])))
+        """Begin those reduces of the wave that no earlier attempt has, and wait for all."""
+        run = self._run
+        new = self._new_tasks(wave)
+        pinned = []
+        for number, task in enumerate(new):
+            request = Reduce(task.functions, wave)
+            pinned.append(run.task(task.server, request, number, wave, attempt))
+        for task, future in zip(new, run.submit(pinned).values(), strict=True):
+            self._futures[task] = future
+            self._timers.append(asyncio.ensure_future(self._time(task, future)))
         tasks = [task for task in self._futures if task.wave == wave]
         await together(self._follow(task) for task in tasks if task not in self._results)
 
@@ -141,7 +139,7 @@ class Reduces:
         return tasks
 
     async def _time(self, task: _Task, future: TaskFuture) -> None:
-        """Apart from `_follow`, which a loss interrupts."""
+        """Tell `Stragglers` how long it takes. Unlike `_follow`, this outlasts the attempt."""
         now = self._run.journal.now
         self._stragglers.started("reduce", task.server, hash(task), now())
         with suppress(Exception):  # `_follow` reports it
@@ -149,6 +147,7 @@ class Reduces:
             self._stragglers.finished("reduce", task.server, hash(task), now())
 
     async def _follow(self, task: _Task) -> None:
+        """Wait for the task, and fetch its results."""
         run = self._run
         future = self._futures[task]
         try:
@@ -166,21 +165,26 @@ class Reduces:
         if not run.submission.folder:
             return
         written = {}
-        for server in run.present:
+        for server in run.needed_for_commit:
             if server in self.writers or server in run.keepers:
                 sections = map(as_section, self.writers.get(server, ()))
                 written[server] = [PartSection(one.function, one.number) for one in sections]
         await commit.commit(run.on_folders, written, self._look_again)
 
-    async def results(self) -> list[JobValue] | None:
+    def results(self) -> list[JobValue] | None:
         """The results in the order of their functions, unless they went to a folder."""
         if self._run.submission.folder:
             return None
-        tasks = [t for t in self._futures if t.functions[0] in self.writers.get(t.server, ())]
-        tasks.sort(key=lambda task: (as_section(task.functions[0]), task.server, task.wave))
-        return [result for task in tasks for result in self._results[task]]
+        results = []
+        for task in sorted(self._futures, key=_Task.place):
+            if task.functions[0] in self.writers.get(task.server, ()):
+                results += self._results[task]
+        return results
 
     def release(self) -> None:
+        """Forget every reduce, so that a later attempt does them all again."""
+        self.writers = {}
+        self._results.clear()
         for timer in self._timers:
             timer.cancel()
         while self._futures:

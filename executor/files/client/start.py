@@ -1,184 +1,220 @@
-"""Before the shuffle: check the workers, have them join the run, and sample the input."""
+"""Before each attempt: bring the workers into the run, open the output, and sample the input.
 
+The job waits for the essential servers to join. The others do so in the background, in their own
+time. Even a worker outside the plan joins, with no work, since its disk may hold an earlier output.
+"""
+
+import asyncio
 import pickle
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
 from math import inf
 from typing import NamedTuple
-
-from distributed import Client
-from msgspec.structs import replace
 
 from design import InputError
 from executor.errors import RunFailed, ServerLost, users_code
 from executor.files import protocol
-from executor.files.client import reading
-from executor.files.client.graph import Graph
-from executor.files.client.sizing import Sizing
-from executor.files.client.state import Run, Submission
-from executor.files.protocol import Sample, Sampled, Work, WorkShape
-from executor.io.inputs import Source
+from executor.files.client.layout import (
+    Layout,
+    check_nothing_left_out,
+    compare_copies,
+    held_by,
+    lay_out,
+    survey,
+)
+from executor.files.client.reducing import Reduces
+from executor.files.client.state import Run
 from executor.jobs import shipping
-from executor.planning.assignment import SLOW_LINK, Assignment
-from executor.planning.survey import Findings, Survey, Surveys, versions
-from executor.waiting import in_thread, together
+from executor.planning.assignment import SLOW_LINK
+from executor.planning.workers import members
+from executor.waiting import Background, in_thread, together
 
+#: Seconds from the opening of the output until a commit stops waiting for those that write nothing.
+LOOK_WAIT = 1.0
 MOST_SAMPLED = 400  # batches
 SECTION_SAMPLE = 500_000  # bytes, for a job that takes a sample only to be cut in sections
-
-
-def surveys_for(client: Client, submission: Submission) -> Surveys:
-    modules = [] if shipping.is_built_in(submission.job.code) else shipping.own_modules()
-    return Surveys(client, Survey(submission.files.patterns, modules))
-
-
-@dataclass(frozen=True)
-class Layout:
-    """What the survey settles for the whole run."""
-
-    source: Source
-    shape: WorkShape
-    #: The rounds by which one server may fall behind.
-    backlog: int
-    #: The user's modules that must travel with the job.
-    modules: Sequence[str]
-    mtu: int
-    #: Whether a function can be cut in sections.
-    can_cut: bool
-    surveys: Surveys
-    #: Whether every worker was asked for its files before the input was cut.
-    is_all_listed: bool
-
-
-async def survey(run: Run, surveys: Surveys) -> dict[str, Findings]:
-    """What the servers that the job waits for have."""
-    found = await together(_survey(run, surveys, server) for server in run.essential)
-    return dict(zip(run.essential, found, strict=True))
-
-
-async def _survey(run: Run, surveys: Surveys, server: str) -> Findings:
-    try:
-        found = await surveys(run.workers[server])
-    except OSError:
-        raise ServerLost(server, "could not be reached") from None
-    for package, version in versions().items():
-        if (theirs := found.versions[package]) != version:
-            raise InputError(f"{run.name(server)} has {package} {theirs}; the client has {version}")
-    return found
-
-
-async def lay_out(run: Run, surveys: Surveys, assignment: Assignment) -> Layout:
-    """Cut the input into batches and rounds, by what the servers have."""
-    submission = run.submission
-    found = await survey(run, surveys)
-    # After a loss, only the first plan's scheme says if batches are whole files.
-    plan = replace(run.plan, scheme=assignment.plan.scheme)
-    if plan.sums and not submission.job.code._can_combine():
-        raise InputError("this plan sends sums of values, so the job needs a combiner")
-    source = assignment.source or await reading.cut(run, surveys, plan, found)
-    source = await reading.measured(run, source, found)
-    budget = min(findings.budget for findings in found.values())
-    sizing = Sizing(plan, source, budget)
-    outlook = assignment.outlook
-    # The planner has seen only the sizes of files as they are stored.
-    planned = outlook.rounds if outlook and source.size == source.unpacked_size else None
-    rounds = submission.settings.rounds or sizing.rounds(planned)
-    can_cut = submission.job.code._can_cut() and not plan.sums
-    waits_for_network = outlook is None or outlook.waits_for_network
-    in_waves = can_cut and submission.job.code.sample_bytes > 0 and waits_for_network
-    return Layout(
-        source,
-        sizing.shape(rounds, in_waves),
-        sizing.backlog(rounds),
-        sorted({name for findings in found.values() for name in findings.missing_modules}),
-        min(findings.mtu for findings in found.values()),
-        can_cut,
-        surveys,
-        is_all_listed=assignment.source is not None,
-    )
-
-
-def lease(run: Run, names: Iterable[str]) -> None:
-    """Give each of these workers the task that keeps it in the run."""
-    graph = Graph(run)
-    keys = {name: graph.lease(name) for name in names if name not in run.leases}
-    futures = graph.submit()
-    run.leases.update({name: futures[key] for name, key in keys.items()})
-
-
-async def join(run: Run, layout: Layout, servers: Iterable[str]) -> None:
-    """Each worker also checks that it can read its input."""
-    job = await in_thread(shipping.pack, run.submission.job, layout.modules)
-    joins = {server: await _join(run, layout, job, server) for server in servers}
-    found = await survey(run, layout.surveys)
-    await together([run.ask_each(joins), reading.compare_copies(run, layout.source, found)])
-
-
-async def admit(run: Run, surveys: Surveys, layout: Layout, server: str) -> None:
-    """Have one optional server join, however long it takes."""
-    job = await in_thread(shipping.pack, run.submission.job, layout.modules)
-    await run.ask(server, await _join(run, layout, job, server))
-
-
-async def _join(run: Run, layout: Layout, job: bytes, server: str) -> protocol.Join:
-    found = await _survey(run, layout.surveys, server)
-    source = reading.held_by(run, layout.source, server, found)
-    return protocol.Join(server, run.submission.folder, Work(job, source, layout.shape))
-
-
-async def confirm(run: Run, surveys: Surveys, layout: Layout) -> None:
-    """Raise unless the batches hold all that any worker of the cluster has of the input."""
-    if not layout.is_all_listed:
-        await reading.check_nothing_left_out(run, surveys, layout.source)
 
 
 class Prepared(NamedTuple):
     #: The job as its samples have made it, if it took any.
     job: bytes | None
     compress: bool
+    #: Whether a sample was asked for. A function cannot be cut in sections without one.
+    is_sampled: bool
 
 
-async def prepare(run: Run, layout: Layout, link_rate: float | None) -> Prepared:
+class Start:
+    """It lasts for the whole run, so that no attempt repeats what an earlier one has done."""
+
+    def __init__(self, run: Run, reduces: Reduces, background: Background) -> None:
+        self.layout: asyncio.Future[Layout] = asyncio.Future()
+        self.prepared: Prepared | None = None
+        self._run = run
+        self._reduces = reduces
+        self._background = background
+        #: The batches that each server has been given.
+        self._joined: dict[str, tuple[int, ...]] = {}
+        #: For each optional server, the task in which it joins.
+        self._admissions: dict[str, asyncio.Task[None]] = {}
+        #: The tasks that look for an earlier output, and when the job stops waiting for them.
+        self._looks: list[asyncio.Task[None]] = []
+        self._looks_end: float | None = None
+
+    async def complete(self, afresh: bool) -> None:
+        """Do what is left of the start. With `afresh`, the servers drop all that they have."""
+        run = self._run
+        run.lease(run.servers)
+        for server in run.optional:
+            if server not in self._admissions and server not in self._joined:
+                self._admissions[server] = self._background.start(self._admit(server))
+        if not self.layout.done():
+            self.layout.set_result(await lay_out(run))
+            checking = check_nothing_left_out(run, self.layout.result().source)
+            self._input_check = self._background.start(checking)
+        if afresh:
+            self._reduces.release()
+        await self._join_essential(afresh)
+        await together([self._open_output(), self._prepare()])
+
+    async def admitted(self, server: str) -> None:
+        """Wait until the server has joined, if it does so in the background."""
+        if server in self._admissions:
+            await asyncio.shield(self._admissions[server])
+
+    async def end_checks(self) -> None:
+        """Before the commit, wait for the check of the input and the looks for an earlier output.
+
+        Only a very short job waits here. A look that came later would find the job's own output.
+        """
+        await asyncio.shield(self._input_check)
+        if self._looks and self._looks_end:
+            left = max(self._looks_end - self._run.journal.now(), 0)
+            done, late = await asyncio.wait(self._looks, timeout=left)
+            self._looks = []
+            for look in late:
+                look.cancel()
+            for look in done:
+                look.result()
+
+    def dismiss(self, server: str) -> None:
+        """Stop a server that is given up. It stays in the run if its disk may hold old output."""
+        run = self._run
+        shares_a_disk = any(run.share_a_disk([server, other]) for other in run.servers)
+        if shares_a_disk or server not in self._joined:
+            run.leases.pop(server).release()
+        else:
+            self._background.start(run.ask(server, self._without_work(server)))
+
+    # Joining
+
+    async def _admit(self, server: str) -> None:
+        """Have one optional server join, however long it takes."""
+        run = self._run
+        await survey(run, server)  # while the essential servers are asked
+        await self.layout
+        batches = run.plan.mapped[server]
+        await run.ask(server, await self._with_work(server))
+        self._joined[server] = batches
+
+    async def _join_essential(self, afresh: bool) -> None:
+        """Give each its batches, unless it has them. It checks that it can read them."""
+        run = self._run
+        for server in run.essential:
+            await self.admitted(server)  # a loss may have made an optional server essential
+        if afresh:
+            await run.ask_each({server: self._without_work(server) for server in run.essential})
+            self._joined.clear()
+        joins = {}
+        for server in run.essential:
+            if self._joined.get(server) != run.plan.mapped[server]:
+                joins[server] = await self._with_work(server)
+        await together([run.ask_each(joins), compare_copies(run, self.layout.result().source)])
+        for server in joins:
+            self._joined[server] = run.plan.mapped[server]
+
+    async def _with_work(self, server: str) -> protocol.Join:
+        layout = self.layout.result()
+        source = await held_by(self._run, layout.source, server)
+        work = protocol.Work(layout.job, source, layout.shape)
+        return protocol.Join(server, self._run.submission.folder, work)
+
+    def _without_work(self, name: str) -> protocol.Join:
+        return protocol.Join(name, self._run.submission.folder, None)
+
+    # The output
+
+    async def _open_output(self) -> None:
+        """The first time, also begin to ask all other workers if they have an earlier output."""
+        run = self._run
+        await self._reduces.open()
+        if self._looks_end is not None or not run.submission.folder:
+            return
+        names = {worker: name for name, worker in run.workers.items()}
+        found = {names.get(worker, worker.address): worker for worker in await members(run.client)}
+        run.workers.update(found)
+        others = [name for name in found if name not in run.essential]
+        run.lease(others)
+        self._looks = [self._background.start(self._look(name)) for name in others]
+        self._looks_end = run.journal.now() + LOOK_WAIT
+
+    async def _look(self, name: str) -> None:
+        with suppress(ServerLost):
+            if name in self._admissions:
+                await self.admitted(name)
+            else:
+                try:
+                    await self._run.ask(name, self._without_work(name))
+                except InputError:  # it lacks this package
+                    return
+            await self._reduces.look_at(name)
+
+    # Sampling
+
+    async def _prepare(self) -> None:
+        """After a loss, a job may need its first sample, to find where to cut its functions."""
+        prepared = self.prepared
+        if prepared is None or (self._run.has_sections and not prepared.is_sampled):
+            self.prepared = await _prepare(self._run, self.layout.result())
+
+
+async def _prepare(run: Run, layout: Layout) -> Prepared:
     """Sample the input if the job needs that, and decide whether messages are compressed."""
     job = run.submission.job
-    settings = run.submission.settings
+    size = max(layout.source.unpacked_size, 1)
+    samples = None
+    if job.code.sample_bytes:
+        samples = await _sample(run, min(job.code.sample_bytes / size, 1))
+    elif run.has_sections:
+        # The mapper may work only inside a task. With no sample, one section gets every key.
+        with suppress(RunFailed):
+            samples = await _sample(run, min(SECTION_SAMPLE / size, 1))
     packed = None
-    compress = (settings.rate() or link_rate or inf) <= SLOW_LINK
-    samples = await _samples_if_needed(run, layout)
+    compress = (run.settings.rate() or run.assignment.link_rate or inf) <= SLOW_LINK
     if samples is not None:
         summaries = [pickle.loads(sample.summary) for sample in samples if sample.summary]
         with users_code("the job failed while preparing", "from its samples"):
-            job = job.prepared(shipping.Samples(summaries, layout.shape.functions))
-        packed = await in_thread(shipping.pack, job, layout.modules)
+            prepared = job.prepared(shipping.Samples(summaries, layout.shape.functions))
+        packed = await in_thread(shipping.pack, prepared, layout.modules)
         compress = compress and any(sample.compressible for sample in samples)
-    return Prepared(packed, compress if settings.compress is None else settings.compress)
+    if run.settings.compress is not None:
+        compress = run.settings.compress
+    return Prepared(packed, compress, is_sampled=job.code.sample_bytes > 0 or run.has_sections)
 
 
-async def _samples_if_needed(run: Run, layout: Layout) -> list[Sampled] | None:
-    total = max(layout.source.unpacked_size, 1)
-    if size := run.submission.job.code.sample_bytes:
-        return await _samples(run, min(size / total, 1))
-    if run.has_sections:
-        # The mapper may work only inside a task. With no sample, one section gets every key.
-        with suppress(RunFailed):
-            return await _samples(run, min(SECTION_SAMPLE / total, 1))
-    return None
-
-
-async def _samples(run: Run, share: float) -> list[Sampled]:
+async def _sample(run: Run, share: float) -> list[protocol.Sampled]:
+    """Have essential servers, and if possible fast ones, look at that share of the input."""
     fast = set(run.plan.fast)
     essential = set(run.essential)
-    batches: dict[str, list[int]] = defaultdict(list)
     # Opening thousands of equal batches would cost more than a longer look at some of them.
     count = len(run.plan.batches)
     stride = 1
     if len({batch.share for batch in run.plan.batches}) == 1:
         stride = max(1, min(count // MOST_SAMPLED, int(1 / share)))
+    batches: dict[str, list[int]] = defaultdict(list)
     for number in range(stride // 2, count, stride):
         mappers = [name for name in run.plan.batches[number].mappers if name in essential]
         able = [name for name in mappers if name in fast] or mappers
-        batches[min(able, key=lambda name: len(batches[name]))].append(number)
-    asked = {server: Sample(some, share * stride) for server, some in batches.items() if some}
+        least_busy = min(able, key=lambda name: len(batches[name]))
+        batches[least_busy].append(number)
+    asked = {name: protocol.Sample(own, share * stride) for name, own in batches.items() if own}
     return list((await run.ask_each(asked)).values())

@@ -1,38 +1,44 @@
-"""One run as the client sees it: what was asked for, where it stands, and what it has cost."""
+"""One run as the client sees it: where it stands, what it has cost, and how to reach its workers.
+
+A worker gets short requests at once, by `Run.ask`. Maps, decodes and reduces are Dask tasks, which
+go by `Run.submit`. They depend on nothing, since values stay in the workers' plugins, and the
+client submits each when its time has come.
+"""
 
 import pickle
-import secrets
 import time
 from collections import ChainMap, Counter, defaultdict
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from fractions import Fraction
-from typing import NamedTuple
+from itertools import chain
+from typing import Any, NamedTuple
 
+from dask.highlevelgraph import HighLevelGraph, MaterializedLayer
+from dask.task_spec import Task
+from dask.typing import Key
 from distributed import Client, Future
 from distributed.core import clean_exception
 from distributed.protocol.pickle import dumps
 
-from design import Plan
 from executor.errors import RunFailed, ServerLost
 from executor.exchange.counters import Counters
 from executor.exchange.protocol import Counts, Function, Reply, Request, Servers
-from executor.files.protocol import Forward, OnFolder, plugin_name
+from executor.files import protocol
 from executor.io.inputs import Files
 from executor.io.output import OutputFolder
-from executor.jobs.shipping import Job
+from executor.jobs import shipping
 from executor.notices import ShowProgress
-from executor.planning.workers import Member, accepted, scheduler_of
+from executor.planning.assignment import Assignment
+from executor.planning.survey import Survey, Surveys
+from executor.planning.workers import accepted, scheduler_of
 from executor.settings import Settings
 from executor.waiting import together, within
 
 BRIEF_WAIT = 3.0  # seconds for the answer of a worker that the job does not need
 
-
-def new_name() -> str:
-    """Hexadecimal, so that the dashboard drops it from the names of tasks."""
-    return secrets.token_hex(16)
+TaskFuture = Future[Any]
 
 
 @dataclass(frozen=True)
@@ -40,10 +46,15 @@ class Submission:
     """What was asked for. With no folder, the results come back."""
 
     name: str
-    job: Job
+    job: shipping.Job
     files: Files
     settings: Settings
     folder: OutputFolder | None = None
+
+    def surveys(self, client: Client) -> Surveys:
+        """For asking the workers what they have of the input, and of the job's modules."""
+        modules = [] if shipping.is_built_in(self.job.code) else shipping.own_modules()
+        return Surveys(client, Survey(self.files.patterns, modules))
 
 
 class LostServer(NamedTuple):
@@ -55,7 +66,7 @@ class LostServer(NamedTuple):
     load: Fraction | None
 
 
-class Delivery(NamedTuple):
+class Delivered(NamedTuple):
     """How an optional server's values came in one round."""
 
     is_covered: bool
@@ -76,7 +87,7 @@ class Journal:
     reduced: dict[tuple[Function, int], int] = field(default_factory=dict)
     losses: dict[str, LostServer] = field(default_factory=dict)
     #: For each server that was optional, by round.
-    pieces: dict[str, dict[int, Delivery]] = field(default_factory=lambda: defaultdict(dict))
+    delivered: dict[str, dict[int, Delivered]] = field(default_factory=lambda: defaultdict(dict))
     #: The bytes that each server was told to send, and has not said that it has.
     unconfirmed: Counter[str] = field(default_factory=Counter)
     #: The load of the plan that took the first one's place, if replicas differed in order.
@@ -96,39 +107,63 @@ class Journal:
             known[key] = max(count, known.get(key, 0))
 
 
-@dataclass
-class Run:
-    """Where a run stands, and how to ask its workers. All parts of the client share one."""
+class PinnedTask(NamedTuple):
+    """A Dask task that only this server's worker may run."""
 
-    submission: Submission
-    client: Client
-    journal: Journal
-    progress: ShowProgress
-    #: The worker of each server, and of any other that has a name in this run.
-    workers: dict[str, Member]
-    transport: str
-    #: The plan in force: after a loss, the recovery plan.
-    plan: Plan
-    #: What each of that plan's function numbers stands for.
-    functions: list[Function]
-    #: The bytes a second that all senders together may send, if there is a limit.
-    rate: float | None = None
-    #: For each worker in the run, the task that keeps it there: see `protocol.lease_key`.
-    #: Those outside the plan may hold old output.
-    leases: dict[str, Future[bool]] = field(default_factory=dict)
-    #: The servers that still have work to do. The loss of any other is only noted.
-    needed: Collection[str] = ()
-    #: The slow servers whose work others can do, in their crews. Nothing waits for them.
-    crews: Sequence[Servers] = ()
-    #: Those of them that are not keeping up, and any server whose heartbeats are overdue.
-    lagging: set[str] = field(default_factory=set)
-    unheard: set[str] = field(default_factory=set)
-    #: When the attempt began, from the start of the run.
-    began_at: float = 0.0
-    #: Workers that have an earlier output on a disk that no reducer shares.
-    keepers: set[str] = field(default_factory=set)
-    #: Workers that are not needed, and not worth waiting for.
-    absent: set[str] = field(default_factory=set)
+    server: str
+    task: Task
+
+
+class Run:
+    """All parts of the client share one. `assignment` has the plan that the run began with."""
+
+    def __init__(
+        self,
+        submission: Submission,
+        client: Client,
+        assignment: Assignment,
+        surveys: Surveys,
+        journal: Journal,
+        progress: ShowProgress,
+    ) -> None:
+        self.submission = submission
+        self.settings = submission.settings
+        self.client = client
+        self.assignment = assignment
+        self.surveys = surveys
+        self.journal = journal
+        self.progress = progress
+
+        #: The plan in force: after a loss, the recovery plan.
+        self.plan = assignment.plan
+        #: What each of that plan's function numbers stands for.
+        self.functions: list[Function] = list(range(self.plan.functions))
+        #: Whether a function can be cut in sections. That is known once the input is cut.
+        self.can_cut = False
+        #: The optional servers, in their crews.
+        self.crews: Sequence[Servers] = ()
+        self.transport = assignment.transport
+        #: The bytes a second that all senders together may send, if there is a limit.
+        self.rate = self.settings.rate() or assignment.pace
+        #: When the attempt began, from the start of the run.
+        self.began_at = 0.0
+
+        #: The worker of each server, and of any other that has a name in this run.
+        self.workers = dict(assignment.workers)
+        #: For each worker in the run, the task that keeps it there: see `protocol.lease_key`.
+        self.leases: dict[str, TaskFuture] = {}
+        #: The servers that still have work to do. The loss of any other is only noted.
+        self.needed: Collection[str] = ()
+        #: Workers that are not needed, and not worth waiting for.
+        self.absent: set[str] = set()
+        #: Optional servers that are not keeping up.
+        self.lagging: set[str] = set()
+        #: Servers whose heartbeats are overdue.
+        self.unheard: set[str] = set()
+        #: For each worker that sees the output folder, the disk that it is on.
+        self.disks: dict[str, str] = {}
+        #: Workers that have an earlier output on a disk that no reducer shares.
+        self.keepers: set[str] = set()
 
     @property
     def servers(self) -> list[str]:
@@ -136,7 +171,7 @@ class Run:
 
     @property
     def optional(self) -> list[str]:
-        return [server for crew in self.crews for server in crew]
+        return list(chain.from_iterable(self.crews))
 
     @property
     def essential(self) -> list[str]:
@@ -146,14 +181,10 @@ class Run:
 
     def is_on_call(self, server: str) -> bool:
         """Whether the server may have to cover for an optional one."""
-        return bool(self.crews) and not any(server in crew for crew in self.crews)
+        return bool(self.crews) and server not in self.optional
 
     @property
-    def addresses(self) -> dict[str, str]:
-        return {server: worker.address for server, worker in self.workers.items()}
-
-    @property
-    def present(self) -> list[str]:
+    def needed_for_commit(self) -> list[str]:
         """The workers that the commit needs, for their work or for their earlier output."""
         keepers = self.keepers - self.absent
         return [name for name in self.leases if name in self.needed or name in keepers]
@@ -162,11 +193,10 @@ class Run:
     def has_sections(self) -> bool:
         return not all(isinstance(function, int) for function in self.functions)
 
-    def own_functions(self) -> dict[str, list[Function]]:
-        own = {}
-        for server in self.plan.servers:
-            own[server.name] = [self.functions[number] for number in server.reduces]
-        return own
+    def share_a_disk(self, servers: Sequence[str]) -> bool:
+        """Whether sections that these servers write can be joined."""
+        disks = {self.disks.get(server) for server in servers}
+        return not self.submission.folder or (len(disks) == 1 and None not in disks)
 
     def name(self, server: str) -> str:
         """The server as a message names it."""
@@ -179,8 +209,10 @@ class Run:
         noted = LostServer(self.workers[loss.server].name, loss.reason, self.journal.now(), load)
         self.journal.losses.setdefault(loss.server, noted)
 
+    # Requests
+
     async def ask_scheduler(self, request: Request[Reply]) -> Reply:
-        handler = getattr(scheduler_of(self.client), plugin_name(self.submission.name))
+        handler = getattr(scheduler_of(self.client), protocol.plugin_name(self.submission.name))
         try:
             reply: Reply = await handler(request=pickle.dumps(request))
         except OSError:
@@ -194,12 +226,19 @@ class Run:
     async def ask_each(self, requests: Mapping[str, Request[Reply]]) -> dict[str, Reply]:
         """A worker that is not needed may fail to answer. It then has no reply, now or later."""
         needed = {name: request for name, request in requests.items() if name in self.needed}
-        others = [name for name in requests if name not in needed and name not in self.absent]
-        answers = await together(
-            [self._ask(needed), *(self._ask_briefly(name, requests[name]) for name in others)]
-        )
-        replies = ChainMap(*answers)
+        asking = [self._ask(needed)]
+        for name, request in requests.items():
+            if name not in needed and name not in self.absent:
+                asking.append(self._ask_briefly(name, request))
+        replies = ChainMap(*await together(asking))
         return {name: replies[name] for name in requests if name in replies}
+
+    async def on_folders(
+        self, step: Callable[..., Reply], args: Mapping[str, tuple[object, ...]]
+    ) -> dict[str, Reply]:
+        """Call `step(folder, *args)` on each of these servers."""
+        requests = {server: protocol.OnFolder(step, own) for server, own in args.items()}
+        return await self.ask_each(requests)
 
     async def _ask_briefly(self, name: str, request: Request[Reply]) -> dict[str, Reply]:
         try:
@@ -214,7 +253,7 @@ class Run:
         calls = {}
         for name, request in requests.items():
             calls[self.workers[name].address] = dumps((self.submission.name, request))
-        responses = await self.ask_scheduler(Forward(calls))
+        responses = await self.ask_scheduler(protocol.Forward(calls))
         replies: dict[str, Reply] = {}
         for name, response in zip(requests, responses, strict=True):
             if response is None:
@@ -230,8 +269,54 @@ class Run:
             replies[name] = accepted(outcome, self.workers[name])
         return replies
 
-    async def on_folders(
-        self, step: Callable[..., Reply], args: Mapping[str, tuple[object, ...]]
-    ) -> dict[str, Reply]:
-        """Call `step(folder, *args)` on each of these servers."""
-        return await self.ask_each({server: OnFolder(step, own) for server, own in args.items()})
+    # Tasks
+
+    def lease(self, names: Iterable[str]) -> None:
+        """Give each of these workers the task that keeps it in the run."""
+        tasks = []
+        for name in names:
+            if name not in self.leases:
+                key = protocol.lease_key(self.submission.name, self.workers[name].address)
+                tasks.append(PinnedTask(name, Task(key, bool)))
+        for pinned, future in zip(tasks, self.submit(tasks).values(), strict=True):
+            self.leases[pinned.server] = future
+
+    def task(self, server: str, request: Request[object], *numbers: int) -> PinnedTask:
+        """Dask runs equal keys once, so the numbers must tell it from the server's other tasks."""
+        name = self.submission.name
+        kind = type(request).__name__.lower()
+        key = f"coded-{kind}-{name}", server, *numbers
+        return PinnedTask(server, Task(key, protocol.perform, name, server, request))
+
+    def submit(self, tasks: Collection[PinnedTask]) -> dict[Key, TaskFuture]:
+        """Send the tasks as one graph, and as they are: any optimisation would drop the pins."""
+        if not tasks:
+            return {}
+        by_key = {task.key: task for _, task in tasks}
+        pins = {task.key: [self.workers[server].address] for server, task in tasks}
+        name = self.submission.name
+        layer = MaterializedLayer(by_key, annotations={"workers": pins.get})
+        graph = HighLevelGraph({name: layer}, {name: set()})
+        futures = self.client.get(graph, list(by_key), sync=False, fifo_timeout="0ms")
+        self.journal.tasks += len(tasks)
+        return dict(zip(by_key, futures, strict=True))
+
+
+async def finished(future: TaskFuture) -> None:
+    """Wait for the task, and raise what it raised."""
+    if error := await future.exception():
+        raise error
+    if future.cancelled():
+        raise RunFailed("the scheduler cancelled the job's tasks: it may have closed or restarted")
+
+
+async def fetch(future: Future[Reply], server: str) -> Reply:
+    """A finished task's result.
+
+    `Client.gather` batches its requests, so one frozen worker would hold up all the others.
+    """
+    reply = await scheduler_of(future.client).gather(keys=[future.key])
+    if reply["status"] != "OK":
+        raise ServerLost(server, "died")
+    result: Reply = reply["data"][future.key]
+    return result

@@ -1,0 +1,285 @@
+"""Cut the input into batches and rounds, by what the workers have of it.
+
+A run must read exactly one whole version of every file that anyone has. The checks at the end of
+this module see to that.
+"""
+
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from math import ceil, inf
+
+from msgspec.structs import replace
+
+from design import InputError, Plan
+from design.planner.rounds import SMALLEST_VALUE, WINDOW, Extent, rounds_to_fit
+from executor.errors import RunFailed, ServerLost
+from executor.files.client.state import Run
+from executor.files.protocol import LAST_WAVE, WorkShape
+from executor.io.compression import codec, unpacked_size
+from executor.io.extents import length
+from executor.io.inputs import Source, in_one
+from executor.io.listing import Listing
+from executor.io.readers import TextReader
+from executor.io.storage import FileInfo
+from executor.jobs import shipping
+from executor.planning.survey import (
+    Findings,
+    Holdings,
+    Unanswered,
+    WorkerOrClient,
+    among,
+    by_path,
+    check_contents,
+    check_sizes,
+    for_each_file,
+    names,
+    versions,
+)
+from executor.planning.workers import Member, members
+from executor.waiting import in_thread, together
+
+#: Split into Python's words or fields, a block of text takes about this many times its size.
+TEXT_GROWTH = 12
+#: Bytes of input up to which comparing all copies takes no time that anyone would notice.
+SMALL_INPUT = 32_000_000
+
+
+@dataclass(frozen=True)
+class Layout:
+    """What the survey of the workers settles for the whole run."""
+
+    source: Source
+    shape: WorkShape
+    #: The rounds by which one server may fall behind.
+    backlog: int
+    #: The user's modules that some worker lacks, and the job packed with them.
+    modules: Sequence[str]
+    job: bytes
+    mtu: int
+
+
+async def lay_out(run: Run) -> Layout:
+    job = run.submission.job
+    found = await _survey_essential(run)
+    # After a loss, only the first plan's scheme says if batches are whole files.
+    plan = replace(run.plan, scheme=run.assignment.plan.scheme)
+    if plan.sums and not job.code._can_combine():
+        raise InputError("this plan sends sums of values, so the job needs a combiner")
+    source = run.assignment.source or await _cut(run, plan, found)
+    source = await _with_unpacked_sizes(run, source, found)
+    missing: set[str] = set()
+    for findings in found.values():
+        missing.update(findings.missing_modules)
+    modules = sorted(missing)
+    packed = await in_thread(shipping.pack, job, modules)
+
+    run.can_cut = job.code._can_cut() and not plan.sums
+    budget = min(findings.budget for findings in found.values())
+    sizes = _sizes(plan, source)
+    rounds = run.settings.rounds or _rounds(run, source, sizes, budget)
+    jobs = [batch.job for batch in plan.batches]
+    if plan.sums:  # each round would send a whole sum again
+        shape = WorkShape(plan.functions, jobs, sums=True, rounds=1, blocks=rounds)
+    else:
+        waves = 2 if _two_waves_pay(run, sizes, rounds, budget) else 1
+        shape = WorkShape(plan.functions, jobs, sums=False, rounds=rounds, waves=waves)
+    backlog = max(WINDOW, int(budget / max(sizes.busiest / rounds, 1)))
+    mtu = min(findings.mtu for findings in found.values())
+    return Layout(source, shape, backlog, modules, packed, mtu)
+
+
+# What the workers have
+
+
+async def survey(run: Run, server: str) -> Findings:
+    """What the server has. Raises unless its packages are in the client's versions."""
+    try:
+        found = await run.surveys(run.workers[server])
+    except OSError:
+        raise ServerLost(server, "could not be reached") from None
+    for package, version in versions().items():
+        if (theirs := found.versions[package]) != version:
+            raise InputError(f"{run.name(server)} has {package} {theirs}; the client has {version}")
+    return found
+
+
+async def _survey_essential(run: Run) -> dict[str, Findings]:
+    found = await together(survey(run, server) for server in run.essential)
+    return dict(zip(run.essential, found, strict=True))
+
+
+async def _survey_all_workers(run: Run) -> Holdings:
+    failures: list[InputError] = []
+
+    async def ask(worker: Member) -> Findings:
+        """A worker that the plan does not need may lack this package, or a URL's."""
+        try:
+            return await run.surveys(worker)
+        except InputError as error:
+            failures.append(error)
+            raise OSError from None
+
+    workers = list(dict.fromkeys([*run.workers.values(), *await members(run.client)]))
+    try:
+        return await among(workers, run.submission.files, ask, run.settings.dead_after)
+    except RunFailed as error:
+        raise RunFailed(f"{error}; {failures[0]}" if failures else str(error)) from None
+
+
+# Batches
+
+
+async def _cut(run: Run, plan: Plan, found: Mapping[str, Findings]) -> Source:
+    """The batches of a given plan, from what these servers and the client have."""
+    files = run.submission.files
+    holdings = Holdings(files, {run.workers[server]: own for server, own in found.items()})
+    try:
+        await in_thread(holdings.sizes)
+    except InputError:  # a worker outside the plan may have what these lack
+        with suppress(RunFailed, InputError):
+            holdings = await _survey_all_workers(run)
+        await in_thread(holdings.sizes)
+    return await in_thread(files.cut, plan, [own.listing for own in holdings.findings.values()])
+
+
+async def _with_unpacked_sizes(run: Run, source: Source, found: Mapping[str, Findings]) -> Source:
+    """The source, once a mapper of each compressed file has found what size it unpacks to."""
+    if not any(codec(extent.name) for extent in source.extents()):
+        return source
+    listed = {server: in_one(own.listing) for server, own in found.items()}
+    asked: dict[str, dict[str, FileInfo]] = defaultdict(dict)
+    load: Counter[str] = Counter()
+    for number, extents in source.batches.items():
+        mappers = [name for name in run.plan.batches[number].mappers if name in found]
+        for extent in extents:
+            holders = [name for name in mappers if extent.name in listed[name]]
+            if codec(extent.name) and holders:  # one with no holder is refused when servers join
+                server = min(holders, key=load.__getitem__)
+                asked[server][extent.name] = listed[server][extent.name]
+                load[server] += extent.size
+
+    async def measure(server: str) -> dict[str, int]:
+        worker = run.workers[server]
+        try:
+            return await for_each_file(run.client, worker, unpacked_size, asked[server])
+        except OSError:
+            raise ServerLost(server, "could not be reached") from None
+
+    return source.with_unpacked(in_one(await together(map(measure, asked))))
+
+
+# Rounds and waves. `budget` is the bytes that the smallest worker can spare.
+
+
+def _sizes(plan: Plan, source: Source) -> Extent:
+    size = source.unpacked_size
+    lengths = {number: length(extents) for number, extents in source.batches.items()}
+    mapped = [sum(map(lengths.__getitem__, batches)) for batches in plan.mapped.values()]
+    bundles = {(message.sender, message.receivers) for message in plan.messages}
+    pairs: set[tuple[str, str]] = set()
+    for sender, receivers in bundles:
+        pairs.update((sender, receiver) for receiver in receivers)
+    return Extent(
+        size,
+        busiest=max(mapped),
+        batches=len(plan.batches),
+        functions=plan.functions,
+        pairs=len(pairs),
+        bundle=float(plan.load) * size / len(bundles) if bundles else inf,
+    )
+
+
+def _rounds(run: Run, source: Source, sizes: Extent, budget: int) -> int:
+    """As many as the planner chose, or the usual number; and more if memory is short."""
+    outlook = run.assignment.outlook
+    # The planner has seen only the sizes of files as they are stored.
+    planned = outlook.rounds if outlook and source.size == source.unpacked_size else None
+    to_hold = rounds_to_fit(sizes.busiest, budget)
+    growth = TEXT_GROWTH if isinstance(source.reader, TextReader) else 1
+    largest_batch = max(map(length, source.batches.values()))
+    to_map = ceil(largest_batch * growth / budget)
+    return max(planned or sizes.usual_rounds(), to_hold, to_map)
+
+
+def _two_waves_pay(run: Run, sizes: Extent, rounds: int, budget: int) -> bool:
+    """Whether to reduce most keys while the rest travel: see `protocol.WorkShape`."""
+    outlook = run.assignment.outlook
+    waits_for_network = bool(run.plan.messages) and (outlook is None or outlook.waits_for_network)
+    knows_where_to_cut = run.can_cut and run.submission.job.code.sample_bytes > 0
+    value = min(sizes.size / (sizes.batches * sizes.functions), sizes.bundle)
+    is_large = rounds > 1 and LAST_WAVE * value / rounds >= SMALLEST_VALUE
+    fits = LAST_WAVE * sizes.busiest < budget / 2  # the last wave waits in memory
+    return waits_for_network and knows_where_to_cut and is_large and fits
+
+
+def mapped_shares(plan: Plan) -> dict[str, float]:
+    """The share of the input that each server maps."""
+    shares: dict[str, float] = defaultdict(float)
+    for batch in plan.batches:
+        for name in batch.mappers:
+            shares[name] += float(batch.share) / plan.jobs
+    return shares
+
+
+# One whole version of every file
+
+
+async def held_by(run: Run, source: Source, server: str) -> Source:
+    """What the server maps. Raises unless it has those files, in the expected sizes."""
+    listed = in_one((await survey(run, server)).listing)
+    held = source.held_by(server, run.plan, {path: info.stamp for path, info in listed.items()})
+    for batch, extents in held.batches.items():
+        for extent in extents:
+            if extent.name not in listed:
+                raise InputError(
+                    f"{run.name(server)} cannot read {extent.name}, which it must map in batch "
+                    f"{batch}; `python -m executor files` lists what each server needs"
+                )
+            if (size := listed[extent.name].size) != extent.size:
+                raise RunFailed(
+                    f"replicas disagree: {extent.name} has {size} bytes on {run.name(server)}, "
+                    f"and {extent.size} elsewhere"
+                )
+    return held
+
+
+async def compare_copies(run: Run, source: Source) -> None:
+    """Compare in full the essential servers' copies of each file that is cut between batches.
+
+    Within one batch there is no need: its mappers compare each block as they read it.
+    """
+    found = await _survey_essential(run)
+    listings: dict[WorkerOrClient, Listing] = {}
+    batches = Counter(extent.name for extent in source.extents())
+    if source.size <= SMALL_INPUT:
+        listings[None] = run.submission.files.here
+        paths = set(batches)
+    else:
+        paths = {path for path, count in batches.items() if count > 1}
+    if not paths:
+        return
+    for server, own in found.items():
+        listings[run.workers[server]] = own.listing
+    copies = {path: held for path, held in by_path(listings).items() if path in paths}
+    check_sizes(copies)
+    try:
+        await check_contents(run.client, copies, run.settings.dead_after)
+    except Unanswered as error:
+        server = next(server for server in found if run.workers[server] == error.worker)
+        raise ServerLost(server, "could not be reached") from None
+
+
+async def check_nothing_left_out(run: Run, source: Source) -> None:
+    """Raise if any worker, in the plan or not, has a file that the batches lack."""
+    if run.assignment.source is not None:  # the planner has asked every worker
+        return
+    holdings = await _survey_all_workers(run)
+    dealt = {extent.name for extent in source.extents()}
+    for path, size in (await in_thread(holdings.sizes)).items():
+        if size and path not in dealt:
+            raise InputError(
+                f"{path} is only on {names(holdings.copies[path])}, and the plan needs it "
+                "elsewhere; `python -m executor files` lists what each server needs"
+            )

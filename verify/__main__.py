@@ -13,16 +13,17 @@ import design
 from design import display, parse
 from design.cli import PlanChoice, main, plan_options
 from design.plan.standing import legible
+from verify import report
 from verify.kernel import losses
 from verify.kernel.prover import Judgement, Prover
 from verify.kernel.solver import DEFAULT_TIMEOUT, Solver
-from verify.kernel.theorem import THEOREMS
-from verify.report import answers, sections
+from verify.kernel.theorem import every_lemma
+from verify.report.one_plan import SCREEN_ROWS, OfPlan
 from verify.search import settle
 
 _STATUS = {"proved": 0, "refuted": 1, "unknown": 3}
 _LATEX_ROWS = 100
-_last_answer: list[answers.Answer] = []
+_last_answer: list[report.Answer] = []
 """Kept to the end of the process, which is quicker than freeing a large plan."""
 _CLASHES = {
     "--json": ("--latex",),
@@ -119,7 +120,7 @@ def command(
     )
     if export:
         choice.refuse_overwriting(export)
-    answer: answers.Answer
+    answer: report.Answer
     try:
         if theorem:
             answer = _theorem(timeout, folder)
@@ -132,20 +133,21 @@ def command(
                 choice.plan(), without, Prover(settle, timeout, whole), export, folder, optimal
             )
     except design.InvalidArray as error:
-        answer = answers.OfArray(error.violations)
+        answer = report.OfArray(error.violations)
         _say_unwritten(export, folder)
     if as_json:
         click.echo(json.dumps(answer.data()))
     elif latex:
         click.echo(display.as_latex(answer.paragraphs(_LATEX_ROWS)))
     else:
-        click.echo(display.as_text(answer.paragraphs(sections.SCREEN_ROWS)))
+        click.echo(display.as_text(answer.paragraphs(SCREEN_ROWS)))
     _last_answer[:] = [answer]
-    assessment = answer.assessment if optimal and isinstance(answer, answers.OfPlan) else None
-    if assessment and assessment.standing.gap:
-        gap = legible(assessment.standing.gap)
-        click.echo(f"The plan is not shown to be optimal: L is {gap} above the bound.", err=True)
-        return 1
+    if optimal and isinstance(answer, OfPlan) and answer.assessment:
+        gap = answer.assessment.standing.gap
+        if gap:
+            above = f"L is {legible(gap)} above the bound"
+            click.echo(f"The plan is not shown to be optimal: {above}.", err=True)
+            return 1
     return _STATUS[answer.verdict]
 
 
@@ -156,18 +158,17 @@ def _refuse_clashes(given: dict[str, object]) -> None:
                 raise design.InputError(f"{flag} cannot be used with {other}")
 
 
-def _theorem(timeout: float, folder: Path | None) -> answers.Answer:
+def _theorem(timeout: float, folder: Path | None) -> report.Answer:
     solver = Solver(timeout)
-    lemmas = ((theorem, lemma) for theorem in THEOREMS for lemma in theorem.lemmas)
-    answer = answers.OfTheorem({lemma: theorem.prove(lemma, solver) for theorem, lemma in lemmas})
+    verdicts = {lemma: theorem.prove(lemma, solver) for theorem, lemma in every_lemma()}
     if folder:
         from verify.report import smtlib
 
         smtlib.write_queries(smtlib.theorem_queries(), folder)
-    return answer
+    return report.OfTheorem(verdicts)
 
 
-def _catalogue(prover: Prover, folder: Path | None) -> answers.Answer:
+def _catalogue(prover: Prover, folder: Path | None) -> report.Answer:
     from verify.report import catalogue
 
     answer = catalogue.check(prover)
@@ -183,7 +184,7 @@ def _one_plan(
     export: Path | None,
     folder: Path | None,
     optimal: bool,
-) -> answers.Answer:
+) -> report.Answer:
     loss = losses.prove_loss(plan, _names(plan, without), prover)
     if isinstance(loss.outcome, Judgement):
         if export:
@@ -193,18 +194,18 @@ def _one_plan(
 
             smtlib.write_queries(smtlib.plan_queries(loss.outcome), folder)
         if not without:
-            return answers.OfPlan.assessed(loss.outcome, optimal)
+            return OfPlan.assessed(loss.outcome, optimal)
     else:
         _say_unwritten(export, folder)
-    return answers.OfLoss(plan, loss)
+    return report.OfLoss(plan, loss)
 
 
-def _every_loss(plan: design.Plan, most: int, prover: Prover) -> answers.Answer:
+def _every_loss(plan: design.Plan, most: int, prover: Prover) -> report.Answer:
     cases = losses.deciding_losses(plan, most)
     hidden = not sys.stderr.isatty()
     with click.progressbar(cases, label="Losses", file=sys.stderr, hidden=hidden) as bar:
         worst, tried, whole = losses.worst_loss(plan, bar, prover)
-    return answers.OfTolerance(plan, worst, most, tried, whole)
+    return report.OfTolerance(plan, worst, most, tried, whole)
 
 
 def _say_unwritten(*outputs: Path | None) -> None:
@@ -214,7 +215,10 @@ def _say_unwritten(*outputs: Path | None) -> None:
 
 def _names(plan: design.Plan, typed: Sequence[str]) -> list[str]:
     servers = {server.name for server in plan.servers}
-    return list(dict.fromkeys(name for text in typed for name in parse.names(text, servers)))
+    names = []
+    for text in typed:
+        names += parse.names(text, servers)
+    return list(dict.fromkeys(names))
 
 
 if __name__ == "__main__":

@@ -15,7 +15,7 @@ from verify.kernel.prover import Prover
 from verify.kernel.shapes import ShapeCertificate, XorShape, decodes
 from verify.kernel.solver import Solver, Undecided
 from verify.search import decoding
-from verify.search.elimination import eliminate
+from verify.search.decoding import eliminate
 
 # One message, x0 ^ x1 ^ x2, to a server that has mapped x1 and x2.
 DIRECT = XorShape(3, ((0, 1, 2), (1,), (2,)), (0,))

@@ -11,6 +11,11 @@ from design import schemes
 from tests.verify.judge import judge
 from verify import prove
 from verify.report import formulas
+from verify.report.one_plan import parameters
+
+
+def borne_out(plan):
+    return formulas.borne_out(plan, parameters(plan))
 
 
 def settings(scheme):
@@ -38,7 +43,7 @@ def test_even_plans_are_proved_and_have_the_derived_load(scheme):
         plan = design.build(**arguments)
         proof = prove(plan)
         assert (proof.verdict, proof.waste) == ("proved", ()), arguments
-        assert formulas.borne_out(plan).value == plan.load, arguments
+        assert borne_out(plan).value == plan.load, arguments
         if scheme.name in ("asymmetric", "conventional"):
             assert plan.load == plan.lower_bound, arguments
 
@@ -49,8 +54,8 @@ def test_uneven_plans_and_their_recoveries_decode(scheme):
     for arguments in rng.choices(list(settings(scheme)), k=12):
         plan = design.build(**arguments, M=rng.randint(1, 40), N=rng.randint(1, 8))
         assert judge(plan, rng), arguments
-        assert formulas.borne_out(plan), arguments
-        assert formulas.borne_out(design.build(**arguments, N=plan.functions)), arguments
+        assert borne_out(plan), arguments
+        assert borne_out(design.build(**arguments, N=plan.functions)), arguments
         fast = [server for server in plan.servers if server.role == "fast"]
         if len(fast) > 1 and all(len(batch.mappers) > 1 for batch in plan.batches):
             assert judge(design.recover(plan, [rng.choice(plan.servers).name]), rng), arguments

@@ -35,10 +35,14 @@ class Cancelling(Struct, gc=False):
 
 
 class SettledShape(NamedTuple):
-    """A settled shape in its place. Its rows are `messages`, then `sends` zeros, then terms."""
+    """A shape with its decoders, and what it stands for in the plan.
+
+    Its rows are `messages`, then one for each of `sends` messages to form, then terms at hand.
+    """
 
     shape: XorShape
     certificate: ShapeCertificate
+    #: The term, or the number of the message to form, that each variable stands for.
     meanings: Sequence[Term | int]
     messages: Sequence[int]
     sends: int
@@ -55,9 +59,11 @@ class SettledShape(NamedTuple):
                 lines[-1] ^= lines[operand]
         for variable in variables:
             messages, known = self._operands(sorted(lines[self.certificate.decoders[variable]]))
-            xor = tuple(sorted(messages)), tuple(odd(known))
             target = self.meanings[variable]
-            yield Send(target, *xor) if isinstance(target, int) else Step(target, *xor)
+            if isinstance(target, int):
+                yield Send(target, tuple(sorted(messages)), tuple(odd(known)))
+            else:
+                yield Step(target, tuple(sorted(messages)), tuple(odd(known)))
 
     def uses(self, variables: Iterable[int]) -> tuple[list[int], list[Term]]:
         """The messages and terms in those instructions, which can be too long to write out.
@@ -133,8 +139,8 @@ class Derivation:
     def used(self) -> set[int]:
         """The messages that the program reads."""
         steps = [entry for entry in self.log if isinstance(entry, Cancelling)]
-        own = (step.target.function in self._reduces for step in steps)
-        if len(steps) == len(self.log) and not self._plan.sums and all(own):
+        only_cancels = len(steps) == len(self.log) and not self._plan.sums
+        if only_cancels and all(step.target.function in self._reduces for step in steps):
             return {*self._direct.values(), *(step.message for step in steps)}
         return self._useful().messages.union(self._direct.values())
 
@@ -161,7 +167,10 @@ class Derivation:
                 terms = list(entry.addends)
             kept.append((entry, variables))
             read.update(messages)
-            needed.update((term.value for term in terms) if self._plan.sums else terms)
+            if self._plan.sums:
+                needed.update(term.value for term in terms)
+            else:
+                needed.update(terms)
         return _Useful(kept, read)
 
     def _is_needed(self, result: Term | int, needed: set[Hashable]) -> bool:

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from fractions import Fraction
 from functools import cached_property
-from itertools import pairwise
+from itertools import chain, pairwise, product
 from operator import attrgetter
 
 from msgspec.structs import replace
@@ -23,8 +23,17 @@ def whole(value: Value) -> Term:
     return Term(batches[0], function, 0, 1, 1, batches[1:])
 
 
+def in_order(sent: Sequence[int], received: Sequence[int]) -> list[tuple[int, bool]]:
+    """A server's messages, each with whether it receives it. It sends before it hears itself."""
+    turns = [(number, False) for number in sent]
+    turns += [(number, True) for number in received]
+    return sorted(turns)
+
+
 class Index:
-    """`direct` has each reducer's terms that are all it lacks of a message, with that message.
+    """A *direct* term is one that a reducer wants, and is all that it lacks of some message.
+
+    `direct` has each reducer's direct terms, with those messages. Most plans need nothing more.
 
     `unmapped` has each sender's messages of which it has not mapped every term.
     `widths` has the number of terms in each message that may give a direct term.
@@ -64,7 +73,7 @@ class Index:
         direct = {bit[name]: found for name, found in self.direct.items()}
         for number, message in enumerate(plan.messages):
             terms = message.terms
-            lack_any = 0
+            lack_any = 0  # the servers that lack a term of this message
             lack_several = 0
             receivers = sum(map(bit_of, message.receivers))
             for term in terms:
@@ -77,7 +86,7 @@ class Index:
                 self.widths.add(len(terms))
             for term in terms:
                 served = able & reducers[term.function] & lacks[term.batch]
-                if served in direct:
+                if served in direct:  # It is exactly one server, as in most plans.
                     direct[served].setdefault(term, number)
                 elif served:
                     for name in plan.reducers[term.function]:
@@ -136,8 +145,10 @@ class Index:
     @cached_property
     def _cuts(self) -> dict[Value, list[Term]]:
         """The pieces that messages hold of each value that is cut, in order."""
+        if not self.any_cut:
+            return {}
         cuts = defaultdict(set)
-        for message in self.plan.messages if self.any_cut else ():
+        for message in self.plan.messages:
             for term in message.terms:
                 if term.parts > 1:
                     cuts[term.value].add(term)
@@ -147,7 +158,7 @@ class Index:
     def sums(self) -> dict[tuple[int, int], list[Value]]:
         """For each batch and function, the values in messages that count it."""
         sums = defaultdict(list)
-        terms = (term for message in self.plan.messages for term in message.terms)
+        terms = chain.from_iterable(message.terms for message in self.plan.messages)
         for function, batches in dict.fromkeys(term.value for term in terms):
             for batch in batches:
                 sums[batch, function].append((function, batches))
@@ -156,27 +167,37 @@ class Index:
     def needs(self, server: Server) -> Iterator[Value]:
         """What a reducer must end with: each job's totals, or each value that it has not mapped."""
         if self.plan.sums:
-            return ((function, job) for job in self.jobs for function in server.reduces)
-        mapped = set(self.plan.mapped[server.name])
-        unmapped = (b for b in range(len(self.plan.batches)) if b not in mapped)
-        return ((function, (batch,)) for batch in unmapped for function in server.reduces)
+            wanted = self.jobs
+        else:
+            mapped = set(self.plan.mapped[server.name])
+            wanted = [(batch,) for batch in range(len(self.plan.batches)) if batch not in mapped]
+        for batches, function in product(wanted, server.reduces):
+            yield function, batches
 
     def pieces(self, value: Value) -> list[Term]:
         """A value's pieces in order, with a piece for each gap that no message holds."""
         if (cut := self._cuts.get(value)) is None:
             return [whole(value)]
-        ends = sorted({0, cut[0].parts, *(x for t in cut for x in (t.part, t.part + t.span))})
-        return [replace(cut[0], part=start, span=end - start) for start, end in pairwise(ends)]
+        ends = {0, cut[0].parts}
+        for piece in cut:
+            ends.update((piece.part, piece.part + piece.span))
+        stretches = pairwise(sorted(ends))
+        return [replace(cut[0], part=start, span=end - start) for start, end in stretches]
 
     def holding(self, entry: InputEntry) -> Iterator[tuple[Term, Position]]:
         """The terms of messages that an entry has a part in, and how far into each it lies."""
         batch, function, position = entry
-        sums = self.plan.sums
-        for value in self.sums.get((batch, function), ()) if sums else [(function, (batch,))]:
+        size: Fraction | int
+        if self.plan.sums:
+            values = self.sums.get((batch, function), [])
+            size = 1
+        else:
+            values = [(function, (batch,))]
+            size = self.plan.batches[batch].share
+        for value in values:
             cut = self._cuts.get(value) or [whole(value)]
             place = position * cut[0].parts
             piece = cut[bisect_right(cut, place, key=attrgetter("part")) - 1]
             if piece.part <= place < piece.part + piece.span and self.carriers(piece):
-                size = 1 if sums else self.plan.batches[batch].share
-                into = place - piece.part
+                into = place - piece.part  # Mostly 0, which needs no slow Fraction.
                 yield piece, into and Fraction(into, piece.parts) * size

@@ -22,27 +22,33 @@ from verify.kernel.shapes import Checker, ShapeCertificate, XorShape
 from verify.kernel.solver import require
 
 
-class Cancelled(Struct, tag=True, array_like=True, gc=False):
+class CancelMove(Struct, tag=True, array_like=True, gc=False):
+    """Take from a message the one term of it that the server lacks."""
+
     message: int
 
 
-class Solved(Struct, tag=True, array_like=True, gc=False):
+class SolveMove(Struct, tag=True, array_like=True, gc=False):
+    """XOR several messages, to get terms or to form the server's own `sends`."""
+
     messages: Sequence[int]
     sends: Sequence[int]
     program: Sequence[Sequence[int]]
     decoders: dict[int, int]
 
 
-class Added(Struct, tag=True, array_like=True, gc=False):
+class AddMove(Struct, tag=True, array_like=True, gc=False):
+    """In a plan with sums, add whole values that share no batch."""
+
     target: Value
     addends: Sequence[Value]
 
 
-RuleUse = Cancelled | Solved | Added
-"""One use of a rule, as plain data."""
+Move = CancelMove | SolveMove | AddMove
+"""One use of a rule, as the search proposes it. Nothing in it is trusted."""
 
 
-class _Rows(NamedTuple):
+class _Renamed(NamedTuple):
     """Some messages with their terms renamed, and then a row for each term at hand."""
 
     rows: tuple[tuple[int, ...], ...]
@@ -67,8 +73,10 @@ class Knowledge:
         self.totals = list(index.needs(server)) if self.plan.sums else []
         self.derivation = Derivation(self.plan, server, self.direct, self.totals)
         self._derived: set[Term] = set()
+        # With sums: the values that it has whole, and how many parts it has of each.
         self._wholes: set[Value] = set()
         self._filled: Counter[Value] = Counter()
+        #: The last message that it has used. It can form only later ones.
         self._latest = -1
 
     @cached_property
@@ -100,7 +108,9 @@ class Knowledge:
 
     def can_send(self) -> bool:
         """Whether it has mapped, or may forward and can form, all that it sends."""
-        return not self.unmapped or (self.plan.forwarding and self.formed == set(self.unmapped))
+        if not self.unmapped:
+            return True
+        return self.plan.forwarding and self.formed == set(self.unmapped)
 
     def can_reduce(self) -> bool:
         """Whether it has all that it reduces."""
@@ -117,11 +127,11 @@ class Knowledge:
         sizes = Counter(map(attrgetter("span", "parts"), chain(self.direct, derived)))
         return sum(Fraction(n * span, parts) for (span, parts), n in sizes.items()) == lacked
 
-    def make(self, moves: Iterable[RuleUse], checker: Checker) -> None:
+    def make(self, moves: Iterable[Move], checker: Checker) -> None:
         for move in moves:
-            if isinstance(move, Cancelled):
+            if isinstance(move, CancelMove):
                 self._cancel(move.message, checker)
-            elif isinstance(move, Added):
+            elif isinstance(move, AddMove):
                 self._add(move.target, move.addends)
             else:
                 self._solve(move, checker)
@@ -136,7 +146,7 @@ class Knowledge:
         self._learn(lacked[0])
         self.derivation.log.append(Cancelling(lacked[0], number))
 
-    def _solve(self, move: Solved, checker: Checker) -> None:
+    def _solve(self, move: SolveMove, checker: Checker) -> None:
         """Take those of its own messages, and those terms, that the decoders give."""
         rows, meanings, lacked = self._rows(move.messages, move.sends)
         require(all(0 <= v < lacked for v in move.decoders), "a term at hand was decoded")
@@ -157,7 +167,7 @@ class Knowledge:
         """Add whole values that it has, and that count each batch of the target exactly once."""
         function, batches = target
         terms = tuple(map(whole, sorted(addends)))
-        counted = sorted(batch for term in terms for batch in term.batches)
+        counted = sorted(chain.from_iterable(term.batches for term in terms))
         once_each = counted and tuple(counted) == batches and len(set(batches)) == len(batches)
         require(self.plan.sums and once_each, "a sum did not count each batch once")
         require(all(t.function == function and self.has(t) for t in terms), "an addend was missing")
@@ -177,7 +187,7 @@ class Knowledge:
             if self._filled[term.value] == term.parts:
                 self._wholes.add(term.value)
 
-    def _rows(self, messages: Sequence[int], sends: Sequence[int]) -> _Rows:
+    def _rows(self, messages: Sequence[int], sends: Sequence[int]) -> _Renamed:
         """A message to send is a variable too, in a row with its terms. That row is always zero."""
         every = self.plan.messages
         rows: list[Sequence[Term | int]] = []
@@ -187,19 +197,22 @@ class Knowledge:
         for number in sends:
             require(self._latest < number < len(every), "a message was formed from a later one")
             rows.append((number, *every[number].terms))
-        has = self.has
-        meanings = [x for x in dict.fromkeys(chain(*rows)) if isinstance(x, int) or not has(x)]
+        meanings = []
+        for item in dict.fromkeys(chain(*rows)):
+            if isinstance(item, int) or not self.has(item):
+                meanings.append(item)
         lacked = len(meanings)
-        variables = {x: v for v, x in enumerate(meanings)}
+        variable_of = {item: variable for variable, item in enumerate(meanings)}
         renamed = []
         for row in rows:
-            numbers = []
-            for x in row:
-                if (variable := variables.get(x)) is None:  # at hand: a new variable each time
+            variables = []
+            for item in row:
+                variable = variable_of.get(item)
+                if variable is None:  # A term at hand gets a new variable each time.
                     variable = len(meanings)
-                    meanings.append(x)
-                numbers.append(variable)
-            numbers.sort()
-            renamed.append(tuple(numbers))
-        renamed += zip(range(lacked, len(meanings)), strict=True)
-        return _Rows(tuple(renamed), meanings, lacked)
+                    meanings.append(item)
+                variables.append(variable)
+            variables.sort()
+            renamed.append(tuple(variables))
+        renamed += [(variable,) for variable in range(lacked, len(meanings))]
+        return _Renamed(tuple(renamed), meanings, lacked)

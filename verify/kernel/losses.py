@@ -31,6 +31,7 @@ class Tolerance(NamedTuple):
 
     worst: LossCase
     tried: int
+    #: Those in which z3 confirmed each server's whole view.
     whole: int
 
 
@@ -88,7 +89,8 @@ def worst_loss(plan: Plan, losses: Iterable[Sequence[str]], prover: Prover) -> T
         loss = prove_loss(plan, lost, prover)
         if isinstance(loss.outcome, Unrecoverable) or not loss.outcome:
             return Tolerance(loss, tried, whole)
-        whole += loss.outcome.whole
+        if loss.outcome.whole:
+            whole += 1
         if highest is None or loss.outcome.plan.load > highest:
             worst = loss
             highest = loss.outcome.plan.load
@@ -104,7 +106,10 @@ def deciding_losses(plan: Plan, most: int) -> list[Sequence[str]]:
     if len(fatal) <= most:
         return [fatal]
     _refuse_too_many(plan, sum(comb(len(names), size) for size in range(most + 1)))
-    return [lost for size in range(most + 1) for lost in combinations(names, size)]
+    losses: list[Sequence[str]] = []
+    for size in range(most + 1):
+        losses += combinations(names, size)
+    return losses
 
 
 def _refuse_too_many(plan: Plan, losses: int) -> None:

@@ -22,9 +22,16 @@ import msgspec
 from design.plan import Plan
 from design.plan.planfile import private_copy
 from design.plan.standing import Bound, BoundMethod, Standing
-from verify.kernel.converse import Chain, Rule
-from verify.kernel.numbers import Names, Rejected, common_denominator, number
-from verify.kernel.one_shot import PriceEntry, Prices
+from verify.kernel.bounds import (
+    Chain,
+    Names,
+    PriceEntry,
+    Prices,
+    Rejected,
+    Rule,
+    common_denominator,
+    number,
+)
 
 #: Up to this many servers, a claim about every placement is checked for each set of them.
 MOST_SERVERS = 12
@@ -57,6 +64,8 @@ class Converse(NamedTuple):
 
 
 class _Shown(NamedTuple):
+    """What a checked certificate shows, and for which storage, if for one."""
+
     converse: Converse | None = None
     one_shot: Bound | None = None
     storage: tuple[Fraction, ...] | None = None
@@ -234,17 +243,19 @@ def _bound(
         if frozenset() in placement:
             raise Rejected("no server maps one of the batches")
         _check_work(len(placement) * checked.work)
-        return Bound(sum((x * checked.worth(on) for on, x in placement.items()), Fraction()))
+        worths = [share * checked.worth(mappers) for mappers, share in placement.items()]
+        return Bound(sum(worths, Fraction()))
     refund = sum(rent * room for rent, room in zip(rents.values(), storage, strict=True))
     return Bound(max(_cheapest(checked, rents) - refund, Fraction()), storage)
 
 
 def _cheapest(checked: Chain | Prices, rents: Mapping[str, Fraction]) -> Fraction:
-    if len(rents) > MOST_SERVERS and isinstance(checked, Chain):
-        return checked.cheapest_by_sorting(rents)
+    """The least that any set of mappers is worth, with its rents."""
     if len(rents) > MOST_SERVERS:
+        if isinstance(checked, Chain):
+            return checked.cheapest_by_sorting(rents)
         raise Rejected(f"prices for every placement are for up to {MOST_SERVERS} servers")
-    _check_work(checked.work << len(rents))
+    _check_work(checked.work * 2 ** len(rents))
     costs = []
     for size in range(1, len(rents) + 1):
         for mappers in combinations(rents, size):

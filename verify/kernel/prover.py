@@ -99,7 +99,6 @@ class Prover:
             verdict = "refuted"
         elif undecided:
             verdict = "unknown"
-        derivations = {name: server.derivation for name, server in servers.items()}
         # Who needs a message is not known until the plan works.
         waste = tuple(_waste(index, servers)) if verdict == "proved" else ()
         failures.sort(key=lambda failure: failure.message is None)
@@ -112,7 +111,7 @@ class Prover:
             shapes,
             undecided,
             whole,
-            _derivations=derivations,
+            _derivations=_derivations_of(servers),
         )
 
     def _findings(self, index: Index, servers: dict[str, Knowledge]) -> Iterator[Failure | str]:
@@ -147,11 +146,11 @@ class Prover:
 
     def _check_whole_views(self, index: Index, servers: dict[str, Knowledge]) -> bool:
         """Whether z3 answered for every view. It can only take a verdict away."""
-        derivations = {name: server.derivation for name, server in servers.items()}
-        if self._whole is False or not (self._whole or self._is_quick(index)):
+        wanted = self._is_quick(index) if self._whole is None else self._whole
+        if not wanted:
             return False
         deadline = time.monotonic() + self._spare_seconds
-        for name, duty, script in _queries(index, derivations):
+        for name, duty, script in _queries(index, _derivations_of(servers)):
             try:
                 solver = self._solver if self._whole else self._solver.within(self._spare_seconds)
                 able = not solver.satisfiable(script)
@@ -172,6 +171,10 @@ class Prover:
 def whole_views(proof: Judgement) -> Iterator[views.Query]:
     """Each server's whole view, for any SMT solver."""
     return _queries(Index(private_copy(proof.plan)), proof._derivations)
+
+
+def _derivations_of(servers: dict[str, Knowledge]) -> dict[str, Derivation]:
+    return {name: server.derivation for name, server in servers.items()}
 
 
 def _queries(index: Index, derivations: dict[str, Derivation]) -> Iterator[views.Query]:

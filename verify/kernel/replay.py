@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable
 from fractions import Fraction
 from functools import cache
+from itertools import chain
 from typing import NamedTuple, TypeVar
 
 from design.plan import Term
@@ -76,8 +77,9 @@ class Replay:
         if failure.message is None or self._plan.forwarding:
             return False
         message = self._plan.messages[failure.message]
-        terms = (term for term in message.terms if term.function == failure.function)
-        if message.sender != failure.server or all(failure.batch not in t.batches for t in terms):
+        terms = [term for term in message.terms if term.function == failure.function]
+        holds_value = any(failure.batch in term.batches for term in terms)
+        if message.sender != failure.server or not holds_value:
             return False
         return failure.server not in self._plan.batches[failure.batch].mappers
 
@@ -116,7 +118,7 @@ class Replay:
     ) -> Counter[tuple[int, Position]]:
         """Each message's entries, by its number and their offset, for the input with these ones."""
         sent: Counter[tuple[int, Position]] = Counter()
-        addends = Counter(place for entry in ones for place in self._index.holding(entry))
+        addends = Counter(chain.from_iterable(map(self._index.holding, ones)))
         for (term, offset), n in addends.items():
             for number in self._index.carriers(term):
                 sent[number, offset] ^= add(n)
@@ -128,4 +130,5 @@ def _differing(one: Counter[Key], other: Counter[Key]) -> list[Key]:
 
 
 def _entries(terms: Iterable[Term]) -> set[InputEntry]:
+    """The first entry of each term. Most start at 0, which needs no slow Fraction."""
     return {(t.batch, t.function, t.part and Fraction(t.part, t.parts)) for t in terms}

@@ -18,7 +18,7 @@ from design.plan import Server, Term, Value
 from verify.kernel.derivation import SettledShape
 from verify.kernel.evidence import Failure, Witness
 from verify.kernel.index import Index
-from verify.kernel.knowledge import Added, Cancelled, Knowledge, RuleUse, Solved
+from verify.kernel.knowledge import AddMove, CancelMove, Knowledge, Move, SolveMove
 from verify.kernel.shapes import ShapeCertificate, XorShape
 from verify.kernel.solver import Solver, Undecided
 
@@ -37,16 +37,16 @@ class Notes(Knowledge):
     ) -> None:
         super().__init__(index, server)
         self.solver = solver
-        self.moves: list[RuleUse] = []
+        self.moves: list[Move] = []
         self._proposed = proposed
 
     def cancel(self, number: int, target: Term) -> None:
         self._learn(target)
-        self.moves.append(Cancelled(number))
+        self.moves.append(CancelMove(number))
 
     def add(self, target: Value, addends: Sequence[Value]) -> None:
         self._wholes.add(target)
-        self.moves.append(Added(target, addends))
+        self.moves.append(AddMove(target, addends))
 
     def solve(
         self,
@@ -58,12 +58,15 @@ class Notes(Knowledge):
         """Take those of its own `sends`, and those `wanted` terms, that `messages` determine."""
         self.solver.check_time()
         rows, meanings, lacked = self._rows(messages, sends)
-        goals = [v for v, x in enumerate(meanings[:lacked]) if isinstance(x, int) or wanted(x)]
+        goals = []
+        for variable, meaning in enumerate(meanings[:lacked]):
+            if isinstance(meaning, int) or wanted(meaning):
+                goals.append(variable)
         shape = XorShape(len(meanings), rows, tuple(goals))
         if (found := self._proposed.get(shape)) is None:
             found = self._proposed[shape] = propose(shape, self.solver)
         if found.decoders:
-            self.moves.append(Solved(messages, sends, found.program, found.decoders))
+            self.moves.append(SolveMove(messages, sends, found.program, found.decoders))
         solution = SettledShape(shape, found, meanings, messages, len(sends))
         self._take(solution)
         return solution
@@ -81,7 +84,7 @@ class Sandbox:
         self._index = index.copy()
         self._solver = copy(solver)
         self._proposed: dict[XorShape, ShapeCertificate] = {}
-        self._moves: list[RuleUse] = []
+        self._moves: list[Move] = []
         #: By identity, since many failures may share one. The original is kept alive beside it.
         self._witnesses: dict[int, tuple[object, Witness]] = {}
 
@@ -95,9 +98,9 @@ class Sandbox:
             else:
                 yield _through_json(finding, str)
 
-    def moves(self) -> list[RuleUse]:
+    def moves(self) -> list[Move]:
         """Those of the last search."""
-        return _through_json(self._moves, list[RuleUse])
+        return _through_json(self._moves, list[Move])
 
     def _witness(self, witness: Witness | None) -> Witness | None:
         if witness is None:

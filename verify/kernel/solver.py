@@ -77,14 +77,17 @@ class Solver:
 
         solver = _tactic().solver()
         solver.from_string(script)
+        milliseconds = 1000 * (self._deadline - time.monotonic())
         solver.set(
-            timeout=math.ceil(max(1, min(1000 * (self._deadline - time.monotonic()), _LONGEST_MS))),
+            timeout=math.ceil(max(1, min(milliseconds, _LONGEST_MS))),
             # z3 swaps the process's SIGINT handler, which only the main thread may do.
             ctrl_c=threading.current_thread() is threading.main_thread(),
         )
         answer = solver.check()
+        if answer == z3.unsat:
+            return None
         if answer != z3.sat:
-            return None if answer == z3.unsat else str(solver.reason_unknown())
+            return str(solver.reason_unknown())
         values = solver.model() if model else {}
         return {symbol.name() for symbol in values if z3.is_true(values[symbol])}
 

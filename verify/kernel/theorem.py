@@ -4,6 +4,7 @@ Each lemma is about arbitrary constants. It may assume a general fact, such as t
 valid, only of those constants, so no query has a quantifier.
 """
 
+from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -224,3 +225,9 @@ PEERS = Theorem(
 )
 
 THEOREMS = (ASYMMETRIC, OUTSIDE, PEERS)
+
+
+def every_lemma() -> Iterator[tuple[Theorem, Lemma]]:
+    for theorem in THEOREMS:
+        for lemma in theorem.lemmas:
+            yield theorem, lemma

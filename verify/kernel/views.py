@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple
 
 from design.plan import Server, Term, Value
 from verify.kernel.evidence import Add
-from verify.kernel.index import Index
+from verify.kernel.index import Index, in_order
 
 _BITS = """\
 ; Take any two inputs. d_B_F says that they differ in a given bit of function F's value on batch B,
@@ -92,7 +92,7 @@ class _ViewWriter:
         lines = ["; same_N: all that it receives, up to message N, is the same."]
         goals = []
         same = "true"
-        for n, received in sorted([(n, False) for n in sent] + [(n, True) for n in inbox]):
+        for n, received in in_order(sent, inbox):
             if received:
                 lines.append(f"(declare-const same_{n} Bool)")
                 lines.append(f"(assert (=> same_{n} (and {same} (not {self._message(n)}))))")

@@ -17,8 +17,8 @@ from design.planner import best_shuffle
 from verify.kernel.evidence import Verdict
 from verify.kernel.optimality import assess
 from verify.kernel.prover import Prover
-from verify.report.answers import find_bound
-from verify.report.sections import verdict_line
+from verify.report import worst_of
+from verify.report.one_plan import find_bound, verdict_line
 
 
 class Figure(NamedTuple):
@@ -65,9 +65,9 @@ class OfCatalogue:
 
     @property
     def verdict(self) -> Verdict:
-        if any(entry.verdict == "refuted" or not entry.agrees for entry in self.entries):
+        if not all(entry.agrees for entry in self.entries):
             return "refuted"
-        return "proved" if all(entry.verdict == "proved" for entry in self.entries) else "unknown"
+        return worst_of([entry.verdict for entry in self.entries])
 
     def data(self) -> dict[str, object]:
         return {"verdict": self.verdict, "plans": list(map(_data, self.entries))}
@@ -92,7 +92,10 @@ class OfCatalogue:
 
 
 def check(prover: Prover) -> OfCatalogue:
-    return OfCatalogue([_entry(s, size, prover) for s in SCHEMES for size in s.sizes])
+    entries = []
+    for scheme in SCHEMES:
+        entries += [_entry(scheme, size, prover) for size in scheme.sizes]
+    return OfCatalogue(entries)
 
 
 def _entry(scheme: Published, size: tuple[int | str, ...], prover: Prover) -> CatalogueEntry:
@@ -121,12 +124,19 @@ def _data(entry: CatalogueEntry) -> dict[str, object]:
         }
         for figure in entry.figures
     ]
-    about = {"name": entry.name, "scheme": entry.scheme.name, "source": entry.scheme.source}
-    counts = {"batches": len(entry.plan.batches), "messages": len(entry.plan.messages)}
-    known = entry.standing.as_json() if entry.standing else {}
-    known["L"] = str(entry.plan.load)
-    known["L_beaten_by"] = None if entry.beaten_by is None else str(entry.beaten_by)
-    return about | {"verdict": entry.verdict, **counts, "figures": figures, **known}
+    standing = entry.standing.as_json() if entry.standing else {}
+    return {
+        "name": entry.name,
+        "scheme": entry.scheme.name,
+        "source": entry.scheme.source,
+        "verdict": entry.verdict,
+        "batches": len(entry.plan.batches),
+        "messages": len(entry.plan.messages),
+        "figures": figures,
+        **standing,
+        "L": str(entry.plan.load),
+        "L_beaten_by": None if entry.beaten_by is None else str(entry.beaten_by),
+    }
 
 
 def _relation(claim: Claim) -> str:

@@ -10,8 +10,7 @@ from msgspec import to_builtins
 
 from design.display import Cell, Math, Note, Paragraph, Table, note
 from design.plan import Plan
-from verify.kernel.converse import CountingRule, Cut, Rule, sides
-from verify.kernel.numbers import Names
+from verify.kernel.bounds import CountingRule, Cut, Names, Rule, sides
 from verify.kernel.optimality import Converse, placement_of
 
 #: A longer proof is left to --latex and --json. In LaTeX, a table of this many rows fits a page.
@@ -71,19 +70,18 @@ class _ConverseWriter:
         if list(self._symbols.values()) != self._names and self._names_a_server():
             legend = ", ".join(f"{symbol} = {name}" for name, symbol in self._symbols.items())
             yield note(f"Servers: {legend}.")
-        yield note(
-            *(_math("R(V | S)"), " is the entropy of what the servers V send, given the earlier "),
-            "messages and all that servers outside S hold or want. ",
-            *(_math("R(S)"), " is ", _math("R(S | S)"), ", and ", _math("L ≥ R(all)"), "."),
+        yield _said(
+            "$R(V | S)$ is the entropy of what the servers V send, given the earlier messages and "
+            "all that servers outside S hold or want. $R(S)$ is $R(S | S)$, and $L ≥ R(all)$."
         )
         kinds = dict.fromkeys(map(_kind, self._chain.rules))
         yield from (note(_RULES[kind]) for kind in kinds)
         if self._storage and "count" in kinds:
-            yield note(_math("count(S)"), " is that cost, for all that only S holds or wants.")
+            yield _said("$count(S)$ is that cost, for all that only S holds or wants.")
         if self._storage:
-            yield note(
-                *("Of the input, the share ", _math("x(V)"), " is mapped only within V, and "),
-                *(_math("m(k)"), " is mapped by server k."),
+            yield _said(
+                "Of the input, the share $x(V)$ is mapped only within V, and $m(k)$ is mapped by "
+                "server k."
             )
 
     def _names_a_server(self) -> bool:
@@ -133,9 +131,9 @@ class _ConverseWriter:
     def conclusion(self) -> Iterator[Note]:
         bound = self._converse.bound.load
         loads = "L" if self._scale == 1 else f"{self._scale}·L"
-        yield note(
-            "Add these with their weights. Server by server, the R on the left exceed those on ",
-            *("the right by at most ", _math(loads), "."),
+        yield _said(
+            "Add these with their weights. Server by server, the R on the left exceed those on "
+            f"the right by at most ${loads}$."
         )
         total = f"{loads} ≥ {bound * self._scale}"
         if self._storage:
@@ -144,12 +142,13 @@ class _ConverseWriter:
             total = f"{loads} + {refund * self._scale} ≥ {cheapest}"
             yield note(
                 "If one set of servers maps all the input, the rest of the right is at least ",
-                *(cheapest, ", whichever set it is. So it does for any mix of sets."),
+                cheapest,
+                ", whichever set it is. So it does for any mix of sets.",
             )
         if total == f"L ≥ {bound}":
-            yield note("So ", _math(total), ".")
+            yield _said(f"So ${total}$.")
         else:
-            yield note("So ", _math(total), ", and ", _math(f"L ≥ {bound}"), ".")
+            yield _said(f"So ${total}$, and $L ≥ {bound}$.")
 
 
 def _kind(rule: Rule) -> str:
@@ -162,6 +161,14 @@ def _symbols(names: Sequence[str]) -> Sequence[str]:
     if set(names) <= set(ascii_lowercase):
         return names
     return ascii_lowercase[: len(names)]
+
+
+def _said(sentence: str) -> Note:
+    """A sentence of our own, with no user's name in it, whose formulas are between $ signs."""
+    parts: list[Cell] = []
+    for place, text in enumerate(sentence.split("$")):
+        parts.append(_math(text) if place % 2 else text)
+    return Note(parts)
 
 
 def _math(text: str) -> Math:

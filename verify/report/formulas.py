@@ -1,6 +1,7 @@
 """What sympy derives from the schemes' counts. Import it late: sympy takes longer than a proof."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from fractions import Fraction
 from typing import NamedTuple
 
 import sympy
@@ -9,7 +10,6 @@ from design import formula
 from design.display import Cell, Math, Note, Paragraph, Table, note
 from design.formula import K, LoadDerivation, a, r, r_star
 from design.plan import Plan
-from verify.report.summary import parameters
 
 L, lam = sympy.symbols("L lambda", positive=True)
 
@@ -36,26 +36,25 @@ def compare() -> FormulaComparison:
     return FormulaComparison(load, uncoded, sympy.simplify(uncoded / load), conventional, relation)
 
 
-def borne_out(plan: Plan) -> LoadDerivation | None:
-    """The derivation for the scheme that the plan names, unless the plan's data contradict it."""
+def borne_out(plan: Plan, measured: Mapping[str, Fraction]) -> LoadDerivation | None:
+    """The derivation for the scheme that the plan names, unless what is `measured` denies it."""
     found = formula.derive(plan)
     # Dealing files unevenly moves every figure, which leaves nothing to hold against the formula.
     if found is None or (not found.exact and plan.files):
         return found
-    measured = parameters(plan)
-    claimed = formula.figures(plan)
-    checks: list[tuple[object, object]] = [
-        (measured[key], claimed[key]) for key in measured.keys() & claimed.keys()
-    ]
+    for name, claimed in formula.figures(plan).items():
+        if name in measured and measured[name] != claimed:
+            return None
+    counted = {"batches": len(plan.batches), "messages": len(plan.messages)}
     for label, count in found.steps:
         # A count holds only at whole values: not for a mix of plans, nor for an uneven N.
         symbols = sympy.sympify(count).free_symbols
         whole = all(found.numbers[symbol].denominator == 1 for symbol in symbols)
-        if whole and label in ("batches", "messages"):
-            checks.append((len(getattr(plan, label)), formula.evaluate(count, found.numbers)))
-    if found.exact:
-        checks.append((plan.load, found.value))
-    return found if all(x == y for x, y in checks) else None
+        if whole and label in counted and counted[label] != formula.evaluate(count, found.numbers):
+            return None
+    if found.exact and plan.load != found.value:
+        return None
+    return found
 
 
 def math(expression: sympy.Basic | int) -> Math:
@@ -89,9 +88,9 @@ def for_all_sizes() -> Iterator[Paragraph]:
     ]
 
 
-def for_plan(plan: Plan) -> Paragraph:
+def for_plan(plan: Plan, measured: Mapping[str, Fraction]) -> Paragraph:
     """The derivation, set beside the load counted from the plan."""
-    found = borne_out(plan)
+    found = borne_out(plan, measured)
     if found is None or found.value is None:
         return [note("No formula is shown: the plan's scheme field gives none that fits it.")]
     line: list[Cell] = ["At "]
@@ -107,7 +106,7 @@ def for_plan(plan: Plan) -> Paragraph:
 
 def _shortfall(found: LoadDerivation) -> Iterator[Note]:
     if (unreached := found.unreached) is not None:
-        level = math(found.r_star_symbol)
+        symbol = math(found.r_star_symbol)
         yield note(
-            "A fractional ", level, " does not reach the formula, which gives ", unreached, "."
+            "A fractional ", symbol, " does not reach the formula, which gives ", unreached, "."
         )

@@ -2,15 +2,14 @@
 
 import hashlib
 import json
-import logging
 import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from design.errors import InputError
+from design.errors import InputError, notice
 from design.fileio import replacing
 from verify.kernel.prover import Judgement, whole_views
-from verify.kernel.theorem import THEOREMS
+from verify.kernel.theorem import every_lemma
 
 _LONGEST_SEAL = 100
 _OUR_NAME = re.compile(r"(receiver|sender|theorem)-\d+-[\w-]*\.smt2")
@@ -29,8 +28,7 @@ def plan_queries(proof: Judgement) -> Iterator[tuple[str, str]]:
 
 def theorem_queries() -> Iterator[tuple[str, str]]:
     """A file name and a query for each lemma of each theorem."""
-    lemmas = ((theorem, lemma) for theorem in THEOREMS for lemma in theorem.lemmas)
-    for number, (theorem, lemma) in enumerate(lemmas):
+    for number, (theorem, lemma) in enumerate(every_lemma()):
         yield f"theorem-{number}-{lemma.name}", theorem.script(lemma)
 
 
@@ -58,9 +56,9 @@ def _write(queries: Iterable[tuple[str, str]], folder: Path) -> None:
         with replacing(folder / f"{name}.smt2") as file:
             file.writelines((_seal(hashlib.sha256(body).hexdigest()), body))
     if others := sorted(set(present) - set(earlier)):
-        logging.getLogger("coded_shuffle").warning(
-            "%s also has %d *.smt2 files that are no part of this proof, such as %s",
-            *(folder, len(others), others[0].name),
+        notice(
+            f"{folder} also has {len(others)} *.smt2 files that are no part of this proof, "
+            f"such as {others[0].name}"
         )
 
 

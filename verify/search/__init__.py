@@ -5,6 +5,7 @@ from itertools import groupby
 from operator import itemgetter
 
 from verify.kernel.evidence import Failure
+from verify.kernel.index import in_order
 from verify.kernel.sandbox import Notes
 from verify.search.decoding import Decoder
 from verify.search.refutation import Refuter
@@ -15,12 +16,13 @@ def settle(known: Notes) -> Iterator[Failure | str]:
     decoder = Decoder(known)
     refuter = Refuter(known, decoder)
     inbox = known.index.inboxes[known.server.name]
-    turns = sorted([(n, False) for n in known.unmapped] + [(n, True) for n in inbox])
-    for received, run in groupby(turns, itemgetter(1)):
+    for received, run in groupby(in_order(known.unmapped, inbox), itemgetter(1)):
         numbers = [number for number, _ in run]
         if received:
             decoder.hear(numbers)
-        elif (stuck := decoder.form(numbers)) and known.plan.forwarding:
+            continue
+        stuck = decoder.form(numbers)
+        if stuck and known.plan.forwarding:
             yield from refuter.unformed(stuck)
     decoder.finish()
     if not known.plan.forwarding:

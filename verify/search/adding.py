@@ -1,11 +1,21 @@
 """Form sums from values at hand, with each batch counted exactly once: an exact cover."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
+from typing import NamedTuple
 
 from design.plan import Term, Value
 from verify.kernel.index import whole
 from verify.kernel.sandbox import Notes
+
+_Batches = tuple[int, ...]
+
+
+class _Choice(NamedTuple):
+    """A batch, and the sums at hand that could cover it."""
+
+    batch: int
+    addends: list[_Batches]
 
 
 class Adder:
@@ -13,22 +23,24 @@ class Adder:
 
     def __init__(self, known: Notes) -> None:
         self._known = known
+        #: The pieces that it wants of each value.
         self._wanted: dict[Value, list[Term]] = {}
+        #: Wanted values for which it has new addends.
         self._untried: dict[Value, None] = {}
         self._totals: set[Value] = set()
         #: The values that it has derived, and whether each came in one piece.
         self._have: dict[Value, bool] = {}
-        # Both by (function, batch).
+        # By function and batch: the wanted values, and the derived ones, that count that batch.
         self._sums: defaultdict[tuple[int, int], list[Value]] = defaultdict(list)
         self._addends: defaultdict[tuple[int, int], list[Value]] = defaultdict(list)
 
     def want(self, terms: Iterable[Term]) -> None:
         for term in terms:
-            function, batches = value = term.value
+            value = term.value
             if value not in self._wanted:
                 self._untried[value] = None
-                for batch in batches:
-                    self._sums[function, batch].append(value)
+                for batch in term.batches:
+                    self._sums[term.function, batch].append(value)
             self._wanted.setdefault(value, []).append(term)
 
     def want_totals(self) -> None:
@@ -40,7 +52,8 @@ class Adder:
 
     def learned(self, term: Term) -> list[Term]:
         """The terms that are now at hand: this one, or all of its value's if that is complete."""
-        function, batches = value = term.value
+        value = term.value
+        function, batches = value
         if self._have.get(value) or not self._known.has(whole(value)):
             return [term]
         self._have[value] = term.parts == 1
@@ -54,51 +67,61 @@ class Adder:
         """Form some wanted sum, if any can be formed."""
         while self._untried:
             value, _ = self._untried.popitem()
-            done = self._have.get(value) if value in self._totals else self._known.has(whole(value))
-            if not done and (addends := [value] if value in self._have else self._cover(value)):
+            if self._is_done(value):
+                continue
+            addends = [value] if value in self._have else self._cover(value)
+            if addends:
                 self._known.add(value, addends)
                 return whole(value)
         return None
+
+    def _is_done(self, value: Value) -> bool:
+        if value in self._totals:
+            return self._have.get(value, False)
+        return self._known.has(whole(value))
 
     def _cover(self, value: Value) -> list[Value] | None:
         """Disjoint values at hand that make up this one. Single batches fill what is left."""
         function, batches = value
         members = set(batches)
-        choices = {}
+        choices = []
         for batch in batches:
-            if batch not in self._known.mapped:
-                inside = [v for v in self._addends[function, batch] if members.issuperset(v[1])]
-                if not inside:
-                    return None
-                if inside != [(function, (batch,))]:
-                    choices[batch] = inside
-        chosen = self._backtrack(sorted(choices.items(), key=lambda choice: len(choice[1])))
+            if batch in self._known.mapped:
+                continue
+            inside = []
+            for _, summed in self._addends[function, batch]:
+                if members.issuperset(summed):
+                    inside.append(summed)
+            if not inside:
+                return None
+            if inside != [(batch,)]:
+                choices.append(_Choice(batch, inside))
+        chosen = self._backtrack(sorted(choices, key=lambda choice: len(choice.addends)))
         if chosen is None:
             return None
-        rest = members.difference(*(summed for _, summed in chosen))
-        return [*chosen, *((function, (batch,)) for batch in rest)]
+        chosen += [(batch,) for batch in members.difference(*chosen)]
+        return [(function, summed) for summed in chosen]
 
-    def _backtrack(self, choices: list[tuple[int, list[Value]]]) -> list[Value] | None:
+    def _backtrack(self, choices: list[_Choice]) -> list[_Batches] | None:
         """Pick an addend for each batch in turn, unless an earlier pick covers it."""
+        # A set of batches is a bit mask here. Each batch gets the next bit when it is first met.
         bit: defaultdict[int, int] = defaultdict(lambda: 1 << len(bit))
         stack = [(0, 0)]
-        came_from: dict[int, tuple[int, Value]] = {}
+        came_from: dict[int, tuple[int, _Batches]] = {}
         while stack:
             self._known.solver.check_time()
             turn, covered = stack.pop()
-            while turn < len(choices) and covered & bit[choices[turn][0]]:
+            while turn < len(choices) and covered & bit[choices[turn].batch]:
                 turn += 1
             if turn == len(choices):
-                return list(_picks(came_from, covered))
-            for addend in choices[turn][1]:
-                mask = sum(map(bit.__getitem__, addend[1]))
+                picks = []
+                while covered:
+                    covered, addend = came_from[covered]
+                    picks.append(addend)
+                return picks
+            for addend in choices[turn].addends:
+                mask = sum(bit[batch] for batch in addend)
                 if not covered & mask and covered | mask not in came_from:
                     came_from[covered | mask] = covered, addend
                     stack.append((turn + 1, covered | mask))
         return None
-
-
-def _picks(came_from: dict[int, tuple[int, Value]], covered: int) -> Iterator[Value]:
-    while covered:
-        covered, addend = came_from[covered]
-        yield addend

@@ -1,15 +1,24 @@
-"""Choose which rules a server applies: cancel where that is enough, and eliminate where not."""
+"""Find how one server decodes.
 
+Where it lacks one term of a message, it cancels the others. Where that is not enough, Gaussian
+elimination combines several messages. In a plan with sums, `adding` forms sums in between.
+"""
+
+import random
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import NamedTuple
 
 from design.plan import Term
 from verify.kernel.derivation import SettledShape, odd
 from verify.kernel.sandbox import Notes
+from verify.kernel.shapes import ShapeCertificate, XorShape
+from verify.kernel.solver import Solver
 from verify.search.adding import Adder
-from verify.search.elimination import eliminate
 
+#: A message to forward is first sought among so many recent ones.
 _FEW = 8
+_SAMPLES = 128
 
 
 class Decoder:
@@ -24,8 +33,11 @@ class Decoder:
         self._spent = set(known.direct.values())
         #: The heard messages that hold each term that it lacks.
         self.carriers: defaultdict[Term, list[int]] = defaultdict(list)
+        #: For each of those messages, how many of its terms it lacks.
         self._lacking: dict[int, int] = {}
+        #: Messages of which it lacks one term.
         self._ready: deque[int] = deque()
+        #: Messages that elimination has not seen as they now are.
         self._changed: dict[int, None] = {}
 
     def hear(self, numbers: Iterable[int]) -> None:
@@ -47,22 +59,34 @@ class Decoder:
     def form(self, sends: Sequence[int]) -> list[int]:
         """Form its own messages from those heard so far. Returns those that it cannot."""
         if self._adder:
-            self._adder.want(term for number in sends for term in self._messages[number].terms)
+            self._adder.want(self._terms_of(sends))
         self._add()
         # Most forwarded messages are XORs of a few recent ones, whatever those are linked to.
         for number in sends:
             terms = self._messages[number].terms
             recent = sorted({self.carriers[t][-1] for t in terms if t in self.carriers})
             self.solve(recent[-_FEW:], [number])
-        if hard := [n for n in sends if n not in self._known.formed and not self.unheard(n)]:
+        hard = [number for number in self._unformed(sends) if not self.unheard(number)]
+        if hard:
             self._saturate()
-            self.solve(self.linked(t for n in hard for t in self._messages[n].terms), hard)
+            self.solve(self.linked(self._terms_of(hard)), hard)
+        return self._unformed(sends)
+
+    def _unformed(self, sends: Sequence[int]) -> list[int]:
         return [number for number in sends if number not in self._known.formed]
+
+    def _terms_of(self, numbers: Iterable[int]) -> Iterator[Term]:
+        for number in numbers:
+            yield from self._messages[number].terms
 
     def unheard(self, number: int) -> Term | None:
         """A term of this message that nothing heard so far can give. A sum might yet be added."""
-        lacked = self._known.lacked(odd(self._messages[number].terms))
-        return next((t for t in lacked if t not in self.carriers and not self._adder), None)
+        if self._adder:
+            return None
+        for term in self._known.lacked(odd(self._messages[number].terms)):
+            if term not in self.carriers:
+                return term
+        return None
 
     def finish(self) -> None:
         """Derive all that can be derived, unless less is enough."""
@@ -107,14 +131,16 @@ class Decoder:
             self._ready.append(number)
 
     def _learned(self, term: Term) -> None:
-        for piece in self._adder.learned(term) if self._adder else (term,):
+        pieces = self._adder.learned(term) if self._adder else [term]
+        for piece in pieces:
             for number in self.carriers.pop(piece, ()):
                 self._count(number, self._lacking[number] - 1)
 
     def _cancel(self) -> None:
         """Decode each message in which it lacks one term alone, which may free others."""
         while self._ready:
-            if self._lacking[number := self._ready.popleft()] == 1:
+            number = self._ready.popleft()
+            if self._lacking[number] == 1:
                 term = next(filter(self.carriers.__contains__, self._messages[number].terms))
                 if self._wanted(term):
                     self._take(number, term)
@@ -133,9 +159,9 @@ class Decoder:
     def _saturate(self) -> None:
         """Eliminate in each set of linked messages that has changed since it was last tried."""
         while self._changed:
-            terms = self._messages[self._changed.popitem()[0]].terms
-            messages = self.linked(terms)
-            lacked = (t for n in messages for t in self._messages[n].terms if t in self.carriers)
+            changed, _ = self._changed.popitem()
+            messages = self.linked(self._messages[changed].terms)
+            lacked = (term for term in self._terms_of(messages) if term in self.carriers)
             if any(map(self._wanted, lacked)):
                 solution = self.solve(messages, wanted=self._wanted)
                 for variable in solution.certificate.decoders:
@@ -143,3 +169,80 @@ class Decoder:
             for number in messages:
                 self._changed.pop(number, None)
             self._add()
+
+
+# Gaussian elimination, on a shape
+
+
+class _ProgramRow(NamedTuple):
+    """A line of the program, and the variables whose XOR it equals."""
+
+    line: int
+    variables: set[int]
+
+
+def eliminate(shape: XorShape, solver: Solver) -> ShapeCertificate:
+    """Bring the rows to echelon form, and substitute back.
+
+    Substituting sets of free variables would take n² on a chain that has many. So each variable
+    gets its bit in 128 sample inputs that make every row zero, and is determined if all are 0.
+    """
+    program: list[list[int]] = []
+
+    def record(operands: list[int]) -> int:
+        if len(operands) == 1:
+            return operands[0]
+        program.append(operands)
+        return len(shape.rows) + len(program) - 1
+
+    rows = _echelon(shape, record, solver)
+    free = [v for v in range(shape.variables) if v not in rows]
+    samples = _free_samples(shape.variables, free)
+    lines: dict[int, int] = {}
+    for pivot, row in sorted(rows.items()):
+        others = row.variables - {pivot}
+        lines[pivot] = record([row.line, *(lines[v] for v in others if v in lines)])
+        for v in others:
+            samples[pivot] ^= samples[v]
+    decoders = {v: lines[v] for v in shape.wanted if not samples[v]}
+    return ShapeCertificate(program, decoders, list(_witnesses(shape.wanted, samples)))
+
+
+def _echelon(
+    shape: XorShape, record: Callable[[list[int]], int], solver: Solver
+) -> dict[int, _ProgramRow]:
+    """Independent rows, each under its highest variable."""
+    rows: dict[int, _ProgramRow] = {}
+    # Short rows first: terms at hand are stripped at once, and nothing long is used needlessly.
+    for line in sorted(range(len(shape.rows)), key=lambda line: len(shape.rows[line])):
+        operands = [line]
+        variables = set(odd(shape.rows[line]))
+        alone = [v for v in variables if v in rows and len(rows[v].variables) == 1]
+        operands += (rows[v].line for v in alone)
+        variables.difference_update(alone)
+        while variables and (row := rows.get(max(variables))):
+            solver.check_time()
+            operands.append(row.line)
+            variables ^= row.variables
+        if variables:
+            rows[max(variables)] = _ProgramRow(record(operands), variables)
+    return rows
+
+
+def _free_samples(variables: int, free: Sequence[int]) -> list[int]:
+    """Flip one free variable in each sample, which reads well, or else a random half."""
+    samples = [0] * variables
+    rng = random.Random(0)
+    for place, v in enumerate(free):
+        samples[v] = 1 << place if len(free) <= _SAMPLES else rng.getrandbits(_SAMPLES)
+    return samples
+
+
+def _witnesses(wanted: Sequence[int], samples: Sequence[int]) -> Iterator[list[int]]:
+    """Enough of the samples to flip every wanted variable that is not determined."""
+    chosen = 0
+    for target in wanted:
+        if samples[target] and not samples[target] & chosen:
+            first = samples[target] & -samples[target]
+            chosen |= first
+            yield [v for v, sample in enumerate(samples) if sample & first]

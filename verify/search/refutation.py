@@ -2,16 +2,17 @@
 
 from collections.abc import Iterator, Sequence
 from fractions import Fraction
-from itertools import filterfalse
+from functools import cache
+from itertools import chain, filterfalse, islice, product
 
 from design.plan import Plan, Term, Value
 from design.plan.planfile import version_read
 from verify.kernel.derivation import SettledShape
-from verify.kernel.evidence import Failure, Witness
-from verify.kernel.index import whole
+from verify.kernel.evidence import Failure, Sum, Witness
+from verify.kernel.index import InputEntry, Position, whole
 from verify.kernel.sandbox import Notes
+from verify.kernel.solver import Undecided
 from verify.search.decoding import Decoder
-from verify.search.sums import SumWitnesses
 
 _OPEN = "by XOR and by adding disjoint sums, but no input was found that it gets wrong"
 
@@ -25,16 +26,13 @@ class Refuter:
         self._index = known.index
         self._plan = known.plan
         self._name = known.server.name
-        self._sums = SumWitnesses(known)
+        self._sums = _SumWitnesses(known)
 
     def unformed(self, sends: Sequence[int]) -> Iterator[Failure | str]:
         """A failure for each message that does not follow from those that came before it."""
         for number in sends:
-            terms = self._plan.messages[number].terms
             if witness := self._send_witness(number):
-                flipped = {(t.batch, t.function) for t in witness.flipped}
-                held = ((term, batch) for term in terms for batch in term.batches)
-                term, batch = next((t, b) for t, b in held if (b, t.function) in flipped)
+                term, batch = next(_flipped_in(self._plan.messages[number].terms, witness))
                 reason = self._unformed_reason(number, term, batch)
                 yield Failure(self._name, batch, term.function, reason, witness, number)
             else:
@@ -65,8 +63,12 @@ class Refuter:
             totals = (total for total in self._known.totals if not self._known.has(whole(total)))
             yield from map(self._of_total, totals)
             return
-        needs = map(self._index.pieces, self._index.needs(self._known.server))
-        missing = [term for cut in needs if (term := next(filterfalse(self._known.has, cut), None))]
+        missing = []  # the first piece that it lacks of each value
+        for value in self._index.needs(self._known.server):
+            for piece in self._index.pieces(value):
+                if not self._known.has(piece):
+                    missing.append(piece)
+                    break
         witnesses = self._witnesses(missing)
         flipped = {witness: set(witness.flipped) for witness in set(witnesses.values())}
         for term in missing:
@@ -136,6 +138,15 @@ class Refuter:
         return f"message {heard[0]} XORs {it} with itself"
 
 
+def _flipped_in(terms: Sequence[Term], witness: Witness) -> Iterator[tuple[Term, int]]:
+    """Those of the terms that a witness changes, each with the batch in which it does."""
+    flipped = {(term.batch, term.function) for term in witness.flipped}
+    for term in terms:
+        for batch in term.batches:
+            if (batch, term.function) in flipped:
+                yield term, batch
+
+
 def _in_terms(solution: SettledShape, before: int | None) -> list[Witness]:
     """A solution's witnesses in the plan's own terms."""
     witnesses = []
@@ -158,5 +169,165 @@ def _piece(term: Term) -> str:
 
 def _no_forwarding(plan: Plan) -> str:
     """What keeps the plan's senders from forwarding."""
-    causes = {1: 'which "version": 2 allows', 2: 'but the file has "forwarding": false'}
-    return causes.get(version_read(plan) or 0, "but the plan does not allow forwarding")
+    version = version_read(plan)
+    if version == 1:
+        return 'which "version": 2 allows'
+    if version == 2:
+        return 'but the file has "forwarding": false'
+    return "but the plan does not allow forwarding"
+
+
+# Witnesses in a plan with sums
+
+XorOfSums = list[list[InputEntry]]
+"""One entry of a message: the XOR of sums of the inputs' entries."""
+
+# Each sum of n ones, in SMT-LIB.
+_SUMS: dict[Sum, str] = {
+    "addition": "n",
+    "XOR": "(bvand n one)",
+    "maximum": "(ite (= n zero) zero one)",
+    "addition modulo 3": "(bvurem n (bvadd one one one))",
+}
+_NEIGHBOURS = (32, 4096)
+_MOST_OFFSETS = 64
+_SECONDS = 5
+
+
+class _SumWitnesses:
+    """Looks for a commutative sum, and two inputs, under which one server goes wrong.
+
+    Values are added entry by entry, and the inputs' entries are 0 or 1. Only four sums are tried,
+    so finding no witness proves nothing.
+    """
+
+    def __init__(self, known: Notes) -> None:
+        self._known = known
+        self._index = known.index
+        self._plan = known.plan
+        self._model = cache(self._ask)
+
+    def find(self, terms: Sequence[Term], before: int | None) -> Witness | None:
+        """Inputs that differ in the XOR of these terms, and in nothing seen before that message."""
+        goals = [_xor(terms, offset) for offset in islice(self._offsets(terms), _MOST_OFFSETS)]
+        goals = [goal for goal in goals if goal]
+        for goal in goals:
+            for entry in self._unknown(goal):
+                sums_with_it = [addends for addends in goal if entry in addends]
+                flips_goal = len(sums_with_it) % 2 == 1
+                if flips_goal and not any(self._heard(entry, before)):
+                    return Witness((_term(entry),), (), "addition", before)
+        for most, goal in product(_NEIGHBOURS, goals):
+            free, rows = self._neighbourhood(goal, before, most)
+            if witness := self._solve(goal, rows, free, before):
+                return witness
+        return None
+
+    def is_heard(self, term: Term) -> bool:
+        """Whether the term's first entry has a part in any message to the server."""
+        ((entry,),) = _xor([term], 0)
+        return any(self._heard(entry, None))
+
+    def _offsets(self, terms: Sequence[Term]) -> Iterator[Position]:
+        """The first entry of the XOR, and each at which a piece that bears on it starts."""
+        found: set[Position] = {0}
+        yield 0
+        for term in terms:
+            start = Fraction(term.part, term.parts)
+            length = Fraction(term.span, term.parts)
+            values: set[Value] = set()
+            for batch in term.batches:
+                values.update(self._index.sums.get((batch, term.function), ()))
+            pieces = chain.from_iterable(map(self._index.pieces, values))
+            offsets = {Fraction(piece.part, piece.parts) - start for piece in pieces} | {length}
+            yield from sorted(x for x in offsets - found if 0 < x <= length)
+            found |= offsets
+
+    def _unknown(self, xor: XorOfSums) -> Iterator[InputEntry]:
+        for batch, function, position in chain(*xor):
+            if not self._known.has(Term(batch, function)):
+                yield batch, function, position
+
+    def _heard(self, entry: InputEntry, before: int | None) -> Iterator[tuple[int, Position]]:
+        """The places in the server's messages that an entry has a part in."""
+        for term, offset in self._index.holding(entry):
+            for number in self._index.carriers(term):
+                heard = self._known.server.name in self._plan.messages[number].receivers
+                if heard and (before is None or number < before):
+                    yield number, offset
+
+    def _neighbourhood(
+        self, goal: XorOfSums, before: int | None, most: int
+    ) -> tuple[set[InputEntry], list[XorOfSums]]:
+        """The nearest entries that may differ, and all that the server hears of them."""
+        free: set[InputEntry] = set()
+        rows: dict[tuple[int, Position], XorOfSums] = {}
+        queue = list(self._unknown(goal))
+        for entry in queue:
+            if entry not in free and len(free) < most:
+                free.add(entry)
+                for number, offset in self._heard(entry, before):
+                    if (number, offset) not in rows:
+                        rows[number, offset] = _xor(self._plan.messages[number].terms, offset)
+                        queue += self._unknown(rows[number, offset])
+        return free, list(rows.values())
+
+    def _solve(
+        self, goal: XorOfSums, rows: list[XorOfSums], free: set[InputEntry], before: int | None
+    ) -> Witness | None:
+        """Entry k is `ak` in the first input. In the second it is `bk` if it is free."""
+        sums = list(chain(goal, *rows))
+        first = {}
+        second = {}
+        for k, entry in enumerate(dict.fromkeys(chain(*sums))):
+            first[entry] = f"a{k}"
+            second[entry] = f"b{k}" if entry in free else f"a{k}"
+        names = dict.fromkeys([*first.values(), *second.values()])
+        facts = [f"(declare-const {name} Bool)" for name in names]
+        facts += (f"(assert (= {_written(row, first)} {_written(row, second)}))" for row in rows)
+        facts.append(f"(assert (distinct {_written(goal, first)} {_written(goal, second)}))")
+        bits = max([3, *map(len, sums)]).bit_length()
+        for kind in _SUMS:
+            if ones := self._model(_definitions(kind, bits) + "".join(facts)):
+                flipped = [e for e in first if (first[e] in ones) != (second[e] in ones)]
+                base = [e for e in first if first[e] in ones]
+                return Witness(tuple(map(_term, flipped)), tuple(map(_term, base)), kind, before)
+        return None
+
+    def _ask(self, script: str) -> set[str] | None:
+        try:
+            return self._known.solver.within(_SECONDS).model(script)
+        except Undecided:
+            self._known.solver.check_time()
+            return None
+
+
+def _xor(terms: Sequence[Term], offset: Position) -> XorOfSums:
+    """The entry at this offset of the terms' XOR. A shorter term is padded, and adds nothing."""
+    xor: XorOfSums = []
+    for term in terms:
+        if offset < Fraction(term.span, term.parts):
+            position = Fraction(term.part, term.parts) + offset
+            xor.append([(batch, term.function, position) for batch in term.batches])
+    return xor
+
+
+def _term(entry: InputEntry) -> Term:
+    batch, function, position = entry
+    return Term(batch, function, position.numerator, position.denominator)
+
+
+def _definitions(kind: Sum, bits: int) -> str:
+    word = f"(_ BitVec {bits})"
+    return (
+        f"(define-fun zero () {word} (_ bv0 {bits}))(define-fun one () {word} (_ bv1 {bits}))"
+        f"(define-fun sum ((n {word})) {word} {_SUMS[kind]})"
+    )
+
+
+def _written(xor: XorOfSums, names: dict[InputEntry, str]) -> str:
+    sums = []
+    for addends in xor:
+        ones = "".join(f" (ite {names[entry]} one zero)" for entry in addends)
+        sums.append(f"(sum (bvadd zero{ones}))")
+    return f"(bvxor zero zero {' '.join(sums)})"

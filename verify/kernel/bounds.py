@@ -1,7 +1,8 @@
-"""Check a proof by nested cuts that no shuffle has a lower load, in exact arithmetic.
+"""Check the two kinds of proof that no plan has a lower load, in exact arithmetic.
 
-It holds for every shuffle: linear or not, with forwarding, in any number of rounds. It assumes
-that values are independent, that each server maps whole batches, and that there are no sums.
+**Nested cuts** (`Chain`) hold for every shuffle: linear or not, with forwarding, in any number of
+rounds. They assume that values are independent, that each server maps whole batches, and that there
+are no sums.
 
 For a set S of servers, let Y(S) be all the values that servers outside S hold or want. Let R(S, k)
 be the entropy of the messages that k sends, each given Y(S) and all earlier messages. A server
@@ -22,34 +23,79 @@ Count  Σ R(S, k) ≥ Σ size·d/(t + d − 1), over the values that t of S hold
 
 A proof is a weight ≥ 0 for each rule that it uses. If their weighted sum has each R(everyone, k)
 at most once on the left, net, and no other R there, then L is at least the sum of their gains.
+
+**Prices** (`Prices`) hold for one-shot plans. In those a sender XORs pieces that it has mapped, and
+each receiver gets its piece from that one message, by cancelling pieces that it has mapped itself.
+
+There is a price p(B, T) ≥ 0 on each byte that the reducers B all lack of input that exactly the
+servers T map. A price that is not listed is 0. Suppose that
+
+1. more mappers never raise a price: p(B, T) ≤ p(B, T − j);
+2. reducers pay no more together than apart: p(B + C, T) ≤ p(B, T) + p(C, T); and
+3. in any group G, for disjoint blocks B that leave out a sender, the p(B, G − B) come to at most 1.
+
+A term that a message within G gives to B is of input that all of G − B map. So a byte sent delivers
+bytes worth at most 1, and the load is at least the worth of all that reducers lack.
 """
 
+import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from fractions import Fraction
 from functools import cache
+from itertools import combinations
 from math import lcm
 
 from msgspec import Struct
 
 from design.plan import Plan
-from verify.kernel.numbers import Names, Rejected, common_denominator, number
+
+Names = frozenset[str]
+
+MOST_DIGITS = 1000
+_NUMBER = re.compile(rf"([0-9]{{1,{MOST_DIGITS}}})(?:/([1-9][0-9]{{0,{MOST_DIGITS - 1}}}))?")
+_TOO_LARGE = 10**MOST_DIGITS
 
 
-class _Rule(Struct, frozen=True, forbid_unknown_fields=True, tag_field="rule", tag=str.lower):
+class Rejected(Exception):
+    """A certificate does not show what it claims. The message says why."""
+
+
+def number(text: str) -> Fraction:
+    """A number of a certificate: at least 0, and small enough to add quickly."""
+    if not (found := _NUMBER.fullmatch(text)):
+        raise Rejected(f"{text!r:.40} is not a fraction that is at least 0")
+    return Fraction(int(found[1]), int(found[2] or 1))
+
+
+def common_denominator(amounts: Iterable[Fraction]) -> int:
+    common = 1
+    for denominator in {amount.denominator for amount in amounts}:
+        common = lcm(common, denominator)
+        if common >= _TOO_LARGE:
+            raise Rejected(f"its numbers' common denominator has over {MOST_DIGITS} digits")
+    return common
+
+
+# Nested cuts
+
+
+class _Weighted(Struct, frozen=True, forbid_unknown_fields=True, tag_field="rule", tag=str.lower):
+    """A rule as a certificate has it. `servers` is its S, `senders` its V and `within` its W."""
+
     weight: str
     servers: Names
 
 
-class CountingRule(_Rule, frozen=True, tag="count"):
+class CountingRule(_Weighted, frozen=True, tag="count"):
     pass
 
 
-class Cut(_Rule, frozen=True):
+class Cut(_Weighted, frozen=True):
     senders: Names
 
 
-class Fall(_Rule, frozen=True):
+class Fall(_Weighted, frozen=True):
     senders: Names
     within: Names
 
@@ -84,12 +130,14 @@ class Chain:
         return len(self.rules) + counts * len(self._shared)
 
     def _check_credits(self) -> None:
+        """Each R(S, k) on the left of a rule must be paid for, by L or by the right of another."""
         credits: dict[tuple[Names, str], int] = defaultdict(int)
         for k in self.everyone:
             credits[self.everyone, k] = self.scale
         for rule, weight in zip(self.rules, self.weights, strict=True):
             senders, within = sides(rule)
-            nested = senders <= (rule.servers if within is None else within) <= rule.servers
+            inner = rule.servers if within is None else within
+            nested = senders <= inner <= rule.servers
             if not (senders and nested and rule.servers <= self.everyone):
                 raise Rejected(f"the sets of a rule for {sorted(rule.servers)} are not nested")
             for k in senders:
@@ -167,4 +215,104 @@ def sides(rule: Rule) -> tuple[Names, Names | None]:
     """Whose messages a rule is about, and the set S of the R(S, k) on its right, if it has any."""
     if isinstance(rule, CountingRule):
         return rule.servers, None
-    return rule.senders, rule.senders if isinstance(rule, Cut) else rule.within
+    if isinstance(rule, Cut):
+        return rule.senders, rule.senders
+    return rule.senders, rule.within
+
+
+# Prices
+
+#: The most servers in a group that has a price for several reducers.
+MOST_IN_GROUP = 12
+
+#: As in the file: one reducer or several, the mappers, and the price.
+PriceEntry = tuple[str | Names, Names, str]
+
+
+class Prices:
+    """Prices that have been checked."""
+
+    def __init__(self, plan: Plan, entries: Sequence[PriceEntry]) -> None:
+        everyone = frozenset(server.name for server in plan.servers)
+        self._functions = Counter(map(frozenset, plan.reducers))
+        distinct = {text for _, _, text in entries}
+        amounts = {text: number(text) for text in distinct}
+        #: Prices are kept as whole numbers of this fraction of 1.
+        self._unit = common_denominator(amounts.values())
+        whole = {text: int(amount * self._unit) for text, amount in amounts.items()}
+        self._prices: dict[tuple[Names, Names], int] = {}
+        for wanting, mappers, text in entries:
+            wanters = frozenset([wanting]) if isinstance(wanting, str) else wanting
+            group = wanters | mappers
+            apart = wanters and mappers and wanters.isdisjoint(mappers)
+            repeated = (wanters, mappers) in self._prices
+            if not apart or not group <= everyone or repeated:
+                raise Rejected(f"it cannot have that price for {_lack(wanters, mappers)}")
+            if len(wanters) > 1 and len(group) > MOST_IN_GROUP:
+                raise Rejected(f"a price for several reducers is for up to {MOST_IN_GROUP} servers")
+            self._prices[wanters, mappers] = whole[text]
+        self._check_each()
+        self._check_messages()
+
+    @property
+    def work(self) -> int:
+        """Steps that `worth` takes."""
+        return len(self._functions)
+
+    def worth(self, mappers: Names) -> Fraction:
+        """The bound on L if these servers, and no others, mapped all of the input."""
+        total = 0
+        for reducers, count in self._functions.items():
+            total += count * self._prices.get((reducers - mappers, mappers), 0)
+        return Fraction(total, self._unit * self._functions.total())
+
+    def _check_each(self) -> None:
+        """Conditions 1 and 2."""
+        known = self._prices.get
+        for (wanters, mappers), price in self._prices.items():
+            for j in sorted(mappers):
+                if len(mappers) > 1 and price > known((wanters, mappers - {j}), 0):
+                    what = _lack(wanters, mappers)
+                    raise Rejected(f"the price of {what} is higher than without {j!r}")
+            for size in range(1, len(wanters) // 2 + 1):
+                for some in map(frozenset, combinations(wanters, size)):
+                    if price > known((some, mappers), 0) + known((wanters - some, mappers), 0):
+                        what = _lack(wanters, mappers)
+                        raise Rejected(f"the price of {what} is higher than for them apart")
+
+    def _check_messages(self) -> None:
+        """Condition 3."""
+        groups: dict[Names, dict[Names, int]] = defaultdict(dict)
+        for (wanters, mappers), price in self._prices.items():
+            groups[wanters | mappers][wanters] = price
+        for group, blocks in groups.items():
+            dearest = _dearest_messages(group, blocks)
+            sender = max(sorted(group), key=dearest.__getitem__)
+            if dearest[sender] > self._unit:
+                worth = Fraction(dearest[sender], self._unit)
+                receivers = sorted(group - {sender})
+                raise Rejected(f"a byte from {sender!r} to {receivers} would be worth {worth}")
+
+
+def _dearest_messages(group: Names, blocks: Mapping[Names, int]) -> dict[str, int]:
+    """For each sender, the most that disjoint blocks of the others can be worth."""
+    if all(len(block) == 1 for block in blocks):
+        total = sum(blocks.values())
+        return {k: total - blocks.get(frozenset([k]), 0) for k in group}
+
+    @cache
+    def dearest(servers: Names) -> int:
+        if not servers:
+            return 0
+        first = min(servers)
+        best = dearest(servers - {first})
+        for block, price in blocks.items():
+            if first in block and block <= servers:
+                best = max(best, price + dearest(servers - block))
+        return best
+
+    return {k: dearest(group - {k}) for k in group}
+
+
+def _lack(wanters: Names, mappers: Names) -> str:
+    return f"what {sorted(wanters)} lack of {sorted(mappers)}"

@@ -15,7 +15,7 @@ import verify
 from design import Batch, Plan, Server
 from design.planner import best_shuffle
 from design.planner.bounds import converse
-from design.planner.problem import Problem
+from design.planner.placement import Problem
 
 CASES = {3: 300, 4: 300, 5: 300, 6: 90, 7: 15, 8: 15}
 

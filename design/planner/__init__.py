@@ -1,33 +1,38 @@
-"""The one place that chooses a plan. It answers two questions.
+"""The one place that chooses a plan. It answers two questions, which `commands` ask.
 
 Which plan is quickest for this job on this cluster? Begin at `choice`.
 
-    cluster, workload     the question, as data
-    costs, rounds         the seconds that a plan would take
-    search, advice        the candidates so far, and the report on them
-    uncoded, families, coded, tuning, shares     where candidates come from
+    cluster, workload    the question, as data
+    usage, costs         what a plan asks of each server, and how many seconds that takes
+    search               the best candidate so far, and the time that is left to look
+    uncoded              candidates with no XOR, by rule of thumb
+    built_in             the built-in schemes as candidates
+    tuning               better candidates, by linear programmes
 
-Which plan has the least load, for this storage or placement? Begin at `load`.
+Which plan has the least load, for this storage or placement? Begin at `optimum`.
 
-    problem                          the question, as data
-    pools, patterns, cone, codes     plans in which a receiver combines several messages
-    bounds, cuts, cut_sets           a load that no plan can beat
-    certificate                      the evidence for that, which `verify` checks
+    bounds, nested_cuts  a load that no plan can beat, and its certificate
+    pools, patterns      plans in which a receiver combines several messages
 
-Both find XORs by `programme` or `greedy`, and turn them into messages by `lanes`. Throughout, a
-server is its number k in the cluster, and a set of servers is the bits of an integer (`sets`).
+Both use these:
+
+    placement, bitsets   who maps and reduces what, with a set of servers as the bits of an integer
+    one_shot, greedy     which values to XOR: the best choice, or a quick one for any size
+    messages             from that choice to a plan's messages
+    linear               linear programmes, solved in floats or exactly
+    reports, chart       what is shown of the result
 """
 
 from typing import TYPE_CHECKING
 
-from design.planner.advice import Advice
 from design.planner.choice import Choice, advise, choose, predict
 from design.planner.cluster import Cluster, Node, cluster_text, read_cluster, write_cluster
 from design.planner.costs import Costs, Prediction
+from design.planner.reports import Advice
 from design.planner.workload import File, Workload
 
 if TYPE_CHECKING:
-    from design.planner.load import Optimum, best_shuffle, least_load
+    from design.planner.optimum import Optimum, best_shuffle, least_load
 
 __all__ = [
     "Advice",
@@ -54,6 +59,6 @@ def __getattr__(name: str) -> object:
     """The least load is imported when it is first used, so that no job waits for it."""
     if name not in ("Optimum", "best_shuffle", "least_load"):
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    from design.planner import load
+    from design.planner import optimum
 
-    return getattr(load, name)
+    return getattr(optimum, name)

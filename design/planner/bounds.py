@@ -1,9 +1,7 @@
-"""A load below which no shuffle can go: the best weights for the rules of nested cuts.
+"""A load below which no shuffle can go, and the certificate from which `verify` checks it.
 
-Each R(everyone, k) starts with a credit of 1, since together they are at most L. A rule takes
-its weight from the credits on its left, and gives it to those on its right. If none ends below 0,
-the weighted gains are a bound. For a storage, they are taken at the set of mappers where they are
-least, after each mapper has paid a rent; the rent for all the storage is then refunded.
+The bound is a weighted sum of the rules in `nested_cuts`. The best single rule is quick to find
+for any number of servers, so it comes first. The programme is solved only if that leaves a gap.
 """
 
 from collections import defaultdict
@@ -11,22 +9,25 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from fractions import Fraction
 from math import lcm
+from typing import NamedTuple
 
 from design.errors import notice
+from design.plan import Plan
 from design.plan.standing import BoundMethod
-from design.planner.cut_sets import EXACT_SERVERS, is_in_reach, sets_for
-from design.planner.cuts import (
+from design.planner.bitsets import ServerSet, lowest, members
+from design.planner.linear import Programme, Solution, Unsolved
+from design.planner.nested_cuts import (
     CountColumn,
     CutColumn,
     FallColumn,
     Gains,
     Rent,
     RuleColumn,
-    weights_programme,
+    cuts_programme,
+    is_in_reach,
 )
-from design.planner.linear import Programme, Solution, Unsolved
-from design.planner.problem import Problem
-from design.planner.sets import ServerSet, members
+from design.planner.one_shot import Need, RoomLeft, best_one_shot
+from design.planner.placement import EXACT_SERVERS, Problem
 
 #: The programme that finds rents for the counting bound has about this many columns at most.
 MOST_COLUMNS = 3_000
@@ -55,7 +56,9 @@ def converse(problem: Problem, enough: Fraction | None = None) -> WeightedBound:
     except Unsolved as error:
         notice(f"{error}: the counting bound is used in place of nested cuts")
         return simple
-    return nested if nested.bound > simple.bound else replace(simple, method=nested.method)
+    if nested.bound > simple.bound:
+        return nested
+    return replace(simple, method=nested.method)
 
 
 def estimate(problem: Problem) -> float:
@@ -63,18 +66,21 @@ def estimate(problem: Problem) -> float:
     simple = float(_one_rule(problem).bound)
     if not is_in_reach(problem):
         return simple
-    return max(simple, -weights_programme(problem, sets_for(problem)).solve().cost)
+    return max(simple, -cuts_programme(problem).solve().cost)
+
+
+# By the programme
 
 
 def _nested(problem: Problem) -> WeightedBound:
-    programme = weights_programme(problem, sets_for(problem))
+    programme = cuts_programme(problem)
     best = programme.solve_exactly()
     found = _shortened(programme, best)
     rents = None
     if problem.storage is not None:
         rents = [found.values.get(Rent(k), Fraction()) for k in range(problem.K)]
     method: BoundMethod = "nested cuts" if problem.K <= EXACT_SERVERS else "restricted cuts"
-    return WeightedBound(-best.cost, _merged(found.values_of(RuleColumn)), rents, method)
+    return WeightedBound(-best.cost, _merged(found), rents, method)
 
 
 def _shortened(programme: Programme, best: Solution[Fraction]) -> Solution[Fraction]:
@@ -85,16 +91,14 @@ def _shortened(programme: Programme, best: Solution[Fraction]) -> Solution[Fract
     for _ in range(SHORTENINGS):
         weights = optima.solve().values
         optima.costs = {rule: round(100 / (weights.get(rule, 0) + 0.1)) for rule in rules}
-    return min(
-        optima.solve_exactly(), best, key=lambda found: len(_merged(found.values_of(RuleColumn)))
-    )
+    return min(optima.solve_exactly(), best, key=lambda found: len(_merged(found)))
 
 
-def _merged(weights: Mapping[RuleColumn, Fraction]) -> dict[RuleColumn, Fraction]:
-    """Falls between the same two sets become one, as far as their weights agree."""
+def _merged(found: Solution[Fraction]) -> dict[RuleColumn, Fraction]:
+    """The rules' weights. Falls between the same two sets become one, as far as theirs agree."""
     merged: dict[RuleColumn, Fraction] = defaultdict(Fraction)
     falls: dict[tuple[ServerSet, ServerSet], dict[ServerSet, Fraction]] = defaultdict(dict)
-    for rule, weight in weights.items():
+    for rule, weight in found.values_of(RuleColumn).items():
         if isinstance(rule, FallColumn):
             falls[rule.servers, rule.within][rule.senders] = weight
         else:
@@ -112,44 +116,52 @@ def _reading_order(rule: RuleColumn) -> tuple[int, tuple[int, ...], tuple[int, .
     return -rule.servers.bit_count(), members(rule.servers), members(rule.senders)
 
 
+# By one rule
+
+
 def _one_rule(problem: Problem) -> WeightedBound:
     """The greater of the counting bound, and of what one server must receive."""
-    everyone = problem.everyone
-    gains = Gains(problem.reducers, problem.placement)
+    gains = Gains(problem)
     options = []
     # With several reducers, the cheapest mappers for the counting bound are not found by sorting.
     if problem.storage is None or not problem.has_several_reducers:
         options.append(_counting(problem, gains))
-    for k in members(problem.reducing) if problem.K > 1 else ():
-        others = everyone ^ 1 << k
-        cut = CutColumn(everyone, others, others)
-        if problem.storage is None:
-            options.append(
-                WeightedBound(gains.with_placement(cut), {cut: Fraction(1)}, None, "counting")
-            )
-        else:
-            share = gains.decoded(cut)
-            rents = [Fraction()] * problem.K
-            rents[k] = share
-            lacked = share * (1 - problem.storage[k])
-            options.append(WeightedBound(lacked, {cut: Fraction(1)}, rents, "counting"))
+    if problem.K > 1:
+        options += [_receiving(problem, gains, k) for k in members(problem.reducing)]
     return max(options, key=lambda option: option.bound)
+
+
+def _by(rule: RuleColumn, bound: Fraction, rents: list[Fraction] | None = None) -> WeightedBound:
+    return WeightedBound(bound, {rule: Fraction(1)}, rents, "counting")
+
+
+def _receiving(problem: Problem, gains: Gains, k: int) -> WeightedBound:
+    others = problem.everyone ^ (1 << k)
+    cut = CutColumn(problem.everyone, others, others)
+    if problem.storage is None:
+        return _by(cut, gains.with_placement(cut))
+    share = gains.decoded(cut)
+    rents = [Fraction()] * problem.K
+    rents[k] = share
+    return _by(cut, share * (1 - problem.storage[k]), rents)
 
 
 def _counting(problem: Problem, gains: Gains) -> WeightedBound:
     count = CountColumn(problem.everyone, problem.everyone, 0)
     if problem.storage is None:
-        return WeightedBound(gains.with_placement(count), {count: Fraction(1)}, None, "counting")
+        return _by(count, gains.with_placement(count))
     shares = [problem.reducers.get(1 << k, Fraction()) for k in range(problem.K)]
     rents = _counting_rents(problem.storage, shares)
     refund = sum(rent * room for rent, room in zip(rents, problem.storage, strict=True))
-    return WeightedBound(_cheapest(shares, rents) - refund, {count: Fraction(1)}, rents, "counting")
+    return _by(count, _cheapest(shares, rents) - refund, rents)
 
 
 def _cheapest(shares: Sequence[Fraction], rents: Sequence[Fraction]) -> Fraction:
     """Input that the t servers T map costs at least (1 − shares of T)/t, and their rents."""
     unit = lcm(*(amount.denominator for amount in (*shares, *rents)))
-    servers = [(int(x * unit), int(w * unit)) for x, w in zip(rents, shares, strict=True)]
+    servers = []
+    for rent, share in zip(rents, shares, strict=True):
+        servers.append((int(rent * unit), int(share * unit)))
     costs = []
     for t in range(1, len(servers) + 1):
         each = sorted([t * rent - share for rent, share in servers])
@@ -158,7 +170,11 @@ def _cheapest(shares: Sequence[Fraction], rents: Sequence[Fraction]) -> Fraction
 
 
 def _counting_rents(storage: Sequence[Fraction], shares: Sequence[Fraction]) -> list[Fraction]:
-    """Any rents give a true bound. These give the best, or nearly so in a large cluster."""
+    """Any rents give a true bound. These give the best, or nearly so in a large cluster.
+
+    They are the prices of storage in a programme that places the input for the least count. Its
+    column t is the input that has t copies, and its column (t, k) how much of that k stores.
+    """
     K = len(storage)
     mean = int(sum(storage))
     reach = max(MOST_COLUMNS // (2 * K), 1)
@@ -169,7 +185,7 @@ def _counting_rents(storage: Sequence[Fraction], shares: Sequence[Fraction]) -> 
         programme.costs[t] = 1 / t
         programme.require(("copies", t), 0, exactly=True)
         programme.put(("copies", t), t, -t)
-        for k in range(K):  # of the input with t copies, how much k stores
+        for k in range(K):
             programme.costs[t, k] = -shares[k] / t
             programme.put(("copies", t), (t, k), 1)
             programme.put(("storage", k), (t, k), -1)
@@ -188,3 +204,66 @@ def _simple(price: float) -> Fraction:
     """The fraction that it evidently is, or else a decimal, to keep denominators small."""
     fraction = Fraction(price).limit_denominator(10**4)
     return fraction if abs(fraction - price) < 1e-12 else Fraction(round(price * 1e9), 10**9)
+
+
+# The certificate, as JSON data for the plan's file
+
+
+class Evidence(NamedTuple):
+    certificate: dict[str, object]
+    method: BoundMethod
+
+
+def find_evidence(plan: Plan, storage: Sequence[Fraction] | None) -> Evidence:
+    """For any plan with no sums: the best bound for its placement, or for that storage."""
+    problem = Problem.of(plan, storage)
+    proof = converse(problem, enough=plan.load)
+    one_shot = best_one_shot(problem) if proof.bound < plan.load else None
+    return Evidence(certificate(plan, problem, proof, one_shot), proof.method)
+
+
+def certificate(
+    plan: Plan, problem: Problem, proof: WeightedBound, one_shot: Solution[Fraction] | None
+) -> dict[str, object]:
+    """The bound's weights and, if it was solved, the prices of the one-shot programme."""
+    names = [server.name for server in plan.servers]
+    rules = [_rule(names, rule, weight) for rule, weight in proof.weights.items()]
+    over_all: dict[str, object] = {"rules": rules}
+    data: dict[str, object] = {"converse": over_all}
+    if problem.storage is not None and proof.rents is not None:
+        data["storage"] = _by_name(names, problem.storage)
+        over_all["rents"] = _by_name(names, proof.rents)
+    if one_shot:
+        data["prices"] = _prices(names, one_shot)
+    if one_shot and problem.storage is not None:
+        rents = [one_shot.prices.get(RoomLeft(k), Fraction()) for k in range(problem.K)]
+        data["rents"] = _by_name(names, rents)
+    return data
+
+
+def _rule(names: Sequence[str], rule: RuleColumn, weight: Fraction) -> dict[str, object]:
+    servers = {"weight": str(weight), "servers": _named(names, rule.servers)}
+    if isinstance(rule, CountColumn):
+        return {"rule": "count", **servers}
+    senders = _named(names, rule.senders)
+    if isinstance(rule, CutColumn):
+        return {"rule": "cut", **servers, "senders": senders}
+    return {"rule": "fall", **servers, "senders": senders, "within": _named(names, rule.within)}
+
+
+def _prices(names: Sequence[str], one_shot: Solution[Fraction]) -> list[object]:
+    prices = one_shot.prices_of(Need)
+    entries: list[object] = []
+    for need in sorted(prices, key=lambda need: (need.wanters, need.holders)):
+        several = need.wanters.bit_count() > 1
+        wanters = _named(names, need.wanters) if several else names[lowest(need.wanters)]
+        entries.append([wanters, _named(names, need.holders), str(prices[need])])
+    return entries
+
+
+def _named(names: Sequence[str], servers: ServerSet) -> list[str]:
+    return [names[k] for k in members(servers)]
+
+
+def _by_name(names: Sequence[str], amounts: Sequence[Fraction]) -> dict[str, str]:
+    return dict(zip(names, map(str, amounts), strict=True))

@@ -13,11 +13,10 @@ from design.errors import notice
 from design.pictures import BLUE, GREEN, GREY, ORANGE, PINK, Picture, column_figure
 from design.plan import Plan
 from design.planner import bounds
-from design.planner.certificate import one_shot_programme
-from design.planner.linear import Unsolved
-from design.planner.problem import Problem
-from design.planner.programme import TooLarge
-from design.planner.sets import lowest
+from design.planner.bitsets import lowest
+from design.planner.linear import TooLarge, Unsolved
+from design.planner.one_shot import one_shot_programme
+from design.planner.placement import Problem
 from design.scheme import Setting
 
 POINTS = 16
@@ -63,7 +62,9 @@ def load_against_storage(storage: Sequence[Fraction], plan: Plan, ax: Axes) -> A
     shares = [Fraction(len(server.reduces), plan.functions) for server in plan.servers]
     grown = [replace(problem, storage=rooms) for rooms in _grown(storage, shares)]
     totals = [float(sum(each.storage or ())) for each in grown]
-    for curve in _CURVES[1:] if problem.has_several_reducers else _CURVES:
+    for curve in _CURVES:
+        if curve.load is _uncoded and problem.has_several_reducers:
+            continue
         try:
             loads = [curve.load(each) for each in grown]
         except TooLarge:
@@ -72,9 +73,9 @@ def load_against_storage(storage: Sequence[Fraction], plan: Plan, ax: Axes) -> A
             notice(f"{error}: the chart has no curve for the {curve.label}")
             continue
         ax.plot(totals, loads, curve.line, color=curve.colour, lw=curve.width, label=curve.label)
-    reducers = sum(share > 0 for share in shares)
-    families = {} if problem.has_several_reducers else _families(len(storage), reducers)
-    for name, points in families.items():
+    reducers = problem.reducing.bit_count()
+    built_in = {} if problem.has_several_reducers else _scheme_points(len(storage), reducers)
+    for name, points in built_in.items():
         colour, marker = _STYLE[name]
         shown = [point for point in points if point[0] <= totals[-1]]
         shown = shown[:: len(shown) // MOST_MARKERS + 1]
@@ -93,14 +94,17 @@ def load_against_storage(storage: Sequence[Fraction], plan: Plan, ax: Axes) -> A
 def _grown(storage: Sequence[Fraction], shares: Sequence[Fraction]) -> Iterator[list[Fraction]]:
     """From just enough for the input, until each reducer that has any storage holds all of it."""
     first = 1 / Fraction(sum(storage))
-    last = max([Fraction(1), *(1 / m for m, w in zip(storage, shares, strict=True) if m and w)])
+    last = Fraction(1)
+    for room, share in zip(storage, shares, strict=True):
+        if room and share:
+            last = max(last, 1 / room)
     ratio = float(last / first)
     scales = {first * Fraction(ratio ** (n / POINTS)).limit_denominator(100) for n in range(POINTS)}
     for scale in sorted({*scales, Fraction(1), last}):
         yield [min(room * scale, Fraction(1)) for room in storage]
 
 
-def _families(K: int, reducers: int) -> dict[str, list[tuple[float, float]]]:
+def _scheme_points(K: int, reducers: int) -> dict[str, list[tuple[float, float]]]:
     """Those with as many reducers as the plan, and the conventional scheme in any case."""
     points = defaultdict(list)
     for scheme in schemes.every():

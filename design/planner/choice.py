@@ -1,28 +1,38 @@
-"""The quickest plan for a cluster and a workload."""
+"""The quickest plan for a cluster and a workload: which candidates are tried, and in what order.
+
+Each is offered to a `Search`, which prices it, keeps the best, and says when to stop looking.
+"""
 
 import dataclasses
-from collections.abc import Collection
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from operator import attrgetter
 
+import numpy as np
 from msgspec.structs import replace
 
 from design import limits, parse
 from design.errors import InputError
 from design.plan import Plan
-from design.planner.advice import Advice, advice_from
+from design.planner.bitsets import members, set_of
+from design.planner.built_in import scheme_candidates
 from design.planner.cluster import Cluster, TooLittleStorage
-from design.planner.coded import offer_coded
 from design.planner.costs import TRANSPORTS, Costs, Model, Prediction
-from design.planner.families import scheme_candidates
-from design.planner.report import PlanReport
-from design.planner.search import KINDS, MOST_SECONDS, PlanKind, Search
-from design.planner.tuning import tune_uncoded
-from design.planner.uncoded import offer_uncoded
-from design.planner.workload import Input, Workload
+from design.planner.greedy import greedy_messages
+from design.planner.placement import BarePlan, Stretch, numbered
+from design.planner.reports import Advice, PlanReport, advice_from
+from design.planner.search import GAP, KINDS, MOST_SECONDS, PlanKind, Search
+from design.planner.tuning import CodedTuner, UncodedTuner
+from design.planner.uncoded import RoughPlan, offer_uncoded
+from design.planner.usage import usage_of
+from design.planner.workload import Holding, Input, Workload
 
 #: Roughly what it takes to price the built-in schemes.
 SCHEME_SECONDS = 0.03
+#: What greedy coding takes for each value (one function on one batch), and the most values.
+GREEDY_SECONDS = 5e-5
+MOST_VALUES = 1_000_000
 
 
 @dataclass(frozen=True)
@@ -72,7 +82,7 @@ def choose(
         raise InputError(f"`kinds` must be a list of some of {', '.join(KINDS)}; got {kinds}")
     model = Model(cluster, workload, costs or Costs())
     input = Input(cluster, workload)
-    search = Search(model, input, usable(cluster, transports), functions, kinds, patience)
+    search = Search(model, input, _usable(cluster, transports), functions, kinds, patience)
     advice = _explore(search, fast)
     plan = _tidied(search.best.built(), cluster)
     chosen = advice.chosen
@@ -91,7 +101,7 @@ def advise(cluster: Cluster, workload: Workload, fast: int | None = None) -> Adv
         input = Input(cluster, workload)
         kinds = ()
     model = Model(cluster, workload, Costs())
-    search = Search(model, input, usable(cluster, TRANSPORTS), None, kinds, MOST_SECONDS)
+    search = Search(model, input, _usable(cluster, TRANSPORTS), None, kinds, MOST_SECONDS)
     advice = _explore(search, fast)
     if not kinds:
         return dataclasses.replace(advice, only_plain="no plan fits the storage")
@@ -104,13 +114,15 @@ def predict(
     """The time of any plan whose servers have the cluster's names."""
     _check_transports([transport])
     model = Model(cluster, workload, costs or Costs())
-    return model.predict(model.usage(plan, transport), transport)
+    return model.predict(usage_of(plan, cluster.names, transport), transport)
 
 
-def usable(cluster: Cluster, transports: Collection[str]) -> list[str]:
+def _usable(cluster: Cluster, transports: Collection[str]) -> list[str]:
     """Those of the transports that the cluster can carry, the simplest first."""
     _check_transports(transports)
-    found = [t for t in TRANSPORTS if t in transports and (cluster.multicast or t != "multicast")]
+    found = [transport for transport in TRANSPORTS if transport in transports]
+    if "multicast" in found and not cluster.multicast:
+        found.remove("multicast")
     if not found:
         raise InputError("the cluster carries no multicast, and no other transport is allowed")
     return found
@@ -121,21 +133,30 @@ def _check_transports(transports: Collection[str]) -> None:
         raise InputError(f"`transports` must be some of {', '.join(TRANSPORTS)}; got {transports}")
 
 
+def _tidied(plan: Plan, cluster: Cluster) -> Plan:
+    """Without the servers that have nothing to do, and in the cluster's order."""
+    used = {}
+    for server in plan.servers:
+        if server.reduces or plan.mapped[server.name]:
+            used[server.name] = server
+    return replace(plan, servers=tuple(used[name] for name in cluster.names if name in used))
+
+
 def _explore(search: Search, fast: int | None) -> Advice:
     """Offer candidates, the simplest first, for as long as looking further can pay."""
     plain = offer_uncoded(search, once=True)
     if only_plain := _why_plain(search):
-        tune_uncoded(search, plain, once=True)
+        _tune_uncoded(search, plain, once=True)
     else:
         copied = offer_uncoded(search, once=False)
         if search.spend(SCHEME_SECONDS):
             # No built-in scheme is simpler to ask for than another.
             for candidate in sorted(scheme_candidates(search, fast), key=attrgetter("seconds")):
                 search.offer(candidate)
-        tune_uncoded(search, plain, once=True)
-        tune_uncoded(search, copied, once=False)
+        _tune_uncoded(search, plain, once=True)
+        _tune_uncoded(search, copied, once=False)
         if "coded" in search.kinds:
-            offer_coded(search)
+            _offer_coded(search)
     search.settle()
     return advice_from(search, only_plain)
 
@@ -150,10 +171,81 @@ def _why_plain(search: Search) -> str | None:
     return "no file is on two servers' own disks"
 
 
-def _tidied(plan: Plan, cluster: Cluster) -> Plan:
-    """Without the servers that have nothing to do, and in the cluster's order."""
-    used = {}
-    for server in plan.servers:
-        if server.reduces or plan.mapped[server.name]:
-            used[server.name] = server
-    return replace(plan, servers=tuple(used[name] for name in cluster.names if name in used))
+def _tune_uncoded(search: Search, rough: Sequence[RoughPlan], once: bool) -> None:
+    """From the quickest rough plan, and from equal shares too unless the servers are alike."""
+    quickest = min(rough, key=lambda plan: plan.candidate.seconds)
+    equal_shares = rough[0]
+    capacities = search.model.capacities
+    are_alike = capacities.max() <= GAP * capacities.min()
+    starts = [quickest]
+    if not are_alike and quickest is not equal_shares:
+        starts.append(equal_shares)
+    for candidate, amounts in starts:
+        tuner = UncodedTuner(search, None if once else amounts)
+        tuner.tune(search.deal(candidate.usage.reduced))
+
+
+def _offer_coded(search: Search) -> None:
+    """By a programme if there is time for one, or else greedily.
+
+    It starts from equal shares of the functions, and from those of the best plan so far.
+    """
+    starts = []
+    for weights in np.ones(search.model.K), search.best.usage.reduced:
+        counts = search.deal(weights)
+        has_two_reducers = max(counts) < sum(counts)
+        if has_two_reducers and counts not in starts:
+            starts.append(counts)
+    for transport in _transports_worth_coding(search):
+        for counts in starts:
+            if not CodedTuner(search, transport).tune(counts):
+                _offer_greedy(search, counts, transport)
+
+
+def _transports_worth_coding(search: Search) -> Iterator[str]:
+    """Coding spares the medium and senders' links. It cannot spare a receiver's."""
+    usage = search.best.usage
+    links = search.model.links
+    links_differ = links.max() > GAP * links.min()
+    sending_is_longer = (usage.sent / links).max() > GAP * (usage.received / links).max()
+    senders_wait = links_differ or sending_is_longer
+    is_shared = search.model.cluster.network == "shared"
+    if "multicast" in search.transports and (senders_wait or is_shared):
+        yield "multicast"
+    if "relay" in search.transports and senders_wait:
+        yield "relay"
+
+
+def _offer_greedy(search: Search, counts: Sequence[int], transport: str) -> None:
+    input = search.input
+    values = input.runs * sum(counts)
+    if not input.placed or values > MOST_VALUES:
+        return
+    seconds = GREEDY_SECONDS * values
+    most = max(holding.servers.bit_count() for holding in input.holdings if not holding.once)
+    for copies in sorted({min(most, limit) for limit in (2, 3, 5)}, reverse=True):
+        # Coding can save most of a long job, so its first try has no fixed limit on time.
+        first = all(candidate.kind != "coded" for candidate in search.candidates)
+        if search.spend(seconds) or (first and seconds <= search.worth):
+            batches = input.batches(_trimmed(search, counts, copies))
+            bare = BarePlan(search.names, numbered(counts), batches)
+            plan = bare.plan(greedy_messages(bare, search.model.links.tolist()))
+            search.offer(search.price_built(plan, transport))
+
+
+def _trimmed(search: Search, counts: Sequence[int], copies: int) -> dict[Holding, list[Stretch]]:
+    """Map each holding on no more servers than that: reducers first, and the least busy."""
+    capacities = search.model.capacities.tolist()
+    mapped = [0] * len(counts)
+
+    def turn(size: int, k: int) -> tuple[bool, float]:
+        return not counts[k], (mapped[k] + size) / capacities[k]
+
+    stretches = {}
+    for holding, size in search.input.holdings.items():
+        in_turn = sorted(members(holding.servers), key=partial(turn, size))
+        chosen = in_turn[:1] if holding.once else in_turn[:copies]
+        for k in chosen:
+            mapped[k] += size
+        stretches[holding] = [Stretch(size, set_of(chosen))]
+    return stretches

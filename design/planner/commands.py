@@ -16,7 +16,7 @@ from design.plan.planfile import load_placement, save
 from design.planner import costs, search
 from design.planner.choice import Choice, advise, choose
 from design.planner.cluster import Cluster, Node, read_cluster
-from design.planner.load import Optimum, best_shuffle, least_load
+from design.planner.optimum import Optimum, best_shuffle, least_load
 from design.planner.workload import Workload
 
 _output = click.option("--output", metavar="FILE", help="Save the plan.")

@@ -18,14 +18,15 @@ from typing import NamedTuple
 
 from msgspec import Struct
 
-from design.plan import Message
-from design.planner.lanes import Functions, Lane, Multicasts
-from design.planner.sets import ServerSet, lowest, members, set_of
-from design.planner.workload import Stretch
+from design.plan import Message, Plan, Term
+from design.planner.bitsets import ServerSet, lowest, members, set_of
+from design.planner.messages import Lane, Multicasts, move
+from design.planner.placement import BarePlan
 
 #: Values are cut in units that up to twelve senders can share evenly.
 GRAIN = 27_720
 SENDERS_TRIED = 3
+#: So many shortfalls are tried first, to see how large the cliques get.
 SAMPLE = 200
 #: Cliques so large that only this share of a sample can have one are not worth a pass of their own.
 RARE = 0.12
@@ -52,17 +53,30 @@ class Clique(NamedTuple):
     shortfalls: list[Shortfall]
 
 
-def greedy_messages(
-    names: Sequence[str],
-    batches: Sequence[Stretch],
-    functions: Functions,
-    rates: Sequence[float] | None = None,
-) -> tuple[Message, ...]:
-    """Senders take turns in proportion to their rates."""
-    in_grains = [Stretch(batch.size * GRAIN, batch.mappers) for batch in batches]
-    multicasts = Multicasts(in_grains, functions)
-    _Greedy(multicasts, rates or [1.0] * len(names)).serve_all()
-    return multicasts.messages(names)
+def greedy_messages(bare: BarePlan, rates: Sequence[float]) -> tuple[Message, ...]:
+    """With one reducer for each function. Senders take turns in proportion to their rates."""
+    multicasts = Multicasts(bare.finer(GRAIN))
+    _Greedy(multicasts, rates).serve_all()
+    return multicasts.messages()
+
+
+def greedy_shuffle(placement: Plan) -> tuple[Message, ...]:
+    """For any placement. The values of a function with several reducers are multicast uncoded."""
+    shared = {}
+    for function, reducers in enumerate(placement.reducers):
+        if len(reducers) > 1:
+            shared[function] = reducers
+    own_functions = []
+    for server in placement.servers:
+        own_functions.append([function for function in server.reduces if function not in shared])
+    bare = BarePlan.of(placement)._replace(functions=own_functions)
+    messages = list(greedy_messages(bare, rates=[1.0] * len(bare.names)))
+    for function, reducers in shared.items():
+        for number, batch in enumerate(placement.batches):
+            if wanters := tuple(name for name in reducers if name not in batch.mappers):
+                sender = batch.mappers[function % len(batch.mappers)]
+                messages.append(Message(sender, wanters, (Term(number, function),)))
+    return tuple(messages)
 
 
 class _Greedy:
@@ -81,11 +95,10 @@ class _Greedy:
 
     def _put_reducers_last(self) -> None:
         """A server that reduces nothing can be no receiver, so it is the first choice to send."""
-        functions = self._multicasts.functions
-        all_input = sum(batch.size for batch in self._multicasts.batches)
-        all_values = all_input * sum(map(len, functions))
+        bare = self._multicasts.bare
+        all_values = bare.size * sum(map(len, bare.functions))
         longest = all_values / min(self._rates)
-        for server, own in enumerate(functions):
+        for server, own in enumerate(bare.functions):
             if own:
                 self._busy[server] = longest
 
@@ -108,22 +121,23 @@ class _Greedy:
 
     def _list_shortfalls(self) -> list[Shortfall]:
         """Number the classes. Those with few mappers have few other chances, so they go first."""
-        multicasts = self._multicasts
-        reducers = [server for server, own in enumerate(multicasts.functions) if own]
+        _, functions, batches = self._multicasts.bare
+        classes = self._multicasts.batches_of
+        reducers = [server for server, own in enumerate(functions) if own]
         shortfalls = []
-        for number, mappers in enumerate(sorted(multicasts.placement, key=int.bit_count)):
+        for number, mappers in enumerate(sorted(classes, key=int.bit_count)):
             this_class = 1 << number
-            size = sum(multicasts.batches[batch].size for batch in multicasts.placement[mappers])
+            size = sum(batches[batch].size for batch in classes[mappers])
             mapping = members(mappers)
             for server in mapping:
                 self._maps[server] |= this_class
             for reducer in reducers:
                 if reducer not in mapping:
-                    length = size * len(multicasts.functions[reducer])
+                    length = size * len(functions[reducer])
                     shortfall = Shortfall(reducer, number, mappers, length)
                     self._shortfalls_of[reducer][number] = shortfall
                     shortfalls.append(shortfall)
-        all_classes = (1 << len(multicasts.placement)) - 1
+        all_classes = (1 << len(classes)) - 1
         for reducer in reducers:
             self._lacks[reducer] = all_classes - self._maps[reducer]
         return shortfalls
@@ -214,7 +228,7 @@ class _Greedy:
         if shortfall.pieces is None:
             shortfall.pieces = self._multicasts.lacked(shortfall.reducer, shortfall.mappers)
         lane = self._multicasts.lane(sender, receivers, shortfall.reducer)
-        self._multicasts.move(shortfall.pieces, lane, length)
+        move(shortfall.pieces, lane, length)
         shortfall.length -= length
         if not shortfall.length:
             shortfall.pieces = None

@@ -1,4 +1,13 @@
-"""Linear programmes with named rows and columns, solved by HiGHS in floats or exactly."""
+"""Linear programmes with named rows and columns, solved by HiGHS in floats or exactly.
+
+    programme = Programme()
+    programme.put("row", "x", 2)       # 2x
+    programme.require("row", 3)        # 2x ≥ 3
+    programme.costs["x"] = 1           # minimise x
+    programme.solve_exactly().values   # {"x": Fraction(3, 2)}
+
+Any hashable thing is a name, and a row or a column exists once it has been named.
+"""
 
 from __future__ import annotations
 
@@ -13,6 +22,7 @@ from math import inf, lcm
 from typing import TYPE_CHECKING, Generic, NamedTuple, TypeVar, cast
 
 import numpy as np
+from msgspec import Struct
 
 if TYPE_CHECKING:
     from highspy import Highs
@@ -25,8 +35,10 @@ Exact = Fraction | int
 Scalar = TypeVar("Scalar", float, Fraction)
 Name = TypeVar("Name")
 
+#: In a solution in floats, less than this is 0.
 NOISE = 1e-9
 MOST_REFINEMENTS = 40
+#: No number in a magnified programme is larger.
 HUGE = 10**6
 #: Our programmes are degenerate, and above this the interior point method is much the quicker.
 SIMPLEX_ROWS = 400
@@ -36,6 +48,14 @@ MOST_SECONDS = 30.0
 
 class Unsolved(Exception):
     """HiGHS found no optimum, or ran out of time."""
+
+
+class TooLarge(Exception):
+    """A programme would have more columns than it was allowed."""
+
+
+class ProgrammeLabel(Struct, frozen=True, gc=False, cache_hash=True):
+    """The name of a row or a column. Unlike tuples, two of different kinds are never equal."""
 
 
 @dataclass(frozen=True)
@@ -57,7 +77,9 @@ class Programme:
     """Minimise a cost over columns that are at least 0. A row is at least 0 unless required."""
 
     def __init__(self) -> None:
+        #: Each row's number.
         self._rows: dict[Hashable, int] = {}
+        #: Each column's coefficients, by row number.
         self._columns: dict[Hashable, dict[int, Amount]] = defaultdict(dict)
         self._least: dict[int, Amount] = defaultdict(int)
         self._equal: set[int] = set()
@@ -70,6 +92,7 @@ class Programme:
         return list(self._columns)
 
     def put(self, row: Hashable, column: Hashable, coefficient: Amount) -> None:
+        """Add that many times the column to the row."""
         entries = self._columns[column]
         number = self._rows.setdefault(row, len(self._rows))
         if number in entries:
@@ -104,22 +127,25 @@ class Programme:
         """
         deadline = time.monotonic() + MOST_SECONDS
         highs = self._run(deadline)
-        system = self._system()
+        equations = self._as_equations()
         for _ in range(MOST_REFINEMENTS):
-            vertex = _Vertex(system, _basis(highs, len(system.columns)))
-            if vertex.infeasible <= 0 and vertex.improvable <= 0:
-                return Solution(
-                    Fraction(_dot(vertex.values, dict(enumerate(system.costs)))),
-                    {
-                        name: x
-                        for j, name in enumerate(self._columns)
-                        if (x := vertex.values.get(j))
-                    },
-                    {name: y for name, i in self._rows.items() if (y := vertex.prices.get(i))},
-                )
+            vertex = _Vertex(equations, _basis(highs, len(equations.columns)))
+            if vertex.is_optimal:
+                return self._solution_at(vertex)
             highs = vertex.magnified()
-            _finish(highs, deadline)
+            _solve_by(deadline, highs)
         raise Unsolved("HiGHS did not settle on an exact optimum")
+
+    def _solution_at(self, vertex: _Vertex) -> Solution[Fraction]:
+        values = {}
+        for number, column in enumerate(self._columns):
+            if value := vertex.values.get(number):
+                values[column] = value
+        prices = {}
+        for row, number in self._rows.items():
+            if price := vertex.prices.get(number):
+                prices[row] = price
+        return Solution(vertex.cost(), values, prices)
 
     def among_optima(self, optimum: Solution[Fraction]) -> Programme:
         """A programme with no costs yet, whose solutions are all the optima of this one.
@@ -127,11 +153,11 @@ class Programme:
         By complementary slackness they keep each priced row tight, and use no column that costs
         more than its rows' prices pay for.
         """
-        system = self._system()
         prices = {self._rows[row]: price for row, price in optimum.prices.items()}
+        excesses = self._as_equations().reduced_costs(prices)
         names = list(self._rows)
         optima = Programme()
-        for column, excess in zip(self._columns, system.reduced_costs(prices), strict=False):
+        for column, excess in zip(self._columns, excesses, strict=False):
             if not excess:
                 for row, entry in self._columns[column].items():
                     optima.put(names[row], column, entry)
@@ -140,91 +166,34 @@ class Programme:
                 optima.require(name, self._least[row], exactly=row in prices or row in self._equal)
         return optima
 
-    def _system(self) -> _System:
+    def _as_equations(self) -> _Equations:
         rows = range(len(self._rows))
-        columns = [*self._columns.values(), *({row: -1} for row in rows)]
-        costs = [self.costs.get(column, 0) for column in self._columns] + [0] * len(rows)
-        return _System(
-            cast("list[dict[int, Exact]]", columns),
-            cast("list[Exact]", costs),
-            cast("list[Exact]", [self._least[row] for row in rows]),
+        surpluses = [{row: -1} for row in rows]
+        costs = [self.costs.get(column, 0) for column in self._columns]
+        return _Equations(
+            columns=cast("list[dict[int, Exact]]", [*self._columns.values(), *surpluses]),
+            costs=cast("list[Exact]", costs + [0] * len(surpluses)),
+            sums=cast("list[Exact]", [self._least[row] for row in rows]),
             fixed={len(self._columns) + row for row in self._equal},
         )
 
     def _run(self, deadline: float) -> Highs:
-        rows = []
+        row_ranges = []
         for row in range(len(self._rows)):
             least = self._least.get(row, 0)
-            rows.append((least, least if row in self._equal else inf))
+            row_ranges.append((least, least if row in self._equal else inf))
         highs = _highs(
-            list(self._columns.values()),
-            [self.costs.get(column, 0) for column in self._columns],
-            [self.ranges.get(column, (0, inf)) for column in self._columns],
-            rows,
+            columns=list(self._columns.values()),
+            costs=[self.costs.get(column, 0) for column in self._columns],
+            ranges=[self.ranges.get(column, (0, inf)) for column in self._columns],
+            rows=row_ranges,
         )
-        highs.setOptionValue("solver", "ipm" if len(rows) > SIMPLEX_ROWS else "simplex")
-        _finish(highs, deadline)
+        highs.setOptionValue("solver", "ipm" if len(self._rows) > SIMPLEX_ROWS else "simplex")
+        _solve_by(deadline, highs)
         return highs
 
 
-class _System(NamedTuple):
-    """A programme as equations. The last columns are the rows' surpluses, as HiGHS numbers them."""
-
-    columns: list[dict[int, Exact]]
-    costs: list[Exact]
-    sums: list[Exact]
-    #: The surpluses that must be 0.
-    fixed: set[int]
-
-    def reduced_costs(self, prices: Mapping[int, Fraction]) -> list[Exact]:
-        """What each column costs above the price of its entries, times a positive constant."""
-        # Whole numbers are many times quicker than fractions.
-        unit = lcm(*(amount.denominator for amount in (*prices.values(), *self.costs)))
-        whole = {row: int(price * unit) for row, price in prices.items()}
-        return [
-            cost.numerator * (unit // cost.denominator) - _dot(column, whole)
-            for cost, column in zip(self.costs, self.columns, strict=True)
-        ]
-
-
-class _Vertex:
-    """The exact values and prices at a basis, and how far they are from an optimum."""
-
-    def __init__(self, system: _System, basis: Sequence[int]) -> None:
-        self._system = system
-        self._basis = basis
-        first_surplus = len(system.columns) - len(system.sums)
-        basic = [j for j in basis if j < first_surplus]
-        # A row whose surplus is basic binds nothing and has no price, so it is solved last.
-        loose = {j - first_surplus for j in basis if j >= first_surplus}
-        rows: list[dict[int, Exact]] = [{} for _ in system.sums]
-        for j in basic:
-            for row, entry in system.columns[j].items():
-                rows[row][j] = entry
-        tight = [row for row in range(len(rows)) if row not in loose]
-        self.values = _eliminate([rows[row] for row in tight], [system.sums[row] for row in tight])
-        unit = lcm(*(value.denominator for value in self.values.values()))
-        whole = {j: int(value * unit) for j, value in self.values.items()}
-        for row in loose:
-            surplus = Fraction(_dot(rows[row], whole), unit) - system.sums[row]
-            self.values[first_surplus + row] = surplus
-        priced = [{i: x for i, x in system.columns[j].items() if i not in loose} for j in basic]
-        self.prices = _eliminate(priced, [system.costs[j] for j in basic])
-        self._reduced = system.reduced_costs(self.prices)
-        self.infeasible = max(abs(x) if j in system.fixed else -x for j, x in self.values.items())
-        self.improvable = max(-x for j, x in enumerate(self._reduced) if j not in system.fixed)
-
-    def magnified(self) -> Highs:
-        """The programme with this vertex as its origin, scaled so that its faults are 1."""
-        system = self._system
-        shifted = [-self.values.get(j, 0) for j in range(len(system.columns))]
-        ranges = []
-        for j, least in enumerate(_magnified(shifted, self.infeasible)):
-            ranges.append((least, least if j in system.fixed else inf))
-        costs = _magnified(self._reduced, self.improvable)
-        highs = _highs(system.columns, costs, ranges, [(0, 0)] * len(system.sums))
-        _start_from(highs, self._basis, len(system.columns), len(system.sums))
-        return highs
+# Calling HiGHS
 
 
 def _highs(
@@ -245,14 +214,15 @@ def _highs(
     model.row_upper_ = [float(most) for _, most in rows]
     model.a_matrix_.start_ = np.cumsum([0, *map(len, columns)]).tolist()
     model.a_matrix_.index_ = list(chain.from_iterable(columns))
-    model.a_matrix_.value_ = list(map(float, chain.from_iterable(c.values() for c in columns)))
+    entries = chain.from_iterable(column.values() for column in columns)
+    model.a_matrix_.value_ = list(map(float, entries))
     highs = highspy.Highs()
     highs.setOptionValue("output_flag", False)
     highs.passModel(model)
     return highs
 
 
-def _finish(highs: Highs, deadline: float) -> None:
+def _solve_by(deadline: float, highs: Highs) -> None:
     seconds = deadline - time.monotonic()
     if seconds <= 0:
         raise Unsolved("HiGHS ran out of time")
@@ -282,6 +252,99 @@ def _start_from(highs: Highs, basic: Sequence[int], columns: int, rows: int) -> 
     highs.setBasis(basis)
 
 
+# The exact solution at a basis. Here rows and columns are numbers, as they are for HiGHS.
+
+
+class _Equations(NamedTuple):
+    """A programme in which each row equals its sum, once a *surplus* is taken from it."""
+
+    #: The programme's own, and then the surplus of each row.
+    columns: list[dict[int, Exact]]
+    costs: list[Exact]
+    sums: list[Exact]
+    #: The surpluses that must be 0.
+    fixed: set[int]
+
+    @property
+    def first_surplus(self) -> int:
+        return len(self.columns) - len(self.sums)
+
+    def reduced_costs(self, prices: Mapping[int, Fraction]) -> list[Exact]:
+        """What each column costs above the price of its entries, times a positive constant."""
+        # Whole numbers are many times quicker than fractions.
+        unit = lcm(*(amount.denominator for amount in (*prices.values(), *self.costs)))
+        whole_prices = {row: int(price * unit) for row, price in prices.items()}
+        reduced = []
+        for cost, column in zip(self.costs, self.columns, strict=True):
+            whole_cost = cost.numerator * (unit // cost.denominator)
+            reduced.append(whole_cost - _dot(column, whole_prices))
+        return reduced
+
+
+class _Vertex:
+    """The exact values and prices at a basis, and how far they are from an optimum."""
+
+    def __init__(self, equations: _Equations, basis: Sequence[int]) -> None:
+        self._equations = equations
+        self._basis = basis
+        first_surplus = equations.first_surplus
+        basic = [column for column in basis if column < first_surplus]
+        # A row whose surplus is in the basis binds nothing, and has no price.
+        loose = {column - first_surplus for column in basis if column >= first_surplus}
+        self.values = self._values(basic, loose)
+        self.prices = self._prices(basic, loose)
+        self._reduced_costs = equations.reduced_costs(self.prices)
+
+        fixed = equations.fixed
+        faults = [abs(x) if column in fixed else -x for column, x in self.values.items()]
+        savings = [-x for column, x in enumerate(self._reduced_costs) if column not in fixed]
+        #: The most by which a value is out of its range, and that a unit of a column would save.
+        self._infeasible = max(faults)
+        self._improvable = max(savings)
+        self.is_optimal = self._infeasible <= 0 and self._improvable <= 0
+
+    def cost(self) -> Fraction:
+        return Fraction(_dot(self.values, dict(enumerate(self._equations.costs))))
+
+    def _values(self, basic: Sequence[int], loose: set[int]) -> dict[int, Fraction]:
+        """The tight rows give the basic columns, and those give the loose rows' surpluses."""
+        equations = self._equations
+        rows: list[dict[int, Exact]] = [{} for _ in equations.sums]
+        for column in basic:
+            for row, entry in equations.columns[column].items():
+                rows[row][column] = entry
+        tight = [row for row in range(len(rows)) if row not in loose]
+        values = _solve_square([rows[row] for row in tight], [equations.sums[row] for row in tight])
+        unit = lcm(*(value.denominator for value in values.values()))
+        whole_values = {column: int(value * unit) for column, value in values.items()}
+        for row in loose:
+            reached = Fraction(_dot(rows[row], whole_values), unit)
+            values[equations.first_surplus + row] = reached - equations.sums[row]
+        return values
+
+    def _prices(self, basic: Sequence[int], loose: set[int]) -> dict[int, Fraction]:
+        """Each basic column costs just what its entries in the tight rows are worth."""
+        in_tight_rows = []
+        for column in basic:
+            entries = self._equations.columns[column]
+            in_tight_rows.append({row: entries[row] for row in entries if row not in loose})
+        return _solve_square(in_tight_rows, [self._equations.costs[column] for column in basic])
+
+    def magnified(self) -> Highs:
+        """The programme with this vertex as its origin, scaled so that its faults are 1."""
+        equations = self._equations
+        columns = len(equations.columns)
+        rows = len(equations.sums)
+        least_changes = [-self.values.get(column, 0) for column in range(columns)]
+        ranges = []
+        for column, least in enumerate(_magnified(least_changes, self._infeasible)):
+            ranges.append((least, least if column in equations.fixed else inf))
+        costs = _magnified(self._reduced_costs, self._improvable)
+        highs = _highs(equations.columns, costs, ranges, [(0, 0)] * rows)
+        _start_from(highs, self._basis, columns, rows)
+        return highs
+
+
 def _magnified(amounts: Sequence[Exact], fault: Exact) -> list[Exact]:
     """Scaled so that the fault is 1. What is then far away is brought in, for HiGHS's sake."""
     if fault <= 0:
@@ -294,36 +357,45 @@ def _dot(one: Mapping[int, Exact], other: Mapping[int, Exact]) -> Exact:
     return sum([entry * other[i] for i, entry in one.items() if other.get(i)])
 
 
-def _eliminate(equations: list[dict[int, Exact]], sums: list[Exact]) -> dict[int, Fraction]:
-    """Solve a square sparse system. The shortest equation goes first, to keep the rest short."""
+def _solve_square(equations: list[dict[int, Exact]], sums: list[Exact]) -> dict[int, Fraction]:
+    """Gaussian elimination, in place. The shortest equation goes first, to keep the rest short."""
+    #: For each unknown, the equations that have it and are still waiting.
     users: dict[int, set[int]] = defaultdict(set)
     for number, equation in enumerate(equations):
         for unknown in equation:
             users[unknown].add(number)
     waiting = [(len(equation), number) for number, equation in enumerate(equations)]
     heapify(waiting)
+    #: For each equation that has had its turn, the unknown that it will give.
     pivots: dict[int, int] = {}
+
+    def eliminate(pivot: int, source: int, target: int) -> None:
+        equation = equations[target]
+        factor = _quotient(equation[pivot], equations[source][pivot])
+        sums[target] -= factor * sums[source]
+        for unknown, entry in equations[source].items():
+            equation[unknown] = equation.get(unknown, 0) - factor * entry
+            users[unknown].add(target)
+            if not equation[unknown]:
+                del equation[unknown]
+                users[unknown].discard(target)
+        heappush(waiting, (len(equation), target))
+
     while waiting:
         length, number = heappop(waiting)
         equation = equations[number]
-        if number in pivots or length != len(equation):
+        is_outdated = number in pivots or length != len(equation)
+        if is_outdated:
             continue
         if not equation:
             raise Unsolved("HiGHS ended on a singular basis")
-        pivot = pivots[number] = min(equation, key=lambda unknown: len(users[unknown]))
+        pivot = min(equation, key=lambda unknown: len(users[unknown]))
+        pivots[number] = pivot
         for unknown in equation:
             users[unknown].discard(number)
         for other in list(users[pivot]):
-            target = equations[other]
-            factor = _quotient(target[pivot], equation[pivot])
-            sums[other] -= factor * sums[number]
-            for unknown, entry in equation.items():
-                target[unknown] = target.get(unknown, 0) - factor * entry
-                users[unknown].add(other)
-                if not target[unknown]:
-                    del target[unknown]
-                    users[unknown].discard(other)
-            heappush(waiting, (len(target), other))
+            eliminate(pivot, source=number, target=other)
+
     solved: dict[int, Fraction] = {}
     for number, pivot in reversed(pivots.items()):
         equation = equations[number]

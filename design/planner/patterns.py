@@ -6,29 +6,33 @@ solutions are a cone, so this one is a sum of solutions that have small whole nu
     solution  =  0.0137 × (a pattern of 3 pieces and 2 XORs)  +  0.25 × (another pattern)  +  …
 
 Each pattern gets a code of its own, and stretches of the values that are as long as its weight.
+So `pool_messages` has four steps:
+
+    1. `_Router` follows the values through the solution, to see how much takes each route.
+    2. `_Rest` takes one small pattern after another from those amounts, until nothing is left.
+    3. `_coded` finds the XORs of each pattern.
+    4. `_drafts` fills the patterns with real values.
 """
 
 from collections import Counter, defaultdict, deque
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from fractions import Fraction
-from functools import reduce
 from math import inf, lcm
-from operator import xor as xor_
 from typing import NamedTuple
 
-from design.plan import Message, Plan
-from design.planner.codes import PieceSet, messages_used, pool_code
-from design.planner.cone import summands
-from design.planner.lanes import Draft, Lane, LanePiece, messages_of, move, side_by_side
-from design.planner.linear import Solution, Unsolved
-from design.planner.pools import Merged, Pooled, Sent, unions
-from design.planner.programme import Need, Passed, ProgrammeLabel, Xor
-from design.planner.sets import ServerSet, members, set_of
-from design.planner.workload import Stretch
+from design.plan import Message
+from design.planner.bitsets import ServerSet, has, members, set_of
+from design.planner.linear import Programme, ProgrammeLabel, Solution, Unsolved
+from design.planner.messages import Draft, Lane, LanePiece, messages_of, move, side_by_side
+from design.planner.one_shot import Need, Passed, Xor
+from design.planner.placement import BarePlan, reducers_of
+from design.planner.pools import Merged, PieceSet, Pooled, Sent, messages_used, pool_code, unions
 
 #: A pattern's pieces may be cut this many times finer, to find its code.
 FINEST = 6
 MOST_PIECES = 5_000
+#: A pattern is built up one unit at a time, and by a programme if that takes more units.
+MOST_UNITS = 60
 
 
 class _Inlet(ProgrammeLabel, frozen=True):
@@ -45,10 +49,10 @@ class _PoolRoute(ProgrammeLabel, frozen=True):
     stops: tuple[Pooled | _Inlet, ...]
 
 
-#: Some of a solution: how much takes each route, and how much is sent of each pool.
-_RouteAmounts = dict[_PoolRoute | Sent, Fraction]
+#: A solution says how much takes each route, and how much each server sends of each pool.
+_Part = _PoolRoute | Sent
 #: A sum of those amounts, with these coefficients, that must be at least 0.
-_Condition = dict[_PoolRoute | Sent, int]
+_Condition = Mapping[_Part, int]
 
 
 class _PatternSend(NamedTuple):
@@ -67,36 +71,33 @@ class _Pattern(NamedTuple):
     size: Fraction
 
 
-def messages_for(placement: Plan, found: Solution[Fraction]) -> tuple[Message, ...]:
-    """The messages for a solution of the one-shot programme or of that by pools."""
-    names = [server.name for server in placement.servers]
-    unit = lcm(*(batch.share.denominator for batch in placement.batches))
+def pool_messages(bare: BarePlan, found: Solution[Fraction]) -> tuple[Message, ...]:
+    """The messages for a solution of the programme by pools, or of the one-shot programme."""
+    N = len(reducers_of(bare.functions))
+    all_values = bare.size * N
     demands = {}
-    for need, lane in _stocks(placement, unit).items():
-        demands[need] = Fraction(sum(piece.length for piece in lane), unit * placement.functions)
-    amounts = _Router(found).amounts(demands)
-    parts = summands(amounts, list(_conditions(amounts)))
-    patterns = [_coded(part.counts, part.weight) for part in parts]
-    unit = lcm(unit, *((p.size * placement.functions).denominator for p in patterns))
-    stocks = _stocks(placement, unit)
+    for need, stock in _stocks(bare).items():
+        demands[need] = Fraction(sum(piece.length for piece in stock), all_values)
+    patterns = list(_patterns(_Router(found).amounts(demands)))
+
+    # Each pattern's pieces must be a whole number of units long.
+    times = lcm(*((pattern.size * all_values).denominator for pattern in patterns))
+    fine = bare.finer(times)
+    stocks = _stocks(fine)
     drafts: list[Draft] = []
     for pattern in patterns:
-        drafts += _drafts(pattern, stocks, int(pattern.size * placement.functions * unit))
-    batches = [Stretch(int(batch.share * unit), 0) for batch in placement.batches]
-    return messages_of(drafts, batches, names)
+        drafts += _drafts(pattern, stocks, length=int(pattern.size * all_values * times))
+    return messages_of(drafts, fine)
 
 
-def _stocks(placement: Plan, unit: int) -> dict[Need, Lane]:
-    """The values that are lacked. One function on all of the input is `unit` long."""
-    number = {server.name: k for k, server in enumerate(placement.servers)}.__getitem__
-    reducers = [set_of(map(number, names)) for names in placement.reducers]
+def _stocks(bare: BarePlan) -> dict[Need, Lane]:
+    """The values that are lacked."""
+    reducers = sorted(reducers_of(bare.functions).items())
     stocks: dict[Need, Lane] = defaultdict(deque)
-    for b, batch in enumerate(placement.batches):
-        mappers = set_of(map(number, batch.mappers))
-        length = int(batch.share * unit)
-        for function, group in enumerate(reducers):
+    for number, (size, mappers) in enumerate(bare.batches):
+        for function, group in reducers:
             if wanters := group & ~mappers:
-                stocks[Need(wanters, mappers)].append(LanePiece(b, function, 0, length))
+                stocks[Need(wanters, mappers)].append(LanePiece(number, function, 0, size))
     return stocks
 
 
@@ -112,15 +113,19 @@ def _drafts(pattern: _Pattern, stocks: Mapping[Need, Lane], length: int) -> Iter
             yield Draft(send.sender, members(send.receivers), terms)
 
 
+# Routes
+
+
 class _Router:
     """Follows each need through the columns of a solution, until they are used up."""
 
     def __init__(self, found: Solution[Fraction]) -> None:
         self._sent = found.values_of(Sent)
         self._merged = found.values_of(Merged)
+        #: For each need, the ways in which it is met, and how much of each is not yet used.
         self._left: dict[Need, dict[Passed | Pooled | _Inlet, Fraction]] = defaultdict(dict)
         pooled = found.values_of(Pooled)
-        for xor, size in found.values_of(Xor).items():
+        for xor, size in found.values_of(Xor).items():  # each is a pool with one sender
             if len(xor.blocks) > 1:
                 self._merged[Merged(xor.blocks, 1 << xor.sender)] = size
             piece = Pooled(xor.receivers, 1 << xor.sender)
@@ -134,8 +139,8 @@ class _Router:
         for passed, size in found.values_of(Passed).items():
             self._left[passed.need][passed] = size
 
-    def amounts(self, demands: Mapping[Need, Fraction]) -> _RouteAmounts:
-        amounts: _RouteAmounts = {sent: size for sent, size in self._sent.items()}  # noqa: C416
+    def amounts(self, demands: Mapping[Need, Fraction]) -> dict[_Part, Fraction]:
+        amounts: dict[_Part, Fraction] = dict(self._sent.items())
         for need, size in demands.items():
             self._route(need, need, size, amounts)
         for merged, size in self._merged.items():
@@ -143,13 +148,15 @@ class _Router:
         return amounts
 
     def _route(
-        self, source: Need | Merged, start: Need, size: Fraction, amounts: _RouteAmounts
+        self, source: Need | Merged, start: Need, size: Fraction, amounts: dict[_Part, Fraction]
     ) -> None:
+        """Take the first way that is left at each need, as far as all of those ways allow."""
         while size:
             steps: dict[Need, Passed | Pooled | _Inlet] = {}
             waiting = [start]
             for need in waiting:
-                step = steps[need] = next(to for to, left in self._left[need].items() if left)
+                step = next(way for way, left in self._left[need].items() if left)
+                steps[need] = step
                 if isinstance(step, Passed):
                     waiting += [other for other in step.others if other not in waiting]
             taken = min(size, *(self._left[need][step] for need, step in steps.items()))
@@ -161,37 +168,166 @@ class _Router:
             size -= taken
 
 
-def _conditions(amounts: _RouteAmounts) -> Iterator[_Condition]:
+def _conditions(amounts: dict[_Part, Fraction]) -> Iterator[_Condition]:
     """Pools get enough messages, and each piece that enters an XOR has one that goes on."""
-    pools: dict[ServerSet, dict[ServerSet, list[_PoolRoute]]] = defaultdict(
-        lambda: defaultdict(list)
-    )
+    #: The routes that stop in each pool: by its receivers, and then by holders.
+    pools: dict[ServerSet, dict[ServerSet, list[_PoolRoute]]] = defaultdict(dict)
     inlets: dict[_Inlet, list[_PoolRoute]] = defaultdict(list)
     onward: dict[Need | Merged, list[_PoolRoute]] = defaultdict(list)
-    for route in amounts:
-        if isinstance(route, _PoolRoute):
-            onward[route.source].append(route)
-            for stop in route.stops:
-                if isinstance(stop, Pooled):
-                    pools[stop.receivers][stop.holders].append(route)
-                else:
-                    inlets[stop].append(route)
+    for route in _routes(amounts):
+        onward[route.source].append(route)
+        for stop in route.stops:
+            if isinstance(stop, Pooled):
+                pools[stop.receivers].setdefault(stop.holders, []).append(route)
+            else:
+                inlets[stop].append(route)
     for inlet, routes in inlets.items():
         yield _condition(onward[inlet.merged], routes)
     for receivers, pool in pools.items():
         for senders in unions(pool, receivers, inf):
             sent = [Sent(receivers, k) for k in members(senders)]
-            only_theirs = [route for on in pool if not on & ~senders for route in pool[on]]
-            yield _condition([name for name in sent if name in amounts], only_theirs)
+            only_theirs = []
+            for holders, routes in pool.items():
+                if not holders & ~senders:
+                    only_theirs += routes
+            yield _condition([part for part in sent if part in amounts], only_theirs)
 
 
-def _condition(more: Sequence[_PoolRoute | Sent], less: Sequence[_PoolRoute]) -> _Condition:
+def _routes(parts: Iterable[_Part]) -> list[_PoolRoute]:
+    return [part for part in parts if isinstance(part, _PoolRoute)]
+
+
+def _condition(more: Sequence[_Part], less: Sequence[_PoolRoute]) -> _Condition:
     condition = Counter(more)
     condition.subtract(less)
     return condition
 
 
-def _coded(point: Mapping[_PoolRoute | Sent, int], size: Fraction) -> _Pattern:
+# Patterns
+
+
+def _patterns(amounts: dict[_Part, Fraction]) -> Iterator[_Pattern]:
+    """The smallest amounts are used up first."""
+    parts = sorted(amounts, key=amounts.__getitem__)
+    number = {part: n for n, part in enumerate(parts)}
+    rows = []
+    for condition in _conditions(amounts):
+        rows.append({number[part]: sign for part, sign in condition.items() if sign})
+    rest = _Rest([amounts[part] for part in parts], rows)
+    for first in range(len(parts)):
+        while first in rest.amounts:
+            point = rest.built_up(first) or rest.edge(first)
+            weight = rest.take(point)
+            yield _coded({parts[n]: count for n, count in point.items()}, weight)
+
+
+class _Rest:
+    """What is left of a solution. Its parts and its conditions are known by their numbers.
+
+    A *point* is a whole number for each part. It may be taken away if it is 0 wherever the rest is
+    0, in parts and in conditions. Taking as much of it as possible makes one more of them 0.
+    """
+
+    def __init__(self, amounts: Sequence[Fraction], rows: Sequence[dict[int, int]]) -> None:
+        self.amounts = dict(enumerate(amounts))
+        #: The coefficients of each condition by part, and of each part by condition.
+        self._rows = rows
+        self._columns: list[dict[int, int]] = [{} for _ in amounts]
+        #: Of the conditions that are above 0.
+        self._slack: dict[int, Fraction] = {}
+        for condition, row in enumerate(rows):
+            for part, sign in row.items():
+                self._columns[part][condition] = sign
+            if slack := sum((sign * amounts[part] for part, sign in row.items()), Fraction()):
+                self._slack[condition] = slack
+
+    def built_up(self, first: int) -> dict[int, int] | None:
+        """From a unit of the first, mend each broken condition by the unit that breaks least."""
+        point: Counter[int] = Counter()
+        sums: dict[int, int] = defaultdict(int)
+        added = first
+        for _ in range(MOST_UNITS):
+            point[added] += 1
+            for condition, sign in self._columns[added].items():
+                sums[condition] += sign
+            for broken, total in sums.items():
+                if self._fault(broken, total):
+                    break
+            else:
+                return point
+            menders = [part for part, sign in self._rows[broken].items() if sign * total < 0]
+            added = min(menders, key=lambda part: self._harm(part, sums))
+        return None
+
+    def _fault(self, condition: int, total: int) -> int:
+        """A condition that is 0 in the rest must be 0 in the point. Others may be above."""
+        return max(-total, 0) if condition in self._slack else abs(total)
+
+    def _harm(self, part: int, sums: Mapping[int, int]) -> int:
+        """By how much one more unit of the part would raise the faults."""
+        harm = 0
+        for condition, sign in self._columns[part].items():
+            total = sums.get(condition, 0)
+            harm += self._fault(condition, total + sign) - self._fault(condition, total)
+        return harm
+
+    def edge(self, first: int) -> dict[int, int]:
+        """The point of which the first amount is the largest share. It is an edge of the cone."""
+        near = self._edge_programme(first, self._linked(first)).solve().values
+        used = [part for part in self.amounts if part in near]
+        shares = self._edge_programme(first, used).solve_exactly().values
+        unit = lcm(*(share.denominator for share in shares.values()))
+        return {part: int(shares[part] * unit) for part in self.amounts if part in shares}
+
+    def _linked(self, first: int) -> list[int]:
+        """The parts that a chain of conditions joins to the first."""
+        linked = [first]
+        seen = {first}
+        for part in linked:
+            for condition in self._columns[part]:
+                new = [other for other in self._rows[condition] if other not in seen]
+                seen.update(new)
+                linked += new
+        return linked
+
+    def _edge_programme(self, first: int, used: Sequence[int]) -> Programme:
+        programme = Programme()
+        programme.require("scale", 1, exactly=True)
+        for part in used:
+            programme.put("scale", part, 1)
+            for condition, sign in self._columns[part].items():
+                programme.put(condition, part, sign)
+                programme.require(condition, 0, exactly=condition not in self._slack)
+        programme.costs[first] = -1
+        return programme
+
+    def take(self, point: Mapping[int, int]) -> Fraction:
+        """Take away as much of it as stays within the cone, and say how much that is."""
+        sums: Counter[int] = Counter()
+        for part, count in point.items():
+            for condition, sign in self._columns[part].items():
+                sums[condition] += sign * count
+        used = {condition: total for condition, total in sums.items() if total}
+        limits = [self.amounts[part] / count for part, count in point.items()]
+        limits += [self._slack[condition] / total for condition, total in used.items()]
+        weight = min(limits)
+        for condition, total in used.items():
+            self._slack[condition] -= weight * total
+            if not self._slack[condition]:
+                del self._slack[condition]
+        for part, count in point.items():
+            self.amounts[part] -= weight * count
+            if not self.amounts[part]:
+                del self.amounts[part]
+                for condition in self._columns[part]:
+                    del self._rows[condition][part]
+        return weight
+
+
+# The code of one pattern
+
+
+def _coded(point: Mapping[_Part, int], size: Fraction) -> _Pattern:
     for finer in range(1, FINEST + 1):
         counts = {name: count * finer for name, count in point.items()}
         if sum(counts.values()) > MOST_PIECES:
@@ -204,15 +340,14 @@ def _coded(point: Mapping[_PoolRoute | Sent, int], size: Fraction) -> _Pattern:
 
 
 def _fill(
-    counts: Mapping[_PoolRoute | Sent, int],
+    counts: Mapping[_Part, int],
 ) -> tuple[list[Need], dict[Pooled, list[PieceSet]]]:
     """A pattern's pieces, and what each pool has of them: single ones, or XORs."""
     pieces: list[Need] = []
     entering: dict[_Inlet, list[PieceSet]] = defaultdict(list)
     contents: dict[Pooled, list[PieceSet]] = defaultdict(list)
-    routes = [route for route in counts if isinstance(route, _PoolRoute)]
     # An XOR has fewer holders than its terms, which therefore come first.
-    for route in sorted(routes, key=lambda route: -route.source.holders.bit_count()):
+    for route in sorted(_routes(counts), key=lambda route: -route.source.holders.bit_count()):
         for _ in range(counts[route]):
             xor = 0
             if isinstance(route.source, Need):
@@ -223,19 +358,25 @@ def _fill(
                     if terms := entering[_Inlet(route.source, block)]:
                         xor ^= terms.pop()
             for stop in route.stops:
-                (contents[stop] if isinstance(stop, Pooled) else entering[stop]).append(xor)
+                if isinstance(stop, Pooled):
+                    contents[stop].append(xor)
+                else:
+                    entering[stop].append(xor)
     return pieces, contents
 
 
 def _sends(
-    contents: Mapping[Pooled, Sequence[PieceSet]], counts: Mapping[_PoolRoute | Sent, int]
+    contents: Mapping[Pooled, Sequence[PieceSet]], counts: Mapping[_Part, int]
 ) -> list[_PatternSend] | None:
     """The messages of every pool, or None if one of them has no code at this size."""
     sends = []
     for receivers in sorted({pooled.receivers for pooled in contents}):
-        pool = [pooled for pooled in contents if pooled.receivers == receivers]
-        xors = [xor for pooled in pool for xor in contents[pooled]]
-        holders = [pooled.holders for pooled in pool for _ in contents[pooled]]
+        xors: list[PieceSet] = []
+        holders: list[ServerSet] = []
+        for pooled, own in contents.items():
+            if pooled.receivers == receivers:
+                xors += own
+                holders += [pooled.holders] * len(own)
         senders = []
         for sent, count in counts.items():
             if isinstance(sent, Sent) and sent.receivers == receivers:
@@ -245,9 +386,10 @@ def _sends(
         if code is None:
             return None
         for sender, chosen in zip(senders, code, strict=True):
-            sends.append(
-                _PatternSend(sender, receivers, reduce(xor_, (xors[n] for n in members(chosen)), 0))
-            )
+            pieces = 0
+            for number in members(chosen):
+                pieces ^= xors[number]
+            sends.append(_PatternSend(sender, receivers, pieces))
     return sends
 
 
@@ -255,9 +397,12 @@ def _without_waste(sends: Sequence[_PatternSend], pieces: Sequence[Need]) -> lis
     """Address each message only to those who use it for a piece that they want."""
     receivers = [0] * len(sends)
     for k in sorted({k for need in pieces for k in members(need.wanters)}):
-        lacked = set_of(n for n, need in enumerate(pieces) if not need.holders >> k & 1)
-        heard = {n: send.pieces & lacked for n, send in enumerate(sends) if send.receivers >> k & 1}
-        wanted = [1 << n for n, need in enumerate(pieces) if need.wanters >> k & 1]
+        lacked = set_of(n for n, need in enumerate(pieces) if not has(need.holders, k))
+        heard = {}
+        for number, send in enumerate(sends):
+            if has(send.receivers, k):
+                heard[number] = send.pieces & lacked
+        wanted = [1 << n for n, need in enumerate(pieces) if has(need.wanters, k)]
         for number in messages_used(heard, wanted):
             receivers[number] |= 1 << k
     return [send._replace(receivers=to) for send, to in zip(sends, receivers, strict=True) if to]

@@ -1,4 +1,4 @@
-"""The best shuffle by pools, as a linear programme.
+"""Shuffles by pools, in which a receiver may combine several messages.
 
 Each set of receivers has a pool of pieces, and all of them decode the whole pool, wanted or not.
 Each server sends XORs of the pieces that it holds. Suitable XORs exist exactly when every set of
@@ -9,19 +9,27 @@ servers that leaves out a receiver sends at least as much as only that set holds
 
 A piece of a pool may itself be the XOR of two, if those who want either hold the other. Nobody
 then has to decode the two apart. A one-shot message is such a piece, in a pool with one sender.
+
+`pools_programme` finds how much is in each pool, and `pool_code` the XORs for one pool.
 """
 
-from collections.abc import Collection, Iterable, Iterator, Sequence
+import random
+from collections.abc import Collection, Iterable, Mapping, Sequence
 
-from design.planner.linear import Programme
-from design.planner.problem import Problem
-from design.planner.programme import Lack, Need, Passed, ProgrammeLabel, TooLarge, passes
-from design.planner.sets import ServerSet, halves, members, singles, subsets
+from design.planner.bitsets import ServerSet, halves, has, members, set_of, singles, subsets
+from design.planner.linear import Programme, ProgrammeLabel, TooLarge
+from design.planner.one_shot import Lack, Need, Passed, add_placement, passes
+from design.planner.placement import Problem
 
 #: Any problem of six servers has fewer, and so does a larger one with few reducers or copies.
 MOST_ENTRIES = 100_000
 #: What a byte sent costs, beside the costs that only break ties.
 LOAD_FIRST = 10**6
+#: Orders in which the search for a pool's XORs takes the messages.
+TRIES = 8
+
+#: A set of pieces is the bits of an integer, as a set of servers is.
+PieceSet = int
 
 
 class Merged(ProgrammeLabel, frozen=True):
@@ -57,10 +65,18 @@ class Sent(ProgrammeLabel, frozen=True):
     sender: int
 
 
-def programme_for(problem: Problem) -> Programme:
+def pools_programme(problem: Problem) -> Programme:
     """Raises TooLarge past `MOST_ENTRIES`. What a solution sends is its `Sent` columns."""
     programme = Programme()
-    _meet(programme, problem.lacks(programme), problem.reducing, MOST_ENTRIES)
+    lacks = add_placement(programme, problem)
+    reducing = problem.reducing
+    held = _held(lacks, most=MOST_ENTRIES // 2 ** reducing.bit_count())
+    _add_pools(programme, reducing, held)
+    for lack in lacks:
+        programme.put(lack.need, lack.column, -lack.amount)
+    for holders in held:
+        for wanters in subsets(reducing & ~holders):
+            _add_detours(programme, Need(wanters, holders), reducing, held)
     # Ties go to few receivers and few detours. That also keeps needs from going in circles.
     for column in programme.columns:
         if isinstance(column, Sent):
@@ -70,34 +86,29 @@ def programme_for(problem: Problem) -> Programme:
     return programme
 
 
-def _meet(programme: Programme, lacks: Sequence[Lack], reducing: ServerSet, most: int) -> None:
-    held = _held({lack.need.holders for lack in lacks}, most >> reducing.bit_count())
-    entries = 0
+def _add_pools(programme: Programme, reducing: ServerSet, held: Sequence[ServerSet]) -> None:
+    """A pool meets needs, and each set of senders sends at least what only that set holds of it."""
+    entries_left = MOST_ENTRIES
     for receivers in subsets(reducing):
         pool = [Pooled(receivers, holders) for holders in held if receivers & ~holders]
         for pooled in pool:
             programme.put(pooled.need, pooled, 1)
-        for senders in unions((pooled.holders for pooled in pool), receivers, most - entries):
+        for senders in unions([pooled.holders for pooled in pool], receivers, entries_left):
             row = ("enough", receivers, senders)
             for k in members(senders):
                 programme.put(row, Sent(receivers, k), 1)
             only_theirs = [pooled for pooled in pool if not pooled.holders & ~senders]
             for pooled in only_theirs:
                 programme.put(row, pooled, -1)
-            entries += len(only_theirs) + senders.bit_count()
-            if entries > most:
+            entries_left -= len(only_theirs) + senders.bit_count()
+            if entries_left < 0:
                 raise TooLarge
-    for lack in lacks:
-        programme.put(lack.need, lack.column, -lack.amount)
-    for holders in held:
-        for wanters in subsets(reducing & ~holders):
-            _lead_on(programme, Need(wanters, holders), reducing, held)
 
 
-def _held(placed: Iterable[ServerSet], most: int) -> list[ServerSet]:
+def _held(lacks: Sequence[Lack], most: int) -> list[ServerSet]:
     """The sets of servers that map something in common."""
     held: set[ServerSet] = set()
-    for mappers in placed:
+    for mappers in {lack.need.holders for lack in lacks}:
         for holders in subsets(mappers):
             held.add(holders)
             if len(held) > most:
@@ -105,24 +116,21 @@ def _held(placed: Iterable[ServerSet], most: int) -> list[ServerSet]:
     return sorted(held)
 
 
-def _lead_on(
+def _add_detours(
     programme: Programme, need: Need, reducing: ServerSet, held: Collection[ServerSet]
 ) -> None:
     """Add the columns that turn this need into others, and those that merge two into it."""
-    for passed in (*passes(need), *_widenings(need, reducing)):
+    for passed in passes(need):
         passed.add_to(programme)
+    for other in singles(reducing & ~need.wanters & ~need.holders):
+        wider = Need(need.wanters | other, need.holders)  # it does no harm if one more gets it
+        Passed(need, (wider,)).add_to(programme)
     for blocks in halves(need.wanters):
         merged = Merged(blocks, need.holders)
         if all(part.holders in held for part in merged.needs()):
             programme.put(need, merged, -1)
             for part in merged.needs():
                 programme.put(part, merged, 1)
-
-
-def _widenings(need: Need, reducing: ServerSet) -> Iterator[Passed]:
-    """A need is also met if one more server gets it."""
-    for other in singles(reducing & ~need.wanters & ~need.holders):
-        yield Passed(need, (Need(need.wanters | other, need.holders),))
 
 
 def unions(sets: Iterable[ServerSet], receivers: ServerSet, most: float) -> list[ServerSet]:
@@ -137,3 +145,148 @@ def unions(sets: Iterable[ServerSet], receivers: ServerSet, most: float) -> list
         if len(found) > most:
             raise TooLarge
     return sorted(found)
+
+
+# The XORs for a small pool: which pieces go in each message, so that every receiver decodes all.
+#
+# Each receiver alone could be served by plain pieces, one in each message that it is matched with.
+# One by one, a message's plain pieces are then replaced by a single XOR that keeps every receiver's
+# messages independent, as Jaggi, Sanders and others build multicast network codes. Over one bit
+# such an XOR may be lacking. The caller then cuts the pieces finer, which acts as a larger field.
+
+
+class _Receiver:
+    """For each message that it uses, a test: a set of pieces that it lacks.
+
+    A message's test shares an odd number of pieces with that message, and an even number with each
+    other one. While such tests exist, the messages are independent and it can decode.
+    """
+
+    def __init__(self, lacked: Sequence[int], sendable: Sequence[PieceSet]) -> None:
+        self.tests = {message: 1 << piece for message, piece in _matched(lacked, sendable).items()}
+
+    def replace(self, message: int, xor: PieceSet) -> None:
+        if (own := self.tests.get(message)) is not None:
+            for other, test in self.tests.items():
+                if other != message and (test & xor).bit_count() % 2:
+                    self.tests[other] = test ^ own
+
+
+def pool_code(
+    holders: Sequence[ServerSet], senders: Sequence[int], receivers: ServerSet
+) -> list[PieceSet] | None:
+    """An XOR for each of the senders, of pieces that have these holders. None if none was found."""
+    sendable = []
+    for sender in senders:
+        sendable.append(set_of(piece for piece, on in enumerate(holders) if has(on, sender)))
+    lacked = []
+    for receiver in members(receivers):
+        lacked.append([piece for piece, on in enumerate(holders) if not has(on, receiver)])
+    order = random.Random(0)
+    for _ in range(TRIES):
+        listening = [_Receiver(pieces, sendable) for pieces in lacked]
+        turns = order.sample(range(len(senders)), len(senders))
+        if (xors := _replace_all(listening, sendable, turns)) is not None:
+            return xors
+        for pieces in lacked:
+            order.shuffle(pieces)
+    return None
+
+
+def _replace_all(
+    receivers: Sequence[_Receiver], sendable: Sequence[PieceSet], turns: Sequence[int]
+) -> list[PieceSet] | None:
+    """A message with no suitable XOR waits, since each replacement changes the tests."""
+    xors = [0] * len(sendable)
+    while turns:
+        waiting = []
+        for message in turns:
+            tests = [one.tests[message] for one in receivers if message in one.tests]
+            xor = _passing(tests, sendable[message])
+            if xor is None:
+                waiting.append(message)
+                continue
+            xors[message] = xor
+            for receiver in receivers:
+                receiver.replace(message, xor)
+        if len(waiting) == len(turns):
+            return None
+        turns = waiting
+    return xors
+
+
+def _passing(tests: Sequence[PieceSet], sendable: PieceSet) -> PieceSet | None:
+    """The fewest of these pieces that share an odd number with every test."""
+    # For each set of tests, a piece whose addition flips just those.
+    flips: dict[int, int] = {}
+    for piece in members(sendable):
+        flipped = set_of(number for number, test in enumerate(tests) if has(test, piece))
+        flips.setdefault(flipped, piece)
+    all_passed = (1 << len(tests)) - 1
+    # A breadth-first search. For each set of tests, the shortest XOR that passes just those.
+    xors = {0: 0}
+    queue = [0]
+    for passed in queue:
+        if passed == all_passed:
+            return xors[passed]
+        for flipped, piece in flips.items():
+            if passed ^ flipped not in xors:
+                xors[passed ^ flipped] = xors[passed] ^ (1 << piece)
+                queue.append(passed ^ flipped)
+    return None
+
+
+def _matched(lacked: Sequence[int], sendable: Sequence[PieceSet]) -> dict[int, int]:
+    """A message of its own for each piece. The pool's condition is Hall's, so there is one."""
+    piece_in: dict[int, int] = {}
+    message_of: dict[int, int] = {}
+    for new in lacked:
+        message: int | None
+        message, reached_by = _free_message(new, sendable, piece_in)
+        while message is not None:
+            piece = reached_by[message]
+            piece_in[message] = piece
+            freed = message_of.get(piece)
+            message_of[piece] = message
+            message = freed
+    return piece_in
+
+
+def _free_message(
+    new: int, sendable: Sequence[PieceSet], piece_in: dict[int, int]
+) -> tuple[int, dict[int, int]]:
+    """The end of an augmenting path, and for each message on it the piece that is to move in."""
+    reached_by: dict[int, int] = {}
+    queue = [new]
+    for piece in queue:
+        for message, pieces in enumerate(sendable):
+            if message not in reached_by and has(pieces, piece):
+                reached_by[message] = piece
+                if message not in piece_in:
+                    return message, reached_by
+                queue.append(piece_in[message])
+    raise AssertionError("the senders of a pool send too little")
+
+
+def messages_used(heard: Mapping[int, PieceSet], wanted: Iterable[PieceSet]) -> tuple[int, ...]:
+    """The numbers of the messages whose XORs give the wanted pieces, by Gaussian elimination."""
+    #: By its highest piece: an XOR, and the set of messages that it is made of.
+    rows: dict[int, tuple[PieceSet, int]] = {}
+
+    def eliminate(pieces: PieceSet, messages: int) -> tuple[PieceSet, int]:
+        while pieces.bit_length() in rows:
+            other_pieces, other_messages = rows[pieces.bit_length()]
+            pieces ^= other_pieces
+            messages ^= other_messages
+        return pieces, messages
+
+    for number, xor in heard.items():
+        pieces, messages = eliminate(xor, 1 << number)
+        if pieces:
+            rows[pieces.bit_length()] = pieces, messages
+    used = 0
+    for piece in wanted:
+        left, messages = eliminate(piece, 0)
+        assert not left, "a receiver cannot decode its pool"
+        used |= messages
+    return members(used)

@@ -10,8 +10,9 @@ import numpy as np
 from design import limits
 from design.errors import InputError
 from design.plan import Plan
-from design.planner.costs import Floats, Model, Prediction, Usage
-from design.planner.shares import deal_functions
+from design.planner.costs import Model, Prediction
+from design.planner.placement import FixedShares, deal_functions
+from design.planner.usage import Floats, Usage, usage_of
 from design.planner.workload import Input
 from design.scheme import Setting
 
@@ -29,7 +30,7 @@ MOST_SECONDS = 5.0
 #: Servers are told apart where one has this much more capacity than the next.
 GAP = 1.25
 MOST_GAPS = 4
-#: Terms of a plan that is built to check its price.
+#: The best plan is built, to check its price, if it has no more terms than this.
 MOST_REPRICED = 100_000
 
 
@@ -71,6 +72,7 @@ class Candidate:
         if self.setting:
             return self.setting.size.fits()
         usage = self.usage
+        # A message with n terms has about n receivers, and so n + n² uses.
         messages = usage.terms**2 / max(usage.uses - usage.terms, 1)
         size = limits.Size(
             batches=round(usage.batches),
@@ -102,10 +104,9 @@ class Search:
         return self.model.cluster.names
 
     @cached_property
-    def given(self) -> list[float | None]:
+    def given(self) -> FixedShares:
         """The shares of the functions that the cluster fixes."""
-        shares = [node.reduces for node in self.model.cluster.servers]
-        return [None if share is None else float(share) for share in shares]
+        return [node.reduces for node in self.model.cluster.servers]
 
     @cached_property
     def ranking(self) -> list[int]:
@@ -126,8 +127,7 @@ class Search:
 
     def deal(self, weights: Sequence[float] | Floats) -> list[int]:
         """How many functions each server gets, in about these proportions."""
-        given = [node.reduces for node in self.model.cluster.servers]
-        return deal_functions(np.asarray(weights).tolist(), given, self.functions)
+        return deal_functions(np.asarray(weights).tolist(), self.given, self.functions)
 
     def price(
         self,
@@ -139,7 +139,7 @@ class Search:
         return Candidate(usage, transport, self.model.predict(usage, transport), build, setting)
 
     def price_built(self, plan: Plan, transport: str) -> Candidate:
-        usage = self.model.usage(plan, transport)
+        usage = usage_of(plan, self.names, transport)
         return Candidate(usage, transport, self.model.predict(usage, transport), plan)
 
     def settle(self) -> None:
@@ -163,18 +163,17 @@ class Search:
             self.too_large.append(candidate)
 
     @property
-    def plain(self) -> Candidate:
-        """The best that maps each file once."""
-        if best := _quickest([c for c in self.candidates if c.kind == "plain"]):
-            return best
-        raise InputError(
-            f"every plan for these files is past the limit of {limits.MAX_SIZE}: "
-            "use fewer functions, or fewer and larger files"
-        )
-
-    @property
     def best(self) -> Candidate:
-        return _quickest(sorted(self.candidates, key=self._complexity)) or self.plain
+        """The simplest that is within the margin of the quickest."""
+        if not self.candidates:
+            raise InputError(
+                f"every plan for these files is past the limit of {limits.MAX_SIZE}: "
+                "use fewer functions, or fewer and larger files"
+            )
+        least = min(candidate.seconds for candidate in self.candidates)
+        enough = max(least * MARGIN, least + MARGIN_SECONDS)
+        quick = [candidate for candidate in self.candidates if candidate.seconds <= enough]
+        return min(quick, key=self._complexity)
 
     def _complexity(self, candidate: Candidate) -> int:
         """Where the input is still to be placed, a few flags describe a built-in scheme."""
@@ -196,10 +195,3 @@ class Search:
         if affordable:
             self.spent += seconds
         return affordable
-
-
-def _quickest(candidates: Sequence[Candidate]) -> Candidate | None:
-    """The first that is within the margin of the quickest."""
-    least = min((candidate.seconds for candidate in candidates), default=0)
-    enough = max(least * MARGIN, least + MARGIN_SECONDS)
-    return next((c for c in candidates if c.seconds <= enough), None)

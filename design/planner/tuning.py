@@ -1,11 +1,14 @@
 """Improve a plan by turns: the best mappers for its shares, then the best shares for its mappers.
 
 Each turn is a linear programme. The two together are not, so the outcome depends on the start.
+A programme has three parts. `one_shot` adds the placement, a `Tuner` adds the messages, and
+`_minimise_time` adds the cost. They meet in three rows for each server k, from which the first two
+parts subtract what the server does: ("mapped", k), ("sent", k) and ("received", k).
 """
 
 from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Hashable, Mapping, Sequence
 from functools import cached_property, partial
 from math import inf
 from typing import NamedTuple
@@ -13,15 +16,17 @@ from typing import NamedTuple
 import numpy as np
 
 from design.plan import Plan
-from design.planner import programme as shuffles
-from design.planner.costs import Floats, Usage, count_routes, senders_of
-from design.planner.lanes import Multicasts, assemble, numbered
+from design.planner import one_shot
+from design.planner.bitsets import ServerSet, lowest, members, nonzero, singles, subsets
+from design.planner.costs import Model
 from design.planner.linear import Programme, Solution, Unsolved
-from design.planner.programme import Lack, Offer, PlacedShare, Xor
-from design.planner.search import GAP, MARGIN, Candidate, Search
-from design.planner.sets import ServerSet, lowest, members, set_of, singles, subsets
-from design.planner.uncoded import Amounts, RoughPlan, uncoded_plan, uncoded_usage, wrapped
-from design.planner.workload import Holding, Stretch, rounded
+from design.planner.messages import one_shot_messages
+from design.planner.one_shot import FunctionShare, Lack, Offer, PlacedShare, Xor
+from design.planner.placement import BarePlan, Stretch, numbered, rounded, wrapped
+from design.planner.search import MARGIN, Candidate, Search
+from design.planner.uncoded import Amounts, uncoded_plan, uncoded_usage
+from design.planner.usage import Address, Floats, Usage, count_routes, senders_of, traffic
+from design.planner.workload import Holding
 
 MOST_TURNS = 3
 MOST_NEEDS = 10_000
@@ -33,8 +38,15 @@ FEW_HOLDERS = 4
 HEADROOM = 1e-4
 #: Of the mean value: no piece is cut for less.
 SLACK = 0.005
+#: A programme cannot count rounds, and takes there to be this many.
+TYPICAL_ROUNDS = 6
+#: Among equally quick plans, a programme prefers the one that does least.
+THRIFT = 0.01
 
+#: The share of the input that each set of servers maps.
 SharesByMappers = Mapping[ServerSet, float]
+#: A sum in a programme: the coefficient of each column.
+WeightedSum = Mapping[Hashable, float]
 
 
 class _Turn(NamedTuple):
@@ -45,14 +57,16 @@ class _Turn(NamedTuple):
 
 
 class Tuner(ABC):
+    """`counts` always says how many functions each server reduces."""
+
     def __init__(self, search: Search, transport: str) -> None:
         self.search = search
         self.input = search.input
         self.transport = transport
 
     @abstractmethod
-    def seconds(self, reducers: ServerSet) -> float:
-        """Roughly what one programme takes."""
+    def effort(self, reducers: ServerSet) -> float:
+        """Roughly the seconds that one programme takes to solve, as fitted to its size."""
 
     @abstractmethod
     def options(self, holding: Holding, reducers: ServerSet) -> Collection[ServerSet]:
@@ -68,52 +82,59 @@ class Tuner(ABC):
     ) -> Candidate:
         """The candidate for a solution."""
 
-    def from_shares(self, counts: Sequence[int]) -> bool:
-        """Offer each turn's plan. False if there was no time for any."""
-        search = self.search
-        everyone = self.input.everyone
-        if not search.spend(self.seconds(_reducers(counts))):
+    def tune(self, counts: Sequence[int]) -> bool:
+        """Offer each turn's plan to the search. False if there was no time for any."""
+        if not self._has_time_for(nonzero(counts)):
             return False
+        can_change_shares = None in self.search.given
         for _ in range(MOST_TURNS):
-            found = self._choose_mappers(counts)
-            if not found or None not in search.given or not search.spend(self.seconds(everyone)):
+            turn = self._choose_mappers(counts)
+            if not turn or not can_change_shares or not self._has_time_for(self.input.everyone):
                 break
-            better = self._choose_shares(found.placement)
-            if not better or better.cost * MARGIN > found.seconds:
+            better = self._choose_shares(turn.placement)
+            if not better or better.cost * MARGIN > turn.seconds:
                 break
-            counts = search.deal(self._each(better, "reduce"))
-            if not search.spend(self.seconds(_reducers(counts))):
+            shares = [better.values.get(FunctionShare(k), 0.0) for k in range(len(counts))]
+            counts = self.search.deal(shares)
+            if not self._has_time_for(nonzero(counts)):
                 break
         return True
 
+    def _has_time_for(self, reducers: ServerSet) -> bool:
+        return self.search.spend(self.effort(reducers))
+
     def _choose_mappers(self, counts: Sequence[int], headroom: float = 0) -> _Turn | None:
         total = self.input.size
-        reducers = _reducers(counts)
-        options = {
-            h: Offer(n / total, self.options(h, reducers)) for h, n in self.input.holdings.items()
-        }
-        if not (found := self._with_options(options, counts, headroom)):
+        reducers = nonzero(counts)
+        offers = {}
+        for holding, size in self.input.holdings.items():
+            offers[holding] = Offer(size / total, self.options(holding, reducers))
+        found = self._choose_among(offers, counts, headroom)
+        if not found:
             return None
+
         batches = self.input.batches(self._stretches(found))
         placement: dict[ServerSet, float] = defaultdict(float)
         for size, mappers in batches:
             placement[mappers] += size / total
         if not self.input.splittable:  # whole files could not follow the solution closely
-            options = {Holding(on): Offer(size, [on]) for on, size in placement.items()}
-            if not (found := self._with_options(options, counts, headroom)):
+            as_cut = {Holding(on): Offer(share, [on]) for on, share in placement.items()}
+            found = self._choose_among(as_cut, counts, headroom)
+            if not found:
                 return None
         if not self.input.has_room_for(batches):
             return None if headroom else self._choose_mappers(counts, HEADROOM)
         self.search.offer(self.priced(batches, counts, found))
         return _Turn(found.cost, placement)
 
-    def _with_options(
+    def _choose_among(
         self, offers: Mapping[Holding, Offer], counts: Sequence[int], headroom: float
     ) -> Solution[float] | None:
         shares = (np.array(counts) / sum(counts)).tolist()
+        reducers = {1 << k: share for k, share in enumerate(shares) if share}
         programme = Programme()
-        lacks = shuffles.choosing_mappers(programme, offers, shuffles.one_reducer_each(shares))
-        shuffles.share_out(programme, shares)
+        lacks = one_shot.choosing_mappers(programme, offers, reducers)
+        one_shot.share_out(programme, shares)
         for holding, offer in offers.items():
             for mappers in offer.mappers:
                 for k in members(mappers):
@@ -125,7 +146,7 @@ class Tuner(ABC):
 
     def _choose_shares(self, placement: SharesByMappers) -> Solution[float] | None:
         programme = Programme()
-        lacks = shuffles.choosing_shares(programme, placement, self.search.given)
+        lacks = one_shot.choosing_shares(programme, placement, self.search.given)
         for mappers, size in placement.items():
             for k in members(mappers):
                 programme.require(("mapped", k), size)
@@ -133,13 +154,14 @@ class Tuner(ABC):
 
     def _solve(self, programme: Programme, lacks: Sequence[Lack]) -> Solution[float] | None:
         self.meet(programme, lacks)
-        self.search.model.minimise_time(programme, self.transport)
+        _minimise_time(programme, self.search.model, self.transport)
         try:
             return programme.solve(PROGRAMME_SECONDS)
         except Unsolved:  # storage left no headroom, or time ran out; other candidates remain
             return None
 
     def _stretches(self, found: Solution[float]) -> dict[Holding, list[Stretch]]:
+        """The solution's shares of each holding, in whole units."""
         chosen: dict[Holding, dict[ServerSet, float]] = defaultdict(dict)
         for placed, share in found.values_of(PlacedShare).items():
             chosen[placed.holding][placed.mappers] = share
@@ -148,28 +170,21 @@ class Tuner(ABC):
             # A holding may be too small for the solver to see.
             own = chosen[holding] or {singles(holding.servers)[0]: 1}
             sizes = rounded(np.array([*own.values()]) / sum(own.values()), size)
-            stretches[holding] = [Stretch(*pair) for pair in zip(sizes, own, strict=True)]
+            stretches[holding] = list(map(Stretch, sizes, own))
         return stretches
-
-    def _each(self, found: Solution[float], column: str) -> Floats:
-        return np.array([found.values.get((column, k), 0.0) for k in range(self.search.model.K)])
 
     def _mapped(self, batches: Sequence[Stretch]) -> Floats:
         return np.array([size / self.input.size for size in self.input.stored(batches)])
 
 
-def _reducers(counts: Sequence[int]) -> ServerSet:
-    return set_of(k for k, count in enumerate(counts) if count)
-
-
 class UncodedTuner(Tuner):
-    """With `start` None, each file is mapped once."""
+    """`start` is a plan by rule of thumb. If it is None, each file is mapped once."""
 
     def __init__(self, search: Search, start: Amounts | None) -> None:
         super().__init__(search, search.transports[0])
         self._start = start
 
-    def seconds(self, reducers: ServerSet) -> float:
+    def effort(self, reducers: ServerSet) -> float:
         holders = sum(holding.servers.bit_count() for holding in self.input.holdings)
         options = holders * (1 if self._start is None else 3)
         size = options + 10 * self.search.model.K
@@ -181,48 +196,38 @@ class UncodedTuner(Tuner):
             return alone
         if len(alone) <= FEW_HOLDERS:
             return [*subsets(holding.servers)]
-        started = (on for _, on in wrapped(self._start[holding], self.input.holdings[holding]))
-        return sorted({*alone, *(one | holding.servers & reducers for one in alone), *started})
+        holding_reducers = holding.servers & reducers
+        with_reducers = [server | holding_reducers for server in alone]
+        started = wrapped(self._start[holding], self.input.holdings[holding])
+        return sorted({*alone, *with_reducers, *(stretch.mappers for stretch in started)})
 
     def meet(self, programme: Programme, lacks: Sequence[Lack]) -> None:
+        """Who wants a value does not matter to its senders, so a need is only a set of them."""
         for lack in lacks:
             programme.put(("need", lack.need.holders), lack.column, -lack.amount)
             programme.put(("received", lowest(lack.need.wanters)), lack.column, -lack.amount)
         for mappers in sorted({lack.need.holders for lack in lacks}):
-            for i in members(mappers):
-                programme.put(("need", mappers), ("send", i, mappers), 1)
-                programme.put(("sent", i), ("send", i, mappers), -1)
+            for k in members(mappers):
+                programme.put(("need", mappers), ("send", k, mappers), 1)
+                programme.put(("sent", k), ("send", k, mappers), -1)
 
     def priced(
         self, batches: list[Stretch], counts: Sequence[int], found: Solution[float]
     ) -> Candidate:
-        usage = uncoded_usage(
-            self._mapped(batches), counts, self._each(found, "sent"), len(batches)
-        )
+        sent = np.array([found.values.get(("sent", k), 0.0) for k in range(len(counts))])
+        usage = uncoded_usage(self._mapped(batches), counts, sent, len(batches))
         build = partial(uncoded_plan, self.search, batches, counts)
         return self.search.price(usage, self.transport, build)
-
-
-def tune_uncoded(search: Search, starts: Sequence[RoughPlan], once: bool) -> None:
-    """From the quickest start; and from equal shares, the first, unless the servers are alike."""
-    quickest = min(starts, key=lambda start: start.candidate.seconds)
-    capacities = search.model.capacities
-    alike = capacities.max() <= GAP * capacities.min()
-    chosen = [quickest]
-    if not alike and quickest is not starts[0]:
-        chosen.append(starts[0])
-    for candidate, amounts in chosen:
-        tuner = UncodedTuner(search, None if once else amounts)
-        tuner.from_shares(search.deal(candidate.usage.reduced))
 
 
 class CodedTuner(Tuner):
     @cached_property
     def _copied(self) -> list[ServerSet]:
+        """The holders of the input that may be mapped more than once."""
         return [holding.servers for holding in self.input.holdings if not holding.once]
 
-    def seconds(self, reducers: ServerSet) -> float:
-        needs = shuffles.count_needs(self._copied, reducers, MOST_NEEDS)
+    def effort(self, reducers: ServerSet) -> float:
+        needs = one_shot.count_needs(self._copied, reducers, MOST_NEEDS)
         needs += self.search.model.K * reducers.bit_count()
         if needs > MOST_NEEDS:
             return inf
@@ -234,8 +239,8 @@ class CodedTuner(Tuner):
         return singles(holding.servers) if holding.once else [*subsets(holding.servers)]
 
     def meet(self, programme: Programme, lacks: Sequence[Lack]) -> None:
-        for xor in shuffles.meet(programme, lacks):
-            for k, times in senders_of(xor.address, self.transport):
+        for xor in one_shot.meet(programme, lacks):
+            for k, times in senders_of(Address(xor.sender, xor.receivers), self.transport):
                 programme.put(("sent", k), xor, -times)
             for k in members(xor.receivers):
                 programme.put(("received", k), xor, -1)
@@ -243,8 +248,10 @@ class CodedTuner(Tuner):
     def priced(
         self, batches: list[Stretch], counts: Sequence[int], found: Solution[float]
     ) -> Candidate:
-        sends = {xor.address: size for xor, size in found.values_of(Xor).items()}
-        sent, received = self.search.model.traffic(sends, self.transport)
+        sends = {}
+        for xor, size in found.values_of(Xor).items():
+            sends[Address(xor.sender, xor.receivers)] = size
+        sent, received = traffic(sends, len(counts), self.transport)
         gain = received.sum() / max(sum(sends.values()), 1e-12)
         # Wherever a piece ends in one lane, the other lanes are cut too.
         terms = gain * (len(batches) * sum(counts) * received.sum() + len(sends))
@@ -262,11 +269,84 @@ class CodedTuner(Tuner):
         return self.search.price(usage, self.transport, partial(self._plan, batches, counts, found))
 
     def _plan(self, batches: list[Stretch], counts: Sequence[int], found: Solution[float]) -> Plan:
+        bare = BarePlan(self.search.names, numbered(counts), batches)
         # Lengths are rounded to whole units, of which even a small input must have many.
-        grain = 1 + 10**6 * len(batches) // self.input.size
-        fine = [Stretch(n * grain, on) for n, on in batches]
-        total = self.input.size * grain
-        multicasts = Multicasts(fine, numbered(counts), int(SLACK * total / len(batches)))
-        multicasts.follow(found, total * sum(counts))
-        names = self.search.names
-        return assemble(names, multicasts.functions, batches, multicasts.messages(names))
+        fine = bare.finer(1 + 10**6 * len(batches) // bare.size)
+        slack = int(SLACK * fine.size / len(batches))
+        return bare.plan(one_shot_messages(fine, found, slack))
+
+
+# The linear part of `Model.predict`, as a programme's cost
+
+
+def _minimise_time(programme: Programme, model: Model, transport: str) -> None:
+    """Add columns for the seconds of "mapping", the "network" and "reducing", and their costs."""
+    link = model.link_seconds(transport)
+    mapping: list[WeightedSum] = []
+    reducing: list[WeightedSum] = []
+    for k in range(model.K):
+        mapped = ("mapped", k)
+        sent = ("sent", k)
+        received = ("received", k)
+        for name in mapped, sent, received:  # a column, which is at least what its row has lost
+            programme.put(name, name, 1)
+        for name in sent, received:
+            _at_least(programme, "network", {name: link[k]}, row=("link", name))
+        reducing.append(_reducing_seconds(programme, model, k))
+        work: WeightedSum = {
+            mapped: model.mapping[k],
+            sent: model.value_bytes * model.costs.sent,
+            received: model.value_bytes * model.costs.received,
+        }
+        mapping.append(work)
+        for column, seconds in work.items():
+            programme.costs[column] = THRIFT * seconds / model.K
+    medium = model.medium_seconds(transport)
+    _at_least(programme, "network", {("sent", k): medium for k in range(model.K)}, row="medium")
+    _add_elapsed(programme, model, "mapping", mapping)
+    _add_elapsed(programme, model, "reducing", reducing)
+    # The longer of the two sets the pace and counts in full. The other counts for one round.
+    for part in "mapping", "network":
+        _at_least(programme, "pace", {part: 1}, row=("pace", part))
+        programme.costs[part] = 1 / TYPICAL_ROUNDS
+    programme.costs["pace"] = 1 - 1 / TYPICAL_ROUNDS
+    programme.costs["reducing"] = 1
+
+
+def _reducing_seconds(programme: Programme, model: Model, k: int) -> WeightedSum:
+    """With a column for what server k spills, if it can run out of memory."""
+    seconds: dict[Hashable, float] = {FunctionShare(k): model.reducing[k]}
+    if model.store[k] < model.value_bytes:
+        _at_least(programme, ("spilled", k), {FunctionShare(k): 1}, row=("memory", k))
+        programme.require(("memory", k), -model.store[k] / model.value_bytes)
+        seconds["spilled", k] = model.value_bytes * model.costs.spilled
+    return seconds
+
+
+def _add_elapsed(
+    programme: Programme, model: Model, part: str, work: Sequence[WeightedSum]
+) -> None:
+    """Make the column `part` at least `Machines.elapsed` of this work, if no server is idle."""
+    machines = model.machines
+    pooled = (part, "pooled")
+    crowded = (part, "crowded")
+    by_machine: dict[int, dict[Hashable, float]] = defaultdict(dict)
+    for k, own in enumerate(work):
+        machine = machines.of_server[k]
+        in_a_crowd = {}
+        for column, seconds in own.items():
+            by_machine[machine][column] = seconds / machines.cores[machine]
+            in_a_crowd[column] = seconds * machines.crowd[k]
+        _at_least(programme, pooled, own, row=(pooled, k))
+        _at_least(programme, crowded, in_a_crowd, row=(crowded, k))
+    for machine, joint in by_machine.items():
+        _at_least(programme, pooled, joint, row=(part, "machine", machine))
+    crowding = model.costs.crowding
+    _at_least(programme, part, {pooled: 1 - crowding, crowded: crowding}, row=part)
+
+
+def _at_least(programme: Programme, column: Hashable, sum_of: WeightedSum, row: Hashable) -> None:
+    """Add a row that says: the column is at least the sum."""
+    programme.put(row, column, 1)
+    for name, coefficient in sum_of.items():
+        programme.put(row, name, -coefficient)

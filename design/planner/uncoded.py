@@ -4,21 +4,19 @@ All that matters in these is how much of each holding a server maps, so they sta
 and to price for thousands of servers.
 """
 
-from collections import defaultdict
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from heapq import heapify, heapreplace
-from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
 
 from design.plan import Message, Plan, Term
-from design.planner.costs import Floats, Routes, Usage
-from design.planner.lanes import Functions, assemble, numbered
+from design.planner.bitsets import ServerSet, members, nonzero
+from design.planner.placement import BarePlan, Stretch, numbered, rounded, wrapped
 from design.planner.search import GAP, Candidate, Search
-from design.planner.sets import ServerSet, members, set_of
-from design.planner.workload import Holding, Stretch, rounded
+from design.planner.usage import Floats, Routes, Usage
+from design.planner.workload import Holding
 
 #: How much of each holding each server maps.
 Amounts = Mapping[Holding, Mapping[int, int]]
@@ -36,11 +34,8 @@ def offer_uncoded(search: Search, once: bool) -> list[RoughPlan]:
     offered = []
     for weights in _weights(search):
         counts = search.deal(weights)
-        filler = _Filler(search, set_of(np.flatnonzero(weights).tolist()))
-        if once:
-            amounts = filler.fill(takers=0)
-        else:
-            amounts = filler.fill(takers=set_of(np.flatnonzero(counts).tolist()))
+        filler = _Filler(search, nonzero(weights.tolist()))
+        amounts = filler.fill(takers=0 if once else nonzero(counts))
         build = partial(_build, search, amounts, counts)
         # With one receiver for each message, the simplest transport will do.
         candidate = search.price(_usage(search, amounts, counts), search.transports[0], build)
@@ -87,28 +82,31 @@ class _Filler:
             if not holding.once:
                 for k in members(holding.servers & takers):
                     self._give(amounts[holding], k, size)
-        for holding, own in amounts.items():
-            self._expect(holding, own, 1)
-        fewest_holders_first = sorted(
-            amounts, key=lambda h: (h.servers & self._servers).bit_count()
-        )
-        for holding in fewest_holders_first:
+        fair_parts = {holding: self._fair_parts(holding, own) for holding, own in amounts.items()}
+        for parts in fair_parts.values():
+            for k, part in parts.items():
+                self._coming[k] += part
+        for holding in sorted(amounts, key=self._number_of_holders):
+            for k, part in fair_parts[holding].items():
+                self._coming[k] -= part
             own = amounts[holding]
-            self._expect(holding, own, -1)
             for servers in holding.servers & self._servers, holding.servers:
                 missing = self._input.holdings[holding] - sum(own.values())
                 if servers and missing > 0:
                     self._spread(own, missing, members(servers))
         return amounts
 
-    def _expect(self, holding: Holding, own: Mapping[int, int], sign: int) -> None:
-        """Add to what is coming, or with a sign of −1 take away, what is left of a holding."""
+    def _number_of_holders(self, holding: Holding) -> int:
+        return (holding.servers & self._servers).bit_count()
+
+    def _fair_parts(self, holding: Holding, own: Mapping[int, int]) -> dict[int, float]:
+        """What is left of a holding, shared among its holders by their capacities."""
         missing = self._input.holdings[holding] - sum(own.values())
-        if missing > 0:
-            servers = members(holding.servers & self._servers or holding.servers)
-            each = sign * missing / sum(map(self._capacities.__getitem__, servers))
-            for k in servers:
-                self._coming[k] += each * self._capacities[k]
+        if missing <= 0:
+            return {}
+        servers = members(holding.servers & self._servers or holding.servers)
+        seconds = missing / sum(map(self._capacities.__getitem__, servers))
+        return {k: seconds * self._capacities[k] for k in servers}
 
     def _give(self, own: dict[int, int], k: int, amount: int) -> int:
         """Give k as much of the amount as it has room for, and say how much that was."""
@@ -193,71 +191,49 @@ def _sent(search: Search, amounts: Amounts, shares: Sequence[float]) -> Floats:
 
 def _build(search: Search, amounts: Amounts, counts: Sequence[int]) -> Plan:
     holdings = search.input.holdings
-    batches = search.input.batches({h: wrapped(own, holdings[h]) for h, own in amounts.items()})
-    return uncoded_plan(search, batches, counts)
+    stretches = {holding: wrapped(own, holdings[holding]) for holding, own in amounts.items()}
+    return uncoded_plan(search, search.input.batches(stretches), counts)
 
 
 def uncoded_plan(search: Search, batches: Sequence[Stretch], counts: Sequence[int]) -> Plan:
-    functions = numbered(counts)
-    return assemble(search.names, functions, batches, list(_messages(search, batches, functions)))
+    bare = BarePlan(search.names, numbered(counts), batches)
+    return bare.plan(_messages(bare, search.model.links.tolist()))
 
 
-def wrapped(amounts: Mapping[int, int], size: int) -> list[Stretch]:
-    """Lay the servers' amounts end to end round a circle, which covers it as evenly as can be."""
-    # At each point of the circle, the servers that begin or cease to map there.
-    changes: dict[int, ServerSet] = defaultdict(int, {0: 0, size: 0})
-    start = 0
-    for k, amount in sorted(amounts.items()):
-        stop = start + amount
-        if amount == size:
-            edges = [0, size]
-        elif stop <= size:
-            edges = [start, stop]
-        else:
-            edges = [start, 0, stop - size]
-        for edge in edges:
-            changes[edge] ^= 1 << k
-        start = stop % size
-    stretches = []
-    mappers = 0
-    for start, stop in pairwise(sorted(changes)):
-        mappers ^= changes[start]
-        stretches.append(Stretch(stop - start, mappers))
-    return stretches
-
-
-def _messages(
-    search: Search, batches: Sequence[Stretch], functions: Functions
-) -> Iterator[Message]:
+def _messages(bare: BarePlan, links: Sequence[float]) -> Iterator[Message]:
     """Each value is sent by the mapper that would finish first. Those with no choice go first.
 
     A mapper counts on its fair part of the batches to come, so that their order does not matter.
     """
-    names = search.names
-    links = search.model.links.tolist()
-    busy = [0.0] * search.model.K
+    names, functions, batches = bare
     all_functions = sum(map(len, functions))
-    receivers = {k: (names[k],) for k, own in enumerate(functions) if own}
-    shares = [batch.size / search.input.size for batch in batches]
+    total = bare.size
+    shares = [batch.size / total for batch in batches]
     mappers = [set(members(batch.mappers)) for batch in batches]
+    receivers = {k: (names[k],) for k, own in enumerate(functions) if own}
+    #: How long each server sends: what it has been given, and its fair part of what is to come.
+    busy = [0.0] * len(names)
 
-    def expect(share: float, senders: Collection[int]) -> None:
-        lacked = all_functions - sum(len(functions[i]) for i in senders)
-        each = share * lacked / sum(links[i] for i in senders)
-        for i in senders:
-            busy[i] += each
+    def fair_seconds(batch: int) -> float:
+        """In which the batch's mappers would together send what the others lack of it."""
+        lacked = all_functions - sum(len(functions[k]) for k in mappers[batch])
+        return shares[batch] * lacked / sum(links[k] for k in mappers[batch])
 
-    for share, senders in zip(shares, mappers, strict=True):
-        expect(share, senders)
+    expected = [fair_seconds(batch) for batch in range(len(batches))]
+    for seconds, senders in zip(expected, mappers, strict=True):
+        for k in senders:
+            busy[k] += seconds
     for batch in sorted(range(len(batches)), key=lambda batch: len(mappers[batch])):
         share = shares[batch]
-        expect(-share, mappers[batch])
-        turns = [(busy[i] + share / links[i], i) for i in mappers[batch]]
+        turns = []
+        for k in mappers[batch]:
+            busy[k] -= expected[batch]
+            turns.append((busy[k] + share / links[k], k))
         heapify(turns)
-        for k, receiver in receivers.items():
-            if k in mappers[batch]:
+        for reducer, receiver in receivers.items():
+            if reducer in mappers[batch]:
                 continue
-            for function in functions[k]:
+            for function in functions[reducer]:
                 finish, sender = turns[0]
                 busy[sender] = finish
                 heapreplace(turns, (finish + share / links[sender], sender))

@@ -1,19 +1,17 @@
 """A job's input as the planner sees it: who holds each file, and how files become batches."""
 
 from collections import defaultdict, deque
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import accumulate, pairwise
 from math import lcm
 from typing import NamedTuple
 
 from design.errors import InputError
+from design.planner.bitsets import ServerSet, members, set_of
 from design.planner.cluster import Cluster
-from design.planner.sets import ServerSet, members, set_of
+from design.planner.placement import GRID, Stretch
 
-#: Amounts that were found in floats are rounded to this many parts of their holding.
-GRID = 720_720
 #: A file is not cut for less than this share of it, or of one server's fair share.
 SLIVER = 0.02
 
@@ -63,13 +61,6 @@ class Holding(NamedTuple):
     servers: ServerSet
     #: Whether the files are remote, and so are mapped only once.
     once: bool = False
-
-
-class Stretch(NamedTuple):
-    """An amount of input, and the servers that map it."""
-
-    size: int
-    mappers: ServerSet
 
 
 class _FileOnServers(NamedTuple):
@@ -151,12 +142,6 @@ class Input:
             queue[0] = Stretch(room - taken, mappers)
             size -= taken
             yield Stretch(taken, mappers)
-
-
-def rounded(shares: Iterable[float], size: int) -> list[int]:
-    """Shares of `size` in whole units. Rounding their running total keeps errors from adding up."""
-    ends = [size * round(total * GRID) // GRID for total in accumulate(shares, initial=0)]
-    return [stop - start for start, stop in pairwise(ends)]
 
 
 def _located(

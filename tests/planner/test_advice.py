@@ -10,8 +10,8 @@ from design import limits
 from design.parameters import resolve
 from design.planner import Cluster, Costs, Node, Workload, choose, cluster_text, least_load, predict
 from design.planner import advise as advice_for
+from design.planner.built_in import renamed
 from design.planner.commands import read_speeds
-from design.planner.families import renamed
 
 SLOW = "advise --speeds 4x200MB/s,4x100MB/s --input-size 4GB --link-rate 100mbit"
 

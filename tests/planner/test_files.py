@@ -21,8 +21,8 @@ from design.planner import (
     linear,
     read_cluster,
 )
-from design.planner.certificate import one_shot_programme
-from design.planner.problem import Problem
+from design.planner.one_shot import one_shot_programme
+from design.planner.placement import Problem
 from tests.verify.plans import FORWARDING
 
 ONE = '[[servers]]\nname = "a"\n'

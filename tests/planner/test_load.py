@@ -9,7 +9,7 @@ import pytest
 import design
 import verify
 from design import Batch, InputError, Plan, Server
-from design.planner import best_shuffle, certificate, least_load, load
+from design.planner import best_shuffle, least_load, one_shot, optimum
 from design.planner.linear import Programme
 from verify.kernel.optimality import check_optimality
 
@@ -121,7 +121,7 @@ def test_a_placement_gets_the_one_shot_optimum_of_the_full_programme(seed):
 def test_the_greedy_shuffle_is_near_the_optimum(copies, monkeypatch):
     placement = scattered(7, 60, copies)
     best = best_shuffle(placement).standing.one_shot.load
-    monkeypatch.setattr(certificate, "EXACT_NEEDS", 0)
+    monkeypatch.setattr(one_shot, "EXACT_NEEDS", 0)
     found = best_shuffle(placement)
     assert found.searched == "nothing"
     assert best <= found.plan.load <= best * Fraction(5, 4)
@@ -132,15 +132,15 @@ def test_the_greedy_shuffle_is_near_the_optimum(copies, monkeypatch):
     "chosen", [{"r": 3, "scheme": "conventional"}, {"lam": "2/3", "r_star": 2}]
 )
 def test_the_greedy_shuffle_finds_a_schemes_own_load(chosen, monkeypatch):
-    monkeypatch.setattr(certificate, "EXACT_NEEDS", 0)
+    monkeypatch.setattr(one_shot, "EXACT_NEEDS", 0)
     plan = design.build(6, **chosen)
     assert best_shuffle(plan).plan.load == plan.load
 
 
 @pytest.mark.parametrize("given", [True, False])
 def test_a_large_cluster_gets_a_coded_plan_within_its_storage(given, monkeypatch):
-    monkeypatch.setattr(load, "TYPICAL_VALUES", 1500)
-    monkeypatch.setattr(certificate, "EXACT_NEEDS", 0)
+    monkeypatch.setattr(optimum, "TYPICAL_VALUES", 1500)
+    monkeypatch.setattr(one_shot, "EXACT_NEEDS", 0)
     storage = [Fraction(10 + 3 * k, 100) for k in range(14)]
     found = least_load(storage, equal(14) if given else None)
     assert found.plan.load < found.plan.uncoded_load * Fraction(3, 5)
@@ -154,7 +154,7 @@ def test_a_large_even_cluster_meets_its_bound():
 
 
 def test_storage_with_nothing_to_spare_is_enough(monkeypatch):
-    monkeypatch.setattr(load, "TYPICAL_VALUES", 100)
+    monkeypatch.setattr(optimum, "TYPICAL_VALUES", 100)
     storage = [Fraction(k, 55) for k in range(1, 11)]
     assert_sound(least_load(storage, equal(10)), storage)
 

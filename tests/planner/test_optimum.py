@@ -13,8 +13,8 @@ from msgspec.structs import replace
 import design
 import verify
 import verify.__main__
-from design.planner import Cluster, Node, best_shuffle, bounds, codes, least_load, patterns
-from design.planner.problem import Problem
+from design.planner import Cluster, Node, best_shuffle, bounds, least_load, patterns, pools
+from design.planner.placement import Problem
 from tests.planner.placements import placement, random_placement
 from tests.verify import plans
 from verify.kernel.optimality import assess
@@ -118,7 +118,7 @@ def test_six_servers_get_pools_with_any_reducers():
 
 def test_a_pool_that_one_bit_cannot_code_is_cut_finer():
     """Four messages of two pieces, of which each receiver is sent a different two."""
-    assert codes._passing([0b01, 0b10, 0b11], 0b11) is None
+    assert pools._passing([0b01, 0b10, 0b11], 0b11) is None
     pairs = list(combinations("abcde", 2))
     found = checked(best_shuffle(placement("abcde", ["abcde"], [(on, "1/10") for on in pairs])))
     assert found.plan.load == found.bound == Fraction(3, 4)

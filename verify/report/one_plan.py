@@ -112,7 +112,7 @@ class OfPlan:
 
 def find_bound(plan: Plan, storage: Sequence[Fraction] | None) -> tuple[object, BoundMethod]:
     """The planner proposes a certificate. A proof that needs none does not wait for its imports."""
-    from design.planner.certificate import find_evidence
+    from design.planner.bounds import find_evidence
 
     return find_evidence(plan, storage)
 

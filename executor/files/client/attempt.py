@@ -18,7 +18,7 @@ from math import ceil, inf
 
 from dask.typing import Key
 
-from design.planner.rounds import WINDOW
+from design.planner.costs import WINDOW
 from executor.exchange.protocol import Stage
 from executor.files import protocol
 from executor.files.client.briefing import Briefing

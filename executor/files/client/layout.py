@@ -13,7 +13,7 @@ from math import ceil, inf
 from msgspec.structs import replace
 
 from design import InputError, Plan
-from design.planner.rounds import SMALLEST_VALUE, WINDOW, Extent, rounds_to_fit
+from design.planner.costs import SMALLEST_VALUE, WINDOW, Extent, rounds_to_fit
 from executor.errors import RunFailed, ServerLost
 from executor.files.client.state import Run
 from executor.files.protocol import LAST_WAVE, WorkShape

@@ -16,7 +16,7 @@ from msgspec.structs import replace
 from xxhash import xxh3_64_intdigest
 
 from design.display import readable_size
-from design.planner.rounds import WINDOW
+from design.planner.costs import WINDOW
 from executor.errors import RunFailed, TransportUnusable
 from executor.exchange.protocol import Orders, Request
 from executor.frames import protocol

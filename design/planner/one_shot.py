@@ -1,4 +1,7 @@
-"""The best one-shot XOR shuffle, as a linear programme.
+"""The best one-shot XOR shuffle, in which a receiver gets each piece from a single message.
+
+It is a linear programme, which is built in two halves. The first adds the placement, and says what
+the reducers then lack. The second, `meet`, adds the messages.
 
 A need (k, A) is what reducer k lacks of the input that the servers A all map. It is met in
 the group A + k, by a message from any member of A to all the others; or it is passed down to
@@ -19,6 +22,7 @@ one term of a message serves a whole block of receivers.
 
 from collections import defaultdict
 from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping, Sequence
+from fractions import Fraction
 from functools import reduce
 from itertools import islice
 from operator import attrgetter, or_
@@ -26,24 +30,20 @@ from typing import NamedTuple, TypeVar
 
 from msgspec import Struct
 
-from design.planner.linear import Amount, Programme
-from design.planner.sets import ServerSet, halves, members, singles, subsets
+from design.errors import notice
+from design.planner.bitsets import ServerSet, halves, has, members, singles, subsets
+from design.planner.linear import Amount, Programme, ProgrammeLabel, Solution, TooLarge, Unsolved
+from design.planner.placement import EXACT_SERVERS, Problem
 from design.planner.workload import Holding
+
+#: The least load is solved for a placement with as few needs as eight servers have,
+EXACT_NEEDS = 2_400
+#: and with this many columns of a kind, which eight servers with any reducers are within.
+MOST_COLUMNS = 60_000
 
 #: The share of the functions that each set of servers reduces.
 Reducers = Mapping[ServerSet, Amount]
 Column = TypeVar("Column")
-
-
-class Address(NamedTuple):
-    """Who sends a message, and to whom."""
-
-    sender: int
-    receivers: ServerSet
-
-
-class ProgrammeLabel(Struct, frozen=True, gc=False, cache_hash=True):
-    """The name of a row or a column. Unlike tuples, two of different kinds are never equal."""
 
 
 class Need(ProgrammeLabel, frozen=True):
@@ -82,13 +82,21 @@ class Xor(ProgrammeLabel, frozen=True):
     def receivers(self) -> ServerSet:
         return sum(self.blocks)
 
-    @property
-    def address(self) -> Address:
-        return Address(self.sender, self.receivers)
-
     def needs(self) -> list[Need]:
-        group = self.receivers | 1 << self.sender
+        group = self.receivers | (1 << self.sender)
         return [Need(block, group ^ block) for block in self.blocks]
+
+
+class RoomLeft(ProgrammeLabel, frozen=True):
+    """A row: the room that a server has left. Its price is the server's rent."""
+
+    server: int
+
+
+class FunctionShare(ProgrammeLabel, frozen=True):
+    """A column: the share of the functions that a server reduces."""
+
+    server: int
 
 
 class Lack(Struct, frozen=True, gc=False):
@@ -106,9 +114,27 @@ class Offer(NamedTuple):
     mappers: Collection[ServerSet]
 
 
-def one_reducer_each(shares: Sequence[Amount]) -> Reducers:
-    """From each server's own share of the functions."""
-    return {1 << k: share for k, share in enumerate(shares) if share}
+def best_one_shot(problem: Problem) -> Solution[Fraction] | None:
+    """None if the programme is too large, or is not solved in time."""
+    try:
+        return one_shot_programme(problem).solve_exactly()
+    except TooLarge:
+        return None
+    except Unsolved as error:
+        notice(f"{error}: the best one-shot plan is not known")
+        return None
+
+
+def one_shot_programme(problem: Problem) -> Programme:
+    """Its least cost is the least load of a one-shot XOR plan. Raises TooLarge past the limits."""
+    if problem.storage is not None and problem.K > EXACT_SERVERS:
+        raise TooLarge
+    if count_needs(problem.placement, problem.reducing, EXACT_NEEDS) > EXACT_NEEDS:
+        raise TooLarge
+    programme = Programme()
+    xors = meet(programme, add_placement(programme, problem), MOST_COLUMNS)
+    programme.costs = dict.fromkeys(xors, 1)
+    return programme
 
 
 def count_needs(placed: Iterable[ServerSet], reducers: ServerSet, most: int) -> int:
@@ -116,15 +142,38 @@ def count_needs(placed: Iterable[ServerSet], reducers: ServerSet, most: int) -> 
     seen: set[ServerSet] = set()
     count = 0
     for mappers in placed:
-        if 1 << mappers.bit_count() > most + 1:
+        if mappers in seen:
+            continue
+        if 2 ** mappers.bit_count() > most + 1:
             return most + 1
-        for subset in subsets(mappers) if mappers not in seen else ():
-            if subset not in seen:
-                seen.add(subset)
-                count += (reducers & ~subset).bit_count()
+        for holders in subsets(mappers):
+            if holders not in seen:
+                seen.add(holders)
+                count += (reducers & ~holders).bit_count()
         if count > most:
             break
     return count
+
+
+# The placement, and what the reducers lack
+
+
+def add_placement(programme: Programme, problem: Problem) -> list[Lack]:
+    """Add the problem's placement, or the choice of one within its storage."""
+    if problem.storage is None:
+        offers = {}
+        for mappers, share in problem.placement.items():
+            offers[Holding(mappers)] = Offer(share, [mappers])
+        return choosing_mappers(programme, offers, problem.reducers)
+    anywhere = Holding(problem.everyone)
+    options = list(subsets(problem.everyone))
+    lacks = choosing_mappers(programme, {anywhere: Offer(1, options)}, problem.reducers)
+    for mappers in options:
+        for k in members(mappers):
+            programme.put(RoomLeft(k), PlacedShare(anywhere, mappers), -1)
+    for k, room in enumerate(problem.storage):
+        programme.require(RoomLeft(k), -room)
+    return lacks
 
 
 def choosing_mappers(
@@ -151,8 +200,8 @@ def choosing_shares(
     lacks = []
     for k, share in enumerate(given):
         for mappers, size in placement.items():
-            if share != 0 and not mappers >> k & 1:
-                lacks.append(Lack(Need(1 << k, mappers), ("reduce", k), size))
+            if share != 0 and not has(mappers, k):
+                lacks.append(Lack(Need(1 << k, mappers), FunctionShare(k), size))
     return lacks
 
 
@@ -160,13 +209,12 @@ def share_out(programme: Programme, given: Sequence[Amount | None]) -> None:
     """Add a column for each server's share of the functions."""
     programme.require("functions", 1, exactly=True)
     for k, share in enumerate(given):
-        programme.put("functions", ("reduce", k), 1)
+        programme.put("functions", FunctionShare(k), 1)
         if share is not None:
-            programme.ranges["reduce", k] = (share, share)
+            programme.ranges[FunctionShare(k)] = (share, share)
 
 
-class TooLarge(Exception):
-    """A programme would have more columns than it was allowed."""
+# The messages
 
 
 def meet(programme: Programme, lacks: Sequence[Lack], most: int | None = None) -> list[Xor]:
@@ -174,9 +222,8 @@ def meet(programme: Programme, lacks: Sequence[Lack], most: int | None = None) -
     for lack in lacks:
         programme.put(lack.need, lack.column, -lack.amount)
     needs = {lack.need for lack in lacks}
-    for passed in sorted(
-        _at_most(most, _all_passes(needs)), key=attrgetter("need.wanters", "need.holders")
-    ):
+    all_passes = _at_most(most, _all_passes(needs))
+    for passed in sorted(all_passes, key=attrgetter("need.wanters", "need.holders")):
         passed.add_to(programme)
     xors = _at_most(most, _xors(needs))
     for xor in xors:
@@ -221,9 +268,10 @@ def _xors(needs: set[Need]) -> Iterator[Xor]:
     for group in sorted(blocks):
         own = sorted(blocks[group])
         idle = group & ~reduce(or_, own)
-        # A server that is in no block can only be the sender.
-        for sender in members(idle or group) if idle.bit_count() < 2 else ():
-            for partition in _partitions(group ^ 1 << sender, own):
+        if idle.bit_count() > 1:  # a server that is in no block can only be the sender
+            continue
+        for sender in members(idle or group):
+            for partition in _partitions(group ^ (1 << sender), own):
                 yield Xor(sender, partition)
 
 
@@ -231,7 +279,7 @@ def _partitions(servers: ServerSet, blocks: Sequence[ServerSet]) -> Iterator[tup
     """Each way to make up the servers from these blocks."""
     if not servers:
         yield ()
-    first = servers & -servers
+    first = servers & -servers  # the lowest, whose block comes first
     for block in blocks:
         if block & first and not block & ~servers:
             for rest in _partitions(servers ^ block, blocks):

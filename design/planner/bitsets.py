@@ -1,4 +1,9 @@
-"""Sets of servers as the bits of an integer, which are quick to combine and to look up."""
+"""Sets of servers as the bits of an integer, which are quick to combine and to look up.
+
+1 << k      server k alone                a & ~b       a without b
+a | b       union                         a ^ b        the same, if b is a part of a
+a & b       intersection                  not a & ~b   whether a lies within b
+"""
 
 from collections.abc import Iterable, Iterator
 from functools import lru_cache
@@ -8,6 +13,11 @@ ServerSet = int
 
 def set_of(servers: Iterable[int]) -> ServerSet:
     return sum(1 << server for server in set(servers))
+
+
+def nonzero(amounts: Iterable[float]) -> ServerSet:
+    """The servers whose entry is not 0."""
+    return set_of(server for server, amount in enumerate(amounts) if amount)
 
 
 @lru_cache(maxsize=1 << 16)

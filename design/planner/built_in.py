@@ -11,14 +11,15 @@ from msgspec.structs import replace
 from design import schemes
 from design.builder import assemble
 from design.plan import Batch, Message, Plan, Server
-from design.planner.costs import Indices, Routes, Usage, cover_ratio
+from design.planner.bitsets import ServerSet, has
+from design.planner.placement import FixedShares
 from design.planner.search import Candidate, Search
-from design.planner.sets import ServerSet, has
-from design.planner.shares import FixedShares
+from design.planner.usage import Routes, Usage, cover_ratio
 from design.scheme import Setting
 
-#: The greatest r to try, and how many numbers of fast servers and of all servers.
+#: The greatest r to try.
 MOST_R = 12
+#: How many different numbers of fast servers, and of all servers, are tried.
 MOST_SPLITS = 12
 MOST_SIZES = 4
 #: For the least load, every number of reducers up to this is tried.
@@ -27,25 +28,30 @@ FEW = 24
 HUGE = 1e30
 
 
-def _settings(K: int, splits: Sequence[int], N: int | None) -> Iterator[Setting]:
-    """Each scheme at each low whole r* on K servers, with each of these numbers of fast ones."""
-    for scheme in schemes.every():
-        reducer_counts = [K]
-        if scheme.slow_servers_send:
-            reducer_counts = [a for a in splits if 0 < a < K]
-        for a in reducer_counts:
-            if N and a > N:
-                continue
-            for r_star in islice(scheme.levels(a), MOST_R):
-                setting = Setting(scheme, a, K - a, Fraction(r_star), N)
-                if r_star < a and setting.r <= MOST_R:
-                    yield setting
-
-
 def _splits(K: int, also: Sequence[int] = ()) -> list[int]:
     """Numbers of fast servers to try among K, from the middle outwards."""
     evenly = [K * n // MOST_SPLITS for n in range(1, MOST_SPLITS)]
     return sorted({*also, *evenly} - {0}, key=lambda a: (abs(2 * a - K), a))
+
+
+def renamed(setting: Setting, names: Sequence[str]) -> Plan:
+    """The setting's plan on these servers, the fast ones first."""
+    plan = assemble(setting)
+    new_name = {}
+    servers = []
+    for server, name in zip(plan.servers, names, strict=True):
+        new_name[server.name] = name
+        servers.append(replace(server, name=name))
+    rename = new_name.__getitem__
+    batches = [Batch(batch.share, tuple(map(rename, batch.mappers))) for batch in plan.batches]
+    messages = []
+    for message in plan.messages:
+        receivers = tuple(map(rename, message.receivers))
+        messages.append(Message(rename(message.sender), receivers, message.terms))
+    return Plan(tuple(servers), tuple(batches), tuple(messages), plan.scheme)
+
+
+# For the least time
 
 
 def scheme_candidates(search: Search, fast: int | None = None) -> Iterator[Candidate]:
@@ -61,11 +67,10 @@ def scheme_candidates(search: Search, fast: int | None = None) -> Iterator[Candi
     sizes = {min(cut, len(able)) for cut in search.server_counts[:MOST_SIZES]}
     shown = set()
     for K in sorted(sizes - {0, 1}, reverse=True):
-        servers = np.array(able[:K])
         for setting in _with_room(search, able[:K], fast):
             if setting.size.fits() or (setting.scheme, setting.r) not in shown:
                 shown.add((setting.scheme, setting.r))
-                yield _priced(search, setting, servers)
+                yield _priced(search, setting, able[:K])
 
 
 def _holders_of_everything(search: Search) -> ServerSet:
@@ -91,7 +96,22 @@ def _with_room(search: Search, servers: Sequence[int], fast: int | None) -> Iter
         yield setting
 
 
-def _priced(search: Search, setting: Setting, servers: Indices) -> Candidate:
+def _settings(K: int, splits: Sequence[int], N: int | None) -> Iterator[Setting]:
+    """Each scheme at each low whole r* on K servers, with each of these numbers of fast ones."""
+    for scheme in schemes.every():
+        reducer_counts = [K]
+        if scheme.slow_servers_send:
+            reducer_counts = [a for a in splits if 0 < a < K]
+        for a in reducer_counts:
+            if N and a > N:
+                continue
+            for r_star in islice(scheme.levels(a), MOST_R):
+                setting = Setting(scheme, a, K - a, Fraction(r_star), N)
+                if r_star < a and setting.r <= MOST_R:
+                    yield setting
+
+
+def _priced(search: Search, setting: Setting, servers: list[int]) -> Candidate:
     """With the transport that suits it best."""
 
     def build() -> Plan:
@@ -104,7 +124,7 @@ def _priced(search: Search, setting: Setting, servers: Indices) -> Candidate:
     return min(candidates, key=lambda candidate: candidate.seconds)
 
 
-def _usage(setting: Setting, servers: Indices, cluster_size: int, transport: str) -> Usage:
+def _usage(setting: Setting, servers: list[int], cluster_size: int, transport: str) -> Usage:
     """From the scheme's formulas. Each array has an entry for each server of the cluster."""
     n = setting.reducers
     size = setting.size
@@ -157,24 +177,10 @@ def count_groups(setting: Setting) -> int:
     return min(distinct, comb(setting.reducers, size.terms // size.messages))
 
 
-def renamed(setting: Setting, names: Sequence[str]) -> Plan:
-    """The setting's plan on these servers, the fast ones first."""
-    plan = assemble(setting)
-    new_name = {}
-    servers = []
-    for server, name in zip(plan.servers, names, strict=True):
-        new_name[server.name] = name
-        servers.append(replace(server, name=name))
-    rename = new_name.__getitem__
-    batches = [Batch(batch.share, tuple(map(rename, batch.mappers))) for batch in plan.batches]
-    messages = []
-    for message in plan.messages:
-        receivers = tuple(map(rename, message.receivers))
-        messages.append(Message(rename(message.sender), receivers, message.terms))
-    return Plan(tuple(servers), tuple(batches), tuple(messages), plan.scheme)
+# For the least load
 
 
-def least_load(
+def scheme_of_least_load(
     names: Sequence[str], rooms: Sequence[Fraction], given: FixedShares, most_terms: int
 ) -> Plan | None:
     """The scheme of least load that fits the storage and the given shares of the functions."""
@@ -183,10 +189,11 @@ def least_load(
     ranked = sorted(range(K), key=lambda k: (given[k] == 0, not given[k], -rooms[k]))
     ranked_rooms = [rooms[k] for k in ranked]
     ranked_shares = [given[k] for k in ranked]
-    options = []
+    options: list[Setting] = []
     for a in {*_splits(K), K, *range(1, min(K, FEW))}:
         if _allows_reducers(ranked_shares, a):
-            options += [each for each in _within(ranked_rooms, a) if each.size.terms <= most_terms]
+            options += _within(ranked_rooms, a)
+    options = [setting for setting in options if setting.size.terms <= most_terms]
     if not options:
         return None
     best = min(options, key=lambda setting: (setting.load, setting.size))

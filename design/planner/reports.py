@@ -1,19 +1,28 @@
-"""The one report of a search for the least time: what was priced, and what is recommended."""
+"""What the planner found, as its commands print it and a notebook shows it.
 
-from collections.abc import Sequence
+A `PlanReport` is of one plan. `Advice` is of a search for the least time, and has an `Option` for
+each plan that is worth showing.
+"""
+
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from fractions import Fraction
 
 from design import display, schemes
 from design.display import aligned, counted
+from design.plan import Plan, Server
+from design.plan.standing import legible
+from design.planner.built_in import count_groups
 from design.planner.costs import Prediction
-from design.planner.families import count_groups
 from design.planner.search import MARGIN, MARGIN_SECONDS, Candidate, PlanKind, Search
 from design.scheme import Setting
 
+#: Of the servers that are left out, and of those in a plan's table.
 MOST_NAMED = 4
+MOST_ROWS = 32
 
-_HEADER = (
+_PLAN_HEADER = ("server", "maps", "reduces", "sends")
+_ADVICE_HEADER = (
     "r",
     "scheme",
     "K",
@@ -36,6 +45,65 @@ _BOUND = {
     "scheduler": "bound by the scheduler",
     "reduce": "bound by reducing",
 }
+
+
+@dataclass(frozen=True)
+class PlanReport:
+    """What each server of a plan maps, reduces and sends."""
+
+    plan: Plan
+    #: What is known of the plan, as JSON data and in words.
+    figures: Mapping[str, object]
+    remarks: Sequence[str]
+
+    def as_json(self, output: str | None) -> dict[str, object]:
+        plan = self.plan
+        servers = []
+        for server in plan.servers:
+            row = [server.name, *map(str, self._shares(server))]
+            servers.append(dict(zip(["name", "maps", "reduces", "sends"], row, strict=True)))
+        return {
+            "L": str(plan.load),
+            "L_uncoded": str(plan.uncoded_load),
+            "r": str(plan.computation_load),
+            "N": plan.functions,
+            "batches": len(plan.batches),
+            "messages": len(plan.messages),
+            **self.figures,
+            "servers": servers,
+            "output": output,
+        }
+
+    def as_text(self) -> str:
+        table = aligned([_PLAN_HEADER, *self._cells()], left=(0,))
+        return "\n".join([*table, "", *self._lines()])
+
+    def as_html(self) -> str:
+        table = display.Table(_PLAN_HEADER, self._cells())
+        return display.as_html([[table, *map(display.note, self._lines())]])
+
+    def _cells(self) -> list[list[str]]:
+        servers = self.plan.servers
+        cells = []
+        for server in servers[:MOST_ROWS]:
+            cells.append([server.name, *map(legible, self._shares(server))])
+        if len(servers) > MOST_ROWS:
+            cells.append([f"and {len(servers) - MOST_ROWS:,} more", "", "", ""])
+        return cells
+
+    def _lines(self) -> list[str]:
+        plan = self.plan
+        summary = (
+            f"L = {legible(plan.load)} (uncoded {legible(plan.uncoded_load)}), "
+            f"r = {legible(plan.computation_load)}, N = {plan.functions:,}, "
+            f"{counted(len(plan.batches), 'batch', 'batches')}, "
+            f"{counted(len(plan.messages), 'message', 'messages')}"
+        )
+        return [summary, *self.remarks]
+
+    def _shares(self, server: Server) -> list[Fraction]:
+        reduced = Fraction(len(server.reduces), self.plan.functions)
+        return [self.plan.stored[server.name], reduced, self.plan.sent[server.name]]
 
 
 @dataclass(frozen=True)
@@ -100,7 +168,7 @@ class Option:
 
     def cells(self) -> list[str]:
         """Its row of the table."""
-        row = dict.fromkeys(_HEADER, "")
+        row = dict.fromkeys(_ADVICE_HEADER, "")
         row["r"] = _rounded(self.r)
         row["scheme"] = "plain Dask"
         row["K"] = f"{self.K:,}"
@@ -163,7 +231,8 @@ class Advice:
     @property
     def why(self) -> str:
         """What was chosen and why, in a line."""
-        chosen, plain = self.chosen, self.best_plain
+        chosen = self.chosen
+        plain = self.best_plain
         start = f"{self._what()}: {chosen.seconds:,.1f} s"
         if chosen.kind != "plain":
             bound = _BOUND[plain.predicted.bound_by]
@@ -189,14 +258,14 @@ class Advice:
         }
 
     def as_text(self) -> str:
-        lines = aligned([_HEADER, *(row.cells() for row in self.rows)], left=_WORD_COLUMNS)
+        lines = aligned([_ADVICE_HEADER, *(row.cells() for row in self.rows)], left=_WORD_COLUMNS)
         return "\n".join([*lines, "", *self._verdict()])
 
     def __repr__(self) -> str:
         return self.as_text()
 
     def _repr_html_(self) -> str:
-        table = display.Table(_HEADER, [row.cells() for row in self.rows])
+        table = display.Table(_ADVICE_HEADER, [row.cells() for row in self.rows])
         return display.as_html([[table, *map(display.note, self._verdict())]])
 
     def _what(self) -> str:

@@ -1,0 +1,176 @@
+"""From how much each multicast carries to a plan's messages.
+
+A multicast is the XOR of one lane for each receiver, and a lane strings pieces of values together.
+A plan has no lanes, so a multicast becomes several messages, cut wherever any lane's piece ends:
+
+    lane for a   |-- x --|---- y ----|
+    lane for b   |---- z ----|- w -|
+    messages     |  x⊕z  |y⊕z| y⊕w |y|
+
+Lengths are whole numbers: a value is as long as its batch is large.
+"""
+
+from collections import defaultdict, deque
+from collections.abc import Iterator, Mapping, Sequence
+from fractions import Fraction
+from math import gcd, inf
+from typing import NamedTuple
+
+from msgspec import Struct
+
+from design.plan import Message, Term
+from design.planner.bitsets import ServerSet, has, lowest
+from design.planner.linear import Solution
+from design.planner.one_shot import Need, Passed, Xor
+from design.planner.placement import BarePlan
+
+
+class LanePiece(Struct, gc=False):
+    """A stretch of one value."""
+
+    batch: int
+    function: int
+    start: int
+    length: int
+
+
+Lane = deque[LanePiece]
+
+
+class Draft(Struct, gc=False):
+    """A message whose pieces are not yet terms."""
+
+    sender: int
+    receivers: Sequence[int]
+    pieces: Sequence[LanePiece]
+
+
+class _Outlet(NamedTuple):
+    """Where some of a need goes."""
+
+    lane: Lane
+    length: int
+
+
+class Multicasts:
+    """The lanes of each sender and set of receivers, as they are filled."""
+
+    def __init__(self, bare: BarePlan, slack: int = 0) -> None:
+        self.bare = bare
+        #: No piece is cut for less than this.
+        self._slack = slack
+        #: By sender and receivers, and then by the receiver that wants the lane.
+        self._lanes: dict[tuple[int, ServerSet], dict[int, Lane]] = defaultdict(dict)
+        #: The numbers of the batches that each set of servers maps.
+        self.batches_of: dict[ServerSet, list[int]] = defaultdict(list)
+        for number, batch in enumerate(bare.batches):
+            self.batches_of[batch.mappers].append(number)
+
+    def lacked(self, reducer: int, mappers: ServerSet) -> Lane:
+        """The reducer's whole values of the input that exactly these servers map."""
+        lane: Lane = deque()
+        for batch in self.batches_of[mappers]:
+            size = self.bare.batches[batch].size
+            for function in self.bare.functions[reducer]:
+                lane.append(LanePiece(batch, function, 0, size))
+        return lane
+
+    def lane(self, sender: int, receivers: ServerSet, wanter: int) -> Lane:
+        return self._lanes[sender, receivers].setdefault(wanter, deque())
+
+    def messages(self) -> tuple[Message, ...]:
+        """This empties the lanes."""
+        drafts = []
+        for sender, group in sorted(self._lanes):
+            for receivers, pieces in side_by_side(self._lanes[sender, group], self._slack):
+                drafts.append(Draft(sender, receivers, pieces))
+        return messages_of(drafts, self.bare)
+
+
+def one_shot_messages(
+    bare: BarePlan, found: Solution[float] | Solution[Fraction], slack: int = 0
+) -> tuple[Message, ...]:
+    """For a solution of the one-shot programme, with one reducer for each function."""
+    multicasts = Multicasts(bare, slack)
+    all_values = bare.size * sum(map(len, bare.functions))
+    stocks: dict[Need, Lane] = defaultdict(deque)
+    for mappers in multicasts.batches_of:
+        for reducer, functions in enumerate(bare.functions):
+            if functions and not has(mappers, reducer):
+                stocks[Need(1 << reducer, mappers)] = multicasts.lacked(reducer, mappers)
+
+    # A need goes first to messages, which are paid for, and then down.
+    outlets: dict[Need, list[_Outlet]] = defaultdict(list)
+    for xor, size in found.values_of(Xor).items():
+        for need in xor.needs():
+            lane = multicasts.lane(xor.sender, xor.receivers, lowest(need.wanters))
+            outlets[need].append(_Outlet(lane, round(size * all_values)))
+    for passed, size in found.values_of(Passed).items():
+        (lower,) = passed.others
+        outlets[passed.need].append(_Outlet(stocks[lower], round(size * all_values)))
+
+    for need in sorted(stocks, key=_most_held_first):
+        stock = stocks[need]
+        for outlet in outlets[need]:
+            move(stock, outlet.lane, outlet.length, slack)
+        # A solution in floats may leave a little over.
+        if stock and outlets[need]:
+            move(stock, outlets[need][-1].lane, inf)
+        elif stock:
+            unicast = multicasts.lane(lowest(need.holders), need.wanters, lowest(need.wanters))
+            move(stock, unicast, inf)
+    return multicasts.messages()
+
+
+def _most_held_first(need: Need) -> tuple[int, ServerSet, ServerSet]:
+    return -need.holders.bit_count(), need.wanters, need.holders
+
+
+def move(source: Lane, target: Lane, length: float, slack: int = 0) -> None:
+    """Move that much from the start of one lane to the end of another."""
+    while source and length > slack:
+        piece = _take(source, length, slack)
+        target.append(piece)
+        length -= piece.length
+
+
+def _take(lane: Lane, most: float, slack: int) -> LanePiece:
+    first = lane[0]
+    if first.length - slack <= most:
+        return lane.popleft()
+    taken = LanePiece(first.batch, first.function, first.start, int(most))
+    first.start += taken.length
+    first.length -= taken.length
+    return taken
+
+
+def side_by_side(
+    lanes: Mapping[int, Lane], slack: int = 0
+) -> Iterator[tuple[list[int], list[LanePiece]]]:
+    """Empty the lanes in step. Each step has the lanes that are left, and a piece of each."""
+    left = sorted(lanes)
+    while left := [k for k in left if lanes[k]]:
+        length = min([lanes[k][0].length for k in left])
+        yield left, [_take(lanes[k], length, slack) for k in left]
+
+
+def messages_of(drafts: Sequence[Draft], bare: BarePlan) -> tuple[Message, ...]:
+    """Each value is cut in as few parts as its pieces allow."""
+    names, _, batches = bare
+    #: By batch and function, the length of a part.
+    grains: dict[tuple[int, int], int] = {}
+    for draft in drafts:
+        for piece in draft.pieces:
+            value = piece.batch, piece.function
+            grains[value] = gcd(grains.get(value, 0), piece.start, piece.length)
+
+    def term(piece: LanePiece) -> Term:
+        grain = grains[piece.batch, piece.function]
+        parts = batches[piece.batch].size // grain
+        return Term(piece.batch, piece.function, piece.start // grain, parts, piece.length // grain)
+
+    messages = []
+    for draft in drafts:
+        receivers = tuple([names[k] for k in draft.receivers])
+        messages.append(Message(names[draft.sender], receivers, tuple(map(term, draft.pieces))))
+    return tuple(messages)

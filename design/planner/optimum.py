@@ -1,0 +1,415 @@
+"""The plan of least load: for each server's storage, or for a placement that is given.
+
+A small problem is solved exactly. The best one-shot plan comes first, then the bound, and pools
+only if those leave a gap. A large problem gets a plan by rule of thumb, and the bound beside it.
+"""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from fractions import Fraction
+from math import lcm
+from typing import Literal
+
+import numpy as np
+from msgspec.structs import replace
+
+from design import limits, parse
+from design.errors import InputError, notice
+from design.parse import Number
+from design.plan import Message, Plan
+from design.plan.standing import Bound, Standing
+from design.plan.validate import validate
+from design.planner.bitsets import members
+from design.planner.bounds import WeightedBound, certificate, converse
+from design.planner.built_in import scheme_of_least_load
+from design.planner.cluster import Cluster, Node
+from design.planner.greedy import greedy_shuffle
+from design.planner.linear import Programme, Solution, TooLarge, Unsolved
+from design.planner.messages import one_shot_messages
+from design.planner.one_shot import (
+    FunctionShare,
+    PlacedShare,
+    best_one_shot,
+    choosing_shares,
+    meet,
+    one_shot_programme,
+)
+from design.planner.patterns import pool_messages
+from design.planner.placement import (
+    EXACT_SERVERS,
+    BarePlan,
+    FixedShares,
+    Functions,
+    Problem,
+    Stretch,
+    deal_functions,
+    numbered,
+    reducers_of,
+    wrapped,
+)
+from design.planner.pools import Sent, pools_programme
+from design.planner.reports import PlanReport
+
+MOST_SERVERS = 1_000
+#: Batches times functions. Where the planner places the input, it aims for the first.
+TYPICAL_VALUES = 60_000
+MOST_VALUES = 2_000_000
+#: Of choosing the shares of the functions and the placement, each for the other.
+MOST_TURNS = 3
+#: Loads that differ by less are equal, as far as floats can tell.
+TIE = 1e-7
+
+#: The widest kind of plan that was searched in full.
+Searched = Literal["pools", "one-shot", "nothing"]
+
+_SEARCHED = {
+    "pools": "No plan by pools has a lower load.",
+    "one-shot": "Pools were not searched: past 6 servers, only a small problem is.",
+    "nothing": "The plan is from a rule of thumb, in place of the one-shot programme and pools.",
+}
+
+
+@dataclass(frozen=True)
+class Optimum:
+    """A plan, and what is known of how good it is for its reducers."""
+
+    plan: Plan
+    standing: Standing
+    searched: Searched
+
+    @property
+    def bound(self) -> Fraction:
+        """No shuffle of any kind has a lower load, with this storage or this placement."""
+        return self.standing.bound.load
+
+    @property
+    def optimal(self) -> bool:
+        """Whether the plan meets the bound. Its `scheme` has a certificate that says why."""
+        return self.optimal_over == "all"
+
+    @property
+    def optimal_over(self) -> Literal["all", "one-shot"] | None:
+        return self.standing.optimal_over
+
+    @property
+    def over(self) -> Literal["storage", "placement"]:
+        """What was held fixed."""
+        return "placement" if self.standing.bound.storage is None else "storage"
+
+    @property
+    def report(self) -> PlanReport:
+        remarks = self.standing.sentences()
+        if not self.optimal:
+            remarks.append(_SEARCHED[self.searched])
+        remarks.append("The bound assumes independent values, an uncoded placement and no sums.")
+        return PlanReport(self.plan, self.standing.as_json() | {"searched": self.searched}, remarks)
+
+    def _repr_html_(self) -> str:
+        return self.report.as_html()
+
+
+def least_load(
+    storage: Sequence[Number] | Cluster,
+    reduces: Sequence[Number | None] | None = None,
+    *,
+    reducers: Sequence[Sequence[str]] | None = None,
+) -> Optimum:
+    """The placement and shuffle for servers that can each store that share of the input.
+
+    `reduces` has each server's share of the functions. Those left out are chosen by a search.
+    Or `reducers` names the servers that reduce each function: w1, w2… unless a cluster names them.
+
+    >>> least_load(["2/3", "2/3", "2/3", "1/2", "1/2"], ["1/3", "1/3", "1/3", 0, 0]).plan.load
+    Fraction(1, 9)
+    """
+    cluster = _as_cluster(storage, reduces)
+    names = cluster.names
+    if len(names) > MOST_SERVERS:
+        raise InputError(
+            f"the least load is for up to {MOST_SERVERS:,} servers; got {len(names):,}"
+        )
+    rooms = cluster.storage_shares()
+    given = [node.reduces for node in cluster.servers]
+    fixed = None if reducers is None else _functions_of(cluster, reducers)
+    if len(names) <= EXACT_SERVERS:
+        functions = fixed or numbered(_chosen_counts(rooms, given))
+        if one_shot := best_one_shot(Problem.within(rooms, functions)):
+            placement = _placed(names, functions, one_shot)
+            return _exact(placement, rooms, one_shot, may_renumber=fixed is None)
+    if fixed:
+        plan = _scattered_plan(names, rooms, fixed)
+    else:
+        plan = min(_large_plans(names, rooms, given), key=lambda plan: plan.load)
+    return _by_rule_of_thumb(plan, rooms)
+
+
+def best_shuffle(placement: Plan) -> Optimum:
+    """The messages of least load for a plan's servers and batches. Its own are not used."""
+    _check_placement(placement)
+    placement = Plan(placement.servers, placement.batches, ())
+    if one_shot := best_one_shot(Problem.of(placement)):
+        return _exact(placement, None, one_shot)
+    plan = replace(placement, messages=greedy_shuffle(placement), scheme={"name": "greedy"})
+    return _by_rule_of_thumb(plan, None)
+
+
+def _certified(
+    plan: Plan,
+    problem: Problem,
+    proof: WeightedBound,
+    one_shot: Solution[Fraction] | None,
+    searched: Searched,
+) -> Optimum:
+    evidence = certificate(plan, problem, proof, one_shot)
+    plan = replace(plan, scheme={**(plan.scheme or {}), "certificate": evidence})
+    validate(plan)
+    storage = None if problem.storage is None else tuple(problem.storage)
+    among_one_shot = Bound(one_shot.cost, storage) if one_shot else None
+    standing = Standing(plan.load, Bound(proof.bound, storage), among_one_shot, proof.method)
+    return Optimum(plan, standing, searched)
+
+
+# Small problems
+
+
+def _exact(
+    placement: Plan,
+    storage: Sequence[Fraction] | None,
+    one_shot: Solution[Fraction],
+    may_renumber: bool = False,
+) -> Optimum:
+    """With `may_renumber`, the functions may be numbered as a built-in scheme numbers them."""
+    problem = Problem.of(placement, storage)
+    proof = converse(problem, enough=one_shot.cost)
+    searched: Searched = "one-shot"
+    plan = None
+    if proof.bound < one_shot.cost:
+        try:
+            plan = _by_pools(placement, problem, below=one_shot.cost)
+            searched = "pools"
+        except TooLarge:
+            pass
+        except Unsolved as error:
+            notice(f"{error}: the one-shot plan is used in place of pools")
+    if plan is None:
+        plan = replace(placement, messages=_messages(placement, one_shot))
+        if storage is not None and may_renumber:
+            plan = _or_built_in(plan, storage)
+        if plan.load > one_shot.cost:  # its messages had to be greedy ones
+            searched = "nothing"
+    plan = replace(plan, scheme={"name": "least load"})
+    return _certified(plan, problem, proof, one_shot, searched)
+
+
+def _by_pools(placement: Plan, problem: Problem, below: Fraction) -> Plan | None:
+    """None unless its load is lower: a one-shot plan is smaller, and cheaper to run."""
+    found = pools_programme(problem).solve_exactly()
+    if sum(found.values_of(Sent).values()) >= below:
+        return None
+    if problem.storage is not None:  # pools have chosen a placement of their own
+        names, functions, _ = BarePlan.of(placement)
+        placement = _placed(names, functions, found)
+    return replace(placement, messages=pool_messages(BarePlan.of(placement), found))
+
+
+def _messages(placement: Plan, one_shot: Solution[Fraction]) -> tuple[Message, ...]:
+    bare = BarePlan.of(placement)
+    if all(len(reducers) == 1 for reducers in placement.reducers):
+        all_values = bare.size * placement.functions
+        times = lcm(*((size * all_values).denominator for size in one_shot.values.values()))
+        return one_shot_messages(bare.finer(times), one_shot)
+    # A value may now be in several messages, and lanes would cut it differently in each.
+    try:
+        return pool_messages(bare, one_shot)
+    except Unsolved as error:
+        notice(f"{error}: a rule of thumb is used in place of the one-shot programme")
+        return greedy_shuffle(placement)
+
+
+def _or_built_in(plan: Plan, rooms: Sequence[Fraction]) -> Plan:
+    """A built-in scheme that does as well has equal pieces, and is easier to read."""
+    names = [server.name for server in plan.servers]
+    shares = [Fraction(len(server.reduces), plan.functions) for server in plan.servers]
+    built_in = scheme_of_least_load(names, rooms, shares, most_terms=TYPICAL_VALUES)
+    return built_in if built_in and built_in.load == plan.load else plan
+
+
+def _placed(names: Sequence[str], functions: Functions, found: Solution[Fraction]) -> Plan:
+    """The placement that a solution chose, with no messages yet."""
+    shares = {placed.mappers: share for placed, share in found.values_of(PlacedShare).items()}
+    _check_values(len(shares), len(reducers_of(functions)))
+    unit = lcm(*(share.denominator for share in shares.values()))
+    batches = []
+    for mappers in sorted(shares, key=members):
+        batches.append(Stretch(int(shares[mappers] * unit), mappers))
+    return BarePlan(names, functions, batches).plan()
+
+
+# How many functions each server of a small problem gets. The search goes by one-shot loads.
+
+
+def _chosen_counts(rooms: Sequence[Fraction], given: FixedShares) -> list[int]:
+    free = given.count(None)
+    equal = _on_the_largest(rooms, given, free)
+    if free < 2:
+        return equal
+    starts = [_on_the_largest(rooms, given, count) for count in range(free, 0, -1)]
+    try:
+        return _by_turns(rooms, given, starts)
+    except Unsolved as error:
+        notice(f"{error}: the shares of the functions are equal, and not chosen")
+        return equal
+
+
+def _on_the_largest(rooms: Sequence[Fraction], given: FixedShares, count: int) -> list[int]:
+    """Equal shares of the functions that are not given, for that many of the largest servers."""
+    free = [k for k, share in enumerate(given) if share is None]
+    weights = [0] * len(rooms)
+    for k in sorted(free, key=lambda k: -rooms[k])[:count]:
+        weights[k] = 1
+    return deal_functions(weights, given, overload=1 + TIE)
+
+
+def _by_turns(
+    rooms: Sequence[Fraction], given: FixedShares, starts: Sequence[list[int]]
+) -> list[int]:
+    """From the best two starts, choose the placement and the shares by turns."""
+    tried: dict[tuple[int, ...], Solution[float]] = {}
+
+    def best_placement(counts: Sequence[int]) -> Solution[float]:
+        if tuple(counts) not in tried:
+            problem = Problem.within(rooms, numbered(counts))
+            tried[tuple(counts)] = one_shot_programme(problem).solve()
+        return tried[tuple(counts)]
+
+    for counts in sorted(starts, key=lambda counts: best_placement(counts).cost)[:2]:
+        for _ in range(MOST_TURNS):
+            placed = best_placement(counts)
+            shared = _best_shares(placed, given)
+            weights = [shared.values.get(FunctionShare(k), 0) for k in range(len(rooms))]
+            counts = deal_functions(weights, given, overload=1 + TIE)
+            to_beat = placed.cost - TIE
+            if shared.cost > to_beat or best_placement(counts).cost > to_beat:
+                break
+    least = min(found.cost for found in tried.values())
+    return next(list(counts) for counts, found in tried.items() if found.cost < least + TIE)
+
+
+def _best_shares(found: Solution[float], given: FixedShares) -> Solution[float]:
+    """For the placement that this solution chose."""
+    placement = {placed.mappers: share for placed, share in found.values_of(PlacedShare).items()}
+    programme = Programme()
+    xors = meet(programme, choosing_shares(programme, placement, given))
+    programme.costs = dict.fromkeys(xors, 1)
+    return programme.solve()
+
+
+# Large problems
+
+
+def _by_rule_of_thumb(plan: Plan, storage: Sequence[Fraction] | None) -> Optimum:
+    problem = Problem.of(plan, storage)
+    return _certified(plan, problem, converse(problem, enough=plan.load), None, "nothing")
+
+
+def _large_plans(
+    names: Sequence[str], rooms: Sequence[Fraction], given: FixedShares
+) -> Iterator[Plan]:
+    """The best built-in scheme, and scattered input with all reducing or only the largest."""
+    if built_in := scheme_of_least_load(names, rooms, given, most_terms=2 * TYPICAL_VALUES):
+        yield built_in
+    free = given.count(None)
+    starts = set()
+    for reducers in free, free // 3, free // 9:
+        starts.add(tuple(_on_the_largest(rooms, given, max(reducers, 1))))
+    for counts in sorted(starts):
+        yield _scattered_plan(names, rooms, numbered(counts), tries=len(starts))
+
+
+def _scattered_plan(
+    names: Sequence[str], rooms: Sequence[Fraction], functions: Functions, tries: int = 1
+) -> Plan:
+    """It is smaller if it is one of several `tries`, so that they take no longer than one."""
+    reduced = sum(map(len, functions))
+    _check_values(len(names), reduced)
+    cells = max(TYPICAL_VALUES // tries // reduced, len(names))
+    placement = BarePlan(names, functions, _scattered(rooms, cells)).plan()
+    one_shot = best_one_shot(Problem.of(placement))
+    messages = _messages(placement, one_shot) if one_shot else greedy_shuffle(placement)
+    return replace(placement, messages=messages, scheme={"name": "scattered"})
+
+
+def _scattered(rooms: Sequence[Fraction], cells: int) -> list[Stretch]:
+    """Cut the input in equal cells. Each server takes, at random, those with the fewest copies."""
+    taken = [int(room * cells) for room in rooms]
+    if sum(taken) < cells:  # too tight for whole cells
+        unit = min(lcm(*(room.denominator for room in rooms)), 10 ** (limits.MAX_SHARE_DIGITS - 1))
+        return wrapped({k: int(room * unit) for k, room in enumerate(rooms)}, unit)
+    random = np.random.default_rng(0)
+    copies = np.zeros(cells)
+    mappers = [0] * cells
+    for k, count in enumerate(taken):
+        chosen = np.argsort(copies + random.random(cells))[:count]
+        copies[chosen] += 1
+        for cell in chosen.tolist():
+            mappers[cell] |= 1 << k
+    return [Stretch(size, servers) for servers, size in sorted(Counter(mappers).items())]
+
+
+# Checking the arguments
+
+
+def _as_cluster(
+    storage: Sequence[Number] | Cluster, reduces: Sequence[Number | None] | None
+) -> Cluster:
+    if isinstance(storage, Cluster):
+        if reduces is not None:
+            raise InputError("a cluster has its own shares of the functions: leave out `reduces`")
+        return storage
+    if reduces is None:
+        reduces = [None] * len(storage)
+    if len(reduces) != len(storage):
+        raise InputError(f"`reduces` must have {len(storage)} shares; got {len(reduces)}")
+    nodes = []
+    for k, (room, share) in enumerate(zip(storage, reduces, strict=True), 1):
+        if (stored := parse.number(room, "a share in `storage`").value) > 1:
+            raise InputError(f"a share in `storage` must be at most 1; got {room}")
+        reduced = None if share is None else parse.number(share, "a share in `reduces`").value
+        nodes.append(Node(f"w{k}", storage=stored, reduces=reduced))
+    return Cluster(tuple(nodes))
+
+
+def _functions_of(cluster: Cluster, reducers: Sequence[Sequence[str]]) -> Functions:
+    """From the servers of each function to the functions of each server."""
+    if any(node.reduces is not None for node in cluster.servers):
+        raise InputError("`reducers` says who reduces what, so give no server a share in reduces")
+    if not reducers or any(isinstance(names, str) or not names for names in reducers):
+        raise InputError("`reducers` must have a list of one or more servers for each function")
+    functions: dict[str, list[int]] = {name: [] for name in cluster.names}
+    for function, names in enumerate(reducers):
+        for name, count in Counter(names).items():
+            if name not in functions:
+                raise InputError(f"`reducers` names {name!r}, which is not one of the servers")
+            if count > 1:
+                raise InputError(f"`reducers` names {name!r} twice for function {function}")
+            functions[name].append(function)
+    return list(functions.values())
+
+
+def _check_placement(plan: Plan) -> None:
+    validate(plan)
+    if plan.sums:
+        raise InputError("the planner takes no sums: its bound needs independent values")
+    for number, batch in enumerate(plan.batches):
+        if not batch.mappers:
+            raise InputError(f"No server maps batch {number} - at `$.batches[{number}].mappers`")
+    _check_values(len(plan.batches), plan.functions)
+
+
+def _check_values(batches: int, functions: int) -> None:
+    if batches * functions > MOST_VALUES:
+        raise InputError(
+            f"{batches:,} batches and {functions:,} functions make over {MOST_VALUES:,} values, "
+            "the planner's limit; simpler shares of the functions need fewer of them"
+        )

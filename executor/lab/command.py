@@ -11,10 +11,8 @@ from typing import Any
 import click
 
 from design import InputError, Plan, cli
-from design.cli import PlanChoice
+from design.cli import PlanChoice, json_option
 from design.fileio import replacing
-from executor.cli import encoding_option, json_option
-from executor.errors import NotProved, RunFailed
 from executor.settings import Settings
 
 
@@ -40,7 +38,7 @@ def _repeated(
 @cli.option("plan")
 @cli.option("pda")
 @click.option("--size", metavar="SIZE", help="Of made-up input.  [default: 48MB, or 2MB of text]")
-@encoding_option
+@click.option("--encoding", default="utf-8", show_default=True, help="Of text input.")
 @click.option(
     "--link-rate", metavar="RATE", default="50mbit", show_default=True, help="Shared by all."
 )
@@ -81,12 +79,8 @@ def experiment_command(
     own = _own_plan(plan, pda, given)
     for number in (signal.SIGINT, signal.SIGTERM):  # both end it, even in a background job
         signal.signal(number, signal.default_int_handler)
-    try:
-        with redirect_stdout(sys.stderr):  # whatever the job prints is not the result
-            result = experiment(plan=own, **given)
-    except RunFailed as error:
-        click.echo(f"Failed: {cli.with_flags(str(error))}", err=True)
-        return 3 if isinstance(error, NotProved) and error.verdict == "unknown" else 1
+    with redirect_stdout(sys.stderr):  # whatever the job prints is not the result
+        result = experiment(plan=own, **given)
     click.echo(json.dumps(result.to_json()) if as_json else repr(result))
     if csv:
         with replacing(csv) as file:

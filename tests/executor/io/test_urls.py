@@ -19,7 +19,7 @@ import design
 import executor
 from design import InputError
 from executor import RunFailed
-from executor.files.commands import files_by_server
+from executor.__main__ import files_by_server
 from executor.io.listing import list_files
 from tests.executor.io.helpers import PLAN, TEXT, blocks, files, read
 

@@ -7,18 +7,16 @@ beside them.
 import asyncio
 import threading
 from collections import defaultdict
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from itertools import count
 from typing import Any
 
 from executor import transports
 from executor.errors import ServerLost
+from executor.exchange.calls import Ask
 from executor.exchange.coding import Coder, Encoded, Holder
-from executor.exchange.protocol import Deliver, Manifest, Orders, Request, Stage, ToTransport
+from executor.exchange.protocol import Deliver, Manifest, Orders, Stage, ToTransport
 from executor.waiting import together
-
-#: ask(server, request) has another worker answer the request.
-Ask = Callable[[str, Request[object]], Awaitable[Any]]
 
 
 class Exchange:

@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Awaitable, Callable, Coroutine, Mapping
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar, cast
 
 from distributed import Scheduler, Worker
 from distributed.core import send_recv
@@ -15,12 +15,20 @@ from executor.exchange.protocol import Reply, Request
 T = TypeVar("T")
 
 
-def listen(worker: Worker, name: str, answer: Callable[[Request[object]], Awaitable[Any]]) -> None:
+class Ask(Protocol):
+    """Has another worker answer a request."""
+
+    async def __call__(self, server: str, request: Request[Reply], /) -> Reply: ...
+
+
+def listen(
+    worker: Worker, name: str, answer: Callable[[Request[object]], Awaitable[object]]
+) -> None:
     """Answer the calls to `name`, until it is taken out of `worker.handlers`."""
 
-    async def handler(request: Any) -> Any:
+    async def handler(request: Serialized | tuple[object]) -> object:
         try:
-            reply = await answer(_unwrapped(request))
+            reply = await answer(cast(Request[object], _unwrapped(request)))
         except EXPECTED as error:
             reply = as_reply(error)
         return reply if isinstance(reply, int | None) else _wrapped(reply)
@@ -54,9 +62,9 @@ class Peers:
             raise ServerLost(reply.server or server, reply.reason)
         if isinstance(reply, Exception):
             raise reply
-        return reply  # type: ignore[no-any-return]
+        return cast(Reply, reply)
 
-    async def _call(self, address: str, request: Request[object]) -> Any:
+    async def _call(self, address: str, request: Request[object]) -> object:
         """Like `worker.rpc`, less its weighing of each message, which takes longer than sending."""
         comm = await self.worker.rpc.connect(address)
         usual = comm.allow_offload
@@ -69,18 +77,18 @@ class Peers:
         return reply if isinstance(reply, int | None) else _unwrapped(reply)
 
 
-def wait(worker: Worker, work: Coroutine[Any, Any, T]) -> T:
+def wait(worker: Worker, work: Coroutine[object, None, T]) -> T:
     """Run a coroutine on the worker's event loop, from a task's thread."""
     loop: Any = worker.loop
     return asyncio.run_coroutine_threadsafe(work, loop.asyncio_loop).result()
 
 
-def _wrapped(content: Any) -> Serialized:
+def _wrapped(content: object) -> Serialized:
     """Pickled whole, with its arrays out of band, and so not searched by Dask's own serializer."""
     return Serialized(*serialize((content,), serializers=["pickle"], iterate_collection=False))
 
 
-def _unwrapped(wrapped: Any) -> Any:
+def _unwrapped(wrapped: Serialized | tuple[object]) -> object:
     if isinstance(wrapped, Serialized):  # workers in one process pass it on as it is
-        wrapped = deserialize(wrapped.header, wrapped.frames)
+        return deserialize(wrapped.header, wrapped.frames)[0]
     return wrapped[0]

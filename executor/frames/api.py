@@ -116,6 +116,7 @@ def shuffle(
     chooser = _chooser("shuffle", frame, plan, client, options)
     from executor.frames import hook
     from executor.frames.client.building import Side
+    from executor.frames.client.inputs import OriginalSide
     from executor.frames.client.placing import await_all
     from executor.frames.client.query import Rewriter
     from executor.frames.worker.routing import Routing
@@ -125,13 +126,15 @@ def shuffle(
     if npartitions is None:
         npartitions = on_loop(chooser.client, chooser.default_outputs())
     outputs = parse.whole(npartitions, "`npartitions`", MOST_PARTITIONS)
-    meta = meta.reset_index(drop=True) if ignore_index else meta
+    if ignore_index:
+        meta = meta.reset_index(drop=True)
     routing = Routing("equal", meta, outputs, keys, keep_index=not ignore_index)
     reports: list[Report] = []
     with hook.as_current(chooser.client):
         rewriter = Rewriter(chooser, reports.append, frame.expr)
-        side = Side(rewriter.replaced_steps(), routing)
-        (rows,) = rewriter.shuffled(secrets.token_hex(16), [side], [[rewriter.query]])
+        side = Side(rewriter.replaced(), routing)
+        original = OriginalSide(rewriter.query, replaced=[])
+        (rows,) = rewriter.shuffled(secrets.token_hex(16), [side], [original])
         result: dd.DataFrame = chooser.client.persist(hook.new_collection(rewriter.finished(rows)))
     try:
         await_all(futures_of(result))
@@ -153,22 +156,23 @@ def _optimiser(
     from executor.frames import hook
     from executor.frames.client.choice import Chooser
     from executor.frames.client.query import Rewriter
-    from executor.frames.client.rewriting import wholly_fused
+    from executor.frames.client.rewriting import fused
 
-    chooser = Chooser(first, plan, settings) if (first := client or current_client()) else None
-    if chooser:
+    chooser = None
+    if first := client or current_client():
+        chooser = Chooser(first, plan, settings)
         chooser.check()
 
-    def optimise(query: "Expr", fuse: bool) -> "Expr":
+    def optimise(query: "Expr", fuse_all: bool) -> "Expr":
         nonlocal chooser
         current = client or current_client()
         if current is None or current.status != "running":  # a local scheduler runs the query
             query = hook.physical(query)
-        else:
-            if chooser is None or chooser.client is not current:
-                chooser = Chooser(current, plan, settings)
-            query = Rewriter(chooser, on_report, query).replaced()
-        return wholly_fused(query) if fuse else query
+            return fused(query, everywhere=True) if fuse_all else query
+        if chooser is None or chooser.client is not current:
+            chooser = Chooser(current, plan, settings)
+        rewriter = Rewriter(chooser, on_report, query)
+        return rewriter.finished(rewriter.replaced(), fuse_all)
 
     return optimise
 

@@ -2,12 +2,17 @@
 
 The client makes them, and the scheduler turns them into tasks. A step's name follows from its
 token and its sources' names alone, so one query always has the same names.
+
+    with no plan    frame --> Split --> Barrier --> CodedOutputs --> Joined, for a join
+    with a plan     Gate --> Replicas --> Barrier --> CodedOutputs
+    left to Dask    its shuffle, Announcement --> Reported
 """
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from functools import cached_property
-from typing import Any, NamedTuple
+from itertools import chain
+from typing import NamedTuple
 
 from dask.task_spec import Alias, GraphNode, Task, TaskRef
 from dask.tokenize import tokenize
@@ -16,11 +21,12 @@ from dask.typing import Key
 from design import Plan
 from executor.frames import hook
 from executor.frames.hook import Expr
-from executor.frames.protocol import BARRIER, GATE, SPLIT
+from executor.frames.protocol import BARRIER, GATE, SPLIT, InputPartition, Replica
 from executor.frames.worker import tasks
 
 
 class _ShuffleStep(hook.Expr):
+    #: How the keys of its tasks begin.
     prefix = ""
     #: The operands that tell it from other steps with the same token and sources.
     named_by: tuple[str, ...] = ()
@@ -68,8 +74,8 @@ class Split(_ShuffleStep, hook.Blockwise):
         key = self.frame._name, index
         if isinstance(self.frame, hook.FromGraph):  # Dask would run a task just to rename it
             key = self.frame.operand("keys")[index]
-        source = self.side, index
-        return Task(name, tasks.split, TaskRef(key), self.token, self.routing, source)
+        partition = InputPartition(self.side, index)
+        return Task(name, tasks.split, TaskRef(key), self.token, self.routing, partition)
 
 
 class Gate(_ShuffleStep):
@@ -80,18 +86,6 @@ class Gate(_ShuffleStep):
 
     def _task(self, name: Key, index: int) -> Task:
         return Task(name, tasks.pin, self.workers)
-
-
-class Replica(NamedTuple):
-    """One server's computing of one partition."""
-
-    #: None for a server that maps nothing.
-    partition: int | None
-    worker: str
-    #: The size of each file that it reads and that some workers lack.
-    files: Mapping[str, int]
-    #: For each partition of a placed frame that it reads, the copy on its worker.
-    copies: Mapping[Key, Key]
 
 
 class Recipes(NamedTuple):
@@ -106,8 +100,10 @@ class Recipes(NamedTuple):
         graph: dict[Key, GraphNode] = {}
         for step in self.steps:
             graph.update(step._layer())
-        keys = [key for step in self.steps for dep in step.dependencies() for key in _keys(dep)]
-        converted: dict[Key, GraphNode] = hook.convert_legacy_graph(graph, {*graph, *keys})
+        keys = set(graph)
+        for step in self.steps:
+            keys.update(_keys_of_sources(step))
+        converted: dict[Key, GraphNode] = hook.convert_legacy_graph(graph, keys)
         return converted
 
 
@@ -125,7 +121,8 @@ class Replicas(_ShuffleStep):
         graph = self.recipes.graph()
         for known, table in zip(self.recipes.tables, self.dependencies()[1:], strict=True):
             if known != table._name:  # it has been fused since
-                graph.update({(known, n): Alias((known, n), k) for n, k in enumerate(_keys(table))})
+                for number, key in enumerate(_keys(table)):
+                    graph[known, number] = Alias((known, number), key)
         replicas = dict(zip(_keys(self), self.replicas, strict=True))
         of_partition = defaultdict(list)
         for name, replica in replicas.items():
@@ -142,14 +139,13 @@ class Replicas(_ShuffleStep):
         gate = TaskRef((self.gate._name, 0))
         if replica.partition is None:
             return Task(name, tasks.last, gate, Task(None, tasks.attend, self.token))
-        key = self.frame_name, replica.partition
+        key = self.frame_name, replica.partition.number
         steps = {need: graph[need] for need in ancestors(graph, key) if need in graph}
         steps.update({need: Alias(need, copy) for need, copy in replica.copies.items()})
         frame = hook.as_one_task(steps, key)
-        source = self.side, replica.partition
-        split = Task(None, tasks.split, frame, self.token, self.routing, source)
+        split = Task(None, tasks.split, frame, self.token, self.routing, replica.partition)
         inputs = sorted(split.dependencies, key=str)
-        work = tasks.Replicated(split, inputs, source, replica.worker, replica.files, others)
+        work = tasks.ReplicatedSplit(replica, split, inputs, others)
         return Task(name, tasks.last, gate, Task(None, work.run, *map(TaskRef, inputs)))
 
 
@@ -171,7 +167,7 @@ class Barrier(_ShuffleStep, hook.PartitionsFiltered):
         return f"{BARRIER}-{self.token}-{self.deterministic_token}"
 
     def _task(self, name: Key, index: int) -> Task:
-        receipts = [TaskRef(key) for side in self.dependencies() for key in _keys(side)]
+        receipts = map(TaskRef, _keys_of_sources(self))
         return Task(name, tasks.barrier, self.spec, *receipts)
 
 
@@ -222,17 +218,24 @@ class FusedSteps(hook.Fused):
     def of(cls, steps: Sequence[Expr]) -> "FusedSteps":
         return cls(steps, *_sources(steps))
 
-    def _task(self, name: Key, index: int) -> Any:
+    def _task(self, name: Key, index: int) -> Task:
         task = super()._task(name, index)
-        pairs = zip(_sources(self.exprs), self.dependencies(), strict=True)
-        names = {old._name: new._name for old, new in pairs if old._name != new._name}
-        if not names:
+        new_names = {}
+        for old, new in zip(_sources(self.exprs), self.dependencies(), strict=True):
+            if old._name != new._name:
+                new_names[old._name] = new._name
+        if not new_names:
             return task
-        keys: Any = task.dependencies
-        return task.substitute({k: (names[k[0]], k[1]) for k in keys if k[0] in names})
+        new_keys: dict[Key, Key | GraphNode] = {}
+        for key in task.dependencies:
+            if isinstance(key, tuple) and key[0] in new_names:
+                new_keys[key] = new_names[key[0]], key[1]
+        return task.substitute(new_keys)
 
 
 class Announcement(_ShuffleStep):
+    """Tells the clients that one of Dask's own shuffles is running."""
+
     _parameters = ["token"]  # noqa: RUF012
     prefix = "coded-report"
 
@@ -305,18 +308,23 @@ def ancestors(graph: Mapping[Key, GraphNode], key: Key) -> list[Key]:
     found = {key: None}
     stack = [key]
     while stack:
-        task = graph.get(stack.pop())
-        new = sorted(task.dependencies.difference(found), key=str) if task else []
-        found.update(dict.fromkeys(new))
-        stack += new
+        if task := graph.get(stack.pop()):
+            new = sorted(task.dependencies.difference(found), key=str)
+            found.update(dict.fromkeys(new))
+            stack += new
     return list(found)
 
 
 def _sources(steps: Sequence[Expr]) -> list[Expr]:
     inside = {step._name for step in steps}
-    return [
-        source for step in steps for source in step.dependencies() if source._name not in inside
-    ]
+    sources = []
+    for step in steps:
+        sources += [source for source in step.dependencies() if source._name not in inside]
+    return sources
+
+
+def _keys_of_sources(step: Expr) -> list[Key]:
+    return list(chain.from_iterable(map(_keys, step.dependencies())))
 
 
 def _keys(step: Expr) -> list[Key]:

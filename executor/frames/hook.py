@@ -86,7 +86,7 @@ class Optimiser:
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._original: Any = None
+        self._original = core.optimize_until
         #: By thread, the innermost block's last. The key None is for all threads.
         self._functions: dict[int | None, list[Optimise]] = {}
 
@@ -107,11 +107,11 @@ class Optimiser:
                 if not self._functions:
                     core.optimize_until = self._original
 
-    def _optimize_until(self, expr: Any, stage: str) -> Any:
+    def _optimize_until(self, expr: core.Expr, stage: core.OptimizerStage) -> core.Expr:
         functions = self._functions.get(threading.get_ident()) or self._functions.get(None)
         if not functions or stage not in (_PHYSICAL, "fused"):
             return self._original(expr, stage)
-        return functions[-1](expr, stage == "fused")
+        return functions[-1](cast(Expr, expr), stage == "fused")
 
 
 optimiser = Optimiser()
@@ -152,7 +152,9 @@ def has_own_graph(step: Expr) -> bool:
 
 def as_one_task(graph: Mapping[Key, GraphNode], key: Key) -> Task:
     """Like `Task.fuse`, which fails if a task's own key is not the one that it has in the graph."""
-    needs = {need for task in graph.values() for need in task.dependencies}
+    needs: set[Key] = set()
+    for task in graph.values():
+        needs.update(task.dependencies)
     outside = tuple(sorted(needs.difference(graph), key=str))
     return Task(None, _execute_subgraph, graph, key, outside, *map(TaskRef, outside))
 
@@ -180,7 +182,10 @@ def shuffle_targets(
 
 def join_targets(frame: pd.DataFrame, on: object, on_index: bool, outputs: int) -> Targets:
     """The output partition to which Dask's P2P join sends each row."""
-    keys = frame[[]].assign(_index=frame.index) if on_index else _select_columns_or_index(frame, on)
+    if on_index:
+        keys = frame[[]].assign(_index=frame.index)
+    else:
+        keys = _select_columns_or_index(frame, on)
     numbers = [name for name, dtype in keys.dtypes.items() if _is_numeric_cast_type(dtype)]
     keys = keys.astype(dict.fromkeys(numbers, np.float64), errors="ignore")
     return np.asarray(partitioning_index(keys, outputs))
@@ -189,8 +194,8 @@ def join_targets(frame: pd.DataFrame, on: object, on_index: bool, outputs: int) 
 def widened(frame: pd.DataFrame, meta: pd.DataFrame) -> pd.DataFrame:
     """Each column in a dtype that holds both its own and the meta's, as P2P gives it back."""
     for number, (actual, expected) in enumerate(zip(frame.dtypes, meta.dtypes, strict=True)):
-        both = actual, expected
-        if actual == expected or all(isinstance(dtype, pd.CategoricalDtype) for dtype in both):
+        are_categories = all(isinstance(one, pd.CategoricalDtype) for one in (actual, expected))
+        if actual == expected or are_categories:
             continue
         column = frame.iloc[:, number].infer_objects()  # as Arrow would
         is_text = pd.api.types.infer_dtype(column) in ("string", "empty")
@@ -229,8 +234,9 @@ def local_read(step: Expr) -> Read | None:
     return Read(paths, share)
 
 
-def _files(item: Any, is_local: bool = True) -> Iterator[tuple[str, bool]]:
-    """The files that a task names, and whether each is a path on the worker's machine."""
+def _files(part: object, is_local: bool = True) -> Iterator[tuple[str, bool]]:
+    """The files that part of a task names, and whether each is a path on the worker's machine."""
+    item: Any = part  # Dask's private classes are known here only by their names
     kind = type(item).__name__
     if kind == "OpenFile":
         yield item.path, type(item.fs) is LocalFileSystem

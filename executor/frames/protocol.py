@@ -17,9 +17,6 @@ GATE = "coded-pin"
 #: Dask never moves a task of this name to an idle worker, which would cost more than the task.
 SPLIT = "split-shuffle"
 
-#: A join has two sides, and any other shuffle has one. A source is (side, input partition).
-InputPartition = tuple[int, int]
-
 
 def handler_name(token: str) -> str:
     """Under which a worker answers for its part of a shuffle."""
@@ -29,17 +26,23 @@ def handler_name(token: str) -> str:
 # In the graph
 
 
-class PartitionPiece(NamedTuple):
-    """From start/whole to stop/whole of the rows that a source has for each function."""
+class InputPartition(NamedTuple):
+    #: A join has the sides 0 and 1, and any other shuffle has only side 0.
+    side: int
+    number: int
 
-    source: InputPartition
+
+class PartitionPiece(NamedTuple):
+    """From start/whole to stop/whole of the rows that a partition has for each function."""
+
+    partition: InputPartition
     start: int
     stop: int
     whole: int
 
 
 class Coding(Struct, frozen=True):
-    """A proved plan, as the workers carry it out."""
+    """A proved plan, as the barrier has the workers carry it out."""
 
     #: The pieces in each batch, and the servers that map it.
     batches: Sequence[Sequence[PartitionPiece]]
@@ -50,12 +53,25 @@ class Coding(Struct, frozen=True):
     duties: Mapping[str, Duties]
     #: Each attempt gives it a secret of its own.
     network: Network
-    rates: Mapping[str, float | None]
+    #: The bytes a second that each server may send, if it has a limit.
+    rates: Mapping[str, float]
     rounds: int | None
     #: The bytes that the smallest worker can spare.
     budget: int
     #: The seconds that the shuffle may lose without the plan. Infinite if the user gave it.
     worth: float
+
+
+class Replica(NamedTuple):
+    """One server's computing of one partition. A plan has several for each partition."""
+
+    #: None for a server that maps nothing.
+    partition: InputPartition | None
+    worker: str
+    #: The size of each file that it reads and that some workers lack.
+    files: Mapping[str, int]
+    #: For each partition of a placed frame that it reads, the copy on its worker.
+    copies: Mapping[Key, Key]
 
 
 class Spec(Struct, frozen=True):
@@ -91,21 +107,29 @@ class RowBlock(Struct, frozen=True):
     data: Any
 
 
+class ReceiptId(NamedTuple):
+    """Stands for the rows of one run of a split, on the worker that holds them."""
+
+    partition: int
+    #: New each time that the split runs.
+    random: str
+
+
 class Receipt(Struct, frozen=True):
     """The result of a split."""
 
     #: None for a server of a plan that maps nothing.
-    source: InputPartition | None
+    partition: InputPartition | None
     rows: int = 0
     #: The bytes of its block, and about those of its rows in pandas.
     size: int = 0
     memory: int = 0
     #: Of the rows and where they go. None from a replica that has left them to another.
     digest: int | None = None
-    #: Its worker, and its task. The id is new each time that the task runs.
+    #: Its worker, its task, and its rows there.
     worker: str = ""
     key: Key = ""
-    id: str = ""
+    id: ReceiptId | None = None
     #: With a local scheduler no worker can keep the rows, so they are here.
     block: RowBlock | None = None
 
@@ -125,7 +149,7 @@ class RowLayout(Struct, frozen=True):
     #: For each output, the workers to which a plan has brought its rows, if one ran.
     delivered: Sequence[Sequence[str]] = ()
     #: For each worker, its outputs in the order in which Dask means to run them.
-    turns: Mapping[str, Sequence[int]] = {}
+    outputs_of: Mapping[str, Sequence[int]] = {}
     compress: bool = False
 
 
@@ -142,12 +166,13 @@ class ShuffleOutcome(Struct):
 
     token: str
     #: Why its plan did not run, if it had one.
-    setback: str | None = None
+    why_no_plan: str | None = None
     transport: str = "unicast"
     rounds: int = 0
     value_bytes: int = 0
-    #: The share of the rows that lay on another worker than their output's.
-    moved: tuple[int, int] = (0, 1)
+    #: Of the rows that outputs fetch: all of them, and those that lay on another worker.
+    rows: int = 0
+    moved_rows: int = 0
     #: By worker, what a plan cost it, and what it sent to the outputs that fetched from it.
     counts: dict[str, Counts] = {}
     fetched: dict[str, int] = {}
@@ -165,7 +190,7 @@ class Ended(Struct, tag=True):
     attempt: int | None
 
 
-class Turns(Struct, tag=True):
+class OutputsMoved(Struct, tag=True):
     """Outputs have been moved to the worker, or away from it."""
 
     attempt: int
@@ -178,7 +203,7 @@ class Heirs(Struct, tag=True):
     heirs: dict[str, str]
 
 
-News = Ended | Turns | Heirs
+News = Ended | OutputsMoved | Heirs
 
 
 class HandOver(Request[None], frozen=True):
@@ -213,7 +238,7 @@ class Begun(Struct, frozen=True):
     attempt: int
     heirs: Mapping[str, str]
     #: Why the plan may not run.
-    setback: str | None
+    why_no_plan: str | None
 
 
 class BeginAttempt(Request[Begun | None], frozen=True):
@@ -232,12 +257,12 @@ class BeginAttempt(Request[Begun | None], frozen=True):
 
 class Assigned(Struct, frozen=True):
     #: For each worker, its outputs in the order in which Dask means to run them.
-    turns: Mapping[str, Sequence[int]]
+    outputs_of: Mapping[str, Sequence[int]]
     #: The largest memory limit among them.
     memory: float
 
 
-class Assign(Request[Assigned | None], frozen=True):
+class AssignOutputs(Request[Assigned | None], frozen=True):
     """Give each output a worker. None if the attempt is over."""
 
     token: str
@@ -251,7 +276,7 @@ class Assign(Request[Assigned | None], frozen=True):
     seconds_per_byte: float
 
 
-class Trouble(Request[bool], frozen=True):
+class TryAgain(Request[bool], frozen=True):
     """An attempt cannot go on. False if the shuffle has been started again too often."""
 
     token: str
@@ -268,7 +293,7 @@ class PinDependents(Request[None], frozen=True):
     workers: Sequence[Sequence[str]]
 
 
-class Elsewhere(Request[bool], frozen=True):
+class RunElsewhere(Request[bool], frozen=True):
     """The task cannot run on this worker. False if every worker has been tried."""
 
     key: Key
@@ -280,20 +305,20 @@ class Elsewhere(Request[bool], frozen=True):
 # From one worker to another
 
 
-class Seal(Request[np.ndarray], frozen=True):
+class Serve(Request[np.ndarray], frozen=True):
     """Serve the rows of these receipts. The reply counts them, by side and output."""
 
     attempt: int
     #: The worker that the layout names for them. Its heir may be the one that is asked.
     holder: str
-    receipts: Sequence[str]
+    receipts: Sequence[ReceiptId]
     outputs: int
 
 
-class Keep(Request[None], frozen=True):
+class Inherit(Request[None], frozen=True):
     """Take over one block of a retiring worker."""
 
-    receipts: frozenset[str]
+    receipts: frozenset[ReceiptId]
     packed: np.ndarray
 
 
@@ -308,7 +333,10 @@ class Fetch(Request[np.ndarray], frozen=True):
     compress: bool
 
 
-class Enlist(Request[None], frozen=True):
+# From the barrier to the servers of a plan
+
+
+class BeginPlan(Request[None], frozen=True):
     """Get ready to be this server of a plan."""
 
     server: str
@@ -318,8 +346,8 @@ class Enlist(Request[None], frozen=True):
     #: The batches that it maps, and the functions that it reduces.
     mapped: frozenset[int]
     functions: Sequence[int]
-    #: The id of the receipt for each source that it maps.
-    receipts: Mapping[InputPartition, str]
+    #: The id of the receipt for each partition that it maps.
+    receipts: Mapping[InputPartition, ReceiptId]
 
 
 class CheckTransport(Request[None], frozen=True):
@@ -346,6 +374,6 @@ class Finished(Struct, frozen=True):
     counts: Counts
 
 
-class Finish(Request[Finished], frozen=True):
+class FinishPlan(Request[Finished], frozen=True):
     attempt: int
     outputs: int

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from fractions import Fraction
 from functools import lru_cache
 from itertools import chain, pairwise
 from typing import NamedTuple
@@ -14,12 +15,12 @@ from executor import transports
 from executor.connect import on_loop
 from executor.exchange.protocol import Servers
 from executor.frames.client.choice import Chooser, PlannedRows, addresses
-from executor.frames.client.replicas import Replicable
-from executor.frames.expressions import Barrier, CodedOutputs, Gate, Replica, Replicas, Split
+from executor.frames.client.inputs import ShuffleInput
+from executor.frames.expressions import Barrier, CodedOutputs, Gate, Replicas, Split
 from executor.frames.hook import Expr
-from executor.frames.protocol import Coding, Spec
+from executor.frames.protocol import Coding, InputPartition, Replica, Spec
 from executor.frames.worker.routing import Routing
-from executor.planning.assignment import LINK_SHARE, SLOW_LINK, Assignment
+from executor.planning.assignment import LINK_SHARE, SLOW_LINK
 from executor.planning.programs import proved
 from executor.planning.schedule import Schedule, merge_sets, network, schedule
 from executor.planning.survey import locate
@@ -34,50 +35,59 @@ class Side(NamedTuple):
     routing: Routing
 
 
-def direct(name: str, sides: Sequence[Side], outputs: int, settings: Settings) -> Barrier:
+def direct(name: str, sides: Sequence[Side], settings: Settings) -> Barrier:
     """Each partition is split once. `name` stands for the sides and their routing."""
-    spec = _spec(name, sides, outputs, settings, None)
-    splits = (Split(side.frame, spec.token, side.routing, n) for n, side in enumerate(sides))
-    return Barrier(spec.token, spec, *splits)
+    return _barrier(_spec(name, sides, settings, link_rate=None), sides, {})
 
 
 def planned(
     name: str,
     sides: Sequence[Side],
-    outputs: int,
     chooser: Chooser,
     choice: PlannedRows,
-    replicable: Mapping[int, Replicable],
+    inputs: Mapping[int, ShuffleInput],
 ) -> Barrier:
-    """The sides that are not replicable are split once all the same."""
+    """`inputs` are the sides that the plan covers. Any other is split once."""
     chosen = choice.assignment
     facts = repr(chosen.plan), addresses(chosen), chosen.transport, choice.batches, choice.copies
     name = str(tokenize(name, facts, repr(chooser.settings)))
-    spec = _spec(name, sides, outputs, chooser.settings, chosen)
-    spec = replace(spec, coding=_coding(chooser, choice, outputs))
-    splits = []
-    for number, side in enumerate(sides):
-        if number in replicable:
-            splits.append(_replicas(spec.token, number, side.routing, replicable[number], choice))
-        else:
-            splits.append(Split(side.frame, spec.token, side.routing, number))
-    return Barrier(spec.token, spec, *splits)
+    spec = _spec(name, sides, chooser.settings, chosen.link_rate)
+    spec = replace(spec, coding=_coding(chooser, choice, spec.outputs))
+    replicas = {}
+    for number, frame in inputs.items():
+        replicas[number] = _replicas(spec.token, number, sides[number].routing, frame, choice)
+    return _barrier(spec, sides, replicas)
 
 
 def outputs(barrier: Barrier, sides: Sequence[Side]) -> list[CodedOutputs]:
     return [CodedOutputs(barrier, barrier.token, side.routing, n) for n, side in enumerate(sides)]
 
 
-def _spec(
-    name: str, sides: Sequence[Side], outputs: int, settings: Settings, chosen: Assignment | None
-) -> Spec:
+def _barrier(spec: Spec, sides: Sequence[Side], replicas: Mapping[int, Expr]) -> Barrier:
+    splits = []
+    for number, side in enumerate(sides):
+        if number in replicas:
+            splits.append(replicas[number])
+        else:
+            splits.append(Split(side.frame, spec.token, side.routing, number))
+    return Barrier(spec.token, spec, *splits)
+
+
+def _spec(name: str, sides: Sequence[Side], settings: Settings, link_rate: float | None) -> Spec:
     compress = settings.compress
     if compress is None:
-        rate = settings.rate() or (chosen.link_rate if chosen else None)
+        rate = settings.rate() or link_rate
         compress = rate is not None and rate <= SLOW_LINK
     fast = settings.fast_names()
-    options = fast, compress, settings.patience, settings.dead_after
-    return Spec(str(tokenize(name, options)), outputs, sides[0].routing.wanted, *options)
+    return Spec(
+        token=str(tokenize(name, (fast, compress, settings.patience, settings.dead_after))),
+        outputs=sides[0].routing.wanted_outputs,
+        wanted=sides[0].routing.wanted,
+        fast=fast,
+        compress=compress,
+        patience=settings.patience,
+        dead_after=settings.dead_after,
+    )
 
 
 def _coding(chooser: Chooser, choice: PlannedRows, outputs: int) -> Coding:
@@ -88,7 +98,8 @@ def _coding(chooser: Chooser, choice: PlannedRows, outputs: int) -> Coding:
     found = on_loop(chooser.client, locate(chooser.client, [], settings.dead_after)).workers
     mtu = min(findings.mtu for findings in found.values())
     loads = {server: own.load for server, own in duties.items()}
-    firsts = [-(-function * outputs // plan.functions) for function in range(plan.functions + 1)]
+    per_function = Fraction(outputs, plan.functions)
+    firsts = [math.ceil(function * per_function) for function in range(plan.functions + 1)]
     return Coding(
         batches=choice.batches,
         mappers=[batch.mappers for batch in plan.batches],
@@ -103,13 +114,14 @@ def _coding(chooser: Chooser, choice: PlannedRows, outputs: int) -> Coding:
     )
 
 
-def _rates(rate: float | None, loads: Mapping[str, float]) -> dict[str, float | None]:
+def _rates(rate: float | None, loads: Mapping[str, float]) -> dict[str, float]:
     """Each sender's share of the link is its share of the load, so all finish together."""
     total = sum(loads.values())
-    return {
-        server: rate * LINK_SHARE * load / total if rate and load else None
-        for server, load in loads.items()
-    }
+    rates = {}
+    for server, load in loads.items():
+        if rate and load:
+            rates[server] = rate * LINK_SHARE * load / total
+    return rates
 
 
 def _worth(chooser: Chooser, choice: PlannedRows) -> float:
@@ -129,15 +141,17 @@ def _duties(plan: Plan, transport: str, timeout: float | None) -> tuple[Schedule
 
 
 def _replicas(
-    token: str, side: int, routing: Routing, frame: Replicable, choice: PlannedRows
+    token: str, side: int, routing: Routing, frame: ShuffleInput, choice: PlannedRows
 ) -> Expr:
     """One for each partition and each of its mappers, and one for each server that has none."""
     workers = addresses(choice.assignment)
+    # For each partition, as a set that keeps its order.
     mappers: list[dict[str, None]] = [{} for _ in frame.partitions]
     for batch, pieces in zip(choice.assignment.plan.batches, choice.batches, strict=True):
-        for (own_side, number), *_ in pieces:
-            if own_side == side:
-                mappers[number].update(dict.fromkeys(workers[server] for server in batch.mappers))
+        own = dict.fromkeys(workers[server] for server in batch.mappers)
+        for piece in pieces:
+            if piece.partition.side == side:
+                mappers[piece.partition.number].update(own)
     replicas = []
     for number, partition in enumerate(frame.partitions):
         files = frame.disks.private_among(partition.files)
@@ -145,7 +159,7 @@ def _replicas(
             copies = {}
             for key, keys in partition.copies.items():
                 copies[key] = next(copy for copy in keys if worker in choice.copies[copy])
-            replicas.append(Replica(number, worker, files, copies))
+            replicas.append(Replica(InputPartition(side, number), worker, files, copies))
     for worker in sorted(set(workers.values()).difference(*mappers)):
         replicas.append(Replica(None, worker, {}, {}))
     gate = Gate(f"{token}-{side}", [[replica.worker] for replica in replicas])

@@ -1,5 +1,6 @@
 """Choose a shuffle's plan: a placed frame's, the user's or the planner's. Most have none."""
 
+import math
 import sys
 from collections.abc import AsyncIterator, Hashable, Mapping, Sequence
 from dataclasses import replace
@@ -12,9 +13,10 @@ from distributed import Client
 from design import Plan
 from design.planner import Cluster, File, Workload
 from executor.connect import on_loop
-from executor.frames.client.fitting import SMALLEST, Site, fit
-from executor.frames.client.replicas import NotReplicable, Replicable
-from executor.frames.protocol import PartitionPiece
+from executor.frames.client.fitting import SMALLEST, HeldPartition, fit
+from executor.frames.client.inputs import NoPlan, ShuffleInput
+from executor.frames.expressions import FramePlacement
+from executor.frames.protocol import InputPartition, PartitionPiece
 from executor.planning import explicit
 from executor.planning.assignment import SLOW_LINK, Assignment, Description, describe, speed_alone
 from executor.planning.workers import Member, named, running, scheduler_of
@@ -43,7 +45,10 @@ class PlannedRows(NamedTuple):
 
 
 class Chooser:
-    """Its coroutines run on the client's event loop. It remembers its choices."""
+    """Chooses the plans of one client's shuffles.
+
+    Its coroutines run on the client's event loop. It remembers its choices.
+    """
 
     def __init__(self, client: Client, plan: Plan | None, settings: Settings) -> None:
         self.client = client
@@ -68,37 +73,40 @@ class Chooser:
     async def workers(self, at_least: int = 0) -> list[Member]:
         return (await running(self.client, at_least)).able
 
-    def check_side(self, side: Replicable) -> None:
-        """Raise NotReplicable if this side must go without a plan, whatever the other is."""
+    def check_side(self, side: ShuffleInput) -> None:
+        """Raise NoPlan if this side must go without a plan, whatever the other is."""
         if self.plan or side.placed:
             side.check_tasks()
         elif not side.is_local():
-            raise NotReplicable(NOT_LOCAL)
+            raise NoPlan(NOT_LOCAL)
 
-    async def choose(self, sides: Mapping[int, Replicable], outputs: int) -> PlannedRows:
-        """Raises NotReplicable if each partition should be computed once."""
+    async def choose(self, sides: Mapping[int, ShuffleInput], outputs: int) -> PlannedRows:
+        """Raises NoPlan if each partition should be computed once."""
         workers = await self.workers()
         if len(workers) < 2:
-            raise NotReplicable("the cluster has fewer than two workers")
-        is_given = self.plan or any(side.placed for side in sides.values())
+            raise NoPlan("the cluster has fewer than two workers")
+        placements = []
+        for side in sides.values():
+            placements += side.placements
+        is_given = self.plan or placements
         if not is_given:
             await self._slow_network(sides)
-        copies = await self._copies(sides)
-        sites = [_sites(side, frame, workers, copies) for side, frame in sides.items()]
-        async for chosen in self._given(sides, workers, _size(sites)):
-            if batches := fit(sites, chosen.plan, addresses(chosen)):
+        copies = await self._where_copies_are(placements)
+        partitions = [_partitions(number, side, workers, copies) for number, side in sides.items()]
+        async for chosen in self._given(placements, workers, _size(partitions)):
+            if batches := fit(partitions, chosen.plan, addresses(chosen)):
                 return PlannedRows(chosen, batches, copies)
         unused = "the given plan does not fit the data or the workers; " if is_given else ""
         try:
-            chosen = await self._planned(sides, sites, outputs)
-        except NotReplicable as why:
-            raise NotReplicable(f"{unused}{why}") from None
-        batches = fit(sites, chosen.plan, addresses(chosen))
+            chosen = await self._planned(sides, partitions, outputs)
+        except NoPlan as why:
+            raise NoPlan(f"{unused}{why}") from None
+        batches = fit(partitions, chosen.plan, addresses(chosen))
         assert batches, "the planner maps a partition only where it is held"
         return PlannedRows(replace(chosen, why=f"{unused}{chosen.why}"), batches, copies)
 
     async def for_placing(self, size: int, outputs: int) -> Assignment:
-        """Raises NotReplicable if copies would not pay."""
+        """Raises NoPlan if copies would not pay."""
         workers = await self.workers(1)
         if self.plan and len(workers) >= len(self.plan.servers):
             return await self._fitted(self.plan, None, workers, size, "the plan was given")
@@ -106,36 +114,38 @@ class Chooser:
         fast = _fast_still_there(self.settings, workers).fast_names()
         return _with_copies(await in_thread(placement_on, found, fast, size, outputs))
 
-    async def _slow_network(self, sides: Mapping[int, Replicable]) -> Description:
+    async def _slow_network(self, sides: Mapping[int, ShuffleInput]) -> Description:
         """What rules the planner out is tried first, and the cheapest of that first."""
         if not all(side.is_local() for side in sides.values()):
-            raise NotReplicable(NOT_LOCAL)
+            raise NoPlan(NOT_LOCAL)
         return await self._describe_if_slow(sum(side.size() for side in sides.values()))
 
     async def _describe_if_slow(self, size: int) -> Description:
         if size < SMALL:
-            raise NotReplicable("it is too small to repay a plan")
+            raise NoPlan("it is too small to repay a plan")
         found = await describe(self.client, self.settings)
         if found.link_rate(found.cluster.names) > SLOW_LINK:
-            raise NotReplicable("the network is so fast that copies would not pay")
+            raise NoPlan("the network is so fast that copies would not pay")
         return found
 
-    async def _copies(self, sides: Mapping[int, Replicable]) -> Mapping[Key, Sequence[str]]:
-        placements = [placement for side in sides.values() for placement in side.placements]
-        keys = [key for placement in placements for key in chain(*placement.copies)]
+    async def _where_copies_are(
+        self, placements: Sequence[FramePlacement]
+    ) -> Mapping[Key, Sequence[str]]:
+        keys: list[Key] = []
+        for placement in placements:
+            keys += chain(*placement.copies)
         return await scheduler_of(self.client).who_has(keys=keys) if keys else {}
 
     async def _given(
-        self, sides: Mapping[int, Replicable], workers: Sequence[Member], size: int
+        self, placements: Sequence[FramePlacement], workers: Sequence[Member], size: int
     ) -> AsyncIterator[Assignment]:
         """The user's plan comes before a placed frame's, unless they are the same."""
         alive = {worker.address for worker in workers}
-        placements = [placement for side in sides.values() for placement in side.placements]
-        whole = [one for one in placements if alive.issuperset(one.workers.values())]
-        is_placed = any(one.plan == self.plan for one in whole)
+        intact = [one for one in placements if alive.issuperset(one.workers.values())]
+        is_placed = any(one.plan == self.plan for one in intact)
         if self.plan and not is_placed and len(alive) >= len(self.plan.servers):
             yield await self._fitted(self.plan, None, workers, size, "the plan was given")
-        for one in sorted(whole, key=lambda one: one.plan != self.plan):
+        for one in sorted(intact, key=lambda one: one.plan != self.plan):
             why = "the frame is placed for this plan"
             yield await self._fitted(one.plan, one.workers, workers, size, why)
 
@@ -161,18 +171,21 @@ class Chooser:
         return replace(self._known[key], why=why)
 
     async def _planned(
-        self, sides: Mapping[int, Replicable], sites: Sequence[Sequence[Site]], outputs: int
+        self,
+        sides: Mapping[int, ShuffleInput],
+        partitions: Sequence[Sequence[HeldPartition]],
+        outputs: int,
     ) -> Assignment:
         found = await self._slow_network(sides)
-        if not all(site.holders for site in chain(*sites)):
-            raise NotReplicable("no one worker has all the data for one of its partitions")
+        if not all(partition.holders for partition in chain(*partitions)):
+            raise NoPlan("no one worker has all the data for one of its partitions")
         names = {worker.address: name for name, worker in found.workers.items()}
         files = []
-        for site in chain(*sites):
-            holders = tuple(name for address, name in names.items() if address in site.holders)
-            files.append(File(str(site.source), site.size, holders))
+        for partition in chain(*partitions):
+            holders = tuple(name for address, name in names.items() if address in partition.holders)
+            files.append(File(str(tuple(partition.name)), partition.size, holders))
         values = sum(side.size() * side.value_ratio() for side in sides.values())
-        workload = Workload(tuple(files), values / _size(sites), *_ratios(found.cluster))
+        workload = Workload(tuple(files), values / _size(partitions), *_ratios(found.cluster))
         workers = list(found.workers.values())
         cluster = found.with_reducers(_fast_still_there(self.settings, workers).fast_names())
         key = cluster, workload, outputs, tuple(workers)
@@ -191,7 +204,7 @@ def placement_on(found: Description, fast: Sequence[str], size: int, outputs: in
     ratios = _ratios(cluster)
     everywhere = Workload((File("the frame", size, tuple(cluster.names)),), 1.0, *ratios)
     chosen = _ask_planner(found, cluster, everywhere, outputs)
-    least = -(-size // len(cluster.servers))
+    least = math.ceil(size / len(cluster.servers))
     room = {}
     for node in cluster.servers:
         room[node.name] = max(int((node.memory or sys.maxsize) * COPIES_SHARE), least)
@@ -214,7 +227,7 @@ def _ask_planner(
 
 def _with_copies(chosen: Assignment) -> Assignment:
     if chosen.plan.computation_load == 1:
-        raise NotReplicable("the planner found that copies would not pay")
+        raise NoPlan("the planner found that copies would not pay")
     return chosen
 
 
@@ -230,19 +243,21 @@ def _fast_still_there(settings: Settings, workers: Sequence[Member]) -> Settings
     return settings if there.issuperset(settings.fast_names()) else replace(settings, fast=None)
 
 
-def _sites(
-    side: int, frame: Replicable, workers: Sequence[Member], copies: Mapping[Key, Sequence[str]]
-) -> list[Site]:
-    sites = []
-    for number, partition in enumerate(frame.partitions):
+def _partitions(
+    side: int, frame: ShuffleInput, workers: Sequence[Member], copies: Mapping[Key, Sequence[str]]
+) -> list[HeldPartition]:
+    partitions = []
+    for number, sources in enumerate(frame.partitions):
         holders = frozenset(worker.address for worker in workers)
-        if partition.files:
-            holders &= frame.disks.holders(partition.files)
-        for keys in partition.copies.values():
-            holders &= {worker for key in keys for worker in copies[key]}
-        sites.append(Site((side, number), max(partition.size, SMALLEST), holders))
-    return sites
+        if sources.files:
+            holders &= frame.disks.holders(sources.files)
+        for keys in sources.copies.values():
+            holders &= set(chain.from_iterable(copies[key] for key in keys))
+        partitions.append(
+            HeldPartition(InputPartition(side, number), max(sources.size, SMALLEST), holders)
+        )
+    return partitions
 
 
-def _size(sites: Sequence[Sequence[Site]]) -> int:
-    return sum(site.size for site in chain(*sites))
+def _size(partitions: Sequence[Sequence[HeldPartition]]) -> int:
+    return sum(partition.size for partition in chain(*partitions))

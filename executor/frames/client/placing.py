@@ -8,6 +8,7 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from fractions import Fraction
+from itertools import chain
 
 import dask.dataframe as dd
 import pandas as pd
@@ -22,14 +23,12 @@ from executor.frames import hook
 from executor.frames.client import building, reports
 from executor.frames.client.building import Side
 from executor.frames.client.choice import Chooser, PlannedRows, addresses
-from executor.frames.client.disks import Disks
-from executor.frames.client.fitting import SMALLEST, Site, cut
+from executor.frames.client.fitting import SMALLEST, HeldPartition, cut
+from executor.frames.client.inputs import Disks, NoPlan, ShuffleInput
 from executor.frames.client.query import Rewriter
-from executor.frames.client.replicas import NotReplicable, Replicable
 from executor.frames.expressions import FramePlacement, PlacedFrame
-from executor.frames.protocol import GATE, PartitionPiece
+from executor.frames.protocol import GATE, InputPartition, PartitionPiece
 from executor.frames.worker import tasks
-from executor.frames.worker.copies import Origin, make_copy
 from executor.frames.worker.routing import Routing
 from executor.planning.assignment import Assignment
 from executor.planning.workers import Member
@@ -40,36 +39,34 @@ Keepers = tuple[str, ...]  # the addresses of the workers that keep one partitio
 
 def place(chooser: Chooser, given: dd.DataFrame) -> tuple[dd.DataFrame, Report]:
     client = chooser.client
-    query = hook.new_collection(Rewriter(chooser, None, given.expr).replaced())
-    frame = client.persist(query)
+    rewriter = Rewriter(chooser, None, given.expr)
+    frame = client.persist(hook.new_collection(rewriter.finished(rewriter.replaced())))
     keys = list(frame.expr.operand("keys"))
-    sites = _held(client, frame, keys)
-    sizes = [site.size for site in sites]
+    partitions = _held(client, frame, keys)
+    sizes = [held.size for held in partitions]
     try:
-        chosen = on_loop(client, chooser.for_placing(sum(sizes), len(sites)))
-    except NotReplicable as why:
+        chosen = on_loop(client, chooser.for_placing(sum(sizes), len(partitions)))
+    except NoPlan as why:
         return frame, reports.unmoved(str(why))
-    keepers = _keepers(sites, chosen)
-    routing = Routing("whole", pd.DataFrame({"pickle": []}), len(sites), keep_index=False)
-    held = _placed(frame, frame.expr.operand("layer"), [[key] for key in keys], sizes, chosen)
-    choice = _delivery(chooser, chosen, sites, keys, keepers)
+    keepers = _keepers(partitions, chosen)
+    choice = _delivery(chooser, chosen, partitions, keys, keepers)
+    one_copy = _placed(frame, frame.expr.operand("layer"), [[key] for key in keys], sizes, chosen)
+    routing = Routing("whole", pd.DataFrame({"pickle": []}), len(partitions), keep_index=False)
     name = secrets.token_hex(16)
-    sides = [Side(held, routing)]
-    replicable = {0: Replicable(held, Disks(), [])}
-    barrier = building.planned(name, sides, len(sites), chooser, choice, replicable)
-    made: list[Report] = []
-    reports.expect(
-        client, barrier.token, reports.Expectation("direct", "", choice.assignment), made.append
-    )
-    (delivered,) = client.get(barrier, barrier.__dask_keys__(), sync=False)
+    inputs = {0: ShuffleInput(one_copy, Disks(), [])}
+    barrier = building.planned(name, [Side(one_copy, routing)], chooser, choice, inputs)
+    heard: list[Report] = []
+    expected = reports.Expectation("direct", "", choice.assignment)
+    reports.expect(client, barrier.token, expected, heard.append)
+    (layout,) = client.get(barrier, barrier.__dask_keys__(), sync=False)
     try:
-        origin = Origin(delivered.result(), routing, dumps(given))
+        origin = tasks.CopyOrigin(layout.result(), routing, dumps(given))
         copies = _make_copies(client, name, origin, keys, keepers)
     finally:
-        delivered.release()
-    futures = {future.key: future for some in copies for future in some}
-    names = [[future.key for future in some] for some in copies]
-    return hook.new_collection(_placed(frame, futures, names, sizes, chosen)), made[-1]
+        layout.release()
+    futures = {future.key: future for future in chain(*copies)}
+    copy_keys = [[future.key for future in some] for some in copies]
+    return hook.new_collection(_placed(frame, futures, copy_keys, sizes, chosen)), heard[-1]
 
 
 def _placed(
@@ -85,7 +82,7 @@ def _placed(
     return PlacedFrame(futures, frame.expr._meta, frame.divisions, used, "placed", placement)
 
 
-def _held(client: Client, frame: dd.DataFrame, keys: Sequence[Key]) -> list[Site]:
+def _held(client: Client, frame: dd.DataFrame, keys: Sequence[Key]) -> list[HeldPartition]:
     """Where each partition of a persisted frame is, once it is computed."""
     while True:
         await_all(futures_of(frame))
@@ -93,7 +90,9 @@ def _held(client: Client, frame: dd.DataFrame, keys: Sequence[Key]) -> list[Site
         sizes = client.nbytes(keys, summary=False)
         if all(map(who_has.get, keys)):  # or a worker has died since
             return [
-                Site((0, number), max(sizes[key], SMALLEST), frozenset(who_has[key]))
+                HeldPartition(
+                    InputPartition(0, number), max(sizes[key], SMALLEST), frozenset(who_has[key])
+                )
                 for number, key in enumerate(keys)
             ]
 
@@ -106,49 +105,52 @@ def await_all(futures: Sequence[Future[object]]) -> None:
             future.result()
 
 
-def _keepers(sites: Sequence[Site], chosen: Assignment) -> list[Keepers]:
+def _keepers(partitions: Sequence[HeldPartition], chosen: Assignment) -> list[Keepers]:
     """A partition is kept whole by the mappers of every batch that has a piece of it."""
-    keepers: list[set[str]] = [set() for _ in sites]
-    for batch, pieces in zip(chosen.plan.batches, cut(sites, chosen.plan), strict=True):
-        for (_, partition), *_ in pieces:
-            keepers[partition].update(chosen.workers[name].address for name in batch.mappers)
+    keepers: list[set[str]] = [set() for _ in partitions]
+    for batch, pieces in zip(chosen.plan.batches, cut(partitions, chosen.plan), strict=True):
+        mappers = [chosen.workers[name].address for name in batch.mappers]
+        for piece in pieces:
+            keepers[piece.partition.number].update(mappers)
     return [tuple(sorted(some)) for some in keepers]
 
 
 def _delivery(
     chooser: Chooser,
     chosen: Assignment,
-    sites: Sequence[Site],
+    partitions: Sequence[HeldPartition],
     keys: Sequence[Key],
     keepers: Sequence[Keepers],
 ) -> PlannedRows:
     """Each worker's partitions are a batch, and each partition's keepers reduce one function."""
-    held: dict[str, list[PartitionPiece]] = defaultdict(list)
-    for site, group in zip(sites, keepers, strict=True):
-        sender = min(site.holders.intersection(group) or site.holders)
-        held[sender].append(PartitionPiece(site.source, 0, site.size, site.size))
-    plan = _delivery_plan(held, keepers)
+    by_sender: dict[str, list[PartitionPiece]] = defaultdict(list)
+    for held, group in zip(partitions, keepers, strict=True):
+        sender = min(held.holders.intersection(group) or held.holders)
+        by_sender[sender].append(PartitionPiece(held.name, 0, held.size, held.size))
+    plan = _delivery_plan(by_sender, keepers)
     members = {worker.address: worker for worker in on_loop(chooser.client, chooser.workers())}
-    workers = {s.name: members.get(s.name) or Member(s.name, s.name) for s in plan.servers}
+    workers = {}
+    for server in plan.servers:  # each is named by its worker's address
+        workers[server.name] = members.get(server.name) or Member(server.name, server.name)
     why = f"placing {sum(map(len, keepers)) / len(keepers):.3g} copies; {chosen.why}"
     delivery = replace(chosen, plan=plan, workers=workers, why=why, predicted=None)
-    where = {key: sorted(site.holders) for key, site in zip(keys, sites, strict=True)}
-    return PlannedRows(delivery, list(held.values()), where)
+    where = {key: sorted(held.holders) for key, held in zip(keys, partitions, strict=True)}
+    return PlannedRows(delivery, list(by_sender.values()), where)
 
 
 def _delivery_plan(
-    held: Mapping[str, Sequence[PartitionPiece]], keepers: Sequence[Keepers]
+    by_sender: Mapping[str, Sequence[PartitionPiece]], keepers: Sequence[Keepers]
 ) -> Plan:
-    total = sum(piece.whole for pieces in held.values() for piece in pieces)
+    total = sum(piece.whole for piece in chain(*by_sender.values()))
     batches = []
-    for sender, pieces in held.items():
+    for sender, pieces in by_sender.items():
         batches.append(Batch(Fraction(sum(piece.whole for piece in pieces), total), (sender,)))
     servers = []
-    for name in sorted({*held}.union(*keepers)):
+    for name in sorted({*by_sender}.union(*keepers)):
         functions = tuple(number for number, group in enumerate(keepers) if name in group)
         servers.append(Server(name, "fast", functions))
     messages = []
-    for batch, sender in enumerate(held):
+    for batch, sender in enumerate(by_sender):
         for function, group in enumerate(keepers):
             if receivers := tuple(name for name in group if name != sender):
                 messages.append(Message(sender, receivers, (Term(batch, function),)))
@@ -156,18 +158,23 @@ def _delivery_plan(
 
 
 def _make_copies(
-    client: Client, name: str, origin: Origin, keys: Sequence[Key], keepers: Sequence[Keepers]
+    client: Client,
+    name: str,
+    origin: tasks.CopyOrigin,
+    keys: Sequence[Key],
+    keepers: Sequence[Keepers],
 ) -> list[list[Future[object]]]:
     gate = f"{GATE}-{name}"
-    pins = [[worker] for group in keepers for worker in group]
+    pins = [[worker] for worker in chain(*keepers)]
     graph: dict[Key, Task] = {gate: Task(gate, tasks.pin, pins, origin)}
     copies = []
     for partition, group in enumerate(keepers):
         first = len(graph) - 1
-        copies.append([(f"coded-copy-{name}", first + number) for number in range(len(group))])
-        for key in copies[-1]:
-            others = [keys[partition], *copies[-1]]
-            graph[key] = Task(key, make_copy, TaskRef(gate), partition, others)
+        own = [(f"coded-copy-{name}", first + number) for number in range(len(group))]
+        copies.append(own)
+        others = [keys[partition], *own]
+        for key in own:
+            graph[key] = Task(key, tasks.make_copy, TaskRef(gate), partition, others)
     futures: list[list[Future[object]]] = client.get(graph, copies, sync=False)
-    await_all([future for some in futures for future in some])
+    await_all(list(chain(*futures)))
     return futures

@@ -9,10 +9,10 @@ from dask.tokenize import tokenize
 
 from executor.connect import on_loop
 from executor.frames import hook
-from executor.frames.client import building, disks, reports, rewriting
+from executor.frames.client import building, inputs, reports, rewriting
 from executor.frames.client.building import Side
 from executor.frames.client.choice import Chooser
-from executor.frames.client.replicas import NotReplicable, Replicable, check_steps
+from executor.frames.client.inputs import NoPlan, OriginalSide, ShuffleInput
 from executor.frames.client.reports import OnReport
 from executor.frames.expressions import Announcement, Joined, Reported
 from executor.frames.hook import Expr
@@ -27,99 +27,105 @@ class Rewriter:
     def __init__(self, chooser: Chooser, on_report: OnReport, query: Expr) -> None:
         self._chooser = chooser
         self._on_report = on_report
-        self.query, self._disks = disks.physical(chooser.client, chooser.settings, query)
+        self.query, self._disks = inputs.optimised(chooser.client, chooser.settings, query)
         self._steps = rewriting.steps(self.query)
         self._users = rewriting.users(self.query)
         self._reported = {step.frame._name for step in self._steps if isinstance(step, Reported)}
 
     def replaced(self) -> Expr:
-        """The query with its shuffles replaced, ready to run."""
-        return self.finished(self.replaced_steps())
-
-    def replaced_steps(self) -> Expr:
+        """The query with its shuffles replaced. It must be `finished` before it runs."""
         return rewriting.rewritten(self.query, self._replace)
 
-    def finished(self, query: Expr) -> Expr:
+    def finished(self, query: Expr, fuse_all: bool = False) -> Expr:
         """A query on the same files, ready to run."""
-        if query is self.query and not self._disks.private:
+        query = self._disks.read_where_held(query)
+        if query is self.query and not fuse_all:
             return query
-        return rewriting.fused(self._disks.read_where_held(query))
+        return rewriting.fused(query, fuse_all)
 
     def shuffled(
-        self, name: str, sides: Sequence[Side], originals: Sequence[Sequence[Expr]]
+        self, name: str, sides: Sequence[Side], originals: Sequence[OriginalSide]
     ) -> Sequence[Expr]:
-        """Each side's outputs.
-
-        For each side, `originals` are the steps that this replaces, and then the frame, as Dask
-        had them.
-        """
+        """Each side's outputs. `name` stands for the sides and their routing."""
         chooser = self._chooser
-        routing = sides[0].routing
-        outputs = routing.outputs if routing.wanted is None else len(routing.wanted)
-        replicable, whys = self._replicable(sides, originals)
-        choice = None
-        try:
-            if replicable:
-                choice = on_loop(chooser.client, chooser.choose(replicable, outputs))
-        except NotReplicable as why:
-            whys.update(dict.fromkeys(replicable, str(why)))
-        if choice:
-            barrier = building.planned(name, sides, outputs, chooser, choice, replicable)
+        plannable: dict[int, ShuffleInput] = {}
+        why_not: dict[int, str] = {}
+        for number, side in enumerate(sides):
+            try:
+                plannable[number] = self._plannable(side, originals, number)
+            except NoPlan as why:
+                why_not[number] = str(why)
+        planned = None
+        if plannable:
+            try:
+                choosing = chooser.choose(plannable, sides[0].routing.wanted_outputs)
+                planned = on_loop(chooser.client, choosing)
+            except NoPlan as why:
+                why_not.update(dict.fromkeys(plannable, str(why)))
+        expected = reports.Expectation("direct", _explained(why_not, len(sides)))
+        if planned:
+            barrier = building.planned(name, sides, chooser, planned, plannable)
+            expected = expected._replace(assignment=planned.assignment)
         else:
-            barrier = building.direct(name, sides, outputs, chooser.settings)
-        facts = reports.Expectation(
-            "direct", _explained(whys, len(sides)), choice and choice.assignment
-        )
-        reports.expect(chooser.client, barrier.token, facts, self._on_report)
+            barrier = building.direct(name, sides, chooser.settings)
+        reports.expect(chooser.client, barrier.token, expected, self._on_report)
         return building.outputs(barrier, sides)
 
-    def _replicable(
-        self, sides: Sequence[Side], originals: Sequence[Sequence[Expr]]
-    ) -> tuple[dict[int, Replicable], dict[int, str]]:
-        """The sides that several workers may compute, and for the others why not."""
-        replicable = {}
-        whys = {}
-        graphs = [step for step in self._steps if hook.has_own_graph(step)]
-        for number, (side, (*shuffle, frame)) in enumerate(zip(sides, originals, strict=True)):
-            try:
-                check_steps(frame, self._users, shuffle, _other_frames(originals, number))
-                if self._chooser.client.asynchronous:
-                    raise NotReplicable("an asynchronous client cannot wait for a plan")
-                replicable[number] = Replicable(side.frame, self._disks, graphs)
-                self._chooser.check_side(replicable[number])
-            except NotReplicable as why:
-                replicable.pop(number, None)
-                whys[number] = str(why)
-        return replicable, whys
+    def _plannable(
+        self, side: Side, originals: Sequence[OriginalSide], number: int
+    ) -> ShuffleInput:
+        """Raises NoPlan unless several workers may compute each of the side's partitions."""
+        others = [*originals[:number], *originals[number + 1 :]]
+        inputs.check_steps(originals[number], others, self._users)
+        if self._chooser.client.asynchronous:
+            raise NoPlan("an asynchronous client cannot wait for a plan")
+        graphs = list(filter(hook.has_own_graph, self._steps))
+        shuffle_input = ShuffleInput(side.frame, self._disks, graphs)
+        self._chooser.check_side(shuffle_input)
+        return shuffle_input
 
     def _replace(self, old: Expr, step: Expr) -> Expr:
-        if not isinstance(step, hook.SimpleShuffle | hook.HashJoinP2P):
-            return step
+        """`step` is `old` on sources whose shuffles have been replaced."""
         if old._name in self._reported:  # Dask optimises some queries twice
             return step
-        if not isinstance(step, hook.P2PShuffle | hook.HashJoinP2P):
+        if isinstance(step, hook.HashJoinP2P):
+            frames = [step.left, step.right]
+        elif isinstance(step, hook.P2PShuffle):
+            frames = [step.frame]
+        elif isinstance(step, hook.SimpleShuffle):
             return self._left_to_dask(step, "tasks", "the query asks for Dask's shuffle by tasks")
-        is_join = isinstance(step, hook.HashJoinP2P)
-        for frame in (step.left, step.right) if is_join else (step.frame,):
-            if (kind := type(frame._meta)) is not pd.DataFrame:
+        else:
+            return step
+        for frame in frames:
+            kind = type(frame._meta)
+            if kind is not pd.DataFrame:
                 why = f"Dask has its own ways with a {kind.__name__}"
                 return self._left_to_dask(step, "p2p", why)
-        return self._join(old, step) if is_join else self._shuffle(old, step)
+        if isinstance(step, hook.HashJoinP2P):
+            return self._join(old, step)
+        return self._shuffle(old, step)
 
     def _shuffle(self, old: Expr, shuffle: Expr) -> Expr:
         wanted = _wanted(shuffle)
         routing = Routing(
-            "column", shuffle._meta, shuffle.npartitions_out, shuffle.partitioning_index
+            rule="column",
+            meta=shuffle._meta,
+            outputs=shuffle.npartitions_out,
+            on=shuffle.partitioning_index,
+            wanted=wanted,
+            widen=True,
         )
-        routing = replace(routing, wanted=wanted, widen=True)
         frame = shuffle.frame
-        originals = [old, rewriting.unfused(old.frame)]
+        original = OriginalSide(rewriting.unfused(old.frame), [old])
         if _only_hashes(frame, shuffle._meta):  # the split does that faster
-            on, on_index = frame.partitioning_index, bool(frame.index_shuffle)
-            routing = replace(routing, rule="shuffle", on=on, on_index=on_index)
+            on_index = bool(frame.index_shuffle)
+            routing = replace(
+                routing, rule="shuffle", on=frame.partitioning_index, on_index=on_index
+            )
             frame = frame.frame
-            originals.append(rewriting.unfused(originals[-1].frame))
-        (outputs,) = self.shuffled(shuffle._name, [Side(frame, routing)], [originals])
+            hashing = original.frame
+            original = OriginalSide(rewriting.unfused(hashing.frame), [old, hashing])
+        (outputs,) = self.shuffled(shuffle._name, [Side(frame, routing)], [original])
         return _in_order(outputs, shuffle, wanted)
 
     def _join(self, old: Expr, join: Expr) -> Expr:
@@ -131,43 +137,51 @@ class Rewriter:
         # A join on two sets of columns makes a new index.
         on_columns = all(_is_on_columns(join, side) for side in SIDES)
         sides = []
+        originals = []
         for side in SIDES:
             frame = getattr(join, side)
-            on = getattr(join, f"shuffle_{side}_on")
-            on_index = getattr(join, f"{side}_index")
-            routing = Routing("join", frame._meta, outputs, on, on_index, not on_columns, wanted)
-            sides.append(Side(frame, replace(routing, widen=True)))
+            routing = Routing(
+                rule="join",
+                meta=frame._meta,
+                outputs=outputs,
+                on=getattr(join, f"shuffle_{side}_on"),
+                on_index=getattr(join, f"{side}_index"),
+                keep_index=not on_columns,
+                wanted=wanted,
+                widen=True,
+            )
+            sides.append(Side(frame, routing))
+            originals.append(OriginalSide(rewriting.unfused(getattr(old, side)), [old]))
         name = str(tokenize(join._name, outputs))
-        originals = [[old, rewriting.unfused(getattr(old, side))] for side in SIDES]
         left, right = self.shuffled(name, sides, originals)
         return _in_order(Joined(left, right, name, join._meta, join.kwargs), join, wanted)
 
     @cached_property
     def _under_heads(self) -> set[str]:
-        heads = [step for step in self._steps if isinstance(step, hook.BlockwiseHead)]
-        return {step._name for head in heads for step in rewriting.steps(head)}
+        """The names of the steps from which the query takes a head."""
+        names: set[str] = set()
+        for head in self._steps:
+            if isinstance(head, hook.BlockwiseHead):
+                names.update(step._name for step in rewriting.steps(head))
+        return names
 
     def _left_to_dask(self, step: Expr, method: str, why: str) -> Expr:
         if self._on_report is None:
             return step
         token = str(tokenize(step._name))
-        reports.expect(
-            self._chooser.client, token, reports.Expectation(method, why), self._on_report
-        )
+        expected = reports.Expectation(method, why)
+        reports.expect(self._chooser.client, token, expected, self._on_report)
         return Reported(step, Announcement(token), token)
 
 
-def _other_frames(originals: Sequence[Sequence[Expr]], side: int) -> list[Expr]:
-    return [steps[-1] for number, steps in enumerate(originals) if number != side]
-
-
-def _explained(whys: dict[int, str], sides: int) -> str:
-    if len(whys) == sides and len(set(whys.values())) == 1:
-        return whys[0]
-    return "; ".join(f"on the {SIDES[side]}, {why}" for side, why in sorted(whys.items()))
+def _explained(why_not: dict[int, str], sides: int) -> str:
+    if len(why_not) == sides and len(set(why_not.values())) == 1:
+        return why_not[0]
+    return "; ".join(f"on the {SIDES[side]}, {why}" for side, why in sorted(why_not.items()))
 
 
 def _wanted(step: Expr) -> list[int] | None:
+    """The only partitions of the step that the query needs, if not all."""
     return sorted(set(step._partitions)) if step._filtered else None
 
 

@@ -6,7 +6,7 @@ the query's result, and over the same connection.
 
 import asyncio
 import threading
-from collections import Counter, OrderedDict
+from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from fractions import Fraction
@@ -17,11 +17,10 @@ from distributed import Client
 from msgspec import msgpack, to_builtins
 
 from design.display import readable_size
-from executor import transports
 from executor.frames.protocol import NAME, ShuffleOutcome
 from executor.notices import log
 from executor.planning.assignment import Assignment
-from executor.report import Report, ReportLine
+from executor.report import Report, ReportLine, plan_details, total
 
 OnReport = Callable[[Report], object] | None
 
@@ -69,20 +68,22 @@ class Expectation(NamedTuple):
 
 
 def unmoved(why: str) -> FrameReport:
-    return FrameReport(Fraction(), 0.0, 0, {}, [], [], _details={}, method="none", why=why)
+    return _without_figures(Fraction(0), "none", why)
 
 
-def report(facts: Expectation, outcome: ShuffleOutcome) -> FrameReport:
-    if facts.method != "direct":
-        return FrameReport(
-            Fraction(1), 1.0, 0, {}, [], [], _details={}, method=facts.method, why=facts.why
-        )
-    if facts.assignment is None:
-        made = _direct(outcome, facts.why)
-    elif outcome.setback:
-        made = _direct(outcome, f"its plan did not run: {outcome.setback}")
+def _without_figures(load: Fraction, method: str, why: str) -> FrameReport:
+    return FrameReport(load, float(load), 0, {}, [], [], _details={}, method=method, why=why)
+
+
+def report(expected: Expectation, outcome: ShuffleOutcome) -> FrameReport:
+    if expected.method != "direct":
+        return _without_figures(Fraction(1), expected.method, expected.why)
+    if expected.assignment is None:
+        made = _direct(outcome, expected.why)
+    elif outcome.why_no_plan:
+        made = _direct(outcome, f"its plan did not run: {outcome.why_no_plan}")
     else:
-        made = _planned(outcome, facts.assignment, facts.why)
+        made = _planned(outcome, expected.assignment, expected.why)
     passed_over = list(outcome.passed_over.values())
     details = {
         **made._details,
@@ -101,7 +102,7 @@ def _direct(outcome: ShuffleOutcome, why: str) -> FrameReport:
         "transport": "unicast",
     }
     return FrameReport(
-        L_planned=Fraction(*outcome.moved),
+        L_planned=Fraction(outcome.moved_rows, max(outcome.rows, 1)),
         L_measured=wire / max(outcome.value_bytes, 1),
         wire_bytes=wire,
         seconds={"total": round(outcome.seconds, 3)},
@@ -117,39 +118,29 @@ def _planned(outcome: ShuffleOutcome, chosen: Assignment, other_side: str) -> Fr
     """`other_side` says why one side of a join went without the plan, if one did."""
     plan = chosen.plan
     workers = {server.name: chosen.workers[server.name] for server in plan.servers}
-    totals: Counter[str] = Counter()
-    for counts in outcome.counts.values():
-        totals.update(counts)
+    counts = outcome.counts.values()
     sent_by = {}
     for server, worker in workers.items():
         sent = outcome.counts[worker.address].get("wire", 0)
         sent_by[server] = round(sent) + outcome.fetched.get(worker.address, 0)
     seconds = {"total": round(outcome.seconds, 3)}
     for phase in ("encode", "decode"):
-        seconds[phase] = round(max(own.get(phase, 0) for own in outcome.counts.values()), 3)
-    details = {
-        "L_uncoded": str(plan.uncoded_load),
-        "r": str(plan.computation_load),
-        "batches": len(plan.batches),
-        "messages": len(plan.messages),
-        "transport": outcome.transport,
-        "rounds": outcome.rounds,
-        "value_bytes": outcome.value_bytes,
-        "message_bytes": round(totals["messages"]),
-        "compressed_bytes": round(totals["compressed"]),
-        "padding_bytes": round(totals["padding"]),
-        "repair_bytes": round(totals["repair"]),
-        "spilled_bytes": round(totals["spilled"]),
-        "sent_by": sent_by,
-        "workers": {server: worker.name for server, worker in workers.items()},
-        "note": transports.find(outcome.transport).NOTE,
-        "predicted_seconds": chosen.predicted and round(chosen.predicted, 3),
-    }
+        seconds[phase] = round(max(own.get(phase, 0) for own in counts), 3)
+    details = plan_details(
+        plan,
+        counts,
+        transport=outcome.transport,
+        rounds=outcome.rounds,
+        value_bytes=outcome.value_bytes,
+        predicted_seconds=chosen.predicted,
+    )
+    details["sent_by"] = sent_by
+    details["workers"] = {server: worker.name for server, worker in workers.items()}
     has_xors = any(len(message.terms) > 1 for message in plan.messages)
     return FrameReport(
         L_planned=plan.load,
-        L_measured=totals["messages"] / max(outcome.value_bytes, 1),
-        wire_bytes=round(totals["wire"]) + sum(outcome.fetched.values()),
+        L_measured=total(counts, "messages") / max(outcome.value_bytes, 1),
+        wire_bytes=total(counts, "wire") + sum(outcome.fetched.values()),
         seconds=seconds,
         lost=[],
         results=[],
@@ -159,22 +150,25 @@ def _planned(outcome: ShuffleOutcome, chosen: Assignment, other_side: str) -> Fr
     )
 
 
-class _Subscriber:
+class _Listener:
+    """Hears the scheduler's reports for one client."""
+
     def __init__(self) -> None:
         self._expected: OrderedDict[str, tuple[Expectation, OnReport]] = OrderedDict()
 
-    def expect(self, token: str, facts: Expectation, on_report: OnReport) -> None:
-        self._expected[token] = facts, on_report
+    def expect(self, token: str, expected: Expectation, on_report: OnReport) -> None:
+        self._expected[token] = expected, on_report
         self._expected.move_to_end(token)
         if len(self._expected) > REMEMBERED:
             self._expected.popitem(last=False)
 
     async def hear(self, event: tuple[float, bytes]) -> None:
         """`on_report` gets a thread, so that it may use the client."""
-        outcome = msgpack.decode(event[1], type=ShuffleOutcome)
-        facts, on_report = self._expected.get(outcome.token, (None, None))
-        if facts and on_report:
-            calling = asyncio.to_thread(_call, on_report, report(facts, outcome))
+        _, message = event
+        outcome = msgpack.decode(message, type=ShuffleOutcome)
+        expected, on_report = self._expected.get(outcome.token, (None, None))
+        if expected and on_report:
+            calling = asyncio.to_thread(_call, on_report, report(expected, outcome))
             await asyncio.wait([asyncio.ensure_future(calling)], timeout=LONGEST_CALL)
 
 
@@ -185,15 +179,15 @@ def _call(on_report: Callable[[Report], object], made: Report) -> None:
         log.exception("on_report failed")
 
 
-_listeners: WeakKeyDictionary[Client, _Subscriber] = WeakKeyDictionary()
+_listeners: WeakKeyDictionary[Client, _Listener] = WeakKeyDictionary()
 _lock = threading.Lock()
 
 
-def expect(client: Client, token: str, facts: Expectation, on_report: OnReport) -> None:
+def expect(client: Client, token: str, expected: Expectation, on_report: OnReport) -> None:
     """Whoever optimised a shuffle last gets its reports."""
     with _lock:
         if on_report and client not in _listeners:
-            _listeners[client] = _Subscriber()
+            _listeners[client] = _Listener()
             client.subscribe_topic(NAME, _listeners[client].hear)
         if client in _listeners:
-            _listeners[client].expect(token, facts, on_report)
+            _listeners[client].expect(token, expected, on_report)

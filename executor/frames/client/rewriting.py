@@ -59,25 +59,22 @@ def rewritten(query: Expr, change: Callable[[Expr, Expr], Expr]) -> Expr:
     return new[unfused(query)._name] if has_changed else query
 
 
-def wholly_fused(query: Expr) -> Expr:
-    """Dask's own fusion follows every path, and each join of ours doubles their number."""
-    if any(isinstance(step, CodedOutputs) for step in steps(query)):
-        return fused(query, everywhere=True)
-    return cast(Expr, query.fuse())
-
-
-def fused(query: Expr, everywhere: bool = False) -> Expr:
+def fused(query: Expr, everywhere: bool) -> Expr:
     """The query with each split and each output in one task with its neighbours.
 
-    Unfused, those could be taken by idle workers, and the rows would travel twice. Dask's own
-    fusion would also compute a small table again for each partition, though it may be random.
+    Unfused, those could be taken by idle workers, and the rows would travel twice. With
+    `everywhere`, all other steps are fused too. Dask's own fusion will not do beside our shuffles.
+    It follows every path, whose number each join doubles. And it would compute a small table again
+    for each partition, though that may be random.
     """
+    if not any(isinstance(step, CodedOutputs) for step in steps(query)):
+        return cast(Expr, query.fuse()) if everywhere else query
     used_by = users(query)
     last_of: dict[str, Expr] = {}  # for each step that can be fused, the last step of its task
     members = defaultdict(list)
     for step in filter(hook.can_fuse, reversed(steps(query))):
-        lasts = {last_of.get(user) for user in used_by[step._name]}
-        last = lasts.pop() if len(lasts) == 1 else None
+        users_tasks = {last_of.get(user) for user in used_by[step._name]}
+        last = users_tasks.pop() if len(users_tasks) == 1 else None
         if last is None or last.npartitions != step.npartitions:
             last = step
         last_of[step._name] = last

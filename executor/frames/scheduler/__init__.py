@@ -1,32 +1,50 @@
 """What runs on the scheduler: a plugin that ties rows which Dask cannot see to tasks that it can.
 
+    shuffle     one shuffle's attempts, its outputs and its report
+    holders     which workers hold its rows
+    balancing   which worker should run each output
+    absences    going on without a worker that is silent, paused or retired
+    pins        tying a task to a worker
+    graph       questions about Dask's tasks
+
 The first task that needs the plugin adds it, so no client has to. It removes itself when idle.
 """
 
-import inspect
 import pickle
 import time
-from typing import Any
+from collections.abc import Iterable
+from typing import cast
 
 from dask.typing import Key
 from distributed import Scheduler, SchedulerPlugin
-from distributed.scheduler import WorkerState
+from distributed.scheduler import TaskState, WorkerState
+from distributed.system import MEMORY_LIMIT
+from msgspec import msgpack
 from tornado.ioloop import PeriodicCallback
 
 from executor.exchange.protocol import Request
 from executor.frames import protocol
-from executor.frames.protocol import NAME
-from executor.frames.scheduler import graph, outputs
-from executor.frames.scheduler.absences import Absences
+from executor.frames.protocol import BARRIER, NAME, ShuffleOutcome, Spec
+from executor.frames.scheduler import graph
+from executor.frames.scheduler.absences import Absences, Retirements
 from executor.frames.scheduler.pins import Pins
-from executor.frames.scheduler.retiring import Retirements
-from executor.frames.scheduler.shuffles import Shuffles
+from executor.frames.scheduler.shuffle import Shuffle
 
 #: Seconds between looks at the workers' paces, and between looks for workers that are absent.
-BALANCE = 0.05
-ROLL_CALL = 0.5
+BALANCE_EVERY = 0.05
+ROLL_CALL_EVERY = 0.5
 #: The most of the scheduler's time that balancing takes.
-EFFORT = 0.02
+BALANCING_SHARE = 0.02
+#: The part of the cluster's memory that may be taken by rows whose outputs are all done.
+KEPT_SHARE = 0.05
+#: A key in a task's metadata, which lasts for as long as Dask knows the task.
+STOOD_DOWN = f"{NAME}-stood-down"
+
+
+async def serve(request: Request[object], dask_scheduler: Scheduler) -> bytes:
+    """Answer a task."""
+    plugin = dask_scheduler.plugins.get(NAME) or FramesPlugin(dask_scheduler)
+    return pickle.dumps(await cast(FramesPlugin, plugin).answer(request))
 
 
 class FramesPlugin(SchedulerPlugin):
@@ -34,83 +52,179 @@ class FramesPlugin(SchedulerPlugin):
 
     def __init__(self, scheduler: Scheduler) -> None:
         self._scheduler = scheduler
+        #: By their tokens.
+        self._shuffles: dict[str, Shuffle] = {}
         self._pins = Pins(scheduler)
-        self._shuffles = Shuffles(scheduler, self._pins)
-        absences = Absences(scheduler, self._pins, self._shuffles)
-        self._retirements = Retirements(scheduler, self._shuffles)
-        self._balanced = time.monotonic()
-        self._balancing = PeriodicCallback(self._balance, 1000 * BALANCE)
-        self._calling = PeriodicCallback(lambda: absences.check(ROLL_CALL), 1000 * ROLL_CALL)
+        self._absences = Absences(scheduler, self._pins, self._shuffles)
+        self._retirements = Retirements(scheduler, self._shuffles, self._absences.silent)
+        self._last_balanced = time.monotonic()
+        self._balancing = PeriodicCallback(self._balance, 1000 * BALANCE_EVERY)
+        self._roll_call = PeriodicCallback(self._call_roll, 1000 * ROLL_CALL_EVERY)
         self._balancing.start()
-        self._calling.start()
+        self._roll_call.start()
         scheduler.add_plugin(self)
 
-    def answer(self, request: Request[Any]) -> Any:
-        answers: dict[type, Any] = {
-            protocol.TakePart: self._shuffles.join,
-            protocol.BeginAttempt: self._shuffles.begin,
-            protocol.Assign: self._assign,
-            protocol.Trouble: self._shuffles.trouble,
-            protocol.StandDown: self._shuffles.stand_down,
-            protocol.PinDependents: self._pin,
-            protocol.Elsewhere: self._pins.elsewhere,
-        }
+    # What tasks ask
+
+    async def answer(self, request: Request[object]) -> object:
         try:
-            return answers[type(request)](request)
+            match request:
+                case protocol.TakePart():
+                    return self._take_part(request)
+                case protocol.BeginAttempt():
+                    return self._begin_attempt(request)
+                case protocol.AssignOutputs(token):
+                    shuffle = self._shuffles.get(token)
+                    return shuffle and shuffle.assign_outputs(request)
+                case protocol.TryAgain(token):
+                    shuffle = self._shuffles.get(token)
+                    return shuffle is None or shuffle.try_again(request)
+                case protocol.StandDown():
+                    return self._stand_down(request)
+                case protocol.PinDependents():
+                    self._pin_dependents(request)
+                    return None
+                case protocol.RunElsewhere():
+                    return await self._pins.run_elsewhere(request)
+            raise NotImplementedError(type(request))
         finally:
             self._leave_if_idle()
 
-    def transition(self, key: Key, start: str, finish: str, *args: Any, **kwargs: Any) -> None:
-        if finish in ("memory", "released", "erred", "forgotten"):
-            task = self._scheduler.tasks[key]
-            self._pins.settle(task)
-            self._shuffles.settle(task, kwargs.get("worker", ""))
-            self._leave_if_idle()
+    def _take_part(self, request: protocol.TakePart) -> list[protocol.News] | None:
+        self._follow(graph.known(self._scheduler, [request.key]))
+        shuffle = self._shuffles.get(request.token)
+        worker = self._scheduler.workers.get(request.worker)
+        if shuffle is None or worker is None:
+            return None
+        if request.is_first:
+            for progress in shuffle.phases():
+                progress.busy[worker.address] = 0.0
+        return shuffle.holders.add(worker)
 
-    def remove_worker(self, scheduler: Scheduler, worker: str, **kwargs: Any) -> None:
-        self._shuffles.remove(worker)
+    def _begin_attempt(self, request: protocol.BeginAttempt) -> protocol.Begun | None:
+        barrier = self._scheduler.tasks.get(request.key)
+        if not (barrier and barrier.processing_on):
+            return None
+        if barrier.processing_on.address != request.worker:  # it has been taken from that worker
+            return None
+        return self._shuffle_of(barrier).begin_attempt(request, self._absences.silent)
+
+    def _stand_down(self, request: protocol.StandDown) -> bool:
+        """Of a partition's replicas, only the last to lose its worker is computed again."""
+        others = graph.known(self._scheduler, request.others)
+        is_another_left = any(not graph.metadata(other).get(STOOD_DOWN) for other in others)
+        if task := self._scheduler.tasks.get(request.key):
+            graph.metadata(task)[STOOD_DOWN] = is_another_left
+        return is_another_left
+
+    def _pin_dependents(self, request: protocol.PinDependents) -> None:
+        if gate := self._scheduler.tasks.get(request.key):
+            for task in graph.waiting_for(gate, len(request.workers)):
+                self._pins.pin(task, request.workers[graph.partition(task)])
+            self._follow(gate.dependents)
+
+    def _follow(self, tasks: Iterable[TaskState]) -> None:
+        """Start to follow the shuffles of these splits or barriers."""
+        for task in tasks:
+            for near in (task, *task.dependents):
+                if near.group.name.startswith(BARRIER) and graph.is_needed(near):
+                    self._shuffle_of(near)
+
+    def _shuffle_of(self, barrier: TaskState) -> Shuffle:
+        spec: Spec = barrier.run_spec.args[0]  # type: ignore[union-attr]
+        if spec.token not in self._shuffles:
+            self._shuffles[spec.token] = Shuffle(self._scheduler, self._pins, spec)
+        shuffle = self._shuffles[spec.token]
+        shuffle.add_barrier(barrier)
+        return shuffle
+
+    # What Dask tells its plugins
+
+    def transition(
+        self, key: Key, start: str, finish: str, *args: object, **kwargs: object
+    ) -> None:
+        if finish not in ("memory", "released", "erred", "forgotten"):
+            return
+        task = self._scheduler.tasks[key]
+        self._pins.settle(task)
+        if task.state == "memory":
+            self._note_done(task, str(kwargs.get("worker", "")))
+        for shuffle in self._all():
+            if shuffle.may_end_with(task):
+                self._end_if_unneeded(shuffle)
+        self._leave_if_idle()
+
+    def remove_worker(self, scheduler: Scheduler, worker: str, **kwargs: object) -> None:
+        for shuffle in self._all():
+            shuffle.remove_worker(worker)
+        for shuffle in self._all():
+            shuffle.lose_rows(worker, f"{worker} was lost")
         self._pins.lose(worker)
 
     def valid_workers_downscaling(
         self, scheduler: Scheduler, workers: list[WorkerState]
     ) -> list[WorkerState]:
         """An adaptive cluster would take them for idle, since it cannot see what they hold."""
-        members = set().union(*(shuffle.members for shuffle in self._shuffles.all()))
-        return [worker for worker in workers if worker.address not in members]
+        taking_part: set[str] = set()
+        for shuffle in self._all():
+            taking_part.update(shuffle.holders.names)
+        return [worker for worker in workers if worker.address not in taking_part]
 
     async def close(self) -> None:
         self._leave()
 
-    def _pin(self, request: protocol.PinDependents) -> None:
-        self._pins.pin_dependents(request)
-        for gate in graph.known(self._scheduler, [request.key]):
-            self._shuffles.notice(gate.dependents)
+    def _note_done(self, task: TaskState, worker: str) -> None:
+        """A task leaves its part of each shuffle's outcome in its metadata."""
+        if task.metadata:
+            for encoded in task.metadata.pop(NAME, ()):
+                told = msgpack.decode(encoded, type=ShuffleOutcome)
+                if shuffle := self._shuffles.get(told.token):
+                    shuffle.add_to_outcome(told)
+        for shuffle in self._all():
+            shuffle.note_done(task.key, worker)
 
-    def _assign(self, request: protocol.Assign) -> protocol.Assigned | None:
-        shuffle = self._shuffles.by_token.get(request.token)
-        return outputs.assign(shuffle, self._pins, request) if shuffle else None
+    # From time to time
 
     def _balance(self) -> None:
         now = time.monotonic()
-        for shuffle in self._shuffles.all():
-            outputs.balance(shuffle, self._pins, now - self._balanced)
-            shuffle.send_receipts_home()
-        self._balanced = now
-        self._balancing.callback_time = 1000 * max(BALANCE, (time.monotonic() - now) / EFFORT)
+        for shuffle in self._all():
+            shuffle.balance(now - self._last_balanced)
+            shuffle.holders.send_receipts_home()
+        self._last_balanced = now
+        taken = time.monotonic() - now
+        self._balancing.callback_time = 1000 * max(BALANCE_EVERY, taken / BALANCING_SHARE)
+
+    def _call_roll(self) -> None:
+        self._absences.check(ROLL_CALL_EVERY)
+
+    # The end
+
+    def _end_if_unneeded(self, shuffle: Shuffle) -> None:
+        """While its query runs on, a shuffle keeps its rows if there is room, for a later loss."""
+        barriers = graph.known(self._scheduler, shuffle.barriers)
+        if any(map(graph.is_needed, barriers)):
+            return
+        shuffle.awaited.update(graph.awaited_by_clients(barriers))
+        if not shuffle.awaited:
+            shuffle.holders.drop_rows()
+            del self._shuffles[shuffle.spec.token]
+            return
+        resting = [other for other in self._all() if other.awaited and other.holders.names]
+        kept_bytes = sum(other.outcome.value_bytes for other in resting)
+        if kept_bytes > KEPT_SHARE * (self._scheduler.total_memory or MEMORY_LIMIT):
+            shuffle.holders.drop_rows()
 
     def _leave_if_idle(self) -> None:
-        if self._pins.is_idle() and not self._shuffles.by_token:
+        if self._pins.is_idle() and not self._shuffles:
             self._leave()
 
     def _leave(self) -> None:
         if self._scheduler.plugins.get(NAME) is self:
             del self._scheduler.plugins[NAME]
             self._balancing.stop()
-            self._calling.stop()
+            self._roll_call.stop()
             self._retirements.close()
 
-
-async def serve(request: Request[Any], dask_scheduler: Scheduler) -> bytes:
-    plugin: Any = dask_scheduler.plugins.get(NAME) or FramesPlugin(dask_scheduler)
-    reply = plugin.answer(request)
-    return pickle.dumps(await reply if inspect.isawaitable(reply) else reply)
+    def _all(self) -> list[Shuffle]:
+        """A copy, since whatever releases a task may end a shuffle."""
+        return list(self._shuffles.values())

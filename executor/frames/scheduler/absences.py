@@ -1,10 +1,16 @@
-"""Go on without a worker that is silent or paused, and leave it in the cluster.
+"""Go on without a worker that is silent, paused or retired.
 
 A worker whose task holds the GIL is as silent as a frozen one, so neither is removed. Only the
 queries that have a shuffle of ours give up what it holds for them. It is used again once it speaks.
+
+A worker that retires hands its rows to another before it goes. Dask waits only for the results that
+it knows of, and has no hook there, so the scheduler's `retire_workers` is wrapped.
 """
 
-from collections import defaultdict
+import asyncio
+import time
+from collections import Counter, defaultdict
+from collections.abc import Awaitable, Callable, Collection, Mapping
 from dataclasses import dataclass
 
 from dask.typing import Key
@@ -12,126 +18,221 @@ from distributed import Scheduler
 from distributed.core import Status
 from distributed.scheduler import TaskState, WorkerState, heartbeat_interval
 
+from executor.errors import EXPECTED
+from executor.exchange.calls import Peers
+from executor.frames import protocol
 from executor.frames.scheduler import graph
 from executor.frames.scheduler.pins import Pins
-from executor.frames.scheduler.shuffles import Shuffles
+from executor.frames.scheduler.shuffle import Shuffle
 
 #: The part of `dead_after` for which a worker may be silent, and the fewest heartbeats.
-SILENCE = 0.2
+SILENT_SHARE = 0.2
 HEARTBEATS = 4
 #: Seconds for which a worker may start no task before its tasks go to others.
-PAUSE = 2.0
+LONGEST_PAUSE = 2.0
+#: Seconds for which a retiring worker may finish the tasks that it is running.
+LAST_TASKS = 10.0
+#: Seconds in which the workers and the scheduler hear what has just been sent to them.
+NEWS_DELAY = 0.05
 
 
 @dataclass
-class _Signs:
+class _SignsOfLife:
     last_seen: float = 0.0
     #: Seconds, as counted while the scheduler itself was listening.
-    silent: float = 0.0
-    stopped: float = 0.0
-    is_passed_over: bool = False
+    silent_for: float = 0.0
+    paused_for: float = 0.0
     #: How often the others are still to be told to stop fetching from it. Once is not enough,
     #: since a fetch may be about to begin.
-    notices: int = 0
+    warnings_left: int = 0
 
 
 class Absences:
-    def __init__(self, scheduler: Scheduler, pins: Pins, shuffles: Shuffles) -> None:
+    def __init__(self, scheduler: Scheduler, pins: Pins, shuffles: Mapping[str, Shuffle]) -> None:
         self._scheduler = scheduler
         self._pins = pins
         self._shuffles = shuffles
-        self._signs: dict[str, _Signs] = defaultdict(_Signs)
+        #: Workers that are in the cluster, but have been silent for too long.
+        self.silent: set[str] = set()
+        self._signs: dict[str, _SignsOfLife] = defaultdict(_SignsOfLife)
         #: Tasks that were on a worker when it fell silent, and so may be the cause.
         self._suspects: set[Key] = set()
         #: The longest silence from which a worker has come back.
-        self._longest = 0.0
+        self._longest_silence = 0.0
 
     def check(self, seconds: float) -> None:
         """`seconds` have passed since the last check."""
         for worker in list(self._scheduler.workers.values()):
             signs = self._listen(worker, seconds)
             has_stand_in = any(other is not worker for other in self._scheduler.running)
-            if not (has_stand_in and self._shuffles.by_token):
+            if not (has_stand_in and self._shuffles):
                 continue
-            if signs.is_passed_over or signs.silent > self._allowed_silence(worker):
+            if worker.address in self.silent or signs.silent_for > self._allowed_silence(worker):
                 self._pass_over(worker, signs)
-            elif signs.stopped > PAUSE and self._take_tasks(worker):
-                self._note(worker, "was paused")
+            elif signs.paused_for > LONGEST_PAUSE:
+                self._take_tasks(worker)
 
-    def _listen(self, worker: WorkerState, seconds: float) -> _Signs:
+    def _listen(self, worker: WorkerState, seconds: float) -> _SignsOfLife:
         signs = self._signs[worker.address]
-        signs.silent += seconds
-        signs.stopped = 0.0 if worker.status == Status.running else signs.stopped + seconds
+        signs.silent_for += seconds
+        signs.paused_for += seconds
+        if worker.status == Status.running:
+            signs.paused_for = 0.0
         if worker.last_seen != signs.last_seen:
-            if signs.is_passed_over:
-                self._longest = max(self._longest, signs.silent)
-                self._shuffles.unreachable.discard(worker.address)
+            if worker.address in self.silent:
+                self.silent.remove(worker.address)
+                self._longest_silence = max(self._longest_silence, signs.silent_for)
             signs.last_seen = worker.last_seen
-            signs.silent = 0.0
-            signs.is_passed_over = False
+            signs.silent_for = 0.0
         return signs
 
     def _allowed_silence(self, worker: WorkerState) -> float:
         """A task that silences one worker after another is given time to finish."""
-        seconds = min(shuffle.spec.dead_after for shuffle in self._shuffles.all())
+        seconds = min(shuffle.spec.dead_after for shuffle in self._shuffles.values())
         if not any(task.key in self._suspects for task in worker.processing):
-            seconds *= SILENCE
+            seconds *= SILENT_SHARE
         beats = HEARTBEATS * heartbeat_interval(len(self._scheduler.workers))
-        return max(seconds, beats, 2 * self._longest)
+        return max(seconds, beats, 2 * self._longest_silence)
 
-    def _take_tasks(self, worker: WorkerState) -> bool:
+    def _take_tasks(self, worker: WorkerState) -> None:
         """From a worker that starts none. Those that it is running are left to finish."""
-        held_up = {*worker.processing, *self._pins.stuck_on(worker.address)}
-        held_up.difference_update(worker.executing)
+        held_up = self._tasks_of(worker).difference(worker.executing)
         if held_up:
-            held_up &= self._query()
+            held_up &= self._tasks_of_our_queries()
+        if held_up:
             self._run_elsewhere(held_up)
-        return bool(held_up)
+            self._note(worker, "was paused")
 
-    def _pass_over(self, worker: WorkerState, signs: _Signs) -> None:
+    def _pass_over(self, worker: WorkerState, signs: _SignsOfLife) -> None:
         """This is repeated, since each result that is made again may need others that it holds."""
-        scheduler = self._scheduler
-        stimulus = graph.new_stimulus()
         if worker.status == Status.running:
-            scheduler.handle_worker_status_change(Status.paused, worker, stimulus)
-            # A worker confirms each change of status, so this undoes the pause when it wakes.
-            wake = {"op": "worker-status-change", "status": "running", "stimulus_id": stimulus}
-            scheduler.worker_send(worker.address, wake)
-        is_first = not signs.is_passed_over
+            self._pause_until_it_wakes(worker)
+        is_first = worker.address not in self.silent
         if is_first:
-            signs.is_passed_over = True
+            self.silent.add(worker.address)
             self._suspects.update(task.key for task in worker.processing)
-            self._shuffles.unreachable.add(worker.address)
             self._note(worker, "fell silent")
-            self._shuffles.lose_rows(worker.address, f"{worker.address} fell silent")
-        query = self._query()
-        self._run_elsewhere(query & {*worker.processing, *self._pins.stuck_on(worker.address)})
-        held = query.intersection(worker.has_what)
-        copies = [task.key for task in held if len(task.who_has or ()) > 1]
-        if copies:
-            scheduler.request_remove_replicas(worker.address, copies, stimulus_id=stimulus)
-        only_here = list(filter(graph.can_compute_again, held.intersection(worker.has_what)))
+            for shuffle in list(self._shuffles.values()):
+                shuffle.lose_rows(worker.address, f"{worker.address} fell silent")
+        ours = self._tasks_of_our_queries()
+        self._run_elsewhere(ours & self._tasks_of(worker))
+        had_results = self._do_without_results(worker, ours.intersection(worker.has_what))
+        if is_first or had_results:
+            signs.warnings_left = 2
+        if signs.warnings_left:
+            signs.warnings_left -= 1
+            self._warn_others(worker)
+
+    def _pause_until_it_wakes(self, worker: WorkerState) -> None:
+        stimulus = graph.new_stimulus()
+        self._scheduler.handle_worker_status_change(Status.paused, worker, stimulus)
+        # A worker confirms each change of status, so this undoes the pause when it wakes.
+        wake = {"op": "worker-status-change", "status": "running", "stimulus_id": stimulus}
+        self._scheduler.worker_send(worker.address, wake)
+
+    def _do_without_results(self, worker: WorkerState, results: set[TaskState]) -> bool:
+        """Use other copies of them, or else compute them again. False if neither could be done."""
+        copied = [task.key for task in results if len(task.who_has or ()) > 1]
+        if copied:
+            stimulus = graph.new_stimulus()
+            self._scheduler.request_remove_replicas(worker.address, copied, stimulus_id=stimulus)
+        only_here = list(filter(graph.can_compute_again, results.intersection(worker.has_what)))
         if only_here:
-            graph.release(scheduler, only_here)
-            for shuffle in self._shuffles.all():
+            graph.release(self._scheduler, only_here)
+            for shuffle in list(self._shuffles.values()):
                 shuffle.redo()
-        if is_first or copies or only_here:
-            signs.notices = 2
-        if signs.notices:
-            signs.notices -= 1
-            for other in scheduler.workers.keys() - {worker.address}:
-                gone = {"op": "remove-worker", "worker": worker.address, "stimulus_id": stimulus}
-                scheduler.worker_send(other, gone)
+        return bool(copied or only_here)
+
+    def _warn_others(self, worker: WorkerState) -> None:
+        """They stop fetching from it, as if it had gone."""
+        stimulus = graph.new_stimulus()
+        for other in self._scheduler.workers.keys() - {worker.address}:
+            gone = {"op": "remove-worker", "worker": worker.address, "stimulus_id": stimulus}
+            self._scheduler.worker_send(other, gone)
 
     def _run_elsewhere(self, tasks: set[TaskState]) -> None:
         for task in tasks:
             self._pins.loosen(task)
         graph.release(self._scheduler, tasks)
 
-    def _query(self) -> set[TaskState]:
-        barriers = [key for shuffle in self._shuffles.all() for key in shuffle.barriers]
-        return graph.query(graph.known(self._scheduler, barriers))
+    def _tasks_of(self, worker: WorkerState) -> set[TaskState]:
+        return {*worker.processing, *self._pins.stuck_on(worker.address)}
+
+    def _tasks_of_our_queries(self) -> set[TaskState]:
+        barriers = []
+        for shuffle in self._shuffles.values():
+            barriers += graph.known(self._scheduler, shuffle.barriers)
+        return graph.query(barriers)
 
     def _note(self, worker: WorkerState, reason: str) -> None:
-        for shuffle in self._shuffles.all():
+        for shuffle in self._shuffles.values():
             shuffle.note_passed_over(worker.address, reason)
+
+
+class Retirements:
+    def __init__(
+        self, scheduler: Scheduler, shuffles: Mapping[str, Shuffle], silent: Collection[str]
+    ) -> None:
+        self._scheduler = scheduler
+        self._shuffles = shuffles
+        self._silent = silent
+        #: In case an heir retires too.
+        self._one_at_a_time = asyncio.Lock()
+        self._original: Callable[..., Awaitable[dict[str, object]]] = scheduler.retire_workers
+        self._handler = scheduler.handlers["retire_workers"]
+        scheduler.handlers["retire_workers"] = self._retire_workers
+        vars(scheduler)["retire_workers"] = self._retire_workers
+
+    def close(self) -> None:
+        self._scheduler.handlers["retire_workers"] = self._handler
+        del vars(self._scheduler)["retire_workers"]
+
+    async def _retire_workers(
+        self,
+        workers: list[str] | None = None,
+        *,
+        close_workers: bool = False,
+        remove: bool = True,
+        **options: object,
+    ) -> dict[str, object]:
+        """First Dask stops the workers and moves their results, and then we move their rows."""
+        if workers is not None:
+            # A cluster that scales down gives names, which Dask would fail to find.
+            workers = [self._scheduler.aliases.get(worker, worker) for worker in workers]
+        retiring = await self._original(workers, remove=False, **options)
+        deadline = time.monotonic() + LAST_TASKS
+        async with self._one_at_a_time:
+            for address in retiring:
+                await self._hand_over_all(address, deadline)
+        await asyncio.sleep(NEWS_DELAY)
+        # This also moves the results that they have finished meanwhile.
+        return await self._original(list(retiring), close_workers=close_workers, remove=remove)
+
+    async def _hand_over_all(self, address: str, deadline: float) -> None:
+        """Its last tasks may have it take part in further shuffles meanwhile."""
+        done: set[Shuffle] = set()
+        while address not in self._silent:
+            own = [one for one in self._shuffles.values() if address in one.holders.names]
+            left = [shuffle for shuffle in own if shuffle not in done]
+            if not left:
+                return
+            done.add(left[0])
+            await self._hand_over(left[0], address, deadline - time.monotonic())
+
+    async def _hand_over(self, shuffle: Shuffle, address: str, seconds: float) -> None:
+        """If this fails, the worker counts as lost when it goes."""
+        running = sorted(graph.addresses(self._scheduler.running))
+        if not running:
+            return
+        inherited = Counter(shuffle.holders.heirs.values())
+        heir = min(running, key=lambda worker: inherited[worker])
+        # The heir can serve rows that have been counted, but cannot take over a part in a plan.
+        going_on = [one for one in shuffle.attempts.values() if one.outputs and not one.is_planned]
+        name = protocol.handler_name(shuffle.spec.token)
+        peers = Peers(self._scheduler, name, "the scheduler", {})
+        try:
+            await peers.ask(address, protocol.HandOver(heir, seconds))
+        except EXPECTED:
+            return
+        if address in shuffle.holders.names and heir in shuffle.holders.names:
+            shuffle.inherit(address, heir, going_on)

@@ -1,11 +1,11 @@
 """Questions about the scheduler's tasks, and the one way in which we have a task run again."""
 
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 
 from dask.typing import Key
 from distributed import Scheduler
-from distributed.scheduler import TaskState
+from distributed.scheduler import TaskState, WorkerState
 
 from executor.frames.protocol import BARRIER, GATE, NAME
 
@@ -22,8 +22,24 @@ def known(scheduler: Scheduler, keys: Iterable[Key]) -> list[TaskState]:
 
 def partition(task: TaskState) -> int:
     """The number with which its key ends, or -1."""
-    number = task.key[-1] if isinstance(task.key, tuple) else None
-    return number if isinstance(number, int) else -1
+    if isinstance(task.key, tuple) and isinstance(task.key[-1], int):
+        return task.key[-1]
+    return -1
+
+
+def priority(task: TaskState) -> tuple[float, ...]:
+    """Dask runs the lowest first."""
+    return task.priority or ()
+
+
+def metadata(task: TaskState) -> dict[str, object]:
+    if task.metadata is None:
+        task.metadata = {}
+    return task.metadata
+
+
+def addresses(workers: Iterable[WorkerState]) -> set[str]:
+    return {worker.address for worker in workers}
 
 
 def waiting_for(task: TaskState, count: int) -> list[TaskState]:
@@ -40,6 +56,14 @@ def query(barriers: Iterable[TaskState]) -> set[TaskState]:
     """What clients want of these shuffles, and the tasks and results that it still needs."""
     wanted = [task for task in descendants(barriers) if task.who_wants]
     return _reach(wanted, _sources_unless_done)
+
+
+def awaited_by_clients(barriers: Iterable[TaskState]) -> Iterator[Key]:
+    """The results, made from these shuffles, that clients are waiting for."""
+    for task in descendants(barriers):
+        is_wanted = any(client.client_key != NAME for client in task.who_wants or ())
+        if is_wanted and task.state in PENDING:
+            yield task.key
 
 
 def can_compute_again(task: TaskState) -> bool:

@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Awaitable, Collection
+from collections.abc import Collection
 from dataclasses import dataclass, field
 
 from dask.typing import Key
@@ -10,7 +10,7 @@ from distributed import Scheduler
 from distributed.scheduler import TaskState
 
 from executor.frames import protocol
-from executor.frames.scheduler.graph import is_needed, partition, release, waiting_for
+from executor.frames.scheduler import graph
 
 #: Seconds to wait for a worker that has a task's files to come back.
 RESTART = 15.0
@@ -42,7 +42,7 @@ class Pins:
         if valid is None or (not valid and task.loose_restrictions):
             valid = self._scheduler.running
         task.worker_restrictions, task.host_restrictions, task.loose_restrictions = ours
-        return {worker.address for worker in valid}
+        return graph.addresses(valid)
 
     def where(self, task: TaskState) -> str | None:
         """The worker to which the task is pinned."""
@@ -72,25 +72,35 @@ class Pins:
             task.host_restrictions = pin.hosts
             task.loose_restrictions = pin.is_loose
 
-    def unpin(self, task: TaskState) -> None:
-        if task.key in self._pins:
-            self.loosen(task)
-            del self._pins[task.key]
-
-    def pin_dependents(self, request: protocol.PinDependents) -> None:
-        if gate := self._scheduler.tasks.get(request.key):
-            for task in waiting_for(gate, len(request.workers)):
-                self.pin(task, request.workers[partition(task)])
-
-    def elsewhere(self, request: protocol.Elsewhere) -> bool | Awaitable[bool]:
-        if (task := self._scheduler.tasks.get(request.key)) is None or not is_needed(task):
+    async def run_elsewhere(self, request: protocol.RunElsewhere) -> bool:
+        """A worker that restarts has a new address, so only the task can tell if it will do."""
+        scheduler = self._scheduler
+        task = scheduler.tasks.get(request.key)
+        if task is None or not graph.is_needed(task):
             return True
         self._remember(task).tried.add(request.worker)
-        return self._try_others(task, request.waits)
+        deadline = time.monotonic() + RESTART
+        while pin := self._pins.get(task.key):
+            self.loosen(task)
+            if untried := self.allowed(task) - pin.tried:
+                self.pin(task, untried)
+                break
+            absent = scheduler.workers.keys() - graph.addresses(scheduler.running)
+            if absent - pin.tried:  # one that is paused or silent may do
+                deadline = time.monotonic() + RESTART
+            if not request.waits or time.monotonic() > deadline:
+                return False
+            await asyncio.sleep(0.1)
+        return True
 
     def settle(self, task: TaskState) -> None:
-        if task.key in self._pins and (task.state != "released" or not is_needed(task)):
-            self.unpin(task)
+        """The task is done, has failed or has been released. It stays pinned only to run again."""
+        if task.key not in self._pins:
+            return
+        runs_again = task.state == "released" and graph.is_needed(task)
+        if not runs_again:
+            self.loosen(task)
+            del self._pins[task.key]
 
     def lose(self, worker: str) -> None:
         """A task whose workers have all gone would wait for ever."""
@@ -102,23 +112,7 @@ class Pins:
                 self.loosen(task)
                 if task.state == "no-worker":
                     stuck.append(task)
-        release(self._scheduler, stuck)
-
-    async def _try_others(self, task: TaskState, waits: bool) -> bool:
-        """A worker that restarts has a new address, so only the task can tell if it will do."""
-        deadline = time.monotonic() + RESTART
-        while pin := self._pins.get(task.key):
-            self.loosen(task)
-            if untried := self.allowed(task) - pin.tried:
-                self.pin(task, untried)
-                break
-            absent = set(self._scheduler.workers.values()) - self._scheduler.running
-            if not pin.tried.issuperset(worker.address for worker in absent):
-                deadline = time.monotonic() + RESTART  # one that is paused or silent may do
-            if not waits or time.monotonic() > deadline:
-                return False
-            await asyncio.sleep(0.1)
-        return True
+        graph.release(self._scheduler, stuck)
 
     def _remember(self, task: TaskState) -> _Pin:
         own = _Pin(task.worker_restrictions, task.host_restrictions, task.loose_restrictions)

@@ -1,24 +1,33 @@
-"""What the scheduler knows of one shuffle: who holds its rows, and what Dask must do again.
+"""One shuffle on the scheduler: its attempts, its outputs, and what Dask must do again.
 
 Each run of a barrier is an *attempt*. Receipts and rows outlast it, so a lost worker costs only
 the splits that it held and a new attempt.
 """
 
+import math
 import time
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from dask.typing import Key
 from distributed import Scheduler
 from distributed.scheduler import TaskState, WorkerState
 from msgspec import msgpack
-from tornado.ioloop import IOLoop
 
 from executor.frames import protocol
 from executor.frames.protocol import NAME, Absentee, ShuffleOutcome, Spec
 from executor.frames.scheduler import graph
-from executor.frames.scheduler.sharing import Progress
+from executor.frames.scheduler.balancing import Progress, TaskMove, share_out
+from executor.frames.scheduler.holders import RowHolders
+from executor.frames.scheduler.pins import Pins
+
+#: Attempts that may fail while all their workers live.
+MOST_FAILURES = 4
+#: An output moves to another worker if it would be done this many times sooner there.
+MARGIN = 1.25
+#: A key in a barrier's metadata, which lasts for as long as Dask knows the task.
+DIGEST = f"{NAME}-digest"
 
 
 @dataclass(eq=False)
@@ -35,140 +44,243 @@ class ShuffleAttempt:
 
 
 class Shuffle:
-    def __init__(self, scheduler: Scheduler, spec: Spec) -> None:
-        self.scheduler = scheduler
+    def __init__(self, scheduler: Scheduler, pins: Pins, spec: Spec) -> None:
+        self._scheduler = scheduler
+        self._pins = pins
         self.spec = spec
+        self.holders = RowHolders(scheduler, spec.token)
         self.outcome = ShuffleOutcome(spec.token)
-        # A replica that is moved leaves its partition to the others, and so ends the plan.
-        self.splits = Progress(set(), spec.patience, toll=spec.coding.worth if spec.coding else 0.0)
-        #: The workers that take part, with their names.
-        self.members: dict[str, str] = {}
-        #: For each worker that has retired, the one that has its rows.
-        self.heirs: dict[str, str] = {}
         #: Queries that differ in what they fuse share a shuffle's rows, but not its barrier.
         self.barriers: set[Key] = set()
+        #: By their barriers.
         self.attempts: dict[Key, ShuffleAttempt] = {}
         #: Once Dask needs no barrier, the results that clients still wait for.
         self.awaited: set[Key] = set()
-        #: How many attempts have failed while their workers lived.
-        self.troubles = 0
+        self._splits = Progress(set(), spec.patience)
+        if spec.coding:  # a replica that is moved leaves its partition to the others
+            self._splits.first_move_costs = spec.coding.worth
+        self._failures = 0
         #: Why an attempt was given up. No plan is tried after that.
-        self.setback: str | None = None
-        #: The worker that made each receipt.
-        self._makers: dict[Key, str] = {}
-        #: The receipts that Dask may have on another worker than their rows.
-        self._astray: set[Key] = set()
-        self._mail: dict[str, list[protocol.News]] = defaultdict(list)
+        self._why_no_plan: str | None = None
         self._fetched: Counter[str] = Counter()
         self._began = time.monotonic()
 
     def add_barrier(self, barrier: TaskState) -> None:
         if barrier.key not in self.barriers:
             self.barriers.add(barrier.key)
-            self.splits.unfinished.update(split.key for split in barrier.waiting_on or ())
+            self._splits.unfinished.update(split.key for split in barrier.waiting_on or ())
 
-    def progress(self) -> Iterator[Progress]:
-        """Those that are under way."""
-        for progress in (self.splits, *(attempt.outputs for attempt in self.attempts.values())):
-            if progress and progress.unfinished:
-                yield progress
+    def phases(self) -> Iterator[Progress]:
+        """The splits and each attempt's outputs, if they are under way."""
+        if self._splits.unfinished:
+            yield self._splits
+        for attempt in self.attempts.values():
+            if attempt.outputs and attempt.outputs.unfinished:
+                yield attempt.outputs
 
-    # Workers
+    # Attempts
 
-    def enrol(self, worker: WorkerState) -> list[protocol.News]:
-        """Returns what the worker has missed."""
-        self.members[worker.address] = str(worker.name)
-        return [protocol.Heirs(self.heirs), *self._mail.pop(worker.address, ())]
+    def begin_attempt(
+        self, request: protocol.BeginAttempt, silent: Collection[str]
+    ) -> protocol.Begun | None:
+        """The rows on `silent` workers cannot be had for now."""
+        barrier = self._scheduler.tasks[request.key]
+        self._end_attempt(barrier.key)
+        holder_of = {key: self.holders.holder(maker) for key, maker in request.splits.items()}
+        usable = self.holders.names.keys() - silent
+        lost = [key for key, holder in holder_of.items() if holder not in usable]
+        if lost:
+            self.redo(lost, [barrier.key])
+            return None
+        self.holders.keep(request.splits)
+        self._undo_if_changed(barrier, request.digest)
+        why_no_plan = self._why_no_plan
+        if request.planned and not self._pins.allowed(barrier).issuperset(request.planned):
+            why_no_plan = "its outputs could not run on the plan's workers"
+        attempt = ShuffleAttempt(
+            number=time.monotonic_ns(),  # no other attempt has had it, even of an earlier plugin
+            barrier=barrier.key,
+            holders=set(holder_of.values()),
+            is_planned=bool(request.planned) and not why_no_plan,
+            unfinished={task.key for task in (barrier, *(barrier.waiters or ()))},
+        )
+        self.attempts[barrier.key] = attempt
+        return protocol.Begun(attempt.number, self.holders.heirs, why_no_plan)
 
-    def tell(self, workers: Iterable[str], news: protocol.News) -> None:
-        message = {"op": NAME, "token": self.spec.token, "news": msgpack.encode(news)}
-        for worker in workers:
-            if worker in self.members:
-                self.scheduler.worker_send(worker, message)
-            else:
-                self._mail[worker].append(news)
+    def may_end_with(self, task: TaskState) -> bool:
+        """Some task is done, has failed or has been released. True if the shuffle waited on it."""
+        is_needed = graph.is_needed(task)
+        if task.key in self.barriers and not is_needed:
+            self._end_attempt(task.key)
+            return True
+        if task.key in self.awaited and (task.state == "memory" or not is_needed):
+            self.awaited.remove(task.key)
+            return not self.awaited
+        return False
 
-    def holder(self, maker: str) -> str:
-        return self.heirs.get(maker, maker)
+    def _end_attempt(self, barrier: Key) -> None:
+        if attempt := self.attempts.pop(barrier, None):
+            self.holders.tell_all(protocol.Ended(attempt.number))
 
-    def held_by(self, worker: str | None) -> list[Key]:
-        """The splits whose rows it has."""
-        return [key for key, maker in self._makers.items() if self.holder(maker) == worker]
+    def _undo_if_changed(self, barrier: TaskState, digest: int) -> None:
+        """An input that is computed again may give other rows.
 
-    # Receipts and attempts
-
-    def keep(self, makers: dict[Key, str]) -> None:
-        """Dask would release the receipts as soon as the barrier has run."""
-        self._makers.update(makers)
-        self._astray.update(makers)
-        self.scheduler.client_desires_keys(makers, client=NAME)
-
-    def bequeath(self, retiring: str, heir: str) -> None:
-        self._astray.update(self.held_by(retiring))
-        for maker in [retiring, *self.heirs]:
-            if self.holder(maker) == retiring:
-                self.heirs[maker] = heir
-        self.tell(self.members, protocol.Heirs(self.heirs))
-
-    def send_receipts_home(self) -> None:
-        """Leave Dask one copy of each receipt, on the worker that has its rows.
-
-        The barrier's worker has fetched them all, and Dask's memory manager would drop either copy.
-        Losing that worker would then cost the splits of others.
+        Old outputs would then repeat some rows and lack others, so they go, with all that was made
+        of them.
         """
-        fetch = defaultdict(list)
-        drop = defaultdict(list)
-        self._astray.intersection_update(self._makers)
-        for task in graph.known(self.scheduler, self._astray):
-            home = self.holder(self._makers[task.key])
-            copies = {worker.address for worker in task.who_has or ()}
-            if copies and home not in copies and home in self.scheduler.workers:
-                fetch[home].append(task.key)
-            elif not task.waiters:
-                self._astray.remove(task.key)
-                for worker in copies - {home} if home in copies else ():
-                    drop[worker].append(task.key)
-        stimulus = graph.new_stimulus()
-        for worker, keys in fetch.items():
-            self.scheduler.request_acquire_replicas(worker, keys, stimulus_id=stimulus)
-        for worker, keys in drop.items():
-            self.scheduler.request_remove_replicas(worker, keys, stimulus_id=stimulus)
+        before = graph.metadata(barrier).get(DIGEST, digest)
+        graph.metadata(barrier)[DIGEST] = digest
+        if before != digest:
+            graph.release(self._scheduler, graph.descendants(barrier.dependents))
+
+    # Outputs
+
+    def assign_outputs(self, request: protocol.AssignOutputs) -> protocol.Assigned | None:
+        attempt = self.attempts.get(request.key)
+        if attempt is None or attempt.number != request.attempt:
+            return None
+        pins = self._pins
+        barrier = self._scheduler.tasks[request.key]
+        outputs = graph.waiting_for(barrier, len(request.sizes))
+        allowed = pins.allowed(barrier) or attempt.holders
+        takers = self._takers(allowed, request.planned)
+        self._splits.done_bytes.update(request.mapped)
+        slowness = self._splits.slow_workers(self.spec.patience)
+
+        # An output that another shuffle or an earlier attempt has placed stays where it is.
+        unplaced = [task for task in outputs if pins.where(task) not in allowed]
+        worker_of = dict(enumerate(request.planned or ()))
+        if unplaced and not worker_of:
+            sizes = {number: request.sizes[number] for number in map(graph.partition, unplaced)}
+            worker_of = share_out(sizes, self._without_slow(takers, slowness))
+        for task in unplaced:
+            pins.pin(task, [worker_of[graph.partition(task)]])
+
+        # Rows that a plan has brought are sent again only to get round a real straggler.
+        is_patient = attempt.is_planned or math.isinf(self.spec.patience)
+        attempt.outputs = Progress(
+            unfinished={task.key for task in outputs},
+            margin=self.spec.patience if is_patient else MARGIN,
+            sizes={task.key: request.sizes[graph.partition(task)] for task in outputs},
+            seconds_per_byte=request.seconds_per_byte,
+            excluded=allowed - graph.addresses(takers),
+            slowness=slowness,
+        )
+        outputs_of = defaultdict(list)
+        for task in sorted(outputs, key=graph.priority):
+            outputs_of[pins.where(task) or ""].append(graph.partition(task))
+        memory = max(worker.memory_limit or math.inf for worker in takers)
+        return protocol.Assigned(dict(outputs_of), memory)
+
+    def balance(self, seconds: float) -> None:
+        """Move splits and outputs to quicker workers. `seconds` have passed since the last time.
+
+        Dask's work stealing makes the moves, and so none is of a task that has begun.
+        """
+        stealing = self._scheduler.extensions.get("stealing")
+        for progress in self.phases():
+            progress.add_time(self._scheduler.running, seconds)
+            if stealing is None:  # the user has turned it off
+                continue
+            moves = progress.moves(self._scheduler, stealing.in_flight, self._pins.allowed)
+            for move in moves:
+                self._pins.pin(move.task, [move.taker.address])
+                stealing.move_task_request(move.task, move.giver, move.taker)
+            for attempt in self.attempts.values():
+                if attempt.outputs is progress:
+                    self._tell_of_moves(attempt.number, moves)
+
+    def _takers(self, allowed: Collection[str], planned: Sequence[str] | None) -> list[WorkerState]:
+        """The workers that may have outputs. Small shuffles start at different ones."""
+        workers = [self._scheduler.workers[address] for address in sorted(allowed)]
+        wanted = set(planned or self.spec.fast)
+        named = [worker for worker in workers if wanted & {worker.address, str(worker.name)}]
+        takers = named or workers
+        if self.spec.outputs >= len(takers):
+            return takers
+        first = int(self.spec.token, 16) % len(takers)
+        return takers[first:] + takers[:first]
+
+    def _without_slow(
+        self, workers: Sequence[WorkerState], slowness: Mapping[str, float]
+    ) -> Sequence[WorkerState]:
+        quick = [worker for worker in workers if worker.address not in slowness]
+        if not quick:
+            return workers
+        for worker in workers:
+            if worker.address in slowness:
+                self.note_passed_over(worker.address, "was slow")
+        return quick
+
+    def _tell_of_moves(self, attempt: int, moves: Sequence[TaskMove]) -> None:
+        """So that each worker fetches ahead for the outputs that it has now."""
+        changes: dict[str, protocol.OutputsMoved] = defaultdict(
+            lambda: protocol.OutputsMoved(attempt)
+        )
+        for move in reversed(moves):
+            changes[move.giver.address].removed.append(graph.partition(move.task))
+            changes[move.taker.address].added.append(graph.partition(move.task))
+        for worker, change in changes.items():
+            self.holders.tell(worker, change)
+
+    # Losses
+
+    def try_again(self, request: protocol.TryAgain) -> bool:
+        for attempt in list(self.attempts.values()):
+            if attempt.number == request.attempt:
+                self._failures += 1
+                if self._failures > MOST_FAILURES:
+                    return False
+                self._why_no_plan = request.reason
+                self.redo(self.holders.held_by(request.worker), [attempt.barrier])
+        return True
+
+    def remove_worker(self, address: str) -> None:
+        name = self.holders.names.pop(address, None)
+        if name is not None and address not in self.holders.heirs:
+            self.outcome.lost.append(Absentee(name, address, "left the cluster"))
+
+    def lose_rows(self, address: str, why: str) -> None:
+        stopped = [one.barrier for one in self.attempts.values() if address in one.holders]
+        if stopped:
+            self._why_no_plan = why
+        self.redo(self.holders.held_by(address), stopped)
+
+    def inherit(self, retired: str, heir: str, going_on: Collection[ShuffleAttempt]) -> None:
+        """The heir has the retired worker's rows, and serves them in the attempts `going_on`."""
+        self.holders.bequeath(retired, heir)
+        self.note_passed_over(retired, "was retired")
+        self._why_no_plan = f"{retired} was retired"
+        for attempt in list(self.attempts.values()):
+            if retired not in attempt.holders:
+                continue
+            if attempt in going_on:
+                attempt.holders.remove(retired)
+                attempt.holders.add(heir)
+            else:
+                self.redo(barriers=[attempt.barrier])
 
     def redo(self, splits: Collection[Key] = (), barriers: Collection[Key] = ()) -> None:
         """Give these up, with the splits that cannot be kept without them."""
-        for barrier in barriers:
-            self.end_attempt(barrier)
+        for key in barriers:
+            self._end_attempt(key)
         self._release([*splits, *barriers])
-        for task in graph.known(self.scheduler, self.barriers):
-            if task.state == "waiting":
-                self._release([split.key for split in graph.outdated_splits(task)])
-
-    def end_attempt(self, barrier: Key) -> None:
-        if attempt := self.attempts.pop(barrier, None):
-            self.tell(self.members, protocol.Ended(attempt.number))
-
-    def drop_rows(self) -> None:
-        self.tell(self.members, protocol.Ended(None))
-        # No transition may start within another.
-        IOLoop.current().add_callback(_let_go, self.scheduler, list(self._makers))
-        self.members.clear()
-        self.heirs.clear()
-        self._makers.clear()
+        for barrier in graph.known(self._scheduler, self.barriers):
+            if barrier.state == "waiting":
+                self._release([split.key for split in graph.outdated_splits(barrier)])
 
     def _release(self, keys: Collection[Key]) -> None:
-        for key in keys:
-            self._makers.pop(key, None)
-        _let_go(self.scheduler, keys)
-        graph.release(self.scheduler, graph.known(self.scheduler, keys))
+        self.holders.forget(keys)
+        graph.release(self._scheduler, graph.known(self._scheduler, keys))
 
     # The report
 
     def note_passed_over(self, address: str, reason: str) -> None:
-        if worker := self.scheduler.workers.get(address):
+        if worker := self._scheduler.workers.get(address):
             self.outcome.passed_over[address] = Absentee(str(worker.name), address, reason)
 
-    def hear(self, told: ShuffleOutcome) -> None:
-        """From an output, what it has fetched; from a barrier, the rest."""
+    def add_to_outcome(self, told: ShuffleOutcome) -> None:
+        """An output tells only what it has fetched, and a barrier tells the rest."""
         if told.fetched:
             self._fetched.update(told.fetched)
         else:
@@ -176,10 +288,10 @@ class Shuffle:
             told.passed_over = self.outcome.passed_over
             self.outcome = told
 
-    def finish(self, key: Key, worker: str) -> None:
+    def note_done(self, key: Key, worker: str) -> None:
         """Some task is done. It may be none of this shuffle's."""
-        for progress in self.progress():
-            progress.finish(key, worker)
+        for progress in self.phases():
+            progress.note_done(key, worker)
         for attempt in self.attempts.values():
             if key in attempt.unfinished:
                 attempt.unfinished.remove(key)
@@ -188,18 +300,11 @@ class Shuffle:
 
     def _report(self, attempt: ShuffleAttempt) -> None:
         if progress := attempt.outputs:
-            relieved = {move.giver.address for move in progress.asked.values()}
+            relieved = {move.giver.address for move in progress.last_moves.values()}
             for address in relieved.intersection(progress.slow_workers(self.spec.patience)):
                 if address not in self.outcome.passed_over:
                     self.note_passed_over(address, "was slow")
         self.outcome.fetched = dict(self._fetched)
         self._fetched.clear()  # outputs that are lost later get a report of their own
         self.outcome.seconds = time.monotonic() - self._began
-        self.scheduler.log_event(NAME, msgpack.encode(self.outcome))
-
-
-def _let_go(scheduler: Scheduler, receipts: Collection[Key]) -> None:
-    if receipts and NAME in scheduler.clients:
-        scheduler.client_releases_keys(receipts, client=NAME)
-        if not scheduler.clients[NAME].wants_what:
-            del scheduler.clients[NAME]
+        self._scheduler.log_event(NAME, msgpack.encode(self.outcome))

@@ -9,13 +9,14 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
-from msgspec import msgpack
+from msgspec import Struct, msgpack
 from msgspec.structs import replace
 from numpy.typing import NDArray
+from xxhash import xxh3_64
 
 from executor.exchange import buffers
 from executor.exchange.store import Stored
-from executor.frames.protocol import RowBlock
+from executor.frames.protocol import InputPartition, RowBlock
 from executor.frames.worker import codec
 
 SIDES = 2
@@ -27,8 +28,18 @@ _INPUT = (1 << _OUTPUT) - 1
 _LENGTH = struct.Struct("<Q")
 
 
+class _PackedBlock(Struct, array_like=True):
+    """What the header of packed blocks says of each."""
+
+    side: int
+    schema: bytes
+    places: bytes
+    bounds: bytes
+    size: int
+
+
 def from_frame(
-    frame: pd.DataFrame, targets: np.ndarray, keep_index: bool, side: int, partition: int
+    frame: pd.DataFrame, targets: np.ndarray, keep_index: bool, partition: InputPartition
 ) -> RowBlock:
     """`targets` has each row's output."""
     order = pc.array_sort_indices(pa.array(targets))  # stable, and linear for few outputs
@@ -36,8 +47,8 @@ def from_frame(
     ends = np.arange(int(targets.max(initial=0)) + 2, dtype=targets.dtype)
     counts = np.diff(targets.searchsorted(ends, sorter=order.to_numpy().view(np.intp)))
     outputs = np.flatnonzero(counts)
-    places = outputs << _OUTPUT | partition
-    return RowBlock(side, schema, places, _bounds(counts[outputs]), _as_bytes(batch))
+    places = outputs << _OUTPUT | partition.number
+    return RowBlock(partition.side, schema, places, _bounds(counts[outputs]), _as_bytes(batch))
 
 
 def to_frame(blocks: Sequence[RowBlock], meta: pd.DataFrame) -> pd.DataFrame:
@@ -54,6 +65,14 @@ def to_frame(blocks: Sequence[RowBlock], meta: pd.DataFrame) -> pd.DataFrame:
 
 def rows(block: RowBlock) -> int:
     return int(block.bounds[-1] - block.bounds[0])
+
+
+def digest(block: RowBlock) -> int:
+    """Of its rows, and where they go."""
+    hasher = xxh3_64(block.schema)
+    for part in (block.places.data, block.bounds.data, block.data):
+        hasher.update(part)
+    return hasher.intdigest()
 
 
 def count(blocks: Iterable[RowBlock], outputs: int) -> np.ndarray:
@@ -79,7 +98,8 @@ def select(blocks: Iterable[RowBlock], outputs: range) -> list[RowBlock]:
 def share(block: RowBlock, start: int, stop: int, whole: int, place: int) -> RowBlock:
     """From start/whole to stop/whole of the rows of one partition, at this place in the input."""
     first = int(block.bounds[0])
-    low, high = (first + rows(block) * at // whole for at in (start, stop))
+    low = first + rows(block) * start // whole
+    high = first + rows(block) * stop // whole
     bounds = block.bounds.clip(low, high)
     kept = np.flatnonzero(np.diff(bounds))
     places = block.places[kept] & ~_INPUT | place
@@ -91,17 +111,17 @@ def portable(block: RowBlock) -> RowBlock:
     return replace(block, data=np.frombuffer(block.data, np.uint8))
 
 
-def bunches(blocks: Sequence[RowBlock], largest: float = inf) -> Iterator[list[int]]:
-    """The numbers of blocks that are worth merging, up to about `largest` bytes of data at once."""
+def worth_merging(blocks: Sequence[RowBlock], largest: float = inf) -> Iterator[list[int]]:
+    """Groups of the blocks' numbers, each with up to about `largest` bytes of data."""
     alike: dict[tuple[int, bytes], list[int]] = defaultdict(list)
     for number, block in enumerate(blocks):
         if rows(block) < SHORT * len(block.places):
             alike[block.side, block.schema].append(number)
     for numbers in alike.values():
         ends = np.cumsum([len(blocks[number].data) for number in numbers]) // largest
-        for bunch in np.split(numbers, np.flatnonzero(np.diff(ends)) + 1):
-            if len(bunch) > 1:
-                yield bunch.tolist()
+        for group in np.split(numbers, np.flatnonzero(np.diff(ends)) + 1):
+            if len(group) > 1:
+                yield group.tolist()
 
 
 def merge(blocks: Sequence[RowBlock]) -> RowBlock:
@@ -123,7 +143,9 @@ def of_partitions(block: RowBlock, partitions: Sequence[int]) -> RowBlock:
 def tidied(blocks: Sequence[RowBlock]) -> list[RowBlock]:
     """The same rows, with the blocks that are worth merging merged."""
     left = dict(enumerate(blocks))
-    merged = [merge([left.pop(number) for number in bunch]) for bunch in bunches(blocks)]
+    merged = []
+    for numbers in worth_merging(blocks):
+        merged.append(merge([left.pop(number) for number in numbers]))
     return [*merged, *left.values()]
 
 
@@ -134,8 +156,9 @@ def pack(blocks: Sequence[RowBlock]) -> memoryview:
     blocks = list(map(_alone, blocks))
     entries = []
     for block in blocks:
-        segments = block.places.tobytes(), block.bounds.tobytes()
-        entries.append((block.side, block.schema, *segments, len(block.data)))
+        places = block.places.tobytes()
+        bounds = block.bounds.tobytes()
+        entries.append(_PackedBlock(block.side, block.schema, places, bounds, len(block.data)))
     header = msgpack.encode(entries)
     padding = bytes(-len(header) % _LENGTH.size)
     data = [block.data for block in blocks]
@@ -146,13 +169,16 @@ def unpack(packed: memoryview) -> list[RowBlock]:
     if not packed:
         return []
     (length,) = _LENGTH.unpack(packed[: _LENGTH.size])
-    entries = msgpack.decode(packed[_LENGTH.size : _LENGTH.size + length])
-    at = _LENGTH.size + length + -length % _LENGTH.size
+    header = packed[_LENGTH.size : _LENGTH.size + length]
+    padding = -length % _LENGTH.size
+    at = _LENGTH.size + length + padding
     blocks = []
-    for side, schema, places, bounds, length in entries:
-        segments = np.frombuffer(places, np.int64), np.frombuffer(bounds, np.uint32)
-        blocks.append(RowBlock(side, schema, *segments, packed[at : at + length]))
-        at += length
+    for entry in msgpack.decode(header, type=list[_PackedBlock]):
+        places = np.frombuffer(entry.places, np.int64)
+        bounds = np.frombuffer(entry.bounds, np.uint32)
+        data = packed[at : at + entry.size]
+        blocks.append(RowBlock(entry.side, entry.schema, places, bounds, data))
+        at += entry.size
     return blocks
 
 

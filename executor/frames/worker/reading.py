@@ -9,7 +9,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from executor.exchange.store import Shelf, Stored
-from executor.frames.protocol import Fetch, RowBlock, RowLayout, Turns
+from executor.frames.protocol import Fetch, OutputsMoved, RowBlock, RowLayout
 from executor.frames.worker import blocks
 from executor.waiting import together
 
@@ -52,13 +52,13 @@ class Reader:
         self._worker = worker
         self._fetch_from = fetch
         self._shelf = shelf
-        #: Bytes from each other worker that no task has yet told the scheduler of.
-        self._untold: Counter[str] = Counter()
-        #: By output, and those that have not begun to come, in their turn.
+        self._fetched_bytes: Counter[str] = Counter()
+        #: By output.
         self._groups: dict[int, _Group] = {}
+        #: Those that have not been asked for, in their order, and those that are on their way.
         self._waiting: deque[_Group] = deque()
         self._coming: set[_Group] = set()
-        self._expect(layout.turns.get(worker, ()))
+        self._expect(layout.outputs_of.get(worker, ()))
 
     async def read(self, side: int, output: int) -> list[RowBlock]:
         """Any worker may read any output, and more than once."""
@@ -72,45 +72,47 @@ class Reader:
                 found = await asyncio.shield(fetching)
             finally:
                 group.readers -= 1
-            self._strike(group, side, output)
+            self._mark_read(group, side, output)
             self._fetch_ahead()
         else:
             found = await self._fetch(outputs)
         return blocks.select([block for block in found if block.side == side], outputs)
 
-    def change(self, turns: Turns) -> None:
-        for output in (*turns.removed, *turns.added):
+    def change(self, move: OutputsMoved) -> None:
+        for output in (*move.removed, *move.added):
             if group := self._groups.get(output):
                 for side in range(blocks.SIDES):
-                    self._strike(group, side, output)
-        self._expect(turns.added)
+                    self._mark_read(group, side, output)
+        self._expect(move.added)
         self._fetch_ahead()
 
-    def take_untold(self) -> dict[str, int]:
-        untold = dict(self._untold)
-        self._untold.clear()
-        return untold
+    def take_fetched_bytes(self) -> dict[str, int]:
+        """What has come from each other worker since the last call."""
+        fetched = dict(self._fetched_bytes)
+        self._fetched_bytes.clear()
+        return fetched
 
     def close(self) -> None:
         self._waiting.clear()
         for group in set(self._groups.values()):
             self._drop(group)
 
-    def _expect(self, turns: Sequence[int]) -> None:
-        for group in self._grouped(sorted(set(turns))):
+    def _expect(self, outputs: Sequence[int]) -> None:
+        """They are in the order in which their tasks will run."""
+        for group in self._grouped(sorted(set(outputs))):
             self._groups.update(dict.fromkeys(group.outputs, group))
-        self._waiting.extend(dict.fromkeys(self._groups[output] for output in turns))
+        self._waiting.extend(dict.fromkeys(self._groups[output] for output in outputs))
 
-    def _strike(self, group: _Group, side: int, output: int) -> None:
+    def _mark_read(self, group: _Group, side: int, output: int) -> None:
         group.unread.discard((side, output))
         if not (group.unread or group.readers):
             self._drop(group)
 
-    def _grouped(self, turns: Sequence[int]) -> Iterator[_Group]:
+    def _grouped(self, outputs: Sequence[int]) -> Iterator[_Group]:
         """Neighbouring outputs that have the same holders."""
         layout = self._layout
         group: _Group | None = None
-        for output in turns:
+        for output in outputs:
             rows = layout.rows[:, output].tolist()
             size = int(sum(rows) * layout.width)
             if group and not self._can_join(group, output, size):
@@ -152,7 +154,8 @@ class Reader:
             size = sum(group.size for group in {*self._coming, self._waiting[0]})
             if not self._shelf.store.has_room(size, "passing"):
                 return
-            if (group := self._waiting.popleft()).unread:
+            group = self._waiting.popleft()
+            if group.unread:
                 self._start(group)
 
     def _drop(self, group: _Group) -> None:
@@ -173,9 +176,10 @@ class Reader:
         return await asyncio.to_thread(lambda: list(map(kept, blocks.tidied(found))))
 
     async def _fetch(self, outputs: range) -> list[RowBlock]:
-        deliverer = self._deliverer(outputs.start)
-        holders = {*self._layout.holders, *filter(None, [deliverer])}
         layout = self._layout
+        holders = set(layout.holders)
+        if deliverer := self._deliverer(outputs.start):
+            holders.add(deliverer)
         requests = []
         for holder in holders:
             requests.append(
@@ -185,5 +189,5 @@ class Reader:
         for fetched in await together(map(self._fetch_from, requests)):
             found += fetched.blocks
             if fetched.size:
-                self._untold[fetched.sender] += fetched.size
+                self._fetched_bytes[fetched.sender] += fetched.size
         return found

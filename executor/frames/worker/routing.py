@@ -12,7 +12,6 @@ from distributed.protocol.pickle import dumps
 
 from executor.frames import hook
 from executor.frames.worker import codec, hashing
-from executor.frames.worker.keys import key_hashes
 
 #: How a row's output is found.
 #:   column   Dask has put it in the column `on`
@@ -68,13 +67,17 @@ class Routing:
 
     def _hashed(self, frame: pd.DataFrame) -> np.ndarray:
         if self.rule == "equal":
-            return key_hashes(frame, self.on) % self.outputs
+            return hashing.by_value(frame, self.on) % self.outputs
         keys = {name: frame[name] for name in self._quick_keys}
         if keys and all(key.dtype == self._quick_keys[name] for name, key in keys.items()):
-            return hashing.targets(list(keys.values()), self.outputs)
+            return hashing.as_dask_does(list(keys.values()), self.outputs)
         if self.rule == "join":
             return hook.join_targets(frame, self.on, self.on_index, self.outputs)
         return hook.shuffle_targets(frame, self.on, self.on_index, self.outputs, self.meta)
+
+    @property
+    def wanted_outputs(self) -> int:
+        return self.outputs if self.wanted is None else len(self.wanted)
 
     @cached_property
     def least_width(self) -> int:

@@ -1,17 +1,19 @@
 """The tasks that stand for a shuffle in a query's graph."""
 
 import os
+import pickle
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import pandas as pd
 from dask.task_spec import Task
 from dask.typing import Key
-from distributed import Reschedule, Worker, get_worker, secede, warn
+from distributed import Reschedule, Worker, get_worker, secede, warn, worker_client
+from distributed.utils_comm import gather_from_workers
 from msgspec import msgpack
 from msgspec.structs import replace
-from xxhash import xxh3_64
 
 from executor.errors import RunFailed, ServerLost
 from executor.exchange import calls
@@ -20,6 +22,7 @@ from executor.frames.protocol import (
     NAME,
     InputPartition,
     Receipt,
+    Replica,
     RowBlock,
     RowLayout,
     ShuffleOutcome,
@@ -27,75 +30,55 @@ from executor.frames.protocol import (
 )
 from executor.frames.worker import blocks
 from executor.frames.worker.barrier import BarrierWork
-from executor.frames.worker.holding import GivenUp, HeldRows, ask_scheduler, join
 from executor.frames.worker.routing import Routing
+from executor.frames.worker.shuffle import GivenUp, WorkerShuffle, ask_scheduler, take_part
+
+# Every shuffle's three
 
 
-def split(frame: pd.DataFrame, token: str, routing: Routing, source: InputPartition) -> Receipt:
+def split(frame: pd.DataFrame, token: str, routing: Routing, partition: InputPartition) -> Receipt:
     """Sort a partition's rows by their outputs, and leave them on this worker."""
-    side, partition = source
-    frame, targets = routing.route(frame, partition)
-    block = blocks.from_frame(frame, targets, routing.keep_index, side, partition)
-    memory = max(len(block.data), len(frame) * routing.least_width)
-    receipt = Receipt(source, len(frame), len(block.data), memory, _digest(block))
-    if (holding := _holding(token)) is None:
+    frame, targets = routing.route(frame, partition.number)
+    block = blocks.from_frame(frame, targets, routing.keep_index, partition)
+    receipt = Receipt(
+        partition,
+        rows=len(frame),
+        size=len(block.data),
+        memory=max(len(block.data), len(frame) * routing.least_width),
+        digest=blocks.digest(block),
+    )
+    shuffle = _own_part(token)
+    if shuffle is None:
         return replace(receipt, block=blocks.portable(block))
-    return _signed(receipt, holding.worker, holding.keep(block, partition))
-
-
-@dataclass(frozen=True)
-class Replicated:
-    """A split that computes its partition itself, on one of the workers that a plan names."""
-
-    split: Task
-    #: The keys of what the split needs from other tasks.
-    inputs: Sequence[Key]
-    source: InputPartition
-    worker: str
-    #: The size of each file that it reads and that some workers lack.
-    files: Mapping[str, int]
-    #: The partition's other replicas.
-    others: Sequence[Key]
-
-    def run(self, *inputs: object) -> object:
-        worker = _worker()
-        if worker and worker.address != self.worker and self.others:
-            request = protocol.StandDown(worker.get_current_task(), self.others)
-            if ask_scheduler(worker, request):
-                return Receipt(self.source)
-        require(self.files)
-        return self.split(dict(zip(self.inputs, inputs, strict=True)))
-
-
-def attend(token: str) -> Receipt:
-    """Have a server that maps nothing take part."""
-    holding = _holding(token)
-    return _signed(Receipt(None), holding.worker, "") if holding else Receipt(None)
+    return _signed(replace(receipt, id=shuffle.rows.add_split(block, partition.number)))
 
 
 def barrier(spec: Spec, *receipts: Receipt) -> RowLayout:
+    """Count the rows, carry out any plan, and have the scheduler give each output a worker."""
     work = BarrierWork(spec, receipts)
     splits = {receipt.key: receipt.worker for receipt in receipts if receipt.worker}
     if not splits:
         return work.carried_layout()
     worker = get_worker()
     key = worker.get_current_task()
-    holding = join(worker, spec.token, key)
-    begin = protocol.BeginAttempt(
-        worker.address, key, splits, work.digest(), work.planned_workers()
-    )
-    if holding is None or (begun := ask_scheduler(worker, begin)) is None:
+    shuffle = _own_part(spec.token)
+    if shuffle is None:
         raise Reschedule
-    work.give_up_plan(begun.setback)
+    planned = work.planned_workers()
+    begin = protocol.BeginAttempt(worker.address, key, splits, work.digest(), planned)
+    begun = ask_scheduler(worker, begin)
+    if begun is None:
+        raise Reschedule
     secede()  # it only waits, and the worker's thread can do other work meanwhile
     with _again_if_lost(worker, spec.token, begun.attempt):
-        calls.wait(worker, holding.during(begun.attempt, work.run(holding, begun)))
-        if (assigned := ask_scheduler(worker, work.assignment(key, begun))) is None:
+        calls.wait(worker, shuffle.during(begun.attempt, work.run(shuffle.ask, begun)))
+        assigned = ask_scheduler(worker, work.outputs_to_assign(key, begun.attempt))
+        if assigned is None:
             raise GivenUp
     if warning := work.too_large(assigned.memory):
         warn(warning, RuntimeWarning)
-    layout = work.layout(begun, assigned)
-    _tell(worker, work.outcome)
+    layout = work.layout(begun.attempt, assigned.outputs_of)
+    _tell_when_done(worker, work.outcome)
     return layout
 
 
@@ -107,27 +90,123 @@ def output(layout: RowLayout, routing: Routing, side: int, number: int) -> pd.Da
     if sum(map(blocks.rows, found)) < expected:
         worker = get_worker()
         with _again_if_lost(worker, layout.token, layout.attempt):
-            found += read(worker, layout, side, number)
+            found += _fetch_rows(worker, layout, side, number)
     frame = blocks.to_frame(found, routing.meta)
     if len(frame) != expected:
         raise RunFailed(f"a shuffle had {expected:,} rows for a partition, and gave {len(frame):,}")
     return routing.finish(frame)
 
 
-def read(worker: Worker, layout: RowLayout, side: int, number: int) -> list[RowBlock]:
+def _fetch_rows(worker: Worker, layout: RowLayout, side: int, number: int) -> list[RowBlock]:
     """An output's rows, from the workers that hold them. Raises GivenUp or ServerLost."""
 
-    async def fetch(holding: HeldRows) -> tuple[list[RowBlock], dict[str, int]]:
-        reader = holding.reader(layout)
-        found = await holding.during(layout.attempt, reader.read(side, number))
-        return found, reader.take_untold()
+    async def fetch(shuffle: WorkerShuffle) -> tuple[list[RowBlock], dict[str, int]]:
+        reader = shuffle.reader(layout)
+        found = await shuffle.during(layout.attempt, reader.read(side, number))
+        return found, reader.take_fetched_bytes()
 
-    if (holding := join(worker, layout.token, worker.get_current_task())) is None:
+    shuffle = _own_part(layout.token)
+    if shuffle is None:
         raise GivenUp
-    found, fetched = calls.wait(worker, fetch(holding))
+    found, fetched = calls.wait(worker, fetch(shuffle))
     if fetched:
-        _tell(worker, ShuffleOutcome(layout.token, fetched=fetched))
+        _tell_when_done(worker, ShuffleOutcome(layout.token, fetched=fetched))
     return found
+
+
+@contextmanager
+def _again_if_lost(worker: Worker, token: str, attempt: int) -> Iterator[None]:
+    """The scheduler has lost rows made again, and then this task."""
+    try:
+        yield
+    except GivenUp:
+        request = protocol.TryAgain(token, attempt, None, "was given up")
+    except ServerLost as loss:
+        request = protocol.TryAgain(token, attempt, loss.server, f"{loss.server} {loss.reason}")
+    else:
+        return
+    if ask_scheduler(worker, request):
+        raise Reschedule
+    raise RunFailed(f"a shuffle keeps losing its rows: {request.reason}")
+
+
+# The splits of a plan
+
+
+@dataclass(frozen=True)
+class ReplicatedSplit:
+    """A split that computes its partition itself, on one of the workers that a plan names."""
+
+    replica: Replica
+    split: Task
+    #: The keys of what the split needs from other tasks.
+    inputs: Sequence[Key]
+    #: The partition's other replicas.
+    others: Sequence[Key]
+
+    def run(self, *inputs: object) -> object:
+        worker = _worker()
+        if worker and worker.address != self.replica.worker and self.others:
+            request = protocol.StandDown(worker.get_current_task(), self.others)
+            if ask_scheduler(worker, request):
+                return Receipt(self.replica.partition)
+        require(self.replica.files)
+        return self.split(dict(zip(self.inputs, inputs, strict=True)))
+
+
+def attend(token: str) -> Receipt:
+    """Have a server that maps nothing take part."""
+    if _own_part(token) is None:
+        return Receipt(None)
+    return _signed(Receipt(None))
+
+
+# The copies of a placed frame
+
+
+class CopyOrigin(NamedTuple):
+    #: Of the shuffle that brought each partition to the workers that keep it.
+    layout: RowLayout
+    routing: Routing
+    #: The frame as it was given, pickled, so that it holds on to no data of the cluster's.
+    frame: bytes
+
+
+def make_copy(origin: CopyOrigin, partition: int, others: Sequence[Key]) -> pd.DataFrame:
+    """From the shuffle. When Dask runs this again: from another copy, or else from scratch.
+
+    Each copy is the result of a task of its own. So Dask spills it like any other data, and its
+    memory manager, which drops only second copies of one key, leaves it alone.
+    """
+    worker = get_worker()
+    with suppress(GivenUp, ServerLost):
+        found = _fetch_rows(worker, origin.layout, 0, partition)
+        return origin.routing.finish(blocks.to_frame(found, origin.routing.meta))
+    if any(key in worker.data for key in others):  # two copies on one worker are lost together
+        _run_elsewhere(worker, waits=False)
+    copy = calls.wait(worker, _fetch_any(worker, others))
+    if copy is not None:
+        return copy
+    try:
+        with worker_client() as client:
+            return client.compute(pickle.loads(origin.frame).partitions[partition]).result()
+    except Exception as error:
+        raise RunFailed(
+            f"no copy is left of partition {partition} of a placed frame, "
+            f"and it cannot be computed again: {error!r}"
+        ) from None
+
+
+async def _fetch_any(worker: Worker, keys: Sequence[Key]) -> pd.DataFrame | None:
+    who_has = await worker.scheduler.who_has(keys=keys)
+    for key, holders in who_has.items():
+        found, *_ = await gather_from_workers({key: holders}, rpc=worker.rpc)
+        if key in found:
+            return found[key]
+    return None
+
+
+# Steering other tasks
 
 
 def pin(workers: Sequence[Sequence[str]], result: object = None) -> object:
@@ -144,15 +223,8 @@ def require(files: Mapping[str, int]) -> None:
     if worker is None or not lacking:
         return
     secede()  # the scheduler may wait for a worker to come back
-    move_on(worker, waits=True)
+    _run_elsewhere(worker, waits=True)
     raise RunFailed(f"no worker has {lacking[0]} any longer, as it was when the query was made")
-
-
-def move_on(worker: Worker, waits: bool) -> None:
-    """Have the task run on another worker. This returns only if all have turned it down."""
-    request = protocol.Elsewhere(worker.get_current_task(), worker.address, waits)
-    if ask_scheduler(worker, request):
-        raise Reschedule
 
 
 def announce(token: str) -> None:
@@ -162,7 +234,22 @@ def announce(token: str) -> None:
 
 
 def last(*values: object) -> object:
+    """For a task that waits for others, whose results it does not need."""
     return values[-1]
+
+
+def _run_elsewhere(worker: Worker, waits: bool) -> None:
+    """Have the task run on another worker. This returns only if all have turned it down."""
+    request = protocol.RunElsewhere(worker.get_current_task(), worker.address, waits)
+    if ask_scheduler(worker, request):
+        raise Reschedule
+
+
+def _has_file(path: str, size: int) -> bool:
+    return os.path.isfile(path) and os.path.getsize(path) == size
+
+
+# The task's worker
 
 
 def _worker() -> Worker | None:
@@ -172,43 +259,19 @@ def _worker() -> Worker | None:
         return None
 
 
-def _holding(token: str) -> HeldRows | None:
+def _own_part(token: str) -> WorkerShuffle | None:
     worker = _worker()
-    return join(worker, token, worker.get_current_task()) if worker else None
+    if worker is None:
+        return None
+    return take_part(worker, token, worker.get_current_task())
 
 
-def _signed(receipt: Receipt, worker: Worker, id: str) -> Receipt:
-    return replace(receipt, worker=worker.address, key=worker.get_current_task(), id=id)
+def _signed(receipt: Receipt) -> Receipt:
+    worker = get_worker()
+    return replace(receipt, worker=worker.address, key=worker.get_current_task())
 
 
-def _has_file(path: str, size: int) -> bool:
-    return os.path.isfile(path) and os.path.getsize(path) == size
-
-
-def _digest(block: RowBlock) -> int:
-    digest = xxh3_64(block.schema)
-    for part in (block.places.data, block.bounds.data, block.data):
-        digest.update(part)
-    return digest.intdigest()
-
-
-def _tell(worker: Worker, outcome: ShuffleOutcome) -> None:
+def _tell_when_done(worker: Worker, outcome: ShuffleOutcome) -> None:
     """It reaches the scheduler with the news that the task is done."""
     if task := worker.state.tasks.get(worker.get_current_task()):
         task.metadata.setdefault(NAME, []).append(msgpack.encode(outcome))
-
-
-@contextmanager
-def _again_if_lost(worker: Worker, token: str, attempt: int) -> Iterator[None]:
-    """The scheduler has lost rows made again, and then this task."""
-    try:
-        yield
-    except GivenUp:
-        trouble = protocol.Trouble(token, attempt, None, "was given up")
-    except ServerLost as loss:
-        trouble = protocol.Trouble(token, attempt, loss.server, f"{loss.server} {loss.reason}")
-    else:
-        return
-    if ask_scheduler(worker, trouble):
-        raise Reschedule
-    raise RunFailed(f"a shuffle keeps losing its rows: {trouble.reason}")

@@ -12,8 +12,8 @@ import pytest
 
 from design import InputError
 from executor.frames import hook
+from executor.frames.protocol import InputPartition
 from executor.frames.worker import blocks, codec, hashing
-from executor.frames.worker.keys import key_hashes
 from tests.executor.frames.samples import (
     DATES,
     KINDS,
@@ -41,7 +41,7 @@ def regrouped(frames, targets, outputs):
 
 
 def as_block(frame, targets):
-    return blocks.from_frame(frame, np.array(targets, int), True, 0, 0)
+    return blocks.from_frame(frame, np.array(targets, int), True, InputPartition(0, 0))
 
 
 def as_bytes(frame, targets):
@@ -156,7 +156,7 @@ def test_numbers_and_text_go_where_dask_sends_them(keys):
     frame = pd.DataFrame({key: draw(key, 50, np.random.default_rng(0)) for key in keys})
     frame = frame.replace("a\0c", "c")  # pandas takes strings to end at a NUL, at times
     assert hashing.agrees_with_dask()
-    ours = hashing.targets([frame[key] for key in keys], 24)
+    ours = hashing.as_dask_does([frame[key] for key in keys], 24)
     assert list(ours) == list(hook.shuffle_targets(frame, keys, False, 24, frame))
 
 
@@ -165,7 +165,7 @@ def test_many_strings_go_where_dask_sends_them():
     words = [chance.bytes(200).hex()[:length] for length in chance.integers(40, size=9000)]
     frame = pd.DataFrame({"key": pd.array([None, *words], "string[pyarrow]")})
     for rows in (frame, frame[5:], pd.concat([frame[:1], frame[:9]]), frame[:1]):
-        ours = hashing.targets([rows.key], 1000)
+        ours = hashing.as_dask_does([rows.key], 1000)
         assert list(ours) == list(hook.shuffle_targets(rows, ["key"], False, 1000, rows))
 
 
@@ -210,14 +210,16 @@ MICROSECONDS = TIMES.floor("us")
     ids=["numbers", "strings", "dates", "ns", "us", "durations", "intervals", "periods", "tuples"],
 )
 def test_a_key_hashes_alike_in_every_dtype(columns):
-    (hashes,) = {tuple(key_hashes(column.to_frame("key"), ["key"])) for column in columns}
+    (hashes,) = {tuple(hashing.by_value(column.to_frame("key"), ["key"])) for column in columns}
     assert len(set(hashes)) == len(hashes)
 
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_any_column_can_be_a_key(kind):
     column = KINDS[kind]
-    forward, backward = (key_hashes(c.to_frame("key"), ["key"]) for c in (column, column[::-1]))
+    forward, backward = (
+        hashing.by_value(c.to_frame("key"), ["key"]) for c in (column, column[::-1])
+    )
     assert list(forward) == list(backward[::-1])
 
 

@@ -16,7 +16,7 @@ import executor
 from design.planner import Cluster, Node
 from executor.files.client.layout import mapped_shares
 from executor.frames.client.choice import placement_on
-from executor.frames.client.fitting import Site, cut, fit
+from executor.frames.client.fitting import HeldPartition, cut, fit
 from executor.planning.assignment import Description
 from executor.planning.measuring import Measurement
 from executor.planning.workers import Member
@@ -198,18 +198,20 @@ def test_a_private_file_is_read_by_its_worker_after_a_restart(client, cluster, t
 def test_partitions_are_levelled_over_the_batches_that_can_read_them():
     workers = {server.name: server.name for server in K5.servers}
     mappers = [frozenset(batch.mappers) for batch in K5.batches]
-    sites = [Site((0, n), 6000, mappers[-n] | mappers[1 - n]) for n in range(len(mappers))]
-    batches = fit([sites], K5, workers)
+    partitions = [
+        HeldPartition((0, n), 6000, mappers[-n] | mappers[1 - n]) for n in range(len(mappers))
+    ]
+    batches = fit([partitions], K5, workers)
     assert list(map(length, batches)) == pytest.approx([6000] * len(mappers), rel=0.02)
     for needed, pieces in zip(mappers, batches, strict=True):
-        assert all(needed <= sites[piece.source[1]].holders for piece in pieces)
-    assert fit([[Site((0, 0), 1, frozenset(["f1"]))]], K5, workers) is None
+        assert all(needed <= partitions[piece.partition[1]].holders for piece in pieces)
+    assert fit([[HeldPartition((0, 0), 1, frozenset(["f1"]))]], K5, workers) is None
 
 
 def test_no_batch_gets_a_sliver_of_a_partition():
     sizes = np.random.default_rng(0).integers(10_000, 10_050, 2 * len(K5.batches))
-    sites = [Site((0, n), int(size), frozenset()) for n, size in enumerate(sizes)]
-    assert [[piece.stop - piece.start for piece in pieces] for pieces in cut(sites, K5)] == (
+    partitions = [HeldPartition((0, n), int(size), frozenset()) for n, size in enumerate(sizes)]
+    assert [[piece.stop - piece.start for piece in pieces] for pieces in cut(partitions, K5)] == (
         sizes.reshape(-1, 2).tolist()
     )
-    assert list(map(length, cut([Site((0, 0), 6000, frozenset())], K5))) == [1000] * 6
+    assert list(map(length, cut([HeldPartition((0, 0), 6000, frozenset())], K5))) == [1000] * 6

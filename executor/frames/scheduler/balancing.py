@@ -16,6 +16,8 @@ from dask.typing import Key
 from distributed import Scheduler
 from distributed.scheduler import TaskState, WorkerState
 
+from executor.frames.scheduler import graph
+
 #: An output is large if it has this many times the mean size.
 LARGE = 2
 #: Seconds that a move must save, and that a worker must have lost to count as slow.
@@ -41,6 +43,8 @@ def share_out(sizes: Mapping[int, int], workers: Sequence[WorkerState]) -> dict[
             worker = min(workers, key=lambda worker: loads[worker] / worker.nthreads)
             loads[worker] += costs[number]
             chosen[number] = worker.address
+
+    # Lay the workers' remaining room end to end, and the other outputs alongside it.
     per_thread = sum(costs.values()) / sum(worker.nthreads for worker in workers)
     rooms = [max(per_thread * worker.nthreads - loads[worker], 0) for worker in workers]
     ends = list(accumulate(rooms))
@@ -67,8 +71,8 @@ class Progress:
     unfinished: set[Key]
     #: A task moves only if it would then be done this many times sooner.
     margin: float
-    #: The seconds that the first move costs the shuffle.
-    toll: float = 0.0
+    #: In seconds. Moving one of a plan's replicas ends the plan.
+    first_move_costs: float = 0.0
     #: The bytes of each task's rows, if known, and the time that moving them would add.
     sizes: Mapping[Key, int] = field(default_factory=dict)
     seconds_per_byte: float = 0.0
@@ -79,17 +83,17 @@ class Progress:
     #: By worker, the seconds for which it has had tasks, and the tasks and bytes it has finished.
     busy: dict[str, float] = field(default_factory=lambda: defaultdict(float))
     done: Counter[str] = field(default_factory=Counter)
-    handled: Counter[str] = field(default_factory=Counter)
+    done_bytes: Counter[str] = field(default_factory=Counter)
     #: The last move of each task. A worker refuses to give up one that it has begun.
-    asked: dict[Key, TaskMove] = field(default_factory=dict)
+    last_moves: dict[Key, TaskMove] = field(default_factory=dict)
 
-    def finish(self, key: Key, worker: str) -> None:
+    def note_done(self, key: Key, worker: str) -> None:
         if key in self.unfinished:
             self.unfinished.remove(key)
             self.done[worker] += 1
-            self.handled[worker] += self.sizes.get(key, 0)
+            self.done_bytes[worker] += self.sizes.get(key, 0)
 
-    def clock(self, workers: Collection[WorkerState], seconds: float) -> None:
+    def add_time(self, workers: Collection[WorkerState], seconds: float) -> None:
         for worker in workers:
             if any(task.key in self.unfinished for task in worker.processing):
                 self.busy[worker.address] += seconds
@@ -99,10 +103,12 @@ class Progress:
         if not self.done:
             return {}
         usual_pace = median_low(self.busy[worker] / done for worker, done in self.done.items())
-        usual_size = median_low(self.handled[worker] / done for worker, done in self.done.items())
+        usual_size = median_low(
+            self.done_bytes[worker] / done for worker, done in self.done.items()
+        )
         slow = {}
         for worker, done in self.done.items():
-            tasks = max(done, self.handled[worker] / max(usual_size, 1))  # large ones count more
+            tasks = max(done, self.done_bytes[worker] / max(usual_size, 1))  # large ones count more
             expected = max(usual_pace * tasks, 0.001)
             if self.busy[worker] > max(patience * expected, expected + LEAST_DELAY):
                 slow[worker] = min(self.busy[worker] / expected, SLOWEST)
@@ -137,24 +143,24 @@ class Progress:
         moves = []
         while movable and worst:
             giver = max(movable, key=lambda worker: lengths[worker] * best[worker])
-            limit = lengths[giver] * best[giver] / self.margin - LEAST_GAIN - self.toll
+            limit = lengths[giver] * best[giver] / self.margin - LEAST_GAIN - self.first_move_costs
             if min(map(would_finish, worst)) >= limit:
                 break
             tasks = movable.pop(giver)
-            tasks.sort(key=lambda task: task.priority or ())
+            tasks.sort(key=graph.priority)  # quick when they are sorted already
             task = tasks.pop()
             addresses = allowed(task)
             takers = [one for one in worst if one.address in addresses and may_relieve(one, giver)]
             taker = min(takers, key=would_finish, default=None)
             if taker is None or would_finish(taker) + self._delay(scheduler, task, taker) >= limit:
-                continue
+                continue  # this giver keeps all its tasks
             if tasks:
                 movable[giver] = tasks
             lengths[giver] -= 1
             lengths[taker] += 1
-            self.toll = 0.0
-            self.asked[task.key] = TaskMove(task, giver, taker)
-            moves.append(self.asked[task.key])
+            self.first_move_costs = 0.0
+            self.last_moves[task.key] = TaskMove(task, giver, taker)
+            moves.append(self.last_moves[task.key])
         return moves
 
     def _queues(
@@ -167,9 +173,11 @@ class Progress:
             for task in worker.processing:
                 if task.key not in self.unfinished:
                     continue
-                asked = self.asked.get(task.key)
-                lengths[asked.taker if asked and task in under_way else worker] += 1
-                if not (task in under_way or (asked and asked.giver is worker)):
+                move = self.last_moves.get(task.key)
+                is_moving = task in under_way
+                has_refused = move is not None and move.giver is worker
+                lengths[move.taker if move and is_moving else worker] += 1
+                if not (is_moving or has_refused):
                     movable[worker].append(task)
         return lengths, movable
 

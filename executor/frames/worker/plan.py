@@ -1,0 +1,255 @@
+"""Carry out a proved plan on a shuffle's rows. The barrier leads, and each worker is a server.
+
+    PlanLeader                                  each PlanServer
+    BeginPlan, CheckTransport            -->    opens its end of the transport
+    SendRound, DecodeRound, ...          -->    XORs, sends and decodes
+    FinishPlan                           -->    counts the rows of its own outputs
+
+The value of (batch, function) in round r is the rth part of each of the batch's pieces, for the
+function's outputs. A server makes it from its blocks when the coder asks for it.
+"""
+
+import asyncio
+import secrets
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import chain
+from math import ceil
+from typing import cast
+
+import numpy as np
+from msgspec.structs import replace
+
+from design.planner.costs import WINDOW
+from executor.errors import TransportUnusable
+from executor.exchange.attempt import Exchange
+from executor.exchange.calls import Ask, Peers
+from executor.exchange.counters import Counters
+from executor.exchange.protocol import Fingerprints, Orders, Reply, Request, ValueKey
+from executor.exchange.store import Shelf
+from executor.frames import protocol
+from executor.frames.protocol import Coding, InputPartition, Receipt, RowBlock, ShuffleOutcome, Spec
+from executor.frames.worker import blocks
+from executor.waiting import together
+
+#: Bytes of rows that the busiest server codes in one round, if it has the memory.
+ROUND_BYTES = 16_000_000
+
+
+class PlanLeader:
+    """`replicas` has the receipts of each partition's splits."""
+
+    def __init__(
+        self, spec: Spec, coding: Coding, replicas: Mapping[InputPartition, Sequence[Receipt]]
+    ) -> None:
+        self._spec = spec
+        self._coding = coding
+        self._replicas = replicas
+        #: By server.
+        self.workers = coding.network.addresses
+        #: Those whose rows the plan moves. One side of a join may go without it.
+        self.partitions = {piece.partition for piece in chain(*coding.batches)}
+
+    def objection(self, present: set[str]) -> str | None:
+        """Why the plan cannot run, if only these workers have taken part in the splits."""
+        for replicas in self._replicas.values():
+            if len({receipt.digest for receipt in replicas}) > 1:
+                return "the replicas of a partition differ, so only one of each was used"
+        for server, worker in self.workers.items():
+            has_its_rows = self._own_receipts(server).keys() == self._mapped_partitions(server)
+            if worker not in present or not has_its_rows:
+                return "its partitions could not all be computed on the plan's workers"
+        return None
+
+    def receivers(self) -> list[list[str]]:
+        """For each output, the workers to which the plan brings its rows."""
+        receivers = []
+        for outputs, servers in zip(self._coding.outputs, self._coding.reducers, strict=True):
+            workers = [self.workers[server] for server in servers]
+            receivers += [workers] * len(outputs)
+        return receivers
+
+    async def run(self, ask: Ask, attempt: int, outcome: ShuffleOutcome) -> np.ndarray:
+        """Returns the rows that it has brought, by side and output. Its costs go in `outcome`."""
+        coding = self._coding
+        stages = max(len(duties.stages) for duties in coding.duties.values())
+        window = asyncio.Semaphore(WINDOW)
+
+        async def ask_all(request: Request[Reply]) -> dict[str, Reply]:
+            return await ask_each(ask, {self.workers[server]: request for server in coding.duties})
+
+        async def run_round(round: int) -> None:
+            async with window:
+                for stage in range(stages):
+                    await ask_all(protocol.SendRound(attempt, round, stage))
+                    await ask_all(protocol.DecodeRound(attempt, round, stage))
+
+        outcome.rounds = coding.rounds or self._rounds_needed()
+        try:
+            await ask_each(ask, self._orders(coding, attempt, outcome.rounds))
+            await ask_all(protocol.CheckTransport(attempt))
+        except TransportUnusable:
+            unicast = replace(coding.network, transport="unicast")
+            coding = replace(coding, network=unicast, rates={})
+            await ask_each(ask, self._orders(coding, attempt, outcome.rounds))
+        outcome.transport = coding.network.transport
+        await together(map(run_round, range(outcome.rounds)))
+        finished = await ask_all(protocol.FinishPlan(attempt, self._spec.outputs))
+        outcome.counts = {worker: own.counts for worker, own in finished.items()}
+        return np.asarray(np.maximum.reduce([own.rows for own in finished.values()]))
+
+    def _rounds_needed(self) -> int:
+        busiest = 1
+        for server in self._coding.duties:
+            busiest = max(busiest, sum(one.size for one in self._own_receipts(server).values()))
+        return ceil(busiest / min(ROUND_BYTES, self._coding.budget / WINDOW))
+
+    def _orders(self, coding: Coding, attempt: int, rounds: int) -> dict[str, protocol.BeginPlan]:
+        network = replace(coding.network, secret=secrets.token_bytes(32))
+        requests = {}
+        for server, duties in coding.duties.items():
+            rate = coding.rates.get(server)
+            receipts = self._own_receipts(server)
+            requests[self.workers[server]] = protocol.BeginPlan(
+                server=server,
+                orders=Orders(attempt, [duties] * rounds, network, rate, self._spec.compress),
+                batches=coding.batches,
+                outputs=coding.outputs,
+                mapped=frozenset(_numbers_with(server, coding.mappers)),
+                functions=_numbers_with(server, coding.reducers),
+                receipts={partition: one.id for partition, one in receipts.items() if one.id},
+            )
+        return requests
+
+    def _mapped_partitions(self, server: str) -> set[InputPartition]:
+        partitions: set[InputPartition] = set()
+        for batch in _numbers_with(server, self._coding.mappers):
+            partitions.update(piece.partition for piece in self._coding.batches[batch])
+        return partitions
+
+    def _own_receipts(self, server: str) -> dict[InputPartition, Receipt]:
+        """Of the partitions that the server maps, those that its worker has split."""
+        receipts: dict[InputPartition, Receipt] = {}
+        for partition in self._mapped_partitions(server):
+            for receipt in self._replicas[partition]:
+                if receipt.worker == self.workers[server]:
+                    receipts.setdefault(partition, receipt)
+        return receipts
+
+
+async def ask_each(ask: Ask, requests: Mapping[str, Request[Reply]]) -> dict[str, Reply]:
+    """By the workers' addresses. All have answered before another transport is tried."""
+    unusable = []
+
+    async def ask_one(worker: str) -> Reply | None:
+        try:
+            return await ask(worker, requests[worker])
+        except TransportUnusable as error:
+            unusable.append(error)
+            return None
+
+    replies = await together(map(ask_one, requests))
+    if unusable:
+        raise unusable[0]
+    return dict(zip(requests, cast(list[Reply], replies), strict=True))
+
+
+def _numbers_with(server: str, servers_by_number: Sequence[Sequence[str]]) -> list[int]:
+    return [number for number, servers in enumerate(servers_by_number) if server in servers]
+
+
+class PlanServer:
+    """`own` has the rows of each partition that it maps."""
+
+    def __init__(
+        self,
+        part: protocol.BeginPlan,
+        own: Mapping[InputPartition, RowBlock],
+        shelf: Shelf,
+        peers: Peers,
+    ) -> None:
+        self.name = part.server
+        self.counters = Counters()
+        self.store = shelf.store
+        #: The rows of its own functions.
+        self.delivered: list[RowBlock] = []
+        self._part = part
+        self._own = own
+        self._shelf = shelf
+        self._rounds = len(part.orders.duties)
+        #: Each piece's number, in the order of the input.
+        self._numbers = {piece: n for n, piece in enumerate(sorted(chain(*part.batches)))}
+        self._values: dict[int, dict[ValueKey, memoryview]] = defaultdict(dict)
+        self._decoded: list[RowBlock] = []
+        self.exchange = Exchange(part.orders, self, peers.worker.ip, peers.ask)
+
+    # What the barrier asks
+
+    async def send(self, round: int, stage: int) -> None:
+        await asyncio.to_thread(self.exchange.encode, [round], stage)
+        await self.exchange.send([round], stage)
+
+    async def decode(self, round: int, stage: int) -> None:
+        await asyncio.to_thread(self.exchange.decode, [round], stage)
+
+    async def finish_plan(self, outputs: int) -> protocol.Finished:
+        self.exchange.close()
+        return await asyncio.to_thread(self._finished, outputs)
+
+    def close(self) -> None:
+        self.exchange.close()
+        for block in self._decoded:
+            self._shelf.drop(block.data)
+
+    def _finished(self, outputs: int) -> protocol.Finished:
+        self.delivered = list(self._decoded)
+        for batch in self._part.mapped:
+            for function in self._part.functions:
+                self.delivered += self._rows(batch, function, round=0, rounds=1)
+        counts = {**self.counters.read(), "spilled": self._shelf.spilled_bytes}
+        return protocol.Finished(blocks.count(self.delivered, outputs), counts)
+
+    def _rows(self, batch: int, function: int, round: int, rounds: int) -> Iterator[RowBlock]:
+        """The rows of a value that it maps, in one of so many rounds."""
+        outputs = self._part.outputs[function]
+        for piece in self._part.batches[batch]:
+            length = piece.stop - piece.start
+            start = piece.start * rounds + length * round
+            place = self._numbers[piece] * self._rounds + round
+            for block in blocks.select([self._own[piece.partition]], outputs):
+                share = blocks.share(block, start, start + length, piece.whole * rounds, place)
+                if blocks.rows(share):
+                    yield share
+
+    # What the coder needs of a `Holder`. No key is a sum or a section, so each is two numbers.
+
+    def value(self, round: int, key: ValueKey) -> memoryview:
+        values = self._values[round]
+        if key not in values:
+            batch, function = cast(tuple[int, int], key)
+            rows = list(self._rows(batch, function, round, self._rounds))
+            values[key] = blocks.pack(blocks.tidied(rows))
+        return values[key]
+
+    def put(self, round: int, key: ValueKey, data: memoryview, copy: bool = True) -> None:
+        batch, function = key
+        if key in self._values[round] or batch in self._part.mapped:
+            return
+        self._values[round][key] = data
+        if function in self._part.functions:
+            for block in blocks.unpack(data):
+                stored = self._shelf.keep(block.data, "lasting", copy)
+                self._decoded.append(replace(block, data=stored))
+
+    def finish(self, round: int) -> None:
+        self._values.pop(round, None)
+
+    def add(self, values: Sequence[object]) -> memoryview:
+        raise NotImplementedError("rows cannot be summed")
+
+    def fingerprints_of(self, round: int, batches: Iterable[int]) -> Fingerprints:
+        """None are needed: the barrier has compared the replicas."""
+        return {}
+
+    def compare(self, fingerprints: Fingerprints) -> None:
+        pass

@@ -7,7 +7,6 @@ every column, which all contenders must agree on. The peer is the quicker of P2P
 Dask's fusion on.
 """
 
-import sys
 import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
@@ -30,7 +29,7 @@ from examples.lab.bench import Result, median, print_row
 from examples.tpch import data as tpch
 from examples.tpch.queries import QUERIES
 from executor.lab.cluster import LabCluster
-from executor.lab.network import ClosedNetwork, unavailable
+from executor.lab.network import ClosedNetwork
 
 WORKERS = 4
 OURS = "ours"
@@ -94,7 +93,9 @@ def shuffled(frame: dd.DataFrame, keys: Sequence[str]) -> pd.DataFrame:
 
 def join(folder: Path) -> Query:
     """Each of 3.6 million items has one of 2 million orders."""
-    files, orders, items = 40, 50_000, 90_000
+    files = 40
+    orders = 50_000
+    items = 90_000
     for name in ("items", "orders"):
         (folder / name).mkdir()
     for number in range(files):
@@ -105,7 +106,8 @@ def join(folder: Path) -> Query:
         right.to_parquet(folder / f"orders/{number}.parquet")
 
     def query() -> pd.DataFrame:
-        left, right = dd.read_parquet(folder / "items"), dd.read_parquet(folder / "orders")
+        left = dd.read_parquet(folder / "items")
+        right = dd.read_parquet(folder / "orders")
         return checksum(left.merge(right, on="key"))
 
     return query
@@ -223,8 +225,7 @@ def run_tpch(cluster: LabCluster, folder: Path, repeats: int, each: bool) -> Non
 @click.option("--repeats", default=3, show_default=True, type=click.IntRange(1))
 @click.option("--each-query", is_flag=True, help="Print a row for each query of TPC-H.")
 def main(names: tuple[str, ...], repeats: int, each_query: bool) -> None:
-    if reason := unavailable():
-        sys.exit(reason)
+    bench.require_network()
     bench.become_root()
     print_row("Case", "P2P s", "Tasks s", "Ours s", "Gain", "Our peak MB", header=True)
     for name in names or [*CASES, "tpch", *LARGE_CASES]:

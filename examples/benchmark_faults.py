@@ -7,7 +7,6 @@ is a fast server, and the last worker a slow one. K = 8 has λ = 0.5 and r* = 2,
 benchmark's resolvable plan.
 """
 
-import sys
 import time
 from collections.abc import Callable, Sequence
 
@@ -17,7 +16,6 @@ from examples.benchmark_sort import HALVES, QUARTERS, SIXTY_FOUR, SLOW
 from examples.lab import bench
 from examples.lab.bench import Contender, Data, Result, median, print_row
 from executor.lab.cluster import LabCluster
-from executor.lab.network import unavailable
 
 SLOWDOWN = 10
 
@@ -77,7 +75,8 @@ def disturbed(
 def cell(runs: Sequence[Result], usual: float) -> str:
     lost = ", ".join(median(runs).report.get("lost", ()))
     ratio = f"{median(runs).seconds / usual:.2f}×"
-    return f"{bench.timing(runs)}, {ratio}" + f", without {lost}" * bool(lost)
+    text = f"{bench.timing(runs)}, {ratio}"
+    return f"{text}, without {lost}" if lost else text
 
 
 @click.command(help=__doc__)
@@ -86,8 +85,7 @@ def cell(runs: Sequence[Result], usual: float) -> str:
 @click.option("--fault", "faults", multiple=True, type=click.Choice(FAULTS), help="[default: all]")
 @bench.choice_options
 def main(K: int, size: int, faults: tuple[str, ...], repeats: int, only: tuple[str, ...]) -> None:
-    if reason := unavailable():
-        sys.exit(reason)
+    bench.require_network()
     contenders = bench.choose(CONTENDERS[K], only, repeats)
     layout = CONTENDERS[K]["Coded"].layout
     with (
@@ -102,7 +100,8 @@ def main(K: int, size: int, faults: tuple[str, ...], repeats: int, only: tuple[s
             fault, is_fast = FAULTS[title]
             cells = [title]
             for name, contender in contenders.items():
-                usual, worker = median(calm[name]).seconds, 1 if is_fast else K
+                usual = median(calm[name]).seconds
+                worker = 1 if is_fast else K
                 runs = [
                     disturbed(cluster, data, contender, fault, worker, usual)
                     for _ in range(contender.runs or 1)

@@ -7,7 +7,6 @@ Eight workers read one shared folder, as Dask's own scheduling needs. All conten
 same answer. Times are from building a query to its result, and bytes are the kernels' counts.
 """
 
-import sys
 import tempfile
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -32,9 +31,10 @@ from examples.lab.bench import Result, median, print_row
 from examples.tpch import data as tpch
 from examples.tpch.queries import QUERIES
 from executor.lab.cluster import LabCluster
-from executor.lab.network import ClosedNetwork, unavailable
+from executor.lab.network import ClosedNetwork
 
-K, FILES = 8, 24
+K = 8
+FILES = 24
 PEER = "Dask"
 GIVEN = {
     "plan": design.build(K, 0.5, r_star=2),
@@ -58,7 +58,8 @@ def summed(frame: dd.DataFrame, key: str) -> pd.DataFrame:
 
 
 def join(folder: Path) -> pd.DataFrame:
-    items, orders = dd.read_parquet(folder / "items"), dd.read_parquet(folder / "orders")
+    items = dd.read_parquet(folder / "items")
+    orders = dd.read_parquet(folder / "orders")
     return summed(items.merge(orders, on="order"), "order")
 
 
@@ -79,7 +80,8 @@ def join_reading_everything(folder: Path, tasks: int = 2) -> pd.DataFrame:
 
 def join_here(folder: Path) -> pd.DataFrame:
     """The answer by pandas alone, for a run in which Dask does not take part."""
-    items, orders = pd.read_parquet(folder / "items"), pd.read_parquet(folder / "orders")
+    items = pd.read_parquet(folder / "items")
+    orders = pd.read_parquet(folder / "orders")
     return tables.summary(items.merge(orders, on="order"), "order").sum().to_frame("order")
 
 
@@ -131,7 +133,8 @@ JOINS = {
     "Coded, r* = 2": Contender(join, GIVEN),
     "No plan": Contender(join, PLANNED),
 }
-ONE, FIVE = partial(shuffles, 1), partial(shuffles, 5)
+ONE = partial(shuffles, 1)
+FIVE = partial(shuffles, 5)
 CASES = {
     "join": Case("A join of two Parquet tables", JOINS),
     "compressible": Case(
@@ -200,15 +203,13 @@ def measure(cluster: LabCluster, contender: Contender, source: Any) -> tuple[Res
 def side_by_side(
     cluster: LabCluster, contenders: Mapping[str, Contender], source: Any, expected: Any = None
 ) -> dict[str, list[Result]]:
-    """They take turns. Each answer must be `expected`, or else the first one."""
+    """Each answer must be `expected`, or else the first one."""
     results: dict[str, list[Result]] = {name: [] for name in contenders}
-    for turn in range(max(contender.runs or 1 for contender in contenders.values())):
-        for name, contender in contenders.items():
-            if turn < (contender.runs or 1):
-                result, answer = measure(cluster, contender, source)
-                expected = answer if expected is None else expected
-                tpch.check_same(answer, expected, name)
-                results[name].append(result)
+    for name, contender in bench.in_turns(contenders):
+        result, answer = measure(cluster, contender, source)
+        expected = answer if expected is None else expected
+        tpch.check_same(answer, expected, name)
+        results[name].append(result)
     return results
 
 
@@ -247,7 +248,8 @@ def print_case(title: str, results: Mapping[str, Sequence[Result]]) -> None:
     columns = "Seconds", "Sent MB", "Gain in time", "Gain in bytes", "Peak MB", "Shuffles"
     print_row("", *columns, header=True)
     for name, runs in results.items():
-        typical, peak = median(runs), max(run.peak_memory for run in runs) // 10**6
+        typical = median(runs)
+        peak = max(run.peak_memory for run in runs) // 10**6
         gain = gains(median(results[PEER]), typical) if PEER in results else ("", "")
         print_row(name, bench.timing(runs), megabytes(typical), *gain, peak, methods(typical))
 
@@ -326,8 +328,7 @@ def main(
     numbers: tuple[int, ...],
     given_plan: bool,
 ) -> None:
-    if reason := unavailable():
-        sys.exit(reason)
+    bench.require_network()
     bench.become_root()
     for name in cases or CASES:
         if name == "tpch":

@@ -7,9 +7,7 @@ Every output is checked. Times are of the whole client process, and bytes are th
 
 import json
 import shutil
-import sys
 import tempfile
-import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -20,13 +18,16 @@ from typing import Any, TextIO
 
 import click
 
-from examples.lab import bench, disks, words
-from examples.lab.bench import Contender, Result, median, print_row
+from examples.lab import bench, disks
+from examples.lab.bench import FEW_TRANSFERS, Contender, Result, median, print_row
+from examples.lab.data import check_counts, write_words
 from examples.lab.disks import Layout
 from executor.lab.cluster import LabCluster
-from executor.lab.network import ClosedNetwork, unavailable
+from executor.lab.network import ClosedNetwork
 
-SCATTERED, ONE_COPY, EVERYTHING = disks.scattered(3), disks.one_copy(), disks.everywhere()
+SCATTERED = disks.scattered(3)
+ONE_COPY = disks.one_copy()
+EVERYTHING = disks.everywhere()
 AUTO = "--transport auto"
 OURS = "no plan options"
 #: Of --size: text takes far longer to map than records do.
@@ -58,10 +59,9 @@ def on(layout: Layout, ours: str, runs: int | None = None, **peers: str) -> dict
     return {OURS: Contender(ours, layout), **others}
 
 
-#: On a slow shared medium, more open transfers only overflow its queue, and TCP sends again.
-FEW = "--reducers 2 --fetches 1"
 COPIES = "numpy --keep-own"
-THIN_LINKS, UNEQUAL = [1000] * 4 + [25] * 4, [200, 100, 50, 25, 10]
+THIN_LINKS = [1000] * 4 + [25] * 4
+UNEQUAL = [200, 100, 50, 25, 10]
 THIRDS = "--K 8 --scheme conventional --r 3"
 FOR_THIRDS = disks.planned("as for r = 3", THIRDS, 56)
 
@@ -69,7 +69,13 @@ CASES = {
     "shared": Case(
         "Shared 100 Mbit/s, `auto`",
         100,
-        on(SCATTERED, AUTO, 1, Dask_all_to_all="numpy", Dask_using_copies=f"{COPIES} {FEW}"),
+        on(
+            SCATTERED,
+            AUTO,
+            1,
+            Dask_all_to_all="numpy",
+            Dask_using_copies=f"{COPIES} {FEW_TRANSFERS}",
+        ),
     ),
     "switched": Case(
         "Switched 100 Mbit/s",
@@ -130,10 +136,8 @@ def run(case: Case, chosen: Mapping[str, Contender], size: int) -> dict[str, lis
     ):
         if OURS in chosen:
             results[OURS].append(job(chosen[OURS].how))
-        for turn in range(max(contender.runs or 1 for contender in chosen.values())):
-            for name, contender in chosen.items():
-                if turn < (contender.runs or 1):
-                    results[name].append(job(contender.how))
+        for name, contender in bench.in_turns(chosen):
+            results[name].append(job(contender.how))
     return results
 
 
@@ -152,26 +156,18 @@ def sorting(cluster: LabCluster, size: int, layout: Layout) -> Iterator[Job]:
 def counting(cluster: LabCluster, size: int, layout: Layout) -> Iterator[Job]:
     bench.warm_up(cluster, ["", "numpy"])
     with tempfile.TemporaryDirectory(prefix="coded-text-") as scratch:
-        folder, output = Path(scratch, "input"), Path(scratch, "output")
-        counts = words.write_words(folder, size, layout.files)
+        folder = Path(scratch, "input")
+        output = Path(scratch, "output")
+        counts = write_words(folder, size, layout.files)
         disks.lay_out(cluster, folder, layout)
         yield partial(count_words, cluster, counts, output)
 
 
 def count_words(cluster: LabCluster, counts: Mapping[str, int], output: Path, how: str) -> Result:
-    assert cluster.network
-    source = str(cluster.input)
-    command = ["-m", "examples.lab.words", cluster.address, source, str(output)]
-    if not bench.is_peer(how):
-        command = ["-m", "executor", "run", "wordcount", source, "--output", str(output), "--json"]
-        command += ["--scheduler", cluster.address, *how.split()]
-    before, start = cluster.network.sent(), time.perf_counter()
-    printed = bench.follow([*cluster.python(), *command], lambda: None)
-    seconds = time.perf_counter() - start
-    sent = [now - then for now, then in zip(cluster.network.sent(), before, strict=True)]
-    words.check_counts(output, counts)
+    result = bench.run_job(cluster, "wordcount", how, cluster.input, output)
+    check_counts(output, counts)
     shutil.rmtree(output)
-    return Result(seconds, sent, 0, json.loads(printed or "{}"))
+    return result
 
 
 def print_rows(case: Case, results: Mapping[str, list[Result]], size: int) -> None:
@@ -205,17 +201,17 @@ def chosen_plan(report: Mapping[str, Any]) -> str:
 def main(
     cases: tuple[str, ...], size: int, repeats: int, only: tuple[str, ...], reports: TextIO | None
 ) -> None:
-    if reason := unavailable():
-        sys.exit(reason)
+    bench.require_network()
     print_row(*COLUMNS, header=True)
     for name in cases or CASES:
         case = CASES[name]
         amount = int(size * 10**6 * (TEXT_SHARE if case.text else 1))
         results = run(case, bench.choose(case.contenders, only, repeats), amount)
         print_rows(case, results, amount)
-        for result in chain.from_iterable(results.values()) if reports else ():
-            facts = {"case": name, "wall": result.seconds, **result.report}
-            print(json.dumps(facts), file=reports, flush=True)
+        if reports:
+            for result in chain.from_iterable(results.values()):
+                facts = {"case": name, "wall": result.seconds, **result.report}
+                print(json.dumps(facts), file=reports, flush=True)
 
 
 if __name__ == "__main__":

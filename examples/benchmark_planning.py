@@ -30,7 +30,8 @@ def for_storage(K: int, low: int, high: int, equal: bool) -> list[str]:
 def for_placement(K: int, files: int) -> list[str]:
     from design.planner import best_shuffle
 
-    rng, names = random.Random(1), [f"w{k}" for k in range(K)]
+    rng = random.Random(1)
+    names = [f"w{k}" for k in range(K)]
     servers = tuple(Server(name, "fast", (k,)) for k, name in enumerate(names))
     batches = tuple(Batch(Fraction(1, files), tuple(rng.sample(names, 3))) for _ in range(files))
     found = best_shuffle(Plan(servers, batches, ()))
@@ -45,7 +46,8 @@ def _loads(plan: Plan, bound: Fraction) -> list[str]:
 def for_time(K: int, files: int, copies: int, size: int, network: str, mbit: int) -> list[str]:
     from design.planner import Cluster, File, Node, Workload, choose
 
-    rng, names = random.Random(1), [f"w{k}" for k in range(K)]
+    rng = random.Random(1)
+    names = [f"w{k}" for k in range(K)]
     cluster = Cluster(
         tuple(map(Node, names)), "shared" if network == "shared" else "switched", mbit * MBIT
     )

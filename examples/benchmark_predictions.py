@@ -6,7 +6,6 @@ Needs Linux and iproute2. tests/planner/test_predictions.py holds the cost model
 """
 
 import json
-import sys
 from functools import partial
 from pathlib import Path
 from statistics import median
@@ -17,12 +16,11 @@ import design
 import executor
 from design.planner import Costs, Workload, cluster_text
 from examples.lab import bench
+from examples.lab.data import check_sorted
 from executor.connect import on_loop
 from executor.files.client.api import file_submission
 from executor.files.client.automatic import find_holdings, planner_files, with_costs
-from executor.lab.client import on_client
-from executor.lab.network import ClosedNetwork, unavailable
-from executor.lab.records import check_sorted
+from executor.lab.network import ClosedNetwork
 from executor.planning.assignment import describe
 from executor.settings import Settings
 
@@ -74,7 +72,7 @@ def record(data: bench.Data, client: Client) -> dict[str, object]:
         report = executor.run(
             "sort", data.folder, output, plan=plan, client=client, overwrite=True, **options
         )
-        check_sorted(output, data.fingerprint)
+        check_sorted(output, data.checksum)
         return report.seconds["total"]
 
     seconds(*PLANS[1])  # workers import and connect
@@ -87,12 +85,11 @@ def record(data: bench.Data, client: Client) -> dict[str, object]:
 
 
 def main() -> None:
-    if reason := unavailable():
-        sys.exit(reason)
+    bench.require_network()
     with bench.random_records(SIZE) as data:
         for name in NETWORKS:
             with bench.lab_cluster(K, partial(limit, name), private_disks=False) as cluster:
-                recorded = on_client(cluster, partial(record, data))
+                recorded = cluster.on_client(partial(record, data))
             print(json.dumps({"network": name, **recorded}), flush=True)
 
 

@@ -5,20 +5,20 @@
 Every output is checked. Times are of the whole client process, and bytes are the kernels' counts.
 """
 
-import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import click
 
 from examples.lab import bench, disks
-from examples.lab.bench import Contender, Result, asymmetric, median, print_row
+from examples.lab.bench import FEW_TRANSFERS, Contender, Result, asymmetric, median, print_row
 from examples.lab.disks import Layout
-from executor.lab.network import ClosedNetwork, unavailable
+from executor.lab.network import ClosedNetwork
 
 BASELINE = "Dask all-to-all"
 EVERYTHING = disks.everywhere(24)
-SLOW, QUICK = "--link-rate 100mbit", "--link-rate 1gbit"
+SLOW = "--link-rate 100mbit"
+QUICK = "--link-rate 1gbit"
 THIN = "w5,w6,w7,w8"
 
 
@@ -50,10 +50,6 @@ def shares(K: int, r_star: int, files: int) -> Layout:
     return disks.planned(f"r* = {r_star}", f"--K {K} --lambda 0.5 --r-star {r_star}", files)
 
 
-#: On a slow shared medium, more open transfers only overflow its queue, and TCP sends again.
-FEW_TRANSFERS = "--reducers 2 --fetches 1"
-
-
 def many(layout: Layout, name: str, how: str) -> dict[str, Contender]:
     """Our plan for many workers, beside Dask without and with the use of its extra copies."""
     return {
@@ -63,7 +59,8 @@ def many(layout: Layout, name: str, how: str) -> dict[str, Contender]:
     }
 
 
-HALVES, THREE_QUARTERS = shares(8, 2, 24), shares(8, 3, 16)
+HALVES = shares(8, 2, 24)
+THREE_QUARTERS = shares(8, 3, 16)
 CONVENTIONAL = "--K 8 --scheme conventional --r 3"
 EIGHTHS = disks.planned("r = 3", CONVENTIONAL, 56)
 RESOLVABLE = "--K 64 --lambda 12/64 --scheme resolvable --r-star 3"
@@ -192,7 +189,8 @@ def print_table(case: Case, results: Mapping[str, Sequence[Result]], size: int) 
     print(f"\n### {case.title}\n")
     print_row(*COLUMNS, header=True)
     for name, runs in results.items():
-        typical, layout = median(runs), case.contenders[name].layout
+        typical = median(runs)
+        layout = case.contenders[name].layout
         gains = (
             f"{peer / typical.seconds:.2f}×" if peer else ""
             for peer in (seconds.get(BASELINE), best.get(layout))
@@ -215,8 +213,7 @@ def print_table(case: Case, results: Mapping[str, Sequence[Result]], size: int) 
 def main(
     cases: tuple[str, ...], size: int, repeats: int, only: tuple[str, ...], picture: str | None
 ) -> None:
-    if reason := unavailable():
-        sys.exit(reason)
+    bench.require_network()
     times = {}
     for case in (CASES[name] for name in cases or CHARTED):
         results = run(case, bench.choose(case.contenders, only, repeats), size * 10**6)

@@ -14,7 +14,8 @@ import numpy as np
 import design
 import executor
 
-ROWS, FEATURES = 1_000, 600
+ROWS = 1_000
+FEATURES = 600
 
 
 class Gradients(executor.BlockJob):
@@ -25,7 +26,8 @@ class Gradients(executor.BlockJob):
 
     def map(self, block):
         records = np.frombuffer(block.data, np.float64).reshape(-1, FEATURES + 1)
-        features, targets = records[:, :-1], records[:, -1]
+        features = records[:, :-1]
+        targets = records[:, -1]
         # Not `@`: BLAS rounds differently on different processors, and replicas must agree.
         errors = (features * self.weights[block.job]).sum(axis=1) - targets
         gradient = (features * errors[:, None]).sum(axis=0)
@@ -51,7 +53,8 @@ def main() -> None:
         report = executor.run(Gradients(weights), inputs, plan=plan)
     print(report)
     for model, gradient in enumerate(np.concatenate(report.results, axis=1)):
-        features, targets = tables[model, :, :-1], tables[model, :, -1]
+        features = tables[model, :, :-1]
+        targets = tables[model, :, -1]
         error = np.abs(gradient - features.T @ (features @ weights[model] - targets)).max()
         print(f"model {model}: largest difference from numpy's own gradient: {error:.1e}")
 

@@ -14,7 +14,8 @@ import numpy as np
 import design
 import executor
 
-ROWS, COLUMNS = 2_000, 600
+ROWS = 2_000
+COLUMNS = 600
 
 
 class MatrixVector(executor.BlockJob):
@@ -33,7 +34,8 @@ class MatrixVector(executor.BlockJob):
 
 def main() -> None:
     random = np.random.default_rng(0)
-    A, x = random.normal(size=(ROWS, COLUMNS)), random.normal(size=ROWS)
+    A = random.normal(size=(ROWS, COLUMNS))
+    x = random.normal(size=ROWS)
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "rows.bin")
         np.column_stack([A, x]).tofile(path)

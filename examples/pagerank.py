@@ -16,13 +16,17 @@ from distributed import Client
 import design
 import executor
 
-PAGES, LINKS, ITERATIONS, DAMPING = 10_000, 600_000, 3, 0.85
+PAGES = 10_000
+LINKS = 600_000
+ITERATIONS = 3
+DAMPING = 0.85
 
 
 def make_links(pages: int = PAGES, count: int = LINKS) -> pd.DataFrame:
     """`share` is the part of its source's rank that a link passes on."""
     random = np.random.default_rng(0)
-    sources, targets = random.integers(pages, size=count), pages * random.random(count) ** 1.2
+    sources = random.integers(pages, size=count)
+    targets = pages * random.random(count) ** 1.2
     links = pd.DataFrame({"source": sources, "target": targets.astype(int)})
     return links.assign(share=1 / links.groupby("source").target.transform("size"))
 
@@ -35,7 +39,8 @@ def iterate(links: dd.DataFrame, ranks: pd.Series) -> pd.Series:
 
 
 def pagerank(name: str, links: dd.DataFrame) -> pd.Series:
-    ranks, reports = pd.Series(1 / PAGES, range(PAGES)), []
+    ranks = pd.Series(1 / PAGES, range(PAGES))
+    reports = []
     with executor.coded(on_report=reports.append):
         for _ in range(ITERATIONS):
             ranks = iterate(links, ranks)

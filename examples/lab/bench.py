@@ -14,23 +14,29 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import click
 import psutil
 
 from examples.lab import disks
+from examples.lab.data import check_sorted, write_records
 from examples.lab.disks import Layout, everywhere
 from executor.lab.cluster import LabCluster, dask_cluster, environment
-from executor.lab.network import ClosedNetwork, closed_network, program
-from executor.lab.records import check_sorted, fingerprint, write_records
+from executor.lab.network import ClosedNetwork, closed_network, program, unavailable
+from executor.lab.trials import Checksum, checksum_of_records
+
+T = TypeVar("T")
+
+#: On a slow shared medium, more open transfers only overflow its queue, and TCP sends again.
+FEW_TRANSFERS = "--reducers 2 --fetches 1"
 
 
 @dataclass(frozen=True)
 class Data:
     folder: Path
     size: int
-    fingerprint: tuple[int, int]
+    checksum: Checksum
 
 
 @contextmanager
@@ -38,7 +44,7 @@ def random_records(size: int, files: int = 8) -> Iterator[Data]:
     with tempfile.TemporaryDirectory(prefix="coded-data-") as scratch:
         folder = Path(scratch) / "input"
         write_records(folder, size, files)
-        yield Data(folder, size, fingerprint(folder.iterdir()))
+        yield Data(folder, size, checksum_of_records(folder.iterdir()))
 
 
 @dataclass(frozen=True)
@@ -68,21 +74,34 @@ def lay_out(cluster: LabCluster, data: Data, layout: Layout) -> None:
 def sort(
     cluster: LabCluster, data: Data, how: str, meanwhile: Callable[[], object] = lambda: None
 ) -> Result:
-    """`how` is a peer's name and options, or our command's options.
-
-    With private disks, `lay_out` the data first. `meanwhile` is called every 20 ms.
-    """
+    """With private disks, `lay_out` the data first."""
     output = data.folder.with_name("output")
     shutil.rmtree(output, ignore_errors=True)
-    paths = str(cluster.input if cluster.private_disks else data.folder), str(output)
-    command = ["-m", "examples.lab.peers", *how.split(), cluster.address, *paths]
-    if not is_peer(how):
-        command = ["-m", "executor", "run", "sort", paths[0], "--output", paths[1], "--json"]
-        command += ["--scheduler", cluster.address, *how.split()]
-    with metered(cluster) as results:
-        printed = follow([*cluster.python(), *command], meanwhile)
-    check_sorted(output, data.fingerprint)
+    source = cluster.input if cluster.private_disks else data.folder
+    result = run_job(cluster, "sort", how, source, output, meanwhile)
+    check_sorted(output, data.checksum)
     shutil.rmtree(output)  # before the kernel writes it to disk, during the next run
+    return result
+
+
+def run_job(
+    cluster: LabCluster,
+    job: str,
+    how: str,
+    source: Path,
+    output: Path,
+    meanwhile: Callable[[], object] = lambda: None,
+) -> Result:
+    """`how` is a peer's name and options, or our command's. `meanwhile` is called every 20 ms."""
+    if not is_peer(how):
+        command = ["executor", "run", job, str(source), "--output", str(output), "--json"]
+        command += ["--scheduler", cluster.address, *how.split()]
+    elif job == "sort":
+        command = ["examples.lab.peers", *how.split(), cluster.address, str(source), str(output)]
+    else:
+        command = ["examples.lab.words", cluster.address, str(source), str(output)]
+    with metered(cluster) as results:
+        printed = follow([*cluster.python(), "-m", *command], meanwhile)
     return replace(results[0], report=json.loads(printed or "{}"))
 
 
@@ -94,7 +113,8 @@ def metered(cluster: LabCluster) -> Iterator[list[Result]]:
     workers = [cluster.worker(n) for n in cluster.processes if n]
     for worker in workers:  # resets the kernel's high-water mark
         Path(f"/proc/{worker.pid}/clear_refs").write_text("5")
-    before, start = cluster.network.sent(), time.perf_counter()
+    before = cluster.network.sent()
+    start = time.perf_counter()
     yield results
     seconds = time.perf_counter() - start
     sent = [now - then for now, then in zip(cluster.network.sent(), before, strict=True)]
@@ -147,7 +167,7 @@ def choice_options(command: Callable[..., None]) -> Callable[..., None]:
     return repeats(only(command))
 
 
-def choose(contenders: Mapping[str, Any], only: Sequence[str], repeats: int) -> dict[str, Any]:
+def choose(contenders: Mapping[str, T], only: Sequence[str], repeats: int) -> dict[str, T]:
     """Those that match a NAME or NAME=RUNS in `only`, or else all, with their runs filled in."""
     chosen = {}
     for wish in only or ["*"]:
@@ -161,20 +181,26 @@ def choose(contenders: Mapping[str, Any], only: Sequence[str], repeats: int) -> 
     return chosen
 
 
+def in_turns(contenders: Mapping[str, T]) -> Iterator[tuple[str, T]]:
+    """Each contender as often as it runs. They take turns, so that noise falls on all alike."""
+    for turn in range(max(contender.runs or 1 for contender in contenders.values())):
+        for name, contender in contenders.items():
+            if turn < (contender.runs or 1):
+                yield name, contender
+
+
 def side_by_side(
     cluster: LabCluster, size: int, contenders: Mapping[str, Contender]
 ) -> dict[str, list[Result]]:
-    """Each contender's results, quickest first. They take turns, so noise falls on all alike."""
+    """Each contender's results, quickest first."""
     results: dict[str, list[Result]] = {name: [] for name in contenders}
     with ExitStack() as stack:
         counts = {contender.layout.files for contender in contenders.values()}
         inputs = {files: stack.enter_context(random_records(size, files)) for files in counts}
-        for turn in range(max(contender.runs or 1 for contender in contenders.values())):
-            for name, contender in contenders.items():
-                if turn < (contender.runs or 1):
-                    data = inputs[contender.layout.files]
-                    lay_out(cluster, data, contender.layout)
-                    results[name].append(sort(cluster, data, contender.how))
+        for name, contender in in_turns(contenders):
+            data = inputs[contender.layout.files]
+            lay_out(cluster, data, contender.layout)
+            results[name].append(sort(cluster, data, contender.how))
     return {name: sorted(runs, key=lambda run: run.seconds) for name, runs in results.items()}
 
 
@@ -184,8 +210,10 @@ def median(runs: Sequence[Result]) -> Result:
 
 def timing(runs: Sequence[Result]) -> str:
     seconds = [run.seconds for run in runs]
-    spread = f" ({min(seconds):.1f}–{max(seconds):.1f})" * (len(runs) > 1)
-    return f"{median(runs).seconds:.1f}{spread}"
+    text = f"{median(runs).seconds:.1f}"
+    if len(runs) > 1:
+        text += f" ({min(seconds):.1f}–{max(seconds):.1f})"
+    return text
 
 
 def print_row(*cells: object, header: bool = False) -> None:
@@ -193,6 +221,11 @@ def print_row(*cells: object, header: bool = False) -> None:
     print("|", " | ".join(map(str, cells)), "|", flush=True)
     if header:
         print("|---" * len(cells) + "|")
+
+
+def require_network() -> None:
+    if reason := unavailable():
+        sys.exit(reason)
 
 
 def become_root() -> None:

@@ -4,7 +4,9 @@ from collections.abc import Mapping
 
 from matplotlib.figure import Figure
 
-PEERS, HEADLINE, OUR_OTHERS = "#9a9a9a", "#0b5cad", "#8fbbe3"
+PEERS = "#9a9a9a"
+HEADLINE = "#0b5cad"
+OUR_OTHERS = "#8fbbe3"
 
 
 def colour(contender: str) -> str:

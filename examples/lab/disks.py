@@ -11,8 +11,9 @@ from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
+from examples.lab.data import file_name, write_records
 from executor.lab.cluster import LabCluster, environment
-from executor.lab.records import SIZE, file_name, write_records
+from executor.lab.trials import RECORD_SIZE
 
 #: The names of the files that each worker holds, by the worker's number.
 Holdings = dict[int, list[str]]
@@ -33,7 +34,10 @@ def lay_out(cluster: LabCluster, source: Path, layout: Layout) -> None:
     for host in {*cluster.processes, *holdings}:
         disk = cluster.disk(host)
         for path in disk.iterdir():
-            shutil.rmtree(path) if path.is_dir() else path.unlink()
+            if path.is_dir():
+                shutil.rmtree(path)
+            else:
+                path.unlink()
         for name in holdings.get(host, ()):
             (disk / name).hardlink_to(source / name)
 
@@ -48,7 +52,8 @@ def planned(title: str, options: str, files: int) -> Layout:
     @cache
     def holdings(K: int) -> Holdings:
         with tempfile.TemporaryDirectory(prefix="coded-names-") as scratch:
-            write_records(folder := Path(scratch) / "input", files * SIZE, files)
+            folder = Path(scratch) / "input"
+            write_records(folder, files * RECORD_SIZE, files)
             command = [sys.executable, "-m", "executor", "files", "sort", str(folder), "--json"]
             printed = subprocess.check_output([*command, *options.split()], env=environment())
         needs = json.loads(printed).values()
@@ -62,7 +67,8 @@ def scattered(copies: int, files: int = 80, seed: int = 0) -> Layout:
     """Each file on that many workers at random, as HDFS or Ceph leave them."""
 
     def holdings(K: int) -> Holdings:
-        draw, held = random.Random(seed), Holdings({n: [] for n in range(1, K + 1)})
+        draw = random.Random(seed)
+        held = Holdings({n: [] for n in range(1, K + 1)})
         for number in range(files):
             for worker in draw.sample(list(held), copies):
                 held[worker].append(file_name(number))

@@ -60,7 +60,8 @@ def look(folder: Path, records: int, dask_worker: Any) -> tuple[str, list[Stretc
 
 def survey(client: Client, folder: Path) -> Survey:
     answers = client.run(look, folder, SAMPLE // len(client.nthreads()))
-    workers, holders = {}, defaultdict(list)
+    workers = {}
+    holders = defaultdict(list)
     for address, (name, held, _) in sorted(answers.items(), key=lambda item: item[1][0]):
         workers[name] = address
         for stretch in held:
@@ -75,19 +76,22 @@ def length(stretches: Sequence[Stretch]) -> int:
 
 def bundles(stretches: Sequence[Stretch], most: int) -> Iterator[list[Stretch]]:
     """The stretches in lists of about `most` bytes."""
-    bundle, size = [], 0
+    bundle = []
+    size = 0
     for stretch in stretches:
         bundle.append(stretch)
         size += length([stretch])
         if size >= most:
             yield bundle
-            bundle, size = [], 0
+            bundle = []
+            size = 0
     if bundle:
         yield bundle
 
 
 def read(stretches: Sequence[Stretch]) -> Any:
-    data, at = buffers.empty(length(stretches)), 0
+    data = buffers.empty(length(stretches))
+    at = 0
     for path, start, stop in stretches:
         with path.open("rb", buffering=0) as file:
             file.seek(start)
@@ -163,7 +167,8 @@ def map_tasks(duties: Mapping[Stretch, frozenset[int]], count: int) -> Iterator[
 def set_fetches(count: int, dask_worker: Any) -> int:
     """Change what `distributed.worker.connections.outgoing` set, and return the old value."""
     state = dask_worker.state
-    old, state.transfer_incoming_count_limit = state.transfer_incoming_count_limit, count
+    old = state.transfer_incoming_count_limit
+    state.transfer_incoming_count_limit = count
     return int(old)
 
 
@@ -247,12 +252,14 @@ def numpy_sort(
     """
     output.mkdir()
     with Client(scheduler) as client:
-        found, spared = survey(client, folder), spare.split(",")
+        found = survey(client, folder)
+        spared = spare.split(",")
         able = [name for name in found.workers if name not in spared]
         reducers = sorted(able, key=lambda name: -length(found.held(name)))[:most]
         job = Sort(boundaries(found, reducers, keep_own))
         maps = placed_maps(found, reducers, spared, keep_own)
-        graph, pieces = Graph(found.workers), defaultdict(list)
+        graph = Graph(found.workers)
+        pieces = defaultdict(list)
         for where, work in movable_maps(found, len(reducers)) if loose else maps:
             runs = graph.add(where, split, job, work)
             for n in sorted(frozenset().union(*work)):

@@ -15,7 +15,8 @@ CITIES = pa.array([f"city {number:03}" for number in range(200)], pa.large_strin
 
 def write_tables(folder: Path, size: int, files: int, compressible: bool = False) -> None:
     """`items` and `orders`, each about half of `size` in memory. Every item has one order."""
-    random, rows = np.random.default_rng(0), size // 2 // ROW // files
+    random = np.random.default_rng(0)
+    rows = size // 2 // ROW // files
     orders = np.arange(rows * files)
     if not compressible:  # an odd multiplier keeps them distinct
         orders *= np.int64(-0x61C8864680B583EB)

@@ -82,7 +82,10 @@ def q2(db: Tables) -> dd.DataFrame:
 
 def q3(db: Tables) -> dd.DataFrame:
     """Shipping priority."""
-    customers, orders, items, day = db.customer, db.orders, db.lineitem, pd.Timestamp("1995-03-15")
+    customers = db.customer
+    orders = db.orders
+    items = db.lineitem
+    day = pd.Timestamp("1995-03-15")
     customers = customers[customers.c_mktsegment == "BUILDING"]
     orders = join(orders[orders.o_orderdate < day], customers, "o_custkey c_custkey")
     items = join(items[items.l_shipdate > day], orders, "l_orderkey o_orderkey")
@@ -96,7 +99,8 @@ def q3(db: Tables) -> dd.DataFrame:
 
 def q4(db: Tables) -> dd.DataFrame:
     """Order priority checking."""
-    orders, items = db.orders, db.lineitem
+    orders = db.orders
+    items = db.lineitem
     late = items[items.l_commitdate < items.l_receiptdate]
     orders = orders[during(orders.o_orderdate, "1993-07-01", 3)]
     orders = join(orders, late, "o_orderkey l_orderkey", "leftsemi")
@@ -130,7 +134,8 @@ def q6(db: Tables) -> dd.DataFrame:
 
 def q7(db: Tables) -> dd.DataFrame:
     """Volume shipping."""
-    nations, items = db.nation, db.lineitem
+    nations = db.nation
+    items = db.lineitem
     nations = nations[nations.n_name.isin(["FRANCE", "GERMANY"])]
     suppliers = join(db.supplier, nations, "s_nationkey n_nationkey")
     suppliers = suppliers[["s_suppkey", "n_name"]].rename(columns={"n_name": "supp_nation"})
@@ -148,7 +153,8 @@ def q7(db: Tables) -> dd.DataFrame:
 
 def q8(db: Tables) -> dd.DataFrame:
     """National market share."""
-    parts, orders = db.part, db.orders
+    parts = db.part
+    orders = db.orders
     customers = join(db.customer, nations_of(db, "AMERICA"), "c_nationkey n_nationkey")
     orders = orders[during(orders.o_orderdate, "1995-01-01", 24)]
     orders = join(orders, customers[["c_custkey"]], "o_custkey c_custkey")
@@ -188,7 +194,8 @@ def q9(db: Tables) -> dd.DataFrame:
 
 def q10(db: Tables) -> dd.DataFrame:
     """Returned item reporting."""
-    orders, items = db.orders, db.lineitem
+    orders = db.orders
+    items = db.lineitem
     orders = orders[during(orders.o_orderdate, "1993-10-01", 3)]
     items = join(items[items.l_returnflag == "R"], orders, "l_orderkey o_orderkey")
     lost = items.assign(revenue=discounted(items)).groupby("o_custkey").revenue.sum(split_out=True)
@@ -254,7 +261,8 @@ def q15(db: Tables) -> dd.DataFrame:
 
 def q16(db: Tables) -> dd.DataFrame:
     """Parts and supplier relationship."""
-    parts, suppliers = db.part, db.supplier
+    parts = db.part
+    suppliers = db.supplier
     parts = parts[
         (parts.p_brand != "Brand#45")
         & ~parts.p_type.str.startswith("MEDIUM POLISHED")
@@ -315,7 +323,8 @@ def q19(db: Tables) -> dd.DataFrame:
 
 def q20(db: Tables) -> dd.DataFrame:
     """Potential part promotion."""
-    parts, items = db.part, db.lineitem
+    parts = db.part
+    items = db.lineitem
     items = items[during(items.l_shipdate, "1994-01-01", 12)]
     shipped = items.groupby(["l_partkey", "l_suppkey"]).l_quantity.sum(split_out=True)
     parts = parts[parts.p_name.str.startswith("forest")]
@@ -333,14 +342,16 @@ def q20(db: Tables) -> dd.DataFrame:
 
 def q21(db: Tables) -> dd.DataFrame:
     """Suppliers who kept orders waiting."""
-    items, orders = db.lineitem, db.orders
+    items = db.lineitem
+    orders = db.orders
     late = items[items.l_receiptdate > items.l_commitdate]
 
     def suppliers_of_each_order(lines: dd.DataFrame) -> dd.DataFrame:
         pairs = lines[["l_orderkey", "l_suppkey"]].drop_duplicates()
         return pairs.groupby("l_orderkey").size(split_out=True).rename("suppliers").reset_index()
 
-    everyone, delayers = suppliers_of_each_order(items), suppliers_of_each_order(late)
+    everyone = suppliers_of_each_order(items)
+    delayers = suppliers_of_each_order(late)
     waits = join(late, suppliers_in(db, "SAUDI ARABIA"), "l_suppkey s_suppkey")
     waits = join(waits, orders[orders.o_orderstatus == "F"], "l_orderkey o_orderkey")
     waits = waits.merge(everyone[everyone.suppliers > 1][["l_orderkey"]], on="l_orderkey")

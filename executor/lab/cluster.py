@@ -2,23 +2,31 @@
 
 import json
 import os
+import pickle
 import shutil
 import signal
 import sys
 import tempfile
 import threading
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import TYPE_CHECKING, TypeVar
 
 import psutil
 
+from design import InputError
 from executor.errors import RunFailed
-from executor.lab.keeper import Child, Keeper, Start
+from executor.lab.keeper import Child, Keeper, Launch
 from executor.lab.network import ClosedNetwork
+
+if TYPE_CHECKING:
+    from distributed import Client
+
+T = TypeVar("T")
 
 STARTUP = 120  # seconds
 TURN = 0.01  # seconds for which a slowed worker runs at a time
@@ -91,7 +99,7 @@ class LabCluster:
         """The words that run Python on that host."""
         return [*(self.network.prefix(host) if self.network else ()), sys.executable]
 
-    def start(
+    def _start(
         self,
         host: int,
         module: str,
@@ -101,7 +109,7 @@ class LabCluster:
     ) -> Child:
         """Run `python -m module` on that host, for no longer than the cluster lasts."""
         log.write_bytes(b"")
-        start = Start(
+        launch = Launch(
             module,
             arguments,
             str(log),
@@ -109,11 +117,29 @@ class LabCluster:
             namespace=self.network.namespaces[host].path if self.network else None,
             mounts=mounts or {},
         )
-        return self.keeper.start(start)
+        return self.keeper.start(launch)
+
+    def on_client(self, function: Callable[["Client"], T]) -> T:
+        """Call the function in a process on host 0, since the caller may be outside the network.
+
+        Returns what it returns there, or raises its InputError or RunFailed.
+        """
+        call = self.folder / "call.pickle"
+        answer = self.folder / "answer.pickle"
+        log = self.folder / "client.log"
+        call.write_bytes(pickle.dumps(function))
+        answer.unlink(missing_ok=True)
+        self._start(0, __name__, [self.address, os.getcwd(), str(call), str(answer)], log).wait()
+        if not answer.exists():
+            raise RunFailed(f"the client's process failed:\n{log.read_text(errors='replace')}")
+        result: T = pickle.loads(answer.read_bytes())
+        if isinstance(result, InputError | RunFailed):
+            raise result
+        return result
 
     def start_scheduler(self) -> None:
         arguments = [*self._arguments(0), "--port", "0"]
-        self.processes[0] = self.start(0, SCHEDULER, arguments, self.log(0))
+        self.processes[0] = self._start(0, SCHEDULER, arguments, self.log(0))
         self._await_log(0, "Scheduler at")
 
     def start_workers(self, numbers: Sequence[int]) -> None:
@@ -121,13 +147,13 @@ class LabCluster:
         options = ["--nthreads", "1", *self.worker_options]
         if self.forked:
             options.append("--no-nanny")
-        for n in numbers:
-            self.stop(n)
-            arguments = [*self._arguments(n), "--name", f"w{n}", *options]
-            mounts = {str(self.disk(0)): str(self.disk(n))} if self.private_disks else {}
-            self.processes[n] = self.start(n, WORKER, arguments, self.log(n), mounts)
-        for n in numbers:
-            self._await_log(n, "Registered to")
+        for host in numbers:
+            self.stop(host)
+            arguments = [*self._arguments(host), "--name", f"w{host}", *options]
+            mounts = {str(self.disk(0)): str(self.disk(host))} if self.private_disks else {}
+            self.processes[host] = self._start(host, WORKER, arguments, self.log(host), mounts)
+        for host in numbers:
+            self._await_log(host, "Registered to")
 
     def _arguments(self, host: int) -> list[str]:
         return [
@@ -147,7 +173,10 @@ class LabCluster:
     def worker(self, number: int) -> psutil.Process:
         """The worker's own process, which is a nanny's child if it has a nanny."""
         top = psutil.Process(self.processes[number].pid)
-        return next((p for p in top.children() if "spawn_main" in " ".join(p.cmdline())), top)
+        for child in top.children():
+            if "spawn_main" in " ".join(child.cmdline()):
+                return child
+        return top
 
     def signal(self, host: int, number: int) -> None:
         """Signal the host's Dask process, and its children."""
@@ -179,9 +208,9 @@ class LabCluster:
 
         with ThreadPoolExecutor(len(self.processes)) as threads:
             try:
-                for place, n in enumerate(workers):
+                for place, host in enumerate(workers):
                     first_stop = TURN * slowdown * place / len(workers)
-                    threads.submit(throttle, self.processes[n], first_stop)
+                    threads.submit(throttle, self.processes[host], first_stop)
                 yield
             finally:
                 done.set()
@@ -224,3 +253,22 @@ def dask_cluster(
         cluster.start_scheduler()
         cluster.start_workers(range(1, workers + 1))
         yield cluster
+
+
+def main() -> None:
+    """The process that `LabCluster.on_client` starts."""
+    from distributed import Client
+
+    address, folder, call, answer = sys.argv[1:]
+    os.chdir(folder)
+    function = pickle.loads(Path(call).read_bytes())
+    with Client(address, set_as_default=False) as client:
+        try:
+            result = function(client)
+        except (InputError, RunFailed) as error:
+            result = error
+    Path(answer).write_bytes(pickle.dumps(result))
+
+
+if __name__ == "__main__":
+    main()

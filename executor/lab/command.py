@@ -6,19 +6,19 @@ import signal
 import sys
 from collections.abc import Callable
 from contextlib import redirect_stdout
-from typing import Any
+from typing import Any, TypeVar
 
 import click
 
-from design import InputError, Plan, cli
+from design import InputError, cli
 from design.cli import PlanChoice, json_option
 from design.fileio import replacing
 from executor.settings import Settings
 
+T = TypeVar("T", bound=Callable[..., object])
 
-def _repeated(
-    flag: str, name: str, text: str, metavar: str = "NUMBER"
-) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+
+def _repeated(flag: str, name: str, text: str, metavar: str = "NUMBER") -> Callable[[T], T]:
     return click.option(flag, name, metavar=metavar, multiple=True, help=text)
 
 
@@ -76,7 +76,12 @@ def experiment_command(
 
         pictures.picture_format(plot)
     _check_outputs([csv, plot], [plan, pda, given["job"], *given["inputs"]])
-    own = _own_plan(plan, pda, given)
+    own = None
+    if plan is not None or pda is not None:
+        typed = {"plan": plan, "pda": pda}
+        if pda is not None:  # K then sizes the array's plan
+            typed["K"] = given.pop("K")
+        own = PlanChoice({name: text for name, text in typed.items() if text is not None}).plan()
     for number in (signal.SIGINT, signal.SIGTERM):  # both end it, even in a background job
         signal.signal(number, signal.default_int_handler)
     with redirect_stdout(sys.stderr):  # whatever the job prints is not the result
@@ -88,13 +93,6 @@ def experiment_command(
     if plot:
         pictures.save_figure(result.figure(), plot)
     return 0
-
-
-def _own_plan(plan: str | None, pda: str | None, given: dict[str, Any]) -> Plan | None:
-    """The plan from a file, if any. An array's plan takes K out of `given`."""
-    options = {"plan": plan, "pda": pda, "K": None if pda is None else given.pop("K")}
-    typed = {name: value for name, value in options.items() if value is not None}
-    return PlanChoice(typed).plan() if typed else None
 
 
 def _check_outputs(outputs: list[str | None], inputs: list[str | None]) -> None:
@@ -109,5 +107,6 @@ def _check_outputs(outputs: list[str | None], inputs: list[str | None]) -> None:
         taken.add(real)
         if os.path.isdir(real):
             raise InputError(f"cannot write {path!r}: it is a folder")
-        if not os.access(path if os.path.exists(path) else os.path.dirname(real), os.W_OK):
+        changed = path if os.path.exists(path) else os.path.dirname(real)
+        if not os.access(changed, os.W_OK):
             raise InputError(f"cannot write {path}: its folder is missing, or it is read-only")

@@ -22,10 +22,12 @@ from executor.errors import RunFailed
 from executor.lab.network import enter, libc
 
 CLONE_NEWNS = 0x20000
-MS_BIND, MS_REC, MS_SLAVE = 0x1000, 0x4000, 0x80000
+MS_BIND = 0x1000
+MS_REC = 0x4000
+MS_SLAVE = 0x80000
 
 
-class Start(msgspec.Struct):
+class Launch(msgspec.Struct):
     """Run `python -m module arguments`, in a process group of its own."""
 
     module: str
@@ -64,6 +66,8 @@ class Child:
 
 
 class Keeper:
+    """The keeper as the program sees it. Its forks share the modules that it has `preloaded`."""
+
     def __init__(
         self,
         folder: Path,
@@ -82,11 +86,11 @@ class Keeper:
             start_new_session=True,
         )
 
-    def start(self, start: Start) -> Child:
+    def start(self, launch: Launch) -> Child:
         assert self._process.stdin
         assert self._process.stdout
         try:
-            self._process.stdin.write(msgspec.json.encode(start) + b"\n")
+            self._process.stdin.write(msgspec.json.encode(launch) + b"\n")
             child = Child(int(self._process.stdout.readline()))
         except (BrokenPipeError, ValueError):
             raise RunFailed("the process that starts the workers has ended") from None
@@ -110,7 +114,7 @@ def _serve(folder: str, *preloaded: str) -> None:
         gc.freeze()  # or each fork's collector would copy every page
         for line in sys.stdin:
             if os.fork() == 0:
-                _become(msgspec.json.decode(line, type=Start))
+                _become(msgspec.json.decode(line, type=Launch))
                 return
     finally:
         if os.getpid() == keeper.pid:
@@ -118,7 +122,8 @@ def _serve(folder: str, *preloaded: str) -> None:
             _clear_up(keeper.children(recursive=True), folder)
 
 
-def _become(start: Start) -> None:
+def _become(launch: Launch) -> None:
+    """In a fork of the keeper, tell the program its id, and turn into what was asked for."""
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     os.setpgid(0, 0)
@@ -126,19 +131,19 @@ def _become(start: Start) -> None:
         os.write(1, b"%d\n" % os.getpid())
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     for stream in (1, 2):
-        os.dup2(os.open(start.log, os.O_WRONLY | os.O_APPEND), stream)
-    if start.namespace:
-        enter(start.namespace)
-    if start.mounts:
+        os.dup2(os.open(launch.log, os.O_WRONLY | os.O_APPEND), stream)
+    if launch.namespace:
+        enter(launch.namespace)
+    if launch.mounts:
         libc("unshare", CLONE_NEWNS)
         libc("mount", None, b"/", None, MS_REC | MS_SLAVE, None)
-    for path, folder in start.mounts.items():
+    for path, folder in launch.mounts.items():
         libc("mount", os.fsencode(folder), os.fsencode(path), None, MS_BIND, None)
-    if start.seed is not None:
-        os.environ["PYTHONHASHSEED"] = str(start.seed)
-        os.execv(sys.executable, [sys.executable, "-m", start.module, *start.arguments])
-    sys.argv[1:] = start.arguments
-    import_module(start.module).main()
+    if launch.seed is not None:
+        os.environ["PYTHONHASHSEED"] = str(launch.seed)
+        os.execv(sys.executable, [sys.executable, "-m", launch.module, *launch.arguments])
+    sys.argv[1:] = launch.arguments
+    import_module(launch.module).main()
 
 
 def _clear_up(processes: Sequence[psutil.Process], folder: str) -> None:

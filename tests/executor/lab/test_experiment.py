@@ -16,8 +16,10 @@ import pytest
 import design
 import executor
 from design import catalogue
-from executor.lab import network, records
+from examples.lab.data import check_sorted, write_records
+from executor.lab import network
 from executor.lab.cluster import environment
+from executor.lab.trials import checksum_of_records
 from tests.conftest import eventually
 
 ROOT = Path(__file__).parents[3]
@@ -95,16 +97,16 @@ def test_an_output_that_differs_fails_the_experiment():
 
 
 def test_the_check_of_a_sort_finds_disorder_and_loss(tmp_path):
-    records.write_records(tmp_path / "in", 10_000, files=1)
+    write_records(tmp_path / "in", 10_000, files=1)
     (source,) = (tmp_path / "in").iterdir()
-    expected = records.fingerprint([source])
+    expected = checksum_of_records([source])
     in_order = np.sort(np.fromfile(source, "S100"))
     in_order.tofile(tmp_path / "part-00000")
-    records.check_sorted(tmp_path, expected)
+    check_sorted(tmp_path, expected)
     for wrong, message in ((in_order[::-1], "out of order"), (in_order[1:], "does not hold")):
         wrong.tofile(tmp_path / "part-00000")
         with pytest.raises(executor.RunFailed, match=message):
-            records.check_sorted(tmp_path, expected)
+            check_sorted(tmp_path, expected)
 
 
 def statuses(processes):

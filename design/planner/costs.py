@@ -135,7 +135,7 @@ class Prediction:
         return display.as_html([[table]])
 
 
-class Extent(NamedTuple):
+class JobSizes(NamedTuple):
     """The sizes of a job under a plan, over all rounds. Amounts are in bytes."""
 
     size: int
@@ -295,7 +295,7 @@ class Model:
         """The numbers to choose from, the greatest first."""
         routes = usage.routes
         mapped = usage.mapped * self.input_bytes
-        extent = Extent(
+        sizes = JobSizes(
             size=self.input_bytes,
             busiest=mapped.max(),
             batches=usage.batches,
@@ -304,7 +304,7 @@ class Model:
             bundle=self.input_bytes * routes.load / routes.bundles if routes.bundles else inf,
         )
         needed = rounds_to_fit(float((mapped / self.store).max()), budget=1)
-        return [max(rounds, needed) for rounds in extent.options()]
+        return [max(rounds, needed) for rounds in sizes.options()]
 
     # The network
 

@@ -2,7 +2,7 @@
 
 R(S, k) is what server k sends that is news, given the earlier messages and all that the servers
 outside S hold or want. A rule says that some of these come to at least some others, plus a gain.
-verify/kernel/converse.py states and proves the three rules, and shares no code with this file.
+verify/kernel/bounds.py states and proves the three rules, and shares no code with this file.
 
 The programme gives each rule a weight. Each R(everyone, k) starts with a credit of 1, since
 together they are at most L. A rule takes its weight from the credits on its left, and gives it to

@@ -55,7 +55,7 @@ class Workload:
 
 
 class Holding(NamedTuple):
-    """What files have in common when the planner need not tell them apart."""
+    """Files that lie on the same servers are one *holding*: the planner treats them as one."""
 
     #: Those that can read the files.
     servers: ServerSet
@@ -80,12 +80,14 @@ class Input:
         if workload.placed:
             self._files = list(_located(cluster, workload.files, self.everyone))
             self.size = sum(file.size for file in self._files)
+            #: How much of the input each server may map.
             self.room = [self.size] * len(cluster.servers)
         else:
             shares = cluster.storage_shares(max(workload.size, 1))
             self.size = GRID * lcm(*(share.denominator for share in shares))
             self.room = [int(share * self.size) for share in shares]
             self._files = [_FileOnServers(self.size, Holding(self.everyone), splittable=True)]
+        #: The size of each.
         self.holdings: dict[Holding, int] = defaultdict(int)
         #: Stretches of neighbouring files that are held alike: the fewest batches there can be.
         self.runs = 0
@@ -138,7 +140,8 @@ class Input:
                 queue.popleft()
                 queue[0] = Stretch(queue[0].size + room, queue[0].mappers)
                 continue
-            taken = size if len(queue) == 1 or size - room <= sliver else room
+            takes_all = len(queue) == 1 or size - room <= sliver
+            taken = size if takes_all else room
             queue[0] = Stretch(room - taken, mappers)
             size -= taken
             yield Stretch(taken, mappers)
@@ -156,12 +159,12 @@ def _located(
         if file.holders not in known:
             known[file.holders] = set_of(numbers[n] for n in file.holders if n in numbers)
         holders = known[file.holders]
-        if not holders and (file.holders or not file.remote):
+        anyone_can_fetch = file.remote and not file.holders
+        if not holders and not anyone_can_fetch:
             elsewhere = f", only {', '.join(file.holders)}" if file.holders else ""
             raise InputError(f"no server of the cluster holds {file.name}{elsewhere}")
         if file.size:
-            yield _FileOnServers(
-                file.size, Holding(holders or everyone, file.remote), file.splittable
-            )
+            holding = Holding(holders or everyone, once=file.remote)
+            yield _FileOnServers(file.size, holding, file.splittable)
     if not any_bytes:  # a plan must have a batch, even if there is nothing in it
         yield _FileOnServers(1, Holding(everyone, once=True), splittable=False)

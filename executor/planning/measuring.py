@@ -60,6 +60,7 @@ class Measurement(Struct, frozen=True):
         return {worker: found.get(worker.address, 0.0) for worker in workers}
 
     def is_enough(self, network: Settings | None) -> bool:
+        """Whether it has the speeds and, given a job's settings, the network that the job uses."""
         if network is None or len(self.processors) < 2:
             return bool(self.processors)
         if _may_multicast(network) and self.multicast_rate(network) is None:
@@ -103,9 +104,9 @@ async def measured(
 async def _completed(
     known: Measurement, trials: "Trials", hardware: Mapping[str, Hardware], network: Settings | None
 ) -> Measurement:
-    processors = known.processors or figures.processors(
-        hardware, await trials.all(ClusterProbe.compute)
-    )
+    processors = known.processors
+    if not processors:
+        processors = figures.processors(hardware, await trials.all(ClusterProbe.compute))
     links = known.links
     multicast = dict(known.multicast)
     if network and not links and len(trials.workers) > 1:
@@ -169,13 +170,13 @@ class Trials:
 
     async def download(self, peers: Mapping[str, Sequence[str]]) -> Flows:
         """All connect first, or a slow connection would put one worker's turn after the others'."""
-        await self._each(
-            {w: partial(ClusterProbe.connect, peers=some) for w, some in peers.items()}
-        )
+        connecting = {}
+        for worker, own_peers in peers.items():
+            connecting[worker] = partial(ClusterProbe.connect, peers=own_peers)
+        await self._each(connecting)
+        downloaded = await self._each(dict.fromkeys(peers, ClusterProbe.download))
         flows = []
-        for receiver, rates in (
-            await self._each(dict.fromkeys(peers, ClusterProbe.download))
-        ).items():
+        for receiver, rates in downloaded.items():
             flows += [Flow(sender, receiver, rate) for sender, rate in rates.items()]
         return flows
 

@@ -24,8 +24,7 @@ from design import InputError
 from executor import __version__
 from executor.errors import RunFailed
 from executor.exchange import store
-from executor.exchange.protocol import Request
-from executor.io.inputs import Files
+from executor.io.inputs import Files, in_one
 from executor.io.listing import Listing, list_exact, list_files
 from executor.io.storage import FileInfo, content_digest
 from executor.notices import notice
@@ -35,8 +34,6 @@ from executor.waiting import first, in_thread, together, within
 #: Their behaviour decides the bytes that replicas must agree on, or how workers talk.
 PACKAGES = ("distributed", "numpy", "zstandard")
 
-
-H = TypeVar("H")
 T = TypeVar("T")
 FileReading = Callable[[str, FileInfo], T]
 
@@ -56,6 +53,8 @@ def versions() -> dict[str, str]:
 
 
 class Findings(Struct, frozen=True):
+    """A worker's answer to a survey."""
+
     versions: Mapping[str, str]
     listing: Listing
     missing_modules: Sequence[str]
@@ -64,7 +63,7 @@ class Findings(Struct, frozen=True):
     mtu: int
 
 
-class Survey(Request[Findings], frozen=True):
+class Survey(Struct, frozen=True):
     """Which of this input and these modules does the worker have, and in which versions?"""
 
     patterns: Sequence[str]
@@ -90,7 +89,7 @@ class Surveys:
         return self._found[worker]
 
 
-async def ask_all(
+async def _ask_all(
     survey: AskWorker,
     workers: Sequence[Member],
     deadline: float,
@@ -119,29 +118,28 @@ def names(workers: Iterable[Member]) -> str:
 class Holdings:
     """What the workers found. Those that are paused show what the input is, but map none of it."""
 
-    def __init__(self, intake: Files, findings: Mapping[Member, Findings]) -> None:
-        self.intake = intake
+    def __init__(self, input: Files, findings: Mapping[Member, Findings]) -> None:
+        self.input = input
         self.findings = findings
         self.able = [worker for worker in findings if not worker.paused]
-        self.copies = by_path({worker: found.listing for worker, found in findings.items()})
+        self.copies = by_path(findings)
 
     def sizes(self) -> dict[str, int]:
         """The input, in its order. Raises if two copies of a file differ in size."""
-        listings: dict[WorkerOrClient, Listing] = {
-            w: found.listing for w, found in self.findings.items()
-        }
-        sizes = self.intake.sizes(*listings.values())
-        copies = by_path({None: self.intake.here, **listings})
+        sizes = self.input.sizes(*(found.listing for found in self.findings.values()))
+        copies = with_client(self.input.here, self.copies)
         check_sizes({path: copies[path] for path in sizes})
         return sizes
 
     def leaves_nothing_unseen(self) -> bool:
         """Whether another worker could add no file: each input is one file, or on no own disk."""
-        for number, pattern in enumerate(self.intake.patterns):
-            listed = [found.listing[number] for found in self.findings.values()]
-            infos = [info for matches in listed for info in matches.values()]
-            is_one_file = pattern in self.copies
-            if not is_one_file and (not infos or any(info.own_disk for info in infos)):
+        for number, pattern in enumerate(self.input.patterns):
+            if pattern in self.copies:  # it is the path of one file
+                continue
+            matches: list[FileInfo] = []
+            for found in self.findings.values():
+                matches += found.listing[number].values()
+            if not matches or any(info.own_disk for info in matches):
                 return False
         return True
 
@@ -150,7 +148,7 @@ class Holdings:
 
         A container may have its host's address, but the client would not see its scratch folder.
         """
-        if any(found.listing != self.intake.here for found in self.findings.values()):
+        if any(found.listing != self.input.here for found in self.findings.values()):
             return False
         hosts = {get_address_host(worker.address) for worker in self.findings}
         for worker in others:
@@ -161,29 +159,31 @@ class Holdings:
     def readers(self, paths: Iterable[str]) -> list[str]:
         """The workers that could map all these files, from their own disks if possible."""
         copies = [self.copies[path] for path in paths]
-        able = [worker for worker in self.able if all(worker in some for some in copies)]
-        able.sort(key=lambda worker: sum(not some[worker].own_disk for some in copies))
-        return [worker.name for worker in able]
+        mounted = {}
+        for worker in self.able:
+            if all(worker in held for held in copies):
+                mounted[worker.name] = len([held for held in copies if not held[worker].own_disk])
+        return sorted(mounted, key=mounted.__getitem__)
 
 
-async def among(
-    workers: Sequence[Member], intake: Files, survey: AskWorker, dead_after: float
+async def gather_holdings(
+    workers: Sequence[Member], input: Files, survey: AskWorker, dead_after: float
 ) -> Holdings:
     """What these workers hold. Raises if one stays silent that may hold input of its own."""
 
     def is_enough(answers: Mapping[Member, Findings]) -> bool:
-        holdings = Holdings(intake, answers)
+        holdings = Holdings(input, answers)
         silent = [worker for worker in workers if worker not in answers]
         return holdings.leaves_nothing_unseen() or holdings.is_on_one_disk(silent)
 
-    answers = await ask_all(survey, workers, time.monotonic() + dead_after, is_enough)
+    answers = await _ask_all(survey, workers, time.monotonic() + dead_after, is_enough)
     if silent := [worker for worker in workers if worker not in answers]:
         if not is_enough(answers):
             raise RunFailed(
                 f"no answer from {names(silent)}, which may hold input that no other worker has"
             )
         notice(f"no answer from {names(silent)}; going on with the other workers")
-    return Holdings(intake, answers)
+    return Holdings(input, answers)
 
 
 # The files of a DataFrame query
@@ -211,20 +211,17 @@ async def locate(client: Client, paths: Sequence[str], dead_after: float) -> Loc
     surveys = Surveys(client, Survey(paths, (), exact=True))
 
     def has_every_file(answers: Mapping[Member, Findings]) -> bool:
-        held = by_path({worker: found.listing for worker, found in answers.items()})
+        held = by_path(answers)
         return all(path in held for path in paths)
 
     here = asyncio.ensure_future(in_thread(list_exact, paths))
-    asked = asyncio.ensure_future(ask_all(surveys, workers, deadline, has_every_file))
+    asked = asyncio.ensure_future(_ask_all(surveys, workers, deadline, has_every_file))
     await together([here, asked])
     answers = asked.result()
     silent = [worker for worker in workers if worker not in answers]
     if silent and not has_every_file(answers):
         raise RunFailed(f"no answer from {names(silent)}, which may hold input that no other has")
-    listings: dict[WorkerOrClient, Listing] = {
-        worker: found.listing for worker, found in answers.items()
-    }
-    copies = by_path({None: here.result(), **listings})
+    copies = with_client(here.result(), by_path(answers))
     check_sizes(copies)
     await check_contents(client, copies, dead_after)
     files = {}
@@ -239,13 +236,23 @@ async def locate(client: Client, paths: Sequence[str], dead_after: float) -> Loc
 # Comparing copies
 
 
-def by_path(listings: Mapping[H, Listing]) -> dict[str, dict[H, FileInfo]]:
-    copies: dict[str, dict[H, FileInfo]] = defaultdict(dict)
-    for holder, listing in listings.items():
-        for matches in listing:
-            for path, info in matches.items():
-                copies[path][holder] = info
+def by_path(findings: Mapping[Member, Findings]) -> dict[str, dict[Member, FileInfo]]:
+    """Each file, as each of the workers that have it sees it."""
+    copies: dict[str, dict[Member, FileInfo]] = defaultdict(dict)
+    for worker, found in findings.items():
+        for path, info in in_one(found.listing).items():
+            copies[path][worker] = info
     return dict(copies)
+
+
+def with_client(here: Listing, copies: Mapping[str, Mapping[Member, FileInfo]]) -> Copies:
+    """The client's own copies, and then the workers'."""
+    merged: dict[str, dict[WorkerOrClient, FileInfo]] = defaultdict(dict)
+    for path, info in in_one(here).items():
+        merged[path][None] = info
+    for path, held in copies.items():
+        merged[path].update(held.items())
+    return dict(merged)
 
 
 def check_sizes(copies: Copies) -> None:
@@ -303,7 +310,7 @@ async def _until_silent(client: Client, worker: Member, dead_after: float) -> No
     """Large files take any time to read, so the limit is on answering a trivial call."""
     while True:
         await asyncio.sleep(1)
-        await within(dead_after, call(client, worker, time.time))
+        await within(dead_after, call(client, worker, _ping))
 
 
 async def for_each_file(
@@ -319,6 +326,10 @@ def _name(holder: WorkerOrClient) -> str:
 
 
 # On a worker
+
+
+async def _ping() -> None:
+    pass
 
 
 async def _survey(request: Survey, dask_worker: Worker) -> Findings | InputError:

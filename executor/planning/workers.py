@@ -6,7 +6,7 @@ import time
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 from distributed import Client
 from distributed.core import PooledRPCCall, rpc
@@ -75,6 +75,7 @@ async def members(client: Client) -> list[Member]:
 
 
 def _natural(name: str) -> list[str | int]:
+    """A key by which w2 comes before w10."""
     parts = re.split(r"([0-9]+)", name)
     return [int(part) if number % 2 else part for number, part in enumerate(parts)]
 
@@ -107,7 +108,10 @@ def short_of_memory(paused: Sequence[Member]) -> str:
 
 def named(workers: Sequence[Member], names: Iterable[str], option: str) -> list[Member]:
     """The workers with these names or addresses."""
-    known = {key: worker for worker in workers for key in (worker.address, worker.name)}
+    known = {}
+    for worker in workers:
+        known[worker.address] = worker
+        known[worker.name] = worker
     chosen = []
     for name in names:
         if name not in known:
@@ -119,10 +123,13 @@ def named(workers: Sequence[Member], names: Iterable[str], option: str) -> list[
     return chosen
 
 
-async def call(client: Client, worker: Member, function: Callable[..., Any], *args: object) -> Any:
-    """Run a function on one worker, outside its task threads."""
+async def call(
+    client: Client, worker: Member, function: Callable[..., Awaitable[T | Exception]], *args: object
+) -> T:
+    """Run a function on one worker, outside its task threads. It may return its error."""
     outcomes = await client.run(function, *args, workers=[worker.address], on_error="return")
-    return accepted(outcomes[worker.address], worker)
+    outcome: T = outcomes[worker.address]
+    return accepted(outcome, worker)
 
 
 def accepted(outcome: T, worker: Member) -> T:

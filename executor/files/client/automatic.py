@@ -21,7 +21,7 @@ from executor.notices import notice
 from executor.planning.assignment import Assignment, Description, describe, speed_alone
 from executor.planning.figures import JobCosts, rounded
 from executor.planning.measuring import keep_costs
-from executor.planning.survey import Holdings, Surveys, among
+from executor.planning.survey import Holdings, Surveys, gather_holdings
 from executor.planning.workers import Member, call, running, short_of_memory
 from executor.waiting import in_thread, within
 
@@ -69,7 +69,9 @@ async def plan_files(client: Client, submission: Submission, surveys: Surveys) -
 
 async def find_holdings(client: Client, submission: Submission, surveys: Surveys) -> Holdings:
     able, paused = await running(client, 1)
-    return await among([*able, *paused], submission.files, surveys, submission.settings.dead_after)
+    return await gather_holdings(
+        [*able, *paused], submission.files, surveys, submission.settings.dead_after
+    )
 
 
 def planner_files(holdings: Holdings) -> tuple[File, ...]:
@@ -93,23 +95,24 @@ def _file(holdings: Holdings, path: str, size: int) -> File:
         size,
         holders=tuple(worker.name for worker in holders or readers),
         remote=not holders,
-        splittable=holdings.intake.reader.splittable(path),
+        splittable=holdings.input.reader.splittable(path),
     )
 
 
 async def with_costs(
     client: Client, job: shipping.Job, holdings: Holdings, found: Description, workload: Workload
 ) -> Workload | None:
-    """None if the trial, on the fastest worker that has input, fails or takes too long.
+    """The workload with the job's own speeds, from a trial on the fastest worker that has input.
 
-    Raises ServerLost if that worker is lost meanwhile: the job may have killed it.
+    None if the trial fails or takes too long. Raises ServerLost if that worker is lost meanwhile:
+    the job may have killed it.
     """
-    holders = {name for file in workload.files for name in file.holders}
+    holders = set().union(*(file.holders for file in workload.files))
     candidates = [node for node in found.cluster.servers if node.name in holders]
     if not candidates:
         return None
-    node = max(candidates, key=lambda node: node.speed or 0)
-    worker = found.workers[node.name]
+    fastest = max(candidates, key=lambda node: node.speed or 0)
+    worker = found.workers[fastest.name]
 
     packed = shipping.pack(job, holdings.findings[worker].missing_modules)
     sizes = [(file.name, file.size) for file in workload.files]
@@ -119,8 +122,7 @@ async def with_costs(
         own = [file for file in workload.files if worker.name in file.holders]
         some = own[:: len(own) // MOST_FILES + 1]
         extents = whole_files({file.name: file.size for file in some})
-        reader = holdings.intake.reader
-        request = protocol.TryJob(packed, reader, extents, len(found.workers), TRIAL)
+        request = protocol.TryJob(packed, holdings.input.reader, extents, len(found.workers), TRIAL)
         costs = await _try(client, worker, request)
         if costs is None:
             return None
@@ -128,8 +130,8 @@ async def with_costs(
 
     # The trial counts processor time, of which a worker under a quota gets less than all.
     stock_speed = None
-    if node.cores:
-        stock_speed = speed_alone(found.cluster, node.name)
+    if fastest.cores:
+        stock_speed = speed_alone(found.cluster, fastest.name)
     elif processor := found.measurement.processors.get(worker.address):
         stock_speed = processor.speeds.alone
     if not stock_speed:
@@ -144,25 +146,23 @@ async def with_costs(
 
 async def _try(client: Client, worker: Member, request: protocol.TryJob) -> JobCosts | None:
     try:
-        costs: JobCosts | None = await within(
-            TOO_SLOW, call(client, worker, protocol.serve, "", request)
-        )
+        return await within(TOO_SLOW, call(client, worker, protocol.serve, "", request))
     except TimeoutError:
         return None
     except OSError:
         raise ServerLost(worker.name, "was lost while it tried the job") from None
-    return costs
 
 
 def _source(plan: Plan, files: Sequence[File], holdings: Holdings) -> Source:
     """The planner's batches are consecutive stretches of the files as it was given them."""
     ends = accumulate((batch.share for batch in plan.batches), initial=Fraction())
     batches = split(whole_files({file.name: file.size for file in files}), list(pairwise(ends)))
-    reader = holdings.intake.reader
+    reader = holdings.input.reader
     return Source(reader, {number: reader.owned(extents) for number, extents in enumerate(batches)})
 
 
 def _standbys(plan: Plan, source: Source, holdings: Holdings) -> list[list[str]]:
+    """For each batch, the other workers that could map it."""
     standbys = []
     for number, batch in enumerate(plan.batches):
         paths = {extent.name for extent in source.batches[number]}

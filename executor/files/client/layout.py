@@ -13,7 +13,7 @@ from math import ceil, inf
 from msgspec.structs import replace
 
 from design import InputError, Plan
-from design.planner.costs import SMALLEST_VALUE, WINDOW, Extent, rounds_to_fit
+from design.planner.costs import SMALLEST_VALUE, WINDOW, JobSizes, rounds_to_fit
 from executor.errors import RunFailed, ServerLost
 from executor.files.client.state import Run
 from executor.files.protocol import LAST_WAVE, WorkShape
@@ -28,14 +28,14 @@ from executor.planning.survey import (
     Findings,
     Holdings,
     Unanswered,
-    WorkerOrClient,
-    among,
     by_path,
     check_contents,
     check_sizes,
     for_each_file,
+    gather_holdings,
     names,
     versions,
+    with_client,
 )
 from executor.planning.workers import Member, members
 from executor.waiting import in_thread, together
@@ -123,7 +123,7 @@ async def _survey_all_workers(run: Run) -> Holdings:
 
     workers = list(dict.fromkeys([*run.workers.values(), *await members(run.client)]))
     try:
-        return await among(workers, run.submission.files, ask, run.settings.dead_after)
+        return await gather_holdings(workers, run.submission.files, ask, run.settings.dead_after)
     except RunFailed as error:
         raise RunFailed(f"{error}; {failures[0]}" if failures else str(error)) from None
 
@@ -173,7 +173,7 @@ async def _with_unpacked_sizes(run: Run, source: Source, found: Mapping[str, Fin
 # Rounds and waves. `budget` is the bytes that the smallest worker can spare.
 
 
-def _sizes(plan: Plan, source: Source) -> Extent:
+def _sizes(plan: Plan, source: Source) -> JobSizes:
     size = source.unpacked_size
     lengths = {number: length(extents) for number, extents in source.batches.items()}
     mapped = [sum(map(lengths.__getitem__, batches)) for batches in plan.mapped.values()]
@@ -181,7 +181,7 @@ def _sizes(plan: Plan, source: Source) -> Extent:
     pairs: set[tuple[str, str]] = set()
     for sender, receivers in bundles:
         pairs.update((sender, receiver) for receiver in receivers)
-    return Extent(
+    return JobSizes(
         size,
         busiest=max(mapped),
         batches=len(plan.batches),
@@ -191,7 +191,7 @@ def _sizes(plan: Plan, source: Source) -> Extent:
     )
 
 
-def _rounds(run: Run, source: Source, sizes: Extent, budget: int) -> int:
+def _rounds(run: Run, source: Source, sizes: JobSizes, budget: int) -> int:
     """As many as the planner chose, or the usual number; and more if memory is short."""
     outlook = run.assignment.outlook
     # The planner has seen only the sizes of files as they are stored.
@@ -203,7 +203,7 @@ def _rounds(run: Run, source: Source, sizes: Extent, budget: int) -> int:
     return max(planned or sizes.usual_rounds(), to_hold, to_map)
 
 
-def _two_waves_pay(run: Run, sizes: Extent, rounds: int, budget: int) -> bool:
+def _two_waves_pay(run: Run, sizes: JobSizes, rounds: int, budget: int) -> bool:
     """Whether to reduce most keys while the rest travel: see `protocol.WorkShape`."""
     outlook = run.assignment.outlook
     waits_for_network = bool(run.plan.messages) and (outlook is None or outlook.waits_for_network)
@@ -251,18 +251,17 @@ async def compare_copies(run: Run, source: Source) -> None:
     Within one batch there is no need: its mappers compare each block as they read it.
     """
     found = await _survey_essential(run)
-    listings: dict[WorkerOrClient, Listing] = {}
+    here: Listing = []
     batches = Counter(extent.name for extent in source.extents())
     if source.size <= SMALL_INPUT:
-        listings[None] = run.submission.files.here
+        here = run.submission.files.here
         paths = set(batches)
     else:
         paths = {path for path, count in batches.items() if count > 1}
     if not paths:
         return
-    for server, own in found.items():
-        listings[run.workers[server]] = own.listing
-    copies = {path: held for path, held in by_path(listings).items() if path in paths}
+    of_workers = by_path({run.workers[server]: own for server, own in found.items()})
+    copies = {path: held for path, held in with_client(here, of_workers).items() if path in paths}
     check_sizes(copies)
     try:
         await check_contents(run.client, copies, run.settings.dead_after)

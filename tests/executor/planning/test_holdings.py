@@ -10,7 +10,7 @@ from executor.io.inputs import Files
 from executor.io.readers import file_reader
 from executor.io.storage import FileInfo
 from executor.planning import workers
-from executor.planning.survey import Findings, Holdings, among
+from executor.planning.survey import Findings, Holdings, gather_holdings
 from executor.planning.workers import Member
 
 A, B, C = (Member(name, f"tcp://{name}:1") for name in "abc")
@@ -64,7 +64,7 @@ def test_a_silent_worker_is_passed_over_only_if_it_can_have_no_file_of_its_own(
         await asyncio.sleep(60 if worker == C else 0)
         return found(x=seen)
 
-    finding = among([A, B, C], files, survey, dead_after=0.05)
+    finding = gather_holdings([A, B, C], files, survey, dead_after=0.05)
     if seen is MOUNTED:
         assert asyncio.run(finding).able == [A, B]
     else:

@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 from examples import log_aggregation, pagerank
+from executor.lab.cluster import environment
 from executor.lab.network import unavailable
 
 ROOT = Path(__file__).parents[1]
@@ -18,7 +19,9 @@ needs_network = pytest.mark.skipif(bool(REASON := unavailable()), reason=REASON 
 
 def python(line):
     command = [sys.executable, *line.split()]
-    ended = subprocess.run(command, cwd=ROOT, capture_output=True, encoding="utf-8")
+    ended = subprocess.run(
+        command, cwd=ROOT, env=environment(), capture_output=True, encoding="utf-8"
+    )
     assert ended.returncode == 0, ended.stderr
     return ended.stdout.splitlines()
 

@@ -21,7 +21,7 @@ from typing import Protocol, TypeVar
 
 from executor.errors import RunFailed
 from executor.io.output import OutputError, OutputFolder, PartSection, View
-from executor.io.results import Part
+from executor.io.results import PartContent
 from executor.io.staging import CommitTurn, Staged
 
 T = TypeVar("T")
@@ -56,7 +56,7 @@ async def commit(
     turn = f"{time.monotonic_ns():020d}"
     arguments = {leader: (turn, parts) for leader, parts in leaders.items()}
     prepared = await each(OutputFolder.prepare, arguments)
-    parts: dict[str, Part] = {}
+    parts: dict[str, PartContent] = {}
     for own in prepared.values():
         parts.update(own)
     await _claim(each, leaders, parts)
@@ -98,7 +98,9 @@ def _leaders(
     return leaders
 
 
-async def _claim(each: OnFolders, leaders: Collection[str], parts: Mapping[str, Part]) -> None:
+async def _claim(
+    each: OnFolders, leaders: Collection[str], parts: Mapping[str, PartContent]
+) -> None:
     deadline = time.monotonic() + CLAIM_WAIT
     while True:
         claims = await _on(each, leaders, OutputFolder.claim, parts, len(leaders) == 1)

@@ -133,22 +133,22 @@ def _from_first_wildcard(path: str) -> tuple[str, list[str]]:
     return path, []
 
 
-class _Kind(Enum):
+class _EntryKind(Enum):
     FILE = auto()
     FOLDER = auto()
     BROKEN_LINK = auto()
 
 
-class _Child(NamedTuple):
+class _Listed(NamedTuple):
     """In an object store, one name can be both a file and a folder, and a name can be empty."""
 
     name: str
-    kind: _Kind
+    kind: _EntryKind
 
     def matches(self, wildcard: str) -> bool:
         """A wildcard passes over what is hidden, and over the markers of other jobs."""
         is_hidden = self.name.startswith(".") and not wildcard.startswith(".")
-        markers = _MARKER_FOLDER if self.kind is _Kind.FOLDER else _MARKER_FILE
+        markers = _MARKER_FOLDER if self.kind is _EntryKind.FOLDER else _MARKER_FILE
         if is_hidden or markers.fullmatch(self.name):
             return False
         return fnmatchcase(self.name, wildcard.replace("[^", "[!"))
@@ -162,11 +162,11 @@ class _Tree(ABC):
     steps: list[str]
 
     @abstractmethod
-    def kinds(self, path: str) -> list[_Kind]:
+    def kinds(self, path: str) -> list[_EntryKind]:
         """The kind of each thing that has this name."""
 
     @abstractmethod
-    def children(self, folder: str) -> list[_Child]:
+    def children(self, folder: str) -> list[_Listed]:
         """What is in the folder."""
 
     @abstractmethod
@@ -182,11 +182,11 @@ class _Tree(ABC):
             yield from self._below(path, kind, steps)
 
     def _below(
-        self, path: str, kind: _Kind, steps: Sequence[str]
+        self, path: str, kind: _EntryKind, steps: Sequence[str]
     ) -> Iterator[tuple[str, FileInfo]]:
-        if kind is _Kind.BROKEN_LINK:
+        if kind is _EntryKind.BROKEN_LINK:
             raise FileNotFoundError(f"{path} is a link that leads nowhere")
-        if kind is _Kind.FILE:
+        if kind is _EntryKind.FILE:
             if not steps:
                 yield self.file(path)
             return
@@ -215,24 +215,24 @@ class _LocalTree(_Tree):
         self.start = start or "."
         self._disks = disks
 
-    def kinds(self, path: str) -> list[_Kind]:
+    def kinds(self, path: str) -> list[_EntryKind]:
         """Unlike `os.path.exists`, it does not take a forbidden folder for an empty one."""
         try:
             is_folder = stat.S_ISDIR(os.stat(path).st_mode)
         except (FileNotFoundError, NotADirectoryError):
-            return [_Kind.BROKEN_LINK] if os.path.islink(path.rstrip("/")) else []
-        return [_Kind.FOLDER if is_folder else _Kind.FILE]
+            return [_EntryKind.BROKEN_LINK] if os.path.islink(path.rstrip("/")) else []
+        return [_EntryKind.FOLDER if is_folder else _EntryKind.FILE]
 
-    def children(self, folder: str) -> list[_Child]:
+    def children(self, folder: str) -> list[_Listed]:
         children = []
         with os.scandir(folder) as entries:
             for entry in entries:
                 if entry.is_symlink() and not os.path.exists(entry):
-                    children.append(_Child(entry.name, _Kind.BROKEN_LINK))
+                    children.append(_Listed(entry.name, _EntryKind.BROKEN_LINK))
                 elif not entry.is_dir():
-                    children.append(_Child(entry.name, _Kind.FILE))
+                    children.append(_Listed(entry.name, _EntryKind.FILE))
                 elif not _loops(entry):
-                    children.append(_Child(entry.name, _Kind.FOLDER))
+                    children.append(_Listed(entry.name, _EntryKind.FOLDER))
         return children
 
     def file(self, path: str) -> tuple[str, FileInfo]:
@@ -276,19 +276,19 @@ class _RemoteTree(_Tree):
             return _join(folder, name)
         return f"{folder}/{name}"  # even after a slash: `a//b` is another key than `a/b`
 
-    def kinds(self, path: str) -> list[_Kind]:
+    def kinds(self, path: str) -> list[_EntryKind]:
         try:
             details = self._fs.info(path or self._root)
         except FileNotFoundError:
             return []
         if details["type"] == "directory":
-            return [_Kind.FOLDER]
+            return [_EntryKind.FOLDER]
         self._details[path] = details
         if self._is_web or details["type"] != "file":  # over HTTP, `info` calls everything a file
-            return [_Kind.FOLDER if self._fs.isdir(path) else _Kind.FILE]
+            return [_EntryKind.FOLDER if self._fs.isdir(path) else _EntryKind.FILE]
         if self._has_keys_below(path):
-            return [_Kind.FILE, _Kind.FOLDER]
-        return [_Kind.FILE]
+            return [_EntryKind.FILE, _EntryKind.FOLDER]
+        return [_EntryKind.FILE]
 
     def _has_keys_below(self, path: str) -> bool:
         """Only object stores, which fsspec reaches asynchronously, let a file be a folder too."""
@@ -297,7 +297,7 @@ class _RemoteTree(_Tree):
         except PermissionError:  # one may be allowed to read an object, and not to list
             return False
 
-    def children(self, folder: str) -> list[_Child]:
+    def children(self, folder: str) -> list[_Listed]:
         is_empty_name = folder.endswith("/") and folder != "/" and not self._is_web
         if is_empty_name:  # `ls` would drop the slash, and list the folder above
             listed = self._fs.find(folder.rstrip("/"), detail=True).values()
@@ -315,9 +315,9 @@ class _RemoteTree(_Tree):
             if not (name or rest or self._is_under_empty_name(details, is_folder)):
                 continue
             if is_folder:
-                children.add(_Child(name, _Kind.FOLDER))
+                children.add(_Listed(name, _EntryKind.FOLDER))
             else:
-                children.add(_Child(name, _Kind.FILE))
+                children.add(_Listed(name, _EntryKind.FILE))
                 self._details[self.inside(folder, name)] = details
         return list(children)
 

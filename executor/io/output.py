@@ -17,7 +17,7 @@ from design import InputError
 from executor.errors import RunFailed
 from executor.io.results import (
     SUCCESS,
-    Part,
+    PartContent,
     decode_marker,
     encode_marker,
     looks_like_part,
@@ -270,7 +270,7 @@ class OutputFolder:
 
     # The steps of a commit. Each runs on one worker for each disk.
 
-    def prepare(self, turn: str, parts: Mapping[int, Sequence[Staged]]) -> dict[str, Part]:
+    def prepare(self, turn: str, parts: Mapping[int, Sequence[Staged]]) -> dict[str, PartContent]:
         """Make whole parts of their sections."""
         with self._stepping, self._as_output_errors():
             self._turn = self._staging.take_over(turn)
@@ -280,7 +280,7 @@ class OutputFolder:
             }
         return self._contents()
 
-    def _contents(self) -> dict[str, Part]:
+    def _contents(self) -> dict[str, PartContent]:
         return {name: part.content for name, part in self._parts.items()}
 
     def _joined(self, function: int, sections: Sequence[Staged]) -> Staged:
@@ -292,7 +292,7 @@ class OutputFolder:
                     whole.write(chunk)
         return whole.staged()
 
-    def claim(self, everywhere: Mapping[str, Part], alone: bool) -> bool:
+    def claim(self, everywhere: Mapping[str, PartContent], alone: bool) -> bool:
         """Whether this run now has the folder to itself, and is ready to change it.
 
         Each run puts its claim down before it looks for others, so two cannot both see none.
@@ -369,4 +369,4 @@ class _MeasuredFile(io.RawIOBase):
         return len(data)
 
     def staged(self) -> Staged:
-        return Staged(self._name, Part(self._size, self._digest.hexdigest()))
+        return Staged(self._name, PartContent(self._size, self._digest.hexdigest()))

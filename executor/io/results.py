@@ -32,7 +32,9 @@ def looks_like_part(name: str) -> bool:
     return bool(re.fullmatch(r"part-[0-9]{5}", name))
 
 
-class Part(Struct, frozen=True):
+class PartContent(Struct, frozen=True):
+    """What the marker says of one part."""
+
     size: int
     #: The 64-bit XXH3 digest, as `xxhsum -H3` computes it.
     xxh3: str
@@ -43,10 +45,10 @@ class Marker(Struct, frozen=True):
     version: Literal[1]
     run: str
     #: Those on other disks too.
-    parts: dict[Annotated[str, Meta(pattern=r"\Apart-[0-9]{5,}\Z")], Part]
+    parts: dict[Annotated[str, Meta(pattern=r"\Apart-[0-9]{5,}\Z")], PartContent]
 
 
-def encode_marker(run: str, parts: dict[str, Part]) -> bytes:
+def encode_marker(run: str, parts: dict[str, PartContent]) -> bytes:
     marker = Marker("coded-shuffle-output", 1, run, dict(sorted(parts.items())))
     return msgspec.json.format(msgspec.json.encode(marker)) + b"\n"
 
@@ -78,7 +80,7 @@ class _FoundPart(NamedTuple):
     name: str
     store: OutputStore
     #: What the marker says of it, unless the marker is empty.
-    expected: Part | None
+    expected: PartContent | None
 
 
 def _find_parts(stores: Sequence[OutputStore]) -> list[_FoundPart]:
@@ -94,7 +96,7 @@ def _find_parts(stores: Sequence[OutputStore]) -> list[_FoundPart]:
             raise InputError(f"{store.location} has no {SUCCESS}, so it is no job's whole output")
         if marker := decode_marker(content):
             runs.add(marker.run)
-            parts: dict[str, Part | None] = dict(marker.parts)
+            parts: dict[str, PartContent | None] = dict(marker.parts)
         elif content:
             raise InputError(f"the {SUCCESS} in {store.location} is damaged, or another program's")
         else:
@@ -125,7 +127,7 @@ def _results_in(part: _FoundPart) -> list[object]:
     name, store, expected = part
     with naming("read", store.location):
         content = b"".join(store.chunks(name))
-    if expected and expected != Part(len(content), xxh3_64_hexdigest(content)):
+    if expected and expected != PartContent(len(content), xxh3_64_hexdigest(content)):
         raise InputError(f"{name} in {store.location} is not the one that its {SUCCESS} names")
     results: list[object] = []
     for number, line in enumerate(content.splitlines(), 1):

@@ -30,7 +30,7 @@ from contextlib import suppress
 import msgspec
 from msgspec import Struct
 
-from executor.io.results import SUCCESS, Part, decode_marker
+from executor.io.results import SUCCESS, PartContent, decode_marker
 from executor.io.stores import OutputStore, new_token
 
 _ENTRY = re.compile(r"_staging-([0-9a-f]+)([0-9a-f]{8})(\.[0-9a-f]{16}(\.lock)?|\.claim\.lock)?")
@@ -55,7 +55,7 @@ class Staged(Struct, frozen=True):
     """A file in the staging that has been written to its end."""
 
     file: str
-    content: Part
+    content: PartContent
 
 
 class Intent(Struct, frozen=True):

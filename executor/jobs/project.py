@@ -313,7 +313,7 @@ def _job_of(module: ModuleType, path: str) -> BlockJob:
 # What a set-up does to the process
 
 
-class _Setting(NamedTuple):
+class _ProcessSetting(NamedTuple):
     value: object
     put: Callable[[Any], object]
 
@@ -325,7 +325,7 @@ class _ProcessChanges:
         self._lock = threading.RLock()  # a finalizer may release at any moment
         self._owners: set[object] = set()
         #: The settings that they have changed, as those were.
-        self._originals: dict[str, _Setting] = {}
+        self._originals: dict[str, _ProcessSetting] = {}
 
     @contextmanager
     def made_by(self, owner: object) -> Iterator[None]:
@@ -361,22 +361,22 @@ def process_restored() -> Iterator[None]:
         _put_back(_changed_since(before))
 
 
-def _process_settings() -> dict[str, _Setting]:
+def _process_settings() -> dict[str, _ProcessSetting]:
     set_locale = partial(locale.setlocale, locale.LC_ALL)
-    found = {"locale": _Setting(set_locale(), set_locale)}
-    found["recursion"] = _Setting(sys.getrecursionlimit(), sys.setrecursionlimit)
-    found["warnings"] = _Setting(list(warnings.filters), _set_warning_filters)
+    found = {"locale": _ProcessSetting(set_locale(), set_locale)}
+    found["recursion"] = _ProcessSetting(sys.getrecursionlimit(), sys.setrecursionlimit)
+    found["warnings"] = _ProcessSetting(list(warnings.filters), _set_warning_filters)
     for name, value in os.environ.items():
-        found[f"${name}"] = _Setting(value, partial(_set_variable, name))
+        found[f"${name}"] = _ProcessSetting(value, partial(_set_variable, name))
     default = decimal.DefaultContext
     for name in _DECIMAL_FIELDS:
-        found[name] = _Setting(getattr(default, name), partial(setattr, default, name))
+        found[name] = _ProcessSetting(getattr(default, name), partial(setattr, default, name))
     with suppress(OSError):
-        found["folder"] = _Setting(os.getcwd(), _set_folder)
+        found["folder"] = _ProcessSetting(os.getcwd(), _set_folder)
     return found
 
 
-def _changed_since(before: dict[str, _Setting]) -> dict[str, _Setting]:
+def _changed_since(before: dict[str, _ProcessSetting]) -> dict[str, _ProcessSetting]:
     """As they were. One that is new was None."""
     now = _process_settings()
     changed = {}
@@ -388,7 +388,7 @@ def _changed_since(before: dict[str, _Setting]) -> dict[str, _Setting]:
     return changed
 
 
-def _put_back(settings: dict[str, _Setting]) -> None:
+def _put_back(settings: dict[str, _ProcessSetting]) -> None:
     for setting in settings.values():
         with suppress(OSError, RecursionError):  # the folder may be gone, or the stack too deep
             setting.put(setting.value)

@@ -152,7 +152,7 @@ class Begin(Request[None], frozen=True):
 class BeginCover(Request[None], frozen=True):
     """Get ready to send in the optional servers' place, by an exchange beside the attempt's own.
 
-    That exchange has the number `cover_number(attempt)`. What it calls a round is a *piece*: one
+    That exchange has the number `cover_number(attempt)`. What it calls a round is a *delivery*: one
     crew's values in one round, numbered round · crews + crew.
     """
 
@@ -211,7 +211,7 @@ class Decode(Request[None], frozen=True):
     attempt: int
     rounds: Sequence[int]
     stage: int
-    #: The pieces of these rounds that came by the cover plan.
+    #: The deliveries of these rounds that came by the cover plan.
     covered: Sequence[int]
 
 

@@ -1,4 +1,4 @@
-"""The one piece that runs on the scheduler: a plugin for the length of a run."""
+"""All that runs on the scheduler: a plugin for the length of a run."""
 
 import asyncio
 import pickle

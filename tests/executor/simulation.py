@@ -8,7 +8,6 @@ from executor.exchange.protocol import as_section
 from executor.exchange.store import Shelf, Store
 from executor.files.protocol import Work, WorkShape
 from executor.files.worker.server import ServerState
-from executor.files.worker.values import Values
 from executor.io.inputs import Files
 from executor.jobs.shipping import Samples, find_job, pack
 from executor.planning.programs import proved
@@ -26,16 +25,14 @@ def nodes_of(plan, job, folder, rounds=1, budget=1 << 30, encoding="utf-8", wave
     shape = WorkShape(plan.functions, jobs, plan.sums, *cut)
     if job.code.sample_bytes:
         share = min(1, job.code.sample_bytes / max(source.size, 1))
-        sampler = ServerState(
-            "sampler", Work(pack(job, ()), source, shape), Values(Shelf(Store(0)))
-        )
+        sampler = ServerState("sampler", Work(pack(job, ()), source, shape), Shelf(Store(0)))
         summary = sampler.sample(source.batches, share).summary
         job = job.prepared(Samples([pickle.loads(summary)] if summary else [], plan.functions))
         sampler.close()
     packed = pack(job, ())
     return {
         name: ServerState(
-            name, Work(packed, source.held_by(name, plan, {}), shape), Values(Shelf(Store(budget)))
+            name, Work(packed, source.held_by(name, plan, {}), shape), Shelf(Store(budget))
         )
         for name in plan.mapped
     }

@@ -15,7 +15,7 @@ from executor.errors import ReplicasDisagree, RunFailed
 from executor.exchange import compression
 from executor.exchange.store import Shelf, Store
 from executor.files.client.recovery import BasePlan, without
-from executor.files.worker.values import Values
+from executor.files.worker.server import HeldValues
 from executor.jobs.sort import Sort
 from executor.jobs.wordcount import WordCount
 from executor.planning.programs import true_load
@@ -163,7 +163,7 @@ def test_columns_of_numbers_are_compressed_in_planes_and_text_is_not(odd):
 
 def test_the_store_counts_inherited_values_as_its_own():
     store = Store(1000)
-    held = Values(Shelf(store))
+    held = HeldValues(Shelf(store))
     held.put(0, {(0, 7): memoryview(bytes(600))})
     held.reopen([7])
     held.finish(0)

@@ -2,21 +2,26 @@
 
 import asyncio
 import pickle
+from bisect import bisect_right
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from itertools import count
 
 from distributed import Worker
 from distributed.comm.core import Comm
+from msgspec.structs import replace
 
 from executor.exchange import calls
 from executor.files.protocol import TELL_ACTIVITY, Activity
+from executor.io.extents import Chunk
 
-#: It is called from a thread, and returns once the kernel has the message.
-Tell = Callable[[Activity], None]
+#: A job calls this with each line's number in its block, or with None for the whole block.
+OnLine = Callable[[int | None], None]
 
 
 class ActivityReporter:
+    """`doing` and `reading` each wrap one call of the job's code, in a thread."""
+
     def __init__(self, worker: Worker, run: str) -> None:
         self._worker = worker
         self._run = run
@@ -26,11 +31,36 @@ class ActivityReporter:
         self._closed = False
 
     @contextmanager
-    def watching(self) -> Iterator[Tell]:
-        """For one call of the job's code. What was last told stands until the block ends."""
+    def doing(self, activity: Activity) -> Iterator[None]:
         call = next(self._calls)
         try:
-            yield lambda activity: self._tell(call, activity)
+            self._tell(call, activity)
+            yield
+        finally:
+            self._tell(call, None)
+
+    @contextmanager
+    def reading(
+        self, chunk: Chunk, activity: Activity, check: Callable[[], None]
+    ) -> Iterator[OnLine]:
+        """Gives a block's `on_line`, which calls `check` and tells which file the job is in."""
+        call = next(self._calls)
+        first_lines = chunk.first_lines()
+        all_files = chunk.file_names()
+        told = ""
+
+        def on_line(line: int | None) -> None:
+            nonlocal told
+            check()
+            file = all_files
+            if line is not None:
+                file = chunk.extents[bisect_right(first_lines, line) - 1].name
+            if file != told:
+                self._tell(call, replace(activity, subject=str(file)))
+                told = file
+
+        try:
+            yield on_line
         finally:
             self._tell(call, None)
 
@@ -41,6 +71,7 @@ class ActivityReporter:
                 self._worker.rpc.reuse(self._worker.scheduler.address, self._comm)
 
     def _tell(self, call: int, activity: Activity | None) -> None:
+        """Returns once the kernel has the message, so that it outlives a crash."""
         if not self._closed:
             with suppress(OSError):  # the client finds out if the scheduler is gone
                 calls.wait(self._worker, self._write(call, pickle.dumps(activity)))

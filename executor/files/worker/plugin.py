@@ -29,10 +29,9 @@ from executor.exchange.store import open_shelf
 from executor.files import protocol
 from executor.files.protocol import lease_key, plugin_name
 from executor.files.worker.activity import ActivityReporter
-from executor.files.worker.rehearsal import rehearse
+from executor.files.worker.attempt import ServerAttempt
 from executor.files.worker.server import ServerState
-from executor.files.worker.shuffling import Shuffling
-from executor.files.worker.values import Values
+from executor.files.worker.trial import try_job
 from executor.io.output import OutputFolder
 from executor.jobs.values import JobValue
 
@@ -43,7 +42,7 @@ async def answer(worker: Worker, run: str, request: Request[Reply]) -> object:
     """Answer the client or another worker."""
     try:
         if isinstance(request, protocol.TryJob):
-            return await asyncio.to_thread(rehearse, request, worker.local_directory)
+            return await asyncio.to_thread(try_job, request, worker.local_directory)
         if isinstance(request, protocol.Join) and plugin_name(run) not in worker.plugins:
             await _install(worker, run, request)
         reply = _find(worker, run, "").handle(request)
@@ -87,7 +86,7 @@ class ShufflePlugin(WorkerPlugin):
         self._server = join.server
         self._folder = join.folder
         self._working: ServerState | None = None
-        self._current: Shuffling | None = None
+        self._current: ServerAttempt | None = None
         self._unfinished: list[Coder] = []  # the rounds that the last attempt left
         self._parts = _Parts(join.folder) if join.folder else None
         self._counters = Counters()
@@ -139,13 +138,13 @@ class ShufflePlugin(WorkerPlugin):
         await asyncio.to_thread(self._state.take_on, request.work)
 
     async def _start_working(self, work: protocol.Work) -> None:
-        held = Values(open_shelf(self._worker))
+        shelf = open_shelf(self._worker)
         try:
             self._working = await asyncio.to_thread(
-                ServerState, self._server, work, held, self._counters, self._reporter
+                ServerState, self._server, work, shelf, self._counters, self._reporter
             )
         except BaseException:
-            held.close()
+            shelf.close()
             raise
         if self._worker.plugins.get(plugin_name(self._run)) is not self:
             self._stop_working()
@@ -184,7 +183,7 @@ class ShufflePlugin(WorkerPlugin):
             self._state.runner.use(request.job)
         addresses = request.orders.network.addresses
         peers = calls.Peers(self._worker, plugin_name(self._run), self._server, addresses)
-        self._current = Shuffling(request.orders, self._state, peers)
+        self._current = ServerAttempt(request.orders, self._state, peers)
 
     @handle.register
     def _begin_cover(self, request: protocol.BeginCover) -> None:
@@ -255,7 +254,7 @@ class ShufflePlugin(WorkerPlugin):
             raise ServerLost(self._server, "has no part in the run")
         return self._working
 
-    def _attempt(self, number: int) -> Shuffling:
+    def _attempt(self, number: int) -> ServerAttempt:
         """`number` is the attempt's own, or its cover's."""
         attempt = self._current
         if attempt is None or number not in attempt.exchanges:

@@ -1,28 +1,24 @@
 """One server's part of a job: the blocks that it maps, and the values that it holds."""
 
-from bisect import bisect_right
+import threading
+from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
-from typing import TypeVar
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 import numpy as np
-from msgspec.structs import replace
 from xxhash import xxh3_64
 
 from executor.errors import ReplicasDisagree, ServerLost, check_replicas
 from executor.exchange import compression
 from executor.exchange.counters import Counters
 from executor.exchange.protocol import Fingerprint, Fingerprints, Function, ValueKey, as_section
-from executor.exchange.store import Store
+from executor.exchange.store import Shelf, Store, Stored
 from executor.files.protocol import LAST_WAVE, Activity, Sampled, Work
-from executor.files.worker.activity import ActivityReporter, Tell
-from executor.files.worker.values import Values
+from executor.files.worker.activity import ActivityReporter, OnLine
 from executor.io.extents import Chunk
 from executor.jobs.base import Block, StoredValue
 from executor.jobs.runner import JobRunner
 from executor.jobs.values import JobValue
-
-T = TypeVar("T")
 
 EMPTY = memoryview(b"")
 COUNTED_AT_ONCE = 1 << 16  # bytes: numpy widens each to eight
@@ -39,12 +35,12 @@ class ServerState:
         self,
         name: str,
         work: Work,
-        held: Values,
+        shelf: Shelf,
         counters: Counters | None = None,
         reporter: ActivityReporter | None = None,
     ) -> None:
         self.name = name
-        self.held = held
+        self.held = HeldValues(shelf)
         self.shape = work.shape
         self.counters = counters or Counters()
         self.runner = JobRunner(name, work.job)
@@ -57,7 +53,7 @@ class ServerState:
         self._begun_batches: set[int] = set()
         self._closed = False
         # Such a job computes all values anyway. Keeping them saves a recovery from mapping again.
-        held.keeps_spares = not self.runner.deterministic
+        self.held.keeps_spares = not self.runner.deterministic
 
     def take_on(self, work: Work) -> None:
         """Accept these batches. Raises InputError if they cannot be read."""
@@ -79,8 +75,7 @@ class ServerState:
         chunk = self._source.reader.sample(extents, share)
         if not len(chunk.data):
             return Sampled(None, compressible=False)
-        with self._watching() as tell:
-            on_line = self._follower(chunk, Activity("sampling"), tell)
+        with self._reading(chunk, Activity("sampling")) as on_line:
             block = Block.of(chunk, self.shape.functions, frozenset(), on_line=on_line)
             summary = self.runner.for_client(self.runner.sample(block))
         return Sampled(summary, isinstance(chunk.data, str) or compression.pays(chunk.data))
@@ -126,8 +121,7 @@ class ServerState:
         unordered = xxh3_64()
         totals: dict[int, memoryview] = {}
         for chunk in self._chunks(round, batch, inputs):
-            with self._watching() as tell:
-                on_line = self._follower(chunk, Activity("mapping", "", batch, round), tell)
+            with self._reading(chunk, Activity("mapping", "", batch, round)) as on_line:
                 job = self.shape.jobs[batch]
                 block = Block.of(chunk, self.shape.functions, wanted, job, on_line)
                 values = self.runner.map(block)
@@ -210,22 +204,23 @@ class ServerState:
         some = [value[:] for value in values if len(value)]
         if len(some) < 2:
             return some[0] if some else EMPTY
-        with self._watching() as tell:
-            tell(Activity("combining", f"{sum(map(len, some))} bytes of values"))
+        with self._doing(Activity("combining", f"{sum(map(len, some))} bytes of values")):
             return self.runner.combine(some)
 
     # Reducing
 
     def reduce(self, function: Function, wave: int) -> list[JobValue]:
-        return self._reduce(function, wave, self.runner.results)
+        with self._reducing(function, wave) as values:
+            return self.runner.results(values, as_section(function).function)
 
     def write(self, function: Function, wave: int, write: Callable[[memoryview], object]) -> None:
-        """Hand over each result as it is written to the function's part. Keep no reference."""
-        self._reduce(function, wave, lambda values, whole: self.runner.write(values, whole, write))
+        """Reduce, and hand each result to `write`, which must keep no reference to it."""
+        with self._reducing(function, wave) as values:
+            self.runner.write(values, as_section(function).function, write)
 
-    def _reduce(
-        self, function: Function, wave: int, reduce: Callable[[list[StoredValue], int], T]
-    ) -> T:
+    @contextmanager
+    def _reducing(self, function: Function, wave: int) -> Iterator[list[StoredValue]]:
+        """The function's values in that wave."""
         self._check_open()
         values = []
         for batches in self.shape.inputs():
@@ -233,37 +228,19 @@ class ServerState:
                 if len(value := self.value(round, (batches, function))):
                     values.append(value)
         self.reduced[function, wave] = sum(map(len, values))
-        whole = as_section(function).function
-        with self._watching() as tell:
-            tell(Activity("reducing", f"function {whole}"))
-            return reduce(values, whole)
+        with self._doing(Activity("reducing", f"function {as_section(function).function}")):
+            yield values
 
     # Following the job's code
 
-    def _watching(self) -> AbstractContextManager[Tell]:
-        return self._reporter.watching() if self._reporter else nullcontext(lambda activity: None)
+    def _doing(self, activity: Activity) -> AbstractContextManager[None]:
+        return self._reporter.doing(activity) if self._reporter else nullcontext()
 
-    def _follower(
-        self, chunk: Chunk, activity: Activity, tell: Tell
-    ) -> Callable[[int | None], None]:
-        """A block's `on_line`. It stops a job that is over, and tells which file the job is in."""
-        if self._reporter is None:
-            return lambda line: self._check_open()
-        first_lines = chunk.first_lines()
-        all_files = chunk.file_names()
-        told = ""
-
-        def on_line(line: int | None) -> None:
-            nonlocal told
-            self._check_open()
-            file = all_files
-            if line is not None:
-                file = chunk.extents[bisect_right(first_lines, line) - 1].name
-            if file != told:
-                tell(replace(activity, subject=str(file)))
-                told = file
-
-        return on_line
+    def _reading(self, chunk: Chunk, activity: Activity) -> AbstractContextManager[OnLine]:
+        """Gives a block's `on_line`, which stops a job that is over."""
+        if self._reporter:
+            return self._reporter.reading(chunk, activity, self._check_open)
+        return nullcontext(lambda line: self._check_open())
 
     def _check_open(self) -> None:
         if self._closed:
@@ -291,3 +268,86 @@ def _byte_counts(block: Block, values: Mapping[int, memoryview]) -> bytes:
                 counts += np.bincount(data[start : start + COUNTED_AT_ONCE], minlength=256)
             digest.update(b"%d " % function + counts.tobytes())
     return digest.digest()
+
+
+class HeldValues:
+    """What the server has mapped or decoded, by round and key.
+
+    Values of the server's own `functions` stay until they are reduced. The others serve coding,
+    and are spare once their round is finished.
+    """
+
+    def __init__(self, shelf: Shelf) -> None:
+        self.shelf = shelf
+        self.functions: Collection[Function] = ()
+        #: Whether to keep spares while there is room, so that a recovery need not map again.
+        self.keeps_spares = False
+        self._rounds: dict[int, dict[ValueKey, Stored]] = defaultdict(dict)
+        self._finished: list[int] = []
+        self._lock = threading.RLock()
+
+    def of_round(self, round: int) -> dict[ValueKey, Stored]:
+        with self._lock:
+            return self._rounds[round]
+
+    def put(self, round: int, values: Mapping[ValueKey, memoryview], copy: bool = True) -> None:
+        """Own values are copied, since a view would keep its whole block or message alive."""
+        with self._lock:
+            held = self._rounds[round]
+            for key, data in values.items():
+                if key in held:
+                    continue
+                if self._is_own(key):
+                    held[key] = self.shelf.keep(data, "lasting", copy)
+                else:
+                    self._make_room(len(data))
+                    held[key] = self.shelf.keep(data, "passing")
+
+    def finish(self, round: int) -> None:
+        with self._lock:
+            if self.keeps_spares:
+                self._finished.append(round)
+            else:
+                self._drop_spares(round)
+
+    def reopen(self, functions: Collection[Function]) -> None:
+        """Begin an attempt, in which any round may be needed again, with these own functions."""
+        with self._lock:
+            gained = set(functions).difference(self.functions)
+            # Functions that have moved away stay too: a reduce of them may still be running.
+            self.functions = gained.union(self.functions)
+            self._finished.clear()
+            for held in self._rounds.values():
+                for key, value in held.items():
+                    _, function = key
+                    if function in gained and value.data is not None:
+                        self.shelf.drop(value)
+                        held[key] = self.shelf.keep(value[:], "lasting", copy=True)
+
+    def inventory(self) -> dict[int, frozenset[ValueKey]]:
+        """By round, the values of the server's own functions."""
+        with self._lock:
+            rounds = self._rounds.items()
+            return {round: frozenset(filter(self._is_own, held)) for round, held in rounds}
+
+    def close(self) -> None:
+        with self._lock:
+            self._rounds.clear()
+            self.shelf.close()
+
+    def _is_own(self, key: ValueKey) -> bool:
+        _, function = key
+        return function in self.functions
+
+    def _make_room(self, size: int) -> None:
+        while self._finished and not self.shelf.store.has_room(size, "passing"):
+            self._drop_spares(self._finished.pop(0))
+
+    def _drop_spares(self, round: int) -> None:
+        kept = {}
+        for key, value in self._rounds[round].items():
+            if self._is_own(key):
+                kept[key] = value
+            else:
+                self.shelf.drop(value)
+        self._rounds[round] = kept

@@ -32,17 +32,17 @@ QUICK = 0.5
 LONGEST = 3.0
 
 
-def rehearse(request: TryJob, folder: str) -> JobCosts | None:
+def try_job(request: TryJob, folder: str) -> JobCosts | None:
     """The costs on the largest block that there is time for."""
-    rehearsal = _Rehearsal(request, folder)
+    trial = _Trial(request, folder)
     # The run itself will meet any fault, and name its place.
     with closing(JobThread()) as thread, suppress(Exception, SystemExit):
-        thread.call(parcel_of(request.job), rehearsal.run)
+        thread.call(parcel_of(request.job), trial.run)
     buffers.release()
-    return rehearsal.costs
+    return trial.costs
 
 
-class _Rehearsal:
+class _Trial:
     def __init__(self, request: TryJob, folder: str) -> None:
         self.costs: JobCosts | None = None
         self._request = request

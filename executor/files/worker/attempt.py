@@ -15,7 +15,9 @@ from executor.jobs.base import StoredValue
 from executor.transports import LATENESS
 
 
-class Shuffling:
+class ServerAttempt:
+    """What the cover's exchange calls a round is one crew's delivery: see `protocol.BeginCover`."""
+
     def __init__(self, orders: Orders, state: ServerState, peers: Peers) -> None:
         self.number = orders.attempt
         self._state = state
@@ -31,7 +33,7 @@ class Shuffling:
         self._pauses = _Pauses()
 
     def begin_cover(self, orders: Orders, crews: int) -> None:
-        holder = _ByPiece(self._state, crews)
+        holder = _ByDelivery(self._state, crews)
         self._crews = crews
         self._cover = Exchange(orders, holder, self._peers.worker.ip, self._peers.ask)
         self.exchanges[orders.attempt] = self._cover
@@ -49,37 +51,40 @@ class Shuffling:
         if request.exchange == self.number:
             return self._own.encode(request.rounds, request.stage)
         sizes: protocol.Sizes = {}
-        for piece in request.rounds:
-            round = piece // self._crews
+        for delivery in request.rounds:
+            round = delivery // self._crews
             with self._locks[round]:
                 if round not in self._decoded:
-                    sizes |= self._ready_for(piece).encode([piece], 0)
+                    sizes |= self._ready_for(delivery).encode([delivery], 0)
         return sizes
 
     def decode(self, request: protocol.Decode) -> None:
         for round in request.rounds:
-            covered = [piece for piece in request.covered if piece // self._crews == round]
+            covered = [number for number in request.covered if number // self._crews == round]
             with self._locks[round]:
-                for piece in covered:
-                    self._ready_for(piece).decode([piece], 0)
+                for delivery in covered:
+                    self._ready_for(delivery).decode([delivery], 0)
                 self._own.decode([round], request.stage, whole=not covered)
                 self._decoded.add(round)
 
     def close(self) -> list[Coder]:
         """Stop sending. Returns the rounds that were under way."""
         self._pauses.close()
-        return [coder for exchange in self.exchanges.values() for coder in exchange.close()]
+        unfinished = []
+        for exchange in self.exchanges.values():
+            unfinished += exchange.close()
+        return unfinished
 
-    def _ready_for(self, piece: int) -> Exchange:
-        """The cover's exchange, once the piece's values are mapped. As a rule they already are."""
+    def _ready_for(self, delivery: int) -> Exchange:
+        """The cover's exchange, once the delivery's values are mapped. As a rule they are."""
         assert self._cover
         self._cover.check_open()
-        self._state.map(piece // self._crews, self._cover.duties[piece].wanted)
+        self._state.map(delivery // self._crews, self._cover.duties[delivery].wanted)
         return self._cover
 
 
-class _ByPiece:
-    """The server as the cover's exchange sees it, with a piece's number in place of its round's."""
+class _ByDelivery:
+    """The server as the cover's exchange sees it, with a delivery's number for its round's."""
 
     def __init__(self, state: ServerState, crews: int) -> None:
         self.name = state.name

@@ -14,7 +14,7 @@ from distributed import Client, SchedulerPlugin, get_worker
 
 import design
 import executor
-from design import catalogue
+from design import Batch, Message, Plan, Server, Term, catalogue
 from executor import RunFailed
 from executor.files.client import recovery
 from executor.jobs.sort import Sort
@@ -91,6 +91,29 @@ def test_two_killed_at_once(strike, sort):
 def test_a_frozen_fast_server(server, phase, strike, sort):
     strike(phase, [server], signal.SIGSTOP)
     assert sort().lost == [server]
+
+
+def test_a_server_that_first_answers_after_it_was_given_up(cluster, client, records, out):
+    """w3 is frozen from the start. It is needed once w1 is dead, and then replaced by w4."""
+    servers = [Server("w1", "fast"), Server("w2", "fast", (0,))]
+    servers += [Server("w3", "slow"), Server("w4", "slow")]
+    batch = Batch(Fraction(1), ("w1", "w3", "w4"))
+    plan = Plan(tuple(servers), (batch,), (Message("w3", ("w2",), (Term(0, 0),)),))
+
+    def wake(record):
+        if re.match("worker w3 .*recovery plan", record.getMessage()):
+            cluster.signal(3, signal.SIGCONT)
+
+    cluster.signal(3, signal.SIGSTOP)
+    client.register_plugin(Strike("map", [cluster.worker(1).pid], signal.SIGKILL, round=0))
+    log.addFilter(wake)
+    try:
+        report = executor.run("sort", records, out, plan=plan, client=client, rounds=ROUNDS)
+    finally:
+        log.removeFilter(wake)
+        client.unregister_scheduler_plugin("strike")
+    assert report.lost == ["w1", "w3"]
+    assert read_output(out, 1) == sorted_records(joined(records))
 
 
 class Dawdling(Sort):

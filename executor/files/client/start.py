@@ -112,6 +112,8 @@ class Start:
         run = self._run
         await survey(run, server)  # while the essential servers are asked
         await self.layout
+        if server not in run.servers:
+            raise ServerLost(server, "was given up before it had joined")
         batches = run.plan.mapped[server]
         await run.ask(server, await self._with_work(server))
         self._joined[server] = batches

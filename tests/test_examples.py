@@ -15,12 +15,14 @@ from executor.lab.network import unavailable
 
 ROOT = Path(__file__).parents[1]
 needs_network = pytest.mark.skipif(bool(REASON := unavailable()), reason=REASON or "")
+#: The workers then import pandas once between them, and not each for itself.
+FORKED = {"DASK_DISTRIBUTED__WORKER__MULTIPROCESSING_METHOD": "forkserver"}
 
 
-def python(line):
+def python(line, **variables):
     command = [sys.executable, *line.split()]
     ended = subprocess.run(
-        command, cwd=ROOT, env=environment(), capture_output=True, encoding="utf-8"
+        command, cwd=ROOT, env=environment(**variables), capture_output=True, encoding="utf-8"
     )
     assert ended.returncode == 0, ended.stderr
     return ended.stdout.splitlines()
@@ -37,7 +39,7 @@ def test_inverted_index():
 def test_log_aggregation():
     slowest = log_aggregation.medians(log_aggregation.make_log()).nlargest(3)
     expected = [f"{page}: {time:.2f} ms" for page, time in slowest.items()]
-    assert python("examples/log_aggregation.py")[-3:] == expected
+    assert python("examples/log_aggregation.py", **FORKED)[-3:] == expected
 
 
 def test_pagerank():
@@ -45,7 +47,7 @@ def test_pagerank():
     for _ in range(pagerank.ITERATIONS):
         gained = np.bincount(links.target, ranks[links.source] * links.share, pagerank.PAGES)
         ranks = (1 - pagerank.DAMPING) / pagerank.PAGES + pagerank.DAMPING * gained
-    lines = python("examples/pagerank.py")
+    lines = python("examples/pagerank.py", **FORKED)
     assert lines[-3] == f"page {ranks.argmax()}: {ranks.max():.6f}"
     plain, placed = (map(float, re.findall(r"\d+\.\d+", line)) for line in (lines[0], lines[-4]))
     assert all(2 * ours < theirs for ours, theirs in zip(placed, plain, strict=True))

@@ -122,6 +122,13 @@ def test_a_time_out_gives_a_plan_that_is_not_called_optimal(monkeypatch, caplog)
     assert "ran out of time" in caplog.text
 
 
+def test_a_time_out_in_choosing_the_shares_still_gives_a_plan(monkeypatch, caplog):
+    monkeypatch.setattr(linear, "MOST_SECONDS", 0)
+    plan = least_load(["1/5", "2/5", "3/5"]).plan
+    assert verify.prove(plan).verdict == "proved"
+    assert "the shares of the functions are equal, and not chosen" in caplog.text
+
+
 def test_highs_itself_is_stopped(monkeypatch):
     problem = Problem.within([Fraction(n, 10) for n in range(1, 9)], [[k] for k in range(8)])
     programme = one_shot_programme(problem)

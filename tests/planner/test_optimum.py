@@ -14,6 +14,7 @@ import design
 import verify
 import verify.__main__
 from design.planner import Cluster, Node, best_shuffle, bounds, least_load, patterns, pools
+from design.planner.bitsets import set_of
 from design.planner.placement import Problem
 from tests.planner.placements import placement, random_placement
 from tests.verify import plans
@@ -122,6 +123,31 @@ def test_a_pool_that_one_bit_cannot_code_is_cut_finer():
     pairs = list(combinations("abcde", 2))
     found = checked(best_shuffle(placement("abcde", ["abcde"], [(on, "1/10") for on in pairs])))
     assert found.plan.load == found.bound == Fraction(3, 4)
+
+
+def test_four_pieces_have_no_code_for_every_pair_until_they_are_halved():
+    """Each of six receivers lacks two of the pieces. Server 6 holds all, and sends half as much."""
+    pairs = list(combinations(range(4), 2))
+    receivers = set_of(range(6))
+    holders = [set_of([6, *(k for k in range(6) if piece not in pairs[k])]) for piece in range(4)]
+    assert pools.pool_code(holders, [6] * 2, receivers) is None
+
+    halves = holders * 2
+    xors = pools.pool_code(halves, [6] * 4, receivers)
+    for pair in pairs:
+        lacked = set_of([*pair, *(piece + 4 for piece in pair)])
+        span = {0}
+        for xor in xors:
+            span |= {known ^ (xor & lacked) for known in span}
+        assert len(span) == 2**4
+
+
+def test_without_a_code_several_reducers_get_a_plan_that_is_not_called_optimal(monkeypatch, caplog):
+    monkeypatch.setattr(patterns, "pool_code", lambda *_: None)
+    pairs = list(combinations("abcd", 2))
+    found = checked(best_shuffle(placement("abcd", pairs, [(on, "1/6") for on in pairs])))
+    assert (found.searched, found.optimal_over) == ("nothing", None)
+    assert "a rule of thumb is used" in caplog.text
 
 
 def test_without_a_code_the_one_shot_plan_is_kept(monkeypatch, caplog):

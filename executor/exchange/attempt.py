@@ -9,13 +9,19 @@ import threading
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from itertools import count
-from typing import Any
 
 from executor import transports
 from executor.errors import ServerLost
 from executor.exchange.calls import Ask
 from executor.exchange.coding import Coder, Encoded, Holder
-from executor.exchange.protocol import Deliver, Manifest, Orders, Stage, ToTransport
+from executor.exchange.protocol import (
+    Deliver,
+    Orders,
+    RoundDelivery,
+    Servers,
+    Stage,
+    ToTransport,
+)
 from executor.waiting import together
 
 
@@ -34,12 +40,15 @@ class Exchange:
         self._turns: dict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
         self._lock = threading.RLock()
         self._closed = False
-        sets = {to for duties in orders.duties for stage in duties.stages for to in stage.bundles}
+        receiver_sets: set[Servers] = set()
+        for duties in orders.duties:
+            for stage in duties.stages:
+                receiver_sets.update(stage.bundles)
         link = transports.Link(
             network=orders.network,
             server=holder.name,
             host=host,
-            receiver_sets=sorted(sets),
+            receiver_sets=sorted(receiver_sets),
             rate=orders.rate,
             buffer_limit=holder.store.budget,
             call=lambda server, method, *args: ask(server, ToTransport(self.number, method, args)),
@@ -79,10 +88,12 @@ class Exchange:
     def forget(self, before: int) -> None:
         """Drop what was never sent, or came too late, of the rounds before this one."""
         with self._lock:
-            for round in [round for round in self._coders if round < before]:
-                del self._coders[round]
-            for key in [key for key in list(self._encoded) if key[0] < before]:
-                self._encoded.pop(key, None)
+            for round in list(self._coders):
+                if round < before:
+                    del self._coders[round]
+            for round, stage in list(self._encoded):
+                if round < before:
+                    self._encoded.pop((round, stage), None)
 
     def _stage(self, round: int, number: int) -> Stage:
         stages = self.duties[round].stages
@@ -131,22 +142,23 @@ class Exchange:
         transfers = [next(self._transfers) for _ in encoded]
         bundles = (one.bundles for one in encoded.values())
         sent = await together(map(self.transport.send, transfers, bundles))
-        deliveries = defaultdict(list)
+        deliveries: dict[str, list[RoundDelivery]] = defaultdict(list)
         for (round, one), payloads in zip(encoded.items(), sent, strict=True):
             for receiver, manifest in one.manifests.items():
-                deliveries[receiver].append((round, manifest, payloads.get(receiver)))
+                deliveries[receiver].append(RoundDelivery(round, manifest, payloads.get(receiver)))
         await together(map(self._deliver, deliveries, deliveries.values()))
         for transfer in transfers:
             self.transport.forget(transfer)
 
-    async def _deliver(self, receiver: str, rounds: Sequence[tuple[int, Manifest, Any]]) -> None:
+    async def _deliver(self, receiver: str, rounds: Sequence[RoundDelivery]) -> None:
         async with self._turns[receiver]:  # one at a time, so that the first ends early
             await self._ask(receiver, Deliver(self.number, self._holder.name, rounds))
 
-    async def answer(self, request: Deliver | ToTransport) -> Any:
+    async def answer(self, request: Deliver | ToTransport) -> object:
         """Answer another server of this attempt."""
         if isinstance(request, Deliver):
-            return await self._receive(request)
+            await self._receive(request)
+            return None
         return await request.method(self.transport, *request.args)
 
     async def _receive(self, delivery: Deliver) -> None:

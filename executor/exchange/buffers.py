@@ -7,7 +7,6 @@ in page by page. That costs a sort more than its sorting does.
 import weakref
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
@@ -16,15 +15,16 @@ SMALLEST = 64 << 10  # below this, malloc recycles
 MOST_IDLE = 48 << 20
 
 Bytes = NDArray[np.uint8]
+Buffer = bytes | memoryview | Bytes
 
 
-class _Shelves(defaultdict[int, list[memoryview]]):
-    """Idle buffers by their size. It has no lock, since a finalizer may run at any moment."""
+class _IdleBuffers(defaultdict[int, list[memoryview]]):
+    """By their capacity. It has no lock, since a finalizer may run at any moment."""
 
-    idle = 0
+    total_bytes = 0
 
 
-_shelves = _Shelves(list)
+_idle = _IdleBuffers(list)
 _most_idle = MOST_IDLE
 
 
@@ -35,28 +35,29 @@ def empty(count: int, dtype: DTypeLike = np.uint8) -> np.ndarray:
         return np.empty(count, dtype)
     step = 1 << (size.bit_length() - 2)  # two sizes for each power of two
     capacity = -(-size // step) * step
-    shelves = _shelves
+    idle = _idle
     try:
-        memory = shelves[capacity].pop()
-        shelves.idle -= capacity
+        memory = idle[capacity].pop()
+        idle.total_bytes -= capacity
     except IndexError:
         memory = np.empty(capacity, np.uint8).data
     # Every view of this array refers to it, and not to the memory, so it is the last to go.
     array = np.frombuffer(memory, dtype, count)
-    weakref.finalize(array, _shelve, shelves, memory).atexit = False
+    weakref.finalize(array, _put_back, idle, memory).atexit = False
     return array
 
 
-def join(pieces: Sequence[Any]) -> NDArray[np.uint8]:
+def join(parts: Sequence[Buffer]) -> Bytes:
     """Flat buffers of bytes, end to end."""
-    size = sum(map(len, pieces))
+    size = sum(map(len, parts))
     if size < SMALLEST:
-        return np.frombuffer(bytearray().join(pieces), np.uint8)
+        return np.frombuffer(bytearray().join(parts), np.uint8)  # type: ignore[arg-type]
     out = empty(size)
-    view, at = out.data, 0
-    for piece in filter(len, pieces):
-        view[at : at + len(piece)] = piece
-        at += len(piece)
+    view = out.data
+    at = 0
+    for part in filter(len, parts):
+        view[at : at + len(part)] = part  # type: ignore[assignment]
+        at += len(part)
     return out
 
 
@@ -77,13 +78,14 @@ def keep_at_most(size: int) -> None:
 
 def release() -> None:
     """Free the idle buffers. Those still in use are freed when they are done with."""
-    global _shelves
-    old, _shelves = _shelves, _Shelves(list)
+    global _idle
+    old = _idle
+    _idle = _IdleBuffers(list)
     old.clear()
 
 
-def _shelve(shelves: _Shelves, memory: memoryview) -> None:
+def _put_back(idle: _IdleBuffers, memory: memoryview) -> None:
     capacity = len(memory)
-    if shelves is _shelves and shelves.idle + capacity <= _most_idle:
-        shelves.idle += capacity
-        shelves[capacity].append(memory)
+    if idle is _idle and idle.total_bytes + capacity <= _most_idle:
+        idle.total_bytes += capacity
+        idle[capacity].append(memory)

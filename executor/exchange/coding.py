@@ -7,15 +7,16 @@ lane for f3   | term  | term | term  |.......      (dots are padding)
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from itertools import accumulate, pairwise
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 from xxhash import xxh3_64_intdigest as digest
 
 from executor.errors import RunFailed
 from executor.exchange import buffers, compression
-from executor.exchange.buffers import Bytes
+from executor.exchange.buffers import Buffer, Bytes
 from executor.exchange.counters import Counters
 from executor.exchange.protocol import (
     Addition,
@@ -71,7 +72,17 @@ class Encoded(NamedTuple):
     counts: Counts
 
 
+class _Place(NamedTuple):
+    """Where a message lies in the bundle for its receivers."""
+
+    receivers: Servers
+    start: int
+    stop: int
+
+
 class Coder:
+    """Terms and values are passed as pairs: the bytes that travel, and their size uncompressed."""
+
     def __init__(self, holder: Holder, round: int, duties: Duties, compress: bool) -> None:
         self._holder = holder
         self._round = round
@@ -80,25 +91,26 @@ class Coder:
         self._received: dict[int, Bytes] = {}
         self._alone: set[int] = set()  # the messages that came with no other
         self._facts: dict[int, LaneFacts] = {}
-        #: Values as they travel, with their plain sizes, where the store does not have that form.
+        #: Values as they travel, where the store does not have that form.
         self._packed: dict[ValueKey, tuple[memoryview, int]] = {}
-        #: Decoded terms of values that are not yet whole, by their first part.
+        #: Decoded terms of values that are not yet whole: each one's span and bytes, by its part.
         self._parts: dict[ValueKey, dict[int, tuple[int, memoryview]]] = {}
+
+    # Sending
 
     def encode(self, stage: int) -> Encoded:
         duties = self._duties.stages[stage]
         bundles: dict[Servers, Bytes] = {}
-        places: dict[int, tuple[Servers, int, int]] = {}
+        places: dict[int, _Place] = {}
         counts: Counts = defaultdict(float)
         for receivers, messages in duties.bundles.items():
             bundles[receivers], ends = self._bundle(messages, counts)
-            for message, span in zip(messages, pairwise(ends), strict=True):
-                places[message[0]] = receivers, *span
+            for (number, _, _, _), (start, stop) in zip(messages, pairwise(ends), strict=True):
+                places[number] = _Place(receivers, start, stop)
         offsets = _offsets(bundles)
-        manifests = {
-            receiver: self._manifest(contents, places, offsets.get(receiver, {}))
-            for receiver, contents in duties.contents.items()
-        }
+        manifests = {}
+        for receiver, contents in duties.contents.items():
+            manifests[receiver] = self._manifest(contents, places, offsets[receiver])
         return Encoded(bundles, manifests, counts)
 
     def _bundle(self, messages: Sequence[Encoding], counts: Counts) -> tuple[Bytes, list[int]]:
@@ -116,40 +128,42 @@ class Coder:
             sizes = [lane.size for lane in facts]
             counts["messages"] += max(sizes)
             counts["padding"] += max(sizes) - sum(sizes) / len(sizes)
-        if len(operands) == len(operands[0]) == 1:  # nothing to XOR, so nothing to copy
+        is_one_operand = len(operands) == 1 and len(operands[0]) == 1
+        if is_one_operand:  # nothing to XOR, so nothing to copy
             bundle = np.frombuffer(operands[0][0], np.uint8)[: ends[-1]]
         else:
             bundle = buffers.empty(ends[-1])
             for (start, stop), some in zip(pairwise(ends), operands, strict=True):
-                xor_into(bundle[start:stop], some)
+                _xor_into(bundle[start:stop], some)
         counts["compressed"] += len(bundle)
         return bundle, ends
 
     def _manifest(
-        self,
-        contents: Contents,
-        places: Mapping[int, tuple[Servers, int, int]],
-        offsets: Mapping[Servers, int],
+        self, contents: Contents, places: Mapping[int, _Place], offsets: Mapping[Servers, int]
     ) -> Manifest:
         messages = {}
         for number in contents.messages:
-            receivers, start, stop = places[number]
-            messages[number] = offsets[receivers] + start, offsets[receivers] + stop
+            place = places[number]
+            offset = offsets[place.receivers]
+            messages[number] = offset + place.start, offset + place.stop
+        lanes = {lane: self._facts[lane] for lane in contents.lanes}
         fingerprints = self._holder.fingerprints_of(self._round, contents.batches)
-        return Manifest(
-            messages, {lane: self._facts[lane] for lane in contents.lanes}, fingerprints
-        )
+        return Manifest(messages, lanes, fingerprints)
+
+    # Receiving
 
     def receive(self, manifest: Manifest, data: Bytes) -> None:
         self._facts.update(manifest.lanes)
-        self._alone.update(n for n, span in manifest.messages.items() if span == (0, len(data)))
-        self._received.update({n: data[a:b] for n, (a, b) in manifest.messages.items()})
+        for number, (start, stop) in manifest.messages.items():
+            if stop - start == len(data):
+                self._alone.add(number)
+            self._received[number] = data[start:stop]
 
     def decode(self, stage: int) -> None:
         for step in self._duties.stages[stage].steps:
             if isinstance(step, Addition):
-                total = self._holder.add([self._holder.value(self._round, v) for v in step.addends])
-                self._holder.put(self._round, step.total, total)
+                addends = [self._holder.value(self._round, key) for key in step.addends]
+                self._holder.put(self._round, step.total, self._holder.add(addends))
             else:
                 self._decode(step)
 
@@ -157,55 +171,58 @@ class Coder:
         """Decode what can be, of a round that some sender or mapper did not finish."""
         for stage in self._duties.stages:
             for step in stage.steps:
-                try:
-                    if not isinstance(step, Addition):
+                if not isinstance(step, Addition):
+                    with suppress(KeyError):  # something that it needs never came
                         self._decode(step)
-                except KeyError:
-                    continue
 
     def _decode(self, step: Decoding) -> None:
         lane, received, known = step
         facts = self._facts[lane]
-        operands: list[Any] = [self._received[number] for number in received]
-        operands += [_joined(self._lane(number)) for number in known]
+        operands: list[Buffer] = [self._received[number] for number in received]
+        operands += [self._lane(number) for number in known]
         size = sum(facts.lengths)
         if len(operands) == 1:
-            data = memoryview(operands[0])[:size]
+            data = np.frombuffer(operands[0], np.uint8).data[:size]
         else:
-            data = xor_into(buffers.empty(size), operands).data
+            data = _xor_into(buffers.empty(size), operands).data
         # If the lane is all that its sender delivered, the store can keep it where it lies.
-        in_place = not known and len(received) == 1 and received[0] in self._alone
-        in_place = in_place and size == len(operands[0])
+        is_sent_alone = not known and len(received) == 1 and received[0] in self._alone
+        in_place = is_sent_alone and size == len(operands[0]) and not self._compress
         terms = self._duties.lanes[lane]
         if digest(data) != facts.digest:
-            batch, function = terms[0][0]
+            (batch, function), _, _, _ = terms[0]
             raise RunFailed(
                 f"{self._holder.name} decoded batch {batch}, function {function}, "
                 "and its digest is not the sender's"
             )
         spans = pairwise(accumulate(facts.lengths, initial=0))
         for term, (start, stop) in zip(terms, spans, strict=True):
-            self._keep(term, data[start:stop], in_place and not self._compress)
+            self._keep(term, data[start:stop], in_place)
 
     def _keep(self, term: TermKey, data: memoryview, in_place: bool) -> None:
+        """Give the holder the term's value, once all its terms have been decoded."""
         key, part, span, parts = term
         if span < parts:
             found = self._parts.setdefault(key, {})
             found[part] = span, data
             if sum(span for span, _ in found.values()) < parts:
                 return
-            data = _joined([found[part][1] for part in sorted(self._parts.pop(key))])
-        value = compression.unpack(data) if self._compress else data
-        self._holder.put(self._round, key, value, copy=not in_place)
+            del self._parts[key]
+            data = _joined([found[part][1] for part in sorted(found)])
+        if self._compress:
+            data = compression.unpack(data)
+        self._holder.put(self._round, key, data, copy=not in_place)
 
-    def _lane(self, lane: int) -> list[memoryview]:
-        return [self._term(term)[0] for term in self._duties.lanes[lane]]
+    # What the server has
+
+    def _lane(self, lane: int) -> memoryview:
+        return _joined([self._term(term)[0] for term in self._duties.lanes[lane]])
 
     def _measured(self, lane: int) -> memoryview:
         """The lane's bytes, with its facts noted for the manifests."""
-        pieces, sizes = zip(*map(self._term, self._duties.lanes[lane]), strict=True)
-        data = _joined(pieces)
-        self._facts[lane] = LaneFacts(digest(data), tuple(map(len, pieces)), sum(sizes))
+        terms, sizes = zip(*map(self._term, self._duties.lanes[lane]), strict=True)
+        data = _joined(terms)
+        self._facts[lane] = LaneFacts(digest(data), tuple(map(len, terms)), sum(sizes))
         return data
 
     def _term(self, term: TermKey) -> tuple[memoryview, int]:
@@ -217,34 +234,36 @@ class Coder:
         value, size = self._packed.get(key) or self._value(key)
         if span == parts:
             return value[:], size
-        start, stop = (len(value) * at // parts for at in (part, part + span))
-        return value[start:stop], size * (part + span) // parts - size * part // parts
+        end = part + span
+        data = value[len(value) * part // parts : len(value) * end // parts]
+        return data, size * end // parts - size * part // parts
 
-    def _value(self, key: ValueKey) -> tuple[Any, int]:
+    def _value(self, key: ValueKey) -> tuple[StoredValue, int]:
         value = self._holder.value(self._round, key)
-        if not self._compress and isinstance(key[0], int):
+        is_sum = isinstance(key[0], tuple)
+        if not (self._compress or is_sum):
             return value, len(value)
         packed = compression.pack(value[:]) if self._compress else value[:]
         self._packed[key] = packed, len(value)
         return self._packed[key]
 
 
-def _joined(pieces: Sequence[memoryview]) -> memoryview:
-    return pieces[0] if len(pieces) == 1 else buffers.join(pieces).data
+def _joined(terms: Sequence[memoryview]) -> memoryview:
+    return terms[0] if len(terms) == 1 else buffers.join(terms).data
 
 
 def _offsets(bundles: Mapping[Servers, Bytes]) -> dict[str, dict[Servers, int]]:
     """For each receiver, where each of its bundles starts."""
-    offsets: dict[str, dict[Servers, int]] = {}
-    ends: dict[str, int] = {}
+    offsets: dict[str, dict[Servers, int]] = defaultdict(dict)
+    ends: dict[str, int] = defaultdict(int)
     for receivers, data in bundles.items():
         for receiver in receivers:
-            start = offsets.setdefault(receiver, {})[receivers] = ends.get(receiver, 0)
-            ends[receiver] = start + len(data)
+            offsets[receiver][receivers] = ends[receiver]
+            ends[receiver] += len(data)
     return offsets
 
 
-def xor_into(out: Bytes, operands: Sequence[Any]) -> Bytes:
+def _xor_into(out: Bytes, operands: Sequence[Buffer]) -> Bytes:
     """Fill `out` with the XOR of the operands, each cut or padded with zeros to its length."""
     arrays = [np.frombuffer(operand, np.uint8)[: len(out)] for operand in operands]
     longest, *others = sorted(arrays, key=len, reverse=True)

@@ -5,7 +5,6 @@ byte of every word, then the second, and so on.
 """
 
 import threading
-from typing import Any
 
 import numpy as np
 import zstandard
@@ -13,7 +12,9 @@ import zstandard
 from executor.exchange import buffers
 
 #: These begin compressed values, so a value that begins with one must be compressed too.
-AS_IT_IS, IN_PLANES = MARKS = zstandard.FRAME_HEADER, b"\xb5\x2fpl"
+AS_IT_IS = zstandard.FRAME_HEADER
+IN_PLANES = b"\xb5\x2fpl"
+MARKS = AS_IT_IS, IN_PLANES
 TRIAL = 2_000  # bytes, from each of three places in a value
 WORTHWHILE = 0.9
 WORD = 8
@@ -29,14 +30,19 @@ def pack(value: memoryview) -> memoryview:
     """The value compressed, or as it is if that would gain little."""
     if value[:4] in MARKS:
         return _compressed(value, AS_IT_IS)
-    packed = _compressed(value, form) if (form := _best_form(value)) else value
+    form = _best_form(value)
+    if form is None:
+        return value
+    packed = _compressed(value, form)
     return packed if len(packed) < WORTHWHILE * len(value) else value
 
 
 def unpack(packed: memoryview) -> memoryview:
     if packed[:4] == IN_PLANES:
         return _from_planes(zstandard.decompress(packed[4:]))
-    return memoryview(zstandard.decompress(packed)) if packed[:4] == AS_IT_IS else packed
+    if packed[:4] == AS_IT_IS:
+        return memoryview(zstandard.decompress(packed))
+    return packed
 
 
 def _best_form(data: memoryview) -> bytes | None:
@@ -50,7 +56,7 @@ def _best_form(data: memoryview) -> bytes | None:
     return form if size < WORTHWHILE * len(trial) else None
 
 
-def _compressed(data: Any, form: bytes) -> memoryview:
+def _compressed(data: bytes | memoryview, form: bytes) -> memoryview:
     if not hasattr(_codecs, "compressor"):
         _codecs.compressor = zstandard.ZstdCompressor(level=1)
     if form == IN_PLANES:
@@ -58,10 +64,11 @@ def _compressed(data: Any, form: bytes) -> memoryview:
     return memoryview(_codecs.compressor.compress(data))
 
 
-def _in_planes(data: Any) -> memoryview:
+def _in_planes(data: bytes | memoryview) -> memoryview:
     """The bytes after the last whole word stay at the end."""
     source = np.frombuffer(data, np.uint8)
-    planes, end = buffers.empty(len(source)), len(source) // WORD * WORD
+    planes = buffers.empty(len(source))
+    end = len(source) // WORD * WORD
     planes[:end].reshape(WORD, -1)[:] = source[:end].reshape(-1, WORD).T
     planes[end:] = source[end:]
     return planes.data
@@ -69,7 +76,8 @@ def _in_planes(data: Any) -> memoryview:
 
 def _from_planes(data: bytes) -> memoryview:
     source = np.frombuffer(data, np.uint8)
-    words, end = buffers.empty(len(source)), len(source) // WORD * WORD
+    words = buffers.empty(len(source))
+    end = len(source) // WORD * WORD
     for number, plane in enumerate(source[:end].reshape(WORD, -1)):  # quicker than a transpose
         words[number:end:WORD] = plane
     words[end:] = source[end:]

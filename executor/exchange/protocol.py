@@ -140,11 +140,17 @@ class Manifest(Struct, frozen=True):
     fingerprints: Fingerprints
 
 
+class RoundDelivery(NamedTuple):
+    round: int
+    manifest: Manifest
+    #: What the transport needs to `collect` the bytes, or None if there are none.
+    payload: Any
+
+
 class Deliver(Request[None], frozen=True):
     attempt: int
     sender: str
-    #: Each with the sender's manifest, and what the transport needs to `collect` the bytes.
-    rounds: Sequence[tuple[int, Manifest, Any]]
+    rounds: Sequence[RoundDelivery]
 
 
 class ToTransport(Request[object], frozen=True):

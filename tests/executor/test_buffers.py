@@ -18,7 +18,7 @@ def address(array):
 
 
 def idle():
-    return sum(len(memory) for shelf in buffers._shelves.values() for memory in shelf)
+    return sum(len(memory) for shelf in buffers._idle.values() for memory in shelf)
 
 
 def test_a_buffer_is_used_again():

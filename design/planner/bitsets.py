@@ -6,7 +6,8 @@ a & b       intersection                  not a & ~b   whether a lies within b
 """
 
 from collections.abc import Iterable, Iterator
-from functools import lru_cache
+from functools import lru_cache, reduce
+from operator import or_
 
 ServerSet = int
 
@@ -18,6 +19,10 @@ def set_of(servers: Iterable[int]) -> ServerSet:
 def nonzero(amounts: Iterable[float]) -> ServerSet:
     """The servers whose entry is not 0."""
     return set_of(server for server, amount in enumerate(amounts) if amount)
+
+
+def union(sets: Iterable[ServerSet]) -> ServerSet:
+    return reduce(or_, sets, 0)
 
 
 @lru_cache(maxsize=1 << 16)

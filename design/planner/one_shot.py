@@ -23,15 +23,14 @@ one term of a message serves a whole block of receivers.
 from collections import defaultdict
 from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from fractions import Fraction
-from functools import reduce
 from itertools import islice
-from operator import attrgetter, or_
+from operator import attrgetter
 from typing import NamedTuple, TypeVar
 
 from msgspec import Struct
 
 from design.errors import notice
-from design.planner.bitsets import ServerSet, halves, has, members, singles, subsets
+from design.planner.bitsets import ServerSet, halves, has, members, singles, subsets, union
 from design.planner.linear import Amount, Programme, ProgrammeLabel, Solution, TooLarge, Unsolved
 from design.planner.placement import EXACT_SERVERS, Problem
 from design.planner.workload import Holding
@@ -267,7 +266,7 @@ def _xors(needs: set[Need]) -> Iterator[Xor]:
         blocks[need.wanters | need.holders].append(need.wanters)
     for group in sorted(blocks):
         own = sorted(blocks[group])
-        idle = group & ~reduce(or_, own)
+        idle = group & ~union(own)
         if idle.bit_count() > 1:  # a server that is in no block can only be the sender
             continue
         for sender in members(idle or group):

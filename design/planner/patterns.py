@@ -21,7 +21,7 @@ from math import inf, lcm
 from typing import NamedTuple
 
 from design.plan import Message
-from design.planner.bitsets import ServerSet, has, members, set_of
+from design.planner.bitsets import ServerSet, has, members, set_of, union
 from design.planner.linear import Programme, ProgrammeLabel, Solution, Unsolved
 from design.planner.messages import Draft, Lane, LanePiece, messages_of, move, side_by_side
 from design.planner.one_shot import Need, Passed, Xor
@@ -250,12 +250,11 @@ class _Rest:
             point[added] += 1
             for condition, sign in self._columns[added].items():
                 sums[condition] += sign
-            for broken, total in sums.items():
-                if self._fault(broken, total):
-                    break
-            else:
+            broken = [condition for condition in sums if self._fault(condition, sums[condition])]
+            if not broken:
                 return point
-            menders = [part for part, sign in self._rows[broken].items() if sign * total < 0]
+            total = sums[broken[0]]
+            menders = [part for part, sign in self._rows[broken[0]].items() if sign * total < 0]
             added = min(menders, key=lambda part: self._harm(part, sums))
         return None
 
@@ -329,7 +328,7 @@ class _Rest:
 
 def _coded(point: Mapping[_Part, int], size: Fraction) -> _Pattern:
     for finer in range(1, FINEST + 1):
-        counts = {name: count * finer for name, count in point.items()}
+        counts = {part: count * finer for part, count in point.items()}
         if sum(counts.values()) > MOST_PIECES:
             break
         pieces, contents = _fill(counts)
@@ -339,9 +338,7 @@ def _coded(point: Mapping[_Part, int], size: Fraction) -> _Pattern:
     raise Unsolved("no small code was found for a pool")
 
 
-def _fill(
-    counts: Mapping[_Part, int],
-) -> tuple[list[Need], dict[Pooled, list[PieceSet]]]:
+def _fill(counts: Mapping[_Part, int]) -> tuple[list[Need], dict[Pooled, list[PieceSet]]]:
     """A pattern's pieces, and what each pool has of them: single ones, or XORs."""
     pieces: list[Need] = []
     entering: dict[_Inlet, list[PieceSet]] = defaultdict(list)
@@ -396,7 +393,7 @@ def _sends(
 def _without_waste(sends: Sequence[_PatternSend], pieces: Sequence[Need]) -> list[_PatternSend]:
     """Address each message only to those who use it for a piece that they want."""
     receivers = [0] * len(sends)
-    for k in sorted({k for need in pieces for k in members(need.wanters)}):
+    for k in members(union(need.wanters for need in pieces)):
         lacked = set_of(n for n, need in enumerate(pieces) if not has(need.holders, k))
         heard = {}
         for number, send in enumerate(sends):

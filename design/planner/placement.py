@@ -16,7 +16,7 @@ from typing import NamedTuple
 from design import limits
 from design.errors import InputError
 from design.plan import Batch, Message, Plan, Server
-from design.planner.bitsets import ServerSet, members, set_of
+from design.planner.bitsets import ServerSet, members, set_of, union
 
 #: Up to this many servers, a programme may list every set of them.
 EXACT_SERVERS = 8
@@ -112,7 +112,7 @@ class Problem:
     @property
     def reducing(self) -> ServerSet:
         """The servers that reduce anything."""
-        return set_of(k for group in self.reducers for k in members(group))
+        return union(self.reducers)
 
     @property
     def has_several_reducers(self) -> bool:

@@ -25,7 +25,7 @@ from executor.settings import Settings
 
 #: Bytes a second, for a network that is not worth measuring.
 FAST_LINK = 1.25e9
-#: The stock task's speed on the processors for which `Costs` was fitted.
+#: The speed of `probe`'s stock task on the processors for which `Costs` was fitted.
 FITTED_CORE = 9e6
 #: Bytes a second. On a faster link, compressing every replica takes longer than it saves.
 SLOW_LINK = 32e6
@@ -49,6 +49,7 @@ class Assignment:
     standbys: Sequence[Sequence[str]] = ()
     #: The bytes a second that a sender can count on, if known. A slow link repays compression.
     link_rate: float | None = None
+    #: The seconds that the job should take, and why this plan was chosen.
     predicted: float | None = None
     why: str | None = None
     #: The bytes a second that all senders together may send, if they share a measured medium.
@@ -111,9 +112,8 @@ class Description:
         slow = replace(workload, map_ratio=max(workload.size, 1) * SLOW_RATIO)
         # It may also wait rather than compute, so workers that share processors all count.
         apart = tuple(replace(node, machine=None, cores=None) for node in self.cluster.servers)
-        choice = choose(
-            replace(self.cluster, servers=apart), slow, self.transports, kinds=["plain"]
-        )
+        cluster = replace(self.cluster, servers=apart)
+        choice = choose(cluster, slow, self.transports, kinds=["plain"])
         predicted = predict(self.cluster, workload, choice.plan, choice.transport, self.costs)
         servers = counted(len(choice.plan.servers), "server", "servers")
         why = f"a plain all-to-all, on {servers}: {reason}"

@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from fractions import Fraction
+from itertools import chain
 from math import comb
 from statistics import median
 from typing import Any, NamedTuple
@@ -47,7 +48,7 @@ class Suggestion(NamedTuple):
 
 def fastest_first(speeds: Mapping[Member, float]) -> list[Member]:
     """Workers that are alike keep their order, so that an even cluster is always used alike."""
-    return [worker for tier in tiers(speeds, ALIKE_SPEEDS) for worker in tier]
+    return list(chain(*tiers(speeds, ALIKE_SPEEDS)))
 
 
 def suggest(speeds: Mapping[Member, float]) -> Suggestion:

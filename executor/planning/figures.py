@@ -193,7 +193,7 @@ class Traffic:
         trials = [self.everyone, *self.alone.values(), self.both_ways]
         shown = carried(trials)
         hubs = {hub: carried([self.everyone, own])[hub] for hub, own in self.alone.items()}
-        total = max(sum(flow.rate for flow in trial) for trial in trials)
+        total = max(map(_total_rate, trials))
         shared = total < ALIKE_LINKS * max(shown.values())
 
         # Any other worker may have been held back. On a switch, it is as good as a hub that it
@@ -211,6 +211,10 @@ class Traffic:
             rate = total if is_the_medium else median_low(estimates[worker] for worker in tier)
             rates.update(dict.fromkeys(tier, rounded_rate(rate)))
         return Links(shared, rates)
+
+
+def _total_rate(trial: Flows) -> float:
+    return sum(flow.rate for flow in trial)
 
 
 def carried(trials: Iterable[Flows]) -> Mapping[str, float]:

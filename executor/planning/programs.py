@@ -6,6 +6,7 @@ No plan runs without a proof, and the workers do only what these programs say.
 from collections import Counter, defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from fractions import Fraction
+from itertools import chain
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -52,6 +53,26 @@ def value_key(term: Term, functions: Sequence[Function]) -> ValueKey:
     if term.plus:
         return term.batches, functions[term.function]
     return term.batch, functions[term.function]
+
+
+def true_load(plan: Plan, functions: Sequence[Function]) -> Fraction:
+    """The plan's L, given that some of its functions are only sections of the job's."""
+    if all(isinstance(function, int) for function in functions):
+        return plan.load
+    sections = [as_section(function).of for function in functions]
+    # Fractions are slow, and the terms have few sizes. So sizes are counted as pairs of integers.
+    messages_by_sizes: Counter[frozenset[tuple[int, int]]] = Counter()
+    for message in plan.messages:
+        sizes = set()
+        for term in message.terms:
+            share = plan.batches[term.batch].share
+            parts = term.parts * sections[term.function]
+            sizes.add((share.numerator * term.span, share.denominator * parts))
+        messages_by_sizes[frozenset(sizes)] += 1
+    sent = Fraction()
+    for term_sizes, count in messages_by_sizes.items():
+        sent += count * max(Fraction(*size) for size in term_sizes)
+    return sent / sum(Fraction(1, count) for count in sections)
 
 
 def _inputs(operation: Operation) -> Sequence[Term]:
@@ -126,7 +147,7 @@ class Stages(NamedTuple):
 
 def stages(programs: Programs) -> Stages:
     sent_in: Counter[int] = Counter()
-    if not any(isinstance(op, Send) for program in programs.values() for op in program):
+    if not any(isinstance(operation, Send) for operation in chain(*programs.values())):
         return Stages(sent_in, {server: [0] * len(programs[server]) for server in programs})
     while True:
         before = sent_in.total()
@@ -197,7 +218,9 @@ def covers(
 
 def _divided(plan: Plan, crews: Sequence[Servers], programs: Programs) -> Sequence[Programs]:
     """For each crew, the operations that give the values which the plan has it send."""
-    crew_of_server = {server: number for number, crew in enumerate(crews) for server in crew}
+    crew_of_server = {}
+    for number, servers in enumerate(crews):
+        crew_of_server.update(dict.fromkeys(servers, number))
     crew_of_value = {}
     for message in plan.messages:
         if message.sender in crew_of_server:
@@ -211,23 +234,3 @@ def _divided(plan: Plan, crews: Sequence[Servers], programs: Programs) -> Sequen
             if crew is not None:
                 divided[crew].setdefault(server, []).append(operation)
     return divided
-
-
-def true_load(plan: Plan, functions: Sequence[Function]) -> Fraction:
-    """The plan's L, given that some of its functions are only sections of the job's."""
-    if all(isinstance(function, int) for function in functions):
-        return plan.load
-    sections = [as_section(function).of for function in functions]
-    # Fractions are slow, and the terms have few sizes. So sizes are counted as pairs of integers.
-    messages_by_sizes: Counter[frozenset[tuple[int, int]]] = Counter()
-    for message in plan.messages:
-        sizes = set()
-        for term in message.terms:
-            share = plan.batches[term.batch].share
-            parts = term.parts * sections[term.function]
-            sizes.add((share.numerator * term.span, share.denominator * parts))
-        messages_by_sizes[frozenset(sizes)] += 1
-    sent = Fraction()
-    for term_sizes, count in messages_by_sizes.items():
-        sent += count * max(Fraction(*size) for size in term_sizes)
-    return sent / sum(Fraction(1, count) for count in sections)

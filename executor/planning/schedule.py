@@ -15,7 +15,7 @@ import secrets
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import product
+from itertools import chain, product
 from typing import NamedTuple
 
 from design import Plan, Term
@@ -228,7 +228,7 @@ class _Builder:
         number = joined.messages[0]
         terms_in = {self._new_lane(terms): terms for terms in joined.lanes}
         lanes = tuple(terms_in)
-        receivers = tuple(sorted(server for some in route.decoders for server in some))
+        receivers = tuple(sorted(chain(*route.decoders)))
         stage = self._stage(route.sender, 0)
         stage.bundles.setdefault(receivers, []).append((number, lanes, (), lanes))
         self.duties[route.sender].load += max(map(self._size, joined.lanes))

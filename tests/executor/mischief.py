@@ -1,10 +1,7 @@
 """Make the workers of a closed test network send bad datagrams beside their own."""
 
 import random
-import sys
 from pathlib import Path
-
-from distributed import Client
 
 from executor.transports.multicast import udp
 
@@ -51,10 +48,3 @@ def record():
 def dask_setup(worker):
     """As a preload script: record from the start."""
     record()
-
-
-if __name__ == "__main__":
-    from tests.executor import mischief
-
-    with Client(sys.argv[1]) as client:
-        client.run(getattr(mischief, sys.argv[2]))

@@ -16,7 +16,7 @@ import design
 import executor
 from design import Batch, Message, Plan, Server, Term, catalogue
 from executor import RunFailed
-from executor.files.client import recovery
+from executor.files.client import recovery, state, supervisor
 from executor.jobs.sort import Sort
 from executor.lab.cluster import dask_cluster, environment
 from executor.notices import log
@@ -93,8 +93,11 @@ def test_a_frozen_fast_server(server, phase, strike, sort):
     assert sort().lost == [server]
 
 
-def test_a_server_that_first_answers_after_it_was_given_up(cluster, client, records, out):
+def test_a_server_that_first_answers_after_it_was_given_up(
+    cluster, client, records, out, monkeypatch
+):
     """w3 is frozen from the start. It is needed once w1 is dead, and then replaced by w4."""
+    monkeypatch.setattr(supervisor, "HEARTBEATS", 1)
     servers = [Server("w1", "fast"), Server("w2", "fast", (0,))]
     servers += [Server("w3", "slow"), Server("w4", "slow")]
     batch = Batch(Fraction(1), ("w1", "w3", "w4"))
@@ -234,7 +237,8 @@ def test_past_what_the_plan_tolerates(strike, sort, out):
     assert not out.exists()
 
 
-def test_freezing_past_what_the_plan_tolerates_does_not_hang(strike, sort, out):
+def test_freezing_past_what_the_plan_tolerates_does_not_hang(strike, sort, out, monkeypatch):
+    monkeypatch.setattr(state, "BRIEF_WAIT", 0.2)  # for the frozen ones, when the run closes
     strike("decode", K5.batches[0].mappers, signal.SIGSTOP)
     with pytest.raises(RunFailed, match=r"was silent .* cannot go on"):
         sort(dead_after=2)

@@ -7,23 +7,28 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from functools import partial
+from operator import methodcaller
+from typing import NamedTuple
 
 import pytest
 from distributed import Security
 
 import design
+import executor
 from design import catalogue
 from examples.lab import bench
+from examples.lab.data import check_sorted
 from executor.lab.cluster import dask_cluster, environment
 from executor.lab.network import closed_network, unavailable
-from tests.executor import data
+from tests.executor import data, mischief
 
 pytestmark = pytest.mark.skipif(bool(REASON := unavailable()), reason=REASON or "")
 needs_nft = pytest.mark.skipif(bool(NO_NFT := unavailable("nft")), reason=NO_NFT or "")
 
-PLAN = "--K 8 --lambda 0.5 --r-star 2 --fast w1,w2,w3,w4 --patience inf"
-MULTICAST = f"{PLAN} --transport multicast"
-PACED = f"{MULTICAST} --link-rate 400mbit"
+PLAN = design.build(8, "1/2", r_star=2)
+#: The same for the command line.
+FLAGS = "--K 8 --lambda 0.5 --r-star 2 --fast w1,w2,w3,w4 --patience inf --transport multicast"
 L = 1 / 6
 
 
@@ -47,14 +52,43 @@ def small():
         yield made
 
 
-def python(cluster, *words):
-    command = [*cluster.python(), *map(str, words)]
-    return subprocess.run(command, env=environment(), capture_output=True, text=True)
+class Ran(NamedTuple):
+    report: dict
+    #: By host, from the kernel's counters.
+    sent: list[int]
+
+
+def run_with_client(args, options, client):
+    return executor.run(*args, client=client, patience=float("inf"), **options).to_json()
+
+
+def call(cluster, *args, plan=PLAN, transport="multicast", **options):
+    """Call `executor.run` inside the network, in a fork that has Dask imported already."""
+    fast = [f"w{n + 1}" for n in range(len(plan.fast))]
+    options = {"plan": plan, "fast": fast, "transport": transport, **options}
+    before = cluster.network.sent()
+    report = cluster.on_client(partial(run_with_client, args, options))
+    return Ran(
+        report, [now - then for now, then in zip(cluster.network.sent(), before, strict=True)]
+    )
+
+
+@pytest.fixture
+def sort(lab, out):
+    def sort(records, **options):
+        ran = call(lab, "sort", records.folder, out, **options)
+        check_sorted(out, records.checksum)
+        shutil.rmtree(out)
+        return ran
+
+    return sort
 
 
 def run(cluster, job, source, out, options):
+    """Run the command inside the network."""
     where = ["--output", out, "--scheduler-file", cluster.scheduler_file, "--json"]
-    return python(cluster, "-m", "executor", "run", job, source, *where, *options.split())
+    command = [*cluster.python(), "-m", "executor", "run", job, source, *where, *options.split()]
+    return subprocess.run(command, env=environment(), capture_output=True, text=True)
 
 
 def finished(ended):
@@ -63,14 +97,14 @@ def finished(ended):
 
 
 @contextmanager
-def mischief(cluster, name):
-    python(cluster, "-m", "tests.executor.mischief", cluster.address, name).check_returncode()
+def on_workers(cluster, change):
+    cluster.on_client(methodcaller("run", change))
     yield
-    python(cluster, "-m", "tests.executor.mischief", cluster.address, "restore").check_returncode()
+    cluster.on_client(methodcaller("run", mischief.restore))
 
 
-def test_the_kernel_counts_little_more_than_the_load(lab, large):
-    result = bench.sort(lab, large, PACED)
+def test_the_kernel_counts_little_more_than_the_load(sort, large):
+    result = sort(large, link_rate="400mbit")
     assert result.report["transport"] == "multicast"
     assert L * large.size < result.report["wire_bytes"] < sum(result.sent) <= 1.10 * L * large.size
     assert max(result.sent[1:5]) < 0.05 * min(result.sent[5:])
@@ -104,33 +138,27 @@ def test_the_kernel_counts_little_more_than_the_load_of_other_kinds(
     name, size, lab, small, tmp_path
 ):
     plan = catalogue.plan(name)
-    design.save(plan, tmp_path / "plan.json")
-    (tmp_path / "job.py").write_text(BYTES_JOB.format(size=size))
-    fast = bench.fast_workers(len(plan.fast))
-    options = f"--plan {tmp_path}/plan.json {fast} --rounds 1 --patience inf --transport"
-    before = sum(lab.network.sent())
-    ended = run(lab, tmp_path / "job.py", small.folder, tmp_path / "a", f"{options} multicast")
-    sent, report = sum(lab.network.sent()) - before, finished(ended)
+    job = tmp_path / "job.py"
+    job.write_text(BYTES_JOB.format(size=size))
+    report, sent = call(lab, job, small.folder, tmp_path / "a", plan=plan, rounds=1)
     assert report["transport"] == "multicast"
-    assert 1 < sent / (plan.load * report["value_bytes"]) <= 1.10
-    finished(run(lab, tmp_path / "job.py", small.folder, tmp_path / "b", f"{options} relay"))
+    assert 1 < sum(sent) / (plan.load * report["value_bytes"]) <= 1.10
+    call(lab, job, small.folder, tmp_path / "b", plan=plan, rounds=1, transport="relay")
     assert data.joined(tmp_path / "a", "part-*") == data.joined(tmp_path / "b", "part-*")
 
 
-def test_a_narrow_range_of_groups_is_shared(lab, small):
-    report = bench.sort(lab, small, f"{PACED} --multicast-groups 239.1.2.2/31").report
+def test_a_narrow_range_of_groups_is_shared(sort, small):
+    report = sort(small, link_rate="400mbit", multicast_groups="239.1.2.2/31").report
     assert (report["transport"], report["repair_bytes"]) == ("multicast", 0)
 
 
-def test_each_reducer_with_a_disk_of_its_own_writes_the_part(text, tmp_path):
+def test_each_reducer_with_a_disk_of_its_own_writes_the_part(text):
     plan = catalogue.plan("cascaded-4-2-2")
-    design.save(plan, tmp_path / "plan.json")
     with (
         closed_network(5) as network,
         dask_cluster(4, network, private_disks=True, forked=True) as cluster,
     ):
-        options = f"--plan {tmp_path}/plan.json --fast w1,w2,w3,w4 --patience inf"
-        finished(run(cluster, "wordcount", text, cluster.input / "out", options))
+        call(cluster, "wordcount", text, cluster.input / "out", plan=plan, transport="unicast")
         parts = {}
         for number, server in enumerate(plan.servers, 1):
             own = {path.name: path.read_text() for path in (cluster.disk(number) / "out").iterdir()}
@@ -141,43 +169,43 @@ def test_each_reducer_with_a_disk_of_its_own_writes_the_part(text, tmp_path):
     assert {word: int(count) for word, count in counts} == data.word_counts(text)
 
 
-def test_feedback_finds_a_rate_that_loses_little(lab, large):
-    result = bench.sort(lab, large, MULTICAST)
+def test_feedback_finds_a_rate_that_loses_little(sort, large):
+    result = sort(large)
     assert sum(result.sent) <= 1.2 * L * large.size
 
 
-def test_relay_spares_the_slow_servers(lab, large):
-    result = bench.sort(lab, large, f"{PLAN} --transport relay")
+def test_relay_spares_the_slow_servers(sort, large):
+    result = sort(large, transport="relay")
     assert L * large.size < sum(result.sent[5:]) <= 1.15 * L * large.size
 
 
 @needs_nft
-def test_two_percent_loss_costs_little(lab, large):
+def test_two_percent_loss_costs_little(lab, sort, large):
     # Single datagrams, or the kernel would drop them forty at a time and the count would swing.
-    with mischief(lab, "portable"), lab.network.impaired("numgen random mod 100 < 2 drop"):
-        result = bench.sort(lab, large, f"{MULTICAST} --link-rate 100mbit")
+    with on_workers(lab, mischief.portable), lab.network.impaired("numgen random mod 100 < 2 drop"):
+        result = sort(large, link_rate="100mbit")
     assert result.report["repair_bytes"] > 0.03 * L * large.size
     assert result.report["wire_bytes"] <= 1.2 * L * large.size
 
 
 @needs_nft
-@pytest.mark.parametrize("options", [PACED, MULTICAST], ids=["paced", "feedback"])
-def test_twenty_percent_loss_changes_no_output(options, lab, small):
+@pytest.mark.parametrize("link_rate", ["400mbit", None], ids=["paced", "feedback"])
+def test_twenty_percent_loss_changes_no_output(link_rate, lab, sort, small):
     with lab.network.impaired("numgen random mod 100 < 20 drop"):
-        report = bench.sort(lab, small, options).report
+        report = sort(small, link_rate=link_rate).report
     assert report["transport"] == "multicast"
     assert report["repair_bytes"]
 
 
-def test_bad_datagrams_change_no_output(lab, small):
-    with mischief(lab, "garble"):
-        assert bench.sort(lab, small, PACED).report["repair_bytes"]
+def test_bad_datagrams_change_no_output(lab, sort, small):
+    with on_workers(lab, mischief.garble):
+        assert sort(small, link_rate="400mbit").report["repair_bytes"]
 
 
 @needs_nft
 def test_blocked_multicast_is_finished_by_unicast(lab, text, out):
     with lab.network.impaired("drop"):
-        ended = run(lab, "wordcount", text, out, MULTICAST)
+        ended = run(lab, "wordcount", text, out, FLAGS)
     assert "multicast does not get through" in ended.stderr
     assert finished(ended)["transport"] == "unicast"
     assert data.read_counts(out, 4) == data.word_counts(text)
@@ -186,7 +214,7 @@ def test_blocked_multicast_is_finished_by_unicast(lab, text, out):
 def test_two_jobs_at_once(lab, large, text, out):
     peers = "--K 8 --scheme conventional --r 2 --transport multicast --rounds 5 --patience inf"
     with ThreadPoolExecutor() as pool:
-        sorting = pool.submit(bench.sort, lab, large, f"{MULTICAST} --link-rate 100mbit")
+        sorting = pool.submit(bench.sort, lab, large, f"{FLAGS} --link-rate 100mbit")
         counting = finished(run(lab, "wordcount", text, out, peers))
     assert data.read_counts(out, 8) == data.word_counts(text)
     assert counting["transport"] == sorting.result().report["transport"] == "multicast"
@@ -201,7 +229,7 @@ def test_a_sender_killed_while_it_multicasts(lab, large):
             lab.signal(8, signal.SIGKILL)
             lab.stop(8)
 
-    report = bench.sort(lab, large, f"{MULTICAST} --link-rate 100mbit", kill_midway).report
+    report = bench.sort(lab, large, f"{FLAGS} --link-rate 100mbit", kill_midway).report
     assert (report["lost"], report["transport"]) == (["s4"], "multicast")
     lab.start_workers([8])
 

@@ -278,7 +278,9 @@ def _same(value: object) -> object:
 
 _iso = methodcaller("isoformat")
 _UNKNOWN = ValueType()
-#: By package and name, so that a type is found without importing its package.
+#: By package and name, so that a type is found without importing its package. The columns are
+#: `as_json`, `as_key`, `take_apart` and `build`. A row's place is its tag, which is part of a key's
+#: bytes and so decides the key's part of the output: add new rows at the end.
 _TYPES = {
     "builtins.NoneType": ValueType(_same, _same),
     "builtins.bool": ValueType(_same, int),

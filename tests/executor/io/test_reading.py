@@ -123,6 +123,12 @@ def test_a_compressed_file_is_unpacked_once_for_all_its_rounds(record_size, tmp_
         assert "".join(found) == content.decode().replace("\r", "")
 
 
+def test_a_file_that_cannot_stay_open_is_read_again_from_its_start(tmp_path, monkeypatch):
+    monkeypatch.setattr("executor.io.readers.MOST_OPEN", 0)
+    (tmp_path / "in").write_bytes(TEXT.encode("utf-16"))
+    assert read(tmp_path, encoding="utf-16") == TEXT
+
+
 def test_a_file_is_known_again_where_fstat_gives_another_change_time(tmp_path, monkeypatch):
     def fstat(descriptor, real=os.fstat):  # as on Windows with Python 3.12
         return os.stat_result(real(descriptor), {"st_ctime_ns": 1})

@@ -101,6 +101,15 @@ def test_what_is_unclear_is_named(text, message, tmp_path, monkeypatch):
         rows(tmp_path)
 
 
+@pytest.mark.parametrize("name", ["a.csv", "a.csv.gz"])
+def test_a_byte_that_is_not_text_is_found_far_below_the_header(name, tmp_path):
+    good = b"a,b\n" + b"1,2\n" * 5000
+    data = good + b"\xff,3\n"
+    (tmp_path / name).write_bytes(gzip.compress(data) if name.endswith(".gz") else data)
+    with pytest.raises(InputError, match=f"{name} is not utf-8 text near byte {len(good)};"):
+        rows(tmp_path)
+
+
 def test_a_job_takes_rows_from_python_and_from_a_file(client, tmp_path):
     path = tmp_path / "a.csv"
     path.write_text(CLEAN + CLEAN.partition("\n")[2] * 99)

@@ -66,9 +66,8 @@ def test_a_users_job_and_plan_where_namespaces_are_refused(no_namespaces, text, 
         reducer=lambda word, lines: len(set(lines)),
     )
     plan = design.load(ROOT / "tests/cases/k5.plan.json")
-    result = executor.experiment(
-        job, text, plan=plan, scheme="uncoded", slowdown=1, link_rate="8mbit", patience=float("inf")
-    )
+    options = {"slowdown": 1, "link_rate": "8mbit", "patience": float("inf"), "repeats": 2}
+    result = executor.experiment(job, text, plan=plan, scheme="uncoded", **options)
     assert result.network == "paced"
     assert "paced on loopback" in caplog.text
     assert "emulated" in repr(result)
@@ -77,7 +76,8 @@ def test_a_users_job_and_plan_where_namespaces_are_refused(no_namespaces, text, 
     assert own.wire_bytes < uncoded.wire_bytes / 2
     for row in result.rows:
         assert row.wire_bytes == row.report.to_json()["message_bytes"]
-        assert row.seconds > row.wire_bytes / 10**6 - 0.02
+        assert row.seconds_least <= row.seconds == row.seconds_most
+        assert row.seconds_least > row.wire_bytes / 10**6 - 0.02
     assert "<td>own</td>" in result._repr_html_()
     bars = result.figure().axes[0].patches
     assert [bar.get_width() for bar in bars] == [own.seconds, uncoded.seconds]

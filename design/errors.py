@@ -2,8 +2,9 @@
 
 import logging
 
+log = logging.getLogger("coded_shuffle")
 #: Say what was assumed or left out, and go on. The commands print notices on stderr.
-notice = logging.getLogger("coded_shuffle").warning
+notice = log.warning
 
 
 class InputError(ValueError):

@@ -22,7 +22,7 @@ from distributed.core import Status
 from distributed.system import MEMORY_LIMIT
 
 from design import InputError
-from executor.notices import notice
+from design.errors import notice
 
 T = TypeVar("T")
 

@@ -1,6 +1,8 @@
-"""What a run cost, as text, JSON or HTML."""
+"""What a run shows its user: progress on a terminal, and then a report as text, JSON or HTML."""
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
+import sys
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from fractions import Fraction
 from typing import Any
@@ -15,6 +17,34 @@ WORK = ("map", "encode", "decode")
 #: A label, which is empty if the line above goes on, and its text.
 ReportLine = tuple[str, str]
 Facts = Mapping[str, Any]
+#: progress(phase, done, total)
+ShowProgress = Callable[[str, int, int], None]
+
+
+@contextmanager
+def progress_bars() -> Iterator[ShowProgress]:
+    if not (sys.stderr and sys.stderr.isatty()):
+        yield lambda phase, done, total: None
+        return
+    from rich import progress as rich  # slow to import, and no script needs it
+    from rich.console import Console
+
+    columns = (
+        rich.TextColumn("{task.description:8}"),
+        rich.BarColumn(),
+        rich.TaskProgressColumn(),
+        rich.TimeElapsedColumn(),
+    )
+    phases: dict[str, rich.TaskID] = {}
+    console = Console(stderr=True)
+    with rich.Progress(*columns, console=console, transient=True, redirect_stdout=False) as bars:
+
+        def show(phase: str, done: int, total: int) -> None:
+            if phase not in phases:
+                phases[phase] = bars.add_task(phase)
+            bars.update(phases[phase], completed=done, total=total)
+
+        yield show
 
 
 @dataclass(frozen=True, repr=False)

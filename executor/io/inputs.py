@@ -7,10 +7,10 @@ from itertools import accumulate, chain, islice, pairwise
 from typing import TypeVar
 
 from design import Plan
+from design.errors import notice
 from executor.io.extents import Chunk, Extent, Extents, length, split, whole_files
 from executor.io.listing import Listing, list_files, merge
 from executor.io.readers import FileReader
-from executor.notices import notice
 
 T = TypeVar("T")
 #: The size of each file.

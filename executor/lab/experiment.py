@@ -13,6 +13,7 @@ from fractions import Fraction
 from typing import TypeVar
 
 from design import InputError, Plan, build, display, parameters, parse, schemes
+from design.errors import notice
 from design.fileio import StrPath
 from design.parse import Number
 from executor.connect import MOST_LOCAL_WORKERS
@@ -23,8 +24,8 @@ from executor.jobs.sort import Sort
 from executor.lab.network import unavailable
 from executor.lab.results import OWN, Experiment, ExperimentRow
 from executor.lab.trials import GridPoint, JobOnInput, Trial, TrialRunner, sharing_a_medium
-from executor.notices import notice, progress_bars
 from executor.planning.explicit import given_plan
+from executor.report import progress_bars
 from executor.settings import Settings
 
 T = TypeVar("T")

@@ -21,13 +21,13 @@ from distributed import Client
 from xxhash import xxh3_64_intdigest
 
 from design import Plan, build
+from design.errors import notice
 from executor.errors import RunFailed
 from executor.files.client.api import run
 from executor.jobs.shipping import parcel_of
 from executor.lab.cluster import LabCluster, dask_cluster
 from executor.lab.network import closed_network
 from executor.lab.results import ExperimentRow
-from executor.notices import notice
 from executor.report import Report
 from executor.settings import Options
 from executor.transports._emulated import emulate_medium

@@ -16,7 +16,7 @@ from types import MethodType
 from distributed import Client, Scheduler, SchedulerPlugin
 
 from design import InputError
-from executor.notices import notice
+from design.errors import notice
 from executor.planning import workers
 from executor.waiting import within
 

@@ -15,9 +15,9 @@ from distributed.comm.addressing import get_address_host
 
 from design import Plan
 from design.display import counted
+from design.errors import notice
 from design.planner import Choice, Cluster, Costs, Node, Prediction, Workload, choose, predict
 from executor.io.inputs import Source
-from executor.notices import notice
 from executor.planning.figures import Links
 from executor.planning.measuring import Measurement, measured
 from executor.planning.workers import Member, named, running

@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 from distributed import Client
 
 from design import InputError, Plan, build, parameters, parse
+from design.errors import notice
 from design.planner import Workload, predict
-from executor.notices import notice
 from executor.planning.assignment import Assignment, describe
 from executor.planning.figures import ALIKE_SPEEDS, tiers
 from executor.planning.measuring import measured

@@ -21,13 +21,13 @@ from distributed.comm.addressing import get_address_host
 from msgspec import Struct
 
 from design import InputError
+from design.errors import notice
 from executor import __version__
 from executor.errors import RunFailed
 from executor.exchange import store
 from executor.io.inputs import Files, in_one
 from executor.io.listing import Listing, list_exact, list_files
 from executor.io.storage import FileInfo, content_digest
-from executor.notices import notice
 from executor.planning.workers import Member, call, in_good_time, members
 from executor.waiting import first, in_thread, together, within
 

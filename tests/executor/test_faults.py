@@ -15,11 +15,11 @@ from distributed import Client, SchedulerPlugin, get_worker
 import design
 import executor
 from design import Batch, Message, Plan, Server, Term, catalogue
+from design.errors import log
 from executor import RunFailed
 from executor.files.client import recovery, state, supervisor
 from executor.jobs.sort import Sort
 from executor.lab.cluster import dask_cluster, environment
-from executor.notices import log
 from tests.executor import data
 from tests.executor.data import FAST, K5, joined, read_output, sorted_records
 

@@ -9,6 +9,7 @@ from typing import Unpack
 from distributed import Client
 
 from design import InputError, Plan, build, parameters, parse
+from design.errors import notice
 from design.fileio import StrPath
 from executor.connect import MOST_LOCAL_WORKERS, current_client, local_client, on_loop
 from executor.files.client.automatic import plan_files
@@ -20,10 +21,9 @@ from executor.io.output import OutputFolder
 from executor.io.stores import store_at
 from executor.jobs.base import BlockJob
 from executor.jobs.shipping import find_job
-from executor.notices import ShowProgress, notice, progress_bars
 from executor.planning.adaptive import scaled_up
 from executor.planning.explicit import Arguments, Given, fit, given_plan
-from executor.report import Report
+from executor.report import Report, ShowProgress, progress_bars
 from executor.settings import Options, Settings, yes_or_no
 
 LOCAL_WORKERS = 5

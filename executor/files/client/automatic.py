@@ -10,6 +10,7 @@ from distributed import Client
 from xxhash import xxh3_64_hexdigest
 
 from design import InputError, Plan
+from design.errors import notice
 from design.planner import File, Workload
 from executor.errors import RunFailed, ServerLost
 from executor.files import protocol
@@ -17,7 +18,6 @@ from executor.files.client.state import Submission
 from executor.io.extents import split, whole_files
 from executor.io.inputs import Source
 from executor.jobs import shipping
-from executor.notices import notice
 from executor.planning.assignment import Assignment, Description, describe, speed_alone
 from executor.planning.figures import JobCosts, rounded
 from executor.planning.measuring import keep_costs

@@ -15,6 +15,7 @@ from itertools import count
 from math import inf
 
 from design import InputError, Plan
+from design.errors import notice
 from design.recovery import crews, with_one_replica
 from executor.errors import ReplicasDisagree, RunFailed, ServerLost, TransportUnusable
 from executor.files import protocol
@@ -28,7 +29,6 @@ from executor.files.client.start import Start
 from executor.files.client.state import Delivered, Journal, LostServer, Run
 from executor.files.client.supervisor import Stragglers, Supervisor
 from executor.jobs.values import JobValue
-from executor.notices import notice
 from executor.planning.programs import Programs, proved, true_load
 from executor.report import WALL, WORK, Report, plan_details, total
 from executor.waiting import Background, first, in_thread, together, within

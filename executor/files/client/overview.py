@@ -8,11 +8,11 @@ from dataclasses import dataclass, replace
 
 from distributed import Client
 
+from design.errors import notice
 from design.planner import Cluster, Workload
 from executor.errors import RunFailed, ServerLost
 from executor.files.client.automatic import find_holdings, planner_files, with_costs
 from executor.files.client.state import Submission
-from executor.notices import notice
 from executor.planning.adaptive import scaled_up
 from executor.planning.assignment import as_cluster, describe
 from executor.planning.explicit import suggest

@@ -17,13 +17,13 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from design import Plan, Server, Unrecoverable, recover
+from design.errors import notice
 from design.recovery import crews
 from executor.errors import RunFailed, ServerLost
 from executor.exchange.protocol import Function, Section
 from executor.files.client.state import Run
 from executor.files.client.supervisor import Stragglers
 from executor.files.protocol import Activity, ReadActivities
-from executor.notices import notice
 from executor.waiting import in_thread
 
 MOST_SECTIONS = 6

@@ -29,10 +29,10 @@ from executor.files import protocol
 from executor.io.inputs import Files
 from executor.io.output import OutputFolder
 from executor.jobs import shipping
-from executor.notices import ShowProgress
 from executor.planning.assignment import Assignment
 from executor.planning.survey import Survey, Surveys
 from executor.planning.workers import accepted, scheduler_of
+from executor.report import ShowProgress
 from executor.settings import Settings
 from executor.waiting import together, within
 

@@ -17,8 +17,8 @@ from distributed import Client
 from msgspec import msgpack, to_builtins
 
 from design.display import readable_size
+from design.errors import log
 from executor.frames.protocol import NAME, ShuffleOutcome
-from executor.notices import log
 from executor.planning.assignment import Assignment
 from executor.report import Report, ReportLine, plan_details, total
 

@@ -1,8 +1,10 @@
 import json
-from itertools import combinations, product
+from itertools import combinations, count, product
+from types import SimpleNamespace
 
 import networkx
 import pytest
+import z3
 
 import design
 import verify
@@ -70,12 +72,25 @@ def test_the_starting_array_is_valid_and_no_worse_than_the_schemes():
     assert count_messages(best_known(9, 9, 3)) == 18
 
 
-def test_running_out_of_time_proves_nothing():
-    hurried = search(8, 9, 4, timeout=1e-9)
-    assert (hurried.answer, hurried.minimal) == ("found", False)
-    assert not any(violations(hurried.table))
-    assert search(8, 9, 4, messages=hurried.at_least, timeout=1e-9).answer == "unknown"
-    assert decide(9, 11, 4, 17, seconds=0.001) == ("unknown", None)
+@pytest.fixture
+def hurried(monkeypatch):
+    """A second passes each time that the search looks at its clock, and z3 gives up at once."""
+    monkeypatch.setattr("design.search.time", SimpleNamespace(monotonic=count().__next__))
+    z3.set_param("rlimit", 1)
+    yield
+    z3.set_param("rlimit", 0)
+
+
+def test_running_out_of_time_proves_nothing(hurried):
+    shape = (6, 6, 3)
+    bound = counting_bound(*shape)
+    assert decide(*shape, bound, seconds=60) == ("unknown", None)
+    aims = []
+    found = search(*shape, timeout=3, progress=aims.append)
+    assert len(aims) == 2
+    assert (found.answer, found.minimal, found.at_least) == ("found", False, bound)
+    assert not any(violations(found.table))
+    assert search(*shape, messages=bound, timeout=3).answer == "unknown"
 
 
 def test_what_the_command_finds_is_a_pda_file(run, tmp_path, write):
@@ -89,13 +104,9 @@ def test_what_the_command_finds_is_a_pda_file(run, tmp_path, write):
 
 @pytest.mark.parametrize(
     ("options", "status", "answer"),
-    [
-        ("", 0, "found"),
-        ("--messages 3", 1, "impossible"),
-        ("--messages 6 --timeout 1e-9", 3, "unknown"),
-    ],
+    [("", 0, "found"), ("--messages 3", 1, "impossible"), ("--messages 6", 3, "unknown")],
 )
-def test_each_answer_has_its_exit_status(run, options, status, answer):
+def test_each_answer_has_its_exit_status(run, hurried, options, status, answer):
     code, out, _ = run(f"search --fast 6 --rows 6 --stars 3 --json {options}")
     assert (code, json.loads(out)["answer"]) == (status, answer)
 

@@ -1,4 +1,4 @@
-"""From a setting to its plan."""
+"""From parameters to a plan: check the size, have the scheme write it, and round it to files."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -13,7 +13,7 @@ from design.errors import InputError, notice
 from design.parameters import resolve
 from design.parse import Number
 from design.plan import Batch, Message, Plan
-from design.scheme import BuiltFrom, Family, Setting
+from design.scheme import Family, Setting
 from design.schemes import asymmetric, conventional
 
 #: Only a scheme with few whole r* stays small at a high one, so this many are enough to try.
@@ -59,7 +59,7 @@ def assemble(setting: Setting) -> Plan:
         plan = asymmetric.plan(setting)
     else:
         plan = conventional.plan(setting)
-    plan = replace(plan, scheme=BuiltFrom(setting))
+    plan = replace(plan, scheme=setting.record())
     if setting.M is None:
         return plan
     return _in_whole_files(plan, setting.M)

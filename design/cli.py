@@ -40,13 +40,18 @@ class PlanChoice:
             return dict(options)
         self._allow("pda", "K", "lam", "M", "N")
         plan = from_pda(options["pda"], options.get("K"), M=options.get("M"), N=options.get("N"))
+        if "lam" in options:
+            self._check_lambda(plan, options["lam"])
+        return plan
+
+    def _check_lambda(self, plan: Plan, lam: str) -> None:
+        """An array's columns fix λ, so one that is given must agree."""
         a = len(plan.fast)
         K = len(plan.servers)
-        if "lam" in options and "K" not in options and parse.number(options["lam"], "λ").value != 1:
+        if "K" not in self.options and parse.number(lam, "λ").value != 1:
             raise InputError("--pda with --lambda needs --K, the number of all servers")
-        if "lam" in options and fast_servers(K, options["lam"]) != a:
-            raise InputError(f"the array has {a} columns, so λ is {a}/{K}; got {options['lam']}")
-        return plan
+        if fast_servers(K, lam) != a:
+            raise InputError(f"the array has {a} columns, so λ is {a}/{K}; got {lam}")
 
     def plan(self) -> Plan:
         """Load or build the plan."""
@@ -93,14 +98,14 @@ def _plan_flags() -> dict[str, _Flag]:
             "--pda", "FILE", "An array for the fast servers. With no --K, they send to each other."
         ),
     }
-    of_families = {}
-    for family in schemes.families():
-        for own in family.parameters:
-            if own.name not in flags:
+    common = set(flags)
+    for scheme in schemes.every():
+        for own in scheme.parameters:
+            if own.name not in common:
                 name = "--" + own.name.replace("_", "-")
                 metavar = "LIST" if own.many else "COUNT"
-                of_families[own.name] = _Flag(name, metavar, f"{own.help} ({family.name}).")
-    return flags | of_families
+                flags[own.name] = _Flag(name, metavar, f"{own.help} ({scheme.name}).")
+    return flags
 
 
 _OPTIONS = _plan_flags()
@@ -123,7 +128,11 @@ def plan_options(command: _Command) -> _Command:
 
     @wraps(command)
     def with_choice(*args: object, **given: str | None) -> object:
-        typed = {name: value for name in _OPTIONS if (value := given.pop(name)) is not None}
+        typed = {}
+        for name in _OPTIONS:
+            value = given.pop(name)
+            if value is not None:
+                typed[name] = value
         return command(*args, choice=PlanChoice(typed), **given)
 
     decorated: _Command = with_choice

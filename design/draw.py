@@ -107,7 +107,9 @@ def _mark(marker: str, face: str, label: str) -> Line2D:
 
 
 def _lacks_label(plan: Plan) -> str:
-    marks = {_lacks(plan, name, m) for m in plan.messages for name in m.receivers}
+    marks: set[str] = set()
+    for message in plan.messages:
+        marks.update(_lacks(plan, name, message) for name in message.receivers)
     meanings = [text for mark, text in _MARKS.items() if mark in marks]
     if not meanings:
         return "decodes a value of this batch"
@@ -204,7 +206,7 @@ def _batches(plan: Plan, ax: Axes) -> None:
             colour = ROLE_COLOUR[server.role] if graph.has_edge(server.name, batch) else _FAINT
             ax.add_patch(Rectangle((batch - 0.45, row - 0.43), 0.9, 0.86, color=colour, lw=0))
     labels, caption = _batch_labels(plan)
-    longest = max(len(line) for label in labels for line in label.split("\n"))
+    longest = max(map(len, "\n".join(labels).split("\n")))
     room = 5 if len(plan.batches) + len(plan.messages) <= 26 else 2
     if longest > room:
         ax.set_xticks(columns, [label.replace("\n", ": ") for label in labels], rotation=90)

@@ -73,12 +73,15 @@ def write_hif(plan: Plan, path: StrPath) -> None:
     def attributes(node: str | int) -> dict[str, object]:
         return {key: value for key, value in graph.nodes[node].items() if key != "bipartite"}
 
+    incidences = []
+    for batch in batches:
+        incidences += [{"edge": batch, "node": name} for name in graph[batch]]
     document = {
         "network-type": "undirected",
         "metadata": {"description": plan.summary},
         "nodes": [{"node": s.name, "attrs": attributes(s.name)} for s in plan.servers],
         "edges": [{"edge": batch, "attrs": attributes(batch)} for batch in batches],
-        "incidences": [{"edge": batch, "node": name} for batch in batches for name in graph[batch]],
+        "incidences": incidences,
     }
     with replacing(path) as file:
         file.write(msgspec.json.encode(document) + b"\n")

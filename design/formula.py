@@ -14,7 +14,7 @@ from design.errors import InputError
 from design.parameters import check_r_star, family_setting, read_M, read_N
 from design.pda import array_setting
 from design.plan import Plan
-from design.scheme import Algebra, BuiltFrom, Count, Family, Quantity, Scheme, Setting, Totals
+from design.scheme import Algebra, Count, Family, Quantity, Scheme, Setting, Totals
 
 
 def _symbol(name: str) -> Symbol:
@@ -78,7 +78,8 @@ def derive(plan: Plan) -> LoadDerivation | None:
         found = _of_family(setting.scheme, setting)
     else:
         found = _of_arrays(setting)
-    used = sympy.Tuple(*(step.count for step in found.steps)).free_symbols
+    counts = [step.count for step in found.steps]
+    used = sympy.Tuple(*counts).free_symbols
     numbers = {symbol: Fraction(n) for symbol, n in found.numbers.items() if symbol in used}
     return replace(found, numbers=numbers, exact=setting.is_even)
 
@@ -88,19 +89,19 @@ def evaluate(expression: Quantity, numbers: Mapping[Symbol, Quantity]) -> Fracti
 
 
 def figures(plan: Plan) -> dict[str, Fraction]:
-    """r_star, beta, mu1, mu2 and L_conventional, where the plan's scheme has them."""
+    """What the scheme that the plan names says of μ₁, μ₂, and r or else r* and β."""
     setting = _claim(plan)
     if setting is None:
         return {}
     found = {"mu1": setting.mu1}
     if setting.mu2:
         found["mu2"] = setting.mu2
-    if isinstance(setting.scheme, Family):
-        return found | {"r": setting.r}
     if setting.slow_servers_send:
-        found = {"r_star": setting.r_star, "beta": setting.mu1 * setting.b, **found}
-    conventional = Setting(schemes.named("conventional"), setting.K, 0, setting.r)
-    return found | {"L_conventional": conventional.load}
+        found["r_star"] = setting.r_star
+        found["beta"] = setting.mu1 * setting.b
+    elif isinstance(setting.scheme, Family):
+        found["r"] = setting.r
+    return found
 
 
 def _of_arrays(setting: Setting) -> LoadDerivation:
@@ -140,7 +141,8 @@ def _of_columns_that_send(plan: Plan) -> LoadDerivation | None:
     except InputError:
         return None
     numbers = {K: Fraction(servers), F: Fraction(rows), h: Fraction(plan.functions, servers)}
-    messages = sent = 0
+    messages = 0
+    sent = 0
     for g, n in labels.items():
         symbol = _symbol(f"S{g}")
         numbers[symbol] = Fraction(n)
@@ -215,9 +217,7 @@ def _factored(load: Expr) -> Expr:
 
 
 def _claim(plan: Plan) -> Setting | None:
-    """The setting that the plan was built from, or else the one that its file names."""
-    if isinstance(plan.scheme, BuiltFrom):
-        return plan.scheme.setting
+    """The setting that the plan's `scheme` names, if that makes sense on the plan's servers."""
     if not isinstance(plan.scheme, dict):
         return None
     record = {key: value for key, value in plan.scheme.items() if isinstance(value, parse.Number)}

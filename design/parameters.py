@@ -25,12 +25,9 @@ def resolve(
     """The setting for `design.build`'s arguments. It builds nothing, so any size will do."""
     arguments = {"scheme": scheme, "K": K, "lam": lam, **others}
     given = {name: value for name, value in arguments.items() if value is not None}
-    chosen = schemes.named(scheme)
-    accepted = takes(given)
-    if not isinstance(chosen, Family):
-        accepted |= {"r", "r_star", "beta"}  # a wrong one of these gets a better message later
+    chosen = _scheme_among(given)
     for name in given:
-        if name not in accepted:
+        if name != "scheme" and name not in chosen.knows:
             raise InputError(f"the {chosen.name} scheme takes no `{name}`")
     if isinstance(chosen, Family):
         return family_setting(chosen, given)
@@ -39,34 +36,17 @@ def resolve(
 
 def missing(given: BuildArguments) -> list[str]:
     """The arguments that `design.build` still needs beside these."""
+    return [name for name in _scheme_among(given).needs if given.get(name) is None]
+
+
+def _scheme_among(given: BuildArguments) -> Scheme:
+    """The named scheme. If it has two forms, r or λ = 1 asks for the one in which peers send."""
     scheme = schemes.named(given.get("scheme", "asymmetric"))
-    if isinstance(scheme, Family):
-        needed = scheme.arguments
-    elif "r" in takes(given):
-        needed = ["K", "r"]
-    else:
-        needed = ["K", "lam"]
-    return [name for name in needed if given.get(name) is None]
-
-
-def takes(given: BuildArguments) -> set[str]:
-    """The arguments of `design.build` that the scheme among these accepts."""
-    common = {"scheme", "K", "lam", "M", "N"}
-    scheme = schemes.named(given.get("scheme", "asymmetric"))
-    if isinstance(scheme, Family):
-        if scheme.sums:  # a sum is as large as one value, so whole files would change nothing
-            common.remove("M")
-        return {*common, "r", *scheme.arguments}
-    if schemes.named(scheme.name, peers=_asks_for_peers(given)).slow_servers_send:
-        return {*common, "beta", "r_star"}
-    return {*common, "r"}
-
-
-def _asks_for_peers(given: BuildArguments) -> bool:
-    if given.get("r") is not None:
-        return True
+    if not scheme.slow_servers_send:
+        return scheme
     lam = given.get("lam")
-    return lam is not None and parse.number(lam, "λ").value == 1
+    peers = given.get("r") is not None or (lam is not None and parse.number(lam, "λ").value == 1)
+    return schemes.named(scheme.name, peers=peers)
 
 
 def _array_setting(name: str, given: BuildArguments) -> Setting:
@@ -80,7 +60,12 @@ def _array_setting(name: str, given: BuildArguments) -> Setting:
     if scheme.slow_servers_send:
         if "r" in given:
             raise InputError(f"the {name} scheme takes `r_star`, which is r − 1, and not `r`")
-        a = _leaving_a_sender(K, a)
+        if a is None:
+            raise InputError("give `lam`, the share of the servers that are fast")
+        if a == K:
+            raise InputError(
+                'λ = 1 leaves no slow server to send: use `scheme="conventional"` with `r`'
+            )
         r_star = choose_r_star(scheme, a, K - a, given.get("beta"), given.get("r_star"))
     else:
         if "beta" in given or "r_star" in given:
@@ -94,7 +79,7 @@ def _array_setting(name: str, given: BuildArguments) -> Setting:
 
 def family_setting(family: Family, given: BuildArguments) -> Setting:
     """Read a family's own arguments. K and r may follow from them, and must then agree."""
-    absent = [f"`{name}`" for name in family.arguments if given.get(name) is None]
+    absent = [f"`{name}`" for name in family.needs if given.get(name) is None]
     if absent:
         raise InputError(f"the {family.name} scheme needs {' and '.join(absent)}")
     own = {each.name: _read(each, given[each.name]) for each in family.parameters}
@@ -149,20 +134,11 @@ def fast_servers(K: int, lam: object) -> int:
         return a
     below = max(1, min(floor(typed.value * K), K - 2))
     valid = [f"{Fraction(n, K)} ({n / K:.4g})" for n in (below, below + 1) if n <= K]
+    are = "are" if len(valid) > 1 else "is"
     raise InputError(
         f"λK must be whole, but λ = {lam} of K = {K} is {float(typed.value * K):.6g} servers; "
-        f"the nearest valid λ {'are' if valid[1:] else 'is'} {' and '.join(valid)}"
+        f"the nearest valid λ {are} {' and '.join(valid)}"
     )
-
-
-def _leaving_a_sender(K: int, a: int | None) -> int:
-    if a is None:
-        raise InputError("give `lam`, the share of the servers that are fast")
-    if a == K:
-        raise InputError(
-            'λ = 1 leaves no slow server to send: use `scheme="conventional"` with `r`'
-        )
-    return a
 
 
 def choose_r_star(scheme: Scheme, a: int, b: int, beta: object, r_star: object) -> Fraction:

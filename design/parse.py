@@ -42,13 +42,13 @@ def number(given: object, name: str) -> Typed:
     return typed
 
 
-def literal(number: object, name: str) -> Typed:
+def literal(given: object, name: str) -> Typed:
     """Read `0.6`, `3/5`, `60%` or `0,6`. A float means the decimal that it prints as."""
-    if isinstance(number, int | Fraction) and not isinstance(number, bool):
-        if max(abs(number.numerator), number.denominator) >= 10**_LONGEST:
+    if isinstance(given, int | Fraction) and not isinstance(given, bool):
+        if max(abs(given.numerator), given.denominator) >= 10**_LONGEST:
             raise InputError(f"{name} must have fewer than {_LONGEST} digits")
-        return Typed(Fraction(number))
-    text = str(number).strip()
+        return Typed(Fraction(given))
+    text = str(given).strip()
     if len(text) <= _LONGEST:
         if ratio := _RATIO.fullmatch(text):
             return Typed(Fraction(int(ratio[1]), int(ratio[2])))
@@ -60,23 +60,29 @@ def literal(number: object, name: str) -> Typed:
     raise InputError(f"{name} must be a number such as 0.6, 3/5 or 60%; got {text[:40]!r}")
 
 
-def whole(number: object, name: str, most: int, least: int = 1) -> int:
+def whole(given: object, name: str, most: int, least: int = 1) -> int:
     """Read a count from `least` to `most`."""
-    if isinstance(number, str) and _THOUSANDS.fullmatch(number.strip()):
-        raise InputError(f"{name} = {number} is ambiguous: type it with no separator")
-    value = literal(number, name).value
+    if isinstance(given, str) and _THOUSANDS.fullmatch(given.strip()):
+        raise InputError(f"{name} = {given} is ambiguous: type it with no separator")
+    value = literal(given, name).value
     if value.denominator != 1 or not least <= value <= most:
-        raise InputError(f"{name} must be a whole number from {least} to {most:,}; got {number}")
+        raise InputError(f"{name} must be a whole number from {least} to {most:,}; got {given}")
     return int(value)
 
 
-_QUANTITY = re.compile(r"([0-9.,]+(?:e[+-]?\d+)?)\s*([kmgt]i?)?(bits?|bytes?|b)(/s|ps)?", re.I)
+# Sizes and rates
+
+_QUANTITY = re.compile(
+    r"(?P<amount>[0-9.,]+(?:e[+-]?\d+)?)\s*(?P<prefix>[kmgt]i?)?"
+    r"(?P<unit>bits?|bytes?|b)(?P<a_second>/s|ps)?",
+    re.IGNORECASE,
+)
 
 
 def size(text: object, name: str) -> float:
     """Bytes, from `400MB` or `1.5 GiB`."""
     match = _QUANTITY.fullmatch(str(text).strip())
-    if not match or match[4] or match[3].lower().startswith("bit"):
+    if not match or match["a_second"] or match["unit"].lower().startswith("bit"):
         raise InputError(f"{name} must be a size such as 400MB or 1.5GiB; got {text!r}")
     return _amount(match, name)
 
@@ -86,21 +92,27 @@ def rate(text: object, name: str) -> float:
     match = _QUANTITY.fullmatch(str(text).strip())
     if not match:
         raise InputError(f"{name} must be a rate such as 100mbit or 12.5MB/s; got {text!r}")
-    if match[3] == "b" and match[0].islower():  # bytes to tc, and bits to everyone else
+    unit = match["unit"]
+    if unit == "b" and match[0].islower():  # bytes to tc, and bits to everyone else
         raise InputError(f"{name} = {text} is ambiguous: type 100mbit for bits, 100MB/s for bytes")
-    in_bits = match[3] == "b" or match[3].lower().startswith("bit")
-    return _amount(match, name) / (8 if in_bits else 1)
+    if unit == "b" or unit.lower().startswith("bit"):
+        return _amount(match, name) / 8
+    return _amount(match, name)
 
 
 def _amount(match: re.Match[str], name: str) -> float:
-    if re.fullmatch(r"[1-9]\d{0,2}(,\d{3})+", match[1]):
+    if re.fullmatch(r"[1-9]\d{0,2}(,\d{3})+", match["amount"]):
         raise InputError(f"{name} = {match[0]} is ambiguous: type it with no separator")
-    prefix = (match[2] or " ").lower()
-    scale = (1024 if prefix.endswith("i") else 1000) ** " kmgt".index(prefix[0])
-    amount = float(number(match[1], name).value * scale)
+    prefix = (match["prefix"] or " ").lower()
+    base = 1024 if prefix.endswith("i") else 1000
+    power = " kmgt".index(prefix[0])
+    amount = float(number(match["amount"], name).value * base**power)
     if amount <= 0:
         raise InputError(f"{name} must be above 0; got {match[0]}")
     return amount
+
+
+# Names of racks and machines. People type each several times, and not always alike.
 
 
 def gist(name: str) -> str:
@@ -109,11 +121,11 @@ def gist(name: str) -> str:
     return "".join(c for c in letters if not c.isspace() and unicodedata.category(c) != "Cf")
 
 
-def one_spelling(names: Iterable[str], what: str) -> dict[str, str]:
+def one_spelling(typed: Iterable[str], what: str) -> dict[str, str]:
     """For each name, the first with the same gist, without stray spaces."""
     first: dict[str, str] = {}
     spelling = {}
-    for name in dict.fromkeys(names):
+    for name in dict.fromkeys(typed):
         visible = "".join(c for c in name if unicodedata.category(c) != "Cf")
         tidy = " ".join(visible.split())
         spelling[name] = first.setdefault(gist(name), tidy)

@@ -1,5 +1,8 @@
 """What a scheme tells the rest of the package. design/schemes/ has the schemes themselves.
 
+A `Scheme` is a rule for making plans. A `Setting` is a scheme at given parameters, and says from
+the scheme's formulas how large the plan is and what its load is, without building it.
+
 Throughout, r is the number of servers that map each batch, and r* is how many of those are
 reducers. So r* = r − 1 where a slow server maps each batch too, and r* = r where all reduce.
 """
@@ -18,6 +21,7 @@ from design.plan import Plan
 Quantity = Any
 Binomial = Callable[[Quantity, Quantity], Quantity]
 RowColumn = tuple[int, int]
+Clique = Sequence[RowColumn]
 
 
 class Array(NamedTuple):
@@ -28,7 +32,7 @@ class Array(NamedTuple):
     """
 
     rows: Sequence[Sequence[int]]
-    cliques: Sequence[Sequence[RowColumn]]
+    cliques: Sequence[Clique]
 
 
 class Count(NamedTuple):
@@ -53,45 +57,6 @@ class Totals(NamedTuple):
         return self.sent / self.values
 
 
-@dataclass(eq=False)
-class Scheme:
-    """A rule for making plans, given as an array for n reducers and each whole r*.
-
-    With `senders="slow"` the reducers are the fast servers, and each slow server sends one copy
-    of the array. With `senders="peers"` all K servers reduce, and they send to each other.
-    """
-
-    name: str
-    senders: Literal["slow", "peers"]
-    #: The whole r* that have an array for n reducers, in rising order.
-    levels: Callable[[int], Iterable[int]]
-    #: The array for n and r*.
-    array: Callable[[int, int], Array]
-    #: Its size from n and r*, in arithmetic that symbols can do too.
-    count: Callable[[Quantity, Quantity, Binomial], Count]
-
-    @property
-    def slow_servers_send(self) -> bool:
-        return self.senders == "slow"
-
-    @property
-    def r_star_argument(self) -> str:
-        """The argument of `design.build` that gives r*."""
-        return "r_star" if self.slow_servers_send else "r"
-
-    def totals(self, count: Count, n: Quantity, b: Quantity, h: Quantity) -> Totals:
-        """Count the plan with n reducers of h functions each, and b slow servers."""
-        g = count.clique_size
-        if self.slow_servers_send:
-            batches = b * count.rows
-            messages = b * h * count.cliques
-            return Totals(batches, messages, messages * g, sent=messages, values=batches * h * n)
-        # Each of a clique's g members sends an XOR of g − 1 parts of values.
-        messages = h * count.cliques * g
-        sent = messages / (g - 1)
-        return Totals(count.rows, messages, messages * (g - 1), sent, values=count.rows * h * n)
-
-
 class Parameter(NamedTuple):
     """A family's argument of `design.build`: a whole number from 1, or with `many` a list."""
 
@@ -100,8 +65,8 @@ class Parameter(NamedTuple):
     many: bool = False
 
 
-#: The values of a family's parameters, by name.
-OwnArguments = Mapping[str, int | Sequence[int]]
+#: The values of a scheme's parameters, by name.
+OwnArguments = Mapping[str, Fraction | int | Sequence[int]]
 
 
 class Shape(NamedTuple):
@@ -127,6 +92,76 @@ class Algebra(NamedTuple):
     max: Callable[[Quantity, Quantity], Quantity]
 
 
+@lru_cache(maxsize=4096)
+def _binomial(n: Fraction, k: Fraction) -> Fraction:
+    return Fraction(comb(int(n), int(k)))
+
+
+def _sum(term: Callable[[Fraction], Fraction], low: Fraction, high: Fraction) -> Fraction:
+    return sum((term(Fraction(n)) for n in range(int(low), int(high) + 1)), Fraction())
+
+
+@dataclass(eq=False)
+class Scheme:
+    """A rule for making plans, given as an array for n reducers and each whole r*.
+
+    With `senders="slow"` the reducers are the fast servers, and each slow server sends one copy
+    of the array. With `senders="peers"` all K servers reduce, and they send to each other.
+    """
+
+    name: str
+    senders: Literal["slow", "peers"]
+    #: The whole r* that have an array for n reducers, in rising order.
+    levels: Callable[[int], Iterable[int]]
+    #: The array for n and r*.
+    array: Callable[[int, int], Array]
+    #: Its size from n and r*, in arithmetic that symbols can do too.
+    count: Callable[[Quantity, Quantity, Binomial], Count]
+    #: Only a `Family` has parameters of its own, or reducers that need only sums.
+    parameters: Sequence[Parameter] = ()
+    sums: bool = False
+
+    @property
+    def slow_servers_send(self) -> bool:
+        return self.senders == "slow"
+
+    @property
+    def r_star_argument(self) -> str:
+        """The argument of `design.build` that gives r*."""
+        return "r_star" if self.slow_servers_send else "r"
+
+    @property
+    def needs(self) -> list[str]:
+        """The arguments of `design.build` that must be given."""
+        return ["K", "lam"] if self.slow_servers_send else ["K", "r"]
+
+    @property
+    def knows(self) -> set[str]:
+        """Those that mean something to a scheme of this kind."""
+        return {"K", "lam", "M", "N", "r", "r_star", "beta"}
+
+    def shape_at(self, setting: "Setting") -> Shape:
+        return Shape(setting.K, ceil(setting.r), functions=setting.reducers)
+
+    def totals_at(self, setting: "Setting", r_star: int) -> Totals:
+        """The size of the plan for one whole r*. With uneven N, it is for N rounded up."""
+        n = Fraction(setting.reducers)
+        count = self.count(n, Fraction(r_star), _binomial)
+        return self.totals(count, n, setting.b, h=ceil(setting.functions / n))
+
+    def totals(self, count: Count, n: Quantity, b: Quantity, h: Quantity) -> Totals:
+        """Count the plan with n reducers of h functions each, and b slow servers."""
+        g = count.clique_size
+        if self.slow_servers_send:
+            batches = b * count.rows
+            messages = b * h * count.cliques
+            return Totals(batches, messages, messages * g, sent=messages, values=batches * h * n)
+        # Each of a clique's g members sends an XOR of g − 1 parts of values.
+        messages = h * count.cliques * g
+        sent = messages / (g - 1)
+        return Totals(count.rows, messages, messages * (g - 1), sent, values=count.rows * h * n)
+
+
 class Family(Scheme):
     """A scheme that has no array for any r*, and writes its plans itself.
 
@@ -150,41 +185,39 @@ class Family(Scheme):
         sums: bool = False,
         compared: Callable[[int, int], OwnArguments] = lambda K, r: {"K": K, "r": r},
     ) -> None:
-        super().__init__(name, "peers", lambda n: (), self._no_array, self._no_array)
-        self.parameters = parameters
+        no_array = self._no_array
+        super().__init__(name, "peers", lambda n: (), no_array, no_array, parameters, sums)
         self.shape = shape
         self.plan = plan
         self.count_plan = count
-        self.sums = sums
         self.compared = compared
-
-    @property
-    def arguments(self) -> list[str]:
-        return [parameter.name for parameter in self.parameters]
 
     def _no_array(self, *_: object) -> NoReturn:
         raise TypeError(f"the {self.name} scheme has no array")
 
+    @property
+    def needs(self) -> list[str]:
+        return [parameter.name for parameter in self.parameters]
 
-Argument = Fraction | int | Sequence[int]
+    @property
+    def knows(self) -> set[str]:
+        known = {"K", "lam", "N", "r", *self.needs}
+        if not self.sums:  # A sum is as large as one value, so whole files would change nothing.
+            known.add("M")
+        return known
 
+    def shape_at(self, setting: "Setting") -> Shape:
+        return self.shape(**setting.arguments)
 
-@lru_cache(maxsize=4096)
-def _binomial(n: Fraction, k: Fraction) -> Fraction:
-    return Fraction(comb(int(n), int(k)))
-
-
-def _sum(term: Callable[[Fraction], Fraction], low: Fraction, high: Fraction) -> Fraction:
-    total = Fraction()
-    for n in range(int(low), int(high) + 1):
-        total += term(Fraction(n))
-    return total
-
-
-def _as_fractions(argument: Argument) -> Fraction | list[Fraction]:
-    if isinstance(argument, Sequence):
-        return list(map(Fraction, argument))
-    return Fraction(argument)
+    def totals_at(self, setting: "Setting", r_star: int) -> Totals:
+        exact: dict[str, Fraction | list[Fraction]] = {}
+        for name, argument in setting.arguments.items():
+            if isinstance(argument, Sequence):
+                exact[name] = list(map(Fraction, argument))
+            else:
+                exact[name] = Fraction(argument)
+        algebra = Algebra(_binomial, _sum, min, max)
+        return self.count_plan(algebra, Fraction(setting.functions), **exact)
 
 
 @dataclass(frozen=True)
@@ -198,7 +231,7 @@ class Setting:
     N: int | None = None
     M: int | None = None
     #: The scheme's own arguments, if r* does not say all.
-    own: Mapping[str, Argument] | None = field(default=None, hash=False)
+    own: OwnArguments | None = field(default=None, hash=False)
 
     @property
     def K(self) -> int:
@@ -209,7 +242,7 @@ class Setting:
         return Fraction(self.a, self.K)
 
     @property
-    def arguments(self) -> Mapping[str, Argument]:
+    def arguments(self) -> OwnArguments:
         """Those of `design.build` that belong to this scheme."""
         if self.own is not None:
             return self.own
@@ -226,9 +259,7 @@ class Setting:
 
     @cached_property
     def shape(self) -> Shape:
-        if isinstance(self.scheme, Family):
-            return self.scheme.shape(**self.arguments)
-        return Shape(self.K, ceil(self.r), functions=self.reducers)
+        return self.scheme.shape_at(self)
 
     @property
     def functions(self) -> int:
@@ -271,17 +302,8 @@ class Setting:
 
     @cached_property
     def totals(self) -> dict[int, Totals]:
-        """The count for each whole r*. With uneven N, it is for N rounded up."""
-        return {r_star: self._count(r_star) for r_star in self.mix}
-
-    def _count(self, r_star: int) -> Totals:
-        if isinstance(self.scheme, Family):
-            exact = {name: _as_fractions(value) for name, value in self.arguments.items()}
-            algebra = Algebra(_binomial, _sum, min, max)
-            return self.scheme.count_plan(algebra, Fraction(self.functions), **exact)
-        n = Fraction(self.reducers)
-        count = self.scheme.count(n, Fraction(r_star), _binomial)
-        return self.scheme.totals(count, n, self.b, h=ceil(self.functions / n))
+        """The size of the plan for each whole r* in the mix."""
+        return {r_star: self.scheme.totals_at(self, r_star) for r_star in self.mix}
 
     @property
     def load(self) -> Fraction:
@@ -292,7 +314,10 @@ class Setting:
 
     @cached_property
     def size(self) -> Size:
-        batches = messages = terms = mappings = 0
+        batches = 0
+        messages = 0
+        terms = 0
+        mappings = 0
         for r_star, totals in self.totals.items():
             batches += totals.batches
             messages += totals.messages
@@ -310,26 +335,20 @@ class Setting:
                     return False
         return self.functions % self.shape.functions == 0
 
-
-class BuiltFrom(dict[str, object]):
-    """A plan's `scheme` field, as its file has it. It keeps the setting that it was made from."""
-
-    def __init__(self, setting: Setting) -> None:
-        self.setting = setting
+    def record(self) -> dict[str, str]:
+        """What a plan that is built from this setting has as its `scheme`."""
         fields = {
-            "name": setting.scheme.name,
-            "K": setting.K,
-            "lambda": setting.lam,
-            **setting.arguments,
-            "N": setting.functions,
-            "M": setting.M,
+            "name": self.scheme.name,
+            "K": self.K,
+            "lambda": self.lam,
+            **self.arguments,
+            "N": self.functions,
+            "M": self.M,
         }
+        record = {}
         for key, value in fields.items():
             if isinstance(value, tuple):
-                self[key] = ",".join(map(str, value))
+                record[key] = ",".join(map(str, value))
             elif value is not None:
-                self[key] = str(value)
-
-    def __reduce__(self) -> tuple[object, ...]:
-        # A scheme's functions may not pickle, and the text says all that the setting does.
-        return dict, (dict(self),)
+                record[key] = str(value)
+        return record

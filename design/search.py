@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 from html import escape
-from itertools import pairwise, product
+from itertools import chain, pairwise, product
 from math import ceil
 from typing import Literal
 
@@ -51,7 +51,9 @@ class Result:
         return Fraction(count_messages(self.table), len(self.table) * len(self.table[0]))
 
     def as_json(self) -> dict[str, object]:
-        rows = [["*" if entry is None else entry for entry in row] for row in self.table or ()]
+        rows = []
+        for row in self.table or ():
+            rows.append(["*" if entry is None else entry for entry in row])
         return {
             "answer": self.answer,
             "messages": self.messages,
@@ -104,7 +106,7 @@ def search(
     # So work from both ends, in turns that double in length and each start from another seed.
     turns: Counter[int] = Counter()
     while at_least <= most and (left := deadline - time.monotonic()) > 0:
-        aim = min(at_least, most, key=turns.__getitem__)
+        aim = most if turns[most] < turns[at_least] else at_least
         progress(f"trying {aim} messages")
         answer, table = decide(fast, rows, stars, aim, min(left, 2 ** turns[aim]), turns[aim])
         turns[aim] += 1
@@ -143,15 +145,16 @@ def _check_size(variables: int) -> None:
 
 
 def count_messages(table: Grid) -> int:
-    return len({entry for row in table for entry in row} - {None})
+    return len(set(chain(*table)) - {None})
 
 
 def counting_bound(fast: int, rows: int, stars: int) -> int:
     """A number of messages that no array goes below: solvers are slow at such pigeonholes."""
-    # A cell in a row of t stars shares its message with at most t others. That cost is convex
-    # in t, so it is least when the rows have equally many stars, give or take one.
-    t, fuller = divmod(fast * stars, rows)
-    by_rows = (rows - fuller) * Fraction(fast - t, t + 1) + fuller * Fraction(fast - t - 1, t + 2)
+    # A cell in a row of r* stars shares its message with at most r* others. That cost is convex
+    # in r*, so it is least when the rows have equally many stars, give or take one.
+    r_star, fuller = divmod(fast * stars, rows)
+    by_rows = (rows - fuller) * Fraction(fast - r_star, r_star + 1)
+    by_rows += fuller * Fraction(fast - r_star - 1, r_star + 2)
     # Some row has at least the mean number of integers. None of them comes again in their
     # columns, which without that row are an array of their own.
     by_peeling = 0
@@ -179,9 +182,13 @@ def _tilings(fast: int, rows: int, stars: int) -> Iterator[Grid]:
         if rows % height:
             continue
         table = _tiled(scheme.array(width, r_star), width, fast, rows)
-        even = all(column.count(None) == stars for column in zip(*table, strict=True))
-        if even and not any(violations(table)):
+        if _is_array(table, stars):
             yield table
+
+
+def _is_array(table: Grid, stars: int) -> bool:
+    even = all(column.count(None) == stars for column in zip(*table, strict=True))
+    return even and not any(violations(table))
 
 
 def _tiled(array: Array, width: int, fast: int, rows: int) -> Grid:
@@ -240,14 +247,19 @@ def decide(
         if kind == "is" and z3.is_true(model[variable]):
             i, k, s = map(int, place)
             table[i][k] = s + 1
-    uneven = any(column.count(None) != stars for column in zip(*table, strict=True))
-    if uneven or any(violations(table)):
+    if not _is_array(table, stars):
         raise AssertionError(f"z3's model is not an array: {table}")
     return "found", table
 
 
 def _problem(fast: int, rows: int, stars: int, S: int) -> Iterator[str]:
-    """The question in SMT-LIB, which z3 reads much faster than it takes Python objects."""
+    """The question in SMT-LIB, which z3 reads much faster than it takes Python objects.
+
+    star_i_k     the cell in row i and column k is a star
+    is_i_k_s     that cell has the integer s
+    seen_i_k_s   read by columns, s has appeared by that cell
+    row_i_s      row i has s, and likewise column_k_s
+    """
     R = range(rows)
     C = range(fast)
     integers = range(S)
@@ -286,7 +298,7 @@ def _symmetry_breaking(R: range, C: range, integers: range) -> Iterator[str]:
     for k, m in pairwise(C):
         yield _not_after([(f"star_{i}_{k}", f"star_{i}_{m}") for i in R])
     # Read by columns, each integer first appears after the one before it.
-    cells = [f"{i}_{k}" for k in C for i in R]
+    cells = [f"{i}_{k}" for k, i in product(C, R)]
     for before, cell in pairwise([None, *cells]):
         for s in integers:
             earlier = f"seen_{before}_{s}" if before else "false"

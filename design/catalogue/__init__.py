@@ -242,17 +242,18 @@ SCHEMES = [
 ]
 
 
-_ENTRIES = {scheme.plan_name(size): (scheme, size) for scheme in SCHEMES for size in scheme.sizes}
-
-
 def names() -> list[str]:
     """Each plan's name: its scheme and its parameters, as in "racks-6-3-2"."""
-    return list(_ENTRIES)
+    found: list[str] = []
+    for scheme in SCHEMES:
+        found += map(scheme.plan_name, scheme.sizes)
+    return found
 
 
 def plan(name: str) -> Plan:
     """Build the plan of that name."""
-    if name not in _ENTRIES:
-        raise InputError(f"the name must be one of {', '.join(_ENTRIES)}; got {name!r}")
-    scheme, size = _ENTRIES[name]
-    return scheme.build(*size)
+    for scheme in SCHEMES:
+        for size in scheme.sizes:
+            if scheme.plan_name(size) == name:
+                return scheme.build(*size)
+    raise InputError(f"the name must be one of {', '.join(names())}; got {name!r}")

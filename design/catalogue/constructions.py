@@ -3,7 +3,7 @@
 import random
 from collections.abc import Iterator, Sequence
 from fractions import Fraction
-from itertools import combinations, pairwise, product
+from itertools import chain, combinations, pairwise, product
 
 from msgspec.structs import replace
 
@@ -17,7 +17,9 @@ from design.schemes.resolvable import Word
 def d3c(K: int, r: int, g: int) -> Plan:
     """Store each batch on a set S of r servers, but code only among a set T of g of them."""
     names = [f"f{k + 1}" for k in range(K)]
-    pairs = [(S, T) for S in combinations(range(K), r) for T in combinations(S, g)]
+    pairs = []
+    for S in combinations(range(K), r):
+        pairs += [(S, T) for T in combinations(S, g)]
     number = {pair: batch for batch, pair in enumerate(pairs)}
     messages: list[Message] = []
     for storing in combinations(range(K), r + 1):
@@ -117,9 +119,12 @@ def _mixtures(names: list[list[str]], words: list[Word]) -> Iterator[Message]:
     code = _cube_code(r)
     for sides in product(combinations(range(len(names[0])), 2), repeat=r):
         corners = [number[word] for word in product(*sides)]
-        values = zip(corners, reversed(corners), strict=True)
-        pieces = [Term(t, d, part, parts) for t, d in values for part in range(parts)]
-        members = [names[i][a] for i, side in enumerate(sides) for a in side]
+        pieces = []
+        for t, d in zip(corners, reversed(corners), strict=True):
+            pieces += [Term(t, d, part, parts) for part in range(parts)]
+        members = []
+        for i, side in enumerate(sides):
+            members += [names[i][a] for a in side]
         for sender, rows in zip(members, code, strict=True):
             receivers = tuple(name for name in members if name != sender)
             for row in rows:
@@ -145,7 +150,7 @@ def _cube_code(r: int) -> list[list[int]]:
     code = [[rng.getrandbits(bits) & mask for _ in range(each)] for mask in held]
 
     def shortfall() -> int:
-        rows = [row for sent in code for row in sent]
+        rows = list(chain(*code))
         return sum(parts * each - _rank([row & ~mask for row in rows]) for mask in held)
 
     least = shortfall()

@@ -172,16 +172,16 @@ class Comparison:
     K: int
     #: For each λ, every scheme at each r that was asked for.
     tables: dict[Fraction, list[Setting]]
-    #: Of the schemes to show.
+    #: The names of the schemes to show.
     names: list[str]
-    #: The first that was asked for.
+    #: The first r that was asked for.
     r: Fraction | None
     #: Whether functions have several reducers, or reducers need only sums.
     other_task: bool
 
     @property
     def settings(self) -> list[Setting]:
-        return [setting for lam in self.tables for setting in self._shown(lam)]
+        return list(chain.from_iterable(map(self._shown, self.tables)))
 
     @property
     def rows(self) -> list[JsonRow]:
@@ -201,7 +201,7 @@ class Comparison:
         wins = {}
         for lam, table in self.tables.items():
             wins[str(lam)] = list(map(str, asymmetric_wins(table)))
-        only = None
+        only = None  # the one λ, if there is just one
         if len(wins) == 1:
             (only,) = wins
         return {
@@ -228,7 +228,7 @@ class Comparison:
         """The lowest few r, with a gap after each, and where the asymmetric scheme wins."""
         groups = self._first_groups()
         table = self._table(chain(*groups))
-        cells = [[display.text_of(cell) for cell in line] for line in (table.header, *table.rows)]
+        cells = [list(map(display.text_of, line)) for line in (table.header, *table.rows)]
         scheme = table.header.index("scheme")
         header, *body = aligned(cells, left=(scheme, scheme + 1))
         lines = iter(body)
@@ -263,7 +263,7 @@ class Comparison:
 
     def _table(self, shown: Iterable[Setting]) -> Table:
         header = list(_HEADER)
-        if _is_for_sums(self.settings[0]):
+        if self.settings[0].scheme.sums:
             header.append("jobs")
         if len(self.tables) == 1:
             return Table(header, [_cells(setting) for setting in shown])
@@ -294,7 +294,7 @@ def row(setting: Setting) -> JsonRow:
         "mu1": str(setting.mu1),
         "mu2": None if mu2 is None else str(mu2),
     }
-    if _is_for_sums(setting):
+    if setting.scheme.sums:
         data["jobs"] = setting.shape.jobs
     return data | {
         "K": setting.K,
@@ -305,10 +305,6 @@ def row(setting: Setting) -> JsonRow:
         "mu1_decimal": float(setting.mu1),
         "mu2_decimal": None if mu2 is None else float(mu2),
     }
-
-
-def _is_for_sums(setting: Setting) -> bool:
-    return isinstance(setting.scheme, Family) and setting.scheme.sums
 
 
 def _cells(setting: Setting) -> list[Cell]:
@@ -323,7 +319,7 @@ def _cells(setting: Setting) -> list[Cell]:
         _share(setting.mu1),
         _share(setting.mu2) if setting.mu2 else "-",
     ]
-    if _is_for_sums(setting):
+    if setting.scheme.sums:
         cells.append(display.readable(setting.shape.jobs))
     return cells
 

@@ -90,7 +90,10 @@ def load_against_lambda(K: int, r_star: Fraction, names: Collection[str], ax: Ax
         Fraction(a, K): comparison.settings(a, K - a, [r_star + 1])
         for a in range(max(1, ceil(r_star)), K, step)
     }
-    _curves(ax, [(lam, setting) for lam, table in tables.items() for setting in table], names)
+    points = []
+    for lam, table in tables.items():
+        points += [(lam, setting) for setting in table]
+    _curves(ax, points, names)
     wins = [lam for lam, table in tables.items() if comparison.asymmetric_wins(table)]
     _shade(ax, wins, Fraction(step, 2 * K), names)
     ax.set(xlabel="share of fast servers λ", ylabel="communication load L", xlim=(0, 1))

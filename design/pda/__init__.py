@@ -1,4 +1,9 @@
-"""Placement delivery arrays: the rules, and the plan for a user's own array."""
+"""Placement delivery arrays: the rules, and the plan for a user's own array.
+
+An array has F rows, which are batches, and a column for each reducer. A star says that the column
+maps the row, and Z is the mean number in a column. The cells that have one of the S labels are
+served by one XOR. `table` reads such an array from a file.
+"""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
@@ -69,14 +74,23 @@ def from_pda(
     array = Array(_stars(table), list(_cliques(table).values()))
     Z = Fraction(sum(map(len, array.rows)), a)
     S = len(array.cliques)
-    plan = assemble(array_setting(a, b or 1, F, Z, S, read_N(N), read_M(M), array))
+    # With no slow server, the plan is built with one, which is then taken out.
+    setting = array_setting(a, b or 1, F, Z, S, read_N(N), read_M(M), array)
+    plan = assemble(setting)
     if b:
         return plan
-    record = plan.scheme or {}
+    return replace(_among_peers(plan), scheme=_record_for_peers(setting, array))
+
+
+def _record_for_peers(setting: Setting, array: Array) -> dict[str, object]:
+    """The plan's `scheme`, in which `g` says how many labels occur once, twice and so on."""
+    built = setting.record()
+    kept: dict[str, object] = {
+        key: built[key] for key in ("name", "N", "M", "F", "Z", "S") if key in built
+    }
     sizes = Counter(map(len, array.cliques))
-    record = {key: record[key] for key in ("name", "N", "M", "F", "Z", "S") if key in record}
-    record |= {"K": str(a), "senders": "peers", "g": {str(g): sizes[g] for g in sorted(sizes)}}
-    return replace(_among_peers(plan), scheme=record)
+    occurrences = {str(g): sizes[g] for g in sorted(sizes)}
+    return {**kept, "K": str(setting.a), "senders": "peers", "g": occurrences}
 
 
 def _check(table: Grid, path: StrPath, peers: bool) -> None:
@@ -138,10 +152,15 @@ def array_setting(
 
 
 def _stars(table: Grid) -> list[list[int]]:
-    return [[k for k, entry in enumerate(row) if entry is None] for row in table]
+    """For each row, the columns that have a star."""
+    stars = []
+    for row in table:
+        stars.append([k for k, entry in enumerate(row) if entry is None])
+    return stars
 
 
 def _cliques(table: Grid) -> dict[int | str, list[RowColumn]]:
+    """The cells of each label. Integers come first, in rising order."""
     cells = defaultdict(list)
     for i, row in enumerate(table):
         for k, entry in enumerate(row):

@@ -1,9 +1,14 @@
-"""A plan: who maps what, who sends which XOR to whom, and who reduces. It is frozen plain data."""
+"""A plan: who maps what, who sends which XOR to whom, and who reduces. It is frozen plain data.
+
+Beside it, `validate` has the rules that a plan must keep, and `planfile` its file. `loads` counts
+what it sends, and `standing` says how far that is from the least possible.
+"""
 
 from collections.abc import Iterable, Mapping, Sequence
 from fractions import Fraction
 from functools import cached_property
 from html import escape
+from itertools import chain
 from typing import Any, Literal
 
 from msgspec import Struct
@@ -85,10 +90,6 @@ class Message(_Element, frozen=True):
     terms: tuple[Term, ...]
 
 
-_ROWS = 12
-_ITEMS = 8
-
-
 class Plan(Struct, frozen=True, dict=True):
     """Any XOR shuffle. Messages are sent in the order listed.
 
@@ -107,7 +108,7 @@ class Plan(Struct, frozen=True, dict=True):
     @cached_property
     def functions(self) -> int:
         """N, the number of reduce functions."""
-        return len({function for server in self.servers for function in server.reduces})
+        return len(set(chain.from_iterable(server.reduces for server in self.servers)))
 
     @cached_property
     def jobs(self) -> int:
@@ -221,7 +222,7 @@ class Plan(Struct, frozen=True, dict=True):
         With sums, only the costliest value of each sum is counted.
         """
         if self.sums:
-            return self._share(loads.least_sent_for_sums(self.reducers, self.batches))
+            return self._share(loads.least_sent_for_sums(self))
         least = Fraction()
         for kind, size in self._lacked.items():
             least += size * loads.least_sent(kind.holders, kind.wanters)
@@ -231,7 +232,7 @@ class Plan(Struct, frozen=True, dict=True):
     def receiving_bound(self) -> Fraction:
         """The bound that a server must receive what it lacks."""
         if self.sums:
-            return self._share(Fraction(loads.most_jobs_lacked(self.servers, self.batches)))
+            return self._share(Fraction(loads.most_jobs_lacked(self)))
         return self._share(max(len(s.reduces) * (1 - self.stored[s.name]) for s in self.servers))
 
     @cached_property
@@ -243,7 +244,7 @@ class Plan(Struct, frozen=True, dict=True):
     def needed_computation(self) -> Fraction:
         """c ≤ r: the same, if a server computes only values that it reduces, sends or cancels."""
         reduced = sum(len(server.reduces) * self.stored[server.name] for server in self.servers)
-        coded = loads.coded(self.servers, self.reducers, self.batches, self.messages)
+        coded = loads.coded(self)
         return self._share(reduced + coded)
 
     @cached_property
@@ -263,7 +264,7 @@ class Plan(Struct, frozen=True, dict=True):
 
     @cached_property
     def _lacked(self) -> dict[loads.Lacked, Fraction]:
-        return loads.lacked(self.reducers, self.batches, self._value_sizes)
+        return loads.lacked(self, self._value_sizes)
 
     def _share(self, size: Fraction) -> Fraction:
         return size / (self.jobs * self.functions)
@@ -282,45 +283,45 @@ class Plan(Struct, frozen=True, dict=True):
         )
 
     def _repr_html_(self) -> str:
-        return _plan_html(self.summary, self.servers, self.batches, self.messages, self.files or ())
+        return _plan_html(self)
 
 
-# A plan's parts as HTML for a notebook: escaped, and of bounded size
+# A plan as HTML for a notebook: escaped, and of bounded size
 
 
-def _plan_html(
-    summary: str,
-    servers: Sequence[Server],
-    batches: Sequence[Batch],
-    messages: Sequence[Message],
-    files: Sequence[range],
-) -> str:
-    first = servers[:_ROWS]
-    some = batches[:_ROWS]
-    jobs = any(batch.job for batch in batches)
+_ROWS = 12
+_ITEMS = 8
+
+
+def _plan_html(plan: Plan) -> str:
+    servers = plan.servers[:_ROWS]
+    batches = plan.batches[:_ROWS]
+    messages = plan.messages[:_ROWS]
+    files = plan.files or []
+    has_jobs = any(batch.job for batch in plan.batches)
     of_servers: dict[str, Sequence[object]] = {
-        "server": [_listed([server.name]) for server in first],
-        "role": [server.role for server in first],
-        "rack": [_listed([server.rack]) for server in first if server.rack],
-        "reduces": [_listed(server.reduces) for server in first],
+        "server": [_listed([server.name]) for server in servers],
+        "role": [server.role for server in servers],
+        "rack": [_listed([server.rack]) for server in servers if server.rack],
+        "reduces": [_listed(server.reduces) for server in servers],
     }
     of_batches: dict[str, Sequence[object]] = {
-        "batch": range(len(some)),
-        "job": [batch.job for batch in some if jobs],
-        "share": [batch.share for batch in some],
-        "mappers": [_listed(batch.mappers) for batch in some],
-        "files": [display.span(span) for span in files[:_ROWS]],
+        "batch": range(len(batches)),
+        "job": [batch.job for batch in batches if has_jobs],
+        "share": [batch.share for batch in batches],
+        "mappers": [_listed(batch.mappers) for batch in batches],
+        "files": [display.span(held) for held in files[:_ROWS]],
     }
     of_messages = {
-        "sender": [_listed([message.sender]) for message in messages[:_ROWS]],
-        "receivers": [_listed(message.receivers) for message in messages[:_ROWS]],
-        "XOR of v(batch, function)": [_listed(m.terms, " ⊕ ") for m in messages[:_ROWS]],
+        "sender": [_listed([message.sender]) for message in messages],
+        "receivers": [_listed(message.receivers) for message in messages],
+        "XOR of v(batch, function)": [_listed(message.terms, " ⊕ ") for message in messages],
     }
     return (
-        f"<div><p><b>Plan</b>: {escape(summary)}</p>"
+        f"<div><p><b>Plan</b>: {escape(plan.summary)}</p>"
         '<div style="display:flex;flex-wrap:wrap;gap:2em;align-items:start">'
-        f"{_table(of_servers, len(servers))}{_table(of_batches, len(batches))}"
-        f"{_table(of_messages, len(messages))}</div></div>"
+        f"{_table(of_servers, len(plan.servers))}{_table(of_batches, len(plan.batches))}"
+        f"{_table(of_messages, len(plan.messages))}</div></div>"
     )
 
 

@@ -15,7 +15,7 @@ from math import lcm
 from typing import TYPE_CHECKING, NamedTuple
 
 if TYPE_CHECKING:
-    from design.plan import Batch, Message, Server
+    from design.plan import Batch, Message, Plan
 
 #: A fraction as its numerator and denominator, which is quick to hash and to count.
 Ratio = tuple[int, int]
@@ -84,13 +84,11 @@ def by_server(parties: Iterable[ServerNames], sizes: Iterable[Ratio]) -> default
     return sums
 
 
-def lacked(
-    reducers: Sequence[ServerNames], batches: Sequence[Batch], sizes: Sequence[Ratio]
-) -> dict[Lacked, Fraction]:
+def lacked(plan: Plan, sizes: Sequence[Ratio]) -> dict[Lacked, Fraction]:
     """The size of the values of each kind that some reducer lacks."""
     reduced_alone: dict[str, int] = defaultdict(int)
     reduced_together: Counter[frozenset[str]] = Counter()
-    for names in reducers:
+    for names in plan.reducers:
         if len(names) == 1:
             reduced_alone[names[0]] += 1
         elif names:
@@ -98,7 +96,7 @@ def lacked(
     all_alone = sum(reduced_alone.values())
     # The number of values, by their holders, their wanters and their size.
     values: dict[tuple[int, int, Ratio], int] = defaultdict(int)
-    for batch, size in zip(batches, sizes, strict=True):
+    for batch, size in zip(plan.batches, sizes, strict=True):
         holders = len(batch.mappers)
         values[holders, 1, size] += all_alone - sum(map(reduced_alone.__getitem__, batch.mappers))
         for group, functions in reduced_together.items():
@@ -119,39 +117,37 @@ def least_sent(t: int, d: int) -> Fraction:
     return Fraction(d, t + d - 1) if t and d else Fraction()
 
 
-def least_sent_for_sums(reducers: Sequence[ServerNames], batches: Sequence[Batch]) -> Fraction:
+def least_sent_for_sums(plan: Plan) -> Fraction:
     """The counting bound, on the one batch of each sum that costs the most.
 
     A shuffle that delivers a sum must deliver that batch's value when the others are all zero.
     """
     jobs = defaultdict(set)
-    for batch in batches:
+    for batch in plan.batches:
         jobs[batch.job].add(frozenset(batch.mappers))
     least = Fraction()
-    for names, n in Counter(map(frozenset, reducers)).items():
+    for names, n in Counter(map(frozenset, plan.reducers)).items():
         for job in jobs.values():
             kinds = {(len(mappers), len(names - mappers)) for mappers in job}
             least += n * max(least_sent(t, d) for t, d in kinds)
     return least
 
 
-def most_jobs_lacked(servers: Sequence[Server], batches: Sequence[Batch]) -> int:
+def most_jobs_lacked(plan: Plan) -> int:
     """With sums, the most totals that one server must receive."""
-    jobs: dict[int, set[str]] = {}
-    for batch in batches:
+    jobs: dict[int, set[str]] = {}  # the servers that map all of each
+    for batch in plan.batches:
         jobs.setdefault(batch.job, set(batch.mappers)).intersection_update(batch.mappers)
-    held = Counter(name for job in jobs.values() for name in job)
-    return max(len(server.reduces) * (len(jobs) - held[server.name]) for server in servers)
+    held = Counter(chain(*jobs.values()))
+    return max(len(server.reduces) * (len(jobs) - held[server.name]) for server in plan.servers)
 
 
-def coded(
-    servers: Sequence[Server],
-    reducers: Sequence[ServerNames],
-    batches: Sequence[Batch],
-    messages: Sequence[Message],
-) -> Fraction:
+def coded(plan: Plan) -> Fraction:
     """The values that mappers send or cancel and do not reduce, each weighed by its share."""
-    bit = {server.name: 1 << i for i, server in enumerate(servers)}
+    batches = plan.batches
+    reducers = plan.reducers
+    # A set of servers is a bit mask here.
+    bit = {server.name: 1 << i for i, server in enumerate(plan.servers)}
     bits = cache(lambda names: sum(map(bit.__getitem__, names)))
     mappers = [sum(map(bit.__getitem__, batch.mappers)) for batch in batches]
     shares = value_sizes(batches, sums=False)
@@ -160,11 +156,11 @@ def coded(
     # For each function and batch, who sends or receives a message with that value in it. Lists are
     # twice as quick as dicts, but only a plan that sends many of its values may spend the memory.
     users: Sequence[list[int] | dict[int, int]]
-    if len(batches) * len(reducers) <= 32 * len(messages):
+    if len(batches) * len(reducers) <= 32 * len(plan.messages):
         users = [[0] * len(batches) for _ in reducers]
     else:
         users = [defaultdict(int) for _ in reducers]
-    for message in messages:
+    for message in plan.messages:
         parties = bit[message.sender] | bits(message.receivers)
         for term in message.terms:
             users[term.function][term.batch] |= parties

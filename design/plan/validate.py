@@ -72,12 +72,14 @@ def _check_message_types(message: Message, place: str) -> None:
         fail(f"{place}.sender", f"Expected a name, got {message.sender!r}")
     _check_tuple(message.receivers, str, f"{place}.receivers")
     _check_tuple(message.terms, Term, f"{place}.terms")
-    for j, t in enumerate(message.terms):
-        numbers = type(t.batch) is type(t.function) is type(t.part) is type(t.parts) is int
-        if not numbers or type(t.span) is not int:
-            fail(f"{place}.terms[{j}]", f"Expected integers, got {t!r}")
-        if t.plus != ():
-            _check_tuple(t.plus, int, f"{place}.terms[{j}].plus")
+    for j, term in enumerate(message.terms):
+        numbers = (
+            type(term.batch) is type(term.function) is type(term.part) is type(term.parts) is int
+        )
+        if not numbers or type(term.span) is not int:
+            fail(f"{place}.terms[{j}]", f"Expected integers, got {term!r}")
+        if term.plus != ():
+            _check_tuple(term.plus, int, f"{place}.terms[{j}].plus")
 
 
 def _check_tuple(items: object, kind: type, place: str) -> None:
@@ -113,7 +115,8 @@ def _check_racks(servers: Sequence[Server]) -> None:
             continue
         if not server.rack.strip() or not server.rack.isprintable():
             fail(place, f"A name must be printable text, got {server.rack!r}")
-        if (first := spellings.setdefault(gist(server.rack), server.rack)) != server.rack:
+        first = spellings.setdefault(gist(server.rack), server.rack)
+        if first != server.rack:
             fail(place, f"The racks {first!r} and {server.rack!r} differ only in case or spaces")
 
 
@@ -135,7 +138,8 @@ def _check_functions(plan: Plan) -> None:
 def _check_size(plan: Plan) -> None:
     terms = sum(len(message.terms) for message in plan.messages)
     if plan.sums:
-        terms += sum(len(term.plus) for message in plan.messages for term in message.terms)
+        for message in plan.messages:
+            terms += sum(len(term.plus) for term in message.terms)
     mappings = sum(len(batch.mappers) for batch in plan.batches)
     size = limits.Size(len(plan.batches), len(plan.messages), terms, mappings)
     if not size.fits():
@@ -148,11 +152,13 @@ def _refuse_name(name: str, names: set[str], place: str) -> NoReturn:
     fail(place, f"No server is named {name!r}{hint}")
 
 
-def _refuse_names(listed: Sequence[str], names: set[str], place: str) -> None:
+def _refuse_names(listed: Sequence[str], names: set[str], place: str) -> NoReturn:
+    """Say why a list is not of distinct servers."""
     for j, name in enumerate(listed):
         if name not in names:
             _refuse_name(name, names, f"{place}[{j}]")
-    fail(place, f"{Counter(listed).most_common(1)[0][0]!r} is listed twice")
+    commonest = max(listed, key=Counter(listed).__getitem__)
+    fail(place, f"{commonest!r} is listed twice")
 
 
 def _check_batches(batches: Sequence[Batch], names: set[str]) -> None:
@@ -212,15 +218,15 @@ def _check_terms(plan: Plan, most_parts: int) -> None:
     N = plan.functions
     any_cut = False
     for i, message in enumerate(plan.messages):
-        for t in message.terms:
-            if not (0 <= t.batch < batches and 0 <= t.function < N):
-                _refuse_term(plan, i, t, most_parts)
-            if t.parts != 1 or t.part or t.span != 1:
+        for term in message.terms:
+            if not (0 <= term.batch < batches and 0 <= term.function < N):
+                _refuse_term(plan, i, term, most_parts)
+            if term.parts != 1 or term.part or term.span != 1:
                 any_cut = True
-                if not 0 <= t.part < t.part + t.span <= t.parts <= most_parts:
-                    _refuse_term(plan, i, t, most_parts)
-            if t.plus:
-                _check_sum(plan, i, t)
+                if not 0 <= term.part < term.part + term.span <= term.parts <= most_parts:
+                    _refuse_term(plan, i, term, most_parts)
+            if term.plus:
+                _check_sum(plan, i, term)
     if any_cut:
         _check_cuts(plan)
 
@@ -237,8 +243,10 @@ def _refuse_term(plan: Plan, i: int, term: Term, most_parts: int) -> None:
         ("part", 0, term.parts - 1),
         ("span", 1, term.parts - term.part),
     ):
-        if not low <= (got := getattr(term, field)) <= high:
-            rule = f"`{field}` must be from {low} to {high if high < 10**12 else readable(high)}"
+        got = getattr(term, field)
+        if not low <= got <= high:
+            most = high if high < 10**12 else readable(high)
+            rule = f"`{field}` must be from {low} to {most}"
             fail(f"{_place(plan, i, term)}.{field}", f"{rule}, got {got}")
 
 
@@ -260,14 +268,16 @@ def _check_sum(plan: Plan, i: int, term: Term) -> None:
 
 
 def _check_cuts(plan: Plan) -> None:
+    """A value is cut the same way wherever it appears."""
     first: dict[tuple[int, int, tuple[int, ...]], int] = {}
     uneven = False
     for i, message in enumerate(plan.messages):
-        for t in message.terms:
-            if (before := first.setdefault((t.batch, t.function, t.plus), t.parts)) != t.parts:
-                problem = f"{_value_of(t)} is cut in {t.parts} here and in {before} earlier"
-                fail(f"{_place(plan, i, t)}.parts", problem)
-            if t.span != 1 or t.parts > limits.MAX_VERSION_1_PARTS:
+        for term in message.terms:
+            before = first.setdefault((term.batch, term.function, term.plus), term.parts)
+            if before != term.parts:
+                problem = f"{_value_of(term)} is cut in {term.parts} here and in {before} earlier"
+                fail(f"{_place(plan, i, term)}.parts", problem)
+            if term.span != 1 or term.parts > limits.MAX_VERSION_1_PARTS:
                 uneven = True
     if uneven:
         _check_pieces(plan)
@@ -302,7 +312,8 @@ def _check_needs(plan: Plan) -> None:
     reduces = {server.name: len(server.reduces) for server in plan.servers}
     needed = len(plan.batches) * sum(reduces.values())
     if needed > limits.MAX_SIZE.terms:
-        needed -= sum(reduces[name] for batch in plan.batches for name in batch.mappers)
+        for batch in plan.batches:
+            needed -= sum(reduces[name] for name in batch.mappers)
     if needed > limits.MAX_SIZE.terms:
         raise InputError(
             f"The reducers lack {needed:,} values; the limit is {limits.MAX_SIZE.terms:,} terms; "

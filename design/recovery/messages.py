@@ -30,18 +30,18 @@ from design.plan import Message, Plan, Term, Value
 # Partners are sought among this many wants at a time, so that the time stays linear.
 _WINDOW = 16_384
 #: The mask with every bit set.
-EVERYONE = -1
+_EVERYONE = -1
 
 
-class Want(Struct, gc=False):
-    """A term, the one server that wants it, and those that hold it."""
+class _Want(Struct, gc=False):
+    """A term, the one server that wants it, and those that hold it. Both are bit masks."""
 
     receiver: int
     holders: int
     term: Term
 
 
-def bits(mask: int) -> Iterator[int]:
+def _bits(mask: int) -> Iterator[int]:
     """The set bits of a mask, lowest first."""
     while mask:
         lowest = mask & -mask
@@ -80,13 +80,13 @@ class _Survivors:
         return sum(self.bit.get(name, 0) for name in names)
 
     def _names(self, mask: int) -> tuple[str, ...]:
-        return tuple(self.plan.servers[bit.bit_length() - 1].name for bit in bits(mask))
+        return tuple(self.plan.servers[bit.bit_length() - 1].name for bit in _bits(mask))
 
     def shuffle(self, old: Sequence[Message]) -> tuple[Message, ...]:
         if self.plan.sums:
             self._give_up_lost_sums(old)
         kept, unsent = self._trim(old)
-        for clique in cliques(self._wants()):
+        for clique in _cliques(self._wants()):
             receivers = tuple([self.names(want.receiver)[0] for want in clique])
             unsent.append(_Unsent(receivers, tuple([want.term for want in clique])))
         return self._resend(kept, unsent)
@@ -98,7 +98,7 @@ class _Survivors:
         return holders
 
     def _hold_all(self, terms: Iterable[Term]) -> int:
-        holders = EVERYONE
+        holders = _EVERYONE
         for term in terms:
             holders &= self._holders(term)
         return holders
@@ -151,7 +151,7 @@ class _Survivors:
             unsent = [xor for xor in unsent if xor not in sent]
         return kept, unsent
 
-    def _wants(self) -> Iterator[Want]:
+    def _wants(self) -> Iterator[_Want]:
         """What is delivered anew. Large batches come first, so that like sizes share an XOR."""
         batches = self.plan.batches
         jobs = defaultdict(list)
@@ -159,10 +159,10 @@ class _Survivors:
             jobs[batches[number].job].append(number)
         for job, numbers in jobs.items():
             for function in sorted(self.anew[job]):
-                for reducer in bits(self.reducers[function]):
+                for reducer in _bits(self.reducers[function]):
                     lacked = [number for number in numbers if not self.mappers[number] & reducer]
                     for term in self._terms(lacked, function):
-                        yield Want(reducer, self._holders(term), term)
+                        yield _Want(reducer, self._holders(term), term)
 
     def _terms(self, batches: list[int], function: int) -> Iterator[Term]:
         """Terms for these batches: with sums, few of them, each of which one server can add up."""
@@ -180,7 +180,7 @@ class _Survivors:
             if senders := self._hold_all(terms):
                 yield min(self.names(senders), key=self.sent.__getitem__), tuple(terms)
                 return
-            held = Counter(name for term in terms for name in self.names(self._holders(term)))
+            held = Counter(chain.from_iterable(self.names(self._holders(term)) for term in terms))
             sender = min(held, key=lambda name: (-held[name], self.sent[name]))
             given = []
             left = []
@@ -284,7 +284,7 @@ def _cuts(messages: list[Message], exchanges: list[_Unsent]) -> dict[Value, int]
 
 
 def _batches_of(xors: Iterable[Message | _Unsent]) -> set[int]:
-    return {term.batch for xor in xors for term in xor.terms}
+    return {term.batch for term in chain.from_iterable(xor.terms for xor in xors)}
 
 
 class _Linked(NamedTuple):
@@ -339,19 +339,19 @@ def _slices(
 # One XOR serves a clique.
 
 
-def cliques(wants: Iterable[Want]) -> list[list[Want]]:
+def _cliques(wants: Iterable[_Want]) -> list[list[_Want]]:
     """Cover the wants with few cliques. Wants that come early are put with others that do.
 
     Wants whose receiver and holders make up the same set are always a clique, and in a symmetric
     placement those are the best. A want that is left alone then joins a clique where it can.
     """
-    by_set: dict[int, dict[int, list[Want]]] = defaultdict(lambda: defaultdict(list))
+    by_set: dict[int, dict[int, list[_Want]]] = defaultdict(lambda: defaultdict(list))
     receivers = 0
     for want in wants:
         by_set[want.holders | want.receiver][want.receiver].append(want)
         receivers |= want.receiver
-    done: list[list[Want]] = []
-    short: list[list[Want]] = []
+    done: list[list[_Want]] = []
+    short: list[list[_Want]] = []
     for servers, by_receiver in by_set.items():
         for row in zip_longest(*by_receiver.values()):
             clique = [want for want in row if want]
@@ -364,7 +364,7 @@ def cliques(wants: Iterable[Want]) -> list[list[Want]]:
     return done
 
 
-def _merged(short: list[list[Want]]) -> Iterator[list[Want]]:
+def _merged(short: list[list[_Want]]) -> Iterator[list[_Want]]:
     alone = _Unpaired([clique[0] for clique in short if len(clique) == 1])
     for clique in short:
         if len(clique) > 1:
@@ -376,26 +376,26 @@ def _merged(short: list[list[Want]]) -> Iterator[list[Want]]:
 class _Unpaired:
     """Wants with no partner yet. A set of them is a mask too, with a bit for each want."""
 
-    def __init__(self, wants: list[Want]) -> None:
+    def __init__(self, wants: list[_Want]) -> None:
         self.wants = wants
         self.free = (1 << len(wants)) - 1
         self.wanted_by: dict[int, int] = defaultdict(int)
         self.held_by: dict[int, int] = defaultdict(int)
         for i, want in enumerate(wants):
             self.wanted_by[want.receiver] |= 1 << i
-            for holder in bits(want.holders):
+            for holder in _bits(want.holders):
                 self.held_by[holder] |= 1 << i
         self.receivers = sum(self.wanted_by)
 
-    def take(self, among: int) -> Want:
+    def take(self, among: int) -> _Want:
         first = among & -among
         self.free ^= first
         return self.wants[first.bit_length() - 1]
 
-    def fill(self, clique: list[Want]) -> list[Want]:
+    def fill(self, clique: list[_Want]) -> list[_Want]:
         """Add wants until none fits, first those that leave a server able to send the XOR."""
-        hold_all = EVERYONE
-        fitting = self.free
+        hold_all = _EVERYONE
+        fitting = self.free  # the wants that every member holds
         # The clique grows as it is read.
         for i, want in enumerate(clique, 1):
             hold_all &= want.holders
@@ -405,12 +405,13 @@ class _Unpaired:
         return clique
 
     def _best(self, fitting: int, hold_all: int) -> int:
+        """The best of the fitting wants whose receivers hold all of the clique's terms."""
         wanted = 0
-        for receiver in bits(hold_all & self.receivers):
+        for receiver in _bits(hold_all & self.receivers):
             wanted |= self.wanted_by[receiver]
         best = wanted & fitting
         # Keeping a holder keeps it as a sender or a further member. Senders come first.
-        for holder in (*bits(hold_all & ~self.receivers), *bits(hold_all & self.receivers)):
+        for holder in (*_bits(hold_all & ~self.receivers), *_bits(hold_all & self.receivers)):
             if best & self.held_by[holder]:
                 best &= self.held_by[holder]
         return best

@@ -18,8 +18,9 @@ So r = r* + 1 and L = (1 − r*/a)/(r* + 1). With a = 3, b = 2 and r* = 2:
       4     ■       ■       ■           s2 sends v(3, 2) ⊕ v(4, 1) ⊕ v(5, 0)
       5         ■   ■       ■
 
-The sets are the same for every slow server, so `array` lists them once, and `plan` gives each slow
-server a copy. Other schemes in which slow servers send differ only in their array.
+The sets are the same for every slow server, so `array` lists them once, as a table with a column
+for each fast server. A *row* is a set A, and a *clique* is the cells that one XOR serves. `plan`
+gives each slow server a copy. Other schemes in which slow servers send differ only in their array.
 """
 
 from collections.abc import Iterator, Sequence
@@ -29,20 +30,20 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from design.plan import Batch, Message, Plan, Server, Term
-from design.scheme import Array, Binomial, Count, Quantity, Scheme, Setting
+from design.scheme import Array, Binomial, Clique, Count, Quantity, Scheme, Setting
 
 #: A set of servers, as their numbers in rising order.
 Subset = tuple[int, ...]
 
 
-def mapper_sets(a: int, r_star: int) -> Iterator[Subset]:
-    """The sets A of fast servers that share a batch."""
-    return combinations(range(a), r_star)
-
-
-def receiver_sets(a: int, r_star: int) -> Iterator[Subset]:
-    """The sets S of fast servers that share a message."""
-    return combinations(range(a), r_star + 1)
+def array(a: int, r_star: int) -> Array:
+    """A row for each set A, and a clique for each set S, in which k wants the row S ∖ {k}."""
+    rows = list(combinations(range(a), r_star))
+    row_of = {A: row for row, A in enumerate(rows)}
+    cliques = []
+    for S in combinations(range(a), r_star + 1):
+        cliques.append([(row_of[without(S, k)], k) for k in reversed(S)])
+    return Array(rows, cliques)
 
 
 def without(S: Subset, k: int) -> Subset:
@@ -50,17 +51,11 @@ def without(S: Subset, k: int) -> Subset:
     return tuple([server for server in S if server != k])
 
 
-def array(a: int, r_star: int) -> Array:
-    """A row for each A, and a clique for each S, in which k wants the row S ∖ {k}."""
-    row_of = {A: row for row, A in enumerate(mapper_sets(a, r_star))}
-    cliques = []
-    for S in receiver_sets(a, r_star):
-        cliques.append([(row_of[without(S, k)], k) for k in reversed(S)])
-    return Array(list(row_of), cliques)
-
-
 def count(a: Quantity, r_star: Quantity, binomial: Binomial) -> Count:
     return Count(rows=binomial(a, r_star), cliques=binomial(a, r_star + 1), clique_size=r_star + 1)
+
+
+SCHEMES = [Scheme("asymmetric", "slow", lambda a: range(a + 1), array, count)]
 
 
 def plan(setting: Setting) -> Plan:
@@ -70,17 +65,17 @@ def plan(setting: Setting) -> Plan:
     batches: list[Batch] = []
     messages: list[Message] = []
     for r_star, share in setting.mix.items():
-        sets = setting.scheme.array(setting.a, r_star)
-        batch_share = share / (len(slow) * len(sets.rows))
-        mappers = mapper_names(sets, fast)
-        xors = list(xors_of(sets, fast))
-        for i in slow:
+        rows, cliques = setting.scheme.array(setting.a, r_star)
+        batch_share = share / (len(slow) * len(rows))
+        fast_mappers = [names_of(A, fast) for A in rows]
+        xors = list(xors_of(cliques, fast))
+        for slow_server in slow:
             batch_of_row = []
-            for A in mappers:
+            for mappers in fast_mappers:
                 batch_of_row.append(len(batches))
-                batches.append(Batch(batch_share, (*A, i.name)))
+                batches.append(Batch(batch_share, (*mappers, slow_server.name)))
             for xor in xors:
-                messages.append(Message(i.name, xor.receivers, xor.terms(batch_of_row)))
+                messages.append(Message(slow_server.name, xor.receivers, xor.terms(batch_of_row)))
     return Plan((*fast, *slow), tuple(batches), tuple(messages))
 
 
@@ -94,11 +89,11 @@ def slow_servers(b: int) -> list[Server]:
 
 def with_functions(servers: Sequence[Server], N: int) -> list[Server]:
     """The servers with N functions dealt out. If N is uneven, the first get one more."""
-    h, extra = divmod(N, len(servers))
+    each, extra = divmod(N, len(servers))
     reducers = []
     start = 0
     for k, server in enumerate(servers):
-        stop = start + h
+        stop = start + each
         if k < extra:
             stop += 1
         reducers.append(replace(server, reduces=tuple(range(start, stop))))
@@ -106,10 +101,8 @@ def with_functions(servers: Sequence[Server], N: int) -> list[Server]:
     return reducers
 
 
-def mapper_names(sets: Array, reducers: Sequence[Server]) -> list[tuple[str, ...]]:
-    """For each row, the reducers that map it."""
-    names = [server.name for server in reducers]
-    return [tuple([names[k] for k in A]) for A in sets.rows]
+def names_of(numbers: Sequence[int], servers: Sequence[Server]) -> tuple[str, ...]:
+    return tuple([servers[k].name for k in numbers])
 
 
 class CliqueXor(NamedTuple):
@@ -125,14 +118,15 @@ class CliqueXor(NamedTuple):
         return tuple([Term(batch_of_row[row], function) for row, function in self.wanted])
 
 
-def xors_of(sets: Array, reducers: Sequence[Server]) -> Iterator[CliqueXor]:
-    for S in sets.cliques:
-        h = max(len(reducers[k].reduces) for _, k in S)
-        for j in range(h):
+def xors_of(cliques: Sequence[Clique], reducers: Sequence[Server]) -> Iterator[CliqueXor]:
+    """For each clique, the XOR of its members' first functions, that of their second, and so on."""
+    for clique in cliques:
+        most_functions = max(len(reducers[k].reduces) for _, k in clique)
+        for j in range(most_functions):
             receivers = []
             wanted = []
             idle = []
-            for row, k in S:
+            for row, k in clique:
                 server = reducers[k]
                 if j < len(server.reduces):
                     receivers.append(server.name)
@@ -140,6 +134,3 @@ def xors_of(sets: Array, reducers: Sequence[Server]) -> Iterator[CliqueXor]:
                 else:
                     idle.append(server.name)
             yield CliqueXor(tuple(receivers), wanted, tuple(idle))
-
-
-SCHEMES = [Scheme("asymmetric", "slow", lambda a: range(a + 1), array, count)]

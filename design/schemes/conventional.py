@@ -17,13 +17,13 @@ def plan(setting: Setting) -> Plan:
     batches: list[Batch] = []
     messages: list[Message] = []
     for r, share in setting.mix.items():
-        sets = setting.scheme.array(setting.K, r)
-        batch_share = share / len(sets.rows)
+        rows, cliques = setting.scheme.array(setting.K, r)
+        batch_share = share / len(rows)
         batch_of_row = []
-        for mappers in asymmetric.mapper_names(sets, servers):
+        for row in rows:
             batch_of_row.append(len(batches))
-            batches.append(Batch(batch_share, mappers))
-        for xor in asymmetric.xors_of(sets, servers):
+            batches.append(Batch(batch_share, asymmetric.names_of(row, servers)))
+        for xor in asymmetric.xors_of(cliques, servers):
             terms = xor.terms(batch_of_row)
             if xor.idle:  # a member that wants nothing holds every term, as a slow server does
                 messages.append(Message(xor.idle[0], xor.receivers, terms))

@@ -30,7 +30,9 @@ def shape(groups: Sequence[int]) -> Shape:
             f"got {','.join(map(str, groups)):.60}"
         )
     N = sum(x * h for x, h in zip(groups, _functions_each(groups), strict=True))
-    storage = [share for x in groups for share in [Fraction(1, x)] * x]
+    storage = []
+    for x in groups:
+        storage += [Fraction(1, x)] * x
     return Shape(sum(groups), len(groups), N, storage=storage)
 
 

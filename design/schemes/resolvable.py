@@ -1,6 +1,6 @@
-"""Resolvable designs: q^(k−1) batches for n = kq reducers, where subsets need C(n, k).
+"""Resolvable designs: q^(r* − 1) batches for n = r*·q reducers, where subsets need C(n, r*).
 
-A column is a (position, symbol) pair, and a word of length k over Z_q names one column in each
+A column is a (position, symbol) pair, and a word of length r* over Z_q names one column in each
 position. The words that sum to 0 are the rows. Every other word is a clique: its column at a
 position lacks the one row that differs from the word only there.
 """
@@ -28,9 +28,9 @@ def corrected(word: Word, position: int, q: int) -> Word:
     return (*word[:position], symbol, *word[position + 1 :])
 
 
-def array(n: int, k: int) -> Array:
-    q = n // k
-    words = list(product(range(q), repeat=k))
+def array(n: int, r_star: int) -> Array:
+    q = n // r_star
+    words = list(product(range(q), repeat=r_star))
     row_of = summing_to_zero(words, q)
     rows = []
     cliques = []
@@ -39,18 +39,18 @@ def array(n: int, k: int) -> Array:
         if word in row_of:
             rows.append(columns)
         else:
-            lacked = [row_of[corrected(word, position, q)] for position in range(k)]
+            lacked = [row_of[corrected(word, position, q)] for position in range(r_star)]
             cliques.append(list(zip(lacked, columns, strict=True)))
     return Array(rows, cliques)
 
 
-def count(n: Quantity, k: Quantity, _: Binomial) -> Count:
-    q = n / k
-    return Count(rows=q ** (k - 1), cliques=q ** (k - 1) * (q - 1), clique_size=k)
+def count(n: Quantity, r_star: Quantity, _: Binomial) -> Count:
+    q = n / r_star
+    return Count(rows=q ** (r_star - 1), cliques=q ** (r_star - 1) * (q - 1), clique_size=r_star)
 
 
 def _divisors(n: int, least: int) -> list[int]:
-    return [k for k in range(least, n + 1) if n % k == 0]
+    return [r_star for r_star in range(least, n + 1) if n % r_star == 0]
 
 
 SCHEMES = [

@@ -1,11 +1,12 @@
 """The asymmetric placement with no coding: each needed value is sent alone."""
 
+from itertools import combinations
+
 from design.scheme import Array, Binomial, Count, Quantity, Scheme
-from design.schemes.asymmetric import mapper_sets
 
 
 def array(a: int, r_star: int) -> Array:
-    rows = list(mapper_sets(a, r_star))
+    rows = list(combinations(range(a), r_star))
     cliques = []
     for row, A in enumerate(rows):
         for k in sorted(set(range(a)).difference(A)):

@@ -19,7 +19,7 @@ def small_settings(family):
     lists = [list(sizes) for n in (2, 3) for sizes in product((2, 3, 4), repeat=n)][::4]
     choices = [lists if own.many else range(1, 6) for own in family.parameters]
     for values in product(*choices):
-        arguments = {"scheme": family.name, **dict(zip(family.arguments, values, strict=True))}
+        arguments = {"scheme": family.name, **dict(zip(family.needs, values, strict=True))}
         try:
             resolve(**arguments)
         except InputError:

@@ -6,7 +6,7 @@ import pytest
 
 from design import InputError, build, schemes
 from design.formula import derive
-from design.parameters import choose_r_star, missing, resolve, takes
+from design.parameters import choose_r_star, missing, resolve
 
 
 @pytest.mark.parametrize("lam", [0.6, Fraction(3, 5), "0.6", "3/5", "60%", "0,6", " 60 % ", ".60"])
@@ -85,20 +85,19 @@ def test_refusals_name_the_cause(arguments, message):
 
 
 @pytest.mark.parametrize(
-    ("given", "needed", "has_r_star"),
+    ("given", "needed"),
     [
-        ({}, ["K", "lam"], True),
-        ({"K": "8", "beta": "2"}, ["lam"], True),
-        ({"K": 8, "lam": "1/2"}, [], True),
-        ({"scheme": "conventional"}, ["K", "r"], False),
-        ({"scheme": "resolvable", "K": 8}, ["lam"], True),
-        ({"scheme": "resolvable", "K": 8, "r": 2}, [], False),
-        ({"scheme": "resolvable", "K": 8, "lam": 1}, ["r"], False),
+        ({}, ["K", "lam"]),
+        ({"K": "8", "beta": "2"}, ["lam"]),
+        ({"K": 8, "lam": "1/2"}, []),
+        ({"scheme": "conventional"}, ["K", "r"]),
+        ({"scheme": "resolvable", "K": 8}, ["lam"]),
+        ({"scheme": "resolvable", "K": 8, "r": 2}, []),
+        ({"scheme": "resolvable", "K": 8, "lam": 1}, ["r"]),
     ],
 )
-def test_partly_given_arguments_say_what_they_lack(given, needed, has_r_star):
+def test_partly_given_arguments_say_what_they_lack(given, needed):
     assert missing(given) == needed
-    assert ("r_star" in takes(given)) == has_r_star
 
 
 def test_no_r_star_is_chosen_for_a_scheme_that_has_none():

@@ -21,6 +21,7 @@ def test_expected_loads(row):
     plan = build(row["K"], row["lambda"], beta=row["beta"])
     found = {"batches": len(plan.batches), "L": plan.load, "L_uncoded": plan.uncoded_load}
     found |= figures(plan)
+    found["L_conventional"] = resolve(row["K"], r=plan.computation_load, scheme="conventional").load
     for key in ("beta", "r_star", "batches", "L", "L_uncoded", "L_conventional"):
         assert str(found[key]) == row[key], key
     assert derive(plan).value == plan.load == plan.lower_bound

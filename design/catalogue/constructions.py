@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from design.builder import build
 from design.exchange import exchange
 from design.plan import Batch, Message, Plan, Server, Term
-from design.schemes.asymmetric import without
+from design.schemes.asymmetric import names_of, without
 from design.schemes.resolvable import Word
 
 
@@ -26,8 +26,8 @@ def d3c(K: int, r: int, g: int) -> Plan:
         for coding in combinations(storing, g + 1):
             wanted = [Term(number[without(storing, k), without(coding, k)], k) for k in coding]
             messages += exchange([names[k] for k in coding], wanted)
-    servers = (Server(name, "fast", (k,)) for k, name in enumerate(names))
-    batches = (Batch(Fraction(1, len(pairs)), tuple(names[k] for k in S)) for S, _ in pairs)
+    servers = [Server(name, "fast", (k,)) for k, name in enumerate(names)]
+    batches = [Batch(Fraction(1, len(pairs)), names_of(S, servers)) for S, _ in pairs]
     return Plan(tuple(servers), tuple(batches), tuple(messages))
 
 

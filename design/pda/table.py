@@ -242,6 +242,10 @@ def _width(lines: list[_Line]) -> int:
     return mode(len(line.filled) for line in rows)
 
 
+def _columns(rows: list[_Line]) -> list[tuple[str | None, ...]]:
+    return list(zip_longest(*(row.fields for row in rows)))
+
+
 def _entry(field: str) -> StarOrLabel:
     if field == "*":
         return None
@@ -263,7 +267,7 @@ def _check_named_columns(lines: list[_Line]) -> None:
     if not rows or rows[0] is lines[0]:
         return
     header = lines[lines.index(rows[0]) - 1]
-    in_use = [any(column) for column in zip_longest(*(row.fields for row in rows))]
+    in_use = [any(column) for column in _columns(rows)]
     names_every_column = all(name for name, used in zip_longest(header.fields, in_use) if used)
     if not names_every_column:
         return
@@ -399,7 +403,7 @@ def _grid(rows: list[_Line], cells: _Cells) -> Grid:
 
 def _check_no_gaps(rows: list[_Line]) -> None:
     """Skipping a blank would shift the cells after it into other columns."""
-    columns = list(zip_longest(*(row.fields for row in rows)))
+    columns = _columns(rows)
     used = [k for k, column in enumerate(columns) if any(column)]
     for column in columns[used[0] : used[-1] + 1]:
         for row, field in zip(rows, column, strict=True):

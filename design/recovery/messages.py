@@ -284,7 +284,8 @@ def _cuts(messages: list[Message], exchanges: list[_Unsent]) -> dict[Value, int]
 
 
 def _batches_of(xors: Iterable[Message | _Unsent]) -> set[int]:
-    return {term.batch for term in chain.from_iterable(xor.terms for xor in xors)}
+    terms = chain.from_iterable(xor.terms for xor in xors)
+    return {term.batch for term in terms}
 
 
 class _Linked(NamedTuple):
@@ -332,7 +333,10 @@ def _slices(
     parts = cuts.get(terms[0].value, 1) // leaving
     if parts == 1:
         return [terms]
-    return [tuple([part_of(term, part, parts) for term in terms]) for part in range(parts)]
+    slices = []
+    for part in range(parts):
+        slices.append(tuple([part_of(term, part, parts) for term in terms]))
+    return slices
 
 
 # Grouping wanted terms into cliques, in which each receiver holds all the terms but its own.

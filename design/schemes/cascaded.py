@@ -17,7 +17,7 @@ from design.display import readable
 from design.errors import InputError
 from design.plan import Batch, Message, Plan, Server, Term
 from design.scheme import Algebra, Family, Parameter, Quantity, Shape, Totals
-from design.schemes.asymmetric import Subset, without
+from design.schemes.asymmetric import Subset, names_of, without
 
 
 class _Shuffled(NamedTuple):
@@ -50,7 +50,7 @@ def plan(names: Sequence[str], K: int, r: int, s: int) -> Plan:
             reduces[k].append(function)
     servers = [Server(name, "fast", tuple(reduces[k])) for k, name in enumerate(names)]
     share = Fraction(1, len(batch_of))
-    batches = [Batch(share, tuple(names[k] for k in T)) for T in batch_of]
+    batches = [Batch(share, names_of(T, servers)) for T in batch_of]
     messages: list[Message] = []
     for size in range(max(r + 1, s), min(r + s, K) + 1):
         for S in combinations(range(K), size):

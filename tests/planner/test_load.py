@@ -11,7 +11,7 @@ import verify
 from design import Batch, InputError, Plan, Server
 from design.planner import best_shuffle, least_load, one_shot, optimum
 from design.planner.linear import Programme
-from verify.kernel.optimality import check_optimality
+from verify.kernel.optimality import assess
 
 
 def equal(K):
@@ -22,7 +22,7 @@ def assert_sound(found, storage=None):
     plan = found.plan
     assert verify.prove(plan, whole=False).verdict == "proved"
     assert found.bound <= plan.load
-    assert check_optimality(plan).verdict == ("optimal" if found.optimal_over else "bounded")
+    assert assess(plan).certificate.verdict == ("optimal" if found.optimal_over else "bounded")
     for server, room in zip(plan.servers, storage or (), strict=storage is not None):
         assert sum(plan.batches[b].share for b in plan.mapped[server.name]) <= Fraction(room)
 
@@ -44,7 +44,7 @@ def test_every_three_server_storage_in_twelfths_meets_the_known_optimum():
         known = max((7 - 3 * m) / 2, 3 - least - m, (3 - m) / 2, 1 - least) / 3
         found = least_load(storage, equal(3))
         assert found.plan.load == known, twelfths
-        assert check_optimality(found.plan).verdict == "optimal"
+        assert assess(found.plan).certificate.verdict == "optimal"
         if sum(twelfths) % 7 == 0:
             assert_sound(found, storage)
 

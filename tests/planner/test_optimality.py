@@ -17,7 +17,7 @@ import verify.__main__
 from design.planner import best_shuffle, least_load
 from tests.planner.placements import placement, random_placement
 from tests.verify import plans
-from verify.kernel.optimality import assess, check_optimality
+from verify.kernel.optimality import assess
 
 CASES = Path(__file__).parents[1] / "cases"
 NAMES = ["w1", "w2", "w3", "w4"]
@@ -49,7 +49,7 @@ def one_rule(kind, weight="1", servers=NAMES, **sets):
 
 def test_a_certificate_survives_its_file(plan, tmp_path):
     design.save(plan, tmp_path / "plan.json")
-    checked = check_optimality(design.load(tmp_path / "plan.json"))
+    checked = assess(design.load(tmp_path / "plan.json")).certificate
     assert (checked.verdict, checked.over, checked.bound) == ("optimal", "all", Fraction(3, 10))
     assert "any placement within the storage (1/5, 2/5, 3/5, 4/5)" in checked.statement
 
@@ -71,7 +71,7 @@ def test_a_released_certificate_is_still_checked(check, name, certified, status,
     assert (code, data["L_lower_bound"], data["optimal_over"]) == (status, bound, over)
     released = design.load(path)
     released.scheme["certificate"]["prices"][0][2] = "7"
-    assert check_optimality(released).verdict == "rejected"
+    assert assess(released).certificate.verdict == "rejected"
 
 
 def test_a_plan_from_a_paper_needs_no_certificate(check):
@@ -80,7 +80,7 @@ def test_a_plan_from_a_paper_needs_no_certificate(check):
     assert "optimality" not in data
     paper = design.load(CASES / "beats_one_shot.plan.json")
     pasted = replace(paper, scheme={"certificate": {"converse": data["converse"]}})
-    assert check_optimality(pasted).verdict == "optimal"
+    assert assess(pasted).certificate.verdict == "optimal"
 
 
 def test_a_rejected_certificate_is_reported_and_a_bound_is_found_anyway(check, plan, tmp_path):
@@ -177,7 +177,7 @@ def test_a_tampered_certificate_is_rejected_or_still_true(find):
     ],
 )
 def test_a_corrupt_certificate_is_rejected(plan, changes, cause):
-    checked = check_optimality(edited(plan, **changes))
+    checked = assess(edited(plan, **changes)).certificate
     assert (checked.verdict, checked.bound) == ("rejected", None)
     assert cause in checked.statement
 
@@ -185,16 +185,16 @@ def test_a_corrupt_certificate_is_rejected(plan, changes, cause):
 def test_prices_that_forget_coding_are_rejected(plan):
     others = {k: set(NAMES) - {k} for k in NAMES}
     prices = [[k, T, "1"] for k in NAMES for n in (1, 2, 3) for T in combinations(others[k], n)]
-    assert "would be worth" in check_optimality(edited(plan, prices=prices)).statement
+    assert "would be worth" in assess(edited(plan, prices=prices)).certificate.statement
 
 
 def test_a_certificate_does_not_cover_more_storage_than_it_was_made_for(plan):
     roomier = dict.fromkeys(NAMES, "4/5")
-    assert check_optimality(edited(plan, storage=roomier)).verdict == "bounded"
+    assert assess(edited(plan, storage=roomier)).certificate.verdict == "bounded"
 
 
 def test_a_plan_that_sends_too_little_is_not_optimal(plan):
-    assert check_optimality(replace(plan, messages=plan.messages[1:])).verdict == "rejected"
+    assert assess(replace(plan, messages=plan.messages[1:])).certificate.verdict == "rejected"
 
 
 def test_sums_are_outside_the_claim(check, tmp_path):

@@ -6,7 +6,7 @@ import pytest
 from msgspec.structs import replace
 
 import design
-from design import Term
+from design import Server, Term
 from tests.verify import plans
 from verify import Failure, prove
 from verify.kernel.evidence import Witness
@@ -23,6 +23,8 @@ RELAYED = replace(design.load(plans.FORWARDING), forwarding=True)
 TOO_LATE = replace(RELAYED, messages=RELAYED.messages[::-1])
 MIXED = plans.one_receiver(2, [(0, 1)])
 OVERLAP = plans.summed(3, [[(0, 1)], [(1, 2)]])
+SENT = plans.one_receiver(2, [(0,)])
+BYSTANDER = replace(SENT, servers=(*SENT.servers, Server("x", "slow")))
 X = Term(0, 0)
 
 
@@ -96,6 +98,10 @@ def test_the_kernel_refuses_what_does_not_follow(plan, cheat, caught):
         (RELAYED, Failure("c", 0, 0, "gets it later", Witness((X,), before=1))),
         (RELAYED, Failure("a", 0, 0, "maps it", Witness((X,), before=0), 0)),
         (RELAYED, Failure("c", 0, 0, "in another cut", Witness((Term(0, 0, 1, 3),)))),
+        (RELAYED, Failure("b", 0, 0, "in no message", Witness((X,), before=-1), -1)),
+        (SENT, Failure("s", 0, 0, "has mapped it", None, 0)),
+        (SENT, Failure("r", 0, 0, "does not send it", None, 0)),
+        (BYSTANDER, Failure("x", 0, 0, "does not reduce it", Witness((X,)))),
         (RELAYED, Failure("c", 0, 0, "nothing differs", Witness(()))),
         (RELAYED, Failure("c", -1, 0, "in no batch", Witness((Term(-1, 0),)))),
         (RELAYED, Failure("c", 0, 0, "past the end", Witness((Term(0, 0, 1, 1),)))),

@@ -119,11 +119,6 @@ def assess(plan: Plan, find: Find | None = None) -> Assessment:
     return Assessment(standing, converse, certificate, best_for_placement)
 
 
-def check_optimality(plan: Plan) -> Optimality | None:
-    """Check the certificate in a well-formed plan's `scheme`. None if there is none."""
-    return _check_file(plan)[0]
-
-
 def _is_met(plan: Plan, converse: Converse | None) -> bool:
     return converse is not None and converse.bound.load == plan.load
 

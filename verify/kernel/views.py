@@ -105,7 +105,9 @@ class _ViewWriter:
     def _script(
         self, server: Server, adds: Sequence[Add], seen: Iterable[Term], facts: str, goal: str
     ) -> str:
-        added = (term.value for add in adds for term in (add.target, *add.addends))
+        added = []
+        for add in adds:
+            added += [term.value for term in (add.target, *add.addends)]
         terms = dict.fromkeys(chain(seen, self._pieces(added)))
         lines = [_BITS]
         sort = "Bool"

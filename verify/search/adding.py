@@ -11,7 +11,7 @@ from verify.kernel.sandbox import Notes
 _Batches = tuple[int, ...]
 
 
-class _Choice(NamedTuple):
+class _Covers(NamedTuple):
     """A batch, and the sums at hand that could cover it."""
 
     batch: int
@@ -95,14 +95,14 @@ class Adder:
             if not inside:
                 return None
             if inside != [(batch,)]:
-                choices.append(_Choice(batch, inside))
+                choices.append(_Covers(batch, inside))
         chosen = self._backtrack(sorted(choices, key=lambda choice: len(choice.addends)))
         if chosen is None:
             return None
         chosen += [(batch,) for batch in members.difference(*chosen)]
         return [(function, summed) for summed in chosen]
 
-    def _backtrack(self, choices: list[_Choice]) -> list[_Batches] | None:
+    def _backtrack(self, choices: list[_Covers]) -> list[_Batches] | None:
         """Pick an addend for each batch in turn, unless an earlier pick covers it."""
         # A set of batches is a bit mask here. Each batch gets the next bit when it is first met.
         bit: defaultdict[int, int] = defaultdict(lambda: 1 << len(bit))

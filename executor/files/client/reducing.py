@@ -10,6 +10,7 @@ import pickle
 from collections import defaultdict
 from collections.abc import Collection, Mapping
 from contextlib import suppress
+from functools import partial
 from typing import NamedTuple
 
 from executor.errors import RunFailed, ServerLost
@@ -46,9 +47,8 @@ class Reduces:
         self._used: set[str] = set()  # the workers whose disks have something to replace
         self._run = run
         self._stragglers = stragglers
-        self._futures: dict[_Task, TaskFuture] = {}
-        self._timers: list[asyncio.Future[None]] = []
-        self._results: dict[_Task, list[JobValue]] = {}
+        #: Each reduce that has begun, and what waits for its results.
+        self._begun: dict[_Task, asyncio.Task[list[JobValue]]] = {}
 
     async def open(self) -> None:
         """Open the output on the reducers, and choose who writes each function."""
@@ -65,8 +65,9 @@ class Reduces:
                 others = [name for name in run.needed_for_commit if name not in reducers]
                 self._note(await run.on_folders(OutputFolder.look, dict.fromkeys(others, ())))
         self.writers = self._choose_writers()
-        for task in [task for task in self._futures if task.server not in run.servers]:
-            self._futures.pop(task).release()
+        for task in list(self._begun):
+            if task.server not in run.servers:
+                self._begun.pop(task).cancel()
         self._find_keepers()
 
     async def look_at(self, name: str) -> None:
@@ -119,14 +120,14 @@ class Reduces:
             request = Reduce(task.functions, wave)
             pinned.append(run.task(task.server, request, number, wave, attempt))
         for task, future in zip(new, run.submit(pinned).values(), strict=True):
-            self._futures[task] = future
-            self._timers.append(asyncio.ensure_future(self._time(task, future)))
-        tasks = [task for task in self._futures if task.wave == wave]
-        await together(self._follow(task) for task in tasks if task not in self._results)
+            self._begun[task] = asyncio.create_task(self._follow(task, future))
+            self._begun[task].add_done_callback(partial(_let_go, future))
+        of_wave = [following for task, following in self._begun.items() if task.wave == wave]
+        await together(map(asyncio.shield, of_wave))
 
     def _new_tasks(self, wave: int) -> list[_Task]:
         begun: dict[str, set[Function]] = defaultdict(set)
-        for task in self._futures:
+        for task in self._begun:
             if task.wave == wave:
                 begun[task.server].update(task.functions)
         tasks = []
@@ -138,27 +139,21 @@ class Reduces:
             tasks += [_Task(server, wave, left[start::count]) for start in range(count)]
         return tasks
 
-    async def _time(self, task: _Task, future: TaskFuture) -> None:
-        """Tell `Stragglers` how long it takes. Unlike `_follow`, this outlasts the attempt."""
-        now = self._run.journal.now
-        self._stragglers.started("reduce", task.server, hash(task), now())
-        with suppress(Exception):  # `_follow` reports it
-            await finished(future)
-            self._stragglers.finished("reduce", task.server, hash(task), now())
-
-    async def _follow(self, task: _Task) -> None:
+    async def _follow(self, task: _Task, future: TaskFuture) -> list[JobValue]:
         """Wait for the task, and fetch its results."""
         run = self._run
-        future = self._futures[task]
+        self._stragglers.started("reduce", task.server, hash(task), run.journal.now())
         try:
             await finished(future)
         except OutputError as error:
             raise RunFailed(f"{run.name(task.server)}: {error}") from None
-        if run.submission.folder:
-            self._results[task] = []
-        else:
-            self._results[task] = pickle.loads(await fetch(future, task.server))
-        run.progress("reduce", len(self._results), len(self._futures))
+        self._stragglers.finished("reduce", task.server, hash(task), run.journal.now())
+        results: list[JobValue] = []
+        if not run.submission.folder:
+            results = pickle.loads(await fetch(future, task.server))
+        done_before = [following for following in self._begun.values() if following.done()]
+        run.progress("reduce", len(done_before) + 1, len(self._begun))
+        return results
 
     async def commit(self) -> None:
         run = self._run
@@ -176,16 +171,20 @@ class Reduces:
         if self._run.submission.folder:
             return None
         results = []
-        for task in sorted(self._futures, key=_Task.place):
+        for task in sorted(self._begun, key=_Task.place):
             if task.functions[0] in self.writers.get(task.server, ()):
-                results += self._results[task]
+                results += self._begun[task].result()
         return results
 
     def release(self) -> None:
         """Forget every reduce, so that a later attempt does them all again."""
         self.writers = {}
-        self._results.clear()
-        for timer in self._timers:
-            timer.cancel()
-        while self._futures:
-            self._futures.popitem()[1].release()
+        while self._begun:
+            _, following = self._begun.popitem()
+            following.cancel()
+
+
+def _let_go(future: TaskFuture, following: asyncio.Task[list[JobValue]]) -> None:
+    future.release()
+    if not following.cancelled():
+        following.exception()  # an attempt raises it if it matters, so asyncio need not log it

@@ -87,12 +87,13 @@ class Transport(ABC):
 
 
 class FixedRate:
-    """Paces a sender to at most `rate` bytes a second. None is no limit."""
+    """The timetable of a link that carries `rate` bytes a second. None is no limit."""
 
-    def __init__(self, rate: float | None) -> None:
+    def __init__(self, rate: float | None, idleness: float = IDLENESS) -> None:
         #: Whether the sender has had data waiting since it last sent.
         self.backlog = False
         self._rate = rate or float("inf")
+        self._idleness = idleness
         self._free_at = 0.0
         self._lock = threading.Lock()
 
@@ -100,9 +101,13 @@ class FixedRate:
         """Book time on the link, and return how long it is until that time begins."""
         with self._lock:
             now = time.monotonic()
-            start = max(self._free_at, now - (LATENESS if self.backlog else IDLENESS))
+            start = max(self._free_at, now - (LATENESS if self.backlog else self._idleness))
             self._free_at = start + size / self._rate
         return start - now
+
+    def free_in(self) -> float:
+        """The seconds until all that is booked has crossed."""
+        return self._free_at - time.monotonic()
 
 
 def names() -> list[str]:

@@ -5,7 +5,6 @@ would have crossed, and then hands a copy to each receiver over Dask's connectio
 """
 
 import asyncio
-import time
 from collections.abc import Awaitable, Callable, Mapping
 from typing import ClassVar
 
@@ -14,7 +13,7 @@ from distributed import Client, Scheduler, Worker
 from executor.exchange import buffers
 from executor.exchange.buffers import Bytes
 from executor.exchange.protocol import Servers
-from executor.transports import Link, Transport, by_receiver
+from executor.transports import FixedRate, Link, Transport, by_receiver
 
 #: The bytes that are booked at a time, so that a sender which is stopped soon leaves the medium.
 BURST = 128_000
@@ -46,18 +45,6 @@ class Emulated(Transport):
         return payload
 
 
-class _Timetable:
-    def __init__(self, rate: float) -> None:
-        self._rate = rate
-        self._free_at = 0.0
-
-    def book(self, size: int) -> float:
-        """The seconds until these bytes have crossed, after all that were booked before them."""
-        now = time.monotonic()
-        self._free_at = max(self._free_at, now - CREDIT) + size / self._rate
-        return self._free_at - now
-
-
 def emulate_medium(client: Client, rate: float) -> None:
     """Give the cluster a medium of that many bytes a second."""
     client.run_on_scheduler(_keep_timetable, rate)
@@ -65,7 +52,14 @@ def emulate_medium(client: Client, rate: float) -> None:
 
 
 def _keep_timetable(rate: float, dask_scheduler: Scheduler) -> None:
-    dask_scheduler.handlers["book_medium"] = _Timetable(rate).book
+    timetable = FixedRate(rate, CREDIT)
+
+    def book(size: int) -> float:
+        """The seconds until these bytes have crossed, after all that were booked before them."""
+        timetable.charge(size)
+        return timetable.free_in()
+
+    dask_scheduler.handlers["book_medium"] = book
 
 
 def _find_timetable(dask_worker: Worker) -> None:

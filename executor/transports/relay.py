@@ -23,6 +23,8 @@ Stripes = dict[tuple[Servers, str], Bytes]
 
 
 class Relayed(NamedTuple):
+    """The payload."""
+
     transfer: int
     #: Of each bundle.
     receivers: list[Servers]
@@ -75,7 +77,10 @@ class Relay(Transport):
     async def collect(self, sender: str, payload: Relayed) -> Bytes:
         transfer, sets = payload
         held = self._held.pop((sender, transfer))
-        return buffers.join([held[receivers, first] for receivers in sets for first in receivers])
+        stripes = []
+        for receivers in sets:
+            stripes += [held[receivers, first] for first in receivers]
+        return buffers.join(stripes)
 
     def close(self) -> None:
         self._held.clear()

@@ -6,12 +6,11 @@ from pathlib import Path
 from executor.transports.multicast import udp
 
 HONEST_SEND = udp.Sender.send
-HONEST_DEFAULTS = udp.Sender.__init__.__defaults__, udp.Listener.__init__.__defaults__
 
 
 def restore():
     udp.Sender.send = HONEST_SEND
-    udp.Sender.__init__.__defaults__, udp.Listener.__init__.__defaults__ = HONEST_DEFAULTS
+    udp.BATCHED = udp.LINUX
 
 
 def garble():
@@ -31,7 +30,7 @@ def garble():
 
 def portable():
     """As on a system without Linux's batching."""
-    udp.Sender.__init__.__defaults__ = udp.Listener.__init__.__defaults__ = (False,)
+    udp.BATCHED = False
 
 
 def record():

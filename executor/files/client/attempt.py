@@ -24,6 +24,7 @@ from executor.files import protocol
 from executor.files.client.briefing import Briefing
 from executor.files.client.state import PinnedTask, Run, TaskFuture, fetch, finished
 from executor.files.client.supervisor import Stragglers
+from executor.transports import FixedRate
 from executor.waiting import together
 
 #: Seconds of an idle link that the next sender may make up for, since a timer is never exact.
@@ -243,12 +244,10 @@ class Wire:
     """
 
     def __init__(self, run: Run, rate: float | None) -> None:
-        #: When the last turn ends.
-        self.free_at = 0.0
+        self.timetable = FixedRate(rate, CREDIT)
         #: When a send last began or ended.
         self.active_at = 0.0
         self._run = run
-        self._rate = rate or inf
         self._turn = asyncio.Lock()
         self._queues: dict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
         self._first_at = inf
@@ -259,15 +258,14 @@ class Wire:
     async def turn(self, sender: str) -> AsyncIterator[None]:
         """The link is free in this block, in which the sender may `book` it."""
         async with self._queues[sender], self._turn:
-            if (wait := self.free_at - self._run.journal.now()) > 0:
+            if (wait := self.timetable.free_in()) > 0:
                 await asyncio.sleep(wait)
             yield
 
     def book(self, size: int) -> None:
-        now = self._run.journal.now()
-        self.active_at = now
-        self._first_at = min(self._first_at, now)
-        self.free_at = max(self.free_at, now - CREDIT) + size / self._rate
+        self.active_at = self._run.journal.now()
+        self._first_at = min(self._first_at, self.active_at)
+        self.timetable.charge(size)
 
     async def send(self, sender: str, exchange: int, sizes: protocol.Sizes, stage: int = 0) -> None:
         """Have the rounds that were booked sent, and wait until they have arrived."""

@@ -69,7 +69,6 @@ class Driver:
         run = self._run
         run.plan = with_one_replica(plan) if self._one_replica else plan
         run.crews = crews(run.plan) if run.settings.patience < inf else ()
-        run.needed = set(run.essential)
         run.lagging = set()
         self._programs = self._background.start(self._prove(run.plan, what))
 
@@ -95,7 +94,6 @@ class Driver:
         run = self._run
         for number in count():
             run.needed = set(run.essential)
-            run.began_at = run.journal.now()
             self._stragglers.restart(run.plan, run.optional)
             try:
                 await first(
@@ -117,6 +115,7 @@ class Driver:
     async def _attempt(self, number: int) -> None:
         run = self._run
         start = self._start
+        began_at = run.journal.now()
         with run.journal.timing("recover" if run.journal.losses else "start"):
             # Values of two replicas must never meet, so with one nothing outlives an attempt.
             await together([asyncio.shield(self._programs), start.complete(self._one_replica)])
@@ -125,7 +124,7 @@ class Driver:
             briefing = Briefing(run, number, layout, start.prepared)
             await briefing.begin(self._programs.result())
         attempt = Attempt(run, briefing, self._stragglers)
-        slow_servers = SlowServers(run, attempt, start.admitted)
+        slow_servers = SlowServers(run, attempt, began_at, start.admitted)
         *early_waves, last_wave = range(layout.shape.waves)
 
         async def reduce_early_waves() -> None:

@@ -120,11 +120,16 @@ class Delivery:
 class SlowServers:
     """Decides who sends each delivery of one attempt.
 
-    `admitted(server)` returns once that optional server has joined the run.
+    `began_at` is when the attempt's start began, on the journal's clock. `admitted(server)` returns
+    once that optional server has joined the run.
     """
 
     def __init__(
-        self, run: Run, attempt: Attempt, admitted: Callable[[str], Awaitable[None]]
+        self,
+        run: Run,
+        attempt: Attempt,
+        began_at: float,
+        admitted: Callable[[str], Awaitable[None]],
     ) -> None:
         self._run = run
         self._now = run.journal.now
@@ -132,6 +137,7 @@ class SlowServers:
         self._briefing = attempt.briefing
         self._shape = attempt.briefing.layout.shape
         self._wire = attempt.wire
+        self._began_at = began_at
         self._admitted = admitted
         self._crews = _crews(run)
         #: By their numbers.
@@ -235,7 +241,7 @@ class SlowServers:
             deliveries = [delivery for delivery in mapped if delivery.is_open]
             for delivery in deliveries:
                 self._wire.book(delivery.size)
-                delivery.turn_ends = self._wire.free_at
+                delivery.turn_ends = self._now() + self._wire.timetable.free_in()
         _advance(deliveries, CrewState.SENT)
         sends = []
         for server in crew.servers:
@@ -305,7 +311,7 @@ class SlowServers:
         expected = group.opened_at + crew.burden * took
         first = self._attempt.groups[0]
         if group is first:  # the crew may still be catching up with the start
-            return expected + LEEWAY + TOLERANCE * (group.mapped_at - self._run.began_at)
+            return expected + LEEWAY + TOLERANCE * (group.mapped_at - self._began_at)
         return max(expected + LEEWAY + TOLERANCE * took, self._due(crew, first))
 
     def _find_laggards(self) -> None:

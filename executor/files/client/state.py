@@ -145,8 +145,6 @@ class Run:
         self.transport = assignment.transport
         #: The bytes a second that all senders together may send, if there is a limit.
         self.rate = self.settings.rate() or assignment.pace
-        #: When the attempt began, from the start of the run.
-        self.began_at = 0.0
 
         #: The worker of each server, and of any other that has a name in this run.
         self.workers = dict(assignment.workers)

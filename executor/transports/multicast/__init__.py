@@ -47,10 +47,12 @@ ETHERNET = 14
 PROBE = 2**32 - 1  # the number of the transfer that tests the network
 PROBES = 25
 PROBE_GAP = 0.02  # seconds
-STRAGGLING = 0.02  # seconds of quiet after which a datagram counts as lost
+QUIET = 0.02  # seconds of quiet after which a datagram counts as lost
 
 
 class Labelled(NamedTuple):
+    """The payload."""
+
     transfer: int
     #: One for each bundle.
     labels: list[Label]
@@ -66,8 +68,10 @@ class Multicast(Transport):
     def __init__(self, link: Link) -> None:
         super().__init__(link)
         network = link.network
+        # Every server derives the same tags, groups, port and key from the attempt's secret.
         material = hashlib.shake_256(network.secret).digest(46)
         self._token, first, port, self._key = struct.unpack("<QIH32s", material)
+        #: The bytes of a datagram, with our header.
         self._size = min(network.mtu, 1500) - IP_AND_UDP
         self._servers = list(network.addresses)
         # In a range that is too small, sets share a group and ignore each other's datagrams.
@@ -77,10 +81,12 @@ class Multicast(Transport):
             for number, receivers in enumerate(network.receiver_sets)
         }
         self._inbox = Inbox(self._size, link.buffer_limit, self._sender_of)
+        #: By transfer, each bundle's datagrams, until every receiver has them.
         self._kept: dict[int, list[Bytes]] = {}
+        #: The transfers that the sending thread has not finished.
         self._unsent: deque[int] = deque()
         self._loop = asyncio.get_running_loop()
-        self._pacer = Feedback(link.rate, self._ask_progress)
+        self._pacer = Feedback(link.rate, self._ask_bytes_heard)
         self._open(PORTS[port % len(PORTS)])
 
     def _open(self, port: int) -> None:
@@ -94,8 +100,8 @@ class Multicast(Transport):
                 stack.callback(self._in.close)
             except OSError as error:
                 raise TransportUnusable(f"{link.server} cannot open its sockets: {error}") from None
-            self._line = ThreadPoolExecutor(1, "coded-shuffle-send")
-            stack.callback(self._line.shutdown, wait=False, cancel_futures=True)
+            self._sending_thread = ThreadPoolExecutor(1, "coded-shuffle-send")
+            stack.callback(self._sending_thread.shutdown, wait=False, cancel_futures=True)
             stack.callback(self._pacer.close)
             self._resources = stack.pop_all()
 
@@ -103,9 +109,10 @@ class Multicast(Transport):
         return int(self._token ^ (self._servers.index(sender) << 32 | transfer))
 
     def _sender_of(self, tag: int) -> str | None:
+        """None for a datagram of our own, or of a stranger."""
         number = (tag ^ self._token) >> 32
-        known = number < len(self._servers) and self._servers[number] != self.link.server
-        return self._servers[number] if known else None
+        is_peer = number < len(self._servers) and self._servers[number] != self.link.server
+        return self._servers[number] if is_peer else None
 
     async def probe(self) -> None:
         """Send to each group until its members hear it, which also gives switches time."""
@@ -118,7 +125,9 @@ class Multicast(Transport):
             for number in set().union(*unheard.values()):
                 self._send_probe(number)
             await asyncio.sleep(PROBE_GAP if attempt else 0)
-            answers = await together(self.link.call(to, Multicast.probes, me) for to in unheard)
+            answers = await together(
+                self.link.call(to, Multicast.probes_heard, me) for to in unheard
+            )
             for receiver, heard in zip(list(unheard), answers, strict=True):
                 if heard:
                     silent.discard(receiver)
@@ -133,24 +142,25 @@ class Multicast(Transport):
     def _send_probe(self, number: int) -> None:
         sets = self.link.receiver_sets
         header = HEADER.pack(self._tag(self.link.server, PROBE), number, 0)
-        size = self._size if len(sets) < 32 else 32  # a full one shows that the path carries them
+        # A full datagram shows that the path carries them. With many sets, that costs too much.
+        size = self._size if len(sets) < 32 else 32
         sent = self._out.send(memoryview(header.ljust(size, b"\0")), self._groups[sets[number]])
         self.link.counters.add(wire=sent)
 
-    async def probes(self, sender: str) -> set[int]:
+    async def probes_heard(self, sender: str) -> set[int]:
         self._in.drain()
         return set(self._inbox.counts(self._tag(sender, PROBE)))
 
-    def _ask_progress(self, receiver: str) -> Future[int]:
+    def _ask_bytes_heard(self, receiver: str) -> Future[int]:
         """Called from the sending thread."""
 
         async def ask() -> int:
-            heard: int = await self.link.call(receiver, Multicast.progress, self.link.server)
+            heard: int = await self.link.call(receiver, Multicast.bytes_heard, self.link.server)
             return heard
 
         return asyncio.run_coroutine_threadsafe(ask(), self._loop)
 
-    async def progress(self, sender: str) -> int:
+    async def bytes_heard(self, sender: str) -> int:
         self._in.drain()
         return self._inbox.heard[sender]
 
@@ -161,7 +171,9 @@ class Multicast(Transport):
 
     async def send(self, transfer: int, bundles: Mapping[Servers, Bytes]) -> dict[str, Labelled]:
         self._unsent.append(transfer)
-        labels = await self._loop.run_in_executor(self._line, self._transmit, transfer, bundles)
+        labels = await self._loop.run_in_executor(
+            self._sending_thread, self._transmit, transfer, bundles
+        )
         return {to: Labelled(transfer, some) for to, some in by_receiver(labels).items()}
 
     def _transmit(self, transfer: int, bundles: Mapping[Servers, Bytes]) -> dict[Servers, Label]:
@@ -171,12 +183,12 @@ class Multicast(Transport):
         for number, (receivers, data) in enumerate(bundles.items()):
             rows, labels[receivers] = frame(tag, number, data, self._size, self._key)
             kept.append(rows)
-            self._pour(unpadded(rows, labels[receivers]), receivers)
+            self._send_paced(unpadded(rows, labels[receivers]), receivers)
         self._unsent.popleft()
         self._pacer.backlog = bool(self._unsent)
         return labels
 
-    def _pour(self, datagrams: memoryview, receivers: Servers) -> None:
+    def _send_paced(self, datagrams: memoryview, receivers: Servers) -> None:
         """Send them in bursts, as fast as the pacer allows."""
         while datagrams:
             count = max(int(min(self._pacer.burst, udp.LARGEST_CALL)) // self._size, 1)
@@ -190,7 +202,7 @@ class Multicast(Transport):
     async def collect(self, sender: str, payload: Labelled) -> Bytes:
         transfer, labels = payload
         tag = self._tag(sender, transfer)
-        await self._await_stragglers(tag, labels)
+        await self._await_late_datagrams(tag, labels)
         reads = self._inbox.take(tag)
         bundles = [Assembly(label, self._size, reads.pop(label.bundle, ())) for label in labels]
         await self._repair(sender, transfer, bundles)
@@ -206,13 +218,13 @@ class Multicast(Transport):
                     raise RunFailed(f"what {sender} sent again to {self.link.server} is damaged")
         return data
 
-    async def _await_stragglers(self, tag: int, labels: Sequence[Label]) -> None:
+    async def _await_late_datagrams(self, tag: int, labels: Sequence[Label]) -> None:
         """The labels may overtake the last datagrams, so wait for as long as more keep coming."""
         self._in.drain()
         before = None
         while not self._inbox.is_complete(tag, labels) and before != self._inbox.counts(tag):
             before = self._inbox.counts(tag)
-            await asyncio.sleep(STRAGGLING)
+            await asyncio.sleep(QUIET)
             self._in.drain()
 
     async def _repair(self, sender: str, transfer: int, bundles: Sequence[Assembly]) -> None:

@@ -160,7 +160,8 @@ class Inbox:
         if not HEADER.size < segment <= self._size:
             return
         last = (len(read) - 1) // segment * segment
-        if segment == self._size and read[:12] == read[last : last + 12]:
+        is_one_bundle = read[:12] == read[last : last + 12]  # by the tag and the bundle's number
+        if segment == self._size and is_one_bundle:
             yield read
         else:
             datagrams = (read[at : at + segment] for at in range(0, len(read), segment))
@@ -174,12 +175,16 @@ class Inbox:
 
     def is_complete(self, tag: int, labels: Iterable[Label]) -> bool:
         counts = self.counts(tag)
-        return all(counts.get(x.bundle, 0) >= datagram_count(x.length, self._size) for x in labels)
+        for label in labels:
+            if counts.get(label.bundle, 0) < datagram_count(label.length, self._size):
+                return False
+        return True
 
     def take(self, tag: int) -> dict[int, list[bytes]]:
         """Hand over the tag's datagrams, and drop any that come later."""
         with self._lock:
             self._closed.add(tag)
             bundles = self._reads.pop(tag, {})
-            self.held -= sum(len(read) for reads in bundles.values() for read in reads)
+            for reads in bundles.values():
+                self.held -= sum(map(len, reads))
             return bundles

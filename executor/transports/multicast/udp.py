@@ -2,7 +2,6 @@
 
 import selectors
 import socket
-import struct
 import sys
 import threading
 from collections.abc import Callable, Sequence
@@ -13,6 +12,8 @@ UDP_SEGMENT = 103
 UDP_GRO = 104
 IP_MULTICAST_ALL = 49
 LINUX = sys.platform == "linux"
+#: Whether to try to move many datagrams in one call.
+BATCHED = LINUX
 
 GROUPS_A_SOCKET = 20  # Linux's default limit
 RECEIVE_BUFFER = 4 << 20
@@ -20,7 +21,7 @@ LARGEST_CALL = 65_000
 
 
 class Sender:
-    def __init__(self, host: str, port: int, ttl: int, size: int, batched: bool = LINUX) -> None:
+    def __init__(self, host: str, port: int, ttl: int, size: int) -> None:
         self._port = port
         self._size = size
         with ExitStack() as stack:
@@ -29,7 +30,7 @@ class Sender:
             interface = socket.inet_aton(host)
             self._socket.setsockopt(socket.IPPROTO_IP, socket.IP_MULTICAST_IF, interface)
             stack.pop_all()
-        self._batched = batched and _try_option(self._socket, UDP_SEGMENT, size)
+        self._batched = BATCHED and _try_option(self._socket, UDP_SEGMENT, size)
 
     def send(self, datagrams: memoryview, group: str) -> int:
         """Send datagrams that lie end to end, and return the bytes that the kernel took."""
@@ -53,19 +54,15 @@ class Listener:
     """A thread that hands each read, and the size of the datagrams in it, to `deliver`."""
 
     def __init__(
-        self,
-        host: str,
-        port: int,
-        groups: Sequence[str],
-        deliver: Callable[[bytes, int], None],
-        batched: bool = LINUX,
+        self, host: str, port: int, groups: Sequence[str], deliver: Callable[[bytes, int], None]
     ) -> None:
         self._deliver = deliver
-        self._batched = batched
+        self._batched = BATCHED
         self._lock = threading.Lock()
         self._sockets: list[socket.socket] = []
         with ExitStack() as stack:
             self._selector = stack.enter_context(selectors.DefaultSelector())
+            # `close` writes to one end of this pair, to wake the thread.
             self._alarm, self._bell = map(stack.enter_context, socket.socketpair())
             for at in range(0, len(groups), GROUPS_A_SOCKET):
                 member = stack.enter_context(socket.socket(socket.AF_INET, socket.SOCK_DGRAM))
@@ -112,7 +109,10 @@ class Listener:
             data = member.recv(65_535)
             return data, len(data)
         data, notes, _, _ = member.recvmsg(65_535, socket.CMSG_SPACE(4))
-        return data, struct.unpack("i", notes[0][2])[0] if notes else len(data)
+        if not notes:
+            return data, len(data)
+        _, _, segment = notes[0]
+        return data, int.from_bytes(segment, sys.byteorder)
 
     def close(self) -> None:
         self._closed = True

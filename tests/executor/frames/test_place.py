@@ -19,7 +19,7 @@ from executor.frames.client.choice import placement_on
 from executor.frames.client.fitting import HeldPartition, cut, fit
 from executor.planning.assignment import Description
 from executor.planning.measuring import Measurement
-from executor.planning.workers import Member
+from executor.planning.workers import Member, running
 from tests.conftest import eventually
 from tests.executor.data import FAST, K5
 
@@ -168,6 +168,23 @@ def test_files_on_private_disks_are_read_where_they_are(private, reports):
         with executor.coded(given, on_report=reports.append):
             assert list(frame[["a"]].set_index("a").compute().index) == sorted(ROWS.a)
     assert [report.method for report in reports] == ["direct", "coded"]
+
+
+@pytest.mark.skipif(not os.path.exists("/proc/self/cwd"), reason="needs Linux")
+def test_on_slow_links_the_planner_uses_the_copies_of_files(private, reports, monkeypatch):
+    async def with_slow_links(client, settings):
+        workers = {worker.name: worker for worker in (await running(client, 1)).able}
+        nodes = tuple(Node(name, speed=1e7) for name in sorted(workers))
+        return Description(Cluster(nodes, "switched", 1e4), workers, ("unicast",), Measurement())
+
+    monkeypatch.setattr("executor.frames.client.choice.describe", with_slow_links)
+    monkeypatch.setattr("executor.frames.client.choice.SMALL", 0)
+    with executor.coded(on_report=reports.append, patience=float("inf")):
+        rows = dd.read_parquet(private).shuffle("a").compute()
+    pd.testing.assert_frame_equal(rows.sort_index(), ROWS)
+    (report,) = reports
+    assert report.method in ("coded", "uncoded"), report.why
+    assert report.L_planned < 0.5  # with one copy of each file, 0.8 of the rows would move
 
 
 def test_a_private_file_is_read_by_its_worker_after_a_restart(client, cluster, tmp_path):

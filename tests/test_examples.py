@@ -3,6 +3,7 @@
 import re
 import subprocess
 import sys
+from importlib import import_module
 from pathlib import Path
 from pydoc_data.topics import topics
 
@@ -61,6 +62,12 @@ def test_gradients():
     lines = python("examples/gradients.py")
     assert "planned 1 = 1.0000" in "".join(lines)
     assert [float(line.split()[-1]) < 1e-9 for line in lines[-4:]] == [True] * 4
+
+
+@pytest.mark.parametrize("name", sorted(path.stem for path in ROOT.glob("examples/benchmark_*.py")))
+def test_a_benchmark_finds_what_it_imports(name):
+    """Most take too long to be run here."""
+    import_module(f"examples.{name}")
 
 
 @needs_network

@@ -227,15 +227,15 @@ def measure_command(
     """
     from design.planner import write_cluster
     from executor.connect import on_loop
-    from executor.files.client import overview
     from executor.files.client.api import file_submission
+    from executor.files.client.measure import measure
 
     settings = Settings(transport, ttl=ttl, multicast_groups=multicast_groups)
     with printing_to_stderr(), cluster.connected() as client:
         if client is None:
             raise InputError("give --scheduler or --scheduler-file")
         tried = file_submission(job, inputs, None, False, encoding, settings) if job else None
-        found = on_loop(client, overview.measure(client, settings, tried))
+        found = on_loop(client, measure(client, settings, tried))
     if output is not None:
         write_cluster(found.cluster, output)
     click.echo(json.dumps(found.to_json()) if as_json else found.to_text())

@@ -12,7 +12,7 @@ which all the rest share. A job goes through them in this order:
     reducing       reduces, and commits the output
 
 All the while `supervisor` watches for a server that is lost, and `recovery` then makes a new plan.
-`overview` is no part of a job: it serves the command `measure`.
+`measure` is no part of a job: it serves the command of that name.
 
 A *worker* is Dask's process, and a *server* is the place in the plan that it fills. A *run* is one
 job from start to end. It makes one *attempt* at the shuffle, and another after each lost server.

@@ -1,4 +1,4 @@
-"""Run a job: prove the plan, find a cluster, drive the run and report."""
+"""Take the call to run a job: find a cluster and a plan, and hand both to the driver."""
 
 import os
 import secrets
@@ -63,6 +63,7 @@ def file_submission(
     encoding: str,
     settings: Settings,
 ) -> Submission:
+    """Check all that can be checked without a cluster."""
     found = find_job(job)
     name = secrets.token_hex(16)  # the dashboard drops hexadecimal from the names of tasks
     if isinstance(inputs, str | os.PathLike):
@@ -149,8 +150,10 @@ def _local_plan(given: Arguments) -> Plan:
 def _with_enough_workers(
     client: Client, submission: Submission, given: Given
 ) -> AbstractAsyncContextManager[None]:
+    """A block in which an adaptive cluster has the workers that the plan needs."""
     if isinstance(given, Plan):
         return scaled_up(client, len(given.servers), can_use_more=False)
     if "K" not in parameters.missing(given):
         return scaled_up(client, parse.whole(given["K"], "K", 10**6, least=2), can_use_more=False)
-    return scaled_up(client, 1 if _is_left_to_us(given, submission) else 2, can_use_more=True)
+    least = 1 if _is_left_to_us(given, submission) else 2
+    return scaled_up(client, least, can_use_more=True)

@@ -43,7 +43,7 @@ from executor.waiting import in_thread, together
 #: Split into Python's words or fields, a block of text takes about this many times its size.
 TEXT_GROWTH = 12
 #: Bytes of input up to which comparing all copies takes no time that anyone would notice.
-SMALL_INPUT = 32_000_000
+MOST_COMPARED = 32_000_000
 
 
 @dataclass(frozen=True)
@@ -253,7 +253,7 @@ async def compare_copies(run: Run, source: Source) -> None:
     found = await _survey_essential(run)
     here: Listing = []
     batches = Counter(extent.name for extent in source.extents())
-    if source.size <= SMALL_INPUT:
+    if source.size <= MOST_COMPARED:
         here = run.submission.files.here
         paths = set(batches)
     else:

@@ -1,4 +1,4 @@
-"""A fresh measurement of a cluster, as `measure` prints it."""
+"""A fresh measurement of a cluster, as `python -m executor measure` prints it."""
 
 import shlex
 import time
@@ -109,9 +109,8 @@ async def _measure(client: Client, settings: Settings, job: Submission | None) -
 async def _map_ratio(client: Client, job: Submission) -> float:
     holdings = await find_holdings(client, job, job.surveys(client))
     found = await describe(client, job.settings, holdings.able)
+    workload = Workload(planner_files(holdings))
     with suppress(ServerLost):
-        if tried := await with_costs(
-            client, job.job, holdings, found, Workload(planner_files(holdings))
-        ):
+        if tried := await with_costs(client, job.job, holdings, found, workload):
             return tried.map_ratio
     raise RunFailed("the job failed or was too slow on a sample of its input; `run` says more")

@@ -10,5 +10,5 @@ Jobs on files and DataFrame shuffles both come through here, in this order:
     programs             the plan's proof, as steps for each server
     schedule             those steps, as the duties that a worker is sent
 
-It all runs on the client, but for `probe` and the marked ends of `survey` and `adaptive`.
+All is on the client, but for `adaptive` (scheduler), `probe` and the end of `survey` (workers).
 """

@@ -1,10 +1,12 @@
-"""The workers of a cluster, which of them a job can count on, and calling a function on one."""
+"""The workers of a cluster: list them, wait until there are enough, and call them."""
 
 import asyncio
+import math
 import re
+import secrets
 import time
-from collections.abc import Awaitable, Callable, Iterable, Sequence
-from contextlib import suppress
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Sequence
+from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, field
 from typing import NamedTuple, TypeVar
 
@@ -13,9 +15,11 @@ from distributed.core import PooledRPCCall, rpc
 
 from design import InputError
 from design.display import counted
+from design.errors import notice
 from executor.errors import RunFailed
 from executor.io.output import OutputError
-from executor.waiting import first, together
+from executor.planning import adaptive
+from executor.waiting import first, together, within
 
 W = TypeVar("W")
 T = TypeVar("T")
@@ -26,6 +30,12 @@ JOINING = 3.0  # seconds to wait for workers that are just starting
 PATIENCE = 4.0
 SLACK = 1.0
 LONGEST = 10.0  # seconds to wait when most are silent
+
+#: An adaptive cluster that must grow for a job is asked for this many, if the job can use them.
+USUAL_WORKERS = 5
+#: Seconds without a new worker after which no more are expected. A batch queue can be slow.
+LONGEST_START = 600.0
+WITHDRAWING = 1.0  # seconds to wait for the scheduler at the end
 
 
 @dataclass(frozen=True)
@@ -174,3 +184,64 @@ async def in_good_time(
 
     await first(ask_all(), lose_patience(), asyncio.sleep(longest))
     return {worker: answers[worker] for worker in workers if worker in answers}
+
+
+# Adaptive clusters
+
+
+@asynccontextmanager
+async def scaled_up(client: Client, needed: int, can_use_more: bool) -> AsyncIterator[None]:
+    """Wait for that many workers, and keep them. Raises if the cluster cannot have so many."""
+    name = f"coded-shuffle-demand-{secrets.token_hex(8)}"
+    present = len(await members(client))
+    wanted = needed
+    if present < needed:
+        most = _maximum(client) or math.inf
+        if most < needed:
+            raise too_few(needed, present, f" and adapts to at most {most}")
+        if can_use_more:
+            wanted = int(min(max(needed, USUAL_WORKERS), most))
+    try:
+        await client.run_on_scheduler(adaptive.demand_workers, name, client.id, wanted)
+    except ImportError as error:
+        raise InputError(f"the scheduler lacks a package that the client has: {error}") from None
+    try:
+        if present < needed:
+            await _await_workers(client, name, needed, wanted)
+        yield
+    finally:
+        if client.scheduler:
+            with suppress(OSError):
+                await within(WITHDRAWING, client.run_on_scheduler(adaptive.withdraw, name))
+
+
+def _maximum(client: Client) -> float | None:
+    """The most workers of an adaptive cluster, which only a client that was given it can know."""
+    adaptive = getattr(client.cluster, "_adaptive", None)
+    if getattr(adaptive, "state", None) not in ("starting", "running"):
+        return None
+    return getattr(adaptive, "maximum", None)
+
+
+async def _await_workers(client: Client, name: str, needed: int, wanted: int) -> None:
+    adapts = False
+    most_seen = 0
+    last_joined = time.monotonic()
+    while (present := len(await members(client))) < wanted:
+        if present > most_seen:
+            most_seen = present
+            last_joined = time.monotonic()
+        if not adapts and await _adapts(client, name):
+            adapts = True
+            notice(f"waiting for the adaptive cluster to grow from {present} to {wanted} workers")
+        patience = LONGEST_START if adapts and present < needed else JOINING
+        if time.monotonic() - last_joined > patience:
+            if present >= needed:
+                return
+            why = f": it adapts, but none has joined for {patience:g} s" if adapts else ""
+            raise too_few(needed, present, why)
+        await asyncio.sleep(0.1)
+
+
+async def _adapts(client: Client, name: str) -> bool:
+    return bool(_maximum(client) or await client.run_on_scheduler(adaptive.is_heard, name))

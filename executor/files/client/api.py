@@ -21,8 +21,8 @@ from executor.io.output import OutputFolder
 from executor.io.stores import store_at
 from executor.jobs.base import BlockJob
 from executor.jobs.shipping import find_job
-from executor.planning.adaptive import scaled_up
 from executor.planning.explicit import Arguments, Given, fit, given_plan
+from executor.planning.workers import scaled_up
 from executor.report import Report, ShowProgress, progress_bars
 from executor.settings import Options, Settings, yes_or_no
 

@@ -13,11 +13,10 @@ from design.planner import Cluster, Workload
 from executor.errors import RunFailed, ServerLost
 from executor.files.client.automatic import find_holdings, planner_files, with_costs
 from executor.files.client.state import Submission
-from executor.planning.adaptive import scaled_up
 from executor.planning.assignment import as_cluster, describe
 from executor.planning.explicit import suggest
 from executor.planning.measuring import measured
-from executor.planning.workers import Member, members
+from executor.planning.workers import Member, members, scaled_up
 from executor.settings import Settings
 
 

@@ -1,5 +1,8 @@
 """Clusters that start with no workers."""
 
+import subprocess
+import sys
+
 import pytest
 from distributed import Client, LocalCluster
 
@@ -44,3 +47,10 @@ def test_an_empty_cluster_that_does_not_adapt_is_refused(empty, text, monkeypatc
         pytest.raises(InputError, match=r"needs 1 worker, and the cluster has 0$"),
     ):
         executor.run("wordcount", text, client=client)
+
+
+def test_the_scheduler_imports_no_more_of_the_project_than_its_own_part():
+    program = "import sys, executor.planning.adaptive; print(*sys.modules)"
+    loaded = subprocess.check_output([sys.executable, "-c", program], text=True).split()
+    ours = {name for name in loaded if name.startswith(("design", "verify", "executor"))}
+    assert ours == {"executor", "executor.planning", "executor.planning.adaptive"}

@@ -6,7 +6,9 @@ import signal
 import subprocess
 import sys
 import time
+from contextlib import contextmanager
 from fractions import Fraction
+from functools import partial
 from itertools import permutations
 
 import pytest
@@ -59,6 +61,23 @@ def strike(cluster, client):
     client.unregister_scheduler_plugin("strike")
 
 
+@contextmanager
+def on_notice(pattern, action):
+    """Call the action at each notice that matches. Gives the list of those notices."""
+    heard = []
+
+    def hear(record):
+        if re.search(pattern, record.getMessage()):
+            heard.append(record.getMessage())
+            action()
+
+    log.addFilter(hear)
+    try:
+        yield heard
+    finally:
+        log.removeFilter(hear)
+
+
 @pytest.fixture
 def sort(client, records, out):
     def sort(job="sort", **options):
@@ -102,21 +121,27 @@ def test_a_server_that_first_answers_after_it_was_given_up(
     servers += [Server("w3", "slow"), Server("w4", "slow")]
     batch = Batch(Fraction(1), ("w1", "w3", "w4"))
     plan = Plan(tuple(servers), (batch,), (Message("w3", ("w2",), (Term(0, 0),)),))
-
-    def wake(record):
-        if re.match("worker w3 .*recovery plan", record.getMessage()):
-            cluster.signal(3, signal.SIGCONT)
-
     cluster.signal(3, signal.SIGSTOP)
     client.register_plugin(Strike("map", [cluster.worker(1).pid], signal.SIGKILL, round=0))
-    log.addFilter(wake)
-    try:
+    with on_notice("worker w3 .*recovery plan", partial(cluster.signal, 3, signal.SIGCONT)):
         report = executor.run("sort", records, out, plan=plan, client=client, rounds=ROUNDS)
-    finally:
-        log.removeFilter(wake)
-        client.unregister_scheduler_plugin("strike")
+    client.unregister_scheduler_plugin("strike")
     assert report.lost == ["w1", "w3"]
     assert read_output(out, 1) == sorted_records(joined(records))
+
+
+def test_a_frozen_server_that_cannot_be_spared_is_waited_for(
+    cluster, client, records, out, monkeypatch
+):
+    monkeypatch.setattr(supervisor, "HEARTBEATS", 1)
+    plan = design.build(5, "3/5", r_star=0)
+    cluster.signal(4, signal.SIGSTOP)
+    wake = partial(cluster.signal, 4, signal.SIGCONT)
+    with on_notice(r"worker w4 \(s1\) is late; waiting, because", wake) as heard:
+        report = executor.run("sort", records, out, plan=plan, client=client, fast=FAST)
+    assert len(heard) == 1
+    assert "s1" not in report.lost
+    assert read_output(out) == sorted_records(joined(records))
 
 
 class Dawdling(Sort):
@@ -132,18 +157,11 @@ class Dawdling(Sort):
 
 
 def test_a_stragglers_function_does_not_go_to_another_straggler(client, records, tmp_path):
-    def at_the_first_loss(record):
-        if "recovery plan" in record.getMessage():
-            job.go_on.touch()
-
     job = Dawdling()
     job.go_on = tmp_path / "go on"
     plan = design.build(5, r=3, scheme="conventional")
-    log.addFilter(at_the_first_loss)
-    try:
+    with on_notice("recovery plan", job.go_on.touch):
         report = executor.run(job, records, plan=plan, client=client, fast="w1,w2,w3,w4,w5")
-    finally:
-        log.removeFilter(at_the_first_loss)
     assert {"f4", "f5"}.issuperset(report.lost)
     assert report.lost
     assert report.results.count("w4") + report.results.count("w5") <= 1

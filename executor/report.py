@@ -16,6 +16,7 @@ WORK = ("map", "encode", "decode")
 
 #: A label, which is empty if the line above goes on, and its text.
 ReportLine = tuple[str, str]
+#: A report as its JSON.
 Facts = Mapping[str, Any]
 #: progress(phase, done, total)
 ShowProgress = Callable[[str, int, int], None]
@@ -129,19 +130,18 @@ def _plan(facts: Facts) -> Iterator[ReportLine]:
 
 def _data(facts: Facts) -> Iterator[ReportLine]:
     source = "the input"
-    if facts.get("input_bytes") is not None:
+    if "input_bytes" in facts:  # a DataFrame's size is not known
         source = f"{readable_size(facts['input_bytes'])} of input"
-    text = f"{source} gave {readable_size(facts['value_bytes'])} of values"
-    if "rounds" in facts:
-        text += f", in {counted(facts['rounds'], 'round', 'rounds')}"
-    if facts.get("spilled_bytes"):
+    rounds = counted(facts["rounds"], "round", "rounds")
+    text = f"{source} gave {readable_size(facts['value_bytes'])} of values, in {rounds}"
+    if facts["spilled_bytes"]:
         text += f"; {readable_size(facts['spilled_bytes'])} went to disk"
     yield "Data", text
 
 
 def _load(facts: Facts) -> Iterator[ReportLine]:
     planned = Fraction(facts["L_planned"])
-    padding = facts.get("padding_bytes", 0) / max(facts["value_bytes"], 1)
+    padding = facts["padding_bytes"] / max(facts["value_bytes"], 1)
     measured = f"measured {facts['L_measured']:.4f} (padding {padding:.4f})"
     yield (
         "Load",
@@ -166,12 +166,12 @@ def _sent(facts: Facts) -> Iterator[ReportLine]:
     messages = facts["message_bytes"]
     text = f"{readable_size(facts['wire_bytes'])} by {facts['transport']}"
     text += f", for {readable_size(messages)} of messages"
-    if facts.get("compressed_bytes", messages) < 0.99 * messages:
+    if facts["compressed_bytes"] < 0.99 * messages:
         text += f" compressed to {readable_size(facts['compressed_bytes'])}"
-    if facts.get("repair_bytes"):
+    if facts["repair_bytes"]:
         text += f"; {readable_size(facts['repair_bytes'])} was repairs"
     yield "Sent", text
-    if facts.get("note"):
+    if facts["note"]:
         yield "", facts["note"]
 
 
@@ -182,7 +182,7 @@ def _seconds(facts: Facts) -> Iterator[ReportLine]:
         return ", ".join(f"{phase} {seconds[phase]:.2f}" for phase in phases if seconds.get(phase))
 
     text = f"{seconds['total']:.2f}"
-    if facts.get("predicted_seconds"):
+    if facts["predicted_seconds"]:
         text += f" (predicted {facts['predicted_seconds']:.2f})"
     yield "Seconds", f"{text}: {times(WALL)}" if times(WALL) else text
     yield "", f"within the shuffle, on the busiest server: {times(WORK) or 'none'}"

@@ -218,7 +218,7 @@ class _ArrivalTimer:
 
         self._token = channel.token
         self._arrivals: list[_Arrival] = []
-        self._socket = udp.Listener(host, channel.port, [channel.group], self._note)
+        self._socket = udp.Receiver(host, channel.port, [channel.group], self._note)
 
     def close(self) -> None:
         self._socket.close()

@@ -34,7 +34,7 @@ LONGEST = 3.0
 
 def try_job(request: TryJob, folder: str) -> JobCosts | None:
     """The costs on the largest block that there is time for."""
-    trial = _Trial(request, folder)
+    trial = _JobTrial(request, folder)
     # The run itself will meet any fault, and name its place.
     with closing(JobThread()) as thread, suppress(Exception, SystemExit):
         thread.call(parcel_of(request.job), trial.run)
@@ -42,7 +42,7 @@ def try_job(request: TryJob, folder: str) -> JobCosts | None:
     return trial.costs
 
 
-class _Trial:
+class _JobTrial:
     def __init__(self, request: TryJob, folder: str) -> None:
         self.costs: JobCosts | None = None
         self._request = request

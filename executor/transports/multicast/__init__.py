@@ -96,7 +96,7 @@ class Multicast(Transport):
             try:
                 self._out = udp.Sender(link.host, port, link.network.ttl, self._size)
                 stack.callback(self._out.close)
-                self._in = udp.Listener(link.host, port, joined, self._inbox.add)
+                self._in = udp.Receiver(link.host, port, joined, self._inbox.add)
                 stack.callback(self._in.close)
             except OSError as error:
                 raise TransportUnusable(f"{link.server} cannot open its sockets: {error}") from None

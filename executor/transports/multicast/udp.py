@@ -50,7 +50,7 @@ class Sender:
         self._socket.close()
 
 
-class Listener:
+class Receiver:
     """A thread that hands each read, and the size of the datagrams in it, to `deliver`."""
 
     def __init__(

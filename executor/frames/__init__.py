@@ -4,14 +4,20 @@
     partition --> split --+--> barrier ---+--> output -->
     partition --> split --+               +--> output -->
 
-A *split* sorts a partition's rows by their output partition, and leaves them on its worker. Its
-result is only a receipt. The *barrier* has the workers count the rows that the receipts name.
-Each *output* then fetches its rows from those workers, while the next outputs' are on their way.
+A *split* task sorts a partition's rows by their output partition, and leaves them on its worker,
+where Dask cannot see them. Its result is only a *receipt* for them. The *barrier* task has the
+workers count the rows of all the receipts. Each *output* task then fetches its own rows.
 
-Coding is added to this. Several workers then split each partition, and the barrier has them run a
-proved plan, which brings the rows to the outputs' workers beforehand. If the plan cannot run, the
-outputs fetch their rows as they would have without it.
+A coded shuffle has several *replicas* of each split, on different workers. Its barrier also has the
+workers run a proved plan, which *delivers* the rows to the outputs' workers beforehand. If the plan
+cannot run, the outputs fetch their rows as they would have without it.
 
-`client/` rewrites a query while Dask optimises it, and has no part in running it. `scheduler/`
-knows which workers hold rows, and `worker/` has the tasks.
+A join is one shuffle with two *sides*, so that their matching partitions end on one worker.
+
+    api          the functions that users call
+    hook         wraps Dask's optimiser
+    client/      replaces a query's shuffles with our `expressions`, which make the tasks
+    worker/      runs the tasks, and holds the rows
+    scheduler/   gives each output a worker, and has lost rows made again
+    protocol     what those three send each other
 """

@@ -27,7 +27,6 @@ if TYPE_CHECKING:
 
 MOST_PARTITIONS = 1_000_000
 
-
 _enabled = ExitStack()
 
 
@@ -115,8 +114,7 @@ def shuffle(
     """
     chooser = _chooser("shuffle", frame, plan, client, options)
     from executor.frames import hook
-    from executor.frames.client.building import Side
-    from executor.frames.client.inputs import OriginalSide
+    from executor.frames.client.inputs import Side
     from executor.frames.client.placing import await_all
     from executor.frames.client.query import Rewriter
     from executor.frames.worker.routing import Routing
@@ -132,9 +130,8 @@ def shuffle(
     reports: list[Report] = []
     with hook.as_current(chooser.client):
         rewriter = Rewriter(chooser, reports.append, frame.expr)
-        side = Side(rewriter.replaced(), routing)
-        original = OriginalSide(rewriter.query, replaced=[])
-        (rows,) = rewriter.shuffled(secrets.token_hex(16), [side], [original])
+        side = Side(rewriter.replaced(), routing, rewriter.query)
+        (rows,) = rewriter.shuffled(secrets.token_hex(16), [side])
         result: dd.DataFrame = chooser.client.persist(hook.new_collection(rewriter.finished(rows)))
     try:
         await_all(futures_of(result))
@@ -156,7 +153,7 @@ def _optimiser(
     from executor.frames import hook
     from executor.frames.client.choice import Chooser
     from executor.frames.client.query import Rewriter
-    from executor.frames.client.rewriting import fused
+    from executor.frames.client.traversal import fused
 
     chooser = None
     if first := client or current_client():
@@ -198,7 +195,7 @@ def _chooser(
 
 
 def _settings(function: str, plan: Plan | None, options: Options) -> Settings:
-    """Check what all the functions need."""
+    """Check the installation and the arguments. `function` is the one that the user called."""
     if not (find_spec("pandas") and find_spec("pyarrow")):
         raise ImportError(f"{function} needs pandas and pyarrow: install the `dataframe` extra")
     from executor.frames import hook

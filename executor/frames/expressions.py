@@ -1,11 +1,11 @@
-"""The steps that replace Dask's shuffles in an optimised query.
+"""The expressions that replace Dask's shuffles in an optimised query.
 
-The client makes them, and the scheduler turns them into tasks. A step's name follows from its
-token and its sources' names alone, so one query always has the same names.
-
-    with no plan    frame --> Split --> Barrier --> CodedOutputs --> Joined, for a join
-    with a plan     Gate --> Replicas --> Barrier --> CodedOutputs
+    with no plan    frame --> Split ----+--> Barrier --> CodedOutputs --> Joined, for a join
+    with a plan     Pin --> Replicas ---+
     left to Dask    its shuffle, Announcement --> Reported
+
+The client makes them, and the scheduler turns them into tasks. Their names are made from tokens and
+the names of their dependencies, and not from all operands, so one query always has the same names.
 """
 
 from collections import defaultdict
@@ -21,14 +21,14 @@ from dask.typing import Key
 from design import Plan
 from executor.frames import hook
 from executor.frames.hook import Expr
-from executor.frames.protocol import BARRIER, GATE, SPLIT, InputPartition, Replica
+from executor.frames.protocol import BARRIER, PIN, SPLIT, InputPartition, Replica
 from executor.frames.worker import tasks
 
 
-class _ShuffleStep(hook.Expr):
+class _ShuffleExpr(hook.Expr):
     #: How the keys of its tasks begin.
     prefix = ""
-    #: The operands that tell it from other steps with the same token and sources.
+    #: The operands that tell it from others with the same token and dependencies.
     named_by: tuple[str, ...] = ()
 
     @cached_property
@@ -57,8 +57,8 @@ class _ShuffleStep(hook.Expr):
         return None, None
 
 
-class Split(_ShuffleStep, hook.Blockwise):
-    """Blockwise, so that it is fused to the steps that make the partition."""
+class Split(_ShuffleExpr, hook.Blockwise):
+    """Blockwise, so that it is fused with the expressions that make the partition."""
 
     _parameters = ["frame", "token", "routing", "side"]  # noqa: RUF012
     prefix = SPLIT
@@ -78,39 +78,38 @@ class Split(_ShuffleStep, hook.Blockwise):
         return Task(name, tasks.split, TaskRef(key), self.token, self.routing, partition)
 
 
-class Gate(_ShuffleStep):
+class Pin(_ShuffleExpr):
     """Pins the nth task that waits for it to one of the nth workers."""
 
     _parameters = ["token", "workers"]  # noqa: RUF012
-    prefix = GATE
+    prefix = PIN
 
     def _task(self, name: Key, index: int) -> Task:
         return Task(name, tasks.pin, self.workers)
 
 
-class Recipes(NamedTuple):
-    """How each partition of a frame is computed."""
+class Subquery(NamedTuple):
+    """What replicas compute for themselves. In a tuple, Dask's optimiser cannot see it."""
 
-    #: The frame's own steps, out of the sight of Dask's optimiser.
-    steps: Sequence[Expr]
-    #: For each small table that they use, its name when they were cut from the query.
-    tables: Sequence[str]
+    exprs: Sequence[Expr]
+    #: The names, when it was cut from the query, of the small frames that are broadcast to it.
+    broadcasts: Sequence[str]
 
     def graph(self) -> dict[Key, GraphNode]:
         graph: dict[Key, GraphNode] = {}
-        for step in self.steps:
-            graph.update(step._layer())
+        for expr in self.exprs:
+            graph.update(expr._layer())
         keys = set(graph)
-        for step in self.steps:
-            keys.update(_keys_of_sources(step))
+        for expr in self.exprs:
+            keys.update(_keys_of_dependencies(expr))
         converted: dict[Key, GraphNode] = hook.convert_legacy_graph(graph, keys)
         return converted
 
 
-class Replicas(_ShuffleStep):
-    """Splits of which each computes its partition itself. Further operands are small tables."""
+class Replicas(_ShuffleExpr):
+    """Splits that each compute their own partition. Further operands are broadcast frames."""
 
-    _parameters = ["token", "routing", "side", "frame_name", "recipes", "replicas", "gate"]  # noqa: RUF012
+    _parameters = ["token", "routing", "side", "frame_name", "subquery", "replicas", "pin"]  # noqa: RUF012
     prefix = "coded-replica"
     named_by = ("side",)
 
@@ -118,11 +117,12 @@ class Replicas(_ShuffleStep):
         return (None,) * (len(self.replicas) + 1)
 
     def _layer(self) -> dict[Key, GraphNode]:
-        graph = self.recipes.graph()
-        for known, table in zip(self.recipes.tables, self.dependencies()[1:], strict=True):
-            if known != table._name:  # it has been fused since
-                for number, key in enumerate(_keys(table)):
-                    graph[known, number] = Alias((known, number), key)
+        graph = self.subquery.graph()
+        _, *broadcasts = self.dependencies()
+        for old_name, broadcast in zip(self.subquery.broadcasts, broadcasts, strict=True):
+            if old_name != broadcast._name:  # it has been fused since
+                for number, key in enumerate(_keys(broadcast)):
+                    graph[old_name, number] = Alias((old_name, number), key)
         replicas = dict(zip(_keys(self), self.replicas, strict=True))
         of_partition = defaultdict(list)
         for name, replica in replicas.items():
@@ -136,23 +136,23 @@ class Replicas(_ShuffleStep):
     def _replica(
         self, name: Key, replica: Replica, others: Sequence[Key], graph: Mapping[Key, GraphNode]
     ) -> Task:
-        gate = TaskRef((self.gate._name, 0))
+        pin = TaskRef((self.pin._name, 0))
         if replica.partition is None:
-            return Task(name, tasks.last, gate, Task(None, tasks.attend, self.token))
+            return Task(name, tasks.last, pin, Task(None, tasks.take_part_only, self.token))
         key = self.frame_name, replica.partition.number
-        steps = {need: graph[need] for need in ancestors(graph, key) if need in graph}
-        steps.update({need: Alias(need, copy) for need, copy in replica.copies.items()})
-        frame = hook.as_one_task(steps, key)
+        needed = {need: graph[need] for need in ancestors(graph, key) if need in graph}
+        needed.update({need: Alias(need, copy) for need, copy in replica.copies.items()})
+        frame = hook.as_one_task(needed, key)
         split = Task(None, tasks.split, frame, self.token, self.routing, replica.partition)
         inputs = sorted(split.dependencies, key=str)
         work = tasks.ReplicatedSplit(replica, split, inputs, others)
-        return Task(name, tasks.last, gate, Task(None, work.run, *map(TaskRef, inputs)))
+        return Task(name, tasks.last, pin, Task(None, work.run, *map(TaskRef, inputs)))
 
 
-class Barrier(_ShuffleStep, hook.PartitionsFiltered):
+class Barrier(_ShuffleExpr, hook.PartitionsFiltered):
     """Further operands are the splits of each side.
 
-    Dask's `set_index` takes its divisions from the `_partitions` of the nearest step that has any.
+    Dask's `set_index` takes its divisions from the nearest expression that has `_partitions`.
     """
 
     _parameters = ["token", "spec"]  # noqa: RUF012
@@ -167,12 +167,12 @@ class Barrier(_ShuffleStep, hook.PartitionsFiltered):
         return f"{BARRIER}-{self.token}-{self.deterministic_token}"
 
     def _task(self, name: Key, index: int) -> Task:
-        receipts = map(TaskRef, _keys_of_sources(self))
+        receipts = map(TaskRef, _keys_of_dependencies(self))
         return Task(name, tasks.barrier, self.spec, *receipts)
 
 
-class CodedOutputs(_ShuffleStep, hook.BlockwiseIO):
-    """Blockwise, so that the next steps are fused to it and run where the rows arrive."""
+class CodedOutputs(_ShuffleExpr, hook.BlockwiseIO):
+    """Blockwise, so that what follows is fused with it and runs where the rows arrive."""
 
     _parameters = ["barrier", "token", "routing", "side"]  # noqa: RUF012
     prefix = "codedoutput"
@@ -193,8 +193,8 @@ class CodedOutputs(_ShuffleStep, hook.BlockwiseIO):
         return Task(name, tasks.output, layout, self.routing, self.side, index)
 
 
-class Joined(_ShuffleStep, hook.Blockwise):
-    """The last step of Dask's P2P join: each pair of shuffled partitions, merged."""
+class Joined(_ShuffleExpr, hook.Blockwise):
+    """Each pair of shuffled partitions merged, as at the end of Dask's P2P join."""
 
     _parameters = ["left", "right", "token", "meta", "how"]  # noqa: RUF012
     prefix = "merge"
@@ -211,17 +211,17 @@ class Joined(_ShuffleStep, hook.Blockwise):
         return Task(name, hook.merge_chunk, *sides, result_meta=self.meta, **self.how)
 
 
-class FusedSteps(hook.Fused):
-    """Unlike Dask's, it still works if optimising the query again renames its sources."""
+class FusedExprs(hook.Fused):
+    """Unlike Dask's, it still works if optimising the query again renames its dependencies."""
 
     @classmethod
-    def of(cls, steps: Sequence[Expr]) -> "FusedSteps":
-        return cls(steps, *_sources(steps))
+    def of(cls, exprs: Sequence[Expr]) -> "FusedExprs":
+        return cls(exprs, *_outside_dependencies(exprs))
 
     def _task(self, name: Key, index: int) -> Task:
         task = super()._task(name, index)
         new_names = {}
-        for old, new in zip(_sources(self.exprs), self.dependencies(), strict=True):
+        for old, new in zip(_outside_dependencies(self.exprs), self.dependencies(), strict=True):
             if old._name != new._name:
                 new_names[old._name] = new._name
         if not new_names:
@@ -233,7 +233,7 @@ class FusedSteps(hook.Fused):
         return task.substitute(new_keys)
 
 
-class Announcement(_ShuffleStep):
+class Announcement(_ShuffleExpr):
     """Tells the clients that one of Dask's own shuffles is running."""
 
     _parameters = ["token"]  # noqa: RUF012
@@ -243,7 +243,7 @@ class Announcement(_ShuffleStep):
         return Task(name, tasks.announce, self.token)
 
 
-class _LikeItsFrame(_ShuffleStep):
+class _LikeItsFrame(_ShuffleExpr):
     @property
     def _meta(self) -> object:
         return self.frame._meta
@@ -264,9 +264,9 @@ class Reported(_LikeItsFrame):
 
 
 class ReadWhereHeld(_LikeItsFrame):
-    """A reader of files that only some workers have. It is in a tuple, out of Dask's sight."""
+    """Reads files that only some workers have. A tuple hides `reader` from Dask's optimiser."""
 
-    _parameters = ["token", "reader", "files", "gate"]  # noqa: RUF012
+    _parameters = ["token", "reader", "files", "pin"]  # noqa: RUF012
     prefix = "read"
 
     @property
@@ -277,7 +277,7 @@ class ReadWhereHeld(_LikeItsFrame):
     def _task(self, name: Key, index: int) -> Task:
         check = Task(None, tasks.require, self.files[index])
         read = self.frame._task(name, index)
-        return Task(name, tasks.last, TaskRef((self.gate._name, 0)), check, read)
+        return Task(name, tasks.last, TaskRef((self.pin._name, 0)), check, read)
 
 
 class FramePlacement(NamedTuple):
@@ -315,17 +315,17 @@ def ancestors(graph: Mapping[Key, GraphNode], key: Key) -> list[Key]:
     return list(found)
 
 
-def _sources(steps: Sequence[Expr]) -> list[Expr]:
-    inside = {step._name for step in steps}
-    sources = []
-    for step in steps:
-        sources += [source for source in step.dependencies() if source._name not in inside]
-    return sources
+def _outside_dependencies(exprs: Sequence[Expr]) -> list[Expr]:
+    inside = {expr._name for expr in exprs}
+    outside = []
+    for expr in exprs:
+        outside += [other for other in expr.dependencies() if other._name not in inside]
+    return outside
 
 
-def _keys_of_sources(step: Expr) -> list[Key]:
-    return list(chain.from_iterable(map(_keys, step.dependencies())))
+def _keys_of_dependencies(expr: Expr) -> list[Key]:
+    return list(chain.from_iterable(map(_keys, expr.dependencies())))
 
 
-def _keys(step: Expr) -> list[Key]:
-    return list(step.__dask_keys__())
+def _keys(expr: Expr) -> list[Key]:
+    return list(expr.__dask_keys__())

@@ -1,7 +1,8 @@
-"""Everything that relies on what is private to Dask. `check` says if this version has changed it.
+"""Hook into Dask's optimiser. Only this module imports private names of Dask's.
 
-Dask has no registry of shuffles, so `Optimiser` wraps its optimiser. Ours come in last, when
-columns and filters have been pushed down and Dask has settled every partitioning.
+Dask has no registry of shuffles, so `Optimiser` wraps its optimiser. Our shuffles go in last, when
+columns and filters have been pushed down and Dask has settled every partitioning. `check` raises if
+this version of Dask has changed what we rely on.
 """
 
 import threading
@@ -76,9 +77,8 @@ _PARAMETERS: dict[Any, set[str]] = {
     FromGraph: {"layer", "_meta", "divisions", "keys", "name_prefix"},
 }
 
-#: Takes a query, and whether its steps are to be fused.
+#: Takes a query, and whether to fuse its expressions.
 Optimise = Callable[[Expr, bool], Expr]
-Targets = np.ndarray
 
 
 class Optimiser:
@@ -87,7 +87,7 @@ class Optimiser:
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._original = core.optimize_until
-        #: By thread, the innermost block's last. The key None is for all threads.
+        #: By thread, or None for all threads. The last is that of the innermost `with`.
         self._functions: dict[int | None, list[Optimise]] = {}
 
     @contextmanager
@@ -140,14 +140,14 @@ def physical(query: Expr, join_files: bool = True) -> Expr:
     return cast(Expr, query.simplify().lower_completely().simplify())
 
 
-def is_step(operand: object) -> bool:
+def is_expr(operand: object) -> bool:
     return isinstance(operand, core.Expr)
 
 
-def has_own_graph(step: Expr) -> bool:
-    """Whether it holds tasks that other steps may hold too, as those of `dask.delayed` do."""
+def has_own_graph(expr: Expr) -> bool:
+    """Whether it wraps a graph, such as `dask.delayed` makes, whose tasks others may share."""
     foreign = core.HLGExpr | core.LLGExpr | core._HLGExprSequence
-    return isinstance(step, foreign | DelayedsExpr | _DelayedExpr)
+    return isinstance(expr, foreign | DelayedsExpr | _DelayedExpr)
 
 
 def as_one_task(graph: Mapping[Key, GraphNode], key: Key) -> Task:
@@ -174,13 +174,13 @@ def as_current(client: Client) -> Iterator[None]:
 
 def shuffle_targets(
     frame: pd.DataFrame, on: object, on_index: bool, outputs: int, meta: pd.DataFrame
-) -> Targets:
+) -> np.ndarray:
     """The output partition to which Dask's shuffle sends each row."""
     assign: Any = AssignPartitioningIndex.operation
     return np.asarray(assign(frame, on, "_partitions", outputs, meta, on_index)["_partitions"])
 
 
-def join_targets(frame: pd.DataFrame, on: object, on_index: bool, outputs: int) -> Targets:
+def join_targets(frame: pd.DataFrame, on: object, on_index: bool, outputs: int) -> np.ndarray:
     """The output partition to which Dask's P2P join sends each row."""
     if on_index:
         keys = frame[[]].assign(_index=frame.index)
@@ -208,16 +208,16 @@ def widened(frame: pd.DataFrame, meta: pd.DataFrame) -> pd.DataFrame:
 # What Dask's readers read
 
 
-class Read(NamedTuple):
+class LocalRead(NamedTuple):
     #: For each partition, its files.
     paths: list[list[str]]
     #: The share of their columns that is wanted.
     share: float
 
 
-def local_read(step: Expr) -> Read | None:
+def local_read(expr: Expr) -> LocalRead | None:
     """What a reader of Parquet or CSV takes from the workers' file systems, if it is one."""
-    reader = step.operand("_expr") if isinstance(step, FusedIO) else step
+    reader = expr.operand("_expr") if isinstance(expr, FusedIO) else expr
     if isinstance(reader, ReadParquet):
         stored = reader._dataset_info["all_columns"]
         share = max(len(reader.columns), 1) / max(len(stored), len(reader.columns), 1)
@@ -226,17 +226,17 @@ def local_read(step: Expr) -> Read | None:
     else:
         return None
     paths = []
-    for number in range(step.npartitions):
-        files = dict(_files(step._task((step._name, number), number)))
+    for number in range(expr.npartitions):
+        files = dict(_files(expr._task((expr._name, number), number)))
         if not files or not all(files.values()):
             return None
         paths.append(list(files))
-    return Read(paths, share)
+    return LocalRead(paths, share)
 
 
-def _files(part: object, is_local: bool = True) -> Iterator[tuple[str, bool]]:
-    """The files that part of a task names, and whether each is a path on the worker's machine."""
-    item: Any = part  # Dask's private classes are known here only by their names
+def _files(argument: object, is_local: bool = True) -> Iterator[tuple[str, bool]]:
+    """The files that a task or its arguments name, and whether each is on the worker's machine."""
+    item: Any = argument  # Dask's private classes are known here only by their names
     kind = type(item).__name__
     if kind == "OpenFile":
         yield item.path, type(item.fs) is LocalFileSystem

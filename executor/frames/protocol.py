@@ -11,9 +11,9 @@ from executor.exchange.protocol import Counts, Duties, Network, Orders, Request
 
 #: The name of the scheduler's plugin, of its messages to workers, and of the topic of reports.
 NAME = "coded-frames"
-#: How the key of a barrier begins, and that of a task which only pins others to workers.
+#: How the key of a barrier begins, and that of a task which pins its dependents to workers.
 BARRIER = "coded-barrier"
-GATE = "coded-pin"
+PIN = "coded-pin"
 #: Dask never moves a task of this name to an idle worker, which would cost more than the task.
 SPLIT = "split-shuffle"
 
@@ -58,8 +58,8 @@ class Coding(Struct, frozen=True):
     rounds: int | None
     #: The bytes that the smallest worker can spare.
     budget: int
-    #: The seconds that the shuffle may lose without the plan. Infinite if the user gave it.
-    worth: float
+    #: The plan is given up only to gain more than this. Infinite if the user gave it.
+    seconds_saved: float
 
 
 class Replica(NamedTuple):

@@ -1,11 +1,10 @@
-"""Make the steps of one shuffle, with a plan or without."""
+"""Make the expressions of one shuffle, with a plan or without."""
 
 import math
 from collections.abc import Mapping, Sequence
 from fractions import Fraction
 from functools import lru_cache
 from itertools import chain, pairwise
-from typing import NamedTuple
 
 from dask.tokenize import tokenize
 from msgspec.structs import replace
@@ -14,9 +13,9 @@ from design import Plan
 from executor import transports
 from executor.connect import on_loop
 from executor.exchange.protocol import Servers
-from executor.frames.client.choice import Chooser, PlannedRows, addresses
-from executor.frames.client.inputs import ShuffleInput
-from executor.frames.expressions import Barrier, CodedOutputs, Gate, Replicas, Split
+from executor.frames.client.choice import Chooser, PlanChoice, addresses
+from executor.frames.client.inputs import ShuffleInput, Side
+from executor.frames.expressions import Barrier, CodedOutputs, Pin, Replicas, Split
 from executor.frames.hook import Expr
 from executor.frames.protocol import Coding, InputPartition, Replica, Spec
 from executor.frames.worker.routing import Routing
@@ -26,17 +25,12 @@ from executor.planning.schedule import Schedule, merge_sets, network, schedule
 from executor.planning.survey import locate
 from executor.settings import Settings
 
-#: Seconds. No plan is given up for less, which may be noise.
-LEAST_WORTH = 1.0
-
-
-class Side(NamedTuple):
-    frame: Expr
-    routing: Routing
+#: Seconds that any plan is taken to save, so that none is given up over noise.
+LEAST_SAVED = 1.0
 
 
 def direct(name: str, sides: Sequence[Side], settings: Settings) -> Barrier:
-    """Each partition is split once. `name` stands for the sides and their routing."""
+    """A shuffle with no plan, in which each partition is split once."""
     return _barrier(_spec(name, sides, settings, link_rate=None), sides, {})
 
 
@@ -44,14 +38,15 @@ def planned(
     name: str,
     sides: Sequence[Side],
     chooser: Chooser,
-    choice: PlannedRows,
+    choice: PlanChoice,
     inputs: Mapping[int, ShuffleInput],
 ) -> Barrier:
     """`inputs` are the sides that the plan covers. Any other is split once."""
-    chosen = choice.assignment
-    facts = repr(chosen.plan), addresses(chosen), chosen.transport, choice.batches, choice.copies
+    assignment = choice.assignment
+    workers = addresses(assignment)
+    facts = repr(assignment.plan), workers, assignment.transport, choice.batches, choice.copies
     name = str(tokenize(name, facts, repr(chooser.settings)))
-    spec = _spec(name, sides, chooser.settings, chosen.link_rate)
+    spec = _spec(name, sides, chooser.settings, assignment.link_rate)
     spec = replace(spec, coding=_coding(chooser, choice, spec.outputs))
     replicas = {}
     for number, frame in inputs.items():
@@ -90,27 +85,27 @@ def _spec(name: str, sides: Sequence[Side], settings: Settings, link_rate: float
     )
 
 
-def _coding(chooser: Chooser, choice: PlannedRows, outputs: int) -> Coding:
-    chosen = choice.assignment
-    plan = chosen.plan
+def _coding(chooser: Chooser, choice: PlanChoice, outputs: int) -> Coding:
+    assignment = choice.assignment
+    plan = assignment.plan
     settings = chooser.settings
-    duties, receiver_sets = _duties(plan, chosen.transport, settings.proof_timeout)
+    duties, receiver_sets = _duties(plan, assignment.transport, settings.proof_timeout)
     found = on_loop(chooser.client, locate(chooser.client, [], settings.dead_after)).workers
     mtu = min(findings.mtu for findings in found.values())
     loads = {server: own.load for server, own in duties.items()}
     per_function = Fraction(outputs, plan.functions)
-    firsts = [math.ceil(function * per_function) for function in range(plan.functions + 1)]
+    starts = [math.ceil(function * per_function) for function in range(plan.functions + 1)]
     return Coding(
         batches=choice.batches,
         mappers=[batch.mappers for batch in plan.batches],
-        outputs=[range(*ends) for ends in pairwise(firsts)],
+        outputs=[range(*ends) for ends in pairwise(starts)],
         reducers=plan.reducers,
         duties=duties,
-        network=network(settings, chosen.transport, addresses(chosen), receiver_sets, mtu),
-        rates=_rates(settings.rate() or chosen.pace, loads),
+        network=network(settings, assignment.transport, addresses(assignment), receiver_sets, mtu),
+        rates=_rates(settings.rate() or assignment.pace, loads),
         rounds=settings.rounds,
         budget=min(findings.budget for findings in found.values()),
-        worth=_worth(chooser, choice),
+        seconds_saved=_seconds_saved(chooser, choice),
     )
 
 
@@ -124,13 +119,13 @@ def _rates(rate: float | None, loads: Mapping[str, float]) -> dict[str, float]:
     return rates
 
 
-def _worth(chooser: Chooser, choice: PlannedRows) -> float:
-    """At worst, every row crosses one shared link."""
+def _seconds_saved(chooser: Chooser, choice: PlanChoice) -> float:
+    """At most: without the plan, every row might cross one shared link."""
     if chooser.plan:
         return math.inf
     size = sum(piece.stop - piece.start for piece in chain(*choice.batches))
     rate = chooser.settings.rate() or choice.assignment.link_rate or SLOW_LINK
-    return max(size / rate, LEAST_WORTH)
+    return max(size / rate, LEAST_SAVED)
 
 
 @lru_cache(maxsize=8)  # a loop shuffles again and again by one plan
@@ -141,7 +136,7 @@ def _duties(plan: Plan, transport: str, timeout: float | None) -> tuple[Schedule
 
 
 def _replicas(
-    token: str, side: int, routing: Routing, frame: ShuffleInput, choice: PlannedRows
+    token: str, side: int, routing: Routing, frame: ShuffleInput, choice: PlanChoice
 ) -> Expr:
     """One for each partition and each of its mappers, and one for each server that has none."""
     workers = addresses(choice.assignment)
@@ -162,6 +157,6 @@ def _replicas(
             replicas.append(Replica(InputPartition(side, number), worker, files, copies))
     for worker in sorted(set(workers.values()).difference(*mappers)):
         replicas.append(Replica(None, worker, {}, {}))
-    gate = Gate(f"{token}-{side}", [[replica.worker] for replica in replicas])
+    pin = Pin(f"{token}-{side}", [[replica.worker] for replica in replicas])
     name = frame.frame._name
-    return Replicas(token, routing, side, name, frame.recipes, replicas, gate, *frame.tables)
+    return Replicas(token, routing, side, name, frame.subquery, replicas, pin, *frame.broadcasts)

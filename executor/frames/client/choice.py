@@ -13,7 +13,7 @@ from distributed import Client
 from design import Plan
 from design.planner import Cluster, File, Workload
 from executor.connect import on_loop
-from executor.frames.client.fitting import SMALLEST, HeldPartition, fit
+from executor.frames.client.fitting import SMALLEST_PARTITION, HeldPartition, fit
 from executor.frames.client.inputs import NoPlan, ShuffleInput
 from executor.frames.expressions import FramePlacement
 from executor.frames.protocol import InputPartition, PartitionPiece
@@ -25,9 +25,9 @@ from executor.waiting import in_thread
 
 #: Bytes of input below which nothing could save what measuring the network costs.
 SMALL = 2_000_000
-#: Bytes of rows that one processor reads and splits, and puts through a typical next step, in a
-#: second.
-MAP_SPEED, REDUCE_SPEED = 200e6, 150e6
+#: Bytes of rows that one processor gets through in a second.
+MAP_SPEED = 200e6  # reading and splitting them
+REDUCE_SPEED = 150e6  # what typically follows a shuffle
 #: Of a worker's memory limit, for the copies of one placed frame.
 COPIES_SHARE = 0.3
 #: With at most this many output partitions for each worker, each is a function of the plan.
@@ -36,7 +36,9 @@ FEW_OUTPUTS = 4
 NOT_LOCAL = "its source is not known to be on the workers' own disks"
 
 
-class PlannedRows(NamedTuple):
+class PlanChoice(NamedTuple):
+    """A plan with its workers, and the input shared among its batches."""
+
     assignment: Assignment
     #: The pieces of partitions in each batch.
     batches: Sequence[Sequence[PartitionPiece]]
@@ -57,7 +59,7 @@ class Chooser:
         self._known: dict[Hashable, Assignment] = {}
 
     def check(self) -> None:
-        """At first the cluster must suit the options. Workers that go later are done without."""
+        """Raise unless the cluster has the workers that the plan and `fast` need, for now."""
         fast = self.settings.fast_names()
         if (self.plan or fast) and not self.client.asynchronous:
             size = len(self.plan.servers) if self.plan else len(fast)
@@ -65,7 +67,7 @@ class Chooser:
             named([*able, *paused], fast, "`fast`")
 
     async def default_outputs(self) -> int:
-        """It does not depend on the data, so that two frames line up."""
+        """It does not depend on the data, so two frames get as many partitions."""
         if self.plan:
             return self.plan.functions
         return len(self.settings.fast_names() or await self.workers(1))
@@ -75,12 +77,12 @@ class Chooser:
 
     def check_side(self, side: ShuffleInput) -> None:
         """Raise NoPlan if this side must go without a plan, whatever the other is."""
-        if self.plan or side.placed:
+        if self.plan or side.placements:
             side.check_tasks()
         elif not side.is_local():
             raise NoPlan(NOT_LOCAL)
 
-    async def choose(self, sides: Mapping[int, ShuffleInput], outputs: int) -> PlannedRows:
+    async def choose(self, sides: Mapping[int, ShuffleInput], outputs: int) -> PlanChoice:
         """Raises NoPlan if each partition should be computed once."""
         workers = await self.workers()
         if len(workers) < 2:
@@ -90,32 +92,32 @@ class Chooser:
             placements += side.placements
         is_given = self.plan or placements
         if not is_given:
-            await self._slow_network(sides)
+            await self._cluster_to_plan_for(sides)  # most shuffles end here, before the costly work
         copies = await self._where_copies_are(placements)
         partitions = [_partitions(number, side, workers, copies) for number, side in sides.items()]
-        async for chosen in self._given(placements, workers, _size(partitions)):
-            if batches := fit(partitions, chosen.plan, addresses(chosen)):
-                return PlannedRows(chosen, batches, copies)
+        async for assignment in self._given_plans(placements, workers, _size(partitions)):
+            if batches := fit(partitions, assignment.plan, addresses(assignment)):
+                return PlanChoice(assignment, batches, copies)
         unused = "the given plan does not fit the data or the workers; " if is_given else ""
         try:
-            chosen = await self._planned(sides, partitions, outputs)
+            assignment = await self._from_planner(sides, partitions, outputs)
         except NoPlan as why:
             raise NoPlan(f"{unused}{why}") from None
-        batches = fit(partitions, chosen.plan, addresses(chosen))
+        batches = fit(partitions, assignment.plan, addresses(assignment))
         assert batches, "the planner maps a partition only where it is held"
-        return PlannedRows(replace(chosen, why=f"{unused}{chosen.why}"), batches, copies)
+        return PlanChoice(replace(assignment, why=f"{unused}{assignment.why}"), batches, copies)
 
     async def for_placing(self, size: int, outputs: int) -> Assignment:
         """Raises NoPlan if copies would not pay."""
         workers = await self.workers(1)
         if self.plan and len(workers) >= len(self.plan.servers):
-            return await self._fitted(self.plan, None, workers, size, "the plan was given")
+            return await self._assigned(self.plan, None, workers, size, "the plan was given")
         found = await self._describe_if_slow(size)
         fast = _fast_still_there(self.settings, workers).fast_names()
-        return _with_copies(await in_thread(placement_on, found, fast, size, outputs))
+        return _if_it_has_copies(await in_thread(placement_on, found, fast, size, outputs))
 
-    async def _slow_network(self, sides: Mapping[int, ShuffleInput]) -> Description:
-        """What rules the planner out is tried first, and the cheapest of that first."""
+    async def _cluster_to_plan_for(self, sides: Mapping[int, ShuffleInput]) -> Description:
+        """The measured cluster. Raises NoPlan unless the planner is worth asking."""
         if not all(side.is_local() for side in sides.values()):
             raise NoPlan(NOT_LOCAL)
         return await self._describe_if_slow(sum(side.size() for side in sides.values()))
@@ -136,20 +138,20 @@ class Chooser:
             keys += chain(*placement.copies)
         return await scheduler_of(self.client).who_has(keys=keys) if keys else {}
 
-    async def _given(
+    async def _given_plans(
         self, placements: Sequence[FramePlacement], workers: Sequence[Member], size: int
     ) -> AsyncIterator[Assignment]:
-        """The user's plan comes before a placed frame's, unless they are the same."""
+        """The plans to try: the user's, and then those of placed frames whose workers all live."""
         alive = {worker.address for worker in workers}
         intact = [one for one in placements if alive.issuperset(one.workers.values())]
         is_placed = any(one.plan == self.plan for one in intact)
         if self.plan and not is_placed and len(alive) >= len(self.plan.servers):
-            yield await self._fitted(self.plan, None, workers, size, "the plan was given")
+            yield await self._assigned(self.plan, None, workers, size, "the plan was given")
         for one in sorted(intact, key=lambda one: one.plan != self.plan):
             why = "the frame is placed for this plan"
-            yield await self._fitted(one.plan, one.workers, workers, size, why)
+            yield await self._assigned(one.plan, one.workers, workers, size, why)
 
-    async def _fitted(
+    async def _assigned(
         self,
         plan: Plan,
         fixed: Mapping[str, str] | None,
@@ -157,26 +159,26 @@ class Chooser:
         size: int,
         why: str,
     ) -> Assignment:
-        """The workers for a plan, and the rate that decides whether compressing pays."""
+        """A plan on workers, which may be `fixed`. Their link's rate says whether to compress."""
         key = plan, tuple((fixed or {}).items()), tuple(workers), size < SMALL
         if key not in self._known:
             settings = _fast_still_there(self.settings, workers)
-            chosen = await explicit.fit(self.client, plan, settings, fixed)
-            is_settled = chosen.link_rate or settings.link_rate or settings.compress is not None
-            if size >= SMALL and not is_settled:
+            assignment = await explicit.fit(self.client, plan, settings, fixed)
+            has_rate = assignment.link_rate or settings.link_rate
+            if size >= SMALL and settings.compress is None and not has_rate:
                 found = await describe(self.client, replace(settings, transport="unicast"))
-                rate = found.link_rate([worker.name for worker in chosen.workers.values()])
-                chosen = replace(chosen, link_rate=rate)
-            self._known[key] = chosen
+                rate = found.link_rate([worker.name for worker in assignment.workers.values()])
+                assignment = replace(assignment, link_rate=rate)
+            self._known[key] = assignment
         return replace(self._known[key], why=why)
 
-    async def _planned(
+    async def _from_planner(
         self,
         sides: Mapping[int, ShuffleInput],
         partitions: Sequence[Sequence[HeldPartition]],
         outputs: int,
     ) -> Assignment:
-        found = await self._slow_network(sides)
+        found = await self._cluster_to_plan_for(sides)
         if not all(partition.holders for partition in chain(*partitions)):
             raise NoPlan("no one worker has all the data for one of its partitions")
         names = {worker.address: name for name, worker in found.workers.items()}
@@ -185,37 +187,39 @@ class Chooser:
             holders = tuple(name for address, name in names.items() if address in partition.holders)
             files.append(File(str(tuple(partition.name)), partition.size, holders))
         values = sum(side.size() * side.value_ratio() for side in sides.values())
-        workload = Workload(tuple(files), values / _size(partitions), *_ratios(found.cluster))
+        workload = Workload(tuple(files), values / _size(partitions), *_speed_ratios(found.cluster))
         workers = list(found.workers.values())
         cluster = found.with_reducers(_fast_still_there(self.settings, workers).fast_names())
         key = cluster, workload, outputs, tuple(workers)
         if key not in self._known:
             self._known[key] = await in_thread(_ask_planner, found, cluster, workload, outputs)
-        return _with_copies(self._known[key])
+        return _if_it_has_copies(self._known[key])
 
 
-def addresses(chosen: Assignment) -> dict[str, str]:
-    return {server.name: chosen.workers[server.name].address for server in chosen.plan.servers}
+def addresses(assignment: Assignment) -> dict[str, str]:
+    workers = assignment.workers
+    return {server.name: workers[server.name].address for server in assignment.plan.servers}
 
 
 def placement_on(found: Description, fast: Sequence[str], size: int, outputs: int) -> Assignment:
-    """The plan of the quickest later shuffles, among those whose copies fit in memory."""
+    """Of the plans whose copies fit in memory, the one that makes later shuffles quickest."""
     cluster = found.with_reducers(fast)
-    ratios = _ratios(cluster)
+    ratios = _speed_ratios(cluster)
     everywhere = Workload((File("the frame", size, tuple(cluster.names)),), 1.0, *ratios)
-    chosen = _ask_planner(found, cluster, everywhere, outputs)
+    assignment = _ask_planner(found, cluster, everywhere, outputs)
     least = math.ceil(size / len(cluster.servers))
     room = {}
     for node in cluster.servers:
         room[node.name] = max(int((node.memory or sys.maxsize) * COPIES_SHARE), least)
-    shares = [batch.share for batch in chosen.plan.batches]
-    mapped = chosen.plan.mapped.items()
+    shares = [batch.share for batch in assignment.plan.batches]
+    mapped = assignment.plan.mapped.items()
     if any(size * sum(shares[batch] for batch in own) > room[name] for name, own in mapped):
         nodes = tuple(replace(node, storage=room[node.name]) for node in cluster.servers)
         unplaced = Workload.unplaced(size, 1.0, *ratios)
-        chosen = _ask_planner(found, replace(cluster, servers=nodes), unplaced, outputs)
-    # The copies themselves gain from multicast, even if the plan's messages would not.
-    return replace(chosen, transport="multicast") if "multicast" in found.transports else chosen
+        assignment = _ask_planner(found, replace(cluster, servers=nodes), unplaced, outputs)
+    if "multicast" in found.transports:  # the copies gain from it, even if the plan would not
+        return replace(assignment, transport="multicast")
+    return assignment
 
 
 def _ask_planner(
@@ -225,13 +229,13 @@ def _ask_planner(
     return replace(found, cluster=cluster).ask_planner(workload, functions)
 
 
-def _with_copies(chosen: Assignment) -> Assignment:
-    if chosen.plan.computation_load == 1:
+def _if_it_has_copies(assignment: Assignment) -> Assignment:
+    if assignment.plan.computation_load == 1:
         raise NoPlan("the planner found that copies would not pay")
-    return chosen
+    return assignment
 
 
-def _ratios(cluster: Cluster) -> tuple[float, float]:
+def _speed_ratios(cluster: Cluster) -> tuple[float, float]:
     """Our speeds over that of the stock task with which the cluster was measured."""
     stock = max(speed_alone(cluster, name) or 0 for name in cluster.names) or MAP_SPEED
     return MAP_SPEED / stock, REDUCE_SPEED / stock
@@ -253,9 +257,8 @@ def _partitions(
             holders &= frame.disks.holders(sources.files)
         for keys in sources.copies.values():
             holders &= set(chain.from_iterable(copies[key] for key in keys))
-        partitions.append(
-            HeldPartition(InputPartition(side, number), max(sources.size, SMALLEST), holders)
-        )
+        size = max(sources.size, SMALLEST_PARTITION)
+        partitions.append(HeldPartition(InputPartition(side, number), size, holders))
     return partitions
 
 

@@ -1,6 +1,7 @@
 """Share partitions among a plan's batches, so that every mapper of a batch can read them."""
 
 from bisect import bisect_left, bisect_right
+from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from fractions import Fraction
 from itertools import accumulate, chain, pairwise
@@ -11,13 +12,13 @@ from executor.frames.protocol import InputPartition, PartitionPiece
 
 BatchPieces = list[PartitionPiece]
 #: For each partition, the batches whose mappers can all compute it.
-Options = Mapping[InputPartition, Sequence[int]]
+SuitedBatches = Mapping[InputPartition, Sequence[int]]
 
 #: Bytes that a partition is taken to have at least, so that it can be cut finely.
-SMALLEST = 1 << 14
-LEVELLINGS = 8  # passes, after which batches are within a percent or so of the best
-#: Of a batch: it may grow or shrink by this much at each end, and padding makes up the difference.
-SLIVER = Fraction(1, 25)
+SMALLEST_PARTITION = 1 << 14
+PASSES = 8  # of water-filling, after which batches are within a percent or so of the best
+#: The share of a batch by which each of its ends may move. Padding makes up the difference.
+LEEWAY = Fraction(1, 25)
 
 
 class HeldPartition(NamedTuple):
@@ -31,7 +32,8 @@ class HeldPartition(NamedTuple):
 def cut(partitions: Sequence[HeldPartition], plan: Plan) -> list[BatchPieces]:
     """The partitions end to end, cut by the batches' shares.
 
-    A mapper must compute a whole partition to have any of it, so a cut moves to a nearby edge.
+    A mapper must compute a whole partition to have any of it, so a cut that is near the end of a
+    partition moves there.
     """
     edges = list(accumulate((partition.size for partition in partitions), initial=0))
     shares = [batch.share for batch in plan.batches]
@@ -41,7 +43,7 @@ def cut(partitions: Sequence[HeldPartition], plan: Plan) -> list[BatchPieces]:
         end = int(share * total)
         after = bisect_right(edges, end)
         nearest = min(edges[after - 1 : after + 1], key=lambda edge: abs(edge - end))
-        is_near = abs(nearest - end) <= SLIVER * min(neighbours) * total
+        is_near = abs(nearest - end) <= LEEWAY * min(neighbours) * total
         ends.append(nearest if is_near else end)
     batches = []
     for low, high in pairwise([*ends, total]):
@@ -49,52 +51,50 @@ def cut(partitions: Sequence[HeldPartition], plan: Plan) -> list[BatchPieces]:
         for number in range(bisect_right(edges, low) - 1, bisect_left(edges, high)):
             start = max(low, edges[number]) - edges[number]
             stop = min(high, edges[number + 1]) - edges[number]
-            pieces.append(
-                PartitionPiece(partitions[number].name, start, stop, partitions[number].size)
-            )
+            partition = partitions[number]
+            pieces.append(PartitionPiece(partition.name, start, stop, partition.size))
         batches.append(pieces)
     return batches
 
 
 def fit(
-    inputs: Collection[Sequence[HeldPartition]], plan: Plan, workers: Mapping[str, str]
+    sides: Collection[Sequence[HeldPartition]], plan: Plan, workers: Mapping[str, str]
 ) -> list[BatchPieces] | None:
     """Each batch's pieces, or None if some partition suits no batch."""
-    partitions = list(chain.from_iterable(inputs))
+    partitions = list(chain.from_iterable(sides))
     mappers = [{workers[name] for name in batch.mappers} for batch in plan.batches]
-    suited = {}
+    by_holders = {}
     for holders in {partition.holders for partition in partitions}:
-        suited[holders] = [number for number, needed in enumerate(mappers) if needed <= holders]
-    if not all(suited.values()):
+        by_holders[holders] = [number for number, needed in enumerate(mappers) if needed <= holders]
+    if not all(by_holders.values()):
         return None
-    options = {partition.name: suited[partition.holders] for partition in partitions}
-    # Cut apart, the sides of a join fill batches evenly even if their sizes are poor guesses.
-    apart = zip(*(cut(one, plan) for one in inputs), strict=True)
-    for batches in ([list(chain(*pieces)) for pieces in apart], cut(partitions, plan)):
-        if _all_suit(batches, options):
+    suited = {partition.name: by_holders[partition.holders] for partition in partitions}
+    # If each side of a join is cut alone, batches are even however poorly its size is guessed.
+    cuts = [cut(side, plan) for side in sides]
+    each_alone = [list(chain(*pieces)) for pieces in zip(*cuts, strict=True)]
+    for batches in (each_alone, cut(partitions, plan)):
+        if _all_suit(batches, suited):
             return batches
-    return _levelled(partitions, options, [float(batch.share) for batch in plan.batches])
+    return _water_filled(partitions, suited, [float(batch.share) for batch in plan.batches])
 
 
-def _all_suit(batches: Sequence[BatchPieces], options: Options) -> bool:
+def _all_suit(batches: Sequence[BatchPieces], suited: SuitedBatches) -> bool:
     for number, pieces in enumerate(batches):
-        if not all(number in options[piece.partition] for piece in pieces):
+        if not all(number in suited[piece.partition] for piece in pieces):
             return False
     return True
 
 
-def _levelled(
-    partitions: Sequence[HeldPartition], options: Options, shares: Sequence[float]
+def _water_filled(
+    partitions: Sequence[HeldPartition], suited: SuitedBatches, shares: Sequence[float]
 ) -> list[BatchPieces]:
-    """Pour each partition into the emptiest batches that suit it, again and again."""
+    """Water-filling: pour each partition in turn into the emptiest batches that suit it."""
     loads = [0.0] * len(shares)
-    poured: dict[InputPartition, dict[int, float]] = {
-        partition.name: {} for partition in partitions
-    }
-    for partition in list(partitions) * LEVELLINGS:
+    poured: dict[InputPartition, dict[int, float]] = defaultdict(dict)
+    for partition in list(partitions) * PASSES:
         for batch, amount in poured[partition.name].items():
             loads[batch] -= amount
-        poured[partition.name] = _pour(partition.size, options[partition.name], loads, shares)
+        poured[partition.name] = _pour(partition.size, suited[partition.name], loads, shares)
         for batch, amount in poured[partition.name].items():
             loads[batch] += amount
     batches: list[BatchPieces] = [[] for _ in shares]
@@ -108,7 +108,7 @@ def _levelled(
 
 
 def _pour(
-    size: int, options: Sequence[int], loads: Sequence[float], shares: Sequence[float]
+    size: int, suited: Sequence[int], loads: Sequence[float], shares: Sequence[float]
 ) -> dict[int, float]:
     """How much each batch gets, as if each were a glass as wide as its share."""
 
@@ -118,7 +118,7 @@ def _pour(
     reached: list[int] = []
     volume = float(size)
     width = 0.0
-    for batch in sorted(options, key=level):
+    for batch in sorted(suited, key=level):
         if reached and level(batch) >= volume / width:
             break
         reached.append(batch)

@@ -1,7 +1,7 @@
 """Which workers could compute each partition of a shuffle's input.
 
 A plan has several workers compute one partition. Each must then have the files that it is made
-from, or a copy of a placed frame's partition, and its steps must be safe to run more than once.
+from, or a copy of a placed frame's partition, and no other part of the query may share its tasks.
 """
 
 from collections import Counter
@@ -18,25 +18,26 @@ from distributed import Client
 
 from executor.connect import on_loop
 from executor.frames import hook
-from executor.frames.client import rewriting
+from executor.frames.client import traversal
 from executor.frames.expressions import (
     CodedOutputs,
     FramePlacement,
-    Gate,
+    Pin,
     PlacedFrame,
     ReadWhereHeld,
-    Recipes,
+    Subquery,
     ancestors,
 )
 from executor.frames.hook import Expr
+from executor.frames.worker.routing import Routing
 from executor.planning.survey import HeldFile, locate
 from executor.settings import Settings
 
-#: Guesses, since optimising runs no task: bytes in memory for each byte of a file, and the share
-#: of the rows that a filter and a partial aggregation each leave.
-EXPANSION, FILTERED, AGGREGATED = 1.5, 0.5, 0.25
-#: What a partition is taken to weigh if nothing shows its size.
-PARTITION_BYTES = 32_000_000
+# Guesses, since optimising runs no task.
+EXPANSION = 1.5  # bytes in memory for each byte of a file
+FILTERED = 0.5  # the share of the rows that a filter leaves
+AGGREGATED = 0.25  # and that a partial aggregation leaves
+PARTITION_BYTES = 32_000_000  # if nothing shows a partition's size
 
 
 class NoPlan(Exception):
@@ -50,16 +51,19 @@ class NoPlan(Exception):
 class Disks:
     """Which workers have the files that a query reads."""
 
-    #: By the name of each step that reads local files.
-    reads: Mapping[str, hook.Read] = field(default_factory=dict)
+    #: By the name of each expression that reads local files.
+    reads: Mapping[str, hook.LocalRead] = field(default_factory=dict)
     files: Mapping[str, HeldFile] = field(default_factory=dict)
     workers: frozenset[str] = frozenset()
 
     @cached_property
     def private(self) -> dict[str, int]:
         """The sizes of the files that some workers have and others lack."""
-        partly = range(1, len(self.workers))
-        return {path: file.size for path, file in self.files.items() if len(file.holders) in partly}
+        sizes = {}
+        for path, file in self.files.items():
+            if 0 < len(file.holders) < len(self.workers):
+                sizes[path] = file.size
+        return sizes
 
     def private_among(self, paths: Iterable[str]) -> dict[str, int]:
         return {path: self.private[path] for path in paths if path in self.private}
@@ -81,16 +85,17 @@ class Disks:
     def read_where_held(self, query: Expr) -> Expr:
         """The query, with each private file read by a worker that has it."""
 
-        def pinned(step: Expr, rebuilt: Expr) -> Expr:
-            paths = self.reads[step._name].paths if step._name in self.reads else []
-            files = list(map(self.private_among, paths))
+        def pinned(expr: Expr, rebuilt: Expr) -> Expr:
+            if expr._name not in self.reads:
+                return rebuilt
+            files = list(map(self.private_among, self.reads[expr._name].paths))
             if not any(files):
                 return rebuilt
             holders = [sorted(self.holders(some)) for some in files]
-            token = tokenize(step._name, holders)
-            return ReadWhereHeld(token, (step,), files, Gate(token, holders))
+            token = tokenize(expr._name, holders)
+            return ReadWhereHeld(token, (expr,), files, Pin(token, holders))
 
-        return rewriting.rewritten(query, pinned) if self.private else query
+        return traversal.rewritten(query, pinned) if self.private else query
 
 
 def optimised(client: Client, settings: Settings, query: Expr) -> tuple[Expr, Disks]:
@@ -111,12 +116,12 @@ def optimised(client: Client, settings: Settings, query: Expr) -> tuple[Expr, Di
     return apart, Disks(_reads(apart), disks.files, disks.workers)
 
 
-def _reads(query: Expr) -> dict[str, hook.Read]:
-    reads = {step._name: hook.local_read(step) for step in rewriting.steps(query)}
+def _reads(query: Expr) -> dict[str, hook.LocalRead]:
+    reads = {expr._name: hook.local_read(expr) for expr in traversal.walk(query)}
     return {name: read for name, read in reads.items() if read}
 
 
-# Steps
+# Expressions
 
 
 class PartitionSources(NamedTuple):
@@ -128,55 +133,55 @@ class PartitionSources(NamedTuple):
     copies: Mapping[Key, Sequence[Key]]
 
 
-class OriginalSide(NamedTuple):
-    """One side of a shuffle as Dask had it, before we changed any step."""
+class Side(NamedTuple):
+    """What is shuffled. A join has two."""
 
     frame: Expr
-    #: The steps that ours replace: the shuffle, and then any that only prepares for it.
-    replaced: Sequence[Expr]
+    routing: Routing
+    #: The frame as Dask had it, before the shuffles that lead to it were replaced.
+    original: Expr
+    #: Dask's expressions that ours replace: the shuffle, and then any that only prepares for it.
+    replaced: Sequence[Expr] = ()
 
 
-def check_steps(
-    side: OriginalSide, other_sides: Sequence[OriginalSide], users: Mapping[str, Collection[str]]
+def check_exprs(
+    side: Side, other_sides: Sequence[Side], dependents: Mapping[str, Collection[str]]
 ) -> None:
-    """Raise NoPlan for what the steps alone show. `users` are those of each step in the query."""
-    steps, _ = _own_steps(side.frame)
-    for step in steps:
-        if isinstance(step, hook.SimpleShuffle | hook.HashJoinP2P | CodedOutputs):
+    """Raise NoPlan if the side's expressions show that they may run only once."""
+    exprs, _ = _exprs_and_broadcasts(side.original)
+    for expr in exprs:
+        if isinstance(expr, hook.SimpleShuffle | hook.HashJoinP2P | CodedOutputs):
             raise NoPlan("it comes from another shuffle")
-        if type(step) is hook.FromGraph:
+        if type(expr) is hook.FromGraph:
             raise NoPlan("it is held on the cluster, with one copy of each partition")
-    inside = {step._name for step in (*steps, *side.replaced)}
-    other_frames = {other.frame._name for other in other_sides}
-    for step in (*steps, *side.replaced[1:]):
-        is_shared = step._name in other_frames or not inside.issuperset(users[step._name])
-        if is_shared and not isinstance(step, PlacedFrame):
+    inside = {expr._name for expr in (*exprs, *side.replaced)}
+    other_frames = {other.original._name for other in other_sides}
+    for expr in (*exprs, *side.replaced[1:]):
+        is_shared = expr._name in other_frames or not inside.issuperset(dependents[expr._name])
+        if is_shared and not isinstance(expr, PlacedFrame):
             raise NoPlan("other parts of the query use its steps, which run only once")
 
 
-@dataclass
 class ShuffleInput:
-    """A frame that has passed `check_steps`."""
+    """The frame of a side that has passed `check_exprs`, and what it is made from.
 
-    frame: Expr
-    disks: Disks
-    #: The steps that hold graphs of their own, such as those of `from_delayed`, in all the query.
-    graphs: Sequence[Expr]
+    `graphs` are those expressions of the whole query for which `hook.has_own_graph` holds.
+    """
 
-    def __post_init__(self) -> None:
-        self.steps, self.tables = _own_steps(self.frame)
-        self.recipes = Recipes(self.steps, [table._name for table in self.tables])
-        self.placed = [step for step in self.steps if isinstance(step, PlacedFrame)]
-
-    @property
-    def placements(self) -> list[FramePlacement]:
-        return [step.placement for step in self.placed]
+    def __init__(self, frame: Expr, disks: Disks, graphs: Sequence[Expr]) -> None:
+        self.frame = frame
+        self.disks = disks
+        self._graphs = graphs
+        self._exprs, self.broadcasts = _exprs_and_broadcasts(frame)
+        self.subquery = Subquery(self._exprs, [broadcast._name for broadcast in self.broadcasts])
+        self._placed = [expr for expr in self._exprs if isinstance(expr, PlacedFrame)]
+        self.placements: list[FramePlacement] = [placed.placement for placed in self._placed]
 
     def is_local(self) -> bool:
         """Whether all its data is known to be on the workers' own disks, or in their memory."""
-        for step in self.steps:
-            if not step.dependencies() and not isinstance(step, PlacedFrame):
-                read = self.disks.reads.get(step._name)
+        for expr in self._exprs:
+            if not expr.dependencies() and not isinstance(expr, PlacedFrame):
+                read = self.disks.reads.get(expr._name)
                 if read is None or not all(map(self.disks.are_own, read.paths)):
                     return False
         return True
@@ -188,39 +193,40 @@ class ShuffleInput:
     def value_ratio(self) -> float:
         """A guess at the bytes that are shuffled, for each byte of its partitions."""
         ratio = 1.0
-        for step in self.steps:
-            if isinstance(step, hook.Filter):
+        for expr in self._exprs:
+            if isinstance(expr, hook.Filter):
                 ratio *= FILTERED
-            elif isinstance(step, hook.Chunk):
+            elif isinstance(expr, hook.Chunk):
                 ratio *= AGGREGATED
         return ratio
 
     def check_tasks(self) -> None:
-        """Raise NoPlan for what only the tasks show."""
+        """Raise NoPlan if its tasks show that they may run only once."""
         _ = self.partitions
 
     @cached_property
     def partitions(self) -> list[PartitionSources]:
-        graph = self.recipes.graph()
+        """Raises NoPlan unless each task serves just one of them."""
+        graph = self.subquery.graph()
         sources = self._sources
-        tables: set[Key] = set()
-        for table in self.tables:
-            tables.update(table.__dask_keys__())
-        held: set[Key] = set()
-        for placed in self.placed:
-            held.update(placed.operand("layer"), placed._layer())
-        taken = self._keys_used_elsewhere()
+        broadcast_keys: set[Key] = set()
+        for broadcast in self.broadcasts:
+            broadcast_keys.update(broadcast.__dask_keys__())
+        placed_keys: set[Key] = set()
+        for placed in self._placed:
+            placed_keys.update(placed.operand("layer"), placed._layer())
+        used = self._keys_used_elsewhere()
         partitions = []
         for last in self.frame.__dask_keys__():
-            keys = [key for key in ancestors(graph, last) if key not in tables]
+            keys = [key for key in ancestors(graph, last) if key not in broadcast_keys]
             for key in keys:
-                if key in held or isinstance(graph.get(key), DataNode):
+                if key in placed_keys or isinstance(graph.get(key), DataNode):
                     continue
                 if key not in graph:
                     raise NoPlan("it is held on the cluster, with one copy of each part")
-                if key in taken:
+                if key in used:
                     raise NoPlan("some of its tasks have several users, and run only once")
-                taken.add(key)
+                used.add(key)
             partitions.append(_together([sources[key] for key in keys if key in sources]))
         return partitions
 
@@ -228,44 +234,44 @@ class ShuffleInput:
     def _sources(self) -> dict[Key, PartitionSources]:
         """The partitions of its readers and of its placed frames."""
         sources: dict[Key, PartitionSources] = {}
-        for placed in self.placed:
+        for placed in self._placed:
             for number, key in enumerate(placed.__dask_keys__()):
                 copies = {key: placed.placement.copies[number]}
                 sources[key] = PartitionSources(placed.placement.sizes[number], (), copies)
-        for step in self.steps:
-            if read := self.disks.reads.get(step._name):
+        for expr in self._exprs:
+            if read := self.disks.reads.get(expr._name):
                 readers = Counter(chain(*read.paths))
-                for key, paths in zip(step.__dask_keys__(), read.paths, strict=True):
+                for key, paths in zip(expr.__dask_keys__(), read.paths, strict=True):
                     stored = sum(self.disks.files[path].size / readers[path] for path in paths)
                     sources[key] = PartitionSources(int(stored * read.share * EXPANSION), paths, {})
         return sources
 
     def _keys_used_elsewhere(self) -> set[Key]:
-        if not any(map(hook.has_own_graph, self.steps)):
+        if not any(map(hook.has_own_graph, self._exprs)):
             return set()
-        own = {step._name for step in self.steps}
+        own = {expr._name for expr in self._exprs}
         keys: set[Key] = set()
-        for step in self.graphs:
-            if step._name not in own:
-                keys.update(step._layer())
+        for expr in self._graphs:
+            if expr._name not in own:
+                keys.update(expr._layer())
         return keys
 
 
-def _own_steps(frame: Expr) -> tuple[list[Expr], list[Expr]]:
-    """The steps that make a frame's partitions, and the small tables that all of them use."""
-    steps: dict[str, Expr] = {}
-    tables: dict[str, Expr] = {}
+def _exprs_and_broadcasts(frame: Expr) -> tuple[list[Expr], list[Expr]]:
+    """The expressions that make a frame's partitions, and the small frames broadcast to them."""
+    exprs: dict[str, Expr] = {}
+    broadcasts: dict[str, Expr] = {}
     stack = [frame]
     while stack:
-        step = rewriting.unfused(stack.pop())
-        if step._name not in steps:
-            steps[step._name] = step
-            for source in step.dependencies():
-                if _is_broadcast(step, source):
-                    tables[source._name] = source
+        expr = traversal.unfused(stack.pop())
+        if expr._name not in exprs:
+            exprs[expr._name] = expr
+            for dependency in expr.dependencies():
+                if _is_broadcast(expr, dependency):
+                    broadcasts[dependency._name] = dependency
                 else:
-                    stack.append(source)
-    return list(steps.values()), list(tables.values())
+                    stack.append(dependency)
+    return list(exprs.values()), list(broadcasts.values())
 
 
 def _together(sources: Sequence[PartitionSources]) -> PartitionSources:
@@ -279,7 +285,7 @@ def _together(sources: Sequence[PartitionSources]) -> PartitionSources:
     return PartitionSources(sum(source.size for source in sources), files, copies)
 
 
-def _is_broadcast(step: Expr, source: Expr) -> bool:
-    if isinstance(step, hook.BroadcastJoin):
-        return bool(source._name == getattr(step, step.broadcast_side)._name)
-    return isinstance(step, hook.Blockwise) and source.npartitions == 1 < step.npartitions
+def _is_broadcast(expr: Expr, dependency: Expr) -> bool:
+    if isinstance(expr, hook.BroadcastJoin):
+        return bool(dependency._name == getattr(expr, expr.broadcast_side)._name)
+    return isinstance(expr, hook.Blockwise) and dependency.npartitions == 1 < expr.npartitions

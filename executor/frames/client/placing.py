@@ -1,6 +1,7 @@
 """Put copies of a frame's partitions on the workers that will map them.
 
-That is a shuffle too. Each partition is its own output, and a plan sends it to all its keepers.
+That is a shuffle too. Each partition is its own output, and a plan that is made for the purpose
+sends it to all the workers that are to keep it.
 """
 
 import secrets
@@ -21,13 +22,12 @@ from design import Batch, Message, Plan, Server, Term
 from executor.connect import on_loop
 from executor.frames import hook
 from executor.frames.client import building, reports
-from executor.frames.client.building import Side
-from executor.frames.client.choice import Chooser, PlannedRows, addresses
-from executor.frames.client.fitting import SMALLEST, HeldPartition, cut
-from executor.frames.client.inputs import Disks, NoPlan, ShuffleInput
+from executor.frames.client.choice import Chooser, PlanChoice, addresses
+from executor.frames.client.fitting import SMALLEST_PARTITION, HeldPartition, cut
+from executor.frames.client.inputs import Disks, NoPlan, ShuffleInput, Side
 from executor.frames.client.query import Rewriter
 from executor.frames.expressions import FramePlacement, PlacedFrame
-from executor.frames.protocol import GATE, InputPartition, PartitionPiece
+from executor.frames.protocol import PIN, InputPartition, PartitionPiece
 from executor.frames.worker import tasks
 from executor.frames.worker.routing import Routing
 from executor.planning.assignment import Assignment
@@ -45,16 +45,17 @@ def place(chooser: Chooser, given: dd.DataFrame) -> tuple[dd.DataFrame, Report]:
     partitions = _held(client, frame, keys)
     sizes = [held.size for held in partitions]
     try:
-        chosen = on_loop(client, chooser.for_placing(sum(sizes), len(partitions)))
+        assignment = on_loop(client, chooser.for_placing(sum(sizes), len(partitions)))
     except NoPlan as why:
         return frame, reports.unmoved(str(why))
-    keepers = _keepers(partitions, chosen)
-    choice = _delivery(chooser, chosen, partitions, keys, keepers)
-    one_copy = _placed(frame, frame.expr.operand("layer"), [[key] for key in keys], sizes, chosen)
+    keepers = _keepers(partitions, assignment)
+    choice = _delivery(chooser, assignment, partitions, keys, keepers)
+    persisted = frame.expr.operand("layer")
+    one_copy = _placed(frame, persisted, [[key] for key in keys], sizes, assignment)
     routing = Routing("whole", pd.DataFrame({"pickle": []}), len(partitions), keep_index=False)
     name = secrets.token_hex(16)
     inputs = {0: ShuffleInput(one_copy, Disks(), [])}
-    barrier = building.planned(name, [Side(one_copy, routing)], chooser, choice, inputs)
+    barrier = building.planned(name, [Side(one_copy, routing, one_copy)], chooser, choice, inputs)
     heard: list[Report] = []
     expected = reports.Expectation("direct", "", choice.assignment)
     reports.expect(client, barrier.token, expected, heard.append)
@@ -66,7 +67,7 @@ def place(chooser: Chooser, given: dd.DataFrame) -> tuple[dd.DataFrame, Report]:
         layout.release()
     futures = {future.key: future for future in chain(*copies)}
     copy_keys = [[future.key for future in some] for some in copies]
-    return hook.new_collection(_placed(frame, futures, copy_keys, sizes, chosen)), heard[-1]
+    return hook.new_collection(_placed(frame, futures, copy_keys, sizes, assignment)), heard[-1]
 
 
 def _placed(
@@ -74,11 +75,11 @@ def _placed(
     futures: Mapping[Key, Future[object]],
     copies: Sequence[Sequence[Key]],
     sizes: Sequence[int],
-    chosen: Assignment,
+    assignment: Assignment,
 ) -> PlacedFrame:
     # Ordinary queries use one copy of each partition, and these are spread over the workers.
     used = [some[number % len(some)] for number, some in enumerate(copies)]
-    placement = FramePlacement(chosen.plan, addresses(chosen), sizes, copies)
+    placement = FramePlacement(assignment.plan, addresses(assignment), sizes, copies)
     return PlacedFrame(futures, frame.expr._meta, frame.divisions, used, "placed", placement)
 
 
@@ -89,27 +90,28 @@ def _held(client: Client, frame: dd.DataFrame, keys: Sequence[Key]) -> list[Held
         who_has = client.who_has(futures_of(frame))
         sizes = client.nbytes(keys, summary=False)
         if all(map(who_has.get, keys)):  # or a worker has died since
-            return [
-                HeldPartition(
-                    InputPartition(0, number), max(sizes[key], SMALLEST), frozenset(who_has[key])
-                )
-                for number, key in enumerate(keys)
-            ]
+            break
+    partitions = []
+    for number, key in enumerate(keys):
+        size = max(sizes[key], SMALLEST_PARTITION)
+        partitions.append(HeldPartition(InputPartition(0, number), size, frozenset(who_has[key])))
+    return partitions
 
 
 def await_all(futures: Sequence[Future[object]]) -> None:
-    """Raise what the first to fail raised."""
+    """Wait for them all, and raise the error of the first that has one."""
     wait(futures)
     for future in futures:
         if future.status == "error":
             future.result()
 
 
-def _keepers(partitions: Sequence[HeldPartition], chosen: Assignment) -> list[Keepers]:
+def _keepers(partitions: Sequence[HeldPartition], assignment: Assignment) -> list[Keepers]:
     """A partition is kept whole by the mappers of every batch that has a piece of it."""
     keepers: list[set[str]] = [set() for _ in partitions]
-    for batch, pieces in zip(chosen.plan.batches, cut(partitions, chosen.plan), strict=True):
-        mappers = [chosen.workers[name].address for name in batch.mappers]
+    plan = assignment.plan
+    for batch, pieces in zip(plan.batches, cut(partitions, plan), strict=True):
+        mappers = [assignment.workers[name].address for name in batch.mappers]
         for piece in pieces:
             keepers[piece.partition.number].update(mappers)
     return [tuple(sorted(some)) for some in keepers]
@@ -117,25 +119,25 @@ def _keepers(partitions: Sequence[HeldPartition], chosen: Assignment) -> list[Ke
 
 def _delivery(
     chooser: Chooser,
-    chosen: Assignment,
+    assignment: Assignment,
     partitions: Sequence[HeldPartition],
     keys: Sequence[Key],
     keepers: Sequence[Keepers],
-) -> PlannedRows:
+) -> PlanChoice:
     """Each worker's partitions are a batch, and each partition's keepers reduce one function."""
     by_sender: dict[str, list[PartitionPiece]] = defaultdict(list)
-    for held, group in zip(partitions, keepers, strict=True):
-        sender = min(held.holders.intersection(group) or held.holders)
+    for held, its_keepers in zip(partitions, keepers, strict=True):
+        sender = min(held.holders.intersection(its_keepers) or held.holders)
         by_sender[sender].append(PartitionPiece(held.name, 0, held.size, held.size))
     plan = _delivery_plan(by_sender, keepers)
     members = {worker.address: worker for worker in on_loop(chooser.client, chooser.workers())}
     workers = {}
     for server in plan.servers:  # each is named by its worker's address
         workers[server.name] = members.get(server.name) or Member(server.name, server.name)
-    why = f"placing {sum(map(len, keepers)) / len(keepers):.3g} copies; {chosen.why}"
-    delivery = replace(chosen, plan=plan, workers=workers, why=why, predicted=None)
+    why = f"placing {sum(map(len, keepers)) / len(keepers):.3g} copies; {assignment.why}"
+    delivery = replace(assignment, plan=plan, workers=workers, why=why, predicted=None)
     where = {key: sorted(held.holders) for key, held in zip(keys, partitions, strict=True)}
-    return PlannedRows(delivery, list(by_sender.values()), where)
+    return PlanChoice(delivery, list(by_sender.values()), where)
 
 
 def _delivery_plan(
@@ -147,12 +149,12 @@ def _delivery_plan(
         batches.append(Batch(Fraction(sum(piece.whole for piece in pieces), total), (sender,)))
     servers = []
     for name in sorted({*by_sender}.union(*keepers)):
-        functions = tuple(number for number, group in enumerate(keepers) if name in group)
+        functions = tuple(number for number in range(len(keepers)) if name in keepers[number])
         servers.append(Server(name, "fast", functions))
     messages = []
     for batch, sender in enumerate(by_sender):
-        for function, group in enumerate(keepers):
-            if receivers := tuple(name for name in group if name != sender):
+        for function, its_keepers in enumerate(keepers):
+            if receivers := tuple(name for name in its_keepers if name != sender):
                 messages.append(Message(sender, receivers, (Term(batch, function),)))
     return Plan(tuple(servers), tuple(batches), tuple(messages))
 
@@ -164,17 +166,17 @@ def _make_copies(
     keys: Sequence[Key],
     keepers: Sequence[Keepers],
 ) -> list[list[Future[object]]]:
-    gate = f"{GATE}-{name}"
+    pin = f"{PIN}-{name}"
     pins = [[worker] for worker in chain(*keepers)]
-    graph: dict[Key, Task] = {gate: Task(gate, tasks.pin, pins, origin)}
+    graph: dict[Key, Task] = {pin: Task(pin, tasks.pin, pins, origin)}
     copies = []
-    for partition, group in enumerate(keepers):
+    for partition, its_keepers in enumerate(keepers):
         first = len(graph) - 1
-        own = [(f"coded-copy-{name}", first + number) for number in range(len(group))]
+        own = [(f"coded-copy-{name}", first + number) for number in range(len(its_keepers))]
         copies.append(own)
         others = [keys[partition], *own]
         for key in own:
-            graph[key] = Task(key, tasks.make_copy, TaskRef(gate), partition, others)
+            graph[key] = Task(key, tasks.make_copy, TaskRef(pin), partition, others)
     futures: list[list[Future[object]]] = client.get(graph, copies, sync=False)
     await_all(list(chain(*futures)))
     return futures

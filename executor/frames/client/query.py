@@ -9,101 +9,96 @@ from dask.tokenize import tokenize
 
 from executor.connect import on_loop
 from executor.frames import hook
-from executor.frames.client import building, inputs, reports, rewriting
-from executor.frames.client.building import Side
+from executor.frames.client import building, inputs, reports, traversal
 from executor.frames.client.choice import Chooser
-from executor.frames.client.inputs import NoPlan, OriginalSide, ShuffleInput
+from executor.frames.client.inputs import NoPlan, ShuffleInput, Side
 from executor.frames.client.reports import OnReport
 from executor.frames.expressions import Announcement, Joined, Reported
 from executor.frames.hook import Expr
 from executor.frames.worker.routing import Routing
 
-SIDES = "left", "right"
+SIDE_NAMES = "left", "right"
 
 
 class Rewriter:
-    """One query, as Dask has optimised it."""
+    """Has Dask optimise one query, and then replaces its shuffles."""
 
     def __init__(self, chooser: Chooser, on_report: OnReport, query: Expr) -> None:
         self._chooser = chooser
         self._on_report = on_report
         self.query, self._disks = inputs.optimised(chooser.client, chooser.settings, query)
-        self._steps = rewriting.steps(self.query)
-        self._users = rewriting.users(self.query)
-        self._reported = {step.frame._name for step in self._steps if isinstance(step, Reported)}
+        self._exprs = traversal.walk(self.query)
+        self._dependents = traversal.dependents(self.query)
+        self._reported = {expr.frame._name for expr in self._exprs if isinstance(expr, Reported)}
 
     def replaced(self) -> Expr:
         """The query with its shuffles replaced. It must be `finished` before it runs."""
-        return rewriting.rewritten(self.query, self._replace)
+        return traversal.rewritten(self.query, self._replace)
 
     def finished(self, query: Expr, fuse_all: bool = False) -> Expr:
-        """A query on the same files, ready to run."""
+        """`replaced()`, or a query built on it, with its readers pinned and its tasks fused."""
         query = self._disks.read_where_held(query)
         if query is self.query and not fuse_all:
             return query
-        return rewriting.fused(query, fuse_all)
+        return traversal.fused(query, fuse_all)
 
-    def shuffled(
-        self, name: str, sides: Sequence[Side], originals: Sequence[OriginalSide]
-    ) -> Sequence[Expr]:
-        """Each side's outputs. `name` stands for the sides and their routing."""
+    def shuffled(self, name: str, sides: Sequence[Side]) -> Sequence[Expr]:
+        """Each side's outputs. Shuffles of one `name` must have the same sides."""
         chooser = self._chooser
         plannable: dict[int, ShuffleInput] = {}
         why_not: dict[int, str] = {}
-        for number, side in enumerate(sides):
+        for number in range(len(sides)):
             try:
-                plannable[number] = self._plannable(side, originals, number)
+                plannable[number] = self._plannable(sides, number)
             except NoPlan as why:
                 why_not[number] = str(why)
-        planned = None
+        choice = None
         if plannable:
             try:
                 choosing = chooser.choose(plannable, sides[0].routing.wanted_outputs)
-                planned = on_loop(chooser.client, choosing)
+                choice = on_loop(chooser.client, choosing)
             except NoPlan as why:
                 why_not.update(dict.fromkeys(plannable, str(why)))
         expected = reports.Expectation("direct", _explained(why_not, len(sides)))
-        if planned:
-            barrier = building.planned(name, sides, chooser, planned, plannable)
-            expected = expected._replace(assignment=planned.assignment)
+        if choice:
+            barrier = building.planned(name, sides, chooser, choice, plannable)
+            expected = expected._replace(assignment=choice.assignment)
         else:
             barrier = building.direct(name, sides, chooser.settings)
         reports.expect(chooser.client, barrier.token, expected, self._on_report)
         return building.outputs(barrier, sides)
 
-    def _plannable(
-        self, side: Side, originals: Sequence[OriginalSide], number: int
-    ) -> ShuffleInput:
-        """Raises NoPlan unless several workers may compute each of the side's partitions."""
-        others = [*originals[:number], *originals[number + 1 :]]
-        inputs.check_steps(originals[number], others, self._users)
+    def _plannable(self, sides: Sequence[Side], number: int) -> ShuffleInput:
+        """Raises NoPlan unless several workers may compute each of this side's partitions."""
+        others = [*sides[:number], *sides[number + 1 :]]
+        inputs.check_exprs(sides[number], others, self._dependents)
         if self._chooser.client.asynchronous:
             raise NoPlan("an asynchronous client cannot wait for a plan")
-        graphs = list(filter(hook.has_own_graph, self._steps))
-        shuffle_input = ShuffleInput(side.frame, self._disks, graphs)
+        graphs = list(filter(hook.has_own_graph, self._exprs))
+        shuffle_input = ShuffleInput(sides[number].frame, self._disks, graphs)
         self._chooser.check_side(shuffle_input)
         return shuffle_input
 
-    def _replace(self, old: Expr, step: Expr) -> Expr:
-        """`step` is `old` on sources whose shuffles have been replaced."""
+    def _replace(self, old: Expr, expr: Expr) -> Expr:
+        """`expr` is `old` on dependencies whose shuffles have been replaced."""
         if old._name in self._reported:  # Dask optimises some queries twice
-            return step
-        if isinstance(step, hook.HashJoinP2P):
-            frames = [step.left, step.right]
-        elif isinstance(step, hook.P2PShuffle):
-            frames = [step.frame]
-        elif isinstance(step, hook.SimpleShuffle):
-            return self._left_to_dask(step, "tasks", "the query asks for Dask's shuffle by tasks")
+            return expr
+        if isinstance(expr, hook.HashJoinP2P):
+            frames = [expr.left, expr.right]
+        elif isinstance(expr, hook.P2PShuffle):
+            frames = [expr.frame]
+        elif isinstance(expr, hook.SimpleShuffle):
+            return self._left_to_dask(expr, "tasks", "the query asks for Dask's shuffle by tasks")
         else:
-            return step
+            return expr
         for frame in frames:
             kind = type(frame._meta)
             if kind is not pd.DataFrame:
                 why = f"Dask has its own ways with a {kind.__name__}"
-                return self._left_to_dask(step, "p2p", why)
-        if isinstance(step, hook.HashJoinP2P):
-            return self._join(old, step)
-        return self._shuffle(old, step)
+                return self._left_to_dask(expr, "p2p", why)
+        if isinstance(expr, hook.HashJoinP2P):
+            return self._join(old, expr)
+        return self._shuffle(old, expr)
 
     def _shuffle(self, old: Expr, shuffle: Expr) -> Expr:
         wanted = _wanted(shuffle)
@@ -116,29 +111,24 @@ class Rewriter:
             widen=True,
         )
         frame = shuffle.frame
-        original = OriginalSide(rewriting.unfused(old.frame), [old])
+        original = traversal.unfused(old.frame)
+        side = Side(frame, routing, original, [old])
         if _only_hashes(frame, shuffle._meta):  # the split does that faster
-            on_index = bool(frame.index_shuffle)
-            routing = replace(
-                routing, rule="shuffle", on=frame.partitioning_index, on_index=on_index
-            )
-            frame = frame.frame
-            hashing = original.frame
-            original = OriginalSide(rewriting.unfused(hashing.frame), [old, hashing])
-        (outputs,) = self.shuffled(shuffle._name, [Side(frame, routing)], [original])
+            on = frame.partitioning_index
+            routing = replace(routing, rule="shuffle", on=on, on_index=bool(frame.index_shuffle))
+            side = Side(frame.frame, routing, traversal.unfused(original.frame), [old, original])
+        (outputs,) = self.shuffled(shuffle._name, [side])
         return _in_order(outputs, shuffle, wanted)
 
     def _join(self, old: Expr, join: Expr) -> Expr:
-        """Both sides go in one shuffle, so that matching partitions end on one worker."""
         outputs = join.operand("_npartitions")
         wanted = _wanted(join)
         if wanted and wanted[-1] < len(wanted) and old._name in self._under_heads:
             outputs = len(wanted)  # Dask takes the head of the whole join, not of some partitions
         # A join on two sets of columns makes a new index.
-        on_columns = all(_is_on_columns(join, side) for side in SIDES)
+        on_columns = all(_is_on_columns(join, side) for side in SIDE_NAMES)
         sides = []
-        originals = []
-        for side in SIDES:
+        for side in SIDE_NAMES:
             frame = getattr(join, side)
             routing = Routing(
                 rule="join",
@@ -150,53 +140,53 @@ class Rewriter:
                 wanted=wanted,
                 widen=True,
             )
-            sides.append(Side(frame, routing))
-            originals.append(OriginalSide(rewriting.unfused(getattr(old, side)), [old]))
+            sides.append(Side(frame, routing, traversal.unfused(getattr(old, side)), [old]))
         name = str(tokenize(join._name, outputs))
-        left, right = self.shuffled(name, sides, originals)
+        left, right = self.shuffled(name, sides)
         return _in_order(Joined(left, right, name, join._meta, join.kwargs), join, wanted)
 
     @cached_property
     def _under_heads(self) -> set[str]:
-        """The names of the steps from which the query takes a head."""
+        """The names of the expressions from which the query takes a head."""
         names: set[str] = set()
-        for head in self._steps:
+        for head in self._exprs:
             if isinstance(head, hook.BlockwiseHead):
-                names.update(step._name for step in rewriting.steps(head))
+                names.update(expr._name for expr in traversal.walk(head))
         return names
 
-    def _left_to_dask(self, step: Expr, method: str, why: str) -> Expr:
+    def _left_to_dask(self, expr: Expr, method: str, why: str) -> Expr:
         if self._on_report is None:
-            return step
-        token = str(tokenize(step._name))
+            return expr
+        token = str(tokenize(expr._name))
         expected = reports.Expectation(method, why)
         reports.expect(self._chooser.client, token, expected, self._on_report)
-        return Reported(step, Announcement(token), token)
+        return Reported(expr, Announcement(token), token)
 
 
 def _explained(why_not: dict[int, str], sides: int) -> str:
+    """Why these sides have no plan. A reason that holds for all is given once."""
     if len(why_not) == sides and len(set(why_not.values())) == 1:
         return why_not[0]
-    return "; ".join(f"on the {SIDES[side]}, {why}" for side, why in sorted(why_not.items()))
+    return "; ".join(f"on the {SIDE_NAMES[side]}, {why}" for side, why in sorted(why_not.items()))
 
 
-def _wanted(step: Expr) -> list[int] | None:
-    """The only partitions of the step that the query needs, if not all."""
-    return sorted(set(step._partitions)) if step._filtered else None
+def _wanted(expr: Expr) -> list[int] | None:
+    """Those of its partitions that the query needs, or None for all."""
+    return sorted(set(expr._partitions)) if expr._filtered else None
 
 
-def _in_order(outputs: Expr, step: Expr, wanted: list[int] | None) -> Expr:
+def _in_order(outputs: Expr, expr: Expr, wanted: list[int] | None) -> Expr:
     """The wanted partitions as the query lists them."""
-    if wanted is None or wanted == list(step._partitions):
+    if wanted is None or wanted == list(expr._partitions):
         return outputs
-    return hook.Partitions(outputs, [wanted.index(number) for number in step._partitions])
+    return hook.Partitions(outputs, [wanted.index(number) for number in expr._partitions])
 
 
-def _only_hashes(step: Expr, meta: pd.DataFrame) -> bool:
-    """Whether the step only adds the column of outputs, from keys that are in the frame."""
-    if type(step) is not hook.AssignPartitioningIndex or len(step.dependencies()) > 1:
+def _only_hashes(expr: Expr, meta: pd.DataFrame) -> bool:
+    """Whether it only adds a column with each row's output, by hashing keys in the frame."""
+    if type(expr) is not hook.AssignPartitioningIndex or len(expr.dependencies()) > 1:
         return False
-    return bool(step.frame.ndim == 2 and step.frame._meta.columns.equals(meta.columns))
+    return bool(expr.frame.ndim == 2 and expr.frame._meta.columns.equals(meta.columns))
 
 
 def _is_on_columns(join: Expr, side: str) -> bool:

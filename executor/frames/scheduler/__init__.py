@@ -118,10 +118,10 @@ class FramesPlugin(SchedulerPlugin):
         return is_another_left
 
     def _pin_dependents(self, request: protocol.PinDependents) -> None:
-        if gate := self._scheduler.tasks.get(request.key):
-            for task in graph.waiting_for(gate, len(request.workers)):
+        if pin := self._scheduler.tasks.get(request.key):
+            for task in graph.waiting_for(pin, len(request.workers)):
                 self._pins.pin(task, request.workers[graph.partition(task)])
-            self._follow(gate.dependents)
+            self._follow(pin.dependents)
 
     def _follow(self, tasks: Iterable[TaskState]) -> None:
         """Start to follow the shuffles of these splits or barriers."""

@@ -7,7 +7,7 @@ from dask.typing import Key
 from distributed import Scheduler
 from distributed.scheduler import TaskState, WorkerState
 
-from executor.frames.protocol import BARRIER, GATE, NAME
+from executor.frames.protocol import BARRIER, NAME, PIN
 
 PENDING = "waiting", "queued", "no-worker", "processing"
 
@@ -84,7 +84,7 @@ def outdated_splits(barrier: TaskState) -> set[TaskState]:
 
     def sources(task: TaskState) -> Iterable[TaskState]:
         for source in task.dependencies:
-            if source.state != "memory" and not source.group.name.startswith((BARRIER, GATE)):
+            if source.state != "memory" and not source.group.name.startswith((BARRIER, PIN)):
                 yield source
 
     def earlier_users(task: TaskState) -> Iterable[TaskState]:

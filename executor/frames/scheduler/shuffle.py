@@ -58,7 +58,7 @@ class Shuffle:
         self.awaited: set[Key] = set()
         self._splits = Progress(set(), spec.patience)
         if spec.coding:  # a replica that is moved leaves its partition to the others
-            self._splits.first_move_costs = spec.coding.worth
+            self._splits.first_move_costs = spec.coding.seconds_saved
         self._failures = 0
         #: Why an attempt was given up. No plan is tried after that.
         self._why_no_plan: str | None = None

@@ -154,7 +154,7 @@ class ReplicatedSplit:
         return self.split(dict(zip(self.inputs, inputs, strict=True)))
 
 
-def attend(token: str) -> Receipt:
+def take_part_only(token: str) -> Receipt:
     """Have a server that maps nothing take part."""
     if _own_part(token) is None:
         return Receipt(None)

@@ -1,4 +1,8 @@
-"""What passes between the client, the scheduler and the workers for a DataFrame's shuffle."""
+"""What passes between the client, the scheduler and the workers for a DataFrame's shuffle.
+
+Servers, batches and functions are those of a plan. Each server is one worker, each batch is some
+pieces of input partitions, and each function is a range of outputs.
+"""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -14,12 +18,12 @@ NAME = "coded-frames"
 #: How the key of a barrier begins, and that of a task which pins its dependents to workers.
 BARRIER = "coded-barrier"
 PIN = "coded-pin"
-#: Dask never moves a task of this name to an idle worker, which would cost more than the task.
+#: How the key of a split begins. Dask's work stealing leaves tasks of this name alone.
 SPLIT = "split-shuffle"
 
 
 def handler_name(token: str) -> str:
-    """Under which a worker answers for its part of a shuffle."""
+    """The name under which a worker answers requests about this shuffle."""
     return f"{NAME}-{token}"
 
 
@@ -33,7 +37,7 @@ class InputPartition(NamedTuple):
 
 
 class PartitionPiece(NamedTuple):
-    """From start/whole to stop/whole of the rows that a partition has for each function."""
+    """Of the rows that a partition has for each function, those from start/whole to stop/whole."""
 
     partition: InputPartition
     start: int
@@ -63,7 +67,7 @@ class Coding(Struct, frozen=True):
 
 
 class Replica(NamedTuple):
-    """One server's computing of one partition. A plan has several for each partition."""
+    """One of the splits of a partition that a plan has several workers compute."""
 
     #: None for a server that maps nothing.
     partition: InputPartition | None
@@ -75,9 +79,9 @@ class Replica(NamedTuple):
 
 
 class Spec(Struct, frozen=True):
-    """What a barrier is told."""
+    """All that is settled about a shuffle when its query is optimised."""
 
-    #: The shuffle's name, which is the same whenever its query is.
+    #: The shuffle's name. The same query always gives the same one.
     token: str
     outputs: int
     #: The query's numbers for the outputs, if it needs only some of its partitions.
@@ -94,16 +98,16 @@ class Spec(Struct, frozen=True):
 class RowBlock(Struct, frozen=True):
     """Rows of one side and one schema, sorted by their output and then by where they came from.
 
-    A *segment* is the rows that one input partition, or one piece of one, has for one output.
+    As in Dask's P2P, a *shard* is the rows that one input partition, or piece, has for one output.
     """
 
     side: int
     schema: bytes
-    #: For each segment, its output in the upper 32 bits and its place in the input in the lower.
-    places: np.ndarray
-    #: Segment n is the rows from bounds[n] up to bounds[n + 1].
+    #: Each has the shard's output in the upper 32 bits, and its position in the input below.
+    shard_ids: np.ndarray
+    #: Shard n is the rows from bounds[n] up to bounds[n + 1].
     bounds: np.ndarray
-    #: An Arrow record batch, which may have other rows too. It is a buffer, or `Stored`.
+    #: The bytes of an Arrow record batch, which may have other rows too: a buffer, or `Stored`.
     data: Any
 
 
@@ -124,9 +128,9 @@ class Receipt(Struct, frozen=True):
     #: The bytes of its block, and about those of its rows in pandas.
     size: int = 0
     memory: int = 0
-    #: Of the rows and where they go. None from a replica that has left them to another.
+    #: Of the rows and where they go. None from a replica that was skipped.
     digest: int | None = None
-    #: Its worker, its task, and its rows there.
+    #: The split's worker and key, and the id under which that worker holds the rows.
     worker: str = ""
     key: Key = ""
     id: ReceiptId | None = None
@@ -141,12 +145,12 @@ class RowLayout(Struct, frozen=True):
     #: How many rows each side has for each output, and their mean size in bytes.
     rows: np.ndarray
     width: float
-    #: Those that came with their receipts.
-    carried: Sequence[RowBlock]
+    #: The rows that came inside their receipts, as with a local scheduler.
+    inline: Sequence[RowBlock]
     attempt: int = 0
     #: The workers that have rows to be fetched.
     holders: Sequence[str] = ()
-    #: For each output, the workers to which a plan has brought its rows, if one ran.
+    #: For each output, the workers to which a plan has delivered its rows, if one ran.
     delivered: Sequence[Sequence[str]] = ()
     #: For each worker, its outputs in the order in which Dask means to run them.
     outputs_of: Mapping[str, Sequence[int]] = {}
@@ -173,7 +177,7 @@ class ShuffleOutcome(Struct):
     #: Of the rows that outputs fetch: all of them, and those that lay on another worker.
     rows: int = 0
     moved_rows: int = 0
-    #: By worker, what a plan cost it, and what it sent to the outputs that fetched from it.
+    #: By worker, what a plan cost it, and the bytes that outputs fetched from it.
     counts: dict[str, Counts] = {}
     fetched: dict[str, int] = {}
     seconds: float = 0.0
@@ -186,7 +190,7 @@ class ShuffleOutcome(Struct):
 
 
 class Ended(Struct, tag=True):
-    #: None if the whole shuffle has.
+    #: None if the whole shuffle has ended.
     attempt: int | None
 
 
@@ -207,7 +211,7 @@ News = Ended | OutputsMoved | Heirs
 
 
 class HandOver(Request[None], frozen=True):
-    """Give the running tasks some seconds to finish, and then all rows to the heir."""
+    """Before retiring, give the running tasks some seconds, and then all rows to the `heir`."""
 
     heir: str
     seconds: float
@@ -217,18 +221,18 @@ class HandOver(Request[None], frozen=True):
 
 
 class TakePart(Request[list[News] | None], frozen=True):
-    """Tell the worker the news, so far and from now on. None if there is no such shuffle."""
+    """Send the worker this shuffle's news. Replies with any so far, or None if it is over."""
 
     token: str
     worker: str
     #: The task that asks, if any does.
     key: Key
-    #: Whether this is the worker's first shuffle, for which it has had to import pandas.
+    #: Whether this is the worker's first shuffle. Its time so far then went on importing pandas.
     is_first: bool
 
 
-class StandDown(Request[bool], frozen=True):
-    """This replica has lost its worker. True if it may leave its partition to the others."""
+class SkipReplica(Request[bool], frozen=True):
+    """This replica is not on its planned worker. True if the `others` can do without it."""
 
     key: Key
     others: Sequence[Key]
@@ -242,7 +246,7 @@ class Begun(Struct, frozen=True):
 
 
 class BeginAttempt(Request[Begun | None], frozen=True):
-    """Start an attempt. None if some rows must be made again."""
+    """Each run of a barrier is an *attempt*. None if it must wait for rows to be made again."""
 
     worker: str
     #: The barrier.
@@ -270,8 +274,8 @@ class AssignOutputs(Request[Assigned | None], frozen=True):
     attempt: int
     #: The bytes of each output, and those that each worker has split.
     sizes: Sequence[int]
-    mapped: Mapping[str, int]
-    #: The worker to which a plan has brought each output, and how slow the network was.
+    split_bytes: Mapping[str, int]
+    #: The worker to which a plan has delivered each output, and how slow the network was.
     planned: Sequence[str] | None
     seconds_per_byte: float
 
@@ -298,7 +302,7 @@ class RunElsewhere(Request[bool], frozen=True):
 
     key: Key
     worker: str
-    #: Whether to wait a while then, for one that restarts.
+    #: Whether to wait a while, once all have been tried, for one that restarts.
     waits: bool
 
 
@@ -306,7 +310,7 @@ class RunElsewhere(Request[bool], frozen=True):
 
 
 class Serve(Request[np.ndarray], frozen=True):
-    """Serve the rows of these receipts. The reply counts them, by side and output."""
+    """Let outputs fetch the rows of these receipts. The reply counts them, by side and output."""
 
     attempt: int
     #: The worker that the layout names for them. Its heir may be the one that is asked.
@@ -328,7 +332,7 @@ class Fetch(Request[np.ndarray], frozen=True):
     attempt: int
     holder: str
     outputs: range
-    #: Whether the rows that a plan has brought are wanted too.
+    #: Whether the rows that a plan has delivered are wanted too.
     delivered: bool
     compress: bool
 

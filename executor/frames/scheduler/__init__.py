@@ -1,10 +1,10 @@
-"""What runs on the scheduler: a plugin that ties rows which Dask cannot see to tasks that it can.
+"""What runs on the scheduler: a plugin that has Dask's tasks follow rows which Dask cannot see.
 
     shuffle     one shuffle's attempts, its outputs and its report
     holders     which workers hold its rows
     balancing   which worker should run each output
     absences    going on without a worker that is silent, paused or retired
-    pins        tying a task to a worker
+    pins        restricting a task to a worker
     graph       questions about Dask's tasks
 
 The first task that needs the plugin adds it, so no client has to. It removes itself when idle.
@@ -32,13 +32,13 @@ from executor.frames.scheduler.shuffle import Shuffle
 
 #: Seconds between looks at the workers' paces, and between looks for workers that are absent.
 BALANCE_EVERY = 0.05
-ROLL_CALL_EVERY = 0.5
+CHECK_EVERY = 0.5
 #: The most of the scheduler's time that balancing takes.
 BALANCING_SHARE = 0.02
 #: The part of the cluster's memory that may be taken by rows whose outputs are all done.
 KEPT_SHARE = 0.05
 #: A key in a task's metadata, which lasts for as long as Dask knows the task.
-STOOD_DOWN = f"{NAME}-stood-down"
+SKIPPED = f"{NAME}-skipped"
 
 
 async def serve(request: Request[object], dask_scheduler: Scheduler) -> bytes:
@@ -59,9 +59,9 @@ class FramesPlugin(SchedulerPlugin):
         self._retirements = Retirements(scheduler, self._shuffles, self._absences.silent)
         self._last_balanced = time.monotonic()
         self._balancing = PeriodicCallback(self._balance, 1000 * BALANCE_EVERY)
-        self._roll_call = PeriodicCallback(self._call_roll, 1000 * ROLL_CALL_EVERY)
+        self._checking = PeriodicCallback(self._check_workers, 1000 * CHECK_EVERY)
         self._balancing.start()
-        self._roll_call.start()
+        self._checking.start()
         scheduler.add_plugin(self)
 
     # What tasks ask
@@ -79,8 +79,8 @@ class FramesPlugin(SchedulerPlugin):
                 case protocol.TryAgain(token):
                     shuffle = self._shuffles.get(token)
                     return shuffle is None or shuffle.try_again(request)
-                case protocol.StandDown():
-                    return self._stand_down(request)
+                case protocol.SkipReplica():
+                    return self._skip_replica(request)
                 case protocol.PinDependents():
                     self._pin_dependents(request)
                     return None
@@ -91,7 +91,7 @@ class FramesPlugin(SchedulerPlugin):
             self._leave_if_idle()
 
     def _take_part(self, request: protocol.TakePart) -> list[protocol.News] | None:
-        self._follow(graph.known(self._scheduler, [request.key]))
+        self._notice_shuffles(graph.known(self._scheduler, [request.key]))
         shuffle = self._shuffles.get(request.token)
         worker = self._scheduler.workers.get(request.worker)
         if shuffle is None or worker is None:
@@ -99,7 +99,7 @@ class FramesPlugin(SchedulerPlugin):
         if request.is_first:
             for progress in shuffle.phases():
                 progress.busy[worker.address] = 0.0
-        return shuffle.holders.add(worker)
+        return shuffle.holders.take_part(worker)
 
     def _begin_attempt(self, request: protocol.BeginAttempt) -> protocol.Begun | None:
         barrier = self._scheduler.tasks.get(request.key)
@@ -109,22 +109,22 @@ class FramesPlugin(SchedulerPlugin):
             return None
         return self._shuffle_of(barrier).begin_attempt(request, self._absences.silent)
 
-    def _stand_down(self, request: protocol.StandDown) -> bool:
-        """Of a partition's replicas, only the last to lose its worker is computed again."""
+    def _skip_replica(self, request: protocol.SkipReplica) -> bool:
+        """Of a partition's replicas, all but the last to lose its worker may be skipped."""
         others = graph.known(self._scheduler, request.others)
-        is_another_left = any(not graph.metadata(other).get(STOOD_DOWN) for other in others)
+        is_another_left = any(not graph.metadata(other).get(SKIPPED) for other in others)
         if task := self._scheduler.tasks.get(request.key):
-            graph.metadata(task)[STOOD_DOWN] = is_another_left
+            graph.metadata(task)[SKIPPED] = is_another_left
         return is_another_left
 
     def _pin_dependents(self, request: protocol.PinDependents) -> None:
         if pin := self._scheduler.tasks.get(request.key):
             for task in graph.waiting_for(pin, len(request.workers)):
-                self._pins.pin(task, request.workers[graph.partition(task)])
-            self._follow(pin.dependents)
+                self._pins.pin(task, request.workers[graph.partition_number(task)])
+            self._notice_shuffles(pin.dependents)
 
-    def _follow(self, tasks: Iterable[TaskState]) -> None:
-        """Start to follow the shuffles of these splits or barriers."""
+    def _notice_shuffles(self, tasks: Iterable[TaskState]) -> None:
+        """Make sure that the shuffles of these splits or barriers are in `_shuffles`."""
         for task in tasks:
             for near in (task, *task.dependents):
                 if near.group.name.startswith(BARRIER) and graph.is_needed(near):
@@ -146,11 +146,11 @@ class FramesPlugin(SchedulerPlugin):
         if finish not in ("memory", "released", "erred", "forgotten"):
             return
         task = self._scheduler.tasks[key]
-        self._pins.settle(task)
+        self._pins.forget_if_over(task)
         if task.state == "memory":
             self._note_done(task, str(kwargs.get("worker", "")))
         for shuffle in self._all():
-            if shuffle.may_end_with(task):
+            if shuffle.stop_waiting_for(task):
                 self._end_if_unneeded(shuffle)
         self._leave_if_idle()
 
@@ -159,12 +159,12 @@ class FramesPlugin(SchedulerPlugin):
             shuffle.remove_worker(worker)
         for shuffle in self._all():
             shuffle.lose_rows(worker, f"{worker} was lost")
-        self._pins.lose(worker)
+        self._pins.remove_worker(worker)
 
     def valid_workers_downscaling(
         self, scheduler: Scheduler, workers: list[WorkerState]
     ) -> list[WorkerState]:
-        """An adaptive cluster would take them for idle, since it cannot see what they hold."""
+        """An adaptive cluster cannot see our rows, and would retire their workers as idle."""
         taking_part: set[str] = set()
         for shuffle in self._all():
             taking_part.update(shuffle.holders.names)
@@ -174,7 +174,7 @@ class FramesPlugin(SchedulerPlugin):
         self._leave()
 
     def _note_done(self, task: TaskState, worker: str) -> None:
-        """A task leaves its part of each shuffle's outcome in its metadata."""
+        """Barriers and outputs leave their figures for the report in their metadata."""
         if task.metadata:
             for encoded in task.metadata.pop(NAME, ()):
                 told = msgpack.decode(encoded, type=ShuffleOutcome)
@@ -189,18 +189,18 @@ class FramesPlugin(SchedulerPlugin):
         now = time.monotonic()
         for shuffle in self._all():
             shuffle.balance(now - self._last_balanced)
-            shuffle.holders.send_receipts_home()
+            shuffle.holders.move_receipts_to_rows()
         self._last_balanced = now
         taken = time.monotonic() - now
         self._balancing.callback_time = 1000 * max(BALANCE_EVERY, taken / BALANCING_SHARE)
 
-    def _call_roll(self) -> None:
-        self._absences.check(ROLL_CALL_EVERY)
+    def _check_workers(self) -> None:
+        self._absences.check(CHECK_EVERY)
 
     # The end
 
     def _end_if_unneeded(self, shuffle: Shuffle) -> None:
-        """While its query runs on, a shuffle keeps its rows if there is room, for a later loss."""
+        """Until its query ends, a shuffle keeps its rows if there is room, in case of a loss."""
         barriers = graph.known(self._scheduler, shuffle.barriers)
         if any(map(graph.is_needed, barriers)):
             return
@@ -209,8 +209,8 @@ class FramesPlugin(SchedulerPlugin):
             shuffle.holders.drop_rows()
             del self._shuffles[shuffle.spec.token]
             return
-        resting = [other for other in self._all() if other.awaited and other.holders.names]
-        kept_bytes = sum(other.outcome.value_bytes for other in resting)
+        kept = [other for other in self._all() if other.awaited and other.holders.names]
+        kept_bytes = sum(other.outcome.value_bytes for other in kept)
         if kept_bytes > KEPT_SHARE * (self._scheduler.total_memory or MEMORY_LIMIT):
             shuffle.holders.drop_rows()
 
@@ -222,7 +222,7 @@ class FramesPlugin(SchedulerPlugin):
         if self._scheduler.plugins.get(NAME) is self:
             del self._scheduler.plugins[NAME]
             self._balancing.stop()
-            self._roll_call.stop()
+            self._checking.stop()
             self._retirements.close()
 
     def _all(self) -> list[Shuffle]:

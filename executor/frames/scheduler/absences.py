@@ -1,10 +1,10 @@
 """Go on without a worker that is silent, paused or retired.
 
-A worker whose task holds the GIL is as silent as a frozen one, so neither is removed. Only the
-queries that have a shuffle of ours give up what it holds for them. It is used again once it speaks.
+A silent worker is not removed, since it may only have a task that holds the GIL. Queries with a
+shuffle of ours do without it, and other work is left alone. It is used again once it answers.
 
-A worker that retires hands its rows to another before it goes. Dask waits only for the results that
-it knows of, and has no hook there, so the scheduler's `retire_workers` is wrapped.
+A worker that retires hands its rows to another before it goes. Dask moves only the results that it
+knows of, and tells no plugin in time, so we wrap the scheduler's `retire_workers`.
 """
 
 import asyncio
@@ -25,7 +25,7 @@ from executor.frames.scheduler import graph
 from executor.frames.scheduler.pins import Pins
 from executor.frames.scheduler.shuffle import Shuffle
 
-#: The part of `dead_after` for which a worker may be silent, and the fewest heartbeats.
+#: A worker may be silent for this share of `dead_after`, and at least for so many heartbeats.
 SILENT_SHARE = 0.2
 HEARTBEATS = 4
 #: Seconds for which a worker may start no task before its tasks go to others.
@@ -64,8 +64,8 @@ class Absences:
         """`seconds` have passed since the last check."""
         for worker in list(self._scheduler.workers.values()):
             signs = self._listen(worker, seconds)
-            has_stand_in = any(other is not worker for other in self._scheduler.running)
-            if not (has_stand_in and self._shuffles):
+            is_another_running = any(other is not worker for other in self._scheduler.running)
+            if not (is_another_running and self._shuffles):
                 continue
             if worker.address in self.silent or signs.silent_for > self._allowed_silence(worker):
                 self._pass_over(worker, signs)
@@ -95,16 +95,16 @@ class Absences:
         return max(seconds, beats, 2 * self._longest_silence)
 
     def _take_tasks(self, worker: WorkerState) -> None:
-        """From a worker that starts none. Those that it is running are left to finish."""
+        """Give a paused worker's tasks to others. Those that it is running are left to finish."""
         held_up = self._tasks_of(worker).difference(worker.executing)
         if held_up:
             held_up &= self._tasks_of_our_queries()
         if held_up:
-            self._run_elsewhere(held_up)
+            self._unpin_and_release(held_up)
             self._note(worker, "was paused")
 
     def _pass_over(self, worker: WorkerState, signs: _SignsOfLife) -> None:
-        """This is repeated, since each result that is made again may need others that it holds."""
+        """Do without a silent worker. This repeats, as what runs again may need more from it."""
         if worker.status == Status.running:
             self._pause_until_it_wakes(worker)
         is_first = worker.address not in self.silent
@@ -115,7 +115,7 @@ class Absences:
             for shuffle in list(self._shuffles.values()):
                 shuffle.lose_rows(worker.address, f"{worker.address} fell silent")
         ours = self._tasks_of_our_queries()
-        self._run_elsewhere(ours & self._tasks_of(worker))
+        self._unpin_and_release(ours & self._tasks_of(worker))
         had_results = self._do_without_results(worker, ours.intersection(worker.has_what))
         if is_first or had_results:
             signs.warnings_left = 2
@@ -131,7 +131,7 @@ class Absences:
         self._scheduler.worker_send(worker.address, wake)
 
     def _do_without_results(self, worker: WorkerState, results: set[TaskState]) -> bool:
-        """Use other copies of them, or else compute them again. False if neither could be done."""
+        """Use other workers' copies, or else compute them again. True if either was done."""
         copied = [task.key for task in results if len(task.who_has or ()) > 1]
         if copied:
             stimulus = graph.new_stimulus()
@@ -150,9 +150,9 @@ class Absences:
             gone = {"op": "remove-worker", "worker": worker.address, "stimulus_id": stimulus}
             self._scheduler.worker_send(other, gone)
 
-    def _run_elsewhere(self, tasks: set[TaskState]) -> None:
+    def _unpin_and_release(self, tasks: set[TaskState]) -> None:
         for task in tasks:
-            self._pins.loosen(task)
+            self._pins.unpin(task)
         graph.release(self._scheduler, tasks)
 
     def _tasks_of(self, worker: WorkerState) -> set[TaskState]:
@@ -162,7 +162,7 @@ class Absences:
         barriers = []
         for shuffle in self._shuffles.values():
             barriers += graph.known(self._scheduler, shuffle.barriers)
-        return graph.query(barriers)
+        return graph.tasks_of_queries(barriers)
 
     def _note(self, worker: WorkerState, reason: str) -> None:
         for shuffle in self._shuffles.values():
@@ -209,7 +209,7 @@ class Retirements:
         return await self._original(list(retiring), close_workers=close_workers, remove=remove)
 
     async def _hand_over_all(self, address: str, deadline: float) -> None:
-        """Its last tasks may have it take part in further shuffles meanwhile."""
+        """In each shuffle of the worker's. Its last tasks may add further ones meanwhile."""
         done: set[Shuffle] = set()
         while address not in self._silent:
             own = [one for one in self._shuffles.values() if address in one.holders.names]
@@ -227,7 +227,7 @@ class Retirements:
         inherited = Counter(shuffle.holders.heirs.values())
         heir = min(running, key=lambda worker: inherited[worker])
         # The heir can serve rows that have been counted, but cannot take over a part in a plan.
-        going_on = [one for one in shuffle.attempts.values() if one.outputs and not one.is_planned]
+        resumable = [one for one in shuffle.attempts.values() if one.outputs and not one.is_planned]
         name = protocol.handler_name(shuffle.spec.token)
         peers = Peers(self._scheduler, name, "the scheduler", {})
         try:
@@ -235,4 +235,4 @@ class Retirements:
         except EXPECTED:
             return
         if address in shuffle.holders.names and heir in shuffle.holders.names:
-            shuffle.inherit(address, heir, going_on)
+            shuffle.inherit(address, heir, resumable)

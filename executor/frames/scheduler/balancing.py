@@ -1,7 +1,8 @@
 """Which worker runs each output: a first share by size, and then moves by measured pace.
 
 A split's rows stay where they were made until an output fetches them, so any worker may take any
-output that has not begun. That is how a slow worker is relieved, and how a new one gets work.
+output that has not begun. That is how a slow worker is relieved, and how a new one gets work. As in
+Dask's work stealing, a task moves from a *victim* to a *thief*. A *pace* is seconds for each task.
 """
 
 from bisect import bisect_left
@@ -25,7 +26,7 @@ LEAST_GAIN = 0.1
 LEAST_DELAY = 0.25
 #: A worker that is this many times quicker than another relieves it before it is idle itself.
 FAR_QUICKER = 3
-#: No worker is taken to be more times slower than this, so in a long shuffle each gets a trial.
+#: A worker counts as at most this many times slower, so in a long shuffle each gets a trial.
 SLOWEST = 10
 
 
@@ -60,8 +61,8 @@ def share_out(sizes: Mapping[int, int], workers: Sequence[WorkerState]) -> dict[
 
 class TaskMove(NamedTuple):
     task: TaskState
-    giver: WorkerState
-    taker: WorkerState
+    victim: WorkerState
+    thief: WorkerState
 
 
 @dataclass
@@ -71,7 +72,7 @@ class Progress:
     unfinished: set[Key]
     #: A task moves only if it would then be done this many times sooner.
     margin: float
-    #: In seconds. Moving one of a plan's replicas ends the plan.
+    #: The seconds that the first move costs the shuffle.
     first_move_costs: float = 0.0
     #: The bytes of each task's rows, if known, and the time that moving them would add.
     sizes: Mapping[Key, int] = field(default_factory=dict)
@@ -102,12 +103,11 @@ class Progress:
         """How many times slower than usual each is, for those that are slower than `patience`."""
         if not self.done:
             return {}
-        usual_pace = median_low(self.busy[worker] / done for worker, done in self.done.items())
-        usual_size = median_low(
-            self.done_bytes[worker] / done for worker, done in self.done.items()
-        )
+        counts = self.done.items()
+        usual_pace = median_low(self.busy[worker] / done for worker, done in counts)
+        usual_size = median_low(self.done_bytes[worker] / done for worker, done in counts)
         slow = {}
-        for worker, done in self.done.items():
+        for worker, done in counts:
             tasks = max(done, self.done_bytes[worker] / max(usual_size, 1))  # large ones count more
             expected = max(usual_pace * tasks, 0.001)
             if self.busy[worker] > max(patience * expected, expected + LEAST_DELAY):
@@ -117,54 +117,54 @@ class Progress:
     def moves(
         self,
         scheduler: Scheduler,
-        under_way: Collection[TaskState],
+        in_flight: Collection[TaskState],
         allowed: Callable[[TaskState], Collection[str]],
     ) -> list[TaskMove]:
         """Give the last tasks of whoever would finish last to whoever would finish them first.
 
-        A move wastes what the giver has fetched ahead, so noise must cause none. A giver is taken
-        at its best pace and a taker at its worst, and a taker must be nearly idle or far quicker.
+        A move wastes what the victim has prefetched, so noise must cause none. A victim is taken
+        at its best pace and a thief at its worst, and a thief must be nearly idle or far quicker.
         """
-        lengths, movable = self._queues(scheduler.running, under_way)
+        lengths, movable = self._queues(scheduler.running, in_flight)
         best = {worker: self._best_pace(worker) for worker in movable}
         worst = self._worst_paces(scheduler.running, best)
         nearly_idle = {worker for worker in worst if lengths[worker] <= worker.nthreads}
 
-        def would_finish(taker: WorkerState) -> float:
-            return max(lengths[taker] + 1, taker.nthreads) * worst[taker]
+        def would_finish(thief: WorkerState) -> float:
+            return max(lengths[thief] + 1, thief.nthreads) * worst[thief]
 
-        def may_relieve(taker: WorkerState, giver: WorkerState) -> bool:
-            is_far_quicker = best[giver] > FAR_QUICKER * worst[taker]
-            has_shown_it = self.busy[giver.address] > 2 * LEAST_DELAY
-            return taker is not giver and (
-                taker in nearly_idle or (is_far_quicker and has_shown_it)
-            )
+        def may_steal(thief: WorkerState, victim: WorkerState) -> bool:
+            is_far_quicker = best[victim] > FAR_QUICKER * worst[thief]
+            has_shown_it = self.busy[victim.address] > 2 * LEAST_DELAY
+            is_ready = thief in nearly_idle or (is_far_quicker and has_shown_it)
+            return is_ready and thief is not victim
 
         moves = []
         while movable and worst:
-            giver = max(movable, key=lambda worker: lengths[worker] * best[worker])
-            limit = lengths[giver] * best[giver] / self.margin - LEAST_GAIN - self.first_move_costs
+            victim = max(movable, key=lambda worker: lengths[worker] * best[worker])
+            victim_finishes = lengths[victim] * best[victim]
+            limit = victim_finishes / self.margin - LEAST_GAIN - self.first_move_costs
             if min(map(would_finish, worst)) >= limit:
                 break
-            tasks = movable.pop(giver)
+            tasks = movable.pop(victim)
             tasks.sort(key=graph.priority)  # quick when they are sorted already
             task = tasks.pop()
             addresses = allowed(task)
-            takers = [one for one in worst if one.address in addresses and may_relieve(one, giver)]
-            taker = min(takers, key=would_finish, default=None)
-            if taker is None or would_finish(taker) + self._delay(scheduler, task, taker) >= limit:
-                continue  # this giver keeps all its tasks
+            thieves = [one for one in worst if one.address in addresses and may_steal(one, victim)]
+            thief = min(thieves, key=would_finish, default=None)
+            if thief is None or would_finish(thief) + self._delay(scheduler, task, thief) >= limit:
+                continue  # this victim keeps all its tasks
             if tasks:
-                movable[giver] = tasks
-            lengths[giver] -= 1
-            lengths[taker] += 1
+                movable[victim] = tasks
+            lengths[victim] -= 1
+            lengths[thief] += 1
             self.first_move_costs = 0.0
-            self.last_moves[task.key] = TaskMove(task, giver, taker)
+            self.last_moves[task.key] = TaskMove(task, victim, thief)
             moves.append(self.last_moves[task.key])
         return moves
 
     def _queues(
-        self, workers: Collection[WorkerState], under_way: Collection[TaskState]
+        self, workers: Collection[WorkerState], in_flight: Collection[TaskState]
     ) -> tuple[Counter[WorkerState], dict[WorkerState, list[TaskState]]]:
         """How many tasks each worker has, and those that it may yet be asked to give up."""
         lengths: Counter[WorkerState] = Counter()
@@ -174,26 +174,26 @@ class Progress:
                 if task.key not in self.unfinished:
                     continue
                 move = self.last_moves.get(task.key)
-                is_moving = task in under_way
-                has_refused = move is not None and move.giver is worker
-                lengths[move.taker if move and is_moving else worker] += 1
+                is_moving = task in in_flight
+                has_refused = move is not None and move.victim is worker
+                lengths[move.thief if move and is_moving else worker] += 1
                 if not (is_moving or has_refused):
                     movable[worker].append(task)
         return lengths, movable
 
-    def _delay(self, scheduler: Scheduler, task: TaskState, taker: WorkerState) -> float:
-        """The seconds that it takes to get the task's input to the taker."""
+    def _delay(self, scheduler: Scheduler, task: TaskState, thief: WorkerState) -> float:
+        """The seconds that it takes to get the task's input to the thief."""
         seconds_per_byte = max(self.seconds_per_byte, 1 / scheduler.bandwidth)
-        return scheduler.get_comm_cost(task, taker) + self.sizes.get(task.key, 0) * seconds_per_byte
+        return scheduler.get_comm_cost(task, thief) + self.sizes.get(task.key, 0) * seconds_per_byte
 
     def _best_pace(self, worker: WorkerState) -> float:
-        """Seconds for each task, if those that it is running were about to finish."""
+        """As if the tasks that it is running were about to finish."""
         return self.busy[worker.address] / (self.done[worker.address] + worker.nthreads)
 
     def _worst_paces(
         self, workers: Collection[WorkerState], best: Mapping[WorkerState, float]
     ) -> dict[WorkerState, float]:
-        """Seconds for each task, if those that it is running had only begun."""
+        """As if the tasks that each is running had only begun."""
         known = {worker: self.busy[worker] / done for worker, done in self.done.items()}
         usual = median_low(known.values() or best.values() or [0.0])
         paces = {}

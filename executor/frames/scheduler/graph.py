@@ -1,4 +1,4 @@
-"""Questions about the scheduler's tasks, and the one way in which we have a task run again."""
+"""Questions about the scheduler's tasks, and `release`, which has a task run again."""
 
 import time
 from collections.abc import Callable, Iterable, Iterator
@@ -20,7 +20,7 @@ def known(scheduler: Scheduler, keys: Iterable[Key]) -> list[TaskState]:
     return [scheduler.tasks[key] for key in keys if key in scheduler.tasks]
 
 
-def partition(task: TaskState) -> int:
+def partition_number(task: TaskState) -> int:
     """The number with which its key ends, or -1."""
     if isinstance(task.key, tuple) and isinstance(task.key[-1], int):
         return task.key[-1]
@@ -44,7 +44,7 @@ def addresses(workers: Iterable[WorkerState]) -> set[str]:
 
 def waiting_for(task: TaskState, count: int) -> list[TaskState]:
     """The tasks that wait for this one, and are among the first `count` partitions."""
-    return [waiter for waiter in task.waiters or () if 0 <= partition(waiter) < count]
+    return [waiter for waiter in task.waiters or () if 0 <= partition_number(waiter) < count]
 
 
 def descendants(tasks: Iterable[TaskState]) -> set[TaskState]:
@@ -52,10 +52,10 @@ def descendants(tasks: Iterable[TaskState]) -> set[TaskState]:
     return _reach(tasks, lambda task: task.dependents)
 
 
-def query(barriers: Iterable[TaskState]) -> set[TaskState]:
+def tasks_of_queries(barriers: Iterable[TaskState]) -> set[TaskState]:
     """What clients want of these shuffles, and the tasks and results that it still needs."""
     wanted = [task for task in descendants(barriers) if task.who_wants]
-    return _reach(wanted, _sources_unless_done)
+    return _reach(wanted, _dependencies_unless_done)
 
 
 def awaited_by_clients(barriers: Iterable[TaskState]) -> Iterator[Key]:
@@ -68,26 +68,27 @@ def awaited_by_clients(barriers: Iterable[TaskState]) -> Iterator[Key]:
 
 def can_compute_again(task: TaskState) -> bool:
     """Scattered data cannot be, nor what was made from scattered data that has gone."""
-    for step in {task, *_reach(task.dependencies, _sources_unless_done)}:
-        is_kept = step is not task and step.state == "memory"
-        if not is_kept and (step.run_spec is None or step.has_lost_dependencies or step.actor):
+    for needed in {task, *_reach(task.dependencies, _dependencies_unless_done)}:
+        is_kept = needed is not task and needed.state == "memory"
+        cannot_run = needed.run_spec is None or needed.has_lost_dependencies or needed.actor
+        if cannot_run and not is_kept:
             return False
     return True
 
 
 def outdated_splits(barrier: TaskState) -> set[TaskState]:
-    """The finished splits that were made from a step which is about to be computed again.
+    """The finished splits that were made from a task which is about to be computed again.
 
-    A random step that feeds both sides of a join would otherwise give each side other keys.
-    An earlier shuffle is no such step, since its barrier sees for itself if its rows change.
+    If they were kept, a random task that feeds both sides of a join could give them unlike keys.
+    The search stops at an earlier shuffle, whose barrier sees for itself if its rows change.
     """
 
-    def sources(task: TaskState) -> Iterable[TaskState]:
-        for source in task.dependencies:
-            if source.state != "memory" and not source.group.name.startswith((BARRIER, PIN)):
-                yield source
+    def missing_dependencies(task: TaskState) -> Iterable[TaskState]:
+        for needed in task.dependencies:
+            if needed.state != "memory" and not needed.group.name.startswith((BARRIER, PIN)):
+                yield needed
 
-    def earlier_users(task: TaskState) -> Iterable[TaskState]:
+    def earlier_dependents(task: TaskState) -> Iterable[TaskState]:
         if task.state != "memory" and task not in barrier.dependencies:
             yield from (user for user in task.dependents if user.state in ("released", "memory"))
 
@@ -95,8 +96,9 @@ def outdated_splits(barrier: TaskState) -> set[TaskState]:
     outdated: set[TaskState] = set()
     again = barrier.dependencies - finished
     while again:
-        made_from = _reach(_reach(again, sources), earlier_users)
-        again = (made_from & finished) - outdated
+        will_run = _reach(again, missing_dependencies)
+        made_from_those = _reach(will_run, earlier_dependents)
+        again = (made_from_those & finished) - outdated
         outdated |= again
     return outdated
 
@@ -114,7 +116,7 @@ def release(scheduler: Scheduler, tasks: Iterable[TaskState]) -> None:
     scheduler.stimulus_queue_slots_maybe_opened(stimulus_id=stimulus)
 
 
-def _sources_unless_done(task: TaskState) -> Iterable[TaskState]:
+def _dependencies_unless_done(task: TaskState) -> Iterable[TaskState]:
     return () if task.state == "memory" else task.dependencies
 
 

@@ -1,7 +1,8 @@
 """Which workers hold the rows of one shuffle.
 
-A split's rows stay on the worker that ran it, its *maker*. If that worker retires, it hands them to
-another, its *heir*. Dask sees only the split's receipt, so the receipt is kept where the rows are.
+A split's rows stay on the worker that ran it. If that worker retires, it hands them to another, its
+*heir*. Dask sees only the split's receipt, so we keep that where the rows are: both are then lost
+together. To keep a receipt, we want it as a client would.
 """
 
 from collections import defaultdict
@@ -22,20 +23,20 @@ class RowHolders:
     def __init__(self, scheduler: Scheduler, token: str) -> None:
         self._scheduler = scheduler
         self._token = token
-        #: Of the workers that take part, by their addresses.
+        #: The name of each worker that takes part, by its address.
         self.names: dict[str, str] = {}
         #: For each worker that has retired, the one that has its rows.
         self.heirs: dict[str, str] = {}
         #: The worker that ran each split.
-        self._makers: dict[Key, str] = {}
+        self._ran_on: dict[Key, str] = {}
         #: The splits whose receipts Dask may have on another worker than their rows.
-        self._astray: set[Key] = set()
+        self._misplaced: set[Key] = set()
         #: For workers that do not take part yet.
         self._unsent_news: dict[str, list[protocol.News]] = defaultdict(list)
 
     # Workers
 
-    def add(self, worker: WorkerState) -> list[protocol.News]:
+    def take_part(self, worker: WorkerState) -> list[protocol.News]:
         """Returns the news that the worker has missed."""
         self.names[worker.address] = str(worker.name)
         return [protocol.Heirs(self.heirs), *self._unsent_news.pop(worker.address, ())]
@@ -51,42 +52,43 @@ class RowHolders:
         for worker in self.names:
             self.tell(worker, news)
 
-    def holder(self, maker: str) -> str:
-        return self.heirs.get(maker, maker)
+    def holder(self, worker: str) -> str:
+        """Who has the rows that were split on this worker."""
+        return self.heirs.get(worker, worker)
 
-    def held_by(self, worker: str | None) -> list[Key]:
+    def held_by(self, holder: str | None) -> list[Key]:
         """The splits whose rows it has."""
-        return [key for key, maker in self._makers.items() if self.holder(maker) == worker]
+        return [key for key, worker in self._ran_on.items() if self.holder(worker) == holder]
 
-    def bequeath(self, retiring: str, heir: str) -> None:
-        self._astray.update(self.held_by(retiring))
-        for maker in [retiring, *self.heirs]:
-            if self.holder(maker) == retiring:
-                self.heirs[maker] = heir
+    def name_heir(self, retiring: str, heir: str) -> None:
+        self._misplaced.update(self.held_by(retiring))
+        for worker in [retiring, *self.heirs]:
+            if self.holder(worker) == retiring:
+                self.heirs[worker] = heir
         self.tell_all(protocol.Heirs(self.heirs))
 
     # Receipts
 
-    def keep(self, makers: Mapping[Key, str]) -> None:
+    def keep(self, ran_on: Mapping[Key, str]) -> None:
         """Dask would release the receipts of these splits as soon as the barrier has run."""
-        self._makers.update(makers)
-        self._astray.update(makers)
-        self._scheduler.client_desires_keys(makers, client=NAME)
+        self._ran_on.update(ran_on)
+        self._misplaced.update(ran_on)
+        self._scheduler.client_desires_keys(ran_on, client=NAME)
 
     def forget(self, splits: Collection[Key]) -> None:
         for key in splits:
-            self._makers.pop(key, None)
-        self._let_go(splits)
+            self._ran_on.pop(key, None)
+        self._release_receipts(splits)
 
     def drop_rows(self) -> None:
         self.tell_all(protocol.Ended(None))
         # No transition may start within another.
-        IOLoop.current().add_callback(self._let_go, list(self._makers))
+        IOLoop.current().add_callback(self._release_receipts, list(self._ran_on))
         self.names.clear()
         self.heirs.clear()
-        self._makers.clear()
+        self._ran_on.clear()
 
-    def send_receipts_home(self) -> None:
+    def move_receipts_to_rows(self) -> None:
         """Leave Dask one copy of each receipt, on the worker that has its rows.
 
         The barrier's worker has fetched them all, and Dask's memory manager would drop either copy.
@@ -95,16 +97,16 @@ class RowHolders:
         scheduler = self._scheduler
         to_fetch = defaultdict(list)
         to_drop = defaultdict(list)
-        self._astray.intersection_update(self._makers)
-        for task in graph.known(scheduler, self._astray):
-            home = self.holder(self._makers[task.key])
+        self._misplaced.intersection_update(self._ran_on)
+        for task in graph.known(scheduler, self._misplaced):
+            holder = self.holder(self._ran_on[task.key])
             copies = graph.addresses(task.who_has or ())
-            if copies and home not in copies and home in scheduler.workers:
-                to_fetch[home].append(task.key)
+            if copies and holder not in copies and holder in scheduler.workers:
+                to_fetch[holder].append(task.key)
             elif not task.waiters:
-                self._astray.remove(task.key)
-                if home in copies:
-                    for worker in copies - {home}:
+                self._misplaced.remove(task.key)
+                if holder in copies:
+                    for worker in copies - {holder}:
                         to_drop[worker].append(task.key)
         stimulus = graph.new_stimulus()
         for worker, keys in to_fetch.items():
@@ -112,7 +114,7 @@ class RowHolders:
         for worker, keys in to_drop.items():
             scheduler.request_remove_replicas(worker, keys, stimulus_id=stimulus)
 
-    def _let_go(self, splits: Collection[Key]) -> None:
+    def _release_receipts(self, splits: Collection[Key]) -> None:
         scheduler = self._scheduler
         if splits and NAME in scheduler.clients:
             scheduler.client_releases_keys(splits, client=NAME)

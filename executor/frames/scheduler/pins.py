@@ -1,4 +1,4 @@
-"""Tie tasks to workers until they have run, within whatever restrictions the user gave them."""
+"""Pin tasks: restrict them to some workers until they have run, within the user's restrictions."""
 
 import asyncio
 import time
@@ -17,7 +17,7 @@ RESTART = 15.0
 
 
 @dataclass
-class _Pin:
+class _Pinned:
     #: The user's own restrictions.
     workers: set[str] | None
     hosts: set[str] | None
@@ -29,7 +29,7 @@ class _Pin:
 class Pins:
     def __init__(self, scheduler: Scheduler) -> None:
         self._scheduler = scheduler
-        self._pins: dict[Key, _Pin] = {}
+        self._pins: dict[Key, _Pinned] = {}
 
     def is_idle(self) -> bool:
         return not self._pins
@@ -37,7 +37,7 @@ class Pins:
     def allowed(self, task: TaskState) -> set[str]:
         """The running workers on which the user lets the task run."""
         ours = task.worker_restrictions, task.host_restrictions, task.loose_restrictions
-        self.loosen(task)
+        self.unpin(task)
         valid = self._scheduler.valid_workers(task)
         if valid is None or (not valid and task.loose_restrictions):
             valid = self._scheduler.running
@@ -57,15 +57,15 @@ class Pins:
         return [task for task in ready if worker in (task.worker_restrictions or ())]
 
     def pin(self, task: TaskState, workers: Collection[str]) -> None:
-        """If none of these workers will do, the task may run anywhere."""
+        """If the user allows none of these workers, or none is running, it is left unpinned."""
         self._remember(task)
-        self.loosen(task)
+        self.unpin(task)
         if chosen := self.allowed(task).intersection(workers):
             task.worker_restrictions = chosen
             task.host_restrictions = None
             task.loose_restrictions = False
 
-    def loosen(self, task: TaskState) -> None:
+    def unpin(self, task: TaskState) -> None:
         """Give the task the user's own restrictions again."""
         if pin := self._pins.get(task.key):
             task.worker_restrictions = pin.workers
@@ -73,7 +73,7 @@ class Pins:
             task.loose_restrictions = pin.is_loose
 
     async def run_elsewhere(self, request: protocol.RunElsewhere) -> bool:
-        """A worker that restarts has a new address, so only the task can tell if it will do."""
+        """Try each other worker. One that restarts has a new address, so only a try can tell."""
         scheduler = self._scheduler
         task = scheduler.tasks.get(request.key)
         if task is None or not graph.is_needed(task):
@@ -81,7 +81,7 @@ class Pins:
         self._remember(task).tried.add(request.worker)
         deadline = time.monotonic() + RESTART
         while pin := self._pins.get(task.key):
-            self.loosen(task)
+            self.unpin(task)
             if untried := self.allowed(task) - pin.tried:
                 self.pin(task, untried)
                 break
@@ -93,27 +93,27 @@ class Pins:
             await asyncio.sleep(0.1)
         return True
 
-    def settle(self, task: TaskState) -> None:
+    def forget_if_over(self, task: TaskState) -> None:
         """The task is done, has failed or has been released. It stays pinned only to run again."""
         if task.key not in self._pins:
             return
         runs_again = task.state == "released" and graph.is_needed(task)
         if not runs_again:
-            self.loosen(task)
+            self.unpin(task)
             del self._pins[task.key]
 
-    def lose(self, worker: str) -> None:
-        """A task whose workers have all gone would wait for ever."""
+    def remove_worker(self, worker: str) -> None:
+        """Unpin the tasks whose workers have now all gone, or they would wait for ever."""
         stuck = []
         for key in self._pins:
             task = self._scheduler.tasks[key]
             pinned = task.worker_restrictions or set()
             if worker in pinned and pinned.isdisjoint(self._scheduler.workers):
-                self.loosen(task)
+                self.unpin(task)
                 if task.state == "no-worker":
                     stuck.append(task)
         graph.release(self._scheduler, stuck)
 
-    def _remember(self, task: TaskState) -> _Pin:
-        own = _Pin(task.worker_restrictions, task.host_restrictions, task.loose_restrictions)
+    def _remember(self, task: TaskState) -> _Pinned:
+        own = _Pinned(task.worker_restrictions, task.host_restrictions, task.loose_restrictions)
         return self._pins.setdefault(task.key, own)

@@ -37,7 +37,7 @@ class ShuffleAttempt:
     #: The workers without which it cannot go on.
     holders: set[str]
     is_planned: bool
-    #: The barrier and the outputs, until each is done.
+    #: The barrier and the outputs, until each is done. The report is sent when none is left.
     unfinished: set[Key]
     #: Set once the outputs have their workers.
     outputs: Progress | None = None
@@ -57,7 +57,7 @@ class Shuffle:
         #: Once Dask needs no barrier, the results that clients still wait for.
         self.awaited: set[Key] = set()
         self._splits = Progress(set(), spec.patience)
-        if spec.coding:  # a replica that is moved leaves its partition to the others
+        if spec.coding:  # a replica that is moved is skipped, which ends the plan
             self._splits.first_move_costs = spec.coding.seconds_saved
         self._failures = 0
         #: Why an attempt was given up. No plan is tried after that.
@@ -86,7 +86,7 @@ class Shuffle:
         """The rows on `silent` workers cannot be had for now."""
         barrier = self._scheduler.tasks[request.key]
         self._end_attempt(barrier.key)
-        holder_of = {key: self.holders.holder(maker) for key, maker in request.splits.items()}
+        holder_of = {key: self.holders.holder(worker) for key, worker in request.splits.items()}
         usable = self.holders.names.keys() - silent
         lost = [key for key, holder in holder_of.items() if holder not in usable]
         if lost:
@@ -107,8 +107,8 @@ class Shuffle:
         self.attempts[barrier.key] = attempt
         return protocol.Begun(attempt.number, self.holders.heirs, why_no_plan)
 
-    def may_end_with(self, task: TaskState) -> bool:
-        """Some task is done, has failed or has been released. True if the shuffle waited on it."""
+    def stop_waiting_for(self, task: TaskState) -> bool:
+        """Some task is done, has failed or has been released. True if the shuffle may now end."""
         is_needed = graph.is_needed(task)
         if task.key in self.barriers and not is_needed:
             self._end_attempt(task.key)
@@ -143,33 +143,34 @@ class Shuffle:
         barrier = self._scheduler.tasks[request.key]
         outputs = graph.waiting_for(barrier, len(request.sizes))
         allowed = pins.allowed(barrier) or attempt.holders
-        takers = self._takers(allowed, request.planned)
-        self._splits.done_bytes.update(request.mapped)
+        candidates = self._candidates(allowed, request.planned)
+        self._splits.done_bytes.update(request.split_bytes)
         slowness = self._splits.slow_workers(self.spec.patience)
 
-        # An output that another shuffle or an earlier attempt has placed stays where it is.
-        unplaced = [task for task in outputs if pins.where(task) not in allowed]
+        # An output that another shuffle or an earlier attempt has pinned stays where it is.
+        unpinned = [task for task in outputs if pins.where(task) not in allowed]
         worker_of = dict(enumerate(request.planned or ()))
-        if unplaced and not worker_of:
-            sizes = {number: request.sizes[number] for number in map(graph.partition, unplaced)}
-            worker_of = share_out(sizes, self._without_slow(takers, slowness))
-        for task in unplaced:
-            pins.pin(task, [worker_of[graph.partition(task)]])
+        if unpinned and not worker_of:
+            numbers = map(graph.partition_number, unpinned)
+            sizes = {number: request.sizes[number] for number in numbers}
+            worker_of = share_out(sizes, self._without_slow(candidates, slowness))
+        for task in unpinned:
+            pins.pin(task, [worker_of[graph.partition_number(task)]])
 
-        # Rows that a plan has brought are sent again only to get round a real straggler.
+        # Rows that a plan has delivered are sent again only to get round a real straggler.
         is_patient = attempt.is_planned or math.isinf(self.spec.patience)
         attempt.outputs = Progress(
             unfinished={task.key for task in outputs},
             margin=self.spec.patience if is_patient else MARGIN,
-            sizes={task.key: request.sizes[graph.partition(task)] for task in outputs},
+            sizes={task.key: request.sizes[graph.partition_number(task)] for task in outputs},
             seconds_per_byte=request.seconds_per_byte,
-            excluded=allowed - graph.addresses(takers),
+            excluded=allowed - graph.addresses(candidates),
             slowness=slowness,
         )
         outputs_of = defaultdict(list)
         for task in sorted(outputs, key=graph.priority):
-            outputs_of[pins.where(task) or ""].append(graph.partition(task))
-        memory = max(worker.memory_limit or math.inf for worker in takers)
+            outputs_of[pins.where(task) or ""].append(graph.partition_number(task))
+        memory = max(worker.memory_limit or math.inf for worker in candidates)
         return protocol.Assigned(dict(outputs_of), memory)
 
     def balance(self, seconds: float) -> None:
@@ -184,22 +185,24 @@ class Shuffle:
                 continue
             moves = progress.moves(self._scheduler, stealing.in_flight, self._pins.allowed)
             for move in moves:
-                self._pins.pin(move.task, [move.taker.address])
-                stealing.move_task_request(move.task, move.giver, move.taker)
+                self._pins.pin(move.task, [move.thief.address])
+                stealing.move_task_request(move.task, move.victim, move.thief)
             for attempt in self.attempts.values():
                 if attempt.outputs is progress:
                     self._tell_of_moves(attempt.number, moves)
 
-    def _takers(self, allowed: Collection[str], planned: Sequence[str] | None) -> list[WorkerState]:
-        """The workers that may have outputs. Small shuffles start at different ones."""
+    def _candidates(
+        self, allowed: Collection[str], planned: Sequence[str] | None
+    ) -> list[WorkerState]:
+        """The workers that may have outputs, rotated so that small shuffles use different ones."""
         workers = [self._scheduler.workers[address] for address in sorted(allowed)]
         wanted = set(planned or self.spec.fast)
         named = [worker for worker in workers if wanted & {worker.address, str(worker.name)}]
-        takers = named or workers
-        if self.spec.outputs >= len(takers):
-            return takers
-        first = int(self.spec.token, 16) % len(takers)
-        return takers[first:] + takers[:first]
+        candidates = named or workers
+        if self.spec.outputs >= len(candidates):
+            return candidates
+        first = int(self.spec.token, 16) % len(candidates)
+        return candidates[first:] + candidates[:first]
 
     def _without_slow(
         self, workers: Sequence[WorkerState], slowness: Mapping[str, float]
@@ -213,13 +216,13 @@ class Shuffle:
         return quick
 
     def _tell_of_moves(self, attempt: int, moves: Sequence[TaskMove]) -> None:
-        """So that each worker fetches ahead for the outputs that it has now."""
+        """So that each worker prefetches the outputs that it has now."""
         changes: dict[str, protocol.OutputsMoved] = defaultdict(
             lambda: protocol.OutputsMoved(attempt)
         )
         for move in reversed(moves):
-            changes[move.giver.address].removed.append(graph.partition(move.task))
-            changes[move.taker.address].added.append(graph.partition(move.task))
+            changes[move.victim.address].removed.append(graph.partition_number(move.task))
+            changes[move.thief.address].added.append(graph.partition_number(move.task))
         for worker, change in changes.items():
             self.holders.tell(worker, change)
 
@@ -246,22 +249,22 @@ class Shuffle:
             self._why_no_plan = why
         self.redo(self.holders.held_by(address), stopped)
 
-    def inherit(self, retired: str, heir: str, going_on: Collection[ShuffleAttempt]) -> None:
-        """The heir has the retired worker's rows, and serves them in the attempts `going_on`."""
-        self.holders.bequeath(retired, heir)
+    def inherit(self, retired: str, heir: str, resumable: Collection[ShuffleAttempt]) -> None:
+        """The heir has the retired worker's rows. Attempts that are not `resumable` start again."""
+        self.holders.name_heir(retired, heir)
         self.note_passed_over(retired, "was retired")
         self._why_no_plan = f"{retired} was retired"
         for attempt in list(self.attempts.values()):
             if retired not in attempt.holders:
                 continue
-            if attempt in going_on:
+            if attempt in resumable:
                 attempt.holders.remove(retired)
                 attempt.holders.add(heir)
             else:
                 self.redo(barriers=[attempt.barrier])
 
     def redo(self, splits: Collection[Key] = (), barriers: Collection[Key] = ()) -> None:
-        """Give these up, with the splits that cannot be kept without them."""
+        """Have Dask run these again, and any finished splits that are then outdated."""
         for key in barriers:
             self._end_attempt(key)
         self._release([*splits, *barriers])
@@ -300,7 +303,7 @@ class Shuffle:
 
     def _report(self, attempt: ShuffleAttempt) -> None:
         if progress := attempt.outputs:
-            relieved = {move.giver.address for move in progress.last_moves.values()}
+            relieved = {move.victim.address for move in progress.last_moves.values()}
             for address in relieved.intersection(progress.slow_workers(self.spec.patience)):
                 if address not in self.outcome.passed_over:
                     self.note_passed_over(address, "was slow")

@@ -1,9 +1,9 @@
-"""What runs on a worker. Start at `tasks`, which has all that a query's graph calls.
+"""What runs on a worker. Start at `tasks`.
 
-tasks     split, barrier, output, and the copies of a placed frame
-barrier   choosing the rows that count, and checking them
+tasks     split, barrier, output, and our other tasks
+barrier   choosing one replica of each split, and checking that no row is missing
 plan      carrying out a coded plan
-reading   fetching an output's rows ahead of its task
+reading   prefetching the rows of outputs
 shuffle   the rows that one worker holds, and its answers to the others
 routing   which output each row goes to, by the hashes in `hashing`
 blocks    cutting and joining rows, which `codec` has turned into bytes

@@ -1,4 +1,4 @@
-"""What a barrier does: choose the rows that count, run the plan if there is one, and check them."""
+"""What a barrier does: choose one replica of each split, run any plan, and count the rows."""
 
 import time
 from collections import Counter, defaultdict
@@ -30,11 +30,11 @@ from executor.frames.worker.plan import PlanLeader, ask_each
 #: Fewer bytes than this say nothing of the network's rate.
 SMALLEST_SAMPLE = 1_000_000
 #: An output is in memory as fetched, as one Arrow batch, and in pandas.
-COPIES = 3
+MEMORY_FACTOR = 3
 
 
 class BarrierWork:
-    """`tasks.barrier` calls its methods in the order in which they stand here."""
+    """What `tasks.barrier` works out, between its requests to the scheduler."""
 
     def __init__(self, spec: Spec, receipts: Sequence[Receipt]) -> None:
         self._spec = spec
@@ -42,7 +42,7 @@ class BarrierWork:
         self._chosen = _one_of_each(self._replicas.values())
         self.outcome = ShuffleOutcome(spec.token)
         self.outcome.value_bytes = sum(receipt.size for receipt in self._chosen)
-        #: By side and output: all rows so far, and those that each worker serves as they lie.
+        #: By side and output: the rows counted so far, and those to be fetched from each worker.
         self._rows = np.zeros((blocks.SIDES, spec.outputs), int)
         self._served: dict[str, np.ndarray] = {}
         self._holders: list[str] = []
@@ -50,7 +50,8 @@ class BarrierWork:
         self._plan: PlanLeader | None = None
         if spec.coding:
             self._plan = PlanLeader(spec, spec.coding, self._replicas)
-            self._give_up_plan(self._plan.objection({receipt.worker for receipt in receipts}))
+            present = {receipt.worker for receipt in receipts}
+            self._give_up_plan(self._plan.why_it_cannot_run(present))
 
     def digest(self) -> int:
         """Of all the rows, and where they go."""
@@ -78,30 +79,30 @@ class BarrierWork:
             self._seconds_per_byte = (time.monotonic() - start) / max(sent, SMALLEST_SAMPLE)
 
     def outputs_to_assign(self, key: Key, attempt: int) -> protocol.AssignOutputs:
-        mapped: Counter[str] = Counter()
+        split_bytes: Counter[str] = Counter()
         for receipt in chain(*self._replicas.values()):
-            mapped[receipt.worker] += receipt.size
+            split_bytes[receipt.worker] += receipt.size
         return protocol.AssignOutputs(
             token=self._spec.token,
             key=key,
             attempt=attempt,
-            sizes=self._sizes.tolist(),
-            mapped=mapped,
+            sizes=self._output_sizes.tolist(),
+            split_bytes=split_bytes,
             planned=self.planned_workers(),
             seconds_per_byte=self._seconds_per_byte,
         )
 
     def too_large(self, memory: float) -> str | None:
         """A warning, if some output cannot be put together within this memory limit."""
-        number = int(self._sizes.argmax())
-        size = int(self._sizes[number])
-        if size * COPIES <= memory:
+        number = int(self._output_sizes.argmax())
+        size = int(self._output_sizes[number])
+        if size * MEMORY_FACTOR <= memory:
             return None
         partition = self._spec.wanted[number] if self._spec.wanted else number
         rows = self._rows[:, number].sum()
         return (
             f"partition {partition} of a shuffle has {rows:,} rows and about "
-            f"{readable_size(size)}. Putting it together takes up to {COPIES} times "
+            f"{readable_size(size)}. Putting it together takes up to {MEMORY_FACTOR} times "
             f"that, and the workers' memory limit is {readable_size(int(memory))}, so it may kill "
             "them. Use more partitions or, if one key is very common, handle that key apart."
         )
@@ -112,26 +113,23 @@ class BarrierWork:
             self.outcome.rows += int(rows.sum())
             self.outcome.moved_rows += int(rows.sum() - staying.sum())
         return replace(
-            self.carried_layout(),
+            self.inline_layout(),
             attempt=attempt,
             holders=self._holders,
             delivered=self._plan.receivers() if self._plan else [],
             outputs_of=outputs_of,
         )
 
-    def carried_layout(self) -> RowLayout:
-        """With a local scheduler this is all, since the rows have come with their receipts.
-
-        The rows that the outputs will get must be those that the splits had.
-        """
-        carried = [receipt.block for receipt in self._chosen if receipt.block]
-        carried = list(map(blocks.portable, blocks.tidied(carried)))
-        rows = self._rows + blocks.count(carried, self._spec.outputs)
+    def inline_layout(self) -> RowLayout:
+        """All the layout that a local scheduler needs. Raises if rows were lost or gained."""
+        inline = [receipt.block for receipt in self._chosen if receipt.block]
+        inline = list(map(blocks.picklable, blocks.merge_small(inline)))
+        rows = self._rows + blocks.count(inline, self._spec.outputs)
         expected = sum(receipt.rows for receipt in self._chosen)
         if rows.sum() != expected:
             raise RunFailed(f"{expected:,} rows went into a shuffle, and it has {rows.sum():,}")
         width = self.outcome.value_bytes / max(expected, 1)
-        return RowLayout(self._spec.token, rows, width, carried, compress=self._spec.compress)
+        return RowLayout(self._spec.token, rows, width, inline, compress=self._spec.compress)
 
     def _give_up_plan(self, why: str | None) -> None:
         if self._plan and why:
@@ -145,14 +143,14 @@ class BarrierWork:
         if self._plan:
             planned = self._plan.partitions
             for worker in self._plan.workers.values():
-                held[worker] = []  # it serves what the plan brings
+                held[worker] = []  # it serves what the plan delivers
         for receipt in self._chosen:
             if receipt.id and receipt.partition not in planned:
                 held[heirs.get(receipt.worker, receipt.worker)].append(receipt.id)
         return held
 
     @cached_property
-    def _sizes(self) -> np.ndarray:
+    def _output_sizes(self) -> np.ndarray:
         """About how many bytes each output takes in pandas, once its rows are counted."""
         memory = np.zeros(blocks.SIDES)
         for partition, replicas in self._replicas.items():
@@ -162,7 +160,7 @@ class BarrierWork:
 
 
 def _by_partition(receipts: Sequence[Receipt]) -> dict[InputPartition, list[Receipt]]:
-    """Those of the replicas that were computed."""
+    """The receipts of each partition's replicas, less any that were skipped."""
     replicas: dict[InputPartition, list[Receipt]] = {}
     for receipt in receipts:
         if receipt.partition and receipt.digest is not None:

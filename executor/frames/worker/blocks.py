@@ -1,4 +1,4 @@
-"""Cut, join and pack blocks of rows. Nothing here does Python work for each small segment."""
+"""Cut, join and pack blocks of rows. Nothing here does Python work for each small shard."""
 
 import struct
 from collections import defaultdict
@@ -20,11 +20,11 @@ from executor.frames.protocol import InputPartition, RowBlock
 from executor.frames.worker import codec
 
 SIDES = 2
-#: Rows. Segments that are shorter on average are cheaper to sort together than to slice apart.
+#: Rows. Shards that are shorter on average are cheaper to sort together than to slice apart.
 SHORT = 1_000
 
-_OUTPUT = 32  # the bits of a place below its output
-_INPUT = (1 << _OUTPUT) - 1
+_POSITION_BITS = 32  # in a shard's id
+_POSITION_MASK = (1 << _POSITION_BITS) - 1
 _LENGTH = struct.Struct("<Q")
 
 
@@ -33,7 +33,7 @@ class _PackedBlock(Struct, array_like=True):
 
     side: int
     schema: bytes
-    places: bytes
+    shard_ids: bytes
     bounds: bytes
     size: int
 
@@ -47,18 +47,18 @@ def from_frame(
     ends = np.arange(int(targets.max(initial=0)) + 2, dtype=targets.dtype)
     counts = np.diff(targets.searchsorted(ends, sorter=order.to_numpy().view(np.intp)))
     outputs = np.flatnonzero(counts)
-    places = outputs << _OUTPUT | partition.number
-    return RowBlock(partition.side, schema, places, _bounds(counts[outputs]), _as_bytes(batch))
+    shard_ids = (outputs << _POSITION_BITS) | partition.number
+    return RowBlock(partition.side, schema, shard_ids, _bounds(counts[outputs]), _as_bytes(batch))
 
 
 def to_frame(blocks: Sequence[RowBlock], meta: pd.DataFrame) -> pd.DataFrame:
     """The rows of blocks that are all of one output, in the order of the input."""
     if not blocks:
         return codec.empty(meta)
-    segments = _Segments(blocks)
+    shards = _Shards(blocks)
     batches = list(map(_loaded, blocks))
     parts = []
-    for number, start, count in segments.stretches():
+    for number, start, count in shards.stretches():
         parts.append((blocks[number].schema, batches[number].slice(start, count)))
     return codec.decode(parts, meta)
 
@@ -70,7 +70,7 @@ def rows(block: RowBlock) -> int:
 def digest(block: RowBlock) -> int:
     """Of its rows, and where they go."""
     hasher = xxh3_64(block.schema)
-    for part in (block.places.data, block.bounds.data, block.data):
+    for part in (block.shard_ids.data, block.bounds.data, block.data):
         hasher.update(part)
     return hasher.intdigest()
 
@@ -79,43 +79,44 @@ def count(blocks: Iterable[RowBlock], outputs: int) -> np.ndarray:
     """The rows of each side for each output."""
     counts = np.zeros((SIDES, outputs), np.int64)
     for block in blocks:
-        np.add.at(counts[block.side], block.places >> _OUTPUT, np.diff(block.bounds).astype(int))
+        output_of_each = block.shard_ids >> _POSITION_BITS
+        np.add.at(counts[block.side], output_of_each, np.diff(block.bounds).astype(int))
     return counts
 
 
 def select(blocks: Iterable[RowBlock], outputs: range) -> list[RowBlock]:
     """The rows of these outputs. Nothing is copied."""
-    ends = np.array([outputs.start, outputs.stop]) << _OUTPUT
+    ends = np.array([outputs.start, outputs.stop]) << _POSITION_BITS
     selected = []
     for block in blocks:
-        first, last = block.places.searchsorted(ends).tolist()
+        first, last = block.shard_ids.searchsorted(ends).tolist()
         if first < last:
-            places = block.places[first:last]
-            selected.append(replace(block, places=places, bounds=block.bounds[first : last + 1]))
+            bounds = block.bounds[first : last + 1]
+            selected.append(replace(block, shard_ids=block.shard_ids[first:last], bounds=bounds))
     return selected
 
 
-def share(block: RowBlock, start: int, stop: int, whole: int, place: int) -> RowBlock:
-    """From start/whole to stop/whole of the rows of one partition, at this place in the input."""
+def piece(block: RowBlock, start: int, stop: int, whole: int, position: int) -> RowBlock:
+    """One partition's rows from start/whole to stop/whole, given this position in the input."""
     first = int(block.bounds[0])
     low = first + rows(block) * start // whole
     high = first + rows(block) * stop // whole
     bounds = block.bounds.clip(low, high)
     kept = np.flatnonzero(np.diff(bounds))
-    places = block.places[kept] & ~_INPUT | place
-    return replace(block, places=places, bounds=np.append(bounds[kept], bounds[-1]))
+    shard_ids = (block.shard_ids[kept] & ~_POSITION_MASK) | position
+    return replace(block, shard_ids=shard_ids, bounds=np.append(bounds[kept], bounds[-1]))
 
 
-def portable(block: RowBlock) -> RowBlock:
-    """One that can be pickled, as a view cannot."""
+def picklable(block: RowBlock) -> RowBlock:
+    """The same block with its data in an array, since a memoryview cannot be pickled."""
     return replace(block, data=np.frombuffer(block.data, np.uint8))
 
 
 def worth_merging(blocks: Sequence[RowBlock], largest: float = inf) -> Iterator[list[int]]:
-    """Groups of the blocks' numbers, each with up to about `largest` bytes of data."""
+    """The numbers of like blocks with short shards, in lists of up to about `largest` bytes."""
     alike: dict[tuple[int, bytes], list[int]] = defaultdict(list)
     for number, block in enumerate(blocks):
-        if rows(block) < SHORT * len(block.places):
+        if rows(block) < SHORT * len(block.shard_ids):
             alike[block.side, block.schema].append(number)
     for numbers in alike.values():
         ends = np.cumsum([len(blocks[number].data) for number in numbers]) // largest
@@ -126,21 +127,21 @@ def worth_merging(blocks: Sequence[RowBlock], largest: float = inf) -> Iterator[
 
 def merge(blocks: Sequence[RowBlock]) -> RowBlock:
     """One block of the rows of several, which have the same side and schema."""
-    segments = _Segments(blocks)
+    shards = _Shards(blocks)
     batch = pa.concat_batches(list(map(_loaded, blocks)))
-    firsts = _bounds(list(map(rows, blocks)))[segments.blocks] + segments.starts
-    bounds, data = _gathered(batch, firsts, segments.counts)
-    return replace(blocks[0], places=segments.places, bounds=bounds, data=data)
+    firsts = _bounds(list(map(rows, blocks)))[shards.blocks] + shards.starts
+    bounds, data = _taken(batch, firsts, shards.counts)
+    return replace(blocks[0], shard_ids=shards.shard_ids, bounds=bounds, data=data)
 
 
 def of_partitions(block: RowBlock, partitions: Sequence[int]) -> RowBlock:
     """The rows of a merged block that came from these input partitions."""
-    kept = np.isin(block.places & _INPUT, partitions)
-    bounds, data = _gathered(_batch(block), block.bounds[:-1][kept], np.diff(block.bounds)[kept])
-    return replace(block, places=block.places[kept], bounds=bounds, data=data)
+    kept = np.isin(block.shard_ids & _POSITION_MASK, partitions)
+    bounds, data = _taken(_batch(block), block.bounds[:-1][kept], np.diff(block.bounds)[kept])
+    return replace(block, shard_ids=block.shard_ids[kept], bounds=bounds, data=data)
 
 
-def tidied(blocks: Sequence[RowBlock]) -> list[RowBlock]:
+def merge_small(blocks: Sequence[RowBlock]) -> list[RowBlock]:
     """The same rows, with the blocks that are worth merging merged."""
     left = dict(enumerate(blocks))
     merged = []
@@ -150,17 +151,17 @@ def tidied(blocks: Sequence[RowBlock]) -> list[RowBlock]:
 
 
 def pack(blocks: Sequence[RowBlock]) -> memoryview:
-    """Bytes that are the same wherever the rows are. Those of the rows start on whole words."""
+    """A header's length, the header, and each block's rows. Every replica makes the same bytes."""
     if not blocks:
         return memoryview(b"")
-    blocks = list(map(_alone, blocks))
+    blocks = list(map(_trimmed, blocks))
     entries = []
     for block in blocks:
-        places = block.places.tobytes()
+        shard_ids = block.shard_ids.tobytes()
         bounds = block.bounds.tobytes()
-        entries.append(_PackedBlock(block.side, block.schema, places, bounds, len(block.data)))
+        entries.append(_PackedBlock(block.side, block.schema, shard_ids, bounds, len(block.data)))
     header = msgpack.encode(entries)
-    padding = bytes(-len(header) % _LENGTH.size)
+    padding = bytes(-len(header) % _LENGTH.size)  # Arrow wants its data aligned
     data = [block.data for block in blocks]
     return buffers.join([_LENGTH.pack(len(header)), header, padding, *data]).data
 
@@ -174,24 +175,24 @@ def unpack(packed: memoryview) -> list[RowBlock]:
     at = _LENGTH.size + length + padding
     blocks = []
     for entry in msgpack.decode(header, type=list[_PackedBlock]):
-        places = np.frombuffer(entry.places, np.int64)
+        shard_ids = np.frombuffer(entry.shard_ids, np.int64)
         bounds = np.frombuffer(entry.bounds, np.uint32)
         data = packed[at : at + entry.size]
-        blocks.append(RowBlock(entry.side, entry.schema, places, bounds, data))
+        blocks.append(RowBlock(entry.side, entry.schema, shard_ids, bounds, data))
         at += entry.size
     return blocks
 
 
-class _Segments:
-    """The segments of several blocks, in the order of their places."""
+class _Shards:
+    """The shards of several blocks, in the order of their ids."""
 
     def __init__(self, blocks: Sequence[RowBlock]) -> None:
-        places = np.concatenate([block.places for block in blocks])
-        order = places.argsort(kind="stable")
-        numbers = np.repeat(np.arange(len(blocks)), [len(block.places) for block in blocks])
+        shard_ids = np.concatenate([block.shard_ids for block in blocks])
+        order = shard_ids.argsort(kind="stable")
+        numbers = np.repeat(np.arange(len(blocks)), [len(block.shard_ids) for block in blocks])
         starts = np.concatenate([block.bounds[:-1] - block.bounds[0] for block in blocks])
         stops = np.concatenate([block.bounds[1:] - block.bounds[0] for block in blocks])
-        self.places = places[order]
+        self.shard_ids = shard_ids[order]
         #: Which block each is in, and where among that block's rows.
         self.blocks = numbers[order]
         self.starts = starts[order]
@@ -204,17 +205,17 @@ class _Segments:
         return zip(*(column.tolist() for column in columns), strict=True)
 
 
-def _gathered(
+def _taken(
     batch: pa.RecordBatch, firsts: np.ndarray, counts: np.ndarray
 ) -> tuple[np.ndarray, memoryview]:
-    """The bounds and the data of a block whose segments begin at these rows of the batch."""
+    """The bounds and the data of a block whose shards begin at these rows of the batch."""
     bounds = _bounds(counts)
     order = np.repeat(firsts.astype(int) - bounds[:-1], counts)
     order += np.arange(len(order))
     return bounds, _as_bytes(pc.take(batch, order, boundscheck=False))
 
 
-def _alone(block: RowBlock) -> RowBlock:
+def _trimmed(block: RowBlock) -> RowBlock:
     """The same rows, in data that has no others."""
     return replace(block, bounds=block.bounds - block.bounds[0], data=_as_bytes(_batch(block)))
 
@@ -231,9 +232,9 @@ def _batch(block: RowBlock) -> pa.RecordBatch:
 
 
 def _loaded(block: RowBlock) -> pa.RecordBatch:
-    """Spilled rows are copied. Many mappings at once would count as memory, in whole huge pages."""
+    """Like `_batch`, but it copies spilled rows. Many maps of the file would count as memory."""
     is_spilled = isinstance(block.data, Stored) and block.data.data is None
-    return _batch(_alone(block) if is_spilled else block)
+    return _batch(_trimmed(block) if is_spilled else block)
 
 
 def _as_bytes(batch: pa.RecordBatch) -> memoryview:

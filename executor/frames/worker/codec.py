@@ -31,8 +31,8 @@ from design import InputError
 #: What is behind a column: an extension array, or a numpy array where the dtype is numpy's.
 Values: TypeAlias = pd.api.extensions.ExtensionArray
 #: The name of a kind of column, and then whatever else its decoder needs.
-ColumnType = list[Any]
-EncodedColumn = tuple[ColumnType, pa.Array]
+ColumnDescription = list[Any]
+EncodedColumn = tuple[ColumnDescription, pa.Array]
 
 _MASKED = pd.arrays.IntegerArray, pd.arrays.FloatingArray, pd.arrays.BooleanArray
 #: Objects of one of these types, with or without None, skip the slow encoding of each in turn.
@@ -51,17 +51,17 @@ def encode(frame: pd.DataFrame, keep_index: bool, order: pa.Array) -> tuple[byte
     arrays = []
     columns = [column for _, column in frame.items()]
     for column in [*columns, *levels]:
-        with _naming(column.name):
+        with _errors_naming(column.name):
             description, array = _encode_column(values_of(column))
         descriptions.append(_pickled_by_value(description))
         arrays.append(array)
     arrays = arrays or [pa.nulls(len(frame))]  # a batch with no columns has no length
     batch = pa.record_batch(arrays, [str(number) for number in range(len(arrays))])
     is_plain = type(frame) is pd.DataFrame and not frame.attrs
-    model = None if is_plain else frame.iloc[:0]
+    template = None if is_plain else frame.iloc[:0]
     names = [level.name for level in levels]
     schema = msgpack.encode(
-        [descriptions, _pickled_by_value(names), cloudpickle.dumps(model), _stream_head(batch)]
+        [descriptions, _pickled_by_value(names), cloudpickle.dumps(template), _stream_head(batch)]
     )
     return schema, pc.take(batch, order, boundscheck=False)
 
@@ -89,14 +89,14 @@ def decode(parts: Sequence[tuple[bytes, pa.RecordBatch]], meta: pd.DataFrame) ->
         stretches = []
         for parsed, batch in zip(schemas, batches, strict=True):
             stretches.append(_decode_column(parsed.descriptions[number], batch.column(number)))
-        with _naming(name):
+        with _errors_naming(name):
             arrays.append(_concat(stretches))
     width = meta.shape[1]
     frame = _frame(arrays[:width], meta.columns, sum(map(len, batches)))
     indexes = list(map(_as_index, arrays[width:], names))
     if indexes:
         frame.index = pd.MultiIndex.from_arrays(indexes) if len(indexes) > 1 else indexes[0]
-    return _like(frame, [schema.model for schema in schemas])
+    return _like(frame, [schema.template for schema in schemas])
 
 
 def _frame(arrays: Sequence[Values], labels: pd.Index, rows: int) -> pd.DataFrame:
@@ -108,21 +108,21 @@ def _frame(arrays: Sequence[Values], labels: pd.Index, rows: int) -> pd.DataFram
     return frame
 
 
-def _like(frame: pd.DataFrame, models: Sequence[pd.DataFrame]) -> pd.DataFrame:
+def _like(frame: pd.DataFrame, templates: Sequence[pd.DataFrame]) -> pd.DataFrame:
     """With the class and the attributes that `pandas.concat` would keep."""
-    if any(model is None for model in models):
+    if any(template is None for template in templates):
         return frame
-    model = models[0] if len(models) == 1 else pd.concat(models)
-    return model._constructor(frame).__finalize__(model)
+    template = templates[0] if len(templates) == 1 else pd.concat(templates)
+    return template._constructor(frame).__finalize__(template)
 
 
 class _Schema:
     def __init__(self, schema: bytes) -> None:
-        descriptions, names, model, self.head = msgpack.decode(schema)
+        descriptions, names, template, self.head = msgpack.decode(schema)
         self.descriptions = list(map(pickle.loads, descriptions))
         self.index_names = pickle.loads(names)
         #: A frame with no rows, if the partition is of a subclass or has `attrs`.
-        self.model = pickle.loads(model)
+        self.template = pickle.loads(template)
         messages = [*pa.ipc.MessageReader.open_stream(self.head)]
         self.types = pa.ipc.read_schema(messages[0])
         self.has_dictionaries = len(messages) > 2
@@ -184,7 +184,7 @@ def _has_placeholder(dtype: object) -> bool:
 
 
 @contextmanager
-def _naming(column: Hashable) -> Iterator[None]:
+def _errors_naming(column: Hashable) -> Iterator[None]:
     try:
         yield
     except (TypeError, ValueError, pickle.PickleError) as error:
@@ -220,7 +220,7 @@ def _encode_column(values: Values) -> EncodedColumn:
     if isinstance(dtype, pd.StringDtype):
         return _strings(values)
     if isinstance(dtype, pd.ArrowDtype):
-        return _arrow(_whole(pa.array(values)))
+        return _arrow(_unchunked(pa.array(values)))
     if isinstance(dtype, pd.CategoricalDtype):
         return ["categorical", dtype, values.codes.dtype.str], _raw(values.codes)
     if isinstance(dtype, pd.DatetimeTZDtype):
@@ -235,12 +235,12 @@ def _encode_column(values: Values) -> EncodedColumn:
         dense, array = _encode_column(np.asarray(values, dtype.subtype))
         return ["sparse", dense, dtype.fill_value, values.kind], array
     if hasattr(dtype, "__from_arrow__"):
-        return ["extension", dtype], _whole(pa.array(values))
+        return ["extension", dtype], _unchunked(pa.array(values))
     scalars, array = _objects(np.fromiter(values, object, len(values)))
     return ["scalars", scalars, dtype], array
 
 
-def _decode_column(description: ColumnType, array: pa.Array) -> Values:
+def _decode_column(description: ColumnDescription, array: pa.Array) -> Values:
     kind, *facts = description
     return _DECODERS[kind](array, *facts)
 
@@ -255,13 +255,13 @@ def _numpy(values: Values) -> EncodedColumn:
 
 def _arrow(array: pa.Array) -> EncodedColumn:
     """Arrow cannot reorder views of text."""
-    solid = {pa.string_view(): pa.large_string(), pa.binary_view(): pa.large_binary()}
-    if array.type in solid:
-        return ["cast", array.type], array.cast(solid[array.type])
+    without_views = {pa.string_view(): pa.large_string(), pa.binary_view(): pa.large_binary()}
+    if array.type in without_views:
+        return ["cast", array.type], array.cast(without_views[array.type])
     return ["arrow"], array
 
 
-def _whole(array: pa.Array) -> pa.Array:
+def _unchunked(array: pa.Array) -> pa.Array:
     if isinstance(array, pa.ChunkedArray):
         return array.chunk(0) if array.num_chunks == 1 else array.combine_chunks()
     return array
@@ -292,13 +292,13 @@ def _objects(values: Values) -> EncodedColumn:
     kinds = set(map(type, values)) - {type(None)}
     if kinds == {Decimal}:  # Arrow's own decimals would give them all one scale
         texts = [None if value is None else str(value) for value in values]
-        return ["decimals"], _whole(pa.array(texts, pa.large_string()))
+        return ["decimals"], _unchunked(pa.array(texts, pa.large_string()))
     if len(kinds) == 1 and (uniform := _UNIFORM.get(kinds.pop())):
         with suppress(UnicodeEncodeError):  # a lone surrogate
-            return ["uniform objects"], _whole(pa.array(values, uniform))
+            return ["uniform objects"], _unchunked(pa.array(values, uniform))
     distinct = {id(value): value for value in values}
     pickles = {identity: dumps(value) for identity, value in distinct.items()}
-    return ["objects"], _whole(pa.array([pickles[id(v)] for v in values], pa.large_binary()))
+    return ["objects"], _unchunked(pa.array([pickles[id(v)] for v in values], pa.large_binary()))
 
 
 def _from_objects(array: pa.Array) -> Values:
@@ -315,11 +315,13 @@ def _strings(values: Values) -> EncodedColumn:
         inner, array = _objects(values.to_numpy(object, na_value=None))
     else:
         inner = None
-        array = _whole(pa.array(values)).cast(pa.large_string())
+        array = _unchunked(pa.array(values)).cast(pa.large_string())
     return ["string", dtype.storage, dtype.na_value is pd.NA, inner], array
 
 
-def _from_strings(array: pa.Array, storage: str, has_na: bool, inner: ColumnType | None) -> Values:
+def _from_strings(
+    array: pa.Array, storage: str, has_na: bool, inner: ColumnDescription | None
+) -> Values:
     dtype = pd.StringDtype(storage) if has_na else pd.StringDtype(storage, np.nan)
     return pd.array(_decode_column(inner, array), dtype) if inner else dtype.__from_arrow__(array)
 
@@ -338,12 +340,12 @@ def _from_zoned(array: pa.Array, unit: str, zone: dt.tzinfo) -> Values:
     return pd.array(_from_raw(array, f"M8[{unit}]")).tz_localize("UTC").tz_convert(zone)
 
 
-def _from_interval(array: pa.Array, ends: ColumnType, closed: str) -> Values:
+def _from_interval(array: pa.Array, ends: ColumnDescription, closed: str) -> Values:
     left, right = (_decode_column(ends, end) for end in array.flatten())
     return pd.arrays.IntervalArray.from_arrays(left, right, closed)
 
 
-def _from_sparse(array: pa.Array, dense: ColumnType, fill: object, kind: str) -> Values:
+def _from_sparse(array: pa.Array, dense: ColumnDescription, fill: object, kind: str) -> Values:
     values = _decode_column(dense, array)
     return pd.arrays.SparseArray(values, kind=kind, dtype=pd.SparseDtype(values.dtype, fill))
 
@@ -392,12 +394,12 @@ def _nulls_retyped(parts: Sequence[Values]) -> Sequence[Values]:
     are_null = [bool(pd.isna(part).all()) for part in parts]
     if all(are_null):
         return parts
-    model = parts[are_null.index(False)]
-    if isinstance(model.dtype, np.dtype) and model.dtype.kind in "biuO":
+    template = parts[are_null.index(False)]
+    if isinstance(template.dtype, np.dtype) and template.dtype.kind in "biuO":
         return parts
     retyped = []
     for part, is_null in zip(parts, are_null, strict=True):
         if is_null:
-            part = pd.api.extensions.take(model, np.full(len(part), -1), allow_fill=True)
+            part = pd.api.extensions.take(template, np.full(len(part), -1), allow_fill=True)
         retyped.append(part)
     return retyped

@@ -32,10 +32,10 @@ Words = NDArray[np.uint64]
 
 # As Dask does
 
-_STEPS = (30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1)  # SplitMix64's finaliser
+_MIXING = (30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1)  # SplitMix64's finaliser
 #: Python strings that are made at once. More would take fresh memory, which is slow.
 _STRINGS = 4_000
-#: If more than this part of them are distinct, finding the repeats costs more than it saves.
+#: If more than this share of them are distinct, finding the repeats costs more than it saves.
 _VARIED = 0.9
 _DASKS_NULL = np.iinfo(np.uint64).max
 
@@ -58,7 +58,7 @@ def agrees_with_dask() -> bool:
 
 
 def as_dask_does(keys: Sequence[pd.Series], outputs: int) -> np.ndarray:
-    """The output partition that Dask gives each row. Keys are combined as a tuple's items were."""
+    """The output partition that Dask gives each row. The constants are those of pandas' hash."""
     combined, words, spare = (buffers.empty(len(keys[0]), np.uint64) for _ in range(3))
     combined[:] = 0x345678
     factor = 1_000_003
@@ -88,7 +88,7 @@ def _hash_numbers(numbers: np.ndarray, words: Words, spare: Words) -> None:
     if numbers.dtype.kind == "f":  # one spelling of zero, and one of NaN
         floats += 0.0
         floats[np.isnan(floats)] = np.nan
-    for shift, multiplier in _STEPS:
+    for shift, multiplier in _MIXING:
         words ^= np.right_shift(words, shift, out=spare)
         words *= np.uint64(multiplier)
 

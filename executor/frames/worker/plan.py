@@ -5,8 +5,8 @@
     SendRound, DecodeRound, ...          -->    XORs, sends and decodes
     FinishPlan                           -->    counts the rows of its own outputs
 
-The value of (batch, function) in round r is the rth part of each of the batch's pieces, for the
-function's outputs. A server makes it from its blocks when the coder asks for it.
+The value of (batch, function) is the rows that the batch's pieces have for the function's outputs.
+Each round takes an equal share of every piece. A server makes a value when the coder asks for it.
 """
 
 import asyncio
@@ -37,7 +37,7 @@ ROUND_BYTES = 16_000_000
 
 
 class PlanLeader:
-    """`replicas` has the receipts of each partition's splits."""
+    """Runs a plan from the barrier. `replicas` has the receipts of each partition's splits."""
 
     def __init__(
         self, spec: Spec, coding: Coding, replicas: Mapping[InputPartition, Sequence[Receipt]]
@@ -45,13 +45,13 @@ class PlanLeader:
         self._spec = spec
         self._coding = coding
         self._replicas = replicas
-        #: By server.
+        #: The address of each server's worker.
         self.workers = coding.network.addresses
-        #: Those whose rows the plan moves. One side of a join may go without it.
+        #: The partitions whose rows the plan moves. One side of a join may go without it.
         self.partitions = {piece.partition for piece in chain(*coding.batches)}
 
-    def objection(self, present: set[str]) -> str | None:
-        """Why the plan cannot run, if only these workers have taken part in the splits."""
+    def why_it_cannot_run(self, present: set[str]) -> str | None:
+        """None if it can. `present` are the workers that have run splits."""
         for replicas in self._replicas.values():
             if len({receipt.digest for receipt in replicas}) > 1:
                 return "the replicas of a partition differ, so only one of each was used"
@@ -62,7 +62,7 @@ class PlanLeader:
         return None
 
     def receivers(self) -> list[list[str]]:
-        """For each output, the workers to which the plan brings its rows."""
+        """For each output, the workers to which the plan delivers its rows."""
         receivers = []
         for outputs, servers in zip(self._coding.outputs, self._coding.reducers, strict=True):
             workers = [self.workers[server] for server in servers]
@@ -70,7 +70,7 @@ class PlanLeader:
         return receivers
 
     async def run(self, ask: Ask, attempt: int, outcome: ShuffleOutcome) -> np.ndarray:
-        """Returns the rows that it has brought, by side and output. Its costs go in `outcome`."""
+        """Returns the rows that it has delivered, by side and output. Its costs go in `outcome`."""
         coding = self._coding
         stages = max(len(duties.stages) for duties in coding.duties.values())
         window = asyncio.Semaphore(WINDOW)
@@ -138,7 +138,7 @@ class PlanLeader:
 
 
 async def ask_each(ask: Ask, requests: Mapping[str, Request[Reply]]) -> dict[str, Reply]:
-    """By the workers' addresses. All have answered before another transport is tried."""
+    """By the workers' addresses. TransportUnusable is raised only once all have answered."""
     unusable = []
 
     async def ask_one(worker: str) -> Reply | None:
@@ -159,29 +159,29 @@ def _numbers_with(server: str, servers_by_number: Sequence[Sequence[str]]) -> li
 
 
 class PlanServer:
-    """`own` has the rows of each partition that it maps."""
+    """One worker as a server of a plan. `own` has the rows of each partition that it maps."""
 
     def __init__(
         self,
-        part: protocol.BeginPlan,
+        request: protocol.BeginPlan,
         own: Mapping[InputPartition, RowBlock],
         shelf: Shelf,
         peers: Peers,
     ) -> None:
-        self.name = part.server
+        self.name = request.server
         self.counters = Counters()
         self.store = shelf.store
         #: The rows of its own functions.
         self.delivered: list[RowBlock] = []
-        self._part = part
+        self._request = request
         self._own = own
         self._shelf = shelf
-        self._rounds = len(part.orders.duties)
+        self._rounds = len(request.orders.duties)
         #: Each piece's number, in the order of the input.
-        self._numbers = {piece: n for n, piece in enumerate(sorted(chain(*part.batches)))}
+        self._numbers = {piece: n for n, piece in enumerate(sorted(chain(*request.batches)))}
         self._values: dict[int, dict[ValueKey, memoryview]] = defaultdict(dict)
         self._decoded: list[RowBlock] = []
-        self.exchange = Exchange(part.orders, self, peers.worker.ip, peers.ask)
+        self.exchange = Exchange(request.orders, self, peers.worker.ip, peers.ask)
 
     # What the barrier asks
 
@@ -203,23 +203,23 @@ class PlanServer:
 
     def _finished(self, outputs: int) -> protocol.Finished:
         self.delivered = list(self._decoded)
-        for batch in self._part.mapped:
-            for function in self._part.functions:
+        for batch in self._request.mapped:
+            for function in self._request.functions:
                 self.delivered += self._rows(batch, function, round=0, rounds=1)
         counts = {**self.counters.read(), "spilled": self._shelf.spilled_bytes}
         return protocol.Finished(blocks.count(self.delivered, outputs), counts)
 
     def _rows(self, batch: int, function: int, round: int, rounds: int) -> Iterator[RowBlock]:
         """The rows of a value that it maps, in one of so many rounds."""
-        outputs = self._part.outputs[function]
-        for piece in self._part.batches[batch]:
+        outputs = self._request.outputs[function]
+        for piece in self._request.batches[batch]:
             length = piece.stop - piece.start
             start = piece.start * rounds + length * round
-            place = self._numbers[piece] * self._rounds + round
+            position = self._numbers[piece] * self._rounds + round
             for block in blocks.select([self._own[piece.partition]], outputs):
-                share = blocks.share(block, start, start + length, piece.whole * rounds, place)
-                if blocks.rows(share):
-                    yield share
+                found = blocks.piece(block, start, start + length, piece.whole * rounds, position)
+                if blocks.rows(found):
+                    yield found
 
     # What the coder needs of a `Holder`. No key is a sum or a section, so each is two numbers.
 
@@ -228,15 +228,15 @@ class PlanServer:
         if key not in values:
             batch, function = cast(tuple[int, int], key)
             rows = list(self._rows(batch, function, round, self._rounds))
-            values[key] = blocks.pack(blocks.tidied(rows))
+            values[key] = blocks.pack(blocks.merge_small(rows))
         return values[key]
 
     def put(self, round: int, key: ValueKey, data: memoryview, copy: bool = True) -> None:
         batch, function = key
-        if key in self._values[round] or batch in self._part.mapped:
+        if key in self._values[round] or batch in self._request.mapped:
             return
         self._values[round][key] = data
-        if function in self._part.functions:
+        if function in self._request.functions:
             for block in blocks.unpack(data):
                 stored = self._shelf.keep(block.data, "lasting", copy)
                 self._decoded.append(replace(block, data=stored))

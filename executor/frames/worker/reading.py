@@ -1,4 +1,4 @@
-"""Fetch the rows of a worker's outputs, in groups of neighbours and ahead of their tasks."""
+"""Prefetch the rows of a worker's outputs, several neighbouring outputs at a time."""
 
 import asyncio
 from collections import Counter, deque
@@ -14,8 +14,8 @@ from executor.frames.worker import blocks
 from executor.waiting import together
 
 #: Bytes of rows that are asked for at once, unless one output has more.
-GROUP = 8_000_000
-#: Groups that are on their way at once, so that the link stays busy while one is put together.
+PREFETCH_BYTES = 8_000_000
+#: Prefetches that are in flight at once, so that the link stays busy while one is put together.
 AT_ONCE = 3
 
 
@@ -27,7 +27,9 @@ class Fetched(NamedTuple):
 
 
 @dataclass(eq=False)
-class _Group:
+class _Prefetch:
+    """Neighbouring outputs that have the same holders, and are fetched together."""
+
     outputs: range
     size: int
     #: Each (side, output) that has rows and has not been read.
@@ -54,37 +56,37 @@ class Reader:
         self._shelf = shelf
         self._fetched_bytes: Counter[str] = Counter()
         #: By output.
-        self._groups: dict[int, _Group] = {}
-        #: Those that have not been asked for, in their order, and those that are on their way.
-        self._waiting: deque[_Group] = deque()
-        self._coming: set[_Group] = set()
+        self._prefetches: dict[int, _Prefetch] = {}
+        #: Those that have not been started, in the order in which they will be read.
+        self._waiting: deque[_Prefetch] = deque()
+        self._in_flight: set[_Prefetch] = set()
         self._expect(layout.outputs_of.get(worker, ()))
 
     async def read(self, side: int, output: int) -> list[RowBlock]:
         """Any worker may read any output, and more than once."""
         outputs = range(output, output + 1)
-        group = self._groups.get(output)
-        if group and (side, output) in group.unread:
-            fetching = self._start(group)
-            self._fetch_ahead()
-            group.readers += 1
+        prefetch = self._prefetches.get(output)
+        if prefetch and (side, output) in prefetch.unread:
+            fetching = self._start(prefetch)
+            self._start_waiting()
+            prefetch.readers += 1
             try:
                 found = await asyncio.shield(fetching)
             finally:
-                group.readers -= 1
-            self._mark_read(group, side, output)
-            self._fetch_ahead()
+                prefetch.readers -= 1
+            self._mark_read(prefetch, side, output)
+            self._start_waiting()
         else:
             found = await self._fetch(outputs)
         return blocks.select([block for block in found if block.side == side], outputs)
 
     def change(self, move: OutputsMoved) -> None:
         for output in (*move.removed, *move.added):
-            if group := self._groups.get(output):
+            if prefetch := self._prefetches.get(output):
                 for side in range(blocks.SIDES):
-                    self._mark_read(group, side, output)
+                    self._mark_read(prefetch, side, output)
         self._expect(move.added)
-        self._fetch_ahead()
+        self._start_waiting()
 
     def take_fetched_bytes(self) -> dict[str, int]:
         """What has come from each other worker since the last call."""
@@ -94,97 +96,95 @@ class Reader:
 
     def close(self) -> None:
         self._waiting.clear()
-        for group in set(self._groups.values()):
-            self._drop(group)
+        for prefetch in set(self._prefetches.values()):
+            self._drop(prefetch)
 
     def _expect(self, outputs: Sequence[int]) -> None:
-        """They are in the order in which their tasks will run."""
-        for group in self._grouped(sorted(set(outputs))):
-            self._groups.update(dict.fromkeys(group.outputs, group))
-        self._waiting.extend(dict.fromkeys(self._groups[output] for output in outputs))
+        """Queue the prefetches of outputs, which are in the order in which they will run."""
+        for prefetch in self._new_prefetches(sorted(set(outputs))):
+            self._prefetches.update(dict.fromkeys(prefetch.outputs, prefetch))
+        self._waiting.extend(dict.fromkeys(self._prefetches[output] for output in outputs))
 
-    def _mark_read(self, group: _Group, side: int, output: int) -> None:
-        group.unread.discard((side, output))
-        if not (group.unread or group.readers):
-            self._drop(group)
+    def _mark_read(self, prefetch: _Prefetch, side: int, output: int) -> None:
+        prefetch.unread.discard((side, output))
+        if not (prefetch.unread or prefetch.readers):
+            self._drop(prefetch)
 
-    def _grouped(self, outputs: Sequence[int]) -> Iterator[_Group]:
-        """Neighbouring outputs that have the same holders."""
+    def _new_prefetches(self, outputs: Sequence[int]) -> Iterator[_Prefetch]:
         layout = self._layout
-        group: _Group | None = None
+        prefetch: _Prefetch | None = None
         for output in outputs:
             rows = layout.rows[:, output].tolist()
             size = int(sum(rows) * layout.width)
-            if group and not self._can_join(group, output, size):
-                yield group
-                group = None
-            group = group or _Group(range(output, output), 0, set())
-            group.outputs = range(group.outputs.start, output + 1)
-            group.size += size
-            group.unread.update((side, output) for side, count in enumerate(rows) if count)
-        if group:
-            yield group
+            if prefetch and not self._can_join(prefetch, output, size):
+                yield prefetch
+                prefetch = None
+            prefetch = prefetch or _Prefetch(range(output, output), 0, set())
+            prefetch.outputs = range(prefetch.outputs.start, output + 1)
+            prefetch.size += size
+            prefetch.unread.update((side, output) for side, count in enumerate(rows) if count)
+        if prefetch:
+            yield prefetch
 
-    def _can_join(self, group: _Group, output: int, size: int) -> bool:
-        if output != group.outputs.stop or group.size + size > GROUP:
+    def _can_join(self, prefetch: _Prefetch, output: int, size: int) -> bool:
+        if output != prefetch.outputs.stop or prefetch.size + size > PREFETCH_BYTES:
             return False
-        return self._deliverer(output) == self._deliverer(group.outputs.start)
+        return self._delivered_to(output) == self._delivered_to(prefetch.outputs.start)
 
-    def _deliverer(self, output: int) -> str | None:
-        """The worker to ask for the rows that a plan has brought."""
+    def _delivered_to(self, output: int) -> str | None:
+        """The worker to ask for the rows that a plan has delivered."""
         if not self._layout.delivered:
             return None
         workers = self._layout.delivered[output]
         return self._worker if self._worker in workers else workers[0]
 
-    def _start(self, group: _Group) -> asyncio.Task[list[RowBlock]]:
+    def _start(self, prefetch: _Prefetch) -> asyncio.Task[list[RowBlock]]:
         def arrived(fetching: asyncio.Task[list[RowBlock]]) -> None:
-            self._coming.discard(group)
+            self._in_flight.discard(prefetch)
             if not fetching.cancelled() and not fetching.exception():
-                self._fetch_ahead()
+                self._start_waiting()
 
-        if group.fetching is None:
-            group.fetching = asyncio.create_task(self._fetch_and_keep(group))
-            group.fetching.add_done_callback(arrived)
-            self._coming.add(group)
-        return group.fetching
+        if prefetch.fetching is None:
+            prefetch.fetching = asyncio.create_task(self._fetch_and_keep(prefetch))
+            prefetch.fetching.add_done_callback(arrived)
+            self._in_flight.add(prefetch)
+        return prefetch.fetching
 
-    def _fetch_ahead(self) -> None:
-        while self._waiting and len(self._coming) < AT_ONCE:
-            size = sum(group.size for group in {*self._coming, self._waiting[0]})
+    def _start_waiting(self) -> None:
+        while self._waiting and len(self._in_flight) < AT_ONCE:
+            size = sum(prefetch.size for prefetch in {*self._in_flight, self._waiting[0]})
             if not self._shelf.store.has_room(size, "passing"):
                 return
-            group = self._waiting.popleft()
-            if group.unread:
-                self._start(group)
+            prefetch = self._waiting.popleft()
+            if prefetch.unread:
+                self._start(prefetch)
 
-    def _drop(self, group: _Group) -> None:
-        if group.fetching:
-            group.fetching.cancel()
-            group.fetching = None
-        while group.kept:
-            self._shelf.drop(group.kept.pop())
+    def _drop(self, prefetch: _Prefetch) -> None:
+        if prefetch.fetching:
+            prefetch.fetching.cancel()
+            prefetch.fetching = None
+        while prefetch.kept:
+            self._shelf.drop(prefetch.kept.pop())
 
-    async def _fetch_and_keep(self, group: _Group) -> list[RowBlock]:
+    async def _fetch_and_keep(self, prefetch: _Prefetch) -> list[RowBlock]:
         def kept(block: RowBlock) -> RowBlock:
             if isinstance(block.data, Stored):  # the worker's own
                 return block
-            group.kept.append(self._shelf.keep(block.data, "passing"))
-            return replace(block, data=group.kept[-1])
+            prefetch.kept.append(self._shelf.keep(block.data, "passing"))
+            return replace(block, data=prefetch.kept[-1])
 
-        found = await self._fetch(group.outputs)
-        return await asyncio.to_thread(lambda: list(map(kept, blocks.tidied(found))))
+        found = await self._fetch(prefetch.outputs)
+        return await asyncio.to_thread(lambda: list(map(kept, blocks.merge_small(found))))
 
     async def _fetch(self, outputs: range) -> list[RowBlock]:
         layout = self._layout
         holders = set(layout.holders)
-        if deliverer := self._deliverer(outputs.start):
-            holders.add(deliverer)
+        if delivered_to := self._delivered_to(outputs.start):
+            holders.add(delivered_to)
         requests = []
         for holder in holders:
-            requests.append(
-                Fetch(layout.attempt, holder, outputs, holder == deliverer, layout.compress)
-            )
+            with_delivered = holder == delivered_to
+            requests.append(Fetch(layout.attempt, holder, outputs, with_delivered, layout.compress))
         found = []
         for fetched in await together(map(self._fetch_from, requests)):
             found += fetched.blocks

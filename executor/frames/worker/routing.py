@@ -26,7 +26,7 @@ PICKLE_ROW = 1 << 16  # bytes of a pickle in each row, so that rounds can cut it
 
 @dataclass(frozen=True, eq=False)
 class Routing:
-    """One side of a shuffle."""
+    """Where the rows of one side of a shuffle go."""
 
     rule: RoutingRule
     #: The columns that travel.
@@ -81,7 +81,7 @@ class Routing:
 
     @cached_property
     def least_width(self) -> int:
-        """The bytes of a row's numbers in pandas. They may travel in fewer."""
+        """The bytes that a row's numpy columns take in pandas. They may travel in fewer."""
         return sum(dtype.itemsize for dtype in self.meta.dtypes if isinstance(dtype, np.dtype))
 
     @cached_property

@@ -1,7 +1,7 @@
 """One shuffle on one worker: the rows that it holds, and its answers to the other workers.
 
-Only a plan writes rows to another worker, into the state of one numbered attempt. So an attempt
-that the scheduler has given up cannot add to the next.
+The rows of splits outlast an attempt, and are known by their receipts. What a plan delivers belongs
+to one numbered attempt. So an attempt that the scheduler has given up cannot add rows to the next.
 """
 
 import asyncio
@@ -33,7 +33,7 @@ from executor.frames.worker.reading import Fetched, Reader
 from executor.waiting import first
 
 T = TypeVar("T")
-#: Those whose rows are in one block. A merged block has several.
+#: The receipts whose rows are in one block. A merged block has several.
 ReceiptIds = frozenset[ReceiptId]
 
 #: Bytes of small partitions that are sorted together at once.
@@ -45,7 +45,10 @@ class GivenUp(Exception):
 
 
 class HeldRows:
-    """The rows of the splits that have run on a worker, or that it has inherited."""
+    """The rows of the splits that have run on a worker, or that it has inherited.
+
+    Tasks add blocks from their threads without the lock, so every walk is over a copy of the keys.
+    """
 
     def __init__(self, shelf: Shelf, address: str) -> None:
         self._shelf = shelf
@@ -79,12 +82,12 @@ class HeldRows:
             for receipts in list(self._blocks):
                 if receipts & wanted and receipts - wanted:  # some of its splits have run again
                     self._divide(receipts, receipts & wanted)
-            numbered = [receipts for receipts in list(self._blocks) if receipts <= wanted]
-            if sum(map(len, numbered)) < len(wanted):
+            keys = [receipts for receipts in list(self._blocks) if receipts <= wanted]
+            if sum(map(len, keys)) < len(wanted):
                 raise _rows_lost(self._address)
-            found = {receipts: self._blocks[receipts] for receipts in numbered}
+            found = {receipts: self._blocks[receipts] for receipts in keys}
             for numbers in blocks.worth_merging(list(found.values()), LARGEST_MERGE):
-                members = [numbered[number] for number in numbers]
+                members = [keys[number] for number in numbers]
                 merged = blocks.merge([found[receipts] for receipts in members])
                 for receipts in members:
                     self._blocks.pop(receipts, None)
@@ -110,7 +113,7 @@ class _AttemptState:
     #: What the barrier has asked it to serve to the outputs, and those rows, by their holder.
     requests: dict[str, protocol.Serve] = field(default_factory=dict)
     served: dict[str, list[RowBlock]] = field(default_factory=dict)
-    #: Those that came before the reader was needed.
+    #: The news of moves that came before there was a reader.
     moves: list[protocol.OutputsMoved] = field(default_factory=list)
     server: PlanServer | None = None
     reader: Reader | None = None
@@ -127,7 +130,7 @@ class _AttemptState:
 
 
 class WorkerShuffle:
-    """Its methods run on the worker's event loop."""
+    """`take_part` makes it, in a task's thread. It then runs on the worker's event loop."""
 
     def __init__(self, worker: Worker, token: str) -> None:
         self._worker = worker
@@ -309,7 +312,7 @@ def _packed(found: Sequence[RowBlock], compress: bool) -> Bytes:
 
 
 class _AllShuffles:
-    """Those in which one worker takes part."""
+    """The shuffles in which one worker takes part."""
 
     def __init__(self) -> None:
         self.by_token: dict[str, WorkerShuffle] = {}
@@ -317,25 +320,26 @@ class _AllShuffles:
         self.has_had_any = False
 
     def hear(self, token: str, news: bytes) -> None:
-        if token not in self.by_token:
+        shuffle = self.by_token.get(token)  # once, since a task's thread may remove it
+        if shuffle is None:
             return
         told = msgpack.decode(news, type=protocol.News)
         if told == protocol.Ended(None):
-            self.by_token.pop(token).close()
+            self.by_token.pop(token, shuffle).close()
         else:
-            self.by_token[token].hear(told)
+            shuffle.hear(told)
 
 
 _workers: WeakKeyDictionary[Worker, _AllShuffles] = WeakKeyDictionary()
 
 
 def take_part(worker: Worker, token: str, task: Key) -> WorkerShuffle | None:
-    """This worker's part of a shuffle, or None if its scheduler runs no such shuffle."""
+    """The shuffle on this worker, or None if its scheduler runs no such shuffle."""
     shuffles = _workers.setdefault(worker, _AllShuffles())
     with shuffles.lock:
         if shuffle := shuffles.by_token.get(token):
             return shuffle
-        # These come with the scheduler's tasks, and so in order with them.
+        # News comes over the same stream as the scheduler's tasks, and so in order with them.
         worker.stream_handlers[NAME] = shuffles.hear
         shuffle = shuffles.by_token[token] = WorkerShuffle(worker, token)
         request = protocol.TakePart(token, worker.address, task, not shuffles.has_had_any)

@@ -33,7 +33,7 @@ from executor.frames.worker.barrier import BarrierWork
 from executor.frames.worker.routing import Routing
 from executor.frames.worker.shuffle import GivenUp, WorkerShuffle, ask_scheduler, take_part
 
-# Every shuffle's three
+# The tasks of every shuffle
 
 
 def split(frame: pd.DataFrame, token: str, routing: Routing, partition: InputPartition) -> Receipt:
@@ -47,10 +47,10 @@ def split(frame: pd.DataFrame, token: str, routing: Routing, partition: InputPar
         memory=max(len(block.data), len(frame) * routing.least_width),
         digest=blocks.digest(block),
     )
-    shuffle = _own_part(token)
+    shuffle = _worker_shuffle(token)
     if shuffle is None:
-        return replace(receipt, block=blocks.portable(block))
-    return _signed(replace(receipt, id=shuffle.rows.add_split(block, partition.number)))
+        return replace(receipt, block=blocks.picklable(block))
+    return _with_worker(replace(receipt, id=shuffle.rows.add_split(block, partition.number)))
 
 
 def barrier(spec: Spec, *receipts: Receipt) -> RowLayout:
@@ -58,10 +58,10 @@ def barrier(spec: Spec, *receipts: Receipt) -> RowLayout:
     work = BarrierWork(spec, receipts)
     splits = {receipt.key: receipt.worker for receipt in receipts if receipt.worker}
     if not splits:
-        return work.carried_layout()
+        return work.inline_layout()
     worker = get_worker()
     key = worker.get_current_task()
-    shuffle = _own_part(spec.token)
+    shuffle = _worker_shuffle(spec.token)
     if shuffle is None:
         raise Reschedule
     planned = work.planned_workers()
@@ -83,8 +83,8 @@ def barrier(spec: Spec, *receipts: Receipt) -> RowLayout:
 
 
 def output(layout: RowLayout, routing: Routing, side: int, number: int) -> pd.DataFrame:
-    """The scheduler runs this on the worker that fetches its rows ahead, but any would do."""
-    found = [block for block in layout.carried if block.side == side]
+    """One output partition. It is pinned to the worker that prefetches it, but any would do."""
+    found = [block for block in layout.inline if block.side == side]
     found = blocks.select(found, range(number, number + 1))
     expected = layout.rows[side, number]
     if sum(map(blocks.rows, found)) < expected:
@@ -105,7 +105,7 @@ def _fetch_rows(worker: Worker, layout: RowLayout, side: int, number: int) -> li
         found = await shuffle.during(layout.attempt, reader.read(side, number))
         return found, reader.take_fetched_bytes()
 
-    shuffle = _own_part(layout.token)
+    shuffle = _worker_shuffle(layout.token)
     if shuffle is None:
         raise GivenUp
     found, fetched = calls.wait(worker, fetch(shuffle))
@@ -116,7 +116,7 @@ def _fetch_rows(worker: Worker, layout: RowLayout, side: int, number: int) -> li
 
 @contextmanager
 def _again_if_lost(worker: Worker, token: str, attempt: int) -> Iterator[None]:
-    """The scheduler has lost rows made again, and then this task."""
+    """If the attempt fails, have the scheduler redo any lost splits, and then this task."""
     try:
         yield
     except GivenUp:
@@ -147,7 +147,7 @@ class ReplicatedSplit:
     def run(self, *inputs: object) -> object:
         worker = _worker()
         if worker and worker.address != self.replica.worker and self.others:
-            request = protocol.StandDown(worker.get_current_task(), self.others)
+            request = protocol.SkipReplica(worker.get_current_task(), self.others)
             if ask_scheduler(worker, request):
                 return Receipt(self.replica.partition)
         require(self.replica.files)
@@ -155,10 +155,10 @@ class ReplicatedSplit:
 
 
 def take_part_only(token: str) -> Receipt:
-    """Have a server that maps nothing take part."""
-    if _own_part(token) is None:
+    """In place of a split, for a server that maps nothing but must answer the barrier."""
+    if _worker_shuffle(token) is None:
         return Receipt(None)
-    return _signed(Receipt(None))
+    return _with_worker(Receipt(None))
 
 
 # The copies of a placed frame
@@ -173,7 +173,7 @@ class CopyOrigin(NamedTuple):
 
 
 def make_copy(origin: CopyOrigin, partition: int, others: Sequence[Key]) -> pd.DataFrame:
-    """From the shuffle. When Dask runs this again: from another copy, or else from scratch.
+    """One copy of a partition: from the shuffle, or else another copy, or else computed again.
 
     Each copy is the result of a task of its own. So Dask spills it like any other data, and its
     memory manager, which drops only second copies of one key, leaves it alone.
@@ -210,7 +210,7 @@ async def _fetch_any(worker: Worker, keys: Sequence[Key]) -> pd.DataFrame | None
 
 
 def pin(workers: Sequence[Sequence[str]], result: object = None) -> object:
-    """Dask drops the annotations that would pin a DataFrame's tasks, so they wait for this one."""
+    """Pin the tasks that wait for this one. Dask drops the annotations of a DataFrame's tasks."""
     if worker := _worker():
         ask_scheduler(worker, protocol.PinDependents(worker.get_current_task(), workers))
     return result
@@ -259,19 +259,19 @@ def _worker() -> Worker | None:
         return None
 
 
-def _own_part(token: str) -> WorkerShuffle | None:
+def _worker_shuffle(token: str) -> WorkerShuffle | None:
     worker = _worker()
     if worker is None:
         return None
     return take_part(worker, token, worker.get_current_task())
 
 
-def _signed(receipt: Receipt) -> Receipt:
+def _with_worker(receipt: Receipt) -> Receipt:
     worker = get_worker()
     return replace(receipt, worker=worker.address, key=worker.get_current_task())
 
 
 def _tell_when_done(worker: Worker, outcome: ShuffleOutcome) -> None:
-    """It reaches the scheduler with the news that the task is done."""
+    """Dask sends a task's metadata to the scheduler when the task is done."""
     if task := worker.state.tasks.get(worker.get_current_task()):
         task.metadata.setdefault(NAME, []).append(msgpack.encode(outcome))

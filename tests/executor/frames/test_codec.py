@@ -33,10 +33,10 @@ def regrouped(frames, targets, outputs):
     pieces = []
     for number, (frame, where) in enumerate(zip(frames, targets, strict=True)):
         block = as_block(codec.aligned(frame, meta.columns), where)
-        for place, ends in enumerate([(0, 1), (1, 3)], 2 * number):
-            pieces.append(blocks.share(block, *ends, 3, place))
+        for position, ends in enumerate([(0, 1), (1, 3)], 2 * number):
+            pieces.append(blocks.piece(block, *ends, 3, position))
     shuffled = [piece for piece in reversed(pieces) if blocks.rows(piece)]
-    arrived = blocks.unpack(blocks.pack(blocks.tidied(shuffled)))
+    arrived = blocks.unpack(blocks.pack(blocks.merge_small(shuffled)))
     return (blocks.to_frame(blocks.select(arrived, range(n, n + 1)), meta) for n in range(outputs))
 
 

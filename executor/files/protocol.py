@@ -30,7 +30,7 @@ from executor.io.extents import Extents
 from executor.io.inputs import Source
 from executor.io.output import OutputFolder
 from executor.io.readers import FileReader
-from executor.planning.figures import JobCosts
+from executor.planning.estimates import JobCosts
 
 #: The share of each function's keys that the last of two waves carries.
 LAST_WAVE = 1 / 6

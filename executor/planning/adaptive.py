@@ -16,7 +16,7 @@ class Demand(SchedulerPlugin):
     def __init__(self, name: str, client: str, workers: int) -> None:
         self.name = name
         self.workers = workers
-        #: Whether an adaptive cluster has been told.
+        #: Whether the scheduler has since been asked how many to have, so the cluster adapts.
         self.heard = False
         self._client = client
 

@@ -18,9 +18,9 @@ from design.display import counted
 from design.errors import notice
 from design.planner import Choice, Cluster, Costs, Node, Prediction, Workload, choose, predict
 from executor.io.inputs import Source
-from executor.planning.figures import Links
+from executor.planning.estimates import Links
 from executor.planning.measuring import Measurement, measured
-from executor.planning.workers import Member, named, running
+from executor.planning.workers import WorkerInfo, named, wait_for_workers
 from executor.settings import Settings
 
 #: Bytes a second, for a network that is not worth measuring.
@@ -29,9 +29,9 @@ FAST_LINK = 1.25e9
 FITTED_CORE = 9e6
 #: Bytes a second. On a faster link, compressing every replica takes longer than it saves.
 SLOW_LINK = 32e6
-#: Of a limited rate, for a shuffle's messages. The rest is for Dask's own.
+#: The share of a limited rate that a shuffle's messages get. The rest is for Dask's own.
 LINK_SHARE = 0.99
-#: For each byte of input, the `map_ratio` at which mapping it all takes a worker minutes.
+#: Times the input's size, it is a `map_ratio` at which one worker would take minutes for the job.
 SLOW_RATIO = 1e-10
 
 
@@ -40,51 +40,51 @@ class Assignment:
     """What is to run, and where."""
 
     plan: Plan
-    #: The worker of each server, and of each standby.
-    workers: Mapping[str, Member]
+    #: By the server's name. It may also have workers that are not in the plan.
+    workers: Mapping[str, WorkerInfo]
     transport: str
     #: The extents of input in each batch, or None to cut the input by the batches' shares.
     source: Source | None = None
-    #: For each batch, the others that could map it if all its mappers are lost.
+    #: For each batch, the other workers that could map it if all its mappers are lost.
     standbys: Sequence[Sequence[str]] = ()
     #: The bytes a second that a sender can count on, if known. A slow link repays compression.
     link_rate: float | None = None
     #: The seconds that the job should take, and why this plan was chosen.
-    predicted: float | None = None
+    predicted_seconds: float | None = None
     why: str | None = None
     #: The bytes a second that all senders together may send, if they share a measured medium.
     pace: float | None = None
-    #: The planner's view of the job, if it knows its costs. It says how to cut the work.
-    outlook: Prediction | None = None
+    #: If the job's costs were known: its time part by part, and the best number of rounds.
+    prediction: Prediction | None = None
     #: The worker that was lost while it tried the job, if any.
     lost_in_trial: str | None = None
 
 
 @dataclass(frozen=True)
-class Description:
-    """A measured cluster."""
+class MeasuredCluster:
+    """A Dask cluster, in the form that the planner takes."""
 
     #: Its servers have the names of the workers.
     cluster: Cluster
-    workers: Mapping[str, Member]
+    workers: Mapping[str, WorkerInfo]
     #: Those that the user allows, and that work.
     transports: tuple[str, ...]
     measurement: Measurement
 
     @property
     def costs(self) -> Costs:
-        """The executor's own, on these processors."""
+        """The executor's overheads, scaled to the speed of these processors."""
         speeds = [processor.speeds.alone for processor in self.measurement.processors.values()]
         return Costs().scaled(FITTED_CORE / median(speeds)) if speeds else Costs()
 
     def pace(self, transport: str) -> float | None:
-        """A ceiling for all senders of multicast together, which spares them most polls."""
+        """The rate that all senders of multicast may share, so that they need not feel for it."""
         if transport != "multicast" or self.cluster.network != "shared":
             return None
         return self.cluster.multicast_rate or self.cluster.rate
 
     def link_rate(self, names: Sequence[str]) -> float:
-        """What the worst placed of these workers can send while all of them do."""
+        """The bytes a second that the slowest of these workers can send while all of them do."""
         rate = self.cluster.rate or FAST_LINK
         used = set(names)
         own_rates = [node.rate for node in self.cluster.servers if node.rate and node.name in used]
@@ -108,16 +108,17 @@ class Description:
         return self._assignment(choice)
 
     def spread_plainly(self, workload: Workload, reason: str) -> Assignment:
-        """A mapper that was not tried may be very slow, so all share it and none repeats it."""
+        """An all-to-all for a job that was not tried. Its mapper may be slow, so all share that."""
         slow = replace(workload, map_ratio=max(workload.size, 1) * SLOW_RATIO)
-        # It may also wait rather than compute, so workers that share processors all count.
+        # The mapper may wait rather than compute, so workers that share processors all count.
         apart = tuple(replace(node, machine=None, cores=None) for node in self.cluster.servers)
         cluster = replace(self.cluster, servers=apart)
         choice = choose(cluster, slow, self.transports, kinds=["plain"])
-        predicted = predict(self.cluster, workload, choice.plan, choice.transport, self.costs)
+        expected = predict(self.cluster, workload, choice.plan, choice.transport, self.costs)
         servers = counted(len(choice.plan.servers), "server", "servers")
         why = f"a plain all-to-all, on {servers}: {reason}"
-        return replace(self._assignment(choice), predicted=predicted.seconds, why=why, outlook=None)
+        chosen = self._assignment(choice)
+        return replace(chosen, predicted_seconds=expected.seconds, why=why, prediction=None)
 
     def _assignment(self, choice: Choice) -> Assignment:
         return Assignment(
@@ -125,29 +126,29 @@ class Description:
             self.workers,
             choice.transport,
             link_rate=self.link_rate([server.name for server in choice.plan.servers]),
-            predicted=choice.predicted.seconds,
+            predicted_seconds=choice.predicted.seconds,
             why=choice.why,
             pace=self.pace(choice.transport),
-            outlook=choice.predicted,
+            prediction=choice.predicted,
         )
 
 
 async def describe(
     client: Client,
     settings: Settings,
-    workers: Sequence[Member] | None = None,
+    workers: Sequence[WorkerInfo] | None = None,
     network_matters: bool = True,
-) -> Description:
+) -> MeasuredCluster:
     """These workers, or all that are not paused, as the cluster has measured them."""
-    workers = workers or (await running(client, 1)).able
+    workers = workers or (await wait_for_workers(client, 1)).running
     network_matters = network_matters and not all(map(_is_on_loopback, workers))
     found = await measured(client, workers, settings if network_matters else None)
     transports = _transports(settings, found.multicast_rate(settings))
     cluster = replace(as_cluster(found, workers, settings), multicast="multicast" in transports)
-    return Description(cluster, {worker.name: worker for worker in workers}, transports, found)
+    return MeasuredCluster(cluster, {worker.name: worker for worker in workers}, transports, found)
 
 
-def _is_on_loopback(worker: Member) -> bool:
+def _is_on_loopback(worker: WorkerInfo) -> bool:
     try:
         return ip_address(get_address_host(worker.address)).is_loopback
     except ValueError:  # a host name
@@ -163,37 +164,41 @@ def _transports(settings: Settings, multicast_rate: float | None) -> tuple[str, 
     return (settings.transport,)
 
 
-def as_cluster(found: Measurement, workers: Sequence[Member], settings: Settings) -> Cluster:
-    """A worker that was not measured is taken to be as poor as the poorest that was."""
-    links = found.links or Links(shared=False, rates={})
-    best = max(links.rates.values(), default=FAST_LINK)
-    poorest = min(links.rates.values(), default=FAST_LINK)
-    own_rates = [links.rates.get(worker.address, poorest) for worker in workers]
+def as_cluster(
+    measurement: Measurement, workers: Sequence[WorkerInfo], settings: Settings
+) -> Cluster:
+    """For the planner. A worker that was not measured counts as the slowest that was."""
+    links = measurement.links or Links(shared=False, rates={})
+    fastest = max(links.rates.values(), default=FAST_LINK)
+    slowest = min(links.rates.values(), default=FAST_LINK)
+    own_rates = [links.rates.get(worker.address, slowest) for worker in workers]
 
-    rate = best
+    rate = fastest
     is_shared = links.shared
     limit = settings.rate()
-    if limit and limit < (best if is_shared else sum(own_rates)):
+    if limit and limit < (fastest if is_shared else sum(own_rates)):
         rate = limit  # the user's limit is then the medium
         is_shared = True
 
     nodes = []
     for worker, own in zip(workers, own_rates, strict=True):
-        nodes.append(_node(found, worker, own if own < rate else None))
-    arriving = found.multicast_rate(settings) or 0
+        nodes.append(_node(measurement, worker, own if own < rate else None))
+    multicast_rate = measurement.multicast_rate(settings) or 0
     return Cluster(
         tuple(nodes),
         "shared" if is_shared else "switched",
         rate,
-        multicast=arriving > 0,
-        multicast_rate=arriving if 0 < arriving < best else None,
+        multicast=multicast_rate > 0,
+        multicast_rate=multicast_rate if 0 < multicast_rate < fastest else None,
     )
 
 
-def _node(found: Measurement, worker: Member, rate: float | None) -> Node:
-    own = found.processors.get(worker.address)
+def _node(measurement: Measurement, worker: WorkerInfo, rate: float | None) -> Node:
+    own = measurement.processors.get(worker.address)
     if own is None:
-        slowest = min((other.speeds.busy for other in found.processors.values()), default=None)
+        slowest = min(
+            (other.speeds.busy for other in measurement.processors.values()), default=None
+        )
         return Node(worker.name, slowest, rate=rate)
     return Node(
         worker.name,

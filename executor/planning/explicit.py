@@ -14,14 +14,14 @@ from design import InputError, Plan, build, parameters, parse
 from design.errors import notice
 from design.planner import Workload, predict
 from executor.planning.assignment import Assignment, describe
-from executor.planning.figures import ALIKE_SPEEDS, tiers
+from executor.planning.estimates import ALIKE_SPEEDS, tiers
 from executor.planning.measuring import measured
-from executor.planning.workers import Member, running
+from executor.planning.workers import WorkerInfo, wait_for_workers
 from executor.settings import Settings
 from executor.waiting import in_thread
 
 #: Transports differ on the network, so they are compared on a job that is little else.
-ALL_NETWORK = Workload.unplaced(10**9, map_ratio=1000, reduce_ratio=1000)
+NETWORK_BOUND_JOB = Workload.unplaced(10**9, map_ratio=1000, reduce_ratio=1000)
 MOST_BATCHES = 2_000  # in a plan that is suggested
 MOST_BETA = 1000
 
@@ -37,22 +37,22 @@ def given_plan(plan: Plan | None) -> Given:
 
 
 class Suggestion(NamedTuple):
-    """The core scheme's parameters, as the workers' speeds suggest them."""
+    """The asymmetric scheme's parameters, as the workers' speeds suggest them."""
 
-    fast: Sequence[Member]
+    fast: Sequence[WorkerInfo]
     lam: Fraction
     #: The measured ratio of speeds, or 1 if the workers are alike.
     beta: float
     r_star: int
 
 
-def fastest_first(speeds: Mapping[Member, float]) -> list[Member]:
+def fastest_first(speeds: Mapping[WorkerInfo, float]) -> list[WorkerInfo]:
     """Workers that are alike keep their order, so that an even cluster is always used alike."""
     return list(chain(*tiers(speeds, ALIKE_SPEEDS)))
 
 
-def suggest(speeds: Mapping[Member, float]) -> Suggestion:
-    """Split the K workers in a fast and b slow ones: at the widest gap in speed, or in half."""
+def suggest(speeds: Mapping[WorkerInfo, float]) -> Suggestion:
+    """Make `a` of the K workers fast and `b` slow: at the widest gap in speed, or else half."""
     K = len(speeds)
     ordered = sorted((max(speed, 1e-9) for speed in speeds.values()), reverse=True)
     a = (K + 1) // 2
@@ -71,10 +71,10 @@ def suggest(speeds: Mapping[Member, float]) -> Suggestion:
     return Suggestion(fastest_first(speeds)[:a], Fraction(a, K), beta, r_star)
 
 
-async def fit(
+async def assign_workers(
     client: Client, given: Given, settings: Settings, fixed: Mapping[str, str] | None = None
 ) -> Assignment:
-    """`fixed` has each server's worker, by name or address, if they are settled already."""
+    """Build the plan if need be, and choose its workers, unless `fixed` names each server's."""
     fast = settings.fast_names()
     if isinstance(given, Plan):
         plan = given
@@ -82,27 +82,27 @@ async def fit(
         arguments = await _completed(client, given, fast)
         plan = await in_thread(lambda: build(**arguments))
     if fixed:
-        chosen = (await running(client, 0)).named(list(fixed.values()), "the plan")
+        chosen = (await wait_for_workers(client, 0)).named(list(fixed.values()), "the plan")
         workers = dict(zip(fixed, chosen, strict=True))
     else:
-        workers = await _workers(client, plan, fast)
+        workers = await _choose_workers(client, plan, fast)
     if settings.transport != "auto":
         return Assignment(plan, workers, settings.transport)
     return await _with_best_transport(client, plan, workers, settings)
 
 
 async def _completed(client: Client, given: Arguments, fast: Sequence[str]) -> Arguments:
-    """K is the cluster's size, and λ follows from the fast workers, named or measured."""
+    """Add what is missing: K is the cluster's size, and λ follows from the fast workers."""
     arguments = dict(given)
     if "K" in parameters.missing(arguments):
-        arguments["K"] = len((await running(client, 2)).able)
+        arguments["K"] = len((await wait_for_workers(client, 2)).running)
     if "lam" not in parameters.missing(arguments):
         return arguments
     K = parse.whole(arguments["K"], "K", 10**6, least=2)
     if fast:
         arguments["lam"] = f"{len(fast)}/{K}"
         return arguments
-    speeds = await _speeds(client, (await running(client, K)).able)
+    speeds = await _speeds(client, (await wait_for_workers(client, K)).running)
     found = suggest({worker: speeds[worker] for worker in fastest_first(speeds)[:K]})
     arguments["lam"] = str(found.lam)
     has_r_star = "beta" in arguments or "r_star" in arguments
@@ -115,10 +115,10 @@ async def _completed(client: Client, given: Arguments, fast: Sequence[str]) -> A
     return arguments
 
 
-async def _workers(client: Client, plan: Plan, fast: Sequence[str]) -> dict[str, Member]:
+async def _choose_workers(client: Client, plan: Plan, fast: Sequence[str]) -> dict[str, WorkerInfo]:
     """The fast servers go in order on the fast workers, and the slow ones on the next."""
-    workers = await running(client, len(plan.servers))
-    names = {worker.name for worker in (*workers.able, *workers.paused)}
+    workers = await wait_for_workers(client, len(plan.servers))
+    names = {worker.name for worker in (*workers.running, *workers.paused)}
     servers = [*plan.fast, *(server.name for server in plan.servers if server.role == "slow")]
     if fast:
         first = workers.named(fast, "`fast`")
@@ -129,17 +129,17 @@ async def _workers(client: Client, plan: Plan, fast: Sequence[str]) -> dict[str,
     elif names.issuperset(servers):
         first = workers.named(servers, "the plan")
     else:
-        first = fastest_first(await _speeds(client, workers.able))
-    in_order = dict.fromkeys([*first, *workers.able])
+        first = fastest_first(await _speeds(client, workers.running))
+    in_order = dict.fromkeys([*first, *workers.running])
     return dict(zip(servers, in_order, strict=False))
 
 
-async def _speeds(client: Client, workers: Sequence[Member]) -> dict[Member, float]:
+async def _speeds(client: Client, workers: Sequence[WorkerInfo]) -> dict[WorkerInfo, float]:
     return (await measured(client, workers, network=None)).speeds(workers)
 
 
 async def _with_best_transport(
-    client: Client, plan: Plan, workers: Mapping[str, Member], settings: Settings
+    client: Client, plan: Plan, workers: Mapping[str, WorkerInfo], settings: Settings
 ) -> Assignment:
     found = await describe(client, settings)
     nodes = {node.name: node for node in found.cluster.servers}
@@ -148,7 +148,7 @@ async def _with_best_transport(
     cluster = replace(found.cluster, servers=renamed)
 
     def seconds(transport: str) -> float:
-        return predict(cluster, ALL_NETWORK, plan, transport).seconds
+        return predict(cluster, NETWORK_BOUND_JOB, plan, transport).seconds
 
     transport = await in_thread(lambda: min(found.transports, key=seconds))
     why = f"{transport}, the quickest for this plan of {', '.join(found.transports)}"

@@ -1,10 +1,10 @@
 """Measure a cluster by a few short trials, however large it is, and have it remember the figures.
 
     processors   all workers compute
-    links        all download from a few others; then the best and the poorest each do so alone
+    links        all download from a few others; then the fastest and the slowest each do so alone
     multicast    one sends, and the others time what arrives
 
-`probe` is the workers' part, and `figures` says what the readings mean. The scheduler keeps the
+`probe` is the workers' part, and `estimates` says what the readings mean. The scheduler keeps the
 result, so that all its clients make the same plans.
 """
 
@@ -20,28 +20,28 @@ from distributed import Client
 from msgspec import Struct, structs
 
 from executor import __version__
-from executor.planning import figures, probe
-from executor.planning.figures import Flow, Flows, Hardware, JobCosts, Links, Processor, Traffic
+from executor.planning import estimates, probe
+from executor.planning.estimates import Flow, Flows, Hardware, JobCosts, Links, Processor, Traffic
 from executor.planning.probe import Channel, ClusterProbe, ProbeStep
-from executor.planning.workers import LONGEST, Member, call, in_good_time, scheduler_of
+from executor.planning.workers import LONGEST, WorkerInfo, call, in_good_time, scheduler_of
 from executor.settings import Settings
 from executor.transports.multicast import PORTS
 
 T = TypeVar("T")
 
-KEY = ["coded-shuffle", __version__, "measurement"]
+METADATA_KEY = ["coded-shuffle", __version__, "measurement"]
 LOCK = "coded-shuffle-measuring"
-TURN = 5  # seconds that a client waits for another's measurement
-JOBS = 32  # whose costs are kept
+LOCK_WAIT = 5  # seconds that a client waits for another's measurement
+JOBS_KEPT = 32  # the latest, whose costs the scheduler remembers
 
-LATE = 4.0  # seconds after which a trial ends, however few workers have answered
-A_REQUEST = 0.01  # more for each worker, since the client asks them one after another
+TRIAL_LIMIT = 4.0  # seconds after which a trial ends, however few workers have answered
+PER_WORKER = 0.01  # seconds more for each, since the client asks them one after another
 PEERS = 4  # that each worker downloads from when all do
-SPOKES = 8  # that a hub downloads from alone
+PEERS_ALONE = 8  # that a worker downloads from when it has the network to itself
 
 
 class Measurement(Struct, frozen=True):
-    """Workers are known by their addresses. One that did not answer is missing."""
+    """The estimates, by workers' addresses. A worker that did not answer is missing."""
 
     processors: dict[str, Processor] = {}
     links: Links | None = None
@@ -52,9 +52,9 @@ class Measurement(Struct, frozen=True):
 
     def multicast_rate(self, settings: Settings) -> float | None:
         """0 if none arrives, and None if it was not tried."""
-        return self.multicast.get(_scope(settings))
+        return self.multicast.get(_multicast_key(settings))
 
-    def speeds(self, workers: Sequence[Member]) -> dict[Member, float]:
+    def speeds(self, workers: Sequence[WorkerInfo]) -> dict[WorkerInfo, float]:
         """With all workers busy. It is 0 for one that did not answer."""
         found = {address: own.speeds.busy for address, own in self.processors.items()}
         return {worker: found.get(worker.address, 0.0) for worker in workers}
@@ -72,12 +72,12 @@ def _may_multicast(settings: Settings) -> bool:
     return settings.transport in ("auto", "multicast")
 
 
-def _scope(settings: Settings) -> str:
+def _multicast_key(settings: Settings) -> str:
     return f"{settings.multicast_groups} {settings.ttl}"
 
 
 async def measured(
-    client: Client, workers: Sequence[Member], network: Settings | None, fresh: bool = False
+    client: Client, workers: Sequence[WorkerInfo], network: Settings | None, fresh: bool = False
 ) -> Measurement:
     """The workers' speeds and, given a job's settings, the network as that job may use it.
 
@@ -89,15 +89,15 @@ async def measured(
         known = await _recall(client, trials.workers)
         if known.is_enough(network):
             return known
-    async with _turn(client):
+    async with _cluster_lock(client):
         try:
-            hardware = await trials.open()
+            hardware = await trials.hardware()
             known = Measurement() if fresh else await _recall(client, trials.workers)
             if not known.is_enough(network):
                 known = await _completed(known, trials, hardware, network)
                 await _keep(client, known)
         finally:
-            await trials.all(ClusterProbe.finish)
+            await trials.on_all(ClusterProbe.finish)
     return known
 
 
@@ -106,13 +106,13 @@ async def _completed(
 ) -> Measurement:
     processors = known.processors
     if not processors:
-        processors = figures.processors(hardware, await trials.all(ClusterProbe.compute))
+        processors = estimates.processors(hardware, await trials.on_all(ClusterProbe.compute))
     links = known.links
     multicast = dict(known.multicast)
     if network and not links and len(trials.workers) > 1:
         links = await measure_links(trials.workers, trials.download)
     if network and links and trials.workers and _may_multicast(network):
-        multicast[_scope(network)] = await trials.multicast(links, network)
+        multicast[_multicast_key(network)] = await trials.multicast(links, network)
     answered = {worker: processors[worker] for worker in trials.workers}
     return Measurement(answered, links, multicast, known.jobs)
 
@@ -120,7 +120,10 @@ async def _completed(
 async def measure_links(
     workers: Sequence[str], download: Callable[[Mapping[str, Sequence[str]]], Awaitable[Flows]]
 ) -> Links | None:
-    """`download` has each worker fetch from its peers. None says that no two reach each other."""
+    """Run the trials of the links. `download` runs one, given each worker's peers.
+
+    Returns None if no two workers reach each other.
+    """
     count = min(PEERS, len(workers) - 1)
     ring = [*workers, *workers]
     everyone = await download({worker: ring[n + 1 :][:count] for n, worker in enumerate(workers)})
@@ -130,12 +133,12 @@ async def measure_links(
     heard = {flow.sender for flow in everyone} | {flow.receiver for flow in everyone}
     answered = [worker for worker in traffic.ranked() if worker in heard]
 
-    def spokes(hub: str) -> list[str]:
-        return [worker for worker in answered if worker != hub][-SPOKES:]
+    def peers_of(hub: str) -> list[str]:
+        return [worker for worker in answered if worker != hub][-PEERS_ALONE:]
 
     async def try_alone(hub: str) -> None:
         if hub not in traffic.alone:
-            traffic.alone[hub] = await download({hub: spokes(hub)})
+            traffic.alone[hub] = await download({hub: peers_of(hub)})
 
     best = answered[-1]
     await try_alone(best)
@@ -145,15 +148,15 @@ async def measure_links(
         # Thin links may keep a switch's total down to the best link's. But a medium would not
         # carry that much in both directions at once.
         if traffic.links().shared:
-            back = {spoke: [best] for spoke in spokes(best)}
-            traffic.both_ways = await download({best: spokes(best), **back})
+            back = {peer: [best] for peer in peers_of(best)}
+            traffic.both_ways = await download({best: peers_of(best), **back})
     return traffic.links()
 
 
 class Trials:
-    """One measurement. A worker that falls silent is dropped, so it is waited for only once."""
+    """Runs trials on the workers. One that falls silent is dropped, so is waited for only once."""
 
-    def __init__(self, client: Client, workers: Sequence[Member]) -> None:
+    def __init__(self, client: Client, workers: Sequence[WorkerInfo]) -> None:
         self._client = client
         self._members = {worker.address: worker for worker in workers}
 
@@ -161,11 +164,11 @@ class Trials:
     def workers(self) -> list[str]:
         return list(self._members)
 
-    async def open(self) -> dict[str, Hardware]:
-        """A first request loads this package on the worker, so it is given longer."""
+    async def hardware(self) -> dict[str, Hardware]:
+        """Ask for the hardware. As the first request it loads this package, so it gets longer."""
         return await self._each(dict.fromkeys(self.workers, ClusterProbe.hardware), LONGEST)
 
-    async def all(self, step: ProbeStep[T]) -> dict[str, T]:
+    async def on_all(self, step: ProbeStep[T]) -> dict[str, T]:
         return await self._each(dict.fromkeys(self.workers, step))
 
     async def download(self, peers: Mapping[str, Sequence[str]]) -> Flows:
@@ -190,15 +193,16 @@ class Trials:
         await self._each(dict.fromkeys(others, partial(ClusterProbe.listen, channel=channel)))
         await self._each({sender: partial(ClusterProbe.multicast, channel=channel, rate=rate)})
         arrived = await self._each(dict.fromkeys(others, ClusterProbe.arrivals))
-        return figures.multicast_rate(rate, arrived, links)
+        return estimates.multicast_rate(rate, arrived, links)
 
-    async def _each(self, steps: Mapping[str, ProbeStep[T]], longest: float = LATE) -> dict[str, T]:
+    async def _each(
+        self, steps: Mapping[str, ProbeStep[T]], longest: float = TRIAL_LIMIT
+    ) -> dict[str, T]:
         async def ask(worker: str) -> T:
-            answer: T = await call(self._client, self._members[worker], probe.take, steps[worker])
-            return answer
+            return await call(self._client, self._members[worker], probe.run_step, steps[worker])
 
         asked = [worker for worker in self.workers if worker in steps]
-        answers = await in_good_time(ask, asked, longest + A_REQUEST * len(asked))
+        answers = await in_good_time(ask, asked, longest + PER_WORKER * len(asked))
         for worker in asked:
             if worker not in answers:
                 del self._members[worker]
@@ -211,30 +215,32 @@ class Trials:
 async def keep_costs(client: Client, job: str, costs: JobCosts) -> None:
     known = await _recall(client, ())
     jobs = [*known.jobs.items(), (job, costs)]
-    await _keep(client, structs.replace(known, jobs=dict(jobs[-JOBS:])))
+    await _keep(client, structs.replace(known, jobs=dict(jobs[-JOBS_KEPT:])))
 
 
 async def _recall(client: Client, workers: Iterable[str]) -> Measurement:
-    """Nothing, unless all these workers were measured."""
-    kept = await scheduler_of(client).get_metadata(keys=KEY, default="{}")
+    """What the scheduler remembers. It is empty unless all these workers were measured."""
+    kept = await scheduler_of(client).get_metadata(keys=METADATA_KEY, default="{}")
     known = msgspec.json.decode(kept, type=Measurement)
     return known if known.processors.keys() >= set(workers) else Measurement()
 
 
 async def _keep(client: Client, known: Measurement) -> None:
-    await scheduler_of(client).set_metadata(keys=KEY, value=msgspec.json.encode(known).decode())
+    await scheduler_of(client).set_metadata(
+        keys=METADATA_KEY, value=msgspec.json.encode(known).decode()
+    )
 
 
 @asynccontextmanager
-async def _turn(client: Client) -> AsyncIterator[None]:
+async def _cluster_lock(client: Client) -> AsyncIterator[None]:
     """Two clients that measured at once would each find half of the cluster.
 
     This is the lock of `distributed.Lock`, on a lease so short that a dead client holds up nobody.
     """
     scheduler = scheduler_of(client)
     lease = secrets.token_hex(8)
-    await scheduler.semaphore_register(name=LOCK, max_leases=1, lease_timeout=2 * TURN)
-    is_held = await scheduler.semaphore_acquire(name=LOCK, lease_id=lease, timeout=TURN)
+    await scheduler.semaphore_register(name=LOCK, max_leases=1, lease_timeout=2 * LOCK_WAIT)
+    is_held = await scheduler.semaphore_acquire(name=LOCK, lease_id=lease, timeout=LOCK_WAIT)
     try:
         yield
     finally:

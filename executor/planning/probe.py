@@ -20,7 +20,7 @@ from distributed.core import Status
 from distributed.system import MEMORY_LIMIT
 from tornado.iostream import IOStream
 
-from executor.planning.figures import Hardware, Speeds
+from executor.planning.estimates import Hardware, Speeds
 
 T = TypeVar("T")
 #: A method of `ClusterProbe`, with its arguments.
@@ -32,15 +32,15 @@ DATAGRAM = 1_200  # fits any tunnel's MTU
 
 # The rest are seconds.
 LIFETIME = 15.0  # after which a probe whose client has gone closes itself
-COMPUTE = 0.1  # a container's quota of processor time is dealt out in tenths of a second
+COMPUTE = 0.1  # of counting words: one period of a container's quota of processor time
 CONNECTING = 0.4  # after which a peer is taken to be frozen
-WARM_UP = 0.04  # of a download do not count, since a link's allowance for bursts is spent in them
+WARM_UP = 0.04  # not counted at the start of a download, while a link still allows a burst
 DOWNLOAD = 0.12
 JOINING = 0.08  # for switches to learn of a group's members
 MULTICAST = 0.13
-BURST = 0.005  # worth of datagrams are sent at once
+BURST = 0.005  # the datagrams for this long are sent at once
 QUEUEING = 0.3  # for which datagrams may still be on their way
-SHORTEST = 0.1  # datagrams that came closer together were a burst, and no more followed
+SHORTEST = 0.1  # arrivals that span less are spread over this long: they were only a burst
 
 
 class Channel(NamedTuple):
@@ -56,14 +56,14 @@ class _Arrival(NamedTuple):
     size: int
 
 
-async def take(step: ProbeStep[T], dask_worker: Worker) -> T:
+async def run_step(step: ProbeStep[T], dask_worker: Worker) -> T:
     handler = dask_worker.handlers.get(HANDLER)
     probe = getattr(handler, "__self__", None) or ClusterProbe(dask_worker)
     return await step(probe)
 
 
 class ClusterProbe:
-    """It lives among the worker's handlers for as long as a measurement lasts."""
+    """One worker's end of a measurement. It is found again by the handler that it registers."""
 
     def __init__(self, worker: Worker) -> None:
         self._worker = worker
@@ -85,7 +85,7 @@ class ClusterProbe:
     # The processor
 
     async def hardware(self) -> Hardware:
-        """Hosts may have the same name, but not the same boot. A container counts as a host."""
+        """The boot's id tells apart hosts of the same name. A container counts as a host."""
         host = socket.gethostname()
         with suppress(OSError):
             host += Path("/proc/sys/kernel/random/boot_id").read_text().strip()
@@ -101,7 +101,7 @@ class ClusterProbe:
     # Links
 
     async def connect(self, peers: Iterable[str]) -> None:
-        """Dask's own connections, so that its ports and its TLS are all that is needed."""
+        """Open Dask's own connections to the peers, so no other port or TLS is needed."""
 
         async def one(peer: str) -> None:
             with suppress(OSError):
@@ -180,7 +180,7 @@ def _stream(comm: Comm) -> IOStream:
 
 
 def _stock_speeds() -> Speeds:
-    """Of counting and hashing words. The quickest laps show what the processor does undisturbed."""
+    """Count words again and again. The quickest laps show what the processor does undisturbed."""
     text = " ".join(map(str, range(2_000)))
     marks = [time.perf_counter()]
     while marks[-1] - marks[0] < COMPUTE:

@@ -28,7 +28,7 @@ FROM_THE_START = -1
 
 
 def proved(plan: Plan, timeout: float | None, what: str = "the plan") -> Programs:
-    """Raises NotProved. With no `timeout`, the prover has its own limit."""
+    """Prove the plan, and return its programs. Raises NotProved, which calls the plan `what`."""
     proof = prove(plan, whole=False, timeout=timeout or DEFAULT_TIMEOUT)
     if proof.verdict == "refuted":
         first, *others = proof.failures
@@ -56,7 +56,7 @@ def value_key(term: Term, functions: Sequence[Function]) -> ValueKey:
 
 
 def true_load(plan: Plan, functions: Sequence[Function]) -> Fraction:
-    """The plan's L, given that some of its functions are only sections of the job's."""
+    """The plan's L, where some of its functions may be only a `Section` of one of the job's."""
     if all(isinstance(function, int) for function in functions):
         return plan.load
     sections = [as_section(function).of for function in functions]
@@ -157,7 +157,7 @@ def stages(programs: Programs) -> Stages:
 
 
 def _put_off_sends(program: Sequence[Operation], sent_in: Counter[int]) -> list[int]:
-    """Move each send to the stage after its inputs have come. Returns when each operation's do."""
+    """Raise `sent_in` so that each send follows its inputs. Returns each operation's stage."""
     term_stages: dict[Term, int] = {}
     value_stages: dict[object, int] = defaultdict(lambda: FROM_THE_START)
     ready = []
@@ -178,11 +178,11 @@ def _put_off_sends(program: Sequence[Operation], sent_in: Counter[int]) -> list[
     return ready
 
 
-# What the other servers send in the place of a crew of optional ones.
+# Sending in the place of slow servers that fall behind. `design.recovery.crews` finds the servers
+# that are *optional*, as others map all that they send, in *crews* of those that share values.
 #
-# The *cover plan* is the recovery plan without any optional server. No value is in the messages of
-# two crews, so each crew's values can come by the plan or by the cover plan, whichever way the
-# others' come. For each value, a reducer runs the steps of the one proof or of the other.
+# The *cover plan* is the recovery plan without any of them. No value is in the messages of two
+# crews, so each crew's values can come by either plan. A reducer runs that plan's steps for them.
 
 
 class Cover(NamedTuple):

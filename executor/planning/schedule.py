@@ -53,7 +53,7 @@ def schedule(
     optional: Collection[str] = (),
     batches: Collection[int] | None = None,
 ) -> Schedule:
-    """`functions` says what each of the plan's function numbers stands for.
+    """Each server's duties. `functions` says what the plan's function numbers stand for.
 
     With no `held`, the plan runs as written. With it, only what is still needed is sent.
     Nothing is addressed to the `optional` servers. `batches` are those that the programs are for.
@@ -91,9 +91,9 @@ def network(
 
 
 def merge_sets(schedules: Iterable[Schedule], servers: Sequence[str], most: int) -> list[Servers]:
-    """Merge bundles until there are at most that many sets of receivers, and return the sets.
+    """Readdress messages until there are at most that many sets of receivers, and return the sets.
 
-    A server then hears some messages that it has no use for.
+    Multicast needs a group for each set, and has few. A server then hears some needless messages.
     """
     schedules = list(schedules)
     sets: set[Servers] = set()
@@ -114,18 +114,18 @@ def merge_sets(schedules: Iterable[Schedule], servers: Sequence[str], most: int)
 def _widened(
     sets: Collection[Servers], servers: Sequence[str], most: int
 ) -> dict[Servers, Servers]:
-    """Neighbouring servers are put in classes, and sets that touch the same classes become one."""
+    """Cut the servers into runs of neighbours. Sets that touch the same runs become one."""
     hearing = set().union(*sets)
     order = [server for server in servers if server in hearing]
     for width in range(2, len(order) + 1):
-        class_of = {server: number // width for number, server in enumerate(order)}
-        by_classes: dict[frozenset[int], list[Servers]] = defaultdict(list)
+        run_of = {server: number // width for number, server in enumerate(order)}
+        by_runs: dict[frozenset[int], list[Servers]] = defaultdict(list)
         for receivers in sets:
-            by_classes[frozenset(map(class_of.__getitem__, receivers))].append(receivers)
-        if len(by_classes) <= most:
+            by_runs[frozenset(map(run_of.__getitem__, receivers))].append(receivers)
+        if len(by_runs) <= most:
             break
     widened = {}
-    for alike in by_classes.values():
+    for alike in by_runs.values():
         union = tuple(sorted(set().union(*alike)))
         widened.update(dict.fromkeys(alike, union))
     return widened
@@ -146,7 +146,7 @@ def _contents(stage: Stage, receiver: str) -> Contents:
     return stage.contents[receiver]
 
 
-class _Route(NamedTuple):
+class _JoinKey(NamedTuple):
     """What messages must have in common to be joined."""
 
     sender: str
@@ -157,7 +157,7 @@ class _Route(NamedTuple):
 @dataclass
 class _JoinedMessages:
     messages: list[int]
-    #: In the order of the route's `decoders`.
+    #: In the order of the key's `decoders`.
     lanes: list[list[Term]]
 
 
@@ -182,22 +182,22 @@ class _Builder:
     # Messages that are joined
 
     def add_joined_messages(self) -> set[int]:
-        """Returns their numbers."""
-        by_route: dict[_Route, _JoinedMessages] = {}
+        """Add the messages that can be joined, and return their numbers."""
+        by_key: dict[_JoinKey, _JoinedMessages] = {}
         for number in self._uses:
             decoders = self._direct_decoders(number)
             if not decoders:
                 continue
-            route = _Route(self._plan.messages[number].sender, tuple(decoders.values()))
-            if route not in by_route:
-                by_route[route] = _JoinedMessages([], [[] for _ in decoders])
-            joined = by_route[route]
+            key = _JoinKey(self._plan.messages[number].sender, tuple(decoders.values()))
+            if key not in by_key:
+                by_key[key] = _JoinedMessages([], [[] for _ in decoders])
+            joined = by_key[key]
             joined.messages.append(number)
             for lane, term in zip(joined.lanes, decoders, strict=True):
                 lane.append(term)
         numbers = set()
-        for route, joined in by_route.items():
-            self._add_joined(route, joined)
+        for key, joined in by_key.items():
+            self._add_joined(key, joined)
             numbers.update(joined.messages)
         return numbers
 
@@ -223,26 +223,26 @@ class _Builder:
             return None
         return decoders
 
-    def _add_joined(self, route: _Route, joined: _JoinedMessages) -> None:
+    def _add_joined(self, key: _JoinKey, joined: _JoinedMessages) -> None:
         """The messages go as one, under the number of the first."""
         number = joined.messages[0]
         terms_in = {self._new_lane(terms): terms for terms in joined.lanes}
         lanes = tuple(terms_in)
-        receivers = tuple(sorted(chain(*route.decoders)))
-        stage = self._stage(route.sender, 0)
+        receivers = tuple(sorted(chain(*key.decoders)))
+        stage = self._stage(key.sender, 0)
         stage.bundles.setdefault(receivers, []).append((number, lanes, (), lanes))
-        self.duties[route.sender].load += max(map(self._size, joined.lanes))
-        for lane, decoders in zip(lanes, route.decoders, strict=True):
-            self._tell(route.sender, lane, terms_in[lane])
+        self.duties[key.sender].load += max(map(self._size, joined.lanes))
+        for lane, decoders in zip(lanes, key.decoders, strict=True):
+            self._tell_lane(key.sender, lane, terms_in[lane])
             known = tuple(other for other in lanes if other != lane)
             for server in decoders:
-                self._describe(stage, server, number, {lane: terms_in[lane]})
+                self._add_to_manifest(stage, server, number, {lane: terms_in[lane]})
                 self._stage(server, 0).steps.append((lane, (number,), known))
-                self._tell(server, lane, ())
+                self._tell_lane(server, lane, ())
                 for other in known:
-                    self._tell(server, other, terms_in[other])
+                    self._tell_lane(server, other, terms_in[other])
 
-    # The others
+    # Messages that go alone, and decoding them
 
     def add_lone_messages(self, joined: Collection[int]) -> None:
         forwarded = {}
@@ -278,10 +278,10 @@ class _Builder:
             _contents(stage, server)
         terms_in = {lane: [term] for lane, term in zip(lanes, message.terms, strict=True)}
         for server in users:
-            self._describe(stage, server, number, terms_in)
+            self._add_to_manifest(stage, server, number, terms_in)
 
     def add_steps(self, joined: set[int]) -> None:
-        """Joined messages have their steps already."""
+        """Add the steps that decode and sum. Joined messages have theirs already."""
         for server, program in self._programs.items():
             for operation, stage in zip(program, self._stages.of_operations[server], strict=True):
                 if isinstance(operation, Add):
@@ -300,7 +300,7 @@ class _Builder:
         addends = tuple(value_key(term, self._functions) for term in add.addends)
         self._stage(server, stage).steps.append(Addition(total, addends))
 
-    # What is no message
+    # What a server keeps for itself, and the check that mappers agree
 
     def add_own_values(self, batches: Collection[int], held: Held) -> None:
         """A reducer keeps its own functions' values of the batches that it maps."""
@@ -313,9 +313,9 @@ class _Builder:
                     self.duties[server.name].wanted.setdefault(batch, set()).update(lacking)
 
     def add_fingerprints(self, batches: Iterable[int], optional: Collection[str]) -> None:
-        """One mapper of each batch shows the others its fingerprint: if possible, a sender.
+        """Have one mapper of each batch, if possible a sender, show the others a digest of it.
 
-        So does each optional mapper, and none is shown anything.
+        Each optional mapper shows its digest too, but is shown none.
         """
         for batch in batches:
             mappers = self._plan.batches[batch].mappers
@@ -340,11 +340,11 @@ class _Builder:
         return len(self._lanes) - 1
 
     def _lane_to_work_out(self, server: str, term: Term) -> int:
-        """The lane that is this one term, which the server is now told of."""
+        """The lane for this one term, which the server may have to decode. It is told of it."""
         if term not in self._lane_of_term:
             self._lane_of_term[term] = self._new_lane([term])
         lane = self._lane_of_term[term]
-        self._tell(server, lane, ())
+        self._tell_lane(server, lane, ())
         return lane
 
     def _known_lanes(self, server: str, terms: Iterable[Term]) -> tuple[int, ...]:
@@ -353,11 +353,11 @@ class _Builder:
         for term in terms:
             lane = self._lane_to_work_out(server, term)
             if self._maps(server, [term]):
-                self._tell(server, lane, [term])
+                self._tell_lane(server, lane, [term])
             lanes.append(lane)
         return tuple(lanes)
 
-    def _tell(self, server: str, lane: int, mapped: Iterable[Term]) -> None:
+    def _tell_lane(self, server: str, lane: int, mapped: Iterable[Term]) -> None:
         """Tell the server what is in the lane, and to keep these terms when it maps them."""
         duties = self.duties[server]
         duties.lanes[lane] = self._lanes[lane]
@@ -367,7 +367,7 @@ class _Builder:
                     duties.wanted[batch] = set()
                 duties.wanted[batch].add(self._functions[term.function])
 
-    def _describe(
+    def _add_to_manifest(
         self, stage: Stage, receiver: str, message: int, terms_in: Mapping[int, Sequence[Term]]
     ) -> None:
         """Have the sender put the message and these lanes in the receiver's manifest."""
@@ -393,7 +393,7 @@ class _Builder:
         return True
 
     def _size(self, terms: Iterable[Term]) -> float:
-        """Of the terms together, as a share of one function's values."""
+        """The terms' total size, as a share of one function's values."""
         size = 0.0
         for term in terms:
             function = self._functions[term.function]

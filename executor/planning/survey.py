@@ -1,7 +1,7 @@
 """Before any work: which files does each worker hold, and are the copies alike?
 
-Each worker answers one `Survey`. A job on files gathers the answers for its patterns in `Holdings`,
-and a DataFrame query has `locate` find its exact paths.
+A `Survey` is the question, and `Findings` are one worker's answer. A job on files has patterns, and
+calls `gather_holdings`. A DataFrame query has exact paths, and calls `locate`.
 """
 
 import asyncio
@@ -28,17 +28,18 @@ from executor.exchange import store
 from executor.io.inputs import Files, in_one
 from executor.io.listing import Listing, list_exact, list_files
 from executor.io.storage import FileInfo, content_digest
-from executor.planning.workers import Member, call, in_good_time, members
+from executor.planning.workers import WorkerInfo, call, in_good_time, list_workers
 from executor.waiting import first, in_thread, together, within
 
 #: Their behaviour decides the bytes that replicas must agree on, or how workers talk.
 PACKAGES = ("distributed", "numpy", "zstandard")
+_MAY_HOLD_INPUT = "which may hold input that no other worker has"
 
 T = TypeVar("T")
 FileReading = Callable[[str, FileInfo], T]
 
 #: None stands for the client.
-WorkerOrClient = Member | None
+WorkerOrClient = WorkerInfo | None
 #: By path, the file as each of its holders sees it.
 Copies = Mapping[str, Mapping[WorkerOrClient, FileInfo]]
 
@@ -58,7 +59,7 @@ class Findings(Struct, frozen=True):
     versions: Mapping[str, str]
     listing: Listing
     missing_modules: Sequence[str]
-    #: The bytes that it can spare for each of: its own values, values for coding, and datagrams.
+    #: The bytes of memory that it has for each of: its own values, values for coding, datagrams.
     budget: int
     mtu: int
 
@@ -72,18 +73,18 @@ class Survey(Struct, frozen=True):
     exact: bool = False
 
 
-AskWorker = Callable[[Member], Awaitable[Findings]]
+AskWorker = Callable[[WorkerInfo], Awaitable[Findings]]
 
 
 class Surveys:
-    """What each worker has. Each is asked once, whether for the planner or for the run."""
+    """Call it with a worker for that worker's findings. It asks each only once."""
 
     def __init__(self, client: Client, request: Survey) -> None:
         self._client = client
         self._request = request
-        self._found: dict[Member, Findings] = {}
+        self._found: dict[WorkerInfo, Findings] = {}
 
-    async def __call__(self, worker: Member) -> Findings:
+    async def __call__(self, worker: WorkerInfo) -> Findings:
         if worker not in self._found:
             self._found[worker] = await call(self._client, worker, _survey, self._request)
         return self._found[worker]
@@ -91,10 +92,10 @@ class Surveys:
 
 async def _ask_all(
     survey: AskWorker,
-    workers: Sequence[Member],
+    workers: Sequence[WorkerInfo],
     deadline: float,
-    is_enough: Callable[[Mapping[Member, Findings]], bool],
-) -> dict[Member, Findings]:
+    is_enough: Callable[[Mapping[WorkerInfo, Findings]], bool],
+) -> dict[WorkerInfo, Findings]:
     """The answers that come by the deadline, or sooner if those of the prompt workers are enough.
 
     A worker that has not answered has not said that it holds nothing.
@@ -102,13 +103,13 @@ async def _ask_all(
     answers = await in_good_time(survey, workers)
     silent = [worker for worker in workers if worker not in answers]
     if silent and not is_enough(answers):
-        notice(f"waiting for {names(silent)}, which may hold input that no other worker has")
+        notice(f"waiting for {worker_names(silent)}, {_MAY_HOLD_INPUT}")
         left = max(deadline - time.monotonic(), 0)
         answers |= await in_good_time(survey, silent, left, slack=left)
     return {worker: answers[worker] for worker in workers if worker in answers}
 
 
-def names(workers: Iterable[Member]) -> str:
+def worker_names(workers: Iterable[WorkerInfo]) -> str:
     return ", ".join(f"worker {worker.name}" for worker in workers)
 
 
@@ -116,23 +117,23 @@ def names(workers: Iterable[Member]) -> str:
 
 
 class Holdings:
-    """What the workers found. Those that are paused show what the input is, but map none of it."""
+    """Which workers hold each input file. A paused worker's files count, but it maps none."""
 
-    def __init__(self, input: Files, findings: Mapping[Member, Findings]) -> None:
+    def __init__(self, input: Files, findings: Mapping[WorkerInfo, Findings]) -> None:
         self.input = input
         self.findings = findings
-        self.able = [worker for worker in findings if not worker.paused]
+        self.running = [worker for worker in findings if not worker.paused]
         self.copies = by_path(findings)
 
     def sizes(self) -> dict[str, int]:
-        """The input, in its order. Raises if two copies of a file differ in size."""
+        """The size of each file, in the input's order. Raises if two copies differ in size."""
         sizes = self.input.sizes(*(found.listing for found in self.findings.values()))
         copies = with_client(self.input.here, self.copies)
         check_sizes({path: copies[path] for path in sizes})
         return sizes
 
     def leaves_nothing_unseen(self) -> bool:
-        """Whether another worker could add no file: each input is one file, or on no own disk."""
+        """Whether no other worker could add a file: each pattern is one file, or is remote."""
         for number, pattern in enumerate(self.input.patterns):
             if pattern in self.copies:  # it is the path of one file
                 continue
@@ -143,8 +144,8 @@ class Holdings:
                 return False
         return True
 
-    def is_on_one_disk(self, others: Sequence[Member]) -> bool:
-        """Whether all see the very same files as the client, and the others share that disk.
+    def is_on_one_disk(self, others: Sequence[WorkerInfo]) -> bool:
+        """Whether those that answered see just the client's files, and the others share that disk.
 
         A container may have its host's address, but the client would not see its scratch folder.
         """
@@ -157,21 +158,21 @@ class Holdings:
         return True
 
     def readers(self, paths: Iterable[str]) -> list[str]:
-        """The workers that could map all these files, from their own disks if possible."""
+        """The workers that could map all these files, with the fewest on network mounts first."""
         copies = [self.copies[path] for path in paths]
         mounted = {}
-        for worker in self.able:
+        for worker in self.running:
             if all(worker in held for held in copies):
                 mounted[worker.name] = len([held for held in copies if not held[worker].own_disk])
         return sorted(mounted, key=mounted.__getitem__)
 
 
 async def gather_holdings(
-    workers: Sequence[Member], input: Files, survey: AskWorker, dead_after: float
+    workers: Sequence[WorkerInfo], input: Files, survey: AskWorker, dead_after: float
 ) -> Holdings:
     """What these workers hold. Raises if one stays silent that may hold input of its own."""
 
-    def is_enough(answers: Mapping[Member, Findings]) -> bool:
+    def is_enough(answers: Mapping[WorkerInfo, Findings]) -> bool:
         holdings = Holdings(input, answers)
         silent = [worker for worker in workers if worker not in answers]
         return holdings.leaves_nothing_unseen() or holdings.is_on_one_disk(silent)
@@ -179,10 +180,8 @@ async def gather_holdings(
     answers = await _ask_all(survey, workers, time.monotonic() + dead_after, is_enough)
     if silent := [worker for worker in workers if worker not in answers]:
         if not is_enough(answers):
-            raise RunFailed(
-                f"no answer from {names(silent)}, which may hold input that no other worker has"
-            )
-        notice(f"no answer from {names(silent)}; going on with the other workers")
+            raise RunFailed(f"no answer from {worker_names(silent)}, {_MAY_HOLD_INPUT}")
+        notice(f"no answer from {worker_names(silent)}; going on with the other workers")
     return Holdings(input, answers)
 
 
@@ -192,13 +191,13 @@ async def gather_holdings(
 class HeldFile(NamedTuple):
     size: int
     #: The workers that can read it, paused ones too. `own_disk` is False for a network mount.
-    holders: Mapping[Member, FileInfo]
+    holders: Mapping[WorkerInfo, FileInfo]
 
 
 class Located(NamedTuple):
     files: Mapping[str, HeldFile]
     #: Each worker that answered, with its versions, its budget and its MTU.
-    workers: Mapping[Member, Findings]
+    workers: Mapping[WorkerInfo, Findings]
 
 
 async def locate(client: Client, paths: Sequence[str], dead_after: float) -> Located:
@@ -207,21 +206,23 @@ async def locate(client: Client, paths: Sequence[str], dead_after: float) -> Loc
     A silent worker is waited for as long as one of the files has no other holder.
     """
     deadline = time.monotonic() + dead_after
-    workers = await members(client)
+    workers = await list_workers(client)
     surveys = Surveys(client, Survey(paths, (), exact=True))
 
-    def has_every_file(answers: Mapping[Member, Findings]) -> bool:
+    def has_every_file(answers: Mapping[WorkerInfo, Findings]) -> bool:
         held = by_path(answers)
         return all(path in held for path in paths)
 
-    here = asyncio.ensure_future(in_thread(list_exact, paths))
+    on_client = asyncio.ensure_future(in_thread(list_exact, paths))
     asked = asyncio.ensure_future(_ask_all(surveys, workers, deadline, has_every_file))
-    await together([here, asked])
+    await together([on_client, asked])
     answers = asked.result()
     silent = [worker for worker in workers if worker not in answers]
     if silent and not has_every_file(answers):
-        raise RunFailed(f"no answer from {names(silent)}, which may hold input that no other has")
-    copies = with_client(here.result(), by_path(answers))
+        raise RunFailed(
+            f"no answer from {worker_names(silent)}, which may hold input that no other has"
+        )
+    copies = with_client(on_client.result(), by_path(answers))
     check_sizes(copies)
     await check_contents(client, copies, dead_after)
     files = {}
@@ -236,19 +237,19 @@ async def locate(client: Client, paths: Sequence[str], dead_after: float) -> Loc
 # Comparing copies
 
 
-def by_path(findings: Mapping[Member, Findings]) -> dict[str, dict[Member, FileInfo]]:
+def by_path(findings: Mapping[WorkerInfo, Findings]) -> dict[str, dict[WorkerInfo, FileInfo]]:
     """Each file, as each of the workers that have it sees it."""
-    copies: dict[str, dict[Member, FileInfo]] = defaultdict(dict)
+    copies: dict[str, dict[WorkerInfo, FileInfo]] = defaultdict(dict)
     for worker, found in findings.items():
         for path, info in in_one(found.listing).items():
             copies[path][worker] = info
     return dict(copies)
 
 
-def with_client(here: Listing, copies: Mapping[str, Mapping[Member, FileInfo]]) -> Copies:
+def with_client(on_client: Listing, copies: Mapping[str, Mapping[WorkerInfo, FileInfo]]) -> Copies:
     """The client's own copies, and then the workers'."""
     merged: dict[str, dict[WorkerOrClient, FileInfo]] = defaultdict(dict)
-    for path, info in in_one(here).items():
+    for path, info in in_one(on_client).items():
         merged[path][None] = info
     for path, held in copies.items():
         merged[path].update(held.items())
@@ -263,7 +264,7 @@ def check_sizes(copies: Copies) -> None:
 
 
 async def check_contents(client: Client, copies: Copies, dead_after: float) -> None:
-    """Nothing is read of a file that all its holders see as the very same one."""
+    """Raises if copies differ in content. One file on a disk that all share is not read."""
     to_read: dict[WorkerOrClient, dict[str, FileInfo]] = defaultdict(dict)
     for path, held in copies.items():
         distinct = {info: holder for holder, info in held.items() if info.size}
@@ -298,7 +299,7 @@ async def _digests_at(
 class Unanswered(RunFailed):
     """A worker was lost while it read its copies."""
 
-    def __init__(self, worker: Member) -> None:
+    def __init__(self, worker: WorkerInfo) -> None:
         super().__init__(worker)
         self.worker = worker
 
@@ -306,7 +307,7 @@ class Unanswered(RunFailed):
         return f"no answer from {_name(self.worker)}, whose copies of the input had to be compared"
 
 
-async def _until_silent(client: Client, worker: Member, dead_after: float) -> NoReturn:
+async def _until_silent(client: Client, worker: WorkerInfo, dead_after: float) -> NoReturn:
     """Large files take any time to read, so the limit is on answering a trivial call."""
     while True:
         await asyncio.sleep(1)
@@ -314,7 +315,7 @@ async def _until_silent(client: Client, worker: Member, dead_after: float) -> No
 
 
 async def for_each_file(
-    client: Client, worker: Member, read: FileReading[T], files: Mapping[str, FileInfo]
+    client: Client, worker: WorkerInfo, read: FileReading[T], files: Mapping[str, FileInfo]
 ) -> dict[str, T]:
     """Have the worker apply the function to each of these files of its own."""
     found = await call(client, worker, _read_each, read, files)
@@ -334,12 +335,12 @@ async def _ping() -> None:
 
 async def _survey(request: Survey, dask_worker: Worker) -> Findings | InputError:
     try:
-        return await asyncio.to_thread(_look, request, dask_worker)
+        return await asyncio.to_thread(_findings, request, dask_worker)
     except InputError as error:
         return InputError(str(error))  # its cause may not pickle
 
 
-def _look(request: Survey, worker: Worker) -> Findings:
+def _findings(request: Survey, worker: Worker) -> Findings:
     return Findings(
         versions(),
         list_exact(request.patterns) if request.exact else list_files(request.patterns),

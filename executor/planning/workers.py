@@ -39,27 +39,27 @@ WITHDRAWING = 1.0  # seconds to wait for the scheduler at the end
 
 
 @dataclass(frozen=True)
-class Member:
-    """A Dask worker."""
+class WorkerInfo:
+    """A Dask worker, as the scheduler lists it."""
 
     name: str
     address: str
     #: Whether Dask has stopped giving it tasks, because it is short of memory.
     paused: bool = field(default=False, compare=False)
     threads: int = field(default=1, compare=False)
-    #: Its scratch folder, which has a name of its own.
+    #: Its scratch folder. The name is unique, so whoever sees it shares the worker's disk.
     folder: str = field(default="", compare=False)
 
 
 class Workers(NamedTuple):
     """Those that take tasks, and those that Dask has paused."""
 
-    able: list[Member]
-    paused: list[Member]
+    running: list[WorkerInfo]
+    paused: list[WorkerInfo]
 
-    def named(self, names: Sequence[str], option: str) -> list[Member]:
-        """Raises if one of those that the option names is paused."""
-        chosen = named([*self.able, *self.paused], names, option)
+    def named(self, names: Sequence[str], option: str) -> list[WorkerInfo]:
+        """The workers that a user's `option` names. Raises if one is unknown or paused."""
+        chosen = named([*self.running, *self.paused], names, option)
         if stuck := [worker for worker in chosen if worker.paused]:
             raise RunFailed(f"{short_of_memory(stuck)}, and {option} names it")
         return chosen
@@ -71,17 +71,17 @@ def scheduler_of(client: Client) -> rpc | PooledRPCCall:
     return client.scheduler
 
 
-async def members(client: Client) -> list[Member]:
+async def list_workers(client: Client) -> list[WorkerInfo]:
     """The cluster's workers, in the natural order of their names."""
     identity = await scheduler_of(client).identity(n_workers=-1)
     found = []
     for address, info in identity["workers"].items():
         if info["status"].startswith("clos"):  # as an adaptive cluster's idle workers may be
             continue
-        is_paused = info["status"] == "paused"
+        paused = info["status"] == "paused"
         name = str(info["name"])
-        found.append(Member(name, address, is_paused, info["nthreads"], info["local_directory"]))
-    return sorted(found, key=lambda member: _natural(member.name))
+        found.append(WorkerInfo(name, address, paused, info["nthreads"], info["local_directory"]))
+    return sorted(found, key=lambda worker: _natural(worker.name))
 
 
 def _natural(name: str) -> list[str | int]:
@@ -90,15 +90,15 @@ def _natural(name: str) -> list[str | int]:
     return [int(part) if number % 2 else part for number, part in enumerate(parts)]
 
 
-async def running(client: Client, at_least: int) -> Workers:
-    """Wait briefly for that many to be able. They may be starting, or a pause may soon be over."""
+async def wait_for_workers(client: Client, at_least: int) -> Workers:
+    """Wait briefly until that many take tasks: they may be starting, or paused for a moment."""
     deadline = time.monotonic() + JOINING
     while True:
-        workers = await members(client)
-        able = [worker for worker in workers if not worker.paused]
+        workers = await list_workers(client)
+        running = [worker for worker in workers if not worker.paused]
         paused = [worker for worker in workers if worker.paused]
-        if len(able) >= at_least:
-            return Workers(able, paused)
+        if len(running) >= at_least:
+            return Workers(running, paused)
         if time.monotonic() > deadline:
             break
         await asyncio.sleep(0.1)
@@ -112,11 +112,11 @@ def too_few(needed: int, present: int, why: str = "") -> InputError:
     return InputError(f"the plan needs {workers}, and the cluster has {present}{why}")
 
 
-def short_of_memory(paused: Sequence[Member]) -> str:
+def short_of_memory(paused: Sequence[WorkerInfo]) -> str:
     return f"Dask has paused {', '.join(worker.name for worker in paused)} for lack of memory"
 
 
-def named(workers: Sequence[Member], names: Iterable[str], option: str) -> list[Member]:
+def named(workers: Sequence[WorkerInfo], names: Iterable[str], option: str) -> list[WorkerInfo]:
     """The workers with these names or addresses."""
     known = {}
     for worker in workers:
@@ -134,16 +134,19 @@ def named(workers: Sequence[Member], names: Iterable[str], option: str) -> list[
 
 
 async def call(
-    client: Client, worker: Member, function: Callable[..., Awaitable[T | Exception]], *args: object
+    client: Client,
+    worker: WorkerInfo,
+    function: Callable[..., Awaitable[T | Exception]],
+    *args: object,
 ) -> T:
-    """Run a function on one worker, outside its task threads. It may return its error."""
+    """Run a function on a worker, outside its task threads. An error that it returns is raised."""
     outcomes = await client.run(function, *args, workers=[worker.address], on_error="return")
     outcome: T = outcomes[worker.address]
     return accepted(outcome, worker)
 
 
-def accepted(outcome: T, worker: Member) -> T:
-    """What a call on the worker returned, unless that is an error."""
+def accepted(outcome: T, worker: WorkerInfo) -> T:
+    """What a call on the worker returned. If that is an error, it is raised."""
     if isinstance(outcome, InputError):
         raise InputError(f"worker {worker.name}: {outcome}")
     if isinstance(outcome, OutputError):
@@ -161,7 +164,7 @@ async def in_good_time(
     longest: float = LONGEST,
     slack: float | None = None,
 ) -> dict[W, T]:
-    """The answers of the workers that are neither gone nor far behind the others.
+    """Ask all the workers, and return the answers of those that are neither gone nor far behind.
 
     No fixed limit would do: a first request loads this package, and a listing may be long.
     """
@@ -169,14 +172,14 @@ async def in_good_time(
     start = time.monotonic()
     half_have_answered = asyncio.Event()
 
-    async def one(worker: W) -> None:
+    async def ask_one(worker: W) -> None:
         with suppress(OSError):
             answers[worker] = await ask(worker)
         if 2 * len(answers) >= len(workers):
             half_have_answered.set()
 
     async def ask_all() -> None:
-        await together(map(one, workers))
+        await together(map(ask_one, workers))
 
     async def lose_patience() -> None:
         await half_have_answered.wait()
@@ -193,7 +196,7 @@ async def in_good_time(
 async def scaled_up(client: Client, needed: int, can_use_more: bool) -> AsyncIterator[None]:
     """Wait for that many workers, and keep them. Raises if the cluster cannot have so many."""
     name = f"coded-shuffle-demand-{secrets.token_hex(8)}"
-    present = len(await members(client))
+    present = len(await list_workers(client))
     wanted = needed
     if present < needed:
         most = _maximum(client) or math.inf
@@ -207,7 +210,7 @@ async def scaled_up(client: Client, needed: int, can_use_more: bool) -> AsyncIte
         raise InputError(f"the scheduler lacks a package that the client has: {error}") from None
     try:
         if present < needed:
-            await _await_workers(client, name, needed, wanted)
+            await _wait_for_growth(client, name, needed, wanted)
         yield
     finally:
         if client.scheduler:
@@ -223,11 +226,11 @@ def _maximum(client: Client) -> float | None:
     return getattr(adaptive, "maximum", None)
 
 
-async def _await_workers(client: Client, name: str, needed: int, wanted: int) -> None:
+async def _wait_for_growth(client: Client, name: str, needed: int, wanted: int) -> None:
     adapts = False
     most_seen = 0
     last_joined = time.monotonic()
-    while (present := len(await members(client))) < wanted:
+    while (present := len(await list_workers(client))) < wanted:
         if present > most_seen:
             most_seen = present
             last_joined = time.monotonic()

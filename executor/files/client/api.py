@@ -21,7 +21,7 @@ from executor.io.output import OutputFolder
 from executor.io.stores import store_at
 from executor.jobs.base import BlockJob
 from executor.jobs.shipping import find_job
-from executor.planning.explicit import Arguments, Given, fit, given_plan
+from executor.planning.explicit import Arguments, Given, assign_workers, given_plan
 from executor.planning.workers import scaled_up
 from executor.report import Report, ShowProgress, progress_bars
 from executor.settings import Options, Settings, yes_or_no
@@ -113,7 +113,7 @@ async def _run(
             if _is_left_to_us(given, submission):
                 chosen = await plan_files(client, submission, surveys)
             else:
-                chosen = await fit(client, given, submission.settings)
+                chosen = await assign_workers(client, given, submission.settings)
         return await Driver(Run(submission, client, chosen, surveys, journal, progress)).drive()
 
 

@@ -18,11 +18,11 @@ from executor.files.client.state import Submission
 from executor.io.extents import split, whole_files
 from executor.io.inputs import Source
 from executor.jobs import shipping
-from executor.planning.assignment import Assignment, Description, describe, speed_alone
-from executor.planning.figures import JobCosts, rounded
+from executor.planning.assignment import Assignment, MeasuredCluster, describe, speed_alone
+from executor.planning.estimates import JobCosts, rounded
 from executor.planning.measuring import keep_costs
 from executor.planning.survey import Holdings, Surveys, gather_holdings
-from executor.planning.workers import Member, call, running, short_of_memory
+from executor.planning.workers import WorkerInfo, call, short_of_memory, wait_for_workers
 from executor.waiting import in_thread, within
 
 #: Bytes of input that cross a slow network in the time that measuring it takes.
@@ -41,7 +41,7 @@ async def plan_files(client: Client, submission: Submission, surveys: Surveys) -
     is_large = workload.size > SMALL_INPUT
 
     began = time.perf_counter()
-    found = await describe(client, submission.settings, holdings.able, network_matters=is_large)
+    found = await describe(client, submission.settings, holdings.running, network_matters=is_large)
     tried = None
     lost_in_trial = None
     if is_large:
@@ -62,15 +62,15 @@ async def plan_files(client: Client, submission: Submission, surveys: Surveys) -
         chosen,
         source=source,
         standbys=await in_thread(_standbys, chosen.plan, source, holdings),
-        predicted=measuring + (chosen.predicted or 0),
+        predicted_seconds=measuring + (chosen.predicted_seconds or 0),
         lost_in_trial=lost_in_trial,
     )
 
 
 async def find_holdings(client: Client, submission: Submission, surveys: Surveys) -> Holdings:
-    able, paused = await running(client, 1)
+    running, paused = await wait_for_workers(client, 1)
     return await gather_holdings(
-        [*able, *paused], submission.files, surveys, submission.settings.dead_after
+        [*running, *paused], submission.files, surveys, submission.settings.dead_after
     )
 
 
@@ -100,7 +100,11 @@ def _file(holdings: Holdings, path: str, size: int) -> File:
 
 
 async def with_costs(
-    client: Client, job: shipping.Job, holdings: Holdings, found: Description, workload: Workload
+    client: Client,
+    job: shipping.Job,
+    holdings: Holdings,
+    found: MeasuredCluster,
+    workload: Workload,
 ) -> Workload | None:
     """The workload with the job's own speeds, from a trial on the fastest worker that has input.
 
@@ -144,7 +148,7 @@ async def with_costs(
     )
 
 
-async def _try(client: Client, worker: Member, request: protocol.TryJob) -> JobCosts | None:
+async def _try(client: Client, worker: WorkerInfo, request: protocol.TryJob) -> JobCosts | None:
     try:
         return await within(TOO_SLOW, call(client, worker, protocol.serve, "", request))
     except TimeoutError:

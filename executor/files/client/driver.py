@@ -222,7 +222,7 @@ def _report(run: Run, layout: Layout, results: list[JobValue] | None) -> Report:
         transport=run.transport,
         rounds=layout.shape.rounds,
         value_bytes=value_bytes,
-        predicted_seconds=run.assignment.predicted,
+        predicted_seconds=run.assignment.predicted_seconds,
     )
     details |= {
         "tasks": journal.tasks,

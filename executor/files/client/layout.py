@@ -33,11 +33,11 @@ from executor.planning.survey import (
     check_sizes,
     for_each_file,
     gather_holdings,
-    names,
     versions,
     with_client,
+    worker_names,
 )
-from executor.planning.workers import Member, members
+from executor.planning.workers import WorkerInfo, list_workers
 from executor.waiting import in_thread, together
 
 #: Split into Python's words or fields, a block of text takes about this many times its size.
@@ -113,7 +113,7 @@ async def _survey_essential(run: Run) -> dict[str, Findings]:
 async def _survey_all_workers(run: Run) -> Holdings:
     failures: list[InputError] = []
 
-    async def ask(worker: Member) -> Findings:
+    async def ask(worker: WorkerInfo) -> Findings:
         """A worker that the plan does not need may lack this package, or a URL's."""
         try:
             return await run.surveys(worker)
@@ -121,7 +121,7 @@ async def _survey_all_workers(run: Run) -> Holdings:
             failures.append(error)
             raise OSError from None
 
-    workers = list(dict.fromkeys([*run.workers.values(), *await members(run.client)]))
+    workers = list(dict.fromkeys([*run.workers.values(), *await list_workers(run.client)]))
     try:
         return await gather_holdings(workers, run.submission.files, ask, run.settings.dead_after)
     except RunFailed as error:
@@ -193,9 +193,9 @@ def _sizes(plan: Plan, source: Source) -> JobSizes:
 
 def _rounds(run: Run, source: Source, sizes: JobSizes, budget: int) -> int:
     """As many as the planner chose, or the usual number; and more if memory is short."""
-    outlook = run.assignment.outlook
+    prediction = run.assignment.prediction
     # The planner has seen only the sizes of files as they are stored.
-    planned = outlook.rounds if outlook and source.size == source.unpacked_size else None
+    planned = prediction.rounds if prediction and source.size == source.unpacked_size else None
     to_hold = rounds_to_fit(sizes.busiest, budget)
     growth = TEXT_GROWTH if isinstance(source.reader, TextReader) else 1
     largest_batch = max(map(length, source.batches.values()))
@@ -205,8 +205,10 @@ def _rounds(run: Run, source: Source, sizes: JobSizes, budget: int) -> int:
 
 def _two_waves_pay(run: Run, sizes: JobSizes, rounds: int, budget: int) -> bool:
     """Whether to reduce most keys while the rest travel: see `protocol.WorkShape`."""
-    outlook = run.assignment.outlook
-    waits_for_network = bool(run.plan.messages) and (outlook is None or outlook.waits_for_network)
+    prediction = run.assignment.prediction
+    waits_for_network = bool(run.plan.messages) and (
+        prediction is None or prediction.waits_for_network
+    )
     knows_where_to_cut = run.can_cut and run.submission.job.code.sample_bytes > 0
     value = min(sizes.size / (sizes.batches * sizes.functions), sizes.bundle)
     is_large = rounds > 1 and LAST_WAVE * value / rounds >= SMALLEST_VALUE
@@ -279,6 +281,6 @@ async def check_nothing_left_out(run: Run, source: Source) -> None:
     for path, size in (await in_thread(holdings.sizes)).items():
         if size and path not in dealt:
             raise InputError(
-                f"{path} is only on {names(holdings.copies[path])}, and the plan needs it "
+                f"{path} is only on {worker_names(holdings.copies[path])}, and the plan needs it "
                 "elsewhere; `python -m executor files` lists what each server needs"
             )

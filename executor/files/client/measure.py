@@ -16,7 +16,7 @@ from executor.files.client.state import Submission
 from executor.planning.assignment import as_cluster, describe
 from executor.planning.explicit import suggest
 from executor.planning.measuring import measured
-from executor.planning.workers import Member, members, scaled_up
+from executor.planning.workers import WorkerInfo, list_workers, scaled_up
 from executor.settings import Settings
 
 
@@ -24,7 +24,7 @@ from executor.settings import Settings
 class Overview:
     #: Of the workers that answered.
     cluster: Cluster
-    speeds: Mapping[Member, float]
+    speeds: Mapping[WorkerInfo, float]
     #: The rate at which it arrives, or None if it was not tried.
     multicast: float | None
     seconds: float
@@ -88,7 +88,7 @@ async def measure(client: Client, settings: Settings, job: Submission | None) ->
 
 
 async def _measure(client: Client, settings: Settings, job: Submission | None) -> Overview:
-    workers = await members(client)
+    workers = await list_workers(client)
     start = time.perf_counter()
     found = await measured(client, workers, settings, fresh=True)
     answered = [worker for worker in workers if worker.address in found.processors]
@@ -107,7 +107,7 @@ async def _measure(client: Client, settings: Settings, job: Submission | None) -
 
 async def _map_ratio(client: Client, job: Submission) -> float:
     holdings = await find_holdings(client, job, job.surveys(client))
-    found = await describe(client, job.settings, holdings.able)
+    found = await describe(client, job.settings, holdings.running)
     workload = Workload(planner_files(holdings))
     with suppress(ServerLost):
         if tried := await with_costs(client, job.job, holdings, found, workload):

@@ -26,7 +26,7 @@ from executor.files.client.reducing import Reduces
 from executor.files.client.state import Run
 from executor.jobs import shipping
 from executor.planning.assignment import SLOW_LINK
-from executor.planning.workers import members
+from executor.planning.workers import list_workers
 from executor.waiting import Background, in_thread, together
 
 #: Seconds from the opening of the output until a commit stops waiting for those that write nothing.
@@ -152,7 +152,9 @@ class Start:
         if self._looks_end is not None or not run.submission.folder:
             return
         names = {worker: name for name, worker in run.workers.items()}
-        found = {names.get(worker, worker.address): worker for worker in await members(run.client)}
+        found = {
+            names.get(worker, worker.address): worker for worker in await list_workers(run.client)
+        }
         run.workers.update(found)
         others = [name for name in found if name not in run.essential]
         run.lease(others)

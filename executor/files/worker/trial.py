@@ -15,7 +15,7 @@ from executor.io.extents import Chunk, length, split
 from executor.jobs.base import Block, BlockJob
 from executor.jobs.runner import JobThread, as_bytes
 from executor.jobs.shipping import parcel_of
-from executor.planning.figures import JobCosts
+from executor.planning.estimates import JobCosts
 
 # Bytes in a block. The first is small because a mapper may take seconds for a line.
 SMALLEST = 256

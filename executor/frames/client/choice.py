@@ -18,8 +18,14 @@ from executor.frames.client.inputs import NoPlan, ShuffleInput
 from executor.frames.expressions import FramePlacement
 from executor.frames.protocol import InputPartition, PartitionPiece
 from executor.planning import explicit
-from executor.planning.assignment import SLOW_LINK, Assignment, Description, describe, speed_alone
-from executor.planning.workers import Member, named, running, scheduler_of
+from executor.planning.assignment import (
+    SLOW_LINK,
+    Assignment,
+    MeasuredCluster,
+    describe,
+    speed_alone,
+)
+from executor.planning.workers import WorkerInfo, named, scheduler_of, wait_for_workers
 from executor.settings import Settings
 from executor.waiting import in_thread
 
@@ -63,8 +69,8 @@ class Chooser:
         fast = self.settings.fast_names()
         if (self.plan or fast) and not self.client.asynchronous:
             size = len(self.plan.servers) if self.plan else len(fast)
-            able, paused = on_loop(self.client, running(self.client, size))
-            named([*able, *paused], fast, "`fast`")
+            running, paused = on_loop(self.client, wait_for_workers(self.client, size))
+            named([*running, *paused], fast, "`fast`")
 
     async def default_outputs(self) -> int:
         """It does not depend on the data, so two frames get as many partitions."""
@@ -72,8 +78,8 @@ class Chooser:
             return self.plan.functions
         return len(self.settings.fast_names() or await self.workers(1))
 
-    async def workers(self, at_least: int = 0) -> list[Member]:
-        return (await running(self.client, at_least)).able
+    async def workers(self, at_least: int = 0) -> list[WorkerInfo]:
+        return (await wait_for_workers(self.client, at_least)).running
 
     def check_side(self, side: ShuffleInput) -> None:
         """Raise NoPlan if this side must go without a plan, whatever the other is."""
@@ -116,13 +122,13 @@ class Chooser:
         fast = _fast_still_there(self.settings, workers).fast_names()
         return _if_it_has_copies(await in_thread(placement_on, found, fast, size, outputs))
 
-    async def _cluster_to_plan_for(self, sides: Mapping[int, ShuffleInput]) -> Description:
+    async def _cluster_to_plan_for(self, sides: Mapping[int, ShuffleInput]) -> MeasuredCluster:
         """The measured cluster. Raises NoPlan unless the planner is worth asking."""
         if not all(side.is_local() for side in sides.values()):
             raise NoPlan(NOT_LOCAL)
         return await self._describe_if_slow(sum(side.size() for side in sides.values()))
 
-    async def _describe_if_slow(self, size: int) -> Description:
+    async def _describe_if_slow(self, size: int) -> MeasuredCluster:
         if size < SMALL:
             raise NoPlan("it is too small to repay a plan")
         found = await describe(self.client, self.settings)
@@ -139,7 +145,7 @@ class Chooser:
         return await scheduler_of(self.client).who_has(keys=keys) if keys else {}
 
     async def _given_plans(
-        self, placements: Sequence[FramePlacement], workers: Sequence[Member], size: int
+        self, placements: Sequence[FramePlacement], workers: Sequence[WorkerInfo], size: int
     ) -> AsyncIterator[Assignment]:
         """The plans to try: the user's, and then those of placed frames whose workers all live."""
         alive = {worker.address for worker in workers}
@@ -155,7 +161,7 @@ class Chooser:
         self,
         plan: Plan,
         fixed: Mapping[str, str] | None,
-        workers: Sequence[Member],
+        workers: Sequence[WorkerInfo],
         size: int,
         why: str,
     ) -> Assignment:
@@ -163,7 +169,7 @@ class Chooser:
         key = plan, tuple((fixed or {}).items()), tuple(workers), size < SMALL
         if key not in self._known:
             settings = _fast_still_there(self.settings, workers)
-            assignment = await explicit.fit(self.client, plan, settings, fixed)
+            assignment = await explicit.assign_workers(self.client, plan, settings, fixed)
             has_rate = assignment.link_rate or settings.link_rate
             if size >= SMALL and settings.compress is None and not has_rate:
                 found = await describe(self.client, replace(settings, transport="unicast"))
@@ -201,7 +207,9 @@ def addresses(assignment: Assignment) -> dict[str, str]:
     return {server.name: workers[server.name].address for server in assignment.plan.servers}
 
 
-def placement_on(found: Description, fast: Sequence[str], size: int, outputs: int) -> Assignment:
+def placement_on(
+    found: MeasuredCluster, fast: Sequence[str], size: int, outputs: int
+) -> Assignment:
     """Of the plans whose copies fit in memory, the one that makes later shuffles quickest."""
     cluster = found.with_reducers(fast)
     ratios = _speed_ratios(cluster)
@@ -223,7 +231,7 @@ def placement_on(found: Description, fast: Sequence[str], size: int, outputs: in
 
 
 def _ask_planner(
-    found: Description, cluster: Cluster, workload: Workload, outputs: int
+    found: MeasuredCluster, cluster: Cluster, workload: Workload, outputs: int
 ) -> Assignment:
     functions = outputs if outputs <= FEW_OUTPUTS * len(cluster.servers) else None
     return replace(found, cluster=cluster).ask_planner(workload, functions)
@@ -241,14 +249,17 @@ def _speed_ratios(cluster: Cluster) -> tuple[float, float]:
     return MAP_SPEED / stock, REDUCE_SPEED / stock
 
 
-def _fast_still_there(settings: Settings, workers: Sequence[Member]) -> Settings:
+def _fast_still_there(settings: Settings, workers: Sequence[WorkerInfo]) -> Settings:
     """Without `fast`, if one of those workers has gone."""
     there = {name for worker in workers for name in (worker.name, worker.address)}
     return settings if there.issuperset(settings.fast_names()) else replace(settings, fast=None)
 
 
 def _partitions(
-    side: int, frame: ShuffleInput, workers: Sequence[Member], copies: Mapping[Key, Sequence[str]]
+    side: int,
+    frame: ShuffleInput,
+    workers: Sequence[WorkerInfo],
+    copies: Mapping[Key, Sequence[str]],
 ) -> list[HeldPartition]:
     partitions = []
     for number, sources in enumerate(frame.partitions):

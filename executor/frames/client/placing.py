@@ -31,7 +31,7 @@ from executor.frames.protocol import PIN, InputPartition, PartitionPiece
 from executor.frames.worker import tasks
 from executor.frames.worker.routing import Routing
 from executor.planning.assignment import Assignment
-from executor.planning.workers import Member
+from executor.planning.workers import WorkerInfo
 from executor.report import Report
 
 Keepers = tuple[str, ...]  # the addresses of the workers that keep one partition
@@ -133,9 +133,9 @@ def _delivery(
     members = {worker.address: worker for worker in on_loop(chooser.client, chooser.workers())}
     workers = {}
     for server in plan.servers:  # each is named by its worker's address
-        workers[server.name] = members.get(server.name) or Member(server.name, server.name)
+        workers[server.name] = members.get(server.name) or WorkerInfo(server.name, server.name)
     why = f"placing {sum(map(len, keepers)) / len(keepers):.3g} copies; {assignment.why}"
-    delivery = replace(assignment, plan=plan, workers=workers, why=why, predicted=None)
+    delivery = replace(assignment, plan=plan, workers=workers, why=why, predicted_seconds=None)
     where = {key: sorted(held.holders) for key, held in zip(keys, partitions, strict=True)}
     return PlanChoice(delivery, list(by_sender.values()), where)
 

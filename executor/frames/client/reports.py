@@ -132,7 +132,7 @@ def _planned(outcome: ShuffleOutcome, chosen: Assignment, other_side: str) -> Fr
         transport=outcome.transport,
         rounds=outcome.rounds,
         value_bytes=outcome.value_bytes,
-        predicted_seconds=chosen.predicted,
+        predicted_seconds=chosen.predicted_seconds,
     )
     details["sent_by"] = sent_by
     details["workers"] = {server: worker.name for server, worker in workers.items()}

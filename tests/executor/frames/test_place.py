@@ -17,9 +17,9 @@ from design.planner import Cluster, Node
 from executor.files.client.layout import mapped_shares
 from executor.frames.client.choice import placement_on
 from executor.frames.client.fitting import HeldPartition, cut, fit
-from executor.planning.assignment import Description
+from executor.planning.assignment import MeasuredCluster
 from executor.planning.measuring import Measurement
-from executor.planning.workers import Member, running
+from executor.planning.workers import WorkerInfo, wait_for_workers
 from tests.conftest import eventually
 from tests.executor.data import FAST, K5
 
@@ -131,8 +131,8 @@ def test_placing_outlives_a_worker(client, tmp_path):
 
 def test_copies_are_limited_to_what_fits_in_memory():
     nodes = tuple(Node(f"w{n}", speed=1e7, memory=10**9) for n in range(6))
-    workers = {node.name: Member(node.name, node.name) for node in nodes}
-    slow = Description(Cluster(nodes, "shared", 1e6), workers, ("multicast",), Measurement())
+    workers = {node.name: WorkerInfo(node.name, node.name) for node in nodes}
+    slow = MeasuredCluster(Cluster(nodes, "shared", 1e6), workers, ("multicast",), Measurement())
     ample, tight = (placement_on(slow, [], n, 12) for n in (10**8, 8 * 10**8))
     assert ample.plan.load == 0
     assert tight.plan.computation_load > 2
@@ -173,9 +173,11 @@ def test_files_on_private_disks_are_read_where_they_are(private, reports):
 @pytest.mark.skipif(not os.path.exists("/proc/self/cwd"), reason="needs Linux")
 def test_on_slow_links_the_planner_uses_the_copies_of_files(private, reports, monkeypatch):
     async def with_slow_links(client, settings):
-        workers = {worker.name: worker for worker in (await running(client, 1)).able}
+        workers = {worker.name: worker for worker in (await wait_for_workers(client, 1)).running}
         nodes = tuple(Node(name, speed=1e7) for name in sorted(workers))
-        return Description(Cluster(nodes, "switched", 1e4), workers, ("unicast",), Measurement())
+        return MeasuredCluster(
+            Cluster(nodes, "switched", 1e4), workers, ("unicast",), Measurement()
+        )
 
     monkeypatch.setattr("executor.frames.client.choice.describe", with_slow_links)
     monkeypatch.setattr("executor.frames.client.choice.SMALL", 0)

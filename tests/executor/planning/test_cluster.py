@@ -14,7 +14,7 @@ import executor
 from design.planner import Workload, choose, read_cluster
 from executor import MapReduce, RunFailed
 from executor.files.client import automatic
-from executor.planning import figures, measuring
+from executor.planning import estimates, measuring
 from tests.conftest import eventually
 from tests.executor import data
 
@@ -50,7 +50,7 @@ def test_a_fresh_client_measures_nothing_and_gets_the_same_plan(
     client, cluster, text, tried, monkeypatch
 ):
     first = executor.run("wordcount", text, client=client).to_json()
-    monkeypatch.delattr(figures, "processors")
+    monkeypatch.delattr(estimates, "processors")
     monkeypatch.delattr("executor.files.protocol.TryJob")
     with Client(cluster.address, set_as_default=False) as fresh:
         report = executor.run("wordcount", text, client=fresh)
@@ -95,7 +95,7 @@ def test_a_paused_worker_is_never_chosen(client, text, monkeypatch):
 
 
 def test_a_frozen_worker_is_left_out(client, cluster, text):
-    client.set_metadata(measuring.KEY, "{}")
+    client.set_metadata(measuring.METADATA_KEY, "{}")
     cluster.signal(3, signal.SIGSTOP)
     report = executor.run("wordcount", text, client=client, dead_after=3)
     assert dict(report.results) == data.word_counts(text)

@@ -11,10 +11,10 @@ from executor.io.readers import file_reader
 from executor.io.storage import FileInfo
 from executor.planning import workers
 from executor.planning.survey import Findings, Holdings, gather_holdings
-from executor.planning.workers import Member
+from executor.planning.workers import WorkerInfo
 
-A, B, C = (Member(name, f"tcp://{name}:1") for name in "abc")
-PAUSED = Member("p", "tcp://p", paused=True)
+A, B, C = (WorkerInfo(name, f"tcp://{name}:1") for name in "abc")
+PAUSED = WorkerInfo("p", "tcp://p", paused=True)
 OWN, MOUNTED = FileInfo(10, "", True), FileInfo(10, "", False)
 
 
@@ -66,7 +66,7 @@ def test_a_silent_worker_is_passed_over_only_if_it_can_have_no_file_of_its_own(
 
     finding = gather_holdings([A, B, C], files, survey, dead_after=0.05)
     if seen is MOUNTED:
-        assert asyncio.run(finding).able == [A, B]
+        assert asyncio.run(finding).running == [A, B]
     else:
         with pytest.raises(RunFailed, match="no answer from worker c, which may hold input"):
             asyncio.run(finding)
@@ -76,6 +76,6 @@ def test_a_silent_worker_on_the_same_host_may_be_in_a_container(tmp_path):
     (tmp_path / "x").write_text("a\n")
     files = Files([str(tmp_path)], file_reader(None, "utf-8"))
     holdings = Holdings(files, {A: Findings({}, files.here, [], 0, 1500)})
-    assert holdings.is_on_one_disk([Member("near", "tcp://a:2", folder=str(tmp_path))])
-    assert not holdings.is_on_one_disk([Member("boxed", "tcp://a:2", folder=f"{tmp_path}/not")])
-    assert not holdings.is_on_one_disk([Member("far", "tcp://b:2", folder=str(tmp_path))])
+    assert holdings.is_on_one_disk([WorkerInfo("near", "tcp://a:2", folder=str(tmp_path))])
+    assert not holdings.is_on_one_disk([WorkerInfo("boxed", "tcp://a:2", folder=f"{tmp_path}/not")])
+    assert not holdings.is_on_one_disk([WorkerInfo("far", "tcp://b:2", folder=str(tmp_path))])

@@ -8,11 +8,11 @@ from pathlib import Path
 
 import pytest
 
-from executor.planning import figures
+from executor.planning import estimates
+from executor.planning.estimates import Flow, Hardware, Speeds
 from executor.planning.explicit import fastest_first, suggest
-from executor.planning.figures import Flow, Hardware, Speeds
 from executor.planning.measuring import measure_links
-from executor.planning.workers import Member
+from executor.planning.workers import WorkerInfo
 
 MBIT = 125_000
 #: Trials on the lab's closed network, whose queues had the rates under "links" and "medium".
@@ -84,7 +84,9 @@ def test_a_calculated_network_is_read_as_it_is(links, medium, processors):
             for end in (0, 1):
                 limits.append((rate, {flow for flow in flows if flow[end] == str(number)}))
         shares = fair_shares(flows, limits)
-        return [Flow(*flow, float(rate) * MBIT / figures.HEADERS) for flow, rate in shares.items()]
+        return [
+            Flow(*flow, float(rate) * MBIT / estimates.HEADERS) for flow, rate in shares.items()
+        ]
 
     expected = [min(rate, medium or rate) for rate in links]
     assert measured(len(links), download) == (bool(medium), expected)
@@ -104,7 +106,7 @@ def on_one_host(affinities, busy):
         for n, own in enumerate(affinities)
     }
     readings = {worker: Speeds(speed, 16) for worker, speed in zip(hardware, busy, strict=True)}
-    return list(figures.processors(hardware, readings).values())
+    return list(estimates.processors(hardware, readings).values())
 
 
 @pytest.mark.parametrize(
@@ -129,11 +131,11 @@ def test_luck_on_a_crowded_machine_is_not_taken_for_speed():
 
 
 def test_noise_does_not_change_a_round_figure():
-    assert {figures.rounded_rate(mbit * MBIT) / MBIT for mbit in range(86, 106)} == {100}
+    assert {estimates.rounded_rate(mbit * MBIT) / MBIT for mbit in range(86, 106)} == {100}
 
 
 def with_speeds(*speeds):
-    return {Member(f"w{n}", f"address{n}"): speed for n, speed in enumerate(speeds, 1)}
+    return {WorkerInfo(f"w{n}", f"address{n}"): speed for n, speed in enumerate(speeds, 1)}
 
 
 def test_the_widest_gap_gives_lambda_and_beta():

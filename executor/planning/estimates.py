@@ -1,8 +1,8 @@
-"""The model of a cluster: what short, noisy trials show of its processors and its network.
+"""Estimates of a cluster's processors and network, from the readings of short, noisy trials.
 
 A trial can show less than the truth, because something else was in the way, but hardly more. So a
-capacity is the most that it was seen to do. Workers whose figures differ only by chance then get
-one figure, and it is rounded, so that the next measurement gives the same plans.
+capacity is the most that was seen. Workers whose readings differ only by chance then get one
+figure, and it is rounded, so that the next measurement gives the same plans.
 """
 
 from collections import defaultdict
@@ -35,12 +35,12 @@ def rounded(value: float) -> float:
 
 
 def rounded_rate(delivered: float) -> float:
-    """Bytes a second that are round in bits, as links are sold."""
+    """The rate of a link that delivered this many bytes a second: a round number of bits."""
     return rounded(max(delivered, 1) * HEADERS * 8) / 8
 
 
 def tiers(readings: Mapping[W, float], gap: float) -> list[list[W]]:
-    """Workers that are alike, the best tier first. Each tier keeps the workers' order."""
+    """Group the workers, best tier first, between readings that differ by the factor `gap`."""
     found: list[list[W]] = []
     tier_of = {}
     previous = inf
@@ -69,7 +69,7 @@ class Hardware(Struct, frozen=True):
 
 
 class Speeds(Struct, frozen=True):
-    """Of a stock mapping task, in bytes a second."""
+    """Of the *stock task*, a word count that `probe` runs on each worker, in bytes a second."""
 
     #: With all workers busy.
     busy: float
@@ -82,7 +82,7 @@ class Processor(Struct, frozen=True):
 
     speeds: Speeds
     memory: int
-    #: If it is one of more workers than they have processors: a name for those, and their number.
+    #: If it is one of several workers on too few processors: a name for those, and their number.
     machine: str | None = None
     cores: int | None = None
 
@@ -91,46 +91,46 @@ def processors(
     hardware: Mapping[str, Hardware], readings: Mapping[str, Speeds]
 ) -> dict[str, Processor]:
     """The figures of the workers that gave a reading."""
-    pools = _pools({worker: hardware[worker] for worker in readings})
+    groups = _competing_groups({worker: hardware[worker] for worker in readings})
     alone: dict[str, float] = {}
-    for pool in pools:  # workers move between its processors, which may differ for a moment
-        alone.update(dict.fromkeys(pool, mean(readings[worker].alone for worker in pool)))
-    alone = _evened(alone)
+    for group in groups:  # workers move between its processors, which may differ for a moment
+        alone.update(dict.fromkeys(group, mean(readings[worker].alone for worker in group)))
+    alone = _tier_means(alone)
 
     busy = {worker: reading.busy for worker, reading in readings.items()}
     machines: dict[str, str] = {}
     cores: dict[str, int] = {}
-    for number, pool in enumerate(pools, 1):
-        count = _cores([hardware[worker] for worker in pool])
-        if count >= len(pool):
+    for number, group in enumerate(groups, 1):
+        count = _cores([hardware[worker] for worker in group])
+        if count >= len(group):
             continue
-        for worker in pool:
+        for worker in group:
             machines[worker] = f"m{number}"
             cores[worker] = count
             # The system shares processors out fairly, but not within so short a trial.
-            due = alone[worker] * count / len(pool)
+            due = alone[worker] * count / len(group)
             if busy[worker] * BAD_LUCK > due:
                 busy[worker] = due
 
     found = {}
-    for worker, speed in _evened(busy).items():
+    for worker, speed in _tier_means(busy).items():
         speeds = Speeds(rounded(speed), rounded(alone[worker]))
         memory = hardware[worker].memory
         found[worker] = Processor(speeds, memory, machines.get(worker), cores.get(worker))
     return found
 
 
-def _pools(hardware: Mapping[str, Hardware]) -> list[list[str]]:
-    """Workers that compete for processors. Those that srun or taskset has bound apart do not."""
-    pools: list[list[str]] = []
+def _competing_groups(hardware: Mapping[str, Hardware]) -> list[list[str]]:
+    """Group the workers that may run on the same processors. srun or taskset may part them."""
+    groups: list[list[str]] = []
     for worker, own in hardware.items():
         merged = [worker]
-        for pool in list(pools):
-            if any(_compete(own, hardware[other]) for other in pool):
-                pools.remove(pool)
-                merged += pool
-        pools.append(merged)
-    return pools
+        for group in list(groups):
+            if any(_compete(own, hardware[other]) for other in group):
+                groups.remove(group)
+                merged += group
+        groups.append(merged)
+    return groups
 
 
 def _compete(one: Hardware, other: Hardware) -> bool:
@@ -138,14 +138,14 @@ def _compete(one: Hardware, other: Hardware) -> bool:
     return one.host == other.host and overlap
 
 
-def _cores(pool: Sequence[Hardware]) -> int:
-    if any(own.cpus == len(own.affinity) for own in pool):  # no quota holds the pool lower
-        return len(frozenset().union(*(own.affinity for own in pool)))
-    return max(own.cpus for own in pool)
+def _cores(group: Sequence[Hardware]) -> int:
+    if any(own.cpus == len(own.affinity) for own in group):  # no quota holds the group lower
+        return len(frozenset().union(*(own.affinity for own in group)))
+    return max(own.cpus for own in group)
 
 
-def _evened(speeds: Mapping[str, float]) -> dict[str, float]:
-    """Each worker with the mean of its tier."""
+def _tier_means(speeds: Mapping[str, float]) -> dict[str, float]:
+    """Replace each worker's speed by the mean of those that are alike."""
     evened = dict(speeds)
     for tier in tiers(speeds, ALIKE_SPEEDS):
         evened.update(dict.fromkeys(tier, mean(speeds[worker] for worker in tier)))
@@ -162,13 +162,13 @@ class Flow(Struct, frozen=True):
     rate: float
 
 
-#: Those of one trial, which ran at the same time.
+#: The flows of one trial, which ran at the same time.
 Flows = Sequence[Flow]
 
 
 class Links(Struct, frozen=True):
     shared: bool
-    #: Of each worker's link. On a shared medium, the best of them is the medium's.
+    #: Of each worker's link. If the network is `shared`, the highest is also the medium's rate.
     rates: dict[str, float]
 
 
@@ -177,9 +177,9 @@ class Traffic:
     """What the network carried in the trials so far."""
 
     workers: Sequence[str]
-    #: All workers at once.
+    #: The trial in which all workers downloaded at once.
     everyone: Flows
-    #: A *hub* is a worker that has had the network to itself, and so has shown its own link.
+    #: By *hub*: a worker that downloaded with the network to itself, and so showed its own link.
     alone: dict[str, Flows] = field(default_factory=dict)
     #: The best hub, sending and receiving at once.
     both_ways: Flows = ()
@@ -189,15 +189,15 @@ class Traffic:
         return sorted(self.workers, key=carried([self.everyone]).__getitem__)
 
     def links(self) -> Links:
-        """A link shows no more than its peers can fill, but nor can a job use more of it."""
+        """The network is shared if all flows together never carried much more than one link did."""
         trials = [self.everyone, *self.alone.values(), self.both_ways]
         shown = carried(trials)
         hubs = {hub: carried([self.everyone, own])[hub] for hub, own in self.alone.items()}
         total = max(map(_total_rate, trials))
         shared = total < ALIKE_LINKS * max(shown.values())
 
-        # Any other worker may have been held back. On a switch, it is as good as a hub that it
-        # beat. Its share of a full medium is only luck, so there it is like a typical hub.
+        # A worker that was no hub may have been held back. On a switch, it is as good as a hub that
+        # it beat. On a full medium its share was only luck, so there it is like a typical hub.
         at_least = median_high(hubs.values()) if shared else 0.0
         estimates = {}
         for worker in self.ranked():
@@ -232,17 +232,16 @@ def carried(trials: Iterable[Flows]) -> Mapping[str, float]:
 
 
 def multicast_rate(sent: float, arrived: Mapping[str, float], links: Links) -> float:
-    """The rate at which it reaches every worker that has the link for it, or 0."""
+    """The rate `sent`, or a lower one that arrived for no fault of a link. 0 if any got none."""
     if not arrived or not all(arrived.values()):
         return 0.0
     limited = [rate for worker, rate in arrived.items() if rate < ARRIVING * links.rates[worker]]
     return rounded_rate(min(limited)) if limited else sent
 
 
-# A job
-
-
 class JobCosts(Struct, frozen=True):
+    """What a user's job was seen to cost, on a sample of its input."""
+
     #: Bytes of values for each byte of input.
     value_ratio: float
     #: Bytes of input mapped, and of values reduced, in a second of one processor.

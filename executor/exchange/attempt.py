@@ -1,4 +1,4 @@
-"""One server's part in one attempt at the shuffle: a plan's duties, over one transport.
+"""Carry out one server's orders in one attempt at a shuffle, over one transport.
 
 Encoding and decoding happen in threads. Sending and receiving happen on the worker's event loop,
 beside them.
@@ -13,7 +13,7 @@ from itertools import count
 from executor import transports
 from executor.errors import ServerLost
 from executor.exchange.calls import Ask
-from executor.exchange.coding import Coder, Encoded, Holder
+from executor.exchange.coding import Coder, Encoded, ServerValues
 from executor.exchange.protocol import (
     Deliver,
     Orders,
@@ -26,18 +26,18 @@ from executor.waiting import together
 
 
 class Exchange:
-    def __init__(self, orders: Orders, holder: Holder, host: str, ask: Ask) -> None:
-        self.number = orders.attempt
+    def __init__(self, orders: Orders, values: ServerValues, host: str, ask: Ask) -> None:
+        self._attempt = orders.attempt
         self.duties = orders.duties
         self._compress = orders.compress
         self._on_call = orders.on_call
-        self._holder = holder
+        self._values = values
         self._ask = ask
         self._coders: dict[int, Coder] = {}
         self._encoded: dict[tuple[int, int], Encoded] = {}  # by round and stage, until it is sent
         self._sending: set[asyncio.Task[None]] = set()
-        self._transfers = count()
-        self._turns: dict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
+        self._transfers = count()  # numbers the calls of `transport.send`
+        self._delivering: dict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
         self._lock = threading.RLock()
         self._closed = False
         receiver_sets: set[Servers] = set()
@@ -46,13 +46,15 @@ class Exchange:
                 receiver_sets.update(stage.bundles)
         link = transports.Link(
             network=orders.network,
-            server=holder.name,
+            server=values.name,
             host=host,
             receiver_sets=sorted(receiver_sets),
             rate=orders.rate,
-            buffer_limit=holder.store.budget,
-            call=lambda server, method, *args: ask(server, ToTransport(self.number, method, args)),
-            counters=holder.counters,
+            buffer_limit=values.store.budget,
+            call=lambda server, method, *args: ask(
+                server, ToTransport(self._attempt, method, args)
+            ),
+            counters=values.counters,
         )
         self.transport = transports.find(orders.network.transport)(link)
 
@@ -64,7 +66,7 @@ class Exchange:
         for round in rounds:
             own = self._stage(round, stage)
             if own.contents:
-                with self._holder.counters.timing("encode"):
+                with self._values.counters.timing("encode"):
                     encoded = self._coder(round).encode(stage)
                 self._encoded[round, stage] = encoded
                 sizes[round] = self.transport.wire_bytes(encoded.bundles)
@@ -77,7 +79,7 @@ class Exchange:
         for round in rounds:
             has_steps = bool(self._stage(round, stage).steps)
             if has_steps:
-                with self._holder.counters.timing("decode"):
+                with self._values.counters.timing("decode"):
                     if whole:
                         self._coder(round).decode(stage)
                     else:
@@ -105,18 +107,18 @@ class Exchange:
             with self._lock:
                 self.check_open()  # or the next attempt may be using the round
                 self._coders.pop(round, None)
-                self._holder.finish(round)
+                self._values.finish(round)
 
     def _coder(self, round: int) -> Coder:
         with self._lock:
             self.check_open()
             if round not in self._coders:
-                self._coders[round] = Coder(self._holder, round, self.duties[round], self._compress)
+                self._coders[round] = Coder(self._values, round, self.duties[round], self._compress)
             return self._coders[round]
 
     def check_open(self) -> None:
         if self._closed:
-            raise ServerLost(self._holder.name, "left the run")
+            raise ServerLost(self._values.name, "left the run")
 
     # On the event loop
 
@@ -138,7 +140,7 @@ class Exchange:
     async def _push(self, encoded: Mapping[int, Encoded]) -> None:
         """Each receiver gets one request, however many rounds there are."""
         for one in encoded.values():
-            self._holder.counters.add(**one.counts)
+            self._values.counters.add(**one.counts)
         transfers = [next(self._transfers) for _ in encoded]
         bundles = (one.bundles for one in encoded.values())
         sent = await together(map(self.transport.send, transfers, bundles))
@@ -151,8 +153,8 @@ class Exchange:
             self.transport.forget(transfer)
 
     async def _deliver(self, receiver: str, rounds: Sequence[RoundDelivery]) -> None:
-        async with self._turns[receiver]:  # one at a time, so that the first ends early
-            await self._ask(receiver, Deliver(self.number, self._holder.name, rounds))
+        async with self._delivering[receiver]:  # one at a time, so that the first ends early
+            await self._ask(receiver, Deliver(self._attempt, self._values.name, rounds))
 
     async def answer(self, request: Deliver | ToTransport) -> object:
         """Answer another server of this attempt."""
@@ -163,7 +165,7 @@ class Exchange:
 
     async def _receive(self, delivery: Deliver) -> None:
         for round, manifest, payload in delivery.rounds:
-            self._holder.compare(manifest.fingerprints)
+            self._values.compare(manifest.fingerprints)
             if payload is not None:
                 data = await self.transport.collect(delivery.sender, payload)
                 if manifest.messages:

@@ -1,4 +1,4 @@
-"""The one call between workers: a request, and its reply, over Dask's own connections."""
+"""A call to a worker: a request, and its reply, over Dask's own connections."""
 
 import asyncio
 from collections.abc import Awaitable, Callable, Coroutine, Mapping
@@ -37,7 +37,7 @@ def listen(
 
 
 def as_reply(error: Exception) -> Exception:
-    """Raised, an error would fill the worker's log with the request's data."""
+    """An error to return. If it were raised, Dask would log it with all the request's data."""
     error.__context__ = error.__cause__ = None  # they may not pickle
     return error.with_traceback(None)
 
@@ -65,7 +65,7 @@ class Peers:
         return cast(Reply, reply)
 
     async def _call(self, address: str, request: Request[object]) -> object:
-        """Like `worker.rpc`, less its weighing of each message, which takes longer than sending."""
+        """Like `worker.rpc`, but it does not size each message, which is slower than sending."""
         comm = await self.worker.rpc.connect(address)
         usual = comm.allow_offload
         comm.allow_offload = False

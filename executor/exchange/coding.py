@@ -36,7 +36,7 @@ from executor.exchange.store import Store
 from executor.jobs.base import StoredValue
 
 
-class Holder(Protocol):
+class ServerValues(Protocol):
     """One server's values: those of a job on files, or the rows of a DataFrame."""
 
     name: str
@@ -49,7 +49,7 @@ class Holder(Protocol):
         """One that it has mapped or decoded."""
 
     def put(self, round: int, key: ValueKey, data: memoryview, copy: bool = True) -> None:
-        """Keep a value that was decoded. Without `copy`, the data holds nothing else alive."""
+        """Keep a decoded value. `copy` says that the data is a view of something larger."""
 
     def add(self, values: Sequence[StoredValue]) -> memoryview:
         """Their sum."""
@@ -68,11 +68,11 @@ class Encoded(NamedTuple):
     bundles: dict[Servers, Bytes]
     #: A manifest's offsets are into the receiver's bundles, laid end to end.
     manifests: dict[str, Manifest]
-    #: The bytes to count if it is sent.
+    #: What sending it adds to the counters.
     counts: Counts
 
 
-class _Place(NamedTuple):
+class _Location(NamedTuple):
     """Where a message lies in the bundle for its receivers."""
 
     receivers: Servers
@@ -81,17 +81,15 @@ class _Place(NamedTuple):
 
 
 class Coder:
-    """Terms and values are passed as pairs: the bytes that travel, and their size uncompressed."""
-
-    def __init__(self, holder: Holder, round: int, duties: Duties, compress: bool) -> None:
-        self._holder = holder
+    def __init__(self, values: ServerValues, round: int, duties: Duties, compress: bool) -> None:
+        self._values = values
         self._round = round
         self._duties = duties
         self._compress = compress
         self._received: dict[int, Bytes] = {}
-        self._alone: set[int] = set()  # the messages that came with no other
+        self._came_alone: set[int] = set()  # the messages that came with no other
         self._facts: dict[int, LaneFacts] = {}
-        #: Values as they travel, where the store does not have that form.
+        #: What `_value` has compressed, or has read of a sum.
         self._packed: dict[ValueKey, tuple[memoryview, int]] = {}
         #: Decoded terms of values that are not yet whole: each one's span and bytes, by its part.
         self._parts: dict[ValueKey, dict[int, tuple[int, memoryview]]] = {}
@@ -101,16 +99,16 @@ class Coder:
     def encode(self, stage: int) -> Encoded:
         duties = self._duties.stages[stage]
         bundles: dict[Servers, Bytes] = {}
-        places: dict[int, _Place] = {}
+        locations: dict[int, _Location] = {}
         counts: Counts = defaultdict(float)
         for receivers, messages in duties.bundles.items():
             bundles[receivers], ends = self._bundle(messages, counts)
             for (number, _, _, _), (start, stop) in zip(messages, pairwise(ends), strict=True):
-                places[number] = _Place(receivers, start, stop)
+                locations[number] = _Location(receivers, start, stop)
         offsets = _offsets(bundles)
         manifests = {}
         for receiver, contents in duties.contents.items():
-            manifests[receiver] = self._manifest(contents, places, offsets[receiver])
+            manifests[receiver] = self._manifest(contents, locations, offsets[receiver])
         return Encoded(bundles, manifests, counts)
 
     def _bundle(self, messages: Sequence[Encoding], counts: Counts) -> tuple[Bytes, list[int]]:
@@ -118,11 +116,11 @@ class Coder:
         operands = []
         ends = [0]
         for _, lanes, received, known in messages:
-            own = [self._measured(lane) for lane in known]
+            own = [self._lane_to_send(lane) for lane in known]
             operands.append(own + [self._received[number] for number in received])
             for lane in lanes:
                 if lane not in self._facts:  # a forwarder decoded it, and has not needed it since
-                    self._measured(lane)
+                    self._lane_to_send(lane)
             facts = [self._facts[lane] for lane in lanes]
             ends.append(ends[-1] + max([sum(lane.lengths) for lane in facts]))
             sizes = [lane.size for lane in facts]
@@ -139,15 +137,15 @@ class Coder:
         return bundle, ends
 
     def _manifest(
-        self, contents: Contents, places: Mapping[int, _Place], offsets: Mapping[Servers, int]
+        self, contents: Contents, locations: Mapping[int, _Location], offsets: Mapping[Servers, int]
     ) -> Manifest:
         messages = {}
         for number in contents.messages:
-            place = places[number]
-            offset = offsets[place.receivers]
-            messages[number] = offset + place.start, offset + place.stop
+            location = locations[number]
+            offset = offsets[location.receivers]
+            messages[number] = offset + location.start, offset + location.stop
         lanes = {lane: self._facts[lane] for lane in contents.lanes}
-        fingerprints = self._holder.fingerprints_of(self._round, contents.batches)
+        fingerprints = self._values.fingerprints_of(self._round, contents.batches)
         return Manifest(messages, lanes, fingerprints)
 
     # Receiving
@@ -156,14 +154,14 @@ class Coder:
         self._facts.update(manifest.lanes)
         for number, (start, stop) in manifest.messages.items():
             if stop - start == len(data):
-                self._alone.add(number)
+                self._came_alone.add(number)
             self._received[number] = data[start:stop]
 
     def decode(self, stage: int) -> None:
         for step in self._duties.stages[stage].steps:
             if isinstance(step, Addition):
-                addends = [self._holder.value(self._round, key) for key in step.addends]
-                self._holder.put(self._round, step.total, self._holder.add(addends))
+                addends = [self._values.value(self._round, key) for key in step.addends]
+                self._values.put(self._round, step.total, self._values.add(addends))
             else:
                 self._decode(step)
 
@@ -186,13 +184,13 @@ class Coder:
         else:
             data = _xor_into(buffers.empty(size), operands).data
         # If the lane is all that its sender delivered, the store can keep it where it lies.
-        is_sent_alone = not known and len(received) == 1 and received[0] in self._alone
+        is_sent_alone = not known and len(received) == 1 and received[0] in self._came_alone
         in_place = is_sent_alone and size == len(operands[0]) and not self._compress
         terms = self._duties.lanes[lane]
         if digest(data) != facts.digest:
             (batch, function), _, _, _ = terms[0]
             raise RunFailed(
-                f"{self._holder.name} decoded batch {batch}, function {function}, "
+                f"{self._values.name} decoded batch {batch}, function {function}, "
                 "and its digest is not the sender's"
             )
         spans = pairwise(accumulate(facts.lengths, initial=0))
@@ -200,7 +198,7 @@ class Coder:
             self._keep(term, data[start:stop], in_place)
 
     def _keep(self, term: TermKey, data: memoryview, in_place: bool) -> None:
-        """Give the holder the term's value, once all its terms have been decoded."""
+        """Put the term's value with the server's others, once all its terms have been decoded."""
         key, part, span, parts = term
         if span < parts:
             found = self._parts.setdefault(key, {})
@@ -211,14 +209,14 @@ class Coder:
             data = _joined([found[part][1] for part in sorted(found)])
         if self._compress:
             data = compression.unpack(data)
-        self._holder.put(self._round, key, data, copy=not in_place)
+        self._values.put(self._round, key, data, copy=not in_place)
 
     # What the server has
 
     def _lane(self, lane: int) -> memoryview:
         return _joined([self._term(term)[0] for term in self._duties.lanes[lane]])
 
-    def _measured(self, lane: int) -> memoryview:
+    def _lane_to_send(self, lane: int) -> memoryview:
         """The lane's bytes, with its facts noted for the manifests."""
         terms, sizes = zip(*map(self._term, self._duties.lanes[lane]), strict=True)
         data = _joined(terms)
@@ -239,7 +237,8 @@ class Coder:
         return data, size * end // parts - size * part // parts
 
     def _value(self, key: ValueKey) -> tuple[StoredValue, int]:
-        value = self._holder.value(self._round, key)
+        """The same, for a whole value."""
+        value = self._values.value(self._round, key)
         is_sum = isinstance(key[0], tuple)
         if not (self._compress or is_sum):
             return value, len(value)

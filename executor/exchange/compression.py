@@ -11,10 +11,10 @@ import zstandard
 
 from executor.exchange import buffers
 
-#: These begin compressed values, so a value that begins with one must be compressed too.
-AS_IT_IS = zstandard.FRAME_HEADER
+#: One of these begins each compressed value. So a value that begins with one is always compressed.
+IN_ORDER = zstandard.FRAME_HEADER
 IN_PLANES = b"\xb5\x2fpl"
-MARKS = AS_IT_IS, IN_PLANES
+MARKS = IN_ORDER, IN_PLANES
 TRIAL = 2_000  # bytes, from each of three places in a value
 WORTHWHILE = 0.9
 WORD = 8
@@ -29,7 +29,7 @@ def pays(data: memoryview) -> bool:
 def pack(value: memoryview) -> memoryview:
     """The value compressed, or as it is if that would gain little."""
     if value[:4] in MARKS:
-        return _compressed(value, AS_IT_IS)
+        return _compressed(value, IN_ORDER)
     form = _best_form(value)
     if form is None:
         return value
@@ -40,16 +40,16 @@ def pack(value: memoryview) -> memoryview:
 def unpack(packed: memoryview) -> memoryview:
     if packed[:4] == IN_PLANES:
         return _from_planes(zstandard.decompress(packed[4:]))
-    if packed[:4] == AS_IT_IS:
+    if packed[:4] == IN_ORDER:
         return memoryview(zstandard.decompress(packed))
     return packed
 
 
 def _best_form(data: memoryview) -> bytes | None:
-    """By a few stretches of the data, and None if they hardly shrink. Small data is just tried."""
+    """The form in which samples of the data shrink most, or None if they hardly shrink."""
     width = min(len(data) // 16, TRIAL) // WORD * WORD
-    if width < 100:
-        return AS_IT_IS
+    if width < 100:  # too small to sample
+        return IN_ORDER
     starts = (len(data) * eighths // 8 // WORD * WORD for eighths in (1, 4, 7))
     trial = b"".join(data[start : start + width] for start in starts)
     size, form = min((len(_compressed(trial, form)), form) for form in MARKS)

@@ -1,10 +1,14 @@
 """What a server is told before a shuffle, and what servers then ask of each other.
 
-A server gets its `Orders`, which hold its `Duties` in each round: its part of a proved plan.
+The data goes in *rounds*, which each run the whole plan on a share of it. A server gets `Orders`,
+which hold its `Duties` in each round: what the plan's proof has it send and decode.
 
-A message is an XOR of *lanes*, and a lane is terms laid end to end. Lanes and messages have
-numbers, on which all servers of a round agree. The many small items are plain tuples, which
-travel much faster than classes do.
+A message is an XOR of *lanes*, and a lane is terms laid end to end, as `coding` draws it. Lanes and
+messages have numbers, on which all servers of a round agree. A sender's messages for one set of
+receivers travel as one *bundle*. Each receiver also gets a *manifest*, which describes them.
+
+The many small items are plain tuples, which travel much faster than classes do. Only jobs on files
+have sections, sums and fingerprints.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -30,17 +34,18 @@ Function = int | Section
 ValueKey = tuple[int | tuple[int, ...], Function]
 #: (value, part, span, parts): the stretch from part/parts to (part + span)/parts of the value.
 TermKey = tuple[ValueKey, int, int, int]
-#: (message, lanes, received, known): it is sent as the XOR of received messages and known lanes.
+#: (message, its lanes, received, known): it is made by XORing received messages and known lanes.
 Encoding = tuple[int, tuple[int, ...], tuple[int, ...], tuple[int, ...]]
 #: (lane, received, known): the lane is the XOR of received messages and known lanes.
 Decoding = tuple[int, tuple[int, ...], tuple[int, ...]]
 
 
 class Fingerprint(NamedTuple):
-    """Digests of a block's input, of its values, and of those with their order disregarded."""
+    """Digests by which the mappers of a batch check that they read and made the same in a round."""
 
     input: int
     values: int
+    #: Of the values, with their order disregarded.
     unordered: int
     server: str
 
@@ -126,6 +131,7 @@ class Request(Struct, Generic[Reply], frozen=True):
 
 class LaneFacts(NamedTuple):
     digest: int
+    #: Of each term, as it travels.
     lengths: tuple[int, ...]
     #: Its bytes before compression.
     size: float

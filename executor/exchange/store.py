@@ -21,19 +21,20 @@ from distributed.system import MEMORY_LIMIT
 from executor.errors import RunFailed
 from executor.exchange import buffers
 
-SLAB = 16 << 20  # large enough for numpy to ask for huge pages, which fault far less
+#: Copies are cut from arrays of this size, for which numpy asks for huge pages. Those fault less.
+SLAB = 16 << 20
 SMALLEST_BUDGET = 1 << 20
 MEMORY_POLL = 0.25  # seconds
 
-#: Bytes that stay until they are reduced, and those that only serve a round's coding.
-#: Each kind has the budget, so that the first cannot crowd out the second.
-Kind = Literal["lasting", "passing"]
+#: Bytes that stay until they are reduced, and those that only serve a round's coding or a prefetch.
+#: Each kind has the whole budget, so that the first cannot crowd out the second.
+Kind = Literal["lasting", "temporary"]
 
 
 def budget(worker: Worker) -> int:
     """A fifth of the room below the point at which Dask pauses the worker.
 
-    Three fifths go to lasting bytes, passing bytes and messages, and the rest to the job itself.
+    Lasting bytes, temporary bytes and messages each get that much, and the job itself the rest.
     """
     manager = worker.memory_manager
     pause_at = (manager.memory_limit or MEMORY_LIMIT) * (manager.memory_pause_fraction or 1)
@@ -44,20 +45,20 @@ class Store:
     def __init__(self, budget: int, directory: str | None = None) -> None:
         self.budget = budget
         self.directory = directory
-        self.used: dict[Kind, int] = {"lasting": 0, "passing": 0}
+        self.used: dict[Kind, int] = {"lasting": 0, "temporary": 0}
         self.shelves: list[Shelf] = []
         self.lock = threading.RLock()
 
     def has_room(self, size: int, kind: Kind) -> bool:
         return self.used[kind] + size <= self.budget
 
-    def shed(self) -> None:
+    def spill_all(self) -> None:
         """Move everything to disk, and make do with half the budget from now on."""
         with self.lock:
             if any(self.used.values()):
                 self.budget //= 2
             for shelf in self.shelves:
-                shelf.shed()
+                shelf.spill_all()
 
 
 class Shelf:
@@ -92,7 +93,7 @@ class Shelf:
             if kind := self._in_memory.pop(stored, None):
                 self.store.used[kind] -= len(stored)
 
-    def shed(self) -> None:
+    def spill_all(self) -> None:
         with self.store.lock:
             for stored in list(self._in_memory):
                 self._spill(stored)
@@ -196,14 +197,14 @@ def open_shelf(worker: Worker) -> Shelf:
         store = _stores[worker.address] = Store(budget(worker), worker.local_directory)
         buffers.keep_at_most(store.budget // 2)
         shelf = Shelf(store)
-    worker.loop.add_callback(_shed_when_paused, worker, store)
+    worker.loop.add_callback(_spill_when_paused, worker, store)
     return shelf
 
 
-async def _shed_when_paused(worker: Worker, store: Store) -> None:
+async def _spill_when_paused(worker: Worker, store: Store) -> None:
     """Dask cannot spill what it does not know of, and a paused worker starts no task."""
     while store.shelves and worker.status != Status.closed:
         if worker.status == Status.paused:
             buffers.keep_at_most(0)
-            await asyncio.to_thread(store.shed)
+            await asyncio.to_thread(store.spill_all)
         await asyncio.sleep(MEMORY_POLL)

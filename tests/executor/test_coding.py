@@ -168,8 +168,8 @@ def test_the_store_counts_inherited_values_as_its_own():
     held.reopen([7])
     held.finish(0)
     held.put(1, {(0, 7): memoryview(bytes(600))})
-    assert (store.used, held.shelf.spilled_bytes) == ({"lasting": 600, "passing": 0}, 600)
-    store.shed()
+    assert (store.used, held.shelf.spilled_bytes) == ({"lasting": 600, "temporary": 0}, 600)
+    store.spill_all()
     assert (sum(store.used.values()), held.of_round(0)[0, 7][:]) == (0, bytes(600))
     held.close()
 

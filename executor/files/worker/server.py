@@ -172,7 +172,7 @@ class ServerState:
             return memoryview(bytes(data))  # a view would keep the whole value until it is sent
         return data
 
-    # As the exchange's `Holder`
+    # As the exchange's `ServerValues`
 
     @property
     def store(self) -> Store:
@@ -301,7 +301,7 @@ class HeldValues:
                     held[key] = self.shelf.keep(data, "lasting", copy)
                 else:
                     self._make_room(len(data))
-                    held[key] = self.shelf.keep(data, "passing")
+                    held[key] = self.shelf.keep(data, "temporary")
 
     def finish(self, round: int) -> None:
         with self._lock:
@@ -340,7 +340,7 @@ class HeldValues:
         return function in self.functions
 
     def _make_room(self, size: int) -> None:
-        while self._finished and not self.shelf.store.has_room(size, "passing"):
+        while self._finished and not self.shelf.store.has_room(size, "temporary"):
             self._drop_spares(self._finished.pop(0))
 
     def _drop_spares(self, round: int) -> None:

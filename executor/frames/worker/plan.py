@@ -221,7 +221,7 @@ class PlanServer:
                 if blocks.rows(found):
                     yield found
 
-    # What the coder needs of a `Holder`. No key is a sum or a section, so each is two numbers.
+    # As the coder's `ServerValues`. No key is a sum or a section, so each is two numbers.
 
     def value(self, round: int, key: ValueKey) -> memoryview:
         values = self._values[round]

@@ -153,7 +153,7 @@ class Reader:
     def _start_waiting(self) -> None:
         while self._waiting and len(self._in_flight) < AT_ONCE:
             size = sum(prefetch.size for prefetch in {*self._in_flight, self._waiting[0]})
-            if not self._shelf.store.has_room(size, "passing"):
+            if not self._shelf.store.has_room(size, "temporary"):
                 return
             prefetch = self._waiting.popleft()
             if prefetch.unread:
@@ -170,7 +170,7 @@ class Reader:
         def kept(block: RowBlock) -> RowBlock:
             if isinstance(block.data, Stored):  # the worker's own
                 return block
-            prefetch.kept.append(self._shelf.keep(block.data, "passing"))
+            prefetch.kept.append(self._shelf.keep(block.data, "temporary"))
             return replace(block, data=prefetch.kept[-1])
 
         found = await self._fetch(prefetch.outputs)

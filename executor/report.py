@@ -9,7 +9,6 @@ from typing import Any
 
 from design import Plan
 from design.display import counted, html_table, readable_size
-from executor import transports
 
 WALL = ("prove", "start", "shuffle", "recover", "reduce")
 WORK = ("map", "encode", "decode")
@@ -92,31 +91,23 @@ def total(counts: Collection[Mapping[str, float]], key: str) -> int:
     return round(sum(own.get(key, 0) for own in counts))
 
 
-def plan_details(
-    plan: Plan,
-    counts: Collection[Mapping[str, float]],
-    *,
-    transport: str,
-    rounds: int,
-    value_bytes: int,
-    predicted_seconds: float | None,
-) -> dict[str, object]:
-    """The details that every plan which has run reports. `counts` has one item for each server."""
+def plan_details(plan: Plan) -> dict[str, object]:
     return {
         "L_uncoded": str(plan.uncoded_load),
         "r": str(plan.computation_load),
         "batches": len(plan.batches),
         "messages": len(plan.messages),
-        "transport": transport,
-        "rounds": rounds,
-        "value_bytes": value_bytes,
+    }
+
+
+def byte_details(counts: Collection[Mapping[str, float]]) -> dict[str, int]:
+    """`counts` has one item for each server."""
+    return {
         "message_bytes": total(counts, "messages"),
         "compressed_bytes": total(counts, "compressed"),
         "padding_bytes": total(counts, "padding"),
         "repair_bytes": total(counts, "repair"),
         "spilled_bytes": total(counts, "spilled"),
-        "note": transports.find(transport).NOTE,
-        "predicted_seconds": predicted_seconds and round(predicted_seconds, 3),
     }
 
 

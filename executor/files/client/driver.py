@@ -17,6 +17,7 @@ from math import inf
 from design import InputError, Plan
 from design.errors import notice
 from design.recovery import crews, with_one_replica
+from executor import transports
 from executor.errors import ReplicasDisagree, RunFailed, ServerLost, TransportUnusable
 from executor.files import protocol
 from executor.files.client.attempt import Attempt
@@ -30,7 +31,7 @@ from executor.files.client.state import Delivered, Journal, LostServer, Run
 from executor.files.client.supervisor import Stragglers, Supervisor
 from executor.jobs.values import JobValue
 from executor.planning.programs import Programs, proved, true_load
-from executor.report import WALL, WORK, Report, plan_details, total
+from executor.report import WALL, WORK, Report, byte_details, plan_details, total
 from executor.waiting import Background, first, in_thread, together, within
 
 CLOSING = 5.0  # seconds to wait for the scheduler at the end
@@ -216,17 +217,15 @@ def _report(run: Run, layout: Layout, results: list[JobValue] | None) -> Report:
         sent_by[server] = round(journal.counts.get(server, {}).get("wire", 0))
         if server in journal.delivered:
             slow_servers[server] = _work_done(journal.delivered[server].values())
-    details = plan_details(
-        plan,
-        counts,
-        transport=run.transport,
-        rounds=layout.shape.rounds,
-        value_bytes=value_bytes,
-        predicted_seconds=run.assignment.predicted_seconds,
-    )
-    details |= {
+    predicted = run.assignment.predicted_seconds
+    details = {
+        **plan_details(plan),
+        "transport": run.transport,
+        "rounds": layout.shape.rounds,
         "tasks": journal.tasks,
         "input_bytes": layout.source.size,
+        "value_bytes": value_bytes,
+        **byte_details(counts),
         "sent_by": sent_by,
         "workers": {server: run.workers[server].name for server in sent_by},
         "losses": [_loss(server, loss) for server, loss in journal.losses.items()],
@@ -235,7 +234,9 @@ def _report(run: Run, layout: Layout, results: list[JobValue] | None) -> Report:
         "one_replica": journal.one_replica_load is not None,
         "unconfirmed_bytes": journal.unconfirmed.total(),
         "output": folder and str(folder.path),
+        "note": transports.find(run.transport).NOTE,
         "why": run.assignment.why,
+        "predicted_seconds": predicted and round(predicted, 3),
     }
     return Report(
         L_planned=plan.load,

@@ -18,9 +18,10 @@ from msgspec import msgpack, to_builtins
 
 from design.display import readable_size
 from design.errors import log
+from executor import transports
 from executor.frames.protocol import NAME, ShuffleOutcome
 from executor.planning.assignment import Assignment
-from executor.report import Report, ReportLine, plan_details, total
+from executor.report import Report, ReportLine, byte_details, plan_details, total
 
 OnReport = Callable[[Report], object] | None
 
@@ -85,6 +86,7 @@ def report(expected: Expectation, outcome: ShuffleOutcome) -> FrameReport:
     else:
         made = _planned(outcome, expected.assignment, expected.why)
     passed_over = list(outcome.passed_over.values())
+    predicted = chosen.predicted_seconds
     details = {
         **made._details,
         "passed_over": [absentee.worker for absentee in passed_over],
@@ -95,6 +97,7 @@ def report(expected: Expectation, outcome: ShuffleOutcome) -> FrameReport:
 
 def _direct(outcome: ShuffleOutcome, why: str) -> FrameReport:
     wire = sum(outcome.fetched.values())
+    predicted = chosen.predicted_seconds
     details = {
         "r": "1",
         "value_bytes": outcome.value_bytes,
@@ -126,16 +129,18 @@ def _planned(outcome: ShuffleOutcome, chosen: Assignment, other_side: str) -> Fr
     seconds = {"total": round(outcome.seconds, 3)}
     for phase in ("encode", "decode"):
         seconds[phase] = round(max(own.get(phase, 0) for own in counts), 3)
-    details = plan_details(
-        plan,
-        counts,
-        transport=outcome.transport,
-        rounds=outcome.rounds,
-        value_bytes=outcome.value_bytes,
-        predicted_seconds=chosen.predicted_seconds,
-    )
-    details["sent_by"] = sent_by
-    details["workers"] = {server: worker.name for server, worker in workers.items()}
+    predicted = chosen.predicted_seconds
+    details = {
+        **plan_details(plan),
+        "transport": outcome.transport,
+        "rounds": outcome.rounds,
+        "value_bytes": outcome.value_bytes,
+        **byte_details(counts),
+        "sent_by": sent_by,
+        "workers": {server: worker.name for server, worker in workers.items()},
+        "note": transports.find(outcome.transport).NOTE,
+        "predicted_seconds": predicted and round(predicted, 3),
+    }
     has_xors = any(len(message.terms) > 1 for message in plan.messages)
     return FrameReport(
         L_planned=plan.load,

@@ -1,20 +1,26 @@
 """The fast servers take what slow ones give, and cover the rest."""
 
+import asyncio
 import os
 import random
 import signal
 import time
 from fractions import Fraction
+from math import inf
 
 import pytest
-from distributed import WorkerPlugin, get_worker
+from distributed import WorkerPlugin
 
 import design
 import executor
 from design import Batch, Message, Plan, Server, Term, catalogue
+from design.planner.costs import WINDOW
 from design.recovery import crews as crews_of
 from executor.exchange import buffers
 from executor.exchange.coding import Coder
+from executor.files.client import slow_servers, supervisor
+from executor.files.client.attempt import Attempt
+from executor.files.client.state import Journal
 from executor.jobs.sort import Sort
 from executor.lab.cluster import dask_cluster
 from executor.planning.programs import covers, proved
@@ -51,40 +57,111 @@ def shares(report):
     return {name: done["share"] for name, done in report.to_json()["slow_servers"].items()}
 
 
-class Paced(Sort):
-    """Takes these seconds for each block, by the worker."""
+class Clock:
+    """The client's clock. It moves only when a test moves it, or once the file `runs_from` exists.
 
-    def __init__(self, seconds):
-        super().__init__()
-        self.seconds = seconds
+    While it stands, no server is late, however slow the machine is.
+    """
 
-    def map(self, block):
-        time.sleep(self.seconds.get(get_worker().name, 0))
-        return super().map(block)
+    def __init__(self, runs_from):
+        self.seconds = 0.0
+        self.runs_from = runs_from
+        self._read_at = time.monotonic()
+
+    def read(self):
+        now = time.monotonic()
+        self.seconds += now - self._read_at if self.runs_from.exists() else 1e-9
+        self._read_at = now
+        return self.seconds
 
 
-FAST_ONES_TAKE_LONGER = dict.fromkeys(["w1", "w2", "w3"], 0.05)
+@pytest.fixture
+def clock(monkeypatch, tmp_path):
+    clock = Clock(tmp_path / "running")
+    monkeypatch.setattr(Journal, "now", clock.read)
+    monkeypatch.setattr(supervisor, "OVERDUE", inf)  # heartbeats go by the real clock
+    return clock
 
 
-def test_servers_that_keep_up_send_all(sort):
-    report = sort(Paced(dict.fromkeys(["w1", "w2", "w3"], 0.15)), rounds=3)
+@pytest.fixture
+def after_each_map(monkeypatch):
+    """The client learns that a map is done only when `hold(groups, server, round)` has ended."""
+
+    def after_each_map(hold):
+        unheld = Attempt.map
+
+        async def held(attempt, server, group, rounds):
+            mapped = await unheld(attempt, server, group, rounds)
+            await hold(attempt.groups, server, rounds[0])
+            return mapped
+
+        monkeypatch.setattr(Attempt, "map", held)
+
+    return after_each_map
+
+
+async def until(condition):
+    async with asyncio.timeout(60):
+        while not condition():
+            await asyncio.sleep(0.005)
+
+
+async def chance_to_cover():
+    """The loop that covers sleeps on the same event loop, so it wakes before this does."""
+    await asyncio.sleep(3 * slow_servers.POLL)
+
+
+def test_servers_that_keep_up_send_all(sort, clock, after_each_map):
+    """The fast servers take 10 s, and the slow ones 12 s, which is put down to chance."""
+    held = set()
+
+    async def hold(groups, server, round):
+        held.add((server, round))
+        await until(lambda: len(held) >= 3 * 3 + 2)  # a slow server maps one round at a time
+        clock.seconds = max(clock.seconds, 10)
+        if server in ("s1", "s2"):
+            await until(lambda: all(group.is_mapped for group in groups))
+            clock.seconds = max(clock.seconds, 12)
+            await chance_to_cover()
+
+    after_each_map(hold)
+    report = sort(rounds=3)
     assert shares(report) == {"s1": 1, "s2": 1}
     assert Fraction(report.to_json()["L_run"]) == OWN
     assert "each slow server sent all of its share" in repr(report)
 
 
-def test_a_server_that_lags_gives_what_it_can(sort):
-    report = sort(Paced({**FAST_ONES_TAKE_LONGER, "w4": 0.2}))
+def test_a_server_that_lags_gives_what_it_can(sort, clock, after_each_map):
+    """s1 sends round 0. It is then a second late, until the others have covered for it."""
+
+    def only_s1_is_left(group):
+        _, of_s2 = group.arrivals.values()
+        return group.is_mapped and of_s2.is_set()
+
+    async def hold(groups, server, round):
+        if (server, round) == ("s1", 1):
+            await until(lambda: all(map(only_s1_is_left, groups[: 1 + WINDOW])))
+            clock.seconds += 1
+            await until(lambda: any(group.covered for group in groups))
+
+    after_each_map(hold)
+    report = sort()
     done = shares(report)
-    assert 0 < done["s1"] < done["s2"]
+    assert 0 < done["s1"] < done["s2"] == 1
     own = Fraction(sum(done.values()) / 2)
     assert Fraction(report.to_json()["L_run"]) == own * OWN + (1 - own) * COVERED
     assert report.lost == []
     assert f"sent of their shares: s1 {done['s1']:.0%}" in repr(report)
 
 
-def test_with_infinite_patience_the_plan_runs_as_it_stands(sort):
-    report = sort(Paced({"w4": 0.15}), rounds=2, patience=float("inf")).to_json()
+def test_with_infinite_patience_the_plan_runs_as_it_stands(sort, clock, after_each_map):
+    async def hold(groups, server, round):
+        if server == "s1":
+            clock.seconds += 1000
+            await chance_to_cover()
+
+    after_each_map(hold)
+    report = sort(rounds=2, patience=inf).to_json()
     assert [server for server, sent in report["sent_by"].items() if sent] == ["s1", "s2"]
     assert (Fraction(report["L_run"]), report["slow_servers"]) == (OWN, {})
 
@@ -100,12 +177,12 @@ def test_servers_frozen_from_the_start(options, cluster, sort):
 
 
 class Strike(WorkerPlugin):
-    """Worker w4 signals itself as it takes up its nth request of that kind."""
+    """Worker w4 touches a file and signals itself as it takes up its nth request of that kind."""
 
     name = "strike"
 
-    def __init__(self, kind, nth, number):
-        self.kind, self.left, self.number = kind, nth, number
+    def __init__(self, kind, nth, number, file):
+        self.kind, self.left, self.number, self.file = kind, nth, number, file
 
     def setup(self, worker):
         from executor.files.worker import plugin
@@ -128,6 +205,7 @@ class Struck:
         if type(request).__name__ == self.strike.kind:
             self.strike.left -= 1
             if not self.strike.left:
+                self.strike.file.touch()
                 os.kill(os.getpid(), self.strike.number)
         return self.plugin.handle(request)
 
@@ -143,14 +221,15 @@ class Struck:
         ("SendMessages", 3, signal.SIGKILL),
     ],
 )
-def test_a_server_that_stops_at_any_step(kind, nth, number, cluster, client, sort):
-    client.register_plugin(Strike(kind, nth, number))
+def test_a_server_that_stops_at_any_step(kind, nth, number, cluster, client, sort, clock):
+    client.register_plugin(Strike(kind, nth, number, clock.runs_from))
     try:
-        report = sort(Paced(dict.fromkeys(["w1", "w2", "w3"], 0.02)))
+        report = sort()
     finally:
         cluster.signal(4, signal.SIGCONT)
         client.run(lambda dask_worker: dask_worker.plugins["strike"].__setattr__("left", -1))
         client.unregister_worker_plugin("strike")
+    assert clock.runs_from.exists()
     assert shares(report)["s1"] < 1
     assert report.lost == (["s1"] if number == signal.SIGKILL else [])
 

@@ -25,6 +25,7 @@ from executor.jobs.sort import Sort
 from executor.lab.cluster import dask_cluster
 from executor.planning.programs import covers, proved
 from executor.planning.schedule import schedule
+from executor.planning.survey import Surveys
 from executor.transports import by_receiver
 from tests.executor import data, simulation
 from tests.executor.data import FAST, K5, joined, read_output, sorted_records
@@ -232,6 +233,22 @@ def test_a_server_that_stops_at_any_step(kind, nth, number, cluster, client, sor
     assert clock.runs_from.exists()
     assert shares(report)["s1"] < 1
     assert report.lost == (["s1"] if number == signal.SIGKILL else [])
+
+
+def test_a_server_that_was_out_of_reach_at_first_is_asked_again(sort, clock, monkeypatch):
+    ask = Surveys.__call__
+    failed = []
+
+    async def fail_once(surveys, worker):
+        if worker.name == "w4" and not failed:
+            failed.append(worker)
+            raise OSError
+        return await ask(surveys, worker)
+
+    monkeypatch.setattr(Surveys, "__call__", fail_once)
+    report = sort(rounds=1)
+    assert failed
+    assert (shares(report), report.lost) == ({"s1": 1, "s2": 1}, [])
 
 
 def test_who_is_optional():

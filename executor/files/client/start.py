@@ -110,8 +110,10 @@ class Start:
     async def _admit(self, server: str) -> None:
         """Have one optional server join, however long it takes."""
         run = self._run
-        await survey(run, server)  # while the essential servers are asked
+        with suppress(OSError):  # a head start, while the essential servers are asked
+            await run.surveys(run.workers[server])
         await self.layout
+        await survey(run, server)  # from here to the request nothing waits, so the plan stays
         if server not in run.servers:
             raise ServerLost(server, "was given up before it had joined")
         batches = run.plan.mapped[server]

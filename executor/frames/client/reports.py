@@ -86,7 +86,6 @@ def report(expected: Expectation, outcome: ShuffleOutcome) -> FrameReport:
     else:
         made = _planned(outcome, expected.assignment, expected.why)
     passed_over = list(outcome.passed_over.values())
-    predicted = chosen.predicted_seconds
     details = {
         **made._details,
         "passed_over": [absentee.worker for absentee in passed_over],
@@ -97,7 +96,6 @@ def report(expected: Expectation, outcome: ShuffleOutcome) -> FrameReport:
 
 def _direct(outcome: ShuffleOutcome, why: str) -> FrameReport:
     wire = sum(outcome.fetched.values())
-    predicted = chosen.predicted_seconds
     details = {
         "r": "1",
         "value_bytes": outcome.value_bytes,

@@ -2,20 +2,19 @@
 
 import csv
 import io
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import suppress
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from fractions import Fraction
 from itertools import chain, groupby, islice
-from math import ceil, floor
 from typing import TYPE_CHECKING
 
 from design import display, limits, parameters, parse
 from design import schemes as known
+from design.comparison.rivals import asymmetric_wins, settings
 from design.display import Cell, Math, Note, Paragraph, Table, aligned, note
 from design.errors import InputError, notice
 from design.parse import Number
-from design.scheme import Family, Setting
+from design.scheme import Setting
 
 if TYPE_CHECKING:
     from design.pictures import Picture
@@ -110,59 +109,6 @@ def _r_star(a: int, b: int, beta: Number | None = None, r_star: Number | None = 
     if not b:
         raise InputError("λ = 1 leaves no slow server, which `beta` and `r_star` need")
     return parameters.choose_r_star(known.named("asymmetric"), a, b, beta, r_star)
-
-
-def settings(
-    a: int, b: int, r: Sequence[Fraction] = (), *, s: int = 1, sums: bool = False
-) -> list[Setting]:
-    """Each scheme on a fast and b slow servers, at each `r` or else each whole r up to a + 1.
-
-    Loads compare only for the same task: `s` reducers for each function, which need every value
-    or only their `sums`.
-    """
-    wanted = list(r) or list(map(Fraction, range(1, a + 2)))
-    found: list[Setting] = []
-    if s == 1 and not sums:
-        found += _of_arrays(a, b, wanted)
-    for family in known.families():
-        if family.sums == sums:
-            found += _of_family(family, a, b, wanted, s)
-    return sorted(found, key=lambda setting: (setting.r, not setting.slow_servers_send))
-
-
-def _of_arrays(a: int, b: int, wanted: list[Fraction]) -> Iterator[Setting]:
-    for scheme in known.every():
-        if not scheme.slow_servers_send:
-            whole = set(scheme.levels(a + b))
-            r_stars = wanted
-        elif b:
-            whole = set(scheme.levels(a))
-            r_stars = [r - 1 for r in wanted]
-        else:
-            continue
-        for r_star in r_stars:
-            if floor(r_star) in whole and ceil(r_star) in whole:
-                yield Setting(scheme, a, b, r_star)
-
-
-def _of_family(family: Family, a: int, b: int, wanted: list[Fraction], s: int) -> Iterator[Setting]:
-    common: dict[str, object] = {"lam": Fraction(a, a + b)}
-    if s > 1:  # with one reducer, a scheme for several is the conventional one again
-        common["s"] = s
-    for r in wanted:
-        if r.denominator > 1 or r <= 0:
-            continue
-        with suppress(InputError):  # it has no plan at this K and r
-            own = family.compared(a + b, int(r))
-            setting = parameters.family_setting(family, {**common, **own})
-            if setting.shape.reducers == s:
-                yield setting
-
-
-def asymmetric_wins(table: Sequence[Setting]) -> list[Fraction]:
-    """The r at which the asymmetric scheme's load is below the conventional scheme's."""
-    conventional = {s.r: s.load for s in table if s.scheme.name == "conventional"}
-    return [s.r for s in table if s.scheme.name == "asymmetric" and s.load < conventional[s.r]]
 
 
 @dataclass(frozen=True, repr=False)

@@ -12,7 +12,7 @@ from matplotlib.axes import Axes
 from matplotlib.colors import to_rgb
 from matplotlib.ticker import MaxNLocator, StrMethodFormatter
 
-from design import comparison
+from design.comparison import rivals
 from design.pictures import BLUE, GREEN, GREY, ORANGE, PINK, Picture, column_figure
 from design.scheme import Setting
 
@@ -62,10 +62,10 @@ def figure(K: int, fast: Sequence[int], r_star: Fraction | None, names: Collecti
 
 
 def load_against_r(K: int, fast: Sequence[int], names: Collection[str], ax: Axes) -> Axes:
-    tables = [comparison.settings(a, K - a) for a in sorted(fast)]
+    tables = [rivals.settings(a, K - a) for a in sorted(fast)]
     if len(tables) == 1:
         _curves(ax, [(setting.r, setting) for setting in tables[0]], names)
-        _shade(ax, comparison.asymmetric_wins(tables[0]), Fraction(1, 2), names)
+        _shade(ax, rivals.asymmetric_wins(tables[0]), Fraction(1, 2), names)
         ax.set_title(f"K = {K:,}, λ = {Fraction(fast[0], K)}")
     else:
         for rank, table in enumerate(tables):
@@ -87,14 +87,14 @@ def load_against_r(K: int, fast: Sequence[int], names: Collection[str], ax: Axes
 def load_against_lambda(K: int, r_star: Fraction, names: Collection[str], ax: Axes) -> Axes:
     step = ceil(K / _MOST_POINTS)
     tables = {
-        Fraction(a, K): comparison.settings(a, K - a, [r_star + 1])
+        Fraction(a, K): rivals.settings(a, K - a, [r_star + 1])
         for a in range(max(1, ceil(r_star)), K, step)
     }
     points = []
     for lam, table in tables.items():
         points += [(lam, setting) for setting in table]
     _curves(ax, points, names)
-    wins = [lam for lam, table in tables.items() if comparison.asymmetric_wins(table)]
+    wins = [lam for lam, table in tables.items() if rivals.asymmetric_wins(table)]
     _shade(ax, wins, Fraction(step, 2 * K), names)
     ax.set(xlabel="share of fast servers λ", ylabel="communication load L", xlim=(0, 1))
     ax.set_title(f"K = {K:,}, r = {r_star + 1} (r* = {r_star})")

@@ -7,6 +7,7 @@ import pytest
 
 import design
 from design import build, comparison
+from design.comparison import rivals
 
 
 @pytest.mark.parametrize(
@@ -19,7 +20,7 @@ from design import build, comparison
     ],
 )
 def test_the_table_is_what_the_plans_have(a, b, task, names):
-    table = comparison.settings(a, b, **task)
+    table = rivals.settings(a, b, **task)
     assert {setting.scheme.name for setting in table} == set(names.split())
     for setting in table:
         plan = build(
@@ -38,7 +39,7 @@ def test_the_table_is_what_the_plans_have(a, b, task, names):
 @pytest.mark.parametrize(("a", "b"), [(3, 2), (4, 4), (8, 2), (20, 3)])
 def test_the_asymmetric_scheme_wins_exactly_where_the_theory_says(a, b):
     expected = [t + 1 for t in range(1, a + 1) if Fraction(a, a + b) < Fraction(t, t + 1)]
-    assert comparison.asymmetric_wins(comparison.settings(a, b)) == expected
+    assert rivals.asymmetric_wins(rivals.settings(a, b)) == expected
 
 
 def test_text_csv_and_json_agree(run):

@@ -7,7 +7,6 @@ from contextlib import contextmanager
 from typing import NoReturn
 
 from design import InputError
-from executor.exchange.protocol import Fingerprints
 
 
 class RunFailed(RuntimeError):
@@ -40,17 +39,6 @@ class ReplicasDisagree(RunFailed):
             else "their copies of its input differ"
         )
         return f"replicas of batch {batch} disagree on {' and '.join(servers)}: {cause}"
-
-
-def check_replicas(known: Fingerprints, new: Fingerprints) -> None:
-    """Add the new fingerprints to those known, which must agree with them."""
-    for block, theirs in new.items():
-        first = known.setdefault(block, theirs)
-        same_input = first.input == theirs.input
-        if not same_input or first.values != theirs.values:
-            _, batch = block
-            only_order = same_input and first.unordered == theirs.unordered
-            raise ReplicasDisagree(batch, (first.server, theirs.server), same_input, only_order)
 
 
 class ServerLost(Exception):

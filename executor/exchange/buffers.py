@@ -7,6 +7,7 @@ in page by page. That costs a sort more than its sorting does.
 import weakref
 from collections import defaultdict
 from collections.abc import Sequence
+from typing import Protocol
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
@@ -15,7 +16,16 @@ SMALLEST = 64 << 10  # below this, malloc recycles
 MOST_IDLE = 48 << 20
 
 Bytes = NDArray[np.uint8]
-Buffer = bytes | memoryview | Bytes
+#: Bytes, or a contiguous array.
+Buffer = bytes | bytearray | memoryview | np.ndarray
+
+
+class StoredValue(Protocol):
+    """The bytes that one block gave one function. They may be on disk: slice to read."""
+
+    def __len__(self) -> int: ...
+
+    def __getitem__(self, span: slice, /) -> memoryview: ...
 
 
 class _IdleBuffers(defaultdict[int, list[memoryview]]):

@@ -16,7 +16,7 @@ from xxhash import xxh3_64_intdigest as digest
 
 from executor.errors import RunFailed
 from executor.exchange import buffers, compression
-from executor.exchange.buffers import Buffer, Bytes
+from executor.exchange.buffers import Buffer, Bytes, StoredValue
 from executor.exchange.counters import Counters
 from executor.exchange.protocol import (
     Addition,
@@ -33,7 +33,6 @@ from executor.exchange.protocol import (
     ValueKey,
 )
 from executor.exchange.store import Store
-from executor.jobs.base import StoredValue
 
 
 class ServerValues(Protocol):

@@ -16,6 +16,8 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 from msgspec import Struct
 
+from executor.errors import ReplicasDisagree
+
 Servers = tuple[str, ...]
 #: Bytes and seconds, by what they were spent on.
 Counts = dict[str, float]
@@ -52,6 +54,17 @@ class Fingerprint(NamedTuple):
 
 #: By (round, batch).
 Fingerprints = dict[tuple[int, int], Fingerprint]
+
+
+def check_replicas(known: Fingerprints, new: Fingerprints) -> None:
+    """Add the new fingerprints to those known, which must agree with them."""
+    for block, theirs in new.items():
+        first = known.setdefault(block, theirs)
+        same_input = first.input == theirs.input
+        if not same_input or first.values != theirs.values:
+            _, batch = block
+            only_order = same_input and first.unordered == theirs.unordered
+            raise ReplicasDisagree(batch, (first.server, theirs.server), same_input, only_order)
 
 
 def as_section(function: Function) -> Section:

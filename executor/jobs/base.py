@@ -3,28 +3,17 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from copy import copy
-from typing import Any, Protocol, TypeVar
+from typing import TypeVar
 
-from numpy.typing import NDArray
-
+from executor.exchange.buffers import Buffer, StoredValue
 from executor.io.extents import Chunk
 from executor.io.tables import CSV, Row
 from executor.jobs.values import JobValue, json_line
 
 Record = TypeVar("Record")
-#: Bytes, or a contiguous array.
-Buffer = bytes | bytearray | memoryview | NDArray[Any]
 
 #: The even steps in which a `KeyedJob` cuts each function's keys.
 KEY_STEPS = 60
-
-
-class StoredValue(Protocol):
-    """The bytes that one block gave one function. They may be on disk: slice to read."""
-
-    def __len__(self) -> int: ...
-
-    def __getitem__(self, span: slice, /) -> memoryview: ...
 
 
 class Block:

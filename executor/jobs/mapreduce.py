@@ -13,8 +13,9 @@ import numpy as np
 from msgspec import msgpack
 from xxhash import xxh3_64_intdigest
 
+from executor.exchange.buffers import StoredValue
 from executor.io.tables import CSV
-from executor.jobs.base import Block, KeyedJob, StoredValue
+from executor.jobs.base import Block, KeyedJob
 from executor.jobs.values import IMMUTABLE, TEXT_KEY, JobValue, dumps, key_bytes, loads, snapshot
 
 # A value is pages of (key bytes, encoded key and values), sorted by key bytes. A reducer merges

@@ -20,7 +20,8 @@ from typing import Any, TypeVar
 import numpy as np
 
 from executor.errors import ServerLost, users_code
-from executor.jobs.base import Block, BlockJob, Buffer, StoredValue
+from executor.exchange.buffers import Buffer, StoredValue
+from executor.jobs.base import Block, BlockJob
 from executor.jobs.project import process_changes
 from executor.jobs.shipping import Parcel, parcel_of, pickle_with
 from executor.jobs.values import JobValue, snapshot

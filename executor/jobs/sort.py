@@ -8,7 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from executor.exchange import buffers
-from executor.jobs.base import Block, BlockJob, StoredValue
+from executor.exchange.buffers import StoredValue
+from executor.jobs.base import Block, BlockJob
 
 Records = NDArray[np.bytes_]
 

@@ -6,7 +6,8 @@ from zlib import crc32
 
 from msgspec import msgpack
 
-from executor.jobs.base import Block, KeyedJob, StoredValue
+from executor.exchange.buffers import StoredValue
+from executor.jobs.base import Block, KeyedJob
 
 
 class WordCount(KeyedJob):

@@ -11,8 +11,7 @@ from itertools import chain
 
 from design import recover
 from executor import transports
-from executor.errors import check_replicas
-from executor.exchange.protocol import Fingerprints, Function, Orders
+from executor.exchange.protocol import Fingerprints, Function, Orders, check_replicas
 from executor.files import protocol
 from executor.files.client.layout import Layout
 from executor.files.client.start import Prepared

@@ -6,12 +6,12 @@ import time
 from collections.abc import Iterable, Sequence
 
 from executor.exchange.attempt import Exchange
+from executor.exchange.buffers import StoredValue
 from executor.exchange.calls import Peers
 from executor.exchange.coding import Coder
 from executor.exchange.protocol import Fingerprints, Orders, ValueKey
 from executor.files import protocol
 from executor.files.worker.server import ServerState
-from executor.jobs.base import StoredValue
 from executor.transports import LATENESS
 
 

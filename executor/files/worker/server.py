@@ -8,15 +8,23 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 import numpy as np
 from xxhash import xxh3_64
 
-from executor.errors import ReplicasDisagree, ServerLost, check_replicas
+from executor.errors import ReplicasDisagree, ServerLost
 from executor.exchange import compression
+from executor.exchange.buffers import StoredValue
 from executor.exchange.counters import Counters
-from executor.exchange.protocol import Fingerprint, Fingerprints, Function, ValueKey, as_section
+from executor.exchange.protocol import (
+    Fingerprint,
+    Fingerprints,
+    Function,
+    ValueKey,
+    as_section,
+    check_replicas,
+)
 from executor.exchange.store import Shelf, Store, Stored
 from executor.files.protocol import LAST_WAVE, Activity, Sampled, Work
 from executor.files.worker.activity import ActivityReporter, OnLine
 from executor.io.extents import Chunk
-from executor.jobs.base import Block, StoredValue
+from executor.jobs.base import Block
 from executor.jobs.runner import JobRunner
 from executor.jobs.values import JobValue
 

@@ -97,12 +97,11 @@ class Subquery(NamedTuple):
 
     def graph(self) -> dict[Key, GraphNode]:
         graph: dict[Key, GraphNode] = {}
+        needed: set[Key] = set()
         for expr in self.exprs:
             graph.update(expr._layer())
-        keys = set(graph)
-        for expr in self.exprs:
-            keys.update(_keys_of_dependencies(expr))
-        converted: dict[Key, GraphNode] = hook.convert_legacy_graph(graph, keys)
+            needed.update(_keys_of_dependencies(expr))
+        converted: dict[Key, GraphNode] = hook.convert_legacy_graph(graph, needed.union(graph))
         return converted
 
 
@@ -121,9 +120,9 @@ class Replicas(_ShuffleExpr):
         _, *broadcasts = self.dependencies()
         for old_name, broadcast in zip(self.subquery.broadcasts, broadcasts, strict=True):
             if old_name != broadcast._name:  # it has been fused since
-                for number, key in enumerate(_keys(broadcast)):
+                for number, key in enumerate(broadcast.__dask_keys__()):
                     graph[old_name, number] = Alias((old_name, number), key)
-        replicas = dict(zip(_keys(self), self.replicas, strict=True))
+        replicas = dict(zip(self.__dask_keys__(), self.replicas, strict=True))
         of_partition = defaultdict(list)
         for name, replica in replicas.items():
             of_partition[replica.partition].append(name)
@@ -324,8 +323,4 @@ def _outside_dependencies(exprs: Sequence[Expr]) -> list[Expr]:
 
 
 def _keys_of_dependencies(expr: Expr) -> list[Key]:
-    return list(chain.from_iterable(map(_keys, expr.dependencies())))
-
-
-def _keys(expr: Expr) -> list[Key]:
-    return list(expr.__dask_keys__())
+    return list(chain.from_iterable(other.__dask_keys__() for other in expr.dependencies()))

@@ -140,10 +140,6 @@ def physical(query: Expr, join_files: bool = True) -> Expr:
     return cast(Expr, query.simplify().lower_completely().simplify())
 
 
-def is_expr(operand: object) -> bool:
-    return isinstance(operand, core.Expr)
-
-
 def has_own_graph(expr: Expr) -> bool:
     """Whether it wraps a graph, such as `dask.delayed` makes, whose tasks others may share."""
     foreign = core.HLGExpr | core.LLGExpr | core._HLGExprSequence

@@ -166,7 +166,7 @@ class Absentee(Struct, frozen=True):
 
 
 class ShuffleOutcome(Struct):
-    """What a shuffle did. Tasks give the scheduler their parts, and clients get the whole."""
+    """What a shuffle did. The scheduler puts it together from its tasks, and tells clients."""
 
     token: str
     #: Why its plan did not run, if it had one.

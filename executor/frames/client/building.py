@@ -13,8 +13,8 @@ from design import Plan
 from executor import transports
 from executor.connect import on_loop
 from executor.exchange.protocol import Servers
-from executor.frames.client.choice import Chooser, PlanChoice, addresses
-from executor.frames.client.inputs import ShuffleInput, Side
+from executor.frames.client.choice import Chooser, FittedPlan, addresses
+from executor.frames.client.inputs import Side
 from executor.frames.expressions import Barrier, CodedOutputs, Pin, Replicas, Split
 from executor.frames.hook import Expr
 from executor.frames.protocol import Coding, InputPartition, Replica, Spec
@@ -29,43 +29,30 @@ from executor.settings import Settings
 LEAST_SAVED = 1.0
 
 
-def direct(name: str, sides: Sequence[Side], settings: Settings) -> Barrier:
-    """A shuffle with no plan, in which each partition is split once."""
-    return _barrier(_spec(name, sides, settings, link_rate=None), sides, {})
-
-
-def planned(
-    name: str,
-    sides: Sequence[Side],
-    chooser: Chooser,
-    choice: PlanChoice,
-    inputs: Mapping[int, ShuffleInput],
+def barrier(
+    name: str, sides: Sequence[Side], chooser: Chooser, fitted: FittedPlan | None
 ) -> Barrier:
-    """`inputs` are the sides that the plan covers. Any other is split once."""
-    assignment = choice.assignment
-    workers = addresses(assignment)
-    facts = repr(assignment.plan), workers, assignment.transport, choice.batches, choice.copies
-    name = str(tokenize(name, facts, repr(chooser.settings)))
-    spec = _spec(name, sides, chooser.settings, assignment.link_rate)
-    spec = replace(spec, coding=_coding(chooser, choice, spec.outputs))
-    replicas = {}
-    for number, frame in inputs.items():
-        replicas[number] = _replicas(spec.token, number, sides[number].routing, frame, choice)
-    return _barrier(spec, sides, replicas)
+    """The barrier, on its splits. With no plan, each partition is split once."""
+    if fitted:
+        assignment = fitted.assignment
+        workers = addresses(assignment)
+        facts = repr(assignment.plan), workers, assignment.transport, fitted.batches, fitted.copies
+        name = str(tokenize(name, facts, repr(chooser.settings)))
+        spec = _spec(name, sides, chooser.settings, assignment.link_rate)
+        spec = replace(spec, coding=_coding(chooser, fitted, spec.outputs))
+    else:
+        spec = _spec(name, sides, chooser.settings, link_rate=None)
+    splits = []
+    for number, side in enumerate(sides):
+        if fitted and number in fitted.inputs:
+            splits.append(_replicas(spec.token, number, side.routing, fitted))
+        else:
+            splits.append(Split(side.frame, spec.token, side.routing, number))
+    return Barrier(spec.token, spec, *splits)
 
 
 def outputs(barrier: Barrier, sides: Sequence[Side]) -> list[CodedOutputs]:
     return [CodedOutputs(barrier, barrier.token, side.routing, n) for n, side in enumerate(sides)]
-
-
-def _barrier(spec: Spec, sides: Sequence[Side], replicas: Mapping[int, Expr]) -> Barrier:
-    splits = []
-    for number, side in enumerate(sides):
-        if number in replicas:
-            splits.append(replicas[number])
-        else:
-            splits.append(Split(side.frame, spec.token, side.routing, number))
-    return Barrier(spec.token, spec, *splits)
 
 
 def _spec(name: str, sides: Sequence[Side], settings: Settings, link_rate: float | None) -> Spec:
@@ -85,8 +72,8 @@ def _spec(name: str, sides: Sequence[Side], settings: Settings, link_rate: float
     )
 
 
-def _coding(chooser: Chooser, choice: PlanChoice, outputs: int) -> Coding:
-    assignment = choice.assignment
+def _coding(chooser: Chooser, fitted: FittedPlan, outputs: int) -> Coding:
+    assignment = fitted.assignment
     plan = assignment.plan
     settings = chooser.settings
     duties, receiver_sets = _duties(plan, assignment.transport, settings.proof_timeout)
@@ -96,7 +83,7 @@ def _coding(chooser: Chooser, choice: PlanChoice, outputs: int) -> Coding:
     per_function = Fraction(outputs, plan.functions)
     starts = [math.ceil(function * per_function) for function in range(plan.functions + 1)]
     return Coding(
-        batches=choice.batches,
+        batches=fitted.batches,
         mappers=[batch.mappers for batch in plan.batches],
         outputs=[range(*ends) for ends in pairwise(starts)],
         reducers=plan.reducers,
@@ -105,7 +92,7 @@ def _coding(chooser: Chooser, choice: PlanChoice, outputs: int) -> Coding:
         rates=_rates(settings.rate() or assignment.pace, loads),
         rounds=settings.rounds,
         budget=min(findings.budget for findings in found.values()),
-        seconds_saved=_seconds_saved(chooser, choice),
+        seconds_saved=_seconds_saved(chooser, fitted),
     )
 
 
@@ -119,12 +106,12 @@ def _rates(rate: float | None, loads: Mapping[str, float]) -> dict[str, float]:
     return rates
 
 
-def _seconds_saved(chooser: Chooser, choice: PlanChoice) -> float:
+def _seconds_saved(chooser: Chooser, fitted: FittedPlan) -> float:
     """At most: without the plan, every row might cross one shared link."""
     if chooser.plan:
         return math.inf
-    size = sum(piece.stop - piece.start for piece in chain(*choice.batches))
-    rate = chooser.settings.rate() or choice.assignment.link_rate or SLOW_LINK
+    size = sum(piece.stop - piece.start for piece in chain(*fitted.batches))
+    rate = chooser.settings.rate() or fitted.assignment.link_rate or SLOW_LINK
     return max(size / rate, LEAST_SAVED)
 
 
@@ -135,14 +122,13 @@ def _duties(plan: Plan, transport: str, timeout: float | None) -> tuple[Schedule
     return duties, merge_sets([duties], list(duties), most) if most else []
 
 
-def _replicas(
-    token: str, side: int, routing: Routing, frame: ShuffleInput, choice: PlanChoice
-) -> Expr:
+def _replicas(token: str, side: int, routing: Routing, fitted: FittedPlan) -> Expr:
     """One for each partition and each of its mappers, and one for each server that has none."""
-    workers = addresses(choice.assignment)
+    frame = fitted.inputs[side]
+    workers = addresses(fitted.assignment)
     # For each partition, as a set that keeps its order.
     mappers: list[dict[str, None]] = [{} for _ in frame.partitions]
-    for batch, pieces in zip(choice.assignment.plan.batches, choice.batches, strict=True):
+    for batch, pieces in zip(fitted.assignment.plan.batches, fitted.batches, strict=True):
         own = dict.fromkeys(workers[server] for server in batch.mappers)
         for piece in pieces:
             if piece.partition.side == side:
@@ -153,7 +139,7 @@ def _replicas(
         for worker in mappers[number]:
             copies = {}
             for key, keys in partition.copies.items():
-                copies[key] = next(copy for copy in keys if worker in choice.copies[copy])
+                copies[key] = next(copy for copy in keys if worker in fitted.copies[copy])
             replicas.append(Replica(InputPartition(side, number), worker, files, copies))
     for worker in sorted(set(workers.values()).difference(*mappers)):
         replicas.append(Replica(None, worker, {}, {}))

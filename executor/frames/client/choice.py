@@ -42,7 +42,7 @@ FEW_OUTPUTS = 4
 NOT_LOCAL = "its source is not known to be on the workers' own disks"
 
 
-class PlanChoice(NamedTuple):
+class FittedPlan(NamedTuple):
     """A plan with its workers, and the input shared among its batches."""
 
     assignment: Assignment
@@ -50,13 +50,12 @@ class PlanChoice(NamedTuple):
     batches: Sequence[Sequence[PartitionPiece]]
     #: Where each copy of a placed frame is.
     copies: Mapping[Key, Sequence[str]]
+    #: The sides that it covers, by their numbers. Any other is split once.
+    inputs: Mapping[int, ShuffleInput]
 
 
 class Chooser:
-    """Chooses the plans of one client's shuffles.
-
-    Its coroutines run on the client's event loop. It remembers its choices.
-    """
+    """Chooses and remembers the plans of one client's shuffles, on that client's event loop."""
 
     def __init__(self, client: Client, plan: Plan | None, settings: Settings) -> None:
         self.client = client
@@ -84,11 +83,11 @@ class Chooser:
     def check_side(self, side: ShuffleInput) -> None:
         """Raise NoPlan if this side must go without a plan, whatever the other is."""
         if self.plan or side.placements:
-            side.check_tasks()
+            _ = side.partitions  # it raises if their tasks may run only once
         elif not side.is_local():
             raise NoPlan(NOT_LOCAL)
 
-    async def choose(self, sides: Mapping[int, ShuffleInput], outputs: int) -> PlanChoice:
+    async def choose(self, sides: Mapping[int, ShuffleInput], outputs: int) -> FittedPlan:
         """Raises NoPlan if each partition should be computed once."""
         workers = await self.workers()
         if len(workers) < 2:
@@ -100,10 +99,11 @@ class Chooser:
         if not is_given:
             await self._cluster_to_plan_for(sides)  # most shuffles end here, before the costly work
         copies = await self._where_copies_are(placements)
-        partitions = [_partitions(number, side, workers, copies) for number, side in sides.items()]
+        alive = frozenset(worker.address for worker in workers)
+        partitions = [_partitions(number, side, alive, copies) for number, side in sides.items()]
         async for assignment in self._given_plans(placements, workers, _size(partitions)):
             if batches := fit(partitions, assignment.plan, addresses(assignment)):
-                return PlanChoice(assignment, batches, copies)
+                return FittedPlan(assignment, batches, copies, sides)
         unused = "the given plan does not fit the data or the workers; " if is_given else ""
         try:
             assignment = await self._from_planner(sides, partitions, outputs)
@@ -111,7 +111,8 @@ class Chooser:
             raise NoPlan(f"{unused}{why}") from None
         batches = fit(partitions, assignment.plan, addresses(assignment))
         assert batches, "the planner maps a partition only where it is held"
-        return PlanChoice(replace(assignment, why=f"{unused}{assignment.why}"), batches, copies)
+        assignment = replace(assignment, why=f"{unused}{assignment.why}")
+        return FittedPlan(assignment, batches, copies, sides)
 
     async def for_placing(self, size: int, outputs: int) -> Assignment:
         """Raises NoPlan if copies would not pay."""
@@ -251,19 +252,16 @@ def _speed_ratios(cluster: Cluster) -> tuple[float, float]:
 
 def _fast_still_there(settings: Settings, workers: Sequence[WorkerInfo]) -> Settings:
     """Without `fast`, if one of those workers has gone."""
-    there = {name for worker in workers for name in (worker.name, worker.address)}
+    there = {worker.name for worker in workers} | {worker.address for worker in workers}
     return settings if there.issuperset(settings.fast_names()) else replace(settings, fast=None)
 
 
 def _partitions(
-    side: int,
-    frame: ShuffleInput,
-    workers: Sequence[WorkerInfo],
-    copies: Mapping[Key, Sequence[str]],
+    side: int, frame: ShuffleInput, alive: frozenset[str], copies: Mapping[Key, Sequence[str]]
 ) -> list[HeldPartition]:
     partitions = []
     for number, sources in enumerate(frame.partitions):
-        holders = frozenset(worker.address for worker in workers)
+        holders = alive
         if sources.files:
             holders &= frame.disks.holders(sources.files)
         for keys in sources.copies.values():

@@ -200,10 +200,6 @@ class ShuffleInput:
                 ratio *= AGGREGATED
         return ratio
 
-    def check_tasks(self) -> None:
-        """Raise NoPlan if its tasks show that they may run only once."""
-        _ = self.partitions
-
     @cached_property
     def partitions(self) -> list[PartitionSources]:
         """Raises NoPlan unless each task serves just one of them."""

@@ -22,7 +22,7 @@ from design import Batch, Message, Plan, Server, Term
 from executor.connect import on_loop
 from executor.frames import hook
 from executor.frames.client import building, reports
-from executor.frames.client.choice import Chooser, PlanChoice, addresses
+from executor.frames.client.choice import Chooser, FittedPlan, addresses
 from executor.frames.client.fitting import SMALLEST_PARTITION, HeldPartition, cut
 from executor.frames.client.inputs import Disks, NoPlan, ShuffleInput, Side
 from executor.frames.client.query import Rewriter
@@ -47,18 +47,17 @@ def place(chooser: Chooser, given: dd.DataFrame) -> tuple[dd.DataFrame, Report]:
     try:
         assignment = on_loop(client, chooser.for_placing(sum(sizes), len(partitions)))
     except NoPlan as why:
-        return frame, reports.unmoved(str(why))
+        return frame, reports.without_figures("none", str(why), load=Fraction(0))
     keepers = _keepers(partitions, assignment)
-    choice = _delivery(chooser, assignment, partitions, keys, keepers)
     persisted = frame.expr.operand("layer")
     one_copy = _placed(frame, persisted, [[key] for key in keys], sizes, assignment)
     routing = Routing("whole", pd.DataFrame({"pickle": []}), len(partitions), keep_index=False)
     name = secrets.token_hex(16)
-    inputs = {0: ShuffleInput(one_copy, Disks(), [])}
-    barrier = building.planned(name, [Side(one_copy, routing, one_copy)], chooser, choice, inputs)
+    fitted = _delivery(chooser, assignment, one_copy, partitions, keepers)
+    barrier = building.barrier(name, [Side(one_copy, routing, one_copy)], chooser, fitted)
     heard: list[Report] = []
-    expected = reports.Expectation("direct", "", choice.assignment)
-    reports.expect(client, barrier.token, expected, heard.append)
+    expected = reports.Expectation(heard.append, "direct", "", fitted.assignment)
+    reports.expect(client, barrier.token, expected)
     (layout,) = client.get(barrier, barrier.__dask_keys__(), sync=False)
     try:
         origin = tasks.CopyOrigin(layout.result(), routing, dumps(given))
@@ -120,10 +119,10 @@ def _keepers(partitions: Sequence[HeldPartition], assignment: Assignment) -> lis
 def _delivery(
     chooser: Chooser,
     assignment: Assignment,
+    frame: PlacedFrame,
     partitions: Sequence[HeldPartition],
-    keys: Sequence[Key],
     keepers: Sequence[Keepers],
-) -> PlanChoice:
+) -> FittedPlan:
     """Each worker's partitions are a batch, and each partition's keepers reduce one function."""
     by_sender: dict[str, list[PartitionPiece]] = defaultdict(list)
     for held, its_keepers in zip(partitions, keepers, strict=True):
@@ -136,8 +135,10 @@ def _delivery(
         workers[server.name] = members.get(server.name) or WorkerInfo(server.name, server.name)
     why = f"placing {sum(map(len, keepers)) / len(keepers):.3g} copies; {assignment.why}"
     delivery = replace(assignment, plan=plan, workers=workers, why=why, predicted_seconds=None)
+    keys = frame.operand("keys")
     where = {key: sorted(held.holders) for key, held in zip(keys, partitions, strict=True)}
-    return PlanChoice(delivery, list(by_sender.values()), where)
+    inputs = {0: ShuffleInput(frame, Disks(), [])}
+    return FittedPlan(delivery, list(by_sender.values()), where, inputs)
 
 
 def _delivery_plan(

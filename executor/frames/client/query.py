@@ -52,20 +52,18 @@ class Rewriter:
                 plannable[number] = self._plannable(sides, number)
             except NoPlan as why:
                 why_not[number] = str(why)
-        choice = None
+        fitted = None
         if plannable:
             try:
                 choosing = chooser.choose(plannable, sides[0].routing.wanted_outputs)
-                choice = on_loop(chooser.client, choosing)
+                fitted = on_loop(chooser.client, choosing)
             except NoPlan as why:
                 why_not.update(dict.fromkeys(plannable, str(why)))
-        expected = reports.Expectation("direct", _explained(why_not, len(sides)))
-        if choice:
-            barrier = building.planned(name, sides, chooser, choice, plannable)
-            expected = expected._replace(assignment=choice.assignment)
-        else:
-            barrier = building.direct(name, sides, chooser.settings)
-        reports.expect(chooser.client, barrier.token, expected, self._on_report)
+        barrier = building.barrier(name, sides, chooser, fitted)
+        reasons = _explained(why_not, len(sides))
+        assignment = fitted.assignment if fitted else None
+        expected = reports.Expectation(self._on_report, "direct", reasons, assignment)
+        reports.expect(chooser.client, barrier.token, expected)
         return building.outputs(barrier, sides)
 
     def _plannable(self, sides: Sequence[Side], number: int) -> ShuffleInput:
@@ -158,8 +156,8 @@ class Rewriter:
         if self._on_report is None:
             return expr
         token = str(tokenize(expr._name))
-        expected = reports.Expectation(method, why)
-        reports.expect(self._chooser.client, token, expected, self._on_report)
+        expected = reports.Expectation(self._on_report, method, why)
+        reports.expect(self._chooser.client, token, expected)
         return Reported(expr, Announcement(token), token)
 
 

@@ -7,9 +7,10 @@ the query's result, and over the same connection.
 import asyncio
 import threading
 from collections import OrderedDict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from fractions import Fraction
+from functools import partial
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -62,23 +63,20 @@ class FrameReport(Report):
 class Expectation(NamedTuple):
     """What the client knows of a shuffle before it runs."""
 
+    on_report: OnReport
     #: How the rows move if no plan runs, and why.
     method: str
     why: str
     assignment: Assignment | None = None
 
 
-def unmoved(why: str) -> FrameReport:
-    return _without_figures(Fraction(0), "none", why)
-
-
-def _without_figures(load: Fraction, method: str, why: str) -> FrameReport:
+def without_figures(method: str, why: str, load: Fraction) -> FrameReport:
     return FrameReport(load, float(load), 0, {}, [], [], _details={}, method=method, why=why)
 
 
-def report(expected: Expectation, outcome: ShuffleOutcome) -> FrameReport:
+def _report(expected: Expectation, outcome: ShuffleOutcome) -> FrameReport:
     if expected.method != "direct":
-        return _without_figures(Fraction(1), expected.method, expected.why)
+        return without_figures(expected.method, expected.why, load=Fraction(1))
     if expected.assignment is None:
         made = _direct(outcome, expected.why)
     elif outcome.why_no_plan:
@@ -153,26 +151,33 @@ def _planned(outcome: ShuffleOutcome, chosen: Assignment, other_side: str) -> Fr
     )
 
 
-class _Listener:
-    """Hears the scheduler's reports for one client."""
+#: For each client that listens, by the shuffles' tokens.
+_expected: WeakKeyDictionary[Client, OrderedDict[str, Expectation]] = WeakKeyDictionary()
+_lock = threading.Lock()
 
-    def __init__(self) -> None:
-        self._expected: OrderedDict[str, tuple[Expectation, OnReport]] = OrderedDict()
 
-    def expect(self, token: str, expected: Expectation, on_report: OnReport) -> None:
-        self._expected[token] = expected, on_report
-        self._expected.move_to_end(token)
-        if len(self._expected) > REMEMBERED:
-            self._expected.popitem(last=False)
+def expect(client: Client, token: str, expected: Expectation) -> None:
+    """Whoever optimised a shuffle last gets its reports."""
+    with _lock:
+        if expected.on_report and client not in _expected:
+            _expected[client] = OrderedDict()
+            client.subscribe_topic(NAME, partial(_hear, _expected[client]))
+        if client in _expected:
+            by_token = _expected[client]
+            by_token[token] = expected
+            by_token.move_to_end(token)
+            if len(by_token) > REMEMBERED:
+                by_token.popitem(last=False)
 
-    async def hear(self, event: tuple[float, bytes]) -> None:
-        """`on_report` gets a thread, so that it may use the client."""
-        _, message = event
-        outcome = msgpack.decode(message, type=ShuffleOutcome)
-        expected, on_report = self._expected.get(outcome.token, (None, None))
-        if expected and on_report:
-            calling = asyncio.to_thread(_call, on_report, report(expected, outcome))
-            await asyncio.wait([asyncio.ensure_future(calling)], timeout=LONGEST_CALL)
+
+async def _hear(by_token: Mapping[str, Expectation], event: tuple[float, bytes]) -> None:
+    """`on_report` gets a thread, so that it may use the client."""
+    _, message = event
+    outcome = msgpack.decode(message, type=ShuffleOutcome)
+    expected = by_token.get(outcome.token)
+    if expected and expected.on_report:
+        calling = asyncio.to_thread(_call, expected.on_report, _report(expected, outcome))
+        await asyncio.wait([asyncio.ensure_future(calling)], timeout=LONGEST_CALL)
 
 
 def _call(on_report: Callable[[Report], object], made: Report) -> None:
@@ -180,17 +185,3 @@ def _call(on_report: Callable[[Report], object], made: Report) -> None:
         on_report(made)
     except Exception:
         log.exception("on_report failed")
-
-
-_listeners: WeakKeyDictionary[Client, _Listener] = WeakKeyDictionary()
-_lock = threading.Lock()
-
-
-def expect(client: Client, token: str, expected: Expectation, on_report: OnReport) -> None:
-    """Whoever optimised a shuffle last gets its reports."""
-    with _lock:
-        if on_report and client not in _listeners:
-            _listeners[client] = _Listener()
-            client.subscribe_topic(NAME, _listeners[client].hear)
-        if client in _listeners:
-            _listeners[client].expect(token, expected, on_report)

@@ -1,7 +1,7 @@
 """Walk a query's expressions, rebuild them, and fuse them."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import cast
 
 from executor.frames import hook
@@ -19,7 +19,7 @@ def walk(query: Expr) -> list[Expr]:
             found.setdefault(expr._name, expr)
         elif expr._name not in found:
             stack.append((expr, True))
-            stack += [(dependency, False) for dependency in _dependencies(expr)]
+            stack += [(unfused(dependency), False) for dependency in expr.dependencies()]
     return list(found.values())
 
 
@@ -34,8 +34,8 @@ def dependents(query: Expr) -> dict[str, set[str]]:
     """By an expression's name, the names of those that use it."""
     found = defaultdict(set)
     for expr in walk(query):
-        for dependency in _dependencies(expr):
-            found[dependency._name].add(expr._name)
+        for dependency in expr.dependencies():
+            found[unfused(dependency)._name].add(expr._name)
     return found
 
 
@@ -52,7 +52,7 @@ def rewritten(query: Expr, change: Callable[[Expr, Expr], Expr]) -> Expr:
             replacement = new[unfused(dependency)._name]
             operands = [replacement if operand is dependency else operand for operand in operands]
         pairs = zip(operands, expr.operands, strict=True)
-        is_same = all(one._name == old._name for one, old in pairs if hook.is_expr(old))
+        is_same = all(one is old or one._name == old._name for one, old in pairs)
         rebuilt = expr if is_same else type(expr)(*operands)
         new[expr._name] = change(expr, rebuilt)
         has_changed = has_changed or new[expr._name]._name != rebuilt._name
@@ -100,7 +100,3 @@ def _fusion_groups(query: Expr) -> dict[str, list[Expr]]:
         root_of[expr._name] = root
         groups[root._name].append(expr)
     return groups
-
-
-def _dependencies(expr: Expr) -> Iterator[Expr]:
-    return map(unfused, expr.dependencies())

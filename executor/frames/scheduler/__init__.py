@@ -26,16 +26,15 @@ from executor.exchange.protocol import Request
 from executor.frames import protocol
 from executor.frames.protocol import BARRIER, NAME, ShuffleOutcome, Spec
 from executor.frames.scheduler import graph
-from executor.frames.scheduler.absences import Absences, Retirements
+from executor.frames.scheduler.absences import CHECK_EVERY, Absences, Retirements
 from executor.frames.scheduler.pins import Pins
 from executor.frames.scheduler.shuffle import Shuffle
 
-#: Seconds between looks at the workers' paces, and between looks for workers that are absent.
+#: Seconds between looks at the workers' paces.
 BALANCE_EVERY = 0.05
-CHECK_EVERY = 0.5
 #: The most of the scheduler's time that balancing takes.
 BALANCING_SHARE = 0.02
-#: The part of the cluster's memory that may be taken by rows whose outputs are all done.
+#: The share of the cluster's memory that may be taken by rows whose outputs are all done.
 KEPT_SHARE = 0.05
 #: A key in a task's metadata, which lasts for as long as Dask knows the task.
 SKIPPED = f"{NAME}-skipped"
@@ -59,7 +58,7 @@ class FramesPlugin(SchedulerPlugin):
         self._retirements = Retirements(scheduler, self._shuffles, self._absences.silent)
         self._last_balanced = time.monotonic()
         self._balancing = PeriodicCallback(self._balance, 1000 * BALANCE_EVERY)
-        self._checking = PeriodicCallback(self._check_workers, 1000 * CHECK_EVERY)
+        self._checking = PeriodicCallback(self._absences.check, 1000 * CHECK_EVERY)
         self._balancing.start()
         self._checking.start()
         scheduler.add_plugin(self)
@@ -193,9 +192,6 @@ class FramesPlugin(SchedulerPlugin):
         self._last_balanced = now
         taken = time.monotonic() - now
         self._balancing.callback_time = 1000 * max(BALANCE_EVERY, taken / BALANCING_SHARE)
-
-    def _check_workers(self) -> None:
-        self._absences.check(CHECK_EVERY)
 
     # The end
 

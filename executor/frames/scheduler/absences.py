@@ -25,6 +25,8 @@ from executor.frames.scheduler import graph
 from executor.frames.scheduler.pins import Pins
 from executor.frames.scheduler.shuffle import Shuffle
 
+#: Seconds between calls of `Absences.check`.
+CHECK_EVERY = 0.5
 #: A worker may be silent for this share of `dead_after`, and at least for so many heartbeats.
 SILENT_SHARE = 0.2
 HEARTBEATS = 4
@@ -60,10 +62,9 @@ class Absences:
         #: The longest silence from which a worker has come back.
         self._longest_silence = 0.0
 
-    def check(self, seconds: float) -> None:
-        """`seconds` have passed since the last check."""
+    def check(self) -> None:
         for worker in list(self._scheduler.workers.values()):
-            signs = self._listen(worker, seconds)
+            signs = self._listen(worker)
             is_another_running = any(other is not worker for other in self._scheduler.running)
             if not (is_another_running and self._shuffles):
                 continue
@@ -72,10 +73,10 @@ class Absences:
             elif signs.paused_for > LONGEST_PAUSE:
                 self._take_tasks(worker)
 
-    def _listen(self, worker: WorkerState, seconds: float) -> _SignsOfLife:
+    def _listen(self, worker: WorkerState) -> _SignsOfLife:
         signs = self._signs[worker.address]
-        signs.silent_for += seconds
-        signs.paused_for += seconds
+        signs.silent_for += CHECK_EVERY
+        signs.paused_for += CHECK_EVERY
         if worker.status == Status.running:
             signs.paused_for = 0.0
         if worker.last_seen != signs.last_seen:

@@ -16,7 +16,7 @@ from distributed.scheduler import TaskState, WorkerState
 from msgspec import msgpack
 
 from executor.frames import protocol
-from executor.frames.protocol import NAME, Absentee, ShuffleOutcome, Spec
+from executor.frames.protocol import NAME, Absentee, OutputsMoved, ShuffleOutcome, Spec
 from executor.frames.scheduler import graph
 from executor.frames.scheduler.balancing import Progress, TaskMove, share_out
 from executor.frames.scheduler.holders import RowHolders
@@ -217,9 +217,7 @@ class Shuffle:
 
     def _tell_of_moves(self, attempt: int, moves: Sequence[TaskMove]) -> None:
         """So that each worker prefetches the outputs that it has now."""
-        changes: dict[str, protocol.OutputsMoved] = defaultdict(
-            lambda: protocol.OutputsMoved(attempt)
-        )
+        changes: dict[str, OutputsMoved] = defaultdict(lambda: OutputsMoved(attempt))
         for move in reversed(moves):
             changes[move.victim.address].removed.append(graph.partition_number(move.task))
             changes[move.thief.address].added.append(graph.partition_number(move.task))

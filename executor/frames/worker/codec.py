@@ -31,8 +31,8 @@ from design import InputError
 #: What is behind a column: an extension array, or a numpy array where the dtype is numpy's.
 Values: TypeAlias = pd.api.extensions.ExtensionArray
 #: The name of a kind of column, and then whatever else its decoder needs.
-ColumnDescription = list[Any]
-EncodedColumn = tuple[ColumnDescription, pa.Array]
+ColumnType = list[Any]
+EncodedColumn = tuple[ColumnType, pa.Array]
 
 _MASKED = pd.arrays.IntegerArray, pd.arrays.FloatingArray, pd.arrays.BooleanArray
 #: Objects of one of these types, with or without None, skip the slow encoding of each in turn.
@@ -240,7 +240,7 @@ def _encode_column(values: Values) -> EncodedColumn:
     return ["scalars", scalars, dtype], array
 
 
-def _decode_column(description: ColumnDescription, array: pa.Array) -> Values:
+def _decode_column(description: ColumnType, array: pa.Array) -> Values:
     kind, *facts = description
     return _DECODERS[kind](array, *facts)
 
@@ -319,9 +319,7 @@ def _strings(values: Values) -> EncodedColumn:
     return ["string", dtype.storage, dtype.na_value is pd.NA, inner], array
 
 
-def _from_strings(
-    array: pa.Array, storage: str, has_na: bool, inner: ColumnDescription | None
-) -> Values:
+def _from_strings(array: pa.Array, storage: str, has_na: bool, inner: ColumnType | None) -> Values:
     dtype = pd.StringDtype(storage) if has_na else pd.StringDtype(storage, np.nan)
     return pd.array(_decode_column(inner, array), dtype) if inner else dtype.__from_arrow__(array)
 
@@ -340,12 +338,12 @@ def _from_zoned(array: pa.Array, unit: str, zone: dt.tzinfo) -> Values:
     return pd.array(_from_raw(array, f"M8[{unit}]")).tz_localize("UTC").tz_convert(zone)
 
 
-def _from_interval(array: pa.Array, ends: ColumnDescription, closed: str) -> Values:
+def _from_interval(array: pa.Array, ends: ColumnType, closed: str) -> Values:
     left, right = (_decode_column(ends, end) for end in array.flatten())
     return pd.arrays.IntervalArray.from_arrays(left, right, closed)
 
 
-def _from_sparse(array: pa.Array, dense: ColumnDescription, fill: object, kind: str) -> Values:
+def _from_sparse(array: pa.Array, dense: ColumnType, fill: object, kind: str) -> Values:
     values = _decode_column(dense, array)
     return pd.arrays.SparseArray(values, kind=kind, dtype=pd.SparseDtype(values.dtype, fill))
 

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections import Counter, deque
-from collections.abc import Awaitable, Callable, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -110,21 +110,18 @@ class Reader:
         if not (prefetch.unread or prefetch.readers):
             self._drop(prefetch)
 
-    def _new_prefetches(self, outputs: Sequence[int]) -> Iterator[_Prefetch]:
-        layout = self._layout
-        prefetch: _Prefetch | None = None
+    def _new_prefetches(self, outputs: Sequence[int]) -> list[_Prefetch]:
+        prefetches: list[_Prefetch] = []
         for output in outputs:
-            rows = layout.rows[:, output].tolist()
-            size = int(sum(rows) * layout.width)
-            if prefetch and not self._can_join(prefetch, output, size):
-                yield prefetch
-                prefetch = None
-            prefetch = prefetch or _Prefetch(range(output, output), 0, set())
-            prefetch.outputs = range(prefetch.outputs.start, output + 1)
-            prefetch.size += size
-            prefetch.unread.update((side, output) for side, count in enumerate(rows) if count)
-        if prefetch:
-            yield prefetch
+            rows = self._layout.rows[:, output].tolist()
+            size = int(sum(rows) * self._layout.width)
+            if not (prefetches and self._can_join(prefetches[-1], output, size)):
+                prefetches.append(_Prefetch(range(output, output), 0, set()))
+            last = prefetches[-1]
+            last.outputs = range(last.outputs.start, output + 1)
+            last.size += size
+            last.unread.update((side, output) for side, count in enumerate(rows) if count)
+        return prefetches
 
     def _can_join(self, prefetch: _Prefetch, output: int, size: int) -> bool:
         if output != prefetch.outputs.stop or prefetch.size + size > PREFETCH_BYTES:

@@ -45,14 +45,12 @@ class GivenUp(Exception):
 
 
 class HeldRows:
-    """The rows of the splits that have run on a worker, or that it has inherited.
-
-    Tasks add blocks from their threads without the lock, so every walk is over a copy of the keys.
-    """
+    """The rows of the splits that have run on a worker, or that it has inherited."""
 
     def __init__(self, shelf: Shelf, address: str) -> None:
         self._shelf = shelf
         self._address = address
+        #: Other threads add to it without the lock, so every loop is over a copy.
         self._blocks: dict[ReceiptIds, RowBlock] = {}
         self._merging = threading.Lock()
 
@@ -101,9 +99,9 @@ class HeldRows:
 
     def _divide(self, receipts: ReceiptIds, some: ReceiptIds) -> None:
         merged = self._blocks.pop(receipts)
-        for part in (some, receipts - some):
-            partitions = [receipt.partition for receipt in part]
-            self.add(part, blocks.of_partitions(merged, partitions))
+        for subset in (some, receipts - some):
+            partitions = [receipt.partition for receipt in subset]
+            self.add(subset, blocks.of_partitions(merged, partitions))
         self._shelf.drop(merged.data)
 
 

@@ -65,7 +65,7 @@ def local_client(names: Sequence[str], memory_limit: float | None = None) -> Ite
     }
     with ExitStack() as stack:
         with _ONE_START, _children_deaf_to_ctrl_c(), _script_hidden(), dask.config.set(_STARTING):
-            workers = {name: {"cls": _OneLife, "options": worker} for name in names}
+            workers = {name: {"cls": _NannyWithoutRestarts, "options": worker} for name in names}
             cluster = SpecCluster(
                 workers, {"cls": Scheduler, "options": scheduler}, silence_logs=quiet
             )
@@ -76,8 +76,8 @@ def local_client(names: Sequence[str], memory_limit: float | None = None) -> Ite
         yield client
 
 
-class _OneLife(Nanny):
-    """Never restarts its worker: the job has no use for a newcomer."""
+class _NannyWithoutRestarts(Nanny):
+    """A restarted worker would have no part in the job."""
 
     async def instantiate(self) -> Status:
         return await super().instantiate() if self.process is None else self.status
@@ -98,7 +98,7 @@ class _Fileless(ModuleType):
 
 @contextmanager
 def _script_hidden() -> Iterator[None]:
-    """Or each worker would import the user's script, and so run it. Jobs travel by value."""
+    """Keep new workers from importing the user's script, and so running it again."""
     script = sys.modules["__main__"]
     sys.modules["__main__"] = _Fileless(script)
     try:

@@ -50,7 +50,7 @@ class ServerLost(Exception):
         self.reason = reason
 
     def __str__(self) -> str:
-        """Users meet this only in a shuffled frame that has lost a partition since."""
+        """Only a DataFrame's shuffle shows this. A job on files words its own message."""
         return f"server {self.server} {self.reason}; run the shuffle again"
 
 
@@ -63,7 +63,7 @@ EXPECTED = InputError, RunFailed, ServerLost, TransportUnusable
 
 
 def raise_alone(error: Exception) -> NoReturn:
-    """Even `from None` keeps the exception under way, which Dask then has to pickle."""
+    """Raise it with no `__context__`, which `from None` only hides and Dask would pickle."""
     try:
         raise error from None
     finally:

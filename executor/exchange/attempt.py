@@ -30,7 +30,7 @@ class Exchange:
         self._attempt = orders.attempt
         self.duties = orders.duties
         self._compress = orders.compress
-        self._on_call = orders.on_call
+        self._may_cover = orders.may_cover
         self._values = values
         self._ask = ask
         self._coders: dict[int, Coder] = {}
@@ -70,7 +70,7 @@ class Exchange:
                     encoded = self._coder(round).encode(stage)
                 self._encoded[round, stage] = encoded
                 sizes[round] = self.transport.wire_bytes(encoded.bundles)
-            if not (own.steps or self._on_call):
+            if not (own.steps or self._may_cover):
                 self._finish_if_idle(round, stage + 1)
         return sizes
 
@@ -84,7 +84,7 @@ class Exchange:
                         self._coder(round).decode(stage)
                     else:
                         self._coder(round).salvage()
-            if has_steps or self._on_call:
+            if has_steps or self._may_cover:
                 self._finish_if_idle(round, stage + 1)
 
     def forget(self, before: int) -> None:

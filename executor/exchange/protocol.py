@@ -130,7 +130,7 @@ class Orders(Struct, frozen=True):
     rate: float | None
     compress: bool
     #: Whether the server may have to send in another's place. It keeps each round until `decode`.
-    on_call: bool = False
+    may_cover: bool = False
 
 
 # Between servers

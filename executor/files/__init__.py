@@ -1,1 +1,1 @@
-"""Jobs on files. The client drives them, round by round."""
+"""Jobs on files. Start at `client`, which drives them by the requests in `protocol`."""

@@ -1,9 +1,9 @@
 """Everything that a worker or the scheduler can be asked, each with the type of its reply.
 
-A request reaches a worker by one of three roads, and its plugin answers them all:
+A request reaches a worker's plugin in one of three ways:
 
-    client -> worker    `serve`, by way of the scheduler
-    task   -> worker    `perform`
+    client -> worker    `answer`, by way of the scheduler
+    task   -> worker    `run_task`
     worker -> worker    the handler that the plugin adds under `plugin_name`
 """
 
@@ -32,26 +32,29 @@ from executor.io.output import OutputFolder
 from executor.io.readers import FileReader
 from executor.planning.estimates import JobCosts
 
-#: The share of each function's keys that the last of two waves carries.
-LAST_WAVE = 1 / 6
+#: The share of each function's keys that the second of two waves carries.
+SECOND_WAVE = 1 / 6
 
 
 class WorkShape(Struct, frozen=True):
-    """How the work is cut.
+    """How the work is cut. A *round* runs the whole plan on one share of every batch.
 
-    Each batch is cut into `rounds` equal stretches, and a *round* works on one stretch of every
-    batch. A *wave* is a range of every function's keys. Most jobs have one. A large sort has two,
-    so that it can reduce the first while the second travels. Each wave goes through all the rounds,
-    and the second wave's rounds are numbered on from the first's.
+    A *wave* is a range of every function's keys. Most jobs have one. A large sort has two, so that
+    it can reduce the first while the second travels. With `rounds` = 3, the rounds are then:
+
+                      first third of each batch    second third    last third
+        wave 0                    0                     1              2
+        wave 1                    3                     4              5
     """
 
     functions: int
-    #: The job that each batch belongs to.
+    #: A plan may serve several jobs at once. This is the number of each batch's.
     jobs: Sequence[int]
+    #: Whether the plan sends sums of values.
     sums: bool
     rounds: int
     waves: int = 1
-    #: In which a round maps a batch. Their values are added up, so only sums have several.
+    #: The calls of the job's `map` for a batch in a round. Only sums have several, and add them.
     blocks: int = 1
 
     @property
@@ -65,8 +68,8 @@ class WorkShape(Struct, frozen=True):
         """The share of each function's keys that the wave carries."""
         if self.waves == 1:
             return Fraction(1)
-        last = Fraction(LAST_WAVE).limit_denominator()
-        return last if wave == 1 else 1 - last
+        second = Fraction(SECOND_WAVE).limit_denominator()
+        return second if wave == 1 else 1 - second
 
     def inputs(self) -> list[int | tuple[int, ...]]:
         """What a reducer needs a value of: each batch or, for sums, all the batches of each job."""
@@ -104,7 +107,7 @@ class Join(Request[None], frozen=True):
 
     server: str
     folder: OutputFolder | None
-    #: None for a worker that is not in the plan. It then drops all the values that it has.
+    #: With None, the worker drops any values that it has, and only looks after its disk.
     work: Work | None
 
 
@@ -132,18 +135,16 @@ class Inventory(Struct, frozen=True):
     fingerprints: Fingerprints
 
 
-class Halt(Request[Inventory], frozen=True):
+class EndAttempt(Request[Inventory], frozen=True):
     """End the attempt, and decode what has arrived. The server now reduces these functions."""
 
     functions: Collection[Function]
 
 
-class Begin(Request[None], frozen=True):
-    """Start an attempt at the shuffle."""
-
+class BeginAttempt(Request[None], frozen=True):
     orders: Orders
     functions: Collection[Function]
-    #: The job as its samples have made it, if it took any.
+    #: The job once it is prepared from samples of the input, if it takes any.
     job: bytes | None
     #: What earlier attempts found for the server's batches.
     fingerprints: Fingerprints
@@ -152,8 +153,8 @@ class Begin(Request[None], frozen=True):
 class BeginCover(Request[None], frozen=True):
     """Get ready to send in the optional servers' place, by an exchange beside the attempt's own.
 
-    That exchange has the number `cover_number(attempt)`. What it calls a round is a *delivery*: one
-    crew's values in one round, numbered round · crews + crew.
+    That exchange has the number `cover_number(attempt)`. It has a round of its own for each crew in
+    each round, numbered round · crews + crew: see `executor.files.client.slow_servers`.
     """
 
     attempt: int
@@ -167,7 +168,7 @@ class Probe(Request[None], frozen=True):
     exchange: int
 
 
-# From the client, during the shuffle
+# From the client, during the shuffle. `exchange` is an attempt's number, or its `cover_number`.
 
 #: By round, the bytes that a server is ready to put on the wire.
 Sizes = dict[int, int]
@@ -194,8 +195,8 @@ class SendMessages(Request[Counts], frozen=True):
 
 class Mapped(Struct, frozen=True):
     sizes: Sizes
-    #: The share of its recent time in which the worker was stopped, and so could not have sent.
-    stopped: float
+    #: The share of its recent time in which the worker was kept off the processor.
+    throttled: float
 
 
 class Map(Request[Mapped], frozen=True):
@@ -203,15 +204,15 @@ class Map(Request[Mapped], frozen=True):
 
     attempt: int
     rounds: Sequence[int]
-    #: The rounds before this one are over.
-    settled: int
+    #: All rounds before this one are decoded, so the server may forget them.
+    decoded_before: int
 
 
 class Decode(Request[None], frozen=True):
     attempt: int
     rounds: Sequence[int]
     stage: int
-    #: The deliveries of these rounds that came by the cover plan.
+    #: The crews' rounds among these that came by the cover plan, as `BeginCover` numbers them.
     covered: Sequence[int]
 
 
@@ -231,30 +232,30 @@ class FinalCounts(Struct, frozen=True):
     reduced: Mapping[tuple[Function, int], int]
 
 
-class Close(Request[FinalCounts], frozen=True):
-    pass
+class Leave(Request[FinalCounts], frozen=True):
+    """Leave the run, and clean up."""
 
 
 # From the client to the scheduler, where `executor.files.scheduler` answers
 
 
 class Forward(Request[list[Any]], frozen=True):
-    """Call `serve` at each address, with its pickled arguments. Those out of reach give None."""
+    """Call `answer` at each address, with its pickled arguments. Those out of reach give None."""
 
     calls: Mapping[str, bytes]
 
 
-class Vitals(Struct, frozen=True):
+class WorkerHealth(Struct, frozen=True):
     #: Seconds since the worker's last heartbeat.
     silence: float
     #: Whether Dask has paused it for lack of memory, and it has no task left running.
-    stalled: bool
+    is_paused: bool
     #: The share of its memory limit that it uses.
     memory: float
 
 
-class ReadVitals(Request[bytes], frozen=True):
-    """The reply is each worker's `Vitals` by its address, pickled."""
+class ReadHealth(Request[bytes], frozen=True):
+    """The reply is each worker's `WorkerHealth` by its address, pickled."""
 
 
 class Activity(Struct, frozen=True):
@@ -277,7 +278,7 @@ class ReadActivities(Request[bytes], frozen=True):
     """
 
 
-class End(Request[None], frozen=True):
+class RemovePlugin(Request[None], frozen=True):
     pass
 
 
@@ -309,12 +310,11 @@ _PLUGIN = "executor.files.worker.plugin"
 _plugin: ModuleType | None = None
 
 
-async def attend(run: str, client: str, dask_scheduler: Scheduler) -> None:
-    """Add the run's plugin to the scheduler."""
-    import_module("executor.files.scheduler").RunPlugin(dask_scheduler, run, client, serve)
+async def add_scheduler_plugin(run: str, client: str, dask_scheduler: Scheduler) -> None:
+    import_module("executor.files.scheduler").RunSchedulerPlugin(dask_scheduler, run, client)
 
 
-async def serve(run: str, request: Request[Reply], dask_worker: Worker) -> Reply | Exception:
+async def answer(run: str, request: Request[Reply], dask_worker: Worker) -> Reply | Exception:
     """Answer outside the task threads, so that the request never queues."""
     global _plugin
     if _plugin is None:  # on the event loop, the slow import would stop the heartbeats
@@ -323,7 +323,7 @@ async def serve(run: str, request: Request[Reply], dask_worker: Worker) -> Reply
     return reply
 
 
-def perform(run: str, server: str, request: Request[Reply]) -> Reply:
-    """The function of every task in the graph."""
-    reply: Reply = import_module(_PLUGIN).perform(run, server, request)
+def run_task(run: str, server: str, request: Request[Reply]) -> Reply:
+    """The function of every map, decode and reduce task."""
+    reply: Reply = import_module(_PLUGIN).run_task(run, server, request)
     return reply

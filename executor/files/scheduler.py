@@ -4,7 +4,6 @@ import asyncio
 import pickle
 import time
 from collections import defaultdict
-from collections.abc import Callable
 from contextlib import suppress
 from types import MethodType
 
@@ -13,26 +12,23 @@ from distributed.core import Status
 from distributed.scheduler import WorkerState
 
 from executor.files import protocol
-from executor.files.protocol import Activity, Vitals, lease_key, plugin_name
+from executor.files.protocol import Activity, WorkerHealth, lease_key, plugin_name
 
 
-class RunPlugin(SchedulerPlugin):
+class RunSchedulerPlugin(SchedulerPlugin):
     """Passes the client's requests on, and tells it how the workers are.
 
     It removes itself when the run's client goes, if the client has not removed it.
-    `serve` is the function by which a worker answers a request.
     """
 
-    def __init__(
-        self, scheduler: Scheduler, run: str, client: str, serve: Callable[..., object]
-    ) -> None:
+    def __init__(self, scheduler: Scheduler, run: str, client: str) -> None:
         self.name = plugin_name(run)
         #: By worker, and by the number of the call. A worker that dies leaves its last.
         self.activities: dict[str, dict[int, Activity]] = defaultdict(dict)
         self._scheduler = scheduler
         self._run = run
         self._client = client
-        self._serve = pickle.dumps(serve)
+        self._workers_answer = pickle.dumps(protocol.answer)
         scheduler.add_plugin(self)
         # One handler serves all runs, and stays: a slow server may call after its run has ended.
         scheduler.handlers[protocol.TELL_ACTIVITY] = MethodType(_note_activity, scheduler)
@@ -41,7 +37,7 @@ class RunPlugin(SchedulerPlugin):
     def valid_workers_downscaling(
         self, scheduler: Scheduler, workers: list[WorkerState]
     ) -> list[WorkerState]:
-        """An adaptive cluster would retire them, since Dask knows nothing of what they hold."""
+        """Keep an adaptive cluster from retiring the run's workers: Dask cannot see their data."""
         return [w for w in workers if lease_key(self._run, w.address) not in scheduler.tasks]
 
     def remove_client(self, scheduler: Scheduler, client: str) -> None:
@@ -52,12 +48,12 @@ class RunPlugin(SchedulerPlugin):
         match pickle.loads(request):
             case protocol.Forward(calls):
                 return await asyncio.gather(*map(self._forward, calls, calls.values()))
-            case protocol.ReadVitals():
+            case protocol.ReadHealth():
                 workers = self._scheduler.workers
-                return pickle.dumps({at: _vitals(worker) for at, worker in workers.items()})
+                return pickle.dumps({at: _health(worker) for at, worker in workers.items()})
             case protocol.ReadActivities():
                 return pickle.dumps({at: [*own.values()] for at, own in self.activities.items()})
-            case protocol.End():
+            case protocol.RemovePlugin():
                 self._remove()
         return None
 
@@ -66,35 +62,35 @@ class RunPlugin(SchedulerPlugin):
         with suppress(OSError):
             if address in self._scheduler.workers:
                 worker = self._scheduler.rpc(address)
-                return await worker.run(function=self._serve, args=arguments)
+                return await worker.run(function=self._workers_answer, args=arguments)
         return None
 
     def _remove(self) -> None:
         if self._scheduler.handlers.pop(self.name, None):
             self._scheduler.remove_plugin(self.name)
             # A paused worker was given no lease, whose release would make it leave the run.
-            close = pickle.dumps((self._run, protocol.Close()))
+            leave = pickle.dumps((self._run, protocol.Leave()))
             for address, worker in self._scheduler.workers.items():
                 if worker.status == Status.paused:
-                    self._scheduler.loop.add_callback(self._forward, address, close)
+                    self._scheduler.loop.add_callback(self._forward, address, leave)
 
 
 def _note_activity(
     scheduler: Scheduler, run: str, address: str, call: int, activity: bytes
 ) -> None:
     plugin = scheduler.plugins.get(plugin_name(run))
-    if isinstance(plugin, RunPlugin):
+    if isinstance(plugin, RunSchedulerPlugin):
         if told := pickle.loads(activity):
             plugin.activities[address][call] = told
         else:
             plugin.activities[address].pop(call, None)
 
 
-def _vitals(worker: WorkerState) -> Vitals:
+def _health(worker: WorkerState) -> WorkerHealth:
     is_running = any(task not in worker.long_running for task in worker.executing)
     limit = worker.memory_limit
-    return Vitals(
+    return WorkerHealth(
         silence=time.time() - worker.last_seen,
-        stalled=worker.status == Status.paused and not is_running,
+        is_paused=worker.status == Status.paused and not is_running,
         memory=worker.metrics.get("memory", 0) / limit if limit else 0,
     )

@@ -1,6 +1,7 @@
 """The ways to move messages between servers.
 
-A transport is one module here, under the name that users give it, with one `Transport` class.
+A transport is one module here, under the name that users give it, with one `Transport` class. It
+moves *bundles*: the bytes of all the messages that a sender has for one set of receivers.
 """
 
 import threading
@@ -21,8 +22,8 @@ T = TypeVar("T")
 #: What a transport tells a receiver, so that it can collect its bundles. Its form is its own.
 Payload = Any
 
-# Seconds that a sender may make up for in a burst: of having had nothing to send, and of having
-# been kept off the CPU. A container at its CPU quota is stopped for a tenth of a second at a time.
+# A sender that is behind its rate may catch up in a burst: by so many seconds if it had nothing to
+# send, and if it was kept off the processor, as a container at its quota is for 0.1 s at a time.
 # More would overflow a switch's queue when all senders are late at once.
 IDLENESS = 0.04
 LATENESS = 0.085
@@ -86,22 +87,22 @@ class Transport(ABC):
         """Stop sending, and free sockets and threads."""
 
 
-class FixedRate:
-    """The timetable of a link that carries `rate` bytes a second. None is no limit."""
+class Pacer:
+    """Books time on a link that carries `rate` bytes a second. None is no limit."""
 
     def __init__(self, rate: float | None, idleness: float = IDLENESS) -> None:
         #: Whether the sender has had data waiting since it last sent.
-        self.backlog = False
+        self.is_backlogged = False
         self._rate = rate or float("inf")
         self._idleness = idleness
         self._free_at = 0.0
         self._lock = threading.Lock()
 
-    def charge(self, size: int) -> float:
+    def book(self, size: int) -> float:
         """Book time on the link, and return how long it is until that time begins."""
         with self._lock:
             now = time.monotonic()
-            start = max(self._free_at, now - (LATENESS if self.backlog else self._idleness))
+            start = max(self._free_at, now - (LATENESS if self.is_backlogged else self._idleness))
             self._free_at = start + size / self._rate
         return start - now
 

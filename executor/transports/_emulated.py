@@ -1,6 +1,6 @@
 """A stand-in for multicast on a shared medium, for an experiment that has only loopback.
 
-The scheduler keeps the medium's timetable. A sender books each message there once, waits until it
+The scheduler paces the medium. A sender books each message there once, waits until it
 would have crossed, and then hands a copy to each receiver over Dask's connections.
 """
 
@@ -13,7 +13,7 @@ from distributed import Client, Scheduler, Worker
 from executor.exchange import buffers
 from executor.exchange.buffers import Bytes
 from executor.exchange.protocol import Servers
-from executor.transports import FixedRate, Link, Transport, by_receiver
+from executor.transports import Link, Pacer, Transport, by_receiver
 
 #: The bytes that are booked at a time, so that a sender which is stopped soon leaves the medium.
 BURST = 128_000
@@ -47,20 +47,20 @@ class Emulated(Transport):
 
 def emulate_medium(client: Client, rate: float) -> None:
     """Give the cluster a medium of that many bytes a second."""
-    client.run_on_scheduler(_keep_timetable, rate)
-    client.run(_find_timetable)
+    client.run_on_scheduler(_add_pacer, rate)
+    client.run(_find_pacer)
 
 
-def _keep_timetable(rate: float, dask_scheduler: Scheduler) -> None:
-    timetable = FixedRate(rate, CREDIT)
+def _add_pacer(rate: float, dask_scheduler: Scheduler) -> None:
+    pacer = Pacer(rate, CREDIT)
 
     def book(size: int) -> float:
         """The seconds until these bytes have crossed, after all that were booked before them."""
-        timetable.charge(size)
-        return timetable.free_in()
+        pacer.book(size)
+        return pacer.free_in()
 
     dask_scheduler.handlers["book_medium"] = book
 
 
-def _find_timetable(dask_worker: Worker) -> None:
+def _find_pacer(dask_worker: Worker) -> None:
     Emulated.book = dask_worker.scheduler.book_medium

@@ -15,7 +15,7 @@ import numpy as np
 from executor.exchange import buffers
 from executor.exchange.buffers import Bytes
 from executor.exchange.protocol import Servers
-from executor.transports import FixedRate, Link, Transport, by_receiver
+from executor.transports import Link, Pacer, Transport, by_receiver
 from executor.waiting import together
 
 #: By the bundle's receivers, and by the one that had the stripe from the sender.
@@ -39,7 +39,7 @@ class Relay(Transport):
     def __init__(self, link: Link) -> None:
         super().__init__(link)
         self._held: dict[tuple[str, int], Stripes] = defaultdict(dict)
-        self._pacer = FixedRate(link.rate)
+        self._pacer = Pacer(link.rate)
         self._turn = asyncio.Lock()
 
     async def send(self, transfer: int, bundles: Mapping[Servers, Bytes]) -> dict[str, Relayed]:
@@ -49,7 +49,7 @@ class Relay(Transport):
             for first, stripe in zip(receivers, np.array_split(data, len(receivers)), strict=True):
                 stripes[first][receivers, first] = stripe
         async with self._turn:  # one round at a time on this link, so that the first ends early
-            await asyncio.sleep(self._pacer.charge(self.wire_bytes(bundles)))
+            await asyncio.sleep(self._pacer.book(self.wire_bytes(bundles)))
             await self._hand_out(me, transfer, stripes)
         await together(self.link.call(first, Relay.pass_on, me, transfer) for first in stripes)
         sets = by_receiver({receivers: receivers for receivers in bundles})

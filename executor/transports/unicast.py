@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from executor.exchange import buffers
 from executor.exchange.buffers import Bytes
 from executor.exchange.protocol import Servers
-from executor.transports import FixedRate, Link, Transport, by_receiver
+from executor.transports import Link, Pacer, Transport, by_receiver
 
 
 class Unicast(Transport):
@@ -19,11 +19,11 @@ class Unicast(Transport):
 
     def __init__(self, link: Link) -> None:
         super().__init__(link)
-        self._pacer = FixedRate(link.rate)
+        self._pacer = Pacer(link.rate)
 
     async def send(self, transfer: int, bundles: Mapping[Servers, Bytes]) -> dict[str, Bytes]:
         size = self.wire_bytes(bundles)
-        await asyncio.sleep(self._pacer.charge(size))
+        await asyncio.sleep(self._pacer.book(size))
         self.link.counters.add(wire=size)
         return {
             receiver: some[0] if len(some) == 1 else buffers.join(some)

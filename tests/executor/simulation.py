@@ -4,6 +4,7 @@ import pickle
 
 from executor.exchange import buffers
 from executor.exchange.coding import Coder
+from executor.exchange.counters import Counters
 from executor.exchange.protocol import as_section
 from executor.exchange.store import Shelf, Store
 from executor.files.protocol import Work, WorkShape
@@ -13,6 +14,10 @@ from executor.jobs.shipping import Samples, find_job, pack
 from executor.planning.programs import proved
 from executor.planning.schedule import merge_sets, schedule
 from executor.transports import by_receiver
+
+
+def server_state(name, work, budget):
+    return ServerState(name, work, Shelf(Store(budget)), Counters(), reporter=None)
 
 
 def nodes_of(plan, job, folder, rounds=1, budget=1 << 30, encoding="utf-8", waves=1):
@@ -25,15 +30,13 @@ def nodes_of(plan, job, folder, rounds=1, budget=1 << 30, encoding="utf-8", wave
     shape = WorkShape(plan.functions, jobs, plan.sums, *cut)
     if job.code.sample_bytes:
         share = min(1, job.code.sample_bytes / max(source.size, 1))
-        sampler = ServerState("sampler", Work(pack(job, ()), source, shape), Shelf(Store(0)))
+        sampler = server_state("sampler", Work(pack(job, ()), source, shape), 0)
         summary = sampler.sample(source.batches, share).summary
         job = job.prepared(Samples([pickle.loads(summary)] if summary else [], plan.functions))
         sampler.close()
     packed = pack(job, ())
     return {
-        name: ServerState(
-            name, Work(packed, source.held_by(name, plan, {}), shape), Shelf(Store(budget))
-        )
+        name: server_state(name, Work(packed, source.held_by(name, plan, {}), shape), budget)
         for name in plan.mapped
     }
 

@@ -245,6 +245,6 @@ def test_skewed_keys_are_sorted(skew, tmp_path, monkeypatch):
 
 def test_a_function_that_has_moved_whole_is_not_cut_at_a_later_loss():
     first = BasePlan(design.build(7, "5/7", r_star=2), list(range(5)))
-    second, _ = without(first, ["f1"], (), spread=False)
-    third, _ = without(second, ["f1", "f3"], (), spread=True)
+    second, _ = without(first, ["f1"], (), can_cut=False)
+    third, _ = without(second, ["f1", "f3"], (), can_cut=True)
     assert {f.function for f in third.functions if not isinstance(f, int)} == {2}

@@ -6,15 +6,21 @@ from concurrent.futures import Future
 import numpy as np
 import pytest
 
-from executor.transports import IDLENESS, LATENESS, FixedRate
-from executor.transports.multicast import Feedback
-from executor.transports.multicast.datagrams import HEADER, Assembly, Inbox, frame, unpadded
+from executor.transports import IDLENESS, LATENESS, Pacer
+from executor.transports.multicast import AdaptivePacer
+from executor.transports.multicast.datagrams import (
+    HEADER,
+    Inbox,
+    Reassembly,
+    to_datagrams,
+    unpadded,
+)
 
 TAG, SIZE, KEY = 77, 200, bytes(range(32))
 
 
 def datagrams_of(data):
-    rows, label = frame(TAG, 0, np.frombuffer(data, np.uint8), SIZE, KEY)
+    rows, label = to_datagrams(TAG, 0, np.frombuffer(data, np.uint8), SIZE, KEY)
     wire = bytes(unpadded(rows, label))
     return rows, label, [wire[at : at + SIZE] for at in range(0, len(wire), SIZE)]
 
@@ -35,7 +41,7 @@ def test_repairs_undo_loss_repeats_disorder_strays_and_corruption(seed):
     inbox = new_inbox()
     for datagram in arriving:
         inbox.add(datagram, len(datagram))
-    bundle = Assembly(label, SIZE, inbox.take(TAG).get(0, ()))
+    bundle = Reassembly(label, SIZE, inbox.take(TAG).get(0, ()))
     bundle.fill(rows[bundle.missing])
     out = np.empty(len(data), np.uint8)
     if not bundle.decrypt_to(out, KEY):
@@ -50,7 +56,7 @@ def test_a_clean_stream_needs_no_repair():
     inbox = new_inbox()
     inbox.add(b"".join(sent), SIZE)
     assert inbox.is_complete(TAG, [label])
-    bundle = Assembly(label, SIZE, inbox.take(TAG)[0])
+    bundle = Reassembly(label, SIZE, inbox.take(TAG)[0])
     assert len(bundle.missing) == 0
     out = np.empty(label.length, np.uint8)
     assert not bundle.decrypt_to(out, bytes(32))
@@ -79,13 +85,15 @@ def test_a_flood_is_held_only_up_to_the_limit():
 
 def test_a_fixed_rate_books_time_by_size(monkeypatch):
     monkeypatch.setattr("time.monotonic", lambda: 100.0)
-    pacer = FixedRate(1000)
-    waits = [pacer.charge(500) for _ in range(3)]
+    pacer = Pacer(1000)
+    waits = [pacer.book(500) for _ in range(3)]
     assert np.diff(waits) == pytest.approx([0.5, 0.5])
 
 
-@pytest.mark.parametrize(("arrives", "size"), [(1.0, Feedback.LARGEST), (0.7, Feedback.SMALLEST)])
-def test_feedback_grows_without_loss_and_backs_off_with_it(arrives, size, monkeypatch):
+@pytest.mark.parametrize(
+    ("arrives", "size"), [(1.0, AdaptivePacer.LARGEST), (0.7, AdaptivePacer.SMALLEST)]
+)
+def test_a_portion_grows_without_loss_and_backs_off_with_it(arrives, size, monkeypatch):
     monkeypatch.setattr("time.monotonic", lambda: 100.0)
     sent = 0
 
@@ -94,15 +102,15 @@ def test_feedback_grows_without_loss_and_backs_off_with_it(arrives, size, monkey
         answer.set_result(int(sent * arrives))
         return answer
 
-    pacer = Feedback(None, ask)
+    pacer = AdaptivePacer(None, ask)
     for _ in range(2000):
         pacer.wait(30_000, ["f1"])
         sent += 30_000
     assert pacer.portion == size
 
 
-@pytest.mark.parametrize(("backlog", "credit"), [(False, IDLENESS), (True, LATENESS)])
-def test_only_a_sender_that_was_held_up_makes_up_much_time(backlog, credit):
-    pacer = FixedRate(1000)
-    pacer.backlog = backlog
-    assert pacer.charge(1) == pytest.approx(-credit, abs=1e-6)
+@pytest.mark.parametrize(("is_backlogged", "credit"), [(False, IDLENESS), (True, LATENESS)])
+def test_only_a_sender_that_was_held_up_makes_up_much_time(is_backlogged, credit):
+    pacer = Pacer(1000)
+    pacer.is_backlogged = is_backlogged
+    assert pacer.book(1) == pytest.approx(-credit, abs=1e-6)

@@ -167,15 +167,15 @@ def test_a_stragglers_function_does_not_go_to_another_straggler(client, records,
     assert report.results.count("w4") + report.results.count("w5") <= 1
 
 
-@pytest.mark.parametrize("spread", [False, True])
+@pytest.mark.parametrize("can_cut", [False, True])
 @pytest.mark.parametrize("K", [5, 6])
-def test_stragglers_inherit_nothing_while_another_heir_is_left(K, spread):
+def test_stragglers_inherit_nothing_while_another_heir_is_left(K, can_cut):
     plan = design.build(K, r=3, scheme="conventional")
     base = recovery.BasePlan(plan, list(range(K)))
     for lost, straggler in permutations(plan.fast, 2):
-        _, after = recovery.without(base, [lost], (), spread, {straggler})
+        _, after = recovery.without(base, [lost], (), can_cut, {straggler})
         assert [len(s.reduces) for s in after.servers if s.name == straggler] == [1]
-    _, after = recovery.without(base, plan.fast[:1], (), spread, plan.fast)
+    _, after = recovery.without(base, plan.fast[:1], (), can_cut, plan.fast)
     assert after.fast == plan.fast[1:]
 
 

@@ -75,7 +75,7 @@ def test_a_second_straggler_is_known_before_it_is_late():
         watch.finished("map", server, 0, took)
     watch.advance(7)
     assert [suspect.server for suspect in watch.suspects({})] == ["f1"]
-    assert watch.in_debt() == ["f1", "f2"]
+    assert watch.delayed() == ["f1", "f2"]
 
 
 def test_silence_counts_only_against_peers_that_are_heard():

@@ -6,7 +6,7 @@ which all the rest share. A job goes through them in this order:
     automatic      chooses a plan, if the user has given none
     layout         cuts the input into batches and rounds
     start          has the workers join, and samples the input
-    briefing       tells each server its duties
+    orders         tells each server its duties
     attempt        takes the servers through the rounds: map, send, decode
     slow_servers   meanwhile has the others send for a slow server that lags
     reducing       reduces, and commits the output
@@ -15,7 +15,8 @@ All the while `supervisor` watches for a server that is lost, and `recovery` the
 `measure` is no part of a job: it serves the command of that name.
 
 A *worker* is Dask's process, and a *server* is the place in the plan that it fills. A *run* is one
-job from start to end. It makes one *attempt* at the shuffle, and another after each lost server.
+job from start to end. It makes one *attempt* at the shuffle, and another whenever its plan or its
+transport must change. An attempt goes in *rounds* and *waves*, as `protocol.WorkShape` draws them.
 
 A slow server is *optional* if the others can do its work, and to do so is to *cover* for it. That
 needs no new attempt. The others are *essential*: the job waits for them, or gives them up as lost.

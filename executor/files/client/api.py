@@ -84,7 +84,7 @@ def execute(
     client: Client | None,
     memory_limit: float | None = None,
 ) -> Report:
-    """`given` is a plan, or some arguments of `design.build`."""
+    """Run the job. `given` is a plan, or some arguments of `design.build`, or none of them."""
     journal = Journal()
     with ExitStack() as stack:
         if submission.folder:  # a lost worker cannot remove its own staging folder
@@ -110,7 +110,7 @@ async def _run(
     async with AsyncExitStack() as stack:
         with journal.timing("start"):
             await stack.enter_async_context(_with_enough_workers(client, submission, given))
-            if _is_left_to_us(given, submission):
+            if _is_automatic(given, submission):
                 chosen = await plan_files(client, submission, surveys)
             else:
                 chosen = await assign_workers(client, given, submission.settings)
@@ -120,13 +120,13 @@ async def _run(
 # Who decides the plan: the planner, unless the user has given a plan or any of its options
 
 
-def _is_left_to_us(given: Given, submission: Submission) -> bool:
+def _is_automatic(given: Given, submission: Submission) -> bool:
     return not (isinstance(given, Plan) or given or submission.settings.fast_names())
 
 
 def _for_local_cluster(given: Given, submission: Submission) -> tuple[Given, list[str]]:
-    """What is given, completed for workers that are all alike, and the names of those workers."""
-    if _is_left_to_us(given, submission):
+    """The plan, unless it is automatic, and the names of the workers to start for it."""
+    if _is_automatic(given, submission):
         return given, [f"w{n + 1}" for n in range(LOCAL_WORKERS)]
     plan = given if isinstance(given, Plan) else _local_plan(given)
     return plan, [server.name for server in plan.servers]
@@ -155,5 +155,5 @@ def _with_enough_workers(
         return scaled_up(client, len(given.servers), can_use_more=False)
     if "K" not in parameters.missing(given):
         return scaled_up(client, parse.whole(given["K"], "K", 10**6, least=2), can_use_more=False)
-    least = 1 if _is_left_to_us(given, submission) else 2
+    least = 1 if _is_automatic(given, submission) else 2
     return scaled_up(client, least, can_use_more=True)

@@ -5,8 +5,8 @@
                           or a cover --+
 
 `slow_servers` sees to the lower two rows. Several rounds are under way at once, so that mapping and
-sending overlap. Most plans have one *stage* of sending and decoding. If servers forward what they
-have received, each decode is followed by the next stage's send.
+sending overlap. In most plans a round has one *stage* of sending and decoding. If servers forward
+what they have received, each decode is followed by the next stage's send.
 """
 
 import asyncio
@@ -21,10 +21,10 @@ from dask.typing import Key
 from design.planner.costs import WINDOW
 from executor.exchange.protocol import Stage
 from executor.files import protocol
-from executor.files.client.briefing import Briefing
+from executor.files.client.orders import AttemptOrders
 from executor.files.client.state import PinnedTask, Run, TaskFuture, fetch, finished
 from executor.files.client.supervisor import Stragglers
-from executor.transports import FixedRate
+from executor.transports import Pacer
 from executor.waiting import together
 
 #: Seconds of an idle link that the next sender may make up for, since a timer is never exact.
@@ -45,11 +45,11 @@ class RoundGroup:
     #: When the last essential server had mapped it.
     mapped_at: float = inf
     essentials_sent: bool = False
-    #: For each delivery of the optional servers, by its number, an event for when it has come.
+    #: For each `CrewRound` of the optional servers, by its number, an event for when it has come.
     arrivals: dict[int, asyncio.Event] = field(default_factory=dict)
     #: Those of them that came by the cover plan.
     covered: set[int] = field(default_factory=set)
-    #: Set when only late servers are left, so that another group may open.
+    #: Set when only late servers are left. The group then gives up its place in the window.
     nearly_done: asyncio.Event = field(default_factory=asyncio.Event)
     decoded: asyncio.Event = field(default_factory=asyncio.Event)
 
@@ -62,7 +62,7 @@ def _groups(shape: protocol.WorkShape) -> list[RoundGroup]:
     """The rounds of a second wave are small, so several of them make a group."""
     groups = [RoundGroup(range(round, round + 1), wave=0) for round in range(shape.rounds)]
     second_wave = range(shape.rounds, shape.all_rounds)
-    size = ceil(2 / protocol.LAST_WAVE)
+    size = ceil(2 / protocol.SECOND_WAVE)  # a group has the values of two whole rounds
     for start in range(0, len(second_wave), size):
         groups.append(RoundGroup(second_wave[start : start + size], wave=1))
     return groups
@@ -71,39 +71,40 @@ def _groups(shape: protocol.WorkShape) -> list[RoundGroup]:
 class Attempt:
     """Runs all rounds under one plan."""
 
-    def __init__(self, run: Run, briefing: Briefing, stragglers: Stragglers) -> None:
-        self.briefing = briefing
-        self.wire = Wire(run, briefing.rate)
-        self.groups = _groups(briefing.layout.shape)
+    def __init__(self, run: Run, orders: AttemptOrders, stragglers: Stragglers) -> None:
+        self.orders = orders
+        self.wire = Wire(run, orders.rate)
+        self.groups = _groups(orders.layout.shape)
         #: The groups that are opened, and not yet decoded.
         self.under_way: list[RoundGroup] = []
         self._run = run
         self._stragglers = stragglers
-        self._settled = 0  # the groups before this one are decoded
+        self._oldest = 0  # the number of the first group that is not decoded
         self._groups_done: Counter[str] = Counter()  # by phase
         #: The tasks that wait to be submitted, by their round, and those that have been.
         self._unsent: dict[int, dict[Key, PinnedTask]] = defaultdict(dict)
         self._submitted: dict[Key, TaskFuture] = {}
 
     async def run_rounds(self) -> None:
-        """Keep a window of groups under way. That is the back-pressure.
+        """Open the groups in order, under two limits. That is the back-pressure.
 
-        One late server does not hold the others back, for as long as their backlog fits in memory.
+        At most WINDOW are at full work. A group that waits only for a late server is not one of
+        those, but holds memory, so at most `backlog` are open in all: one for each `run_groups`.
         """
         window = asyncio.Semaphore(WINDOW)
         waiting = iter(self.groups)
 
-        async def make_room(group: RoundGroup) -> None:
+        async def leave_window(group: RoundGroup) -> None:
             await group.nearly_done.wait()
             window.release()
 
-        async def take_turns() -> None:
+        async def run_groups() -> None:
             for group in waiting:
                 await window.acquire()
-                await together([self._run_group(group), make_room(group)])
+                await together([self._run_group(group), leave_window(group)])
 
-        most_unfinished = min(self.briefing.layout.backlog, len(self.groups))
-        await together(take_turns() for _ in range(most_unfinished))
+        backlog = min(self.orders.layout.backlog, len(self.groups))
+        await together(run_groups() for _ in range(backlog))
 
     async def decoded(self, wave: int) -> None:
         """Wait until every reducer has all its values of the wave."""
@@ -114,8 +115,8 @@ class Attempt:
     async def map(self, server: str, group: RoundGroup, rounds: Sequence[int]) -> protocol.Mapped:
         """Have the server map those of the group's rounds."""
         now = self._run.journal.now
-        settled = self.groups[self._settled].rounds[0]
-        request = protocol.Map(self.briefing.number, rounds, settled)
+        decoded_before = self.groups[self._oldest].rounds[0]
+        request = protocol.Map(self.orders.number, rounds, decoded_before)
         self._stragglers.started("map", server, group.rounds[0], now())
         async with self._task_done(server, request, stage=0) as task:
             self._stragglers.finished("map", server, group.rounds[0], now())
@@ -137,8 +138,8 @@ class Attempt:
         group.decoded.set()
         self.under_way.remove(group)
         last = len(self.groups) - 1
-        while self._settled < last and self.groups[self._settled].decoded.is_set():
-            self._settled += 1
+        while self._oldest < last and self.groups[self._oldest].decoded.is_set():
+            self._oldest += 1
         self._show("decode")
 
     async def _mapped(self, group: RoundGroup, maps: _Maps) -> None:
@@ -150,7 +151,7 @@ class Attempt:
         """Send and decode, a stage at a time."""
         stages = 1
         for round in group.rounds:
-            for duties in self.briefing.schedules[round].values():
+            for duties in self.orders.schedules[round].values():
                 stages = max(stages, len(duties.stages))
         for stage in range(stages):
             senders = [server for server in maps if self._sends(server, group, stage)]
@@ -166,7 +167,7 @@ class Attempt:
     async def _send(
         self, server: str, group: RoundGroup, stage: int, mapping: Awaitable[protocol.Mapped]
     ) -> None:
-        number = self.briefing.number
+        number = self.orders.number
         sizes = (await asyncio.shield(mapping)).sizes
         if stage > 0:  # the map has encoded only the first
             sizes = await self._run.ask(server, protocol.Encode(number, group.rounds, stage))
@@ -175,7 +176,7 @@ class Attempt:
         await self.wire.send(server, number, sizes, stage)
 
     async def _decode(self, group: RoundGroup, stage: int, maps: _Maps, is_last: bool) -> None:
-        request = protocol.Decode(self.briefing.number, group.rounds, stage, sorted(group.covered))
+        request = protocol.Decode(self.orders.number, group.rounds, stage, sorted(group.covered))
         receivers = [server for server in maps if self._decodes(server, group, stage)]
         late = set(receivers)
 
@@ -193,7 +194,7 @@ class Attempt:
     async def _task_done(
         self, server: str, request: protocol.Map | protocol.Decode, stage: int
     ) -> AsyncIterator[TaskFuture]:
-        """Run the request as a task, which is released after the block.
+        """Run the request as a task. Gives the finished task, and releases it after the block.
 
         The tasks of one round that are asked for at one time go in one graph. That costs far less
         than a graph for each. Dask runs earlier graphs first, and so the rounds in their order.
@@ -216,19 +217,19 @@ class Attempt:
                 future.release()
 
     def _has_work(self, server: str, group: RoundGroup) -> bool:
-        duties = [self.briefing.schedules[round][server] for round in group.rounds]
-        return self._run.is_on_call(server) or any(own.wanted or own.stages for own in duties)
+        duties = [self.orders.schedules[round][server] for round in group.rounds]
+        return self._run.may_cover(server) or any(own.wanted or own.stages for own in duties)
 
     def _sends(self, server: str, group: RoundGroup, stage: int) -> bool:
         return any(own.contents for own in self._stages(server, group, stage))
 
     def _decodes(self, server: str, group: RoundGroup, stage: int) -> bool:
         has_steps = any(own.steps for own in self._stages(server, group, stage))
-        return has_steps or self._run.is_on_call(server)
+        return has_steps or self._run.may_cover(server)
 
     def _stages(self, server: str, group: RoundGroup, number: int) -> list[Stage]:
         """The server's part in that stage of each of the group's rounds that has one."""
-        duties = [self.briefing.schedules[round][server] for round in group.rounds]
+        duties = [self.orders.schedules[round][server] for round in group.rounds]
         return [own.stages[number] for own in duties if number < len(own.stages)]
 
     def _show(self, phase: str) -> None:
@@ -239,33 +240,33 @@ class Attempt:
 class Wire:
     """The network as the client shares it out: no server sends until it is told to.
 
-    With a limit on the rate, senders take turns at all of it, so that it never waits for one. A
-    turn lasts for as long as its bytes need, whether or not they have arrived by then.
+    With a limit on the rate, senders take turns, each at the full rate. A turn lasts for as long
+    as its bytes need, whether or not they arrive, so that a stalled sender holds up no other.
     """
 
     def __init__(self, run: Run, rate: float | None) -> None:
-        self.timetable = FixedRate(rate, CREDIT)
+        self.pacer = Pacer(rate, CREDIT)
         #: When a send last began or ended.
         self.active_at = 0.0
         self._run = run
         self._turn = asyncio.Lock()
         self._queues: dict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
-        self._first_at = inf
-        self._delivered = 0
+        self._first_send_at = inf
+        self._arrived_bytes = 0
         self._throughput = 0.0
 
     @asynccontextmanager
     async def turn(self, sender: str) -> AsyncIterator[None]:
-        """The link is free in this block, in which the sender may `book` it."""
+        """Wait until the link is free to `book`. A sender queues for one turn at a time."""
         async with self._queues[sender], self._turn:
-            if (wait := self.timetable.free_in()) > 0:
+            if (wait := self.pacer.free_in()) > 0:
                 await asyncio.sleep(wait)
             yield
 
     def book(self, size: int) -> None:
         self.active_at = self._run.journal.now()
-        self._first_at = min(self._first_at, self.active_at)
-        self.timetable.charge(size)
+        self._first_send_at = min(self._first_send_at, self.active_at)
+        self.pacer.book(size)
 
     async def send(self, sender: str, exchange: int, sizes: protocol.Sizes, stage: int = 0) -> None:
         """Have the rounds that were booked sent, and wait until they have arrived."""
@@ -276,8 +277,8 @@ class Wire:
         journal.note_counts(sender, counts)
         journal.unconfirmed[sender] -= size
         self.active_at = journal.now()
-        self._delivered += size
-        self._throughput = self._delivered / (self.active_at - self._first_at)
+        self._arrived_bytes += size
+        self._throughput = self._arrived_bytes / (self.active_at - self._first_send_at)
 
     def seconds_for(self, size: int) -> float | None:
         """How long these bytes would take at the pace so far, if any have arrived yet."""

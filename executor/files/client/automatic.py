@@ -150,7 +150,7 @@ async def with_costs(
 
 async def _try(client: Client, worker: WorkerInfo, request: protocol.TryJob) -> JobCosts | None:
     try:
-        return await within(TOO_SLOW, call(client, worker, protocol.serve, "", request))
+        return await within(TOO_SLOW, call(client, worker, protocol.answer, "", request))
     except TimeoutError:
         return None
     except OSError:

@@ -1,7 +1,7 @@
 """Drive a run to its end, on the client's event loop, and report on it.
 
-    start -> briefing -> rounds -> reduce -> commit         (the plan is proved during the start)
-      ^                                        |
+    start -> orders -> rounds -> reduce -> commit         (the plan is proved during the start)
+      ^                                      |
       +--- the recovery plan <--- a server is lost, at any point
 
 A new attempt skips what is already done: survivors keep what they have mapped and decoded.
@@ -21,13 +21,13 @@ from executor import transports
 from executor.errors import ReplicasDisagree, RunFailed, ServerLost, TransportUnusable
 from executor.files import protocol
 from executor.files.client.attempt import Attempt
-from executor.files.client.briefing import Briefing
 from executor.files.client.layout import Layout
+from executor.files.client.orders import AttemptOrders
 from executor.files.client.recovery import Recovery
 from executor.files.client.reducing import Reduces
 from executor.files.client.slow_servers import SlowServers
 from executor.files.client.start import Start
-from executor.files.client.state import Delivered, Journal, LostServer, Run
+from executor.files.client.state import Journal, LostServer, RoundOutcome, Run
 from executor.files.client.supervisor import Stragglers, Supervisor
 from executor.jobs.values import JobValue
 from executor.planning.programs import Programs, proved, true_load
@@ -47,7 +47,7 @@ class Driver:
         self._reduces = Reduces(run, self._stragglers)
         self._start = Start(run, self._reduces, self._background)
         self._has_scheduler_plugin = False
-        #: Whether only one replica of each batch counts, since they differ in order.
+        #: Whether each batch keeps only one mapper, since they ordered its values differently.
         self._one_replica = False
 
     async def drive(self) -> Report:
@@ -82,9 +82,10 @@ class Driver:
         return programs
 
     async def _add_scheduler_plugin(self) -> None:
-        client = self._run.client
+        run = self._run
         try:
-            await client.run_on_scheduler(protocol.attend, self._run.submission.name, client.id)
+            add = protocol.add_scheduler_plugin
+            await run.client.run_on_scheduler(add, run.submission.name, run.client.id)
         except ImportError as error:
             raise InputError(
                 f"the scheduler lacks a package that the client has: {error}"
@@ -98,34 +99,35 @@ class Driver:
             self._stragglers.restart(run.plan, run.optional)
             try:
                 await first(
-                    self._attempt(number), self._background.failure(), self._supervisor.patrol()
+                    self._attempt(number), self._background.failure(), self._supervisor.watch()
                 )
                 return
             except TransportUnusable as error:
                 notice(f"{run.transport} does not get through ({error}); going on by unicast")
                 run.transport = "unicast"
-                run.rate = run.settings.rate()  # a measured pace was multicast's
+                run.rate = run.settings.rate()  # drop any rate that was measured for multicast
             except ReplicasDisagree as error:
                 if not error.only_order:
                     raise
                 self._keep_one_replica()
             except ServerLost as loss:
                 with run.journal.timing("recover"):
-                    await self._recover(self._supervisor.explained(loss))
+                    await self._recover(self._supervisor.with_memory_use(loss))
 
     async def _attempt(self, number: int) -> None:
         run = self._run
         start = self._start
         began_at = run.journal.now()
         with run.journal.timing("recover" if run.journal.losses else "start"):
-            # Values of two replicas must never meet, so with one nothing outlives an attempt.
-            await together([asyncio.shield(self._programs), start.complete(self._one_replica)])
+            # With one replica, a batch may change its mapper. Their values must never be mixed.
+            starting = start.complete(drop_values=self._one_replica)
+            await together([asyncio.shield(self._programs), starting])
             assert start.prepared
             layout = start.layout.result()
-            briefing = Briefing(run, number, layout, start.prepared)
-            await briefing.begin(self._programs.result())
-        attempt = Attempt(run, briefing, self._stragglers)
-        slow_servers = SlowServers(run, attempt, began_at, start.admitted)
+            orders = AttemptOrders(run, number, layout, start.prepared)
+            await orders.begin(self._programs.result())
+        attempt = Attempt(run, orders, self._stragglers)
+        slow_servers = SlowServers(run, attempt, began_at, start.joined)
         *early_waves, last_wave = range(layout.shape.waves)
 
         async def reduce_early_waves() -> None:
@@ -135,9 +137,9 @@ class Driver:
 
         async def shuffle() -> None:
             with run.journal.timing("shuffle"):
-                await first(attempt.run_rounds(), slow_servers.deliver())
+                await first(attempt.run_rounds(), slow_servers.run())
             run.needed = set(self._reduces.writers)
-            with run.journal.timing("reduce"):
+            with run.journal.timing("reduce"):  # for what outlasts the shuffle
                 await asyncio.wait([reducing])
 
         reducing = asyncio.ensure_future(reduce_early_waves())
@@ -153,7 +155,7 @@ class Driver:
         self._adopt(run.plan, "the plan with one replica")
         load = true_load(run.plan, run.functions)
         run.journal.one_replica_load = load
-        run.journal.delivered.clear()
+        run.journal.slow_rounds.clear()
         notice(
             "the mapper gives its values in another order on each worker, so they cannot be coded; "
             f"going on with one replica of each batch, L = {load}"
@@ -161,17 +163,17 @@ class Driver:
 
     async def _recover(self, loss: ServerLost) -> None:
         run = self._run
-        await self._programs  # the first plan may be refuted
+        await self._programs  # a refuted plan is an error, and no basis for a recovery
         base, plan = await self._recovery.accept(loss)
         run.functions = base.functions
         self._adopt(plan, "the recovery plan")
-        self._start.dismiss(loss.server)
+        self._start.give_up(loss.server)
         load = true_load(run.plan, run.functions)
         run.note_loss(loss, load)
         notice(f"{run.name(loss.server)} {loss.reason}; going on with a recovery plan, L = {load}")
 
     async def _close(self) -> None:
-        """Workers that are not asked clean up as well, when their leases are released."""
+        """Releasing the leases makes every worker clean up, even those that were not asked to."""
         run = self._run
         self._reduces.release()
         run.needed = ()
@@ -180,7 +182,7 @@ class Driver:
             if self._has_scheduler_plugin:
                 with suppress(RunFailed, OSError):  # the scheduler is gone
                     await self._close_workers()
-                    await within(CLOSING, run.ask_scheduler(protocol.End()))
+                    await within(CLOSING, run.ask_scheduler(protocol.RemovePlugin()))
         finally:
             for lease in run.leases.values():
                 lease.release()
@@ -190,7 +192,7 @@ class Driver:
         run = self._run
         alive = set(await self._supervisor.alive(CLOSING))
         asked = alive.intersection(run.leases, [*run.essential, *run.needed_for_commit])
-        replies = await run.ask_each(dict.fromkeys(asked, protocol.Close()))
+        replies = await run.ask_each(dict.fromkeys(asked, protocol.Leave()))
         for server, reply in replies.items():
             run.journal.note_counts(server, reply.counts)
             if server not in run.journal.losses:
@@ -215,8 +217,8 @@ def _report(run: Run, layout: Layout, results: list[JobValue] | None) -> Report:
     slow_servers = {}
     for server in [*plan.mapped, *run.servers]:
         sent_by[server] = round(journal.counts.get(server, {}).get("wire", 0))
-        if server in journal.delivered:
-            slow_servers[server] = _work_done(journal.delivered[server].values())
+        if server in journal.slow_rounds:
+            slow_servers[server] = _work_done(journal.slow_rounds[server].values())
     predicted = run.assignment.predicted_seconds
     details = {
         **plan_details(plan),
@@ -263,12 +265,12 @@ def _load_as_run(planned: Fraction, journal: Journal) -> Fraction:
     if journal.one_replica_load is not None:
         return journal.one_replica_load
     load = planned
-    for rounds in journal.delivered.values():
+    for rounds in journal.slow_rounds.values():
         load += sum(one.extra_load for one in rounds.values())
     return load
 
 
-def _work_done(rounds: Collection[Delivered]) -> dict[str, object]:
+def _work_done(rounds: Collection[RoundOutcome]) -> dict[str, object]:
     sent = [one.weight for one in rounds if not one.is_covered]
     return {"pieces": len(rounds), "sent": len(sent), "share": round(float(sum(sent)), 4)}
 

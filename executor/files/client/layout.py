@@ -16,7 +16,7 @@ from design import InputError, Plan
 from design.planner.costs import SMALLEST_VALUE, WINDOW, JobSizes, rounds_to_fit
 from executor.errors import RunFailed, ServerLost
 from executor.files.client.state import Run
-from executor.files.protocol import LAST_WAVE, WorkShape
+from executor.files.protocol import SECOND_WAVE, WorkShape
 from executor.io.compression import codec, unpacked_size
 from executor.io.extents import length
 from executor.io.inputs import Source, in_one
@@ -52,7 +52,7 @@ class Layout:
 
     source: Source
     shape: WorkShape
-    #: The rounds by which one server may fall behind.
+    #: The most rounds that may be under way at once, for lack of memory.
     backlog: int
     #: The user's modules that some worker lacks, and the job packed with them.
     modules: Sequence[str]
@@ -63,7 +63,7 @@ class Layout:
 async def lay_out(run: Run) -> Layout:
     job = run.submission.job
     found = await _survey_essential(run)
-    # After a loss, only the first plan's scheme says if batches are whole files.
+    # A recovery plan lacks the first plan's scheme, which says if batches are whole files.
     plan = replace(run.plan, scheme=run.assignment.plan.scheme)
     if plan.sums and not job.code._can_combine():
         raise InputError("this plan sends sums of values, so the job needs a combiner")
@@ -206,13 +206,12 @@ def _rounds(run: Run, source: Source, sizes: JobSizes, budget: int) -> int:
 def _two_waves_pay(run: Run, sizes: JobSizes, rounds: int, budget: int) -> bool:
     """Whether to reduce most keys while the rest travel: see `protocol.WorkShape`."""
     prediction = run.assignment.prediction
-    waits_for_network = bool(run.plan.messages) and (
-        prediction is None or prediction.waits_for_network
-    )
+    is_network_bound = prediction is None or prediction.waits_for_network
+    waits_for_network = bool(run.plan.messages) and is_network_bound
     knows_where_to_cut = run.can_cut and run.submission.job.code.sample_bytes > 0
     value = min(sizes.size / (sizes.batches * sizes.functions), sizes.bundle)
-    is_large = rounds > 1 and LAST_WAVE * value / rounds >= SMALLEST_VALUE
-    fits = LAST_WAVE * sizes.busiest < budget / 2  # the last wave waits in memory
+    is_large = rounds > 1 and SECOND_WAVE * value / rounds >= SMALLEST_VALUE
+    fits = SECOND_WAVE * sizes.busiest < budget / 2  # the second wave waits in memory
     return waits_for_network and knows_where_to_cut and is_large and fits
 
 

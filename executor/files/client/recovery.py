@@ -26,7 +26,7 @@ from executor.files.client.supervisor import Stragglers
 from executor.files.protocol import Activity, ReadActivities
 from executor.waiting import in_thread
 
-MOST_SECTIONS = 6
+MOST_SECTIONS = 6  # of one function
 
 
 class BasePlan(NamedTuple):
@@ -52,28 +52,27 @@ class Recovery:
         #: The servers that have been seen to straggle. They inherit no functions.
         self._straggled: set[str] = set()
         self._plans: dict[Hashable, RecoveryPlan] = {}
-        #: The losses that the job is known not to survive.
-        self._unspared: set[tuple[str, ...]] = set()
+        self._unrecoverable: set[tuple[str, ...]] = set()
 
     async def can_spare(self, server: str) -> bool:
         """Whether the job would do better without this late server."""
         run = self._run
         self._note_stragglers()
         lost = (*run.journal.losses, server)
-        if lost in self._unspared:
+        if lost in self._unrecoverable:
             return False
         try:
             recovery = await self._without(lost)
         except Unrecoverable as error:
-            self._unspared.add(lost)
+            self._unrecoverable.add(lost)
             notice(f"{run.name(server)} is late; waiting, because {error}")
             return False
         # Nothing is gained if the job would then wait for a slow server that is later still.
-        late = run.lagging | run.unheard.intersection(run.optional)
+        late = run.lagging | run.silent.intersection(run.optional)
         return not late.difference(lost, *crews(recovery.plan))
 
     async def accept(self, loss: ServerLost) -> RecoveryPlan:
-        """Raises RunFailed if the job cannot go on without the server."""
+        """The plan to go on with. Raises RunFailed if the job cannot do without the server."""
         run = self._run
         self._note_stragglers()
         lost = tuple(dict.fromkeys([*run.journal.losses, loss.server]))
@@ -86,22 +85,22 @@ class Recovery:
         return recovery
 
     def _note_stragglers(self) -> None:
-        self._straggled.update(self._stragglers.in_debt(), self._run.unheard)
+        self._straggled.update(self._stragglers.delayed(), self._run.silent)
 
     async def _without(self, lost: tuple[str, ...]) -> RecoveryPlan:
         straggled = frozenset(self._straggled)
         key = lost, straggled
         if key not in self._plans:
             heirs = [name for name in self._base.plan.fast if name not in lost]
-            spread = self._run.can_cut and self._run.share_a_disk(heirs)
+            can_cut = self._run.can_cut and self._run.share_a_disk(heirs)
             standbys = await self._safe_standbys(lost)
             self._plans[key] = await in_thread(
-                without, self._base, lost, standbys, spread, straggled
+                without, self._base, lost, standbys, can_cut, straggled
             )
         return self._plans[key]
 
     async def _safe_standbys(self, lost: Collection[str]) -> Sequence[Sequence[str]]:
-        """Work that has cost two servers is not given to a third that the plan did not name."""
+        """The standbys, less those for work that may have crashed two servers already."""
         standbys = list(self._run.assignment.standbys)
         for activity in _deadly(await self._activities(lost)):
             if activity.doing in ("combining", "reducing"):
@@ -123,7 +122,7 @@ class Recovery:
 
 
 def _deadly(last_activities: Sequence[set[Activity]]) -> list[Activity]:
-    """Those that may have cost two servers. A trial or a sample may have met any of the input."""
+    """Those that may have crashed two servers. A trial or a sample may read any input."""
     deadly = []
     for own, others in permutations(last_activities, 2):
         is_anywhere = any(activity.doing in ("trying", "sampling") for activity in others)
@@ -144,25 +143,25 @@ def without(
     base: BasePlan,
     lost: Sequence[str],
     standbys: Sequence[Sequence[str]],
-    spread: bool,
+    can_cut: bool,
     stragglers: Collection[str] = (),
 ) -> RecoveryPlan:
     """The plan for the servers that are left. Raises Unrecoverable.
 
     `lost` is in the order of the losses. `standbys` are the others that could map each batch, if
-    any. With `spread`, a lost server's functions may be cut in sections, so that all the heirs
+    any. With `can_cut`, a lost server's functions may be cut in sections, so that all the heirs
     share them. `stragglers` inherit nothing, unless no other fast server is left.
     """
     if standbys:
         base = BasePlan(_with_standbys(base.plan, lost, standbys), base.functions)
     left = [name for name in base.plan.fast if name not in lost]
     heirs = [name for name in left if name not in stragglers] or left
-    if spread:
+    if can_cut:
         base = _with_sections(base, lost[-1], min(len(heirs), MOST_SECTIONS))
     servers = []
     for server in base.plan.servers:
-        is_passed_over = server.name in left and server.name not in heirs
-        servers.append(replace(server, role="slow") if is_passed_over else server)
+        inherits_nothing = server.name in left and server.name not in heirs
+        servers.append(replace(server, role="slow") if inherits_nothing else server)
     return RecoveryPlan(base, recover(replace(base.plan, servers=tuple(servers)), lost))
 
 

@@ -1,8 +1,7 @@
 """Reduce every function, and commit the output.
 
-Workers may each have a disk of their own, so one output folder can be several. A *writer* is a
-server that writes parts. A *keeper* writes none, but its disk has an earlier output, which the
-commit must remove.
+Workers may each have a disk of their own, so one output folder can be several. The commit must
+also remove an earlier output from a disk that no reducer writes to, so every worker looks for one.
 """
 
 import asyncio
@@ -28,12 +27,12 @@ MOST_TASKS = 4  # in which one server writes its parts
 LAST_LOOK = 0.25  # seconds that the commit waits for a worker that had no output
 
 
-class _Task(NamedTuple):
+class _ReduceTask(NamedTuple):
     server: str
     wave: int
     functions: tuple[Function, ...]
 
-    def place(self) -> tuple[Section, str, int]:
+    def order(self) -> tuple[Section, str, int]:
         """Where its results go among the others. A task that returns results has one function."""
         return as_section(self.functions[0]), self.server, self.wave
 
@@ -44,11 +43,11 @@ class Reduces:
     def __init__(self, run: Run, stragglers: Stragglers) -> None:
         #: The functions that each server is to write or return.
         self.writers: dict[str, list[Function]] = {}
-        self._used: set[str] = set()  # the workers whose disks have something to replace
+        self._used: set[str] = set()  # the workers whose disks have an earlier output
         self._run = run
         self._stragglers = stragglers
         #: Each reduce that has begun, and what waits for its results.
-        self._begun: dict[_Task, asyncio.Task[list[JobValue]]] = {}
+        self._begun: dict[_ReduceTask, asyncio.Task[list[JobValue]]] = {}
 
     async def open(self) -> None:
         """Open the output on the reducers, and choose who writes each function."""
@@ -68,23 +67,23 @@ class Reduces:
         for task in list(self._begun):
             if task.server not in run.servers:
                 self._begun.pop(task).cancel()
-        self._find_keepers()
+        self._find_old_output()
 
     async def look_at(self, name: str) -> None:
         """Find out if a worker that writes nothing has an earlier output on a disk of its own."""
         folder = self._run.submission.folder
         if folder and not folder.store.is_global:
             self._note({name: await self._run.ask(name, OnFolder(OutputFolder.look, ()))})
-            self._find_keepers()
+            self._find_old_output()
 
     def _note(self, views: Mapping[str, View]) -> None:
         self._run.disks.update({name: view.disk for name, view in views.items() if view.disk})
         self._used.update(name for name, view in views.items() if view.is_used)
 
-    def _find_keepers(self) -> None:
+    def _find_old_output(self) -> None:
         written = {self._run.disks.get(server) for server in self.writers}
         apart = {name for name in self._used if self._run.disks.get(name) not in written}
-        self._run.keepers.update(apart.intersection(self._run.leases))
+        self._run.with_old_output.update(apart.intersection(self._run.leases))
 
     async def _look_again(self, disks: Collection[str | None]) -> Collection[str]:
         """Another job may have left its output on a disk that had none when this one began."""
@@ -95,7 +94,7 @@ class Reduces:
 
         run = self._run
         await together(briefly(name) for name in run.leases if run.disks.get(name) not in disks)
-        return run.keepers.intersection(run.needed_for_commit)
+        return run.with_old_output.intersection(run.needed_for_commit)
 
     def _choose_writers(self) -> dict[str, list[Function]]:
         """Of a function's reducers, one on each disk."""
@@ -121,11 +120,11 @@ class Reduces:
             pinned.append(run.task(task.server, request, number, wave, attempt))
         for task, future in zip(new, run.submit(pinned).values(), strict=True):
             self._begun[task] = asyncio.create_task(self._follow(task, future))
-            self._begun[task].add_done_callback(partial(_let_go, future))
+            self._begun[task].add_done_callback(partial(_release_future, future))
         of_wave = [following for task, following in self._begun.items() if task.wave == wave]
         await together(map(asyncio.shield, of_wave))
 
-    def _new_tasks(self, wave: int) -> list[_Task]:
+    def _new_tasks(self, wave: int) -> list[_ReduceTask]:
         begun: dict[str, set[Function]] = defaultdict(set)
         for task in self._begun:
             if task.wave == wave:
@@ -136,10 +135,10 @@ class Reduces:
             count = len(left)
             if self._run.submission.folder:
                 count = min(count, self._run.workers[server].threads, MOST_TASKS)
-            tasks += [_Task(server, wave, left[start::count]) for start in range(count)]
+            tasks += [_ReduceTask(server, wave, left[start::count]) for start in range(count)]
         return tasks
 
-    async def _follow(self, task: _Task, future: TaskFuture) -> list[JobValue]:
+    async def _follow(self, task: _ReduceTask, future: TaskFuture) -> list[JobValue]:
         """Wait for the task, and fetch its results."""
         run = self._run
         self._stragglers.started("reduce", task.server, hash(task), run.journal.now())
@@ -161,7 +160,7 @@ class Reduces:
             return
         written = {}
         for server in run.needed_for_commit:
-            if server in self.writers or server in run.keepers:
+            if server in self.writers or server in run.with_old_output:
                 sections = map(as_section, self.writers.get(server, ()))
                 written[server] = [PartSection(one.function, one.number) for one in sections]
         await commit.commit(run.on_folders, written, self._look_again)
@@ -171,7 +170,7 @@ class Reduces:
         if self._run.submission.folder:
             return None
         results = []
-        for task in sorted(self._begun, key=_Task.place):
+        for task in sorted(self._begun, key=_ReduceTask.order):
             if task.functions[0] in self.writers.get(task.server, ()):
                 results += self._begun[task].result()
         return results
@@ -184,7 +183,7 @@ class Reduces:
             following.cancel()
 
 
-def _let_go(future: TaskFuture, following: asyncio.Task[list[JobValue]]) -> None:
+def _release_future(future: TaskFuture, following: asyncio.Task[list[JobValue]]) -> None:
     future.release()
     if not following.cancelled():
         following.exception()  # an attempt raises it if it matters, so asyncio need not log it

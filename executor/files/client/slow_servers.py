@@ -1,19 +1,19 @@
 """Take what the slow servers give, and wait for none.
 
-A *crew* is an optional server, or a few that depend on each other. A *delivery* is what one crew
-has to send in one round. Each crew maps and sends its deliveries in order. When one lags and the
-wire would be idle, the essential servers cover a delivery: they send its values by the cover plan.
+A *crew* is an optional server, or a few that depend on each other. Each crew maps and sends its
+rounds in order. When one lags and the wire would be idle, the essential servers cover one of its
+rounds: they send those values by the cover plan. MapReduce's backup tasks are the same idea.
 
     round        0      1      2      3      4      5
     s1         sent   sent   sent   sent   sent   sent       keeps up
     s2         sent   COVER  COVER  sent   COVER  COVER      a third of the speed
     s3         COVER  COVER  COVER  COVER  COVER  COVER      frozen
 
-They cover a delivery that its crew is at work on only when there is no other. If the crew has
-already sent it, the copy that arrives first counts.
+They cover a round that its crew is at work on only when there is no other. If the crew has already
+sent it, the copy that arrives first counts.
 
 So two kinds of loop run side by side. Each crew has its own, `_keep_mapping` and `_keep_sending`,
-which move its deliveries through their states. `_keep_covering` watches those states.
+which move each `CrewRound` through its states. `_keep_covering` watches those states.
 """
 
 import asyncio
@@ -28,7 +28,7 @@ from executor.exchange.protocol import Servers
 from executor.files import protocol
 from executor.files.client.attempt import Attempt, RoundGroup
 from executor.files.client.layout import mapped_shares
-from executor.files.client.state import Delivered, Run
+from executor.files.client.state import RoundOutcome, Run
 from executor.waiting import together
 
 POLL = 0.01  # seconds between looks at the wire
@@ -41,38 +41,38 @@ AT_ONCE = 2
 HEAD_START = 0.05
 #: One cover stands in for up to this share of the crews. Small covers cost too many calls.
 COVER_SHARE = 1 / 4
-#: A crew that is stopped for more of its time is given no turns on a limited link. It would leave
+#: A crew that is throttled for more of its time is given no turns on a limited link. It would leave
 #: them empty and send in the turns of others, which costs more than it saves.
-MOST_STOPPED = 1 / 8
+MOST_THROTTLED = 1 / 8
 
 
 @dataclass(eq=False)
 class Crew:
-    """Optional servers whose messages are of use only together. As a rule it is one server."""
+    """How one of `Run.crews` is keeping up. As a rule it is one server."""
 
     number: int
     servers: Servers
     #: How many times as much it maps as the busiest essential server, or 1 if that is more.
-    burden: float
+    work_ratio: float
     #: Whether it is behind the essential servers in mapping.
     is_behind: bool = False
     has_been_behind: bool = False
     #: Whether it has ever gone silent, failed, or let the wire fall idle under one of its sends.
     has_stalled: bool = False
-    #: The deliveries that it has mapped and not yet queued for the wire, a group at a time.
-    mapped: "asyncio.Queue[list[Delivery]]" = field(default_factory=asyncio.Queue)
+    #: The rounds that it has mapped and not yet queued for the wire, a group at a time.
+    mapped: "asyncio.Queue[list[CrewRound]]" = field(default_factory=asyncio.Queue)
 
     @property
     def lags(self) -> bool:
         return self.is_behind or self.has_stalled
 
-    def judge(self, is_behind: bool) -> None:
+    def note_behind(self, is_behind: bool) -> None:
         self.is_behind = is_behind
         self.has_been_behind = self.has_been_behind or is_behind
 
 
 class CrewState(IntEnum):
-    """How far a crew has come with a delivery, in the order of what a cover would waste."""
+    """How far a crew has come with a round, in the order of what a cover would waste."""
 
     UNTOUCHED = 0
     #: Mapped, and held up by the crew's earlier sends.
@@ -84,7 +84,7 @@ class CrewState(IntEnum):
 
 
 @dataclass(eq=False)
-class Delivery:
+class CrewRound:
     """What one crew has to send in one round."""
 
     number: int
@@ -92,10 +92,9 @@ class Delivery:
     round: int
     group: RoundGroup
     state: CrewState = CrewState.UNTOUCHED
-    #: Whether the crew will not send it: it missed the first wave, or could not use a turn.
-    is_passed_over: bool = False
-    #: Whether the essential servers have set about covering it.
-    is_taken: bool = False
+    #: Whether it is left to a cover: the crew is throttled, or did not map this input in wave 0.
+    is_skipped: bool = False
+    is_being_covered: bool = False
     #: Once it is mapped, the bytes that each of the crew's servers has to send of it.
     sizes: dict[str, int] = field(default_factory=dict)
     #: When its turn on the wire ends.
@@ -107,20 +106,20 @@ class Delivery:
         return sum(self.sizes.values())
 
     @property
-    def is_open(self) -> bool:
+    def is_awaited(self) -> bool:
         """Whether the job still counts on the crew for it."""
-        return not (self.is_taken or self.arrived.is_set())
+        return not (self.is_being_covered or self.arrived.is_set())
 
     @property
     def is_to_be_mapped(self) -> bool:
         is_unmapped = self.state in (CrewState.UNTOUCHED, CrewState.MAPPING)
-        return is_unmapped and not self.is_passed_over
+        return is_unmapped and not self.is_skipped
 
 
 class SlowServers:
-    """Decides who sends each delivery of one attempt.
+    """Decides who sends each `CrewRound` of one attempt.
 
-    `began_at` is when the attempt's start began, on the journal's clock. `admitted(server)` returns
+    `began_at` is when the attempt's start began, on the journal's clock. `joined(server)` returns
     once that optional server has joined the run.
     """
 
@@ -129,70 +128,70 @@ class SlowServers:
         run: Run,
         attempt: Attempt,
         began_at: float,
-        admitted: Callable[[str], Awaitable[None]],
+        joined: Callable[[str], Awaitable[None]],
     ) -> None:
         self._run = run
         self._now = run.journal.now
         self._attempt = attempt
-        self._briefing = attempt.briefing
-        self._shape = attempt.briefing.layout.shape
+        self._orders = attempt.orders
+        self._shape = attempt.orders.layout.shape
         self._wire = attempt.wire
         self._began_at = began_at
-        self._admitted = admitted
+        self._joined = joined
         self._crews = _crews(run)
         #: By their numbers.
-        self._deliveries: dict[int, Delivery] = {}
+        self._crew_rounds: dict[int, CrewRound] = {}
         for group in attempt.groups:
-            self._add_deliveries(group)
+            self._add_crew_rounds(group)
 
-    async def deliver(self) -> None:
-        """Get every delivery of the groups under way to arrive, until cancelled."""
-        busy = {delivery.crew for delivery in self._deliveries.values()}
-        loops = [self._work(crew) for crew in self._crews if crew in busy]
+    async def run(self) -> None:
+        """See that every crew's rounds arrive, by the crew or by a cover, until cancelled."""
+        busy = {one.crew for one in self._crew_rounds.values()}
+        loops = [self._run_crew(crew) for crew in self._crews if crew in busy]
         if loops:
             loops += [self._keep_covering() for _ in range(AT_ONCE)]
         await together(loops)
-        await asyncio.Future()
+        await asyncio.Future()  # there was nothing to do
 
     def _number(self, crew: Crew, round: int) -> int:
         return round * len(self._crews) + crew.number
 
-    def _add_deliveries(self, group: RoundGroup) -> None:
+    def _add_crew_rounds(self, group: RoundGroup) -> None:
         """An earlier attempt may have left a crew nothing to send in some rounds."""
         for round in group.rounds:
-            schedule = self._briefing.schedules[round]
+            schedule = self._orders.schedules[round]
             for crew in self._crews:
                 if any(schedule[server].stages for server in crew.servers):
-                    delivery = Delivery(self._number(crew, round), crew, round, group)
-                    self._deliveries[delivery.number] = delivery
-                    group.arrivals[delivery.number] = delivery.arrived
+                    crew_round = CrewRound(self._number(crew, round), crew, round, group)
+                    self._crew_rounds[crew_round.number] = crew_round
+                    group.arrivals[crew_round.number] = crew_round.arrived
 
-    def _of_group(self, group: RoundGroup) -> list[Delivery]:
-        return [self._deliveries[number] for number in group.arrivals]
+    def _of_group(self, group: RoundGroup) -> list[CrewRound]:
+        return [self._crew_rounds[number] for number in group.arrivals]
 
-    def _arrive(self, delivery: Delivery, is_covered: bool) -> None:
+    def _arrive(self, crew_round: CrewRound, is_covered: bool) -> None:
         """Only the first copy counts."""
-        if delivery.arrived.is_set():
+        if crew_round.arrived.is_set():
             return
-        delivery.arrived.set()
-        crew = delivery.crew
-        weight = self._shape.share_of_wave(delivery.group.wave) / self._shape.rounds
+        crew_round.arrived.set()
+        crew = crew_round.crew
+        weight = self._shape.share_of_wave(crew_round.group.wave) / self._shape.rounds
         extra_load = Fraction()
         if is_covered:
-            delivery.group.covered.add(delivery.number)
-            extra_load = weight * self._briefing.extra_loads[crew.number] / len(crew.servers)
+            crew_round.group.covered.add(crew_round.number)
+            extra_load = weight * self._orders.extra_loads[crew.number] / len(crew.servers)
         for server in crew.servers:
-            noted = self._run.journal.delivered[server]
-            noted[delivery.round] = Delivered(is_covered, weight, extra_load)
+            noted = self._run.journal.slow_rounds.setdefault(server, {})
+            noted[crew_round.round] = RoundOutcome(is_covered, weight, extra_load)
 
     # A crew's own work
 
-    async def _work(self, crew: Crew) -> None:
-        """If one of the crew is lost, the rest of its deliveries are left to be covered."""
+    async def _run_crew(self, crew: Crew) -> None:
+        """If one of the crew is lost, the rest of its rounds are left to be covered."""
 
         async def begin(server: str) -> None:
-            await self._admitted(server)
-            await self._briefing.begin_optional(server)
+            await self._joined(server)
+            await self._orders.begin_optional(server)
 
         try:
             await together(map(begin, crew.servers))
@@ -203,54 +202,54 @@ class SlowServers:
                 raise
             self._run.note_loss(loss)
             crew.has_stalled = True
-            own = [delivery for delivery in self._deliveries.values() if delivery.crew is crew]
-            _advance(own, CrewState.UNTOUCHED)
+            own = [one for one in self._crew_rounds.values() if one.crew is crew]
+            _set_state(own, CrewState.UNTOUCHED)
 
     async def _keep_mapping(self, crew: Crew) -> None:
         for group in self._attempt.groups:
             await group.opened.wait()
-            own = [delivery for delivery in self._of_group(group) if delivery.crew is crew]
-            if wanted := [one for one in own if one.is_open and one.is_to_be_mapped]:
+            own = [one for one in self._of_group(group) if one.crew is crew]
+            if wanted := [one for one in own if one.is_awaited and one.is_to_be_mapped]:
                 await self._map(crew, group, wanted)
 
-    async def _map(self, crew: Crew, group: RoundGroup, deliveries: list[Delivery]) -> None:
-        _advance(deliveries, CrewState.MAPPING)
-        rounds = [delivery.round for delivery in deliveries]
+    async def _map(self, crew: Crew, group: RoundGroup, crew_rounds: list[CrewRound]) -> None:
+        _set_state(crew_rounds, CrewState.MAPPING)
+        rounds = [one.round for one in crew_rounds]
         replies = await together(self._attempt.map(name, group, rounds) for name in crew.servers)
-        crew.judge(is_behind=self._now() > self._due(crew, group))
-        is_often_stopped = any(reply.stopped > MOST_STOPPED for reply in replies)
-        if self._briefing.rate and crew.has_been_behind and is_often_stopped:
-            _advance(deliveries, CrewState.UNTOUCHED)
-            for delivery in deliveries:
-                delivery.is_passed_over = True
+        crew.note_behind(self._now() > self._due(crew, group))
+        is_throttled = any(reply.throttled > MOST_THROTTLED for reply in replies)
+        if self._orders.rate and crew.has_been_behind and is_throttled:
+            _set_state(crew_rounds, CrewState.UNTOUCHED)
+            for crew_round in crew_rounds:
+                crew_round.is_skipped = True
             return
-        for delivery in deliveries:
+        for crew_round in crew_rounds:
             for server, reply in zip(crew.servers, replies, strict=True):
-                if delivery.round in reply.sizes:
-                    delivery.sizes[server] = reply.sizes[delivery.round]
-        _advance(deliveries, CrewState.READY)
-        crew.mapped.put_nowait(deliveries)
+                if crew_round.round in reply.sizes:
+                    crew_round.sizes[server] = reply.sizes[crew_round.round]
+        _set_state(crew_rounds, CrewState.READY)
+        crew.mapped.put_nowait(crew_rounds)
 
     async def _keep_sending(self, crew: Crew) -> None:
         while True:
             await self._send(crew, await crew.mapped.get())
 
-    async def _send(self, crew: Crew, mapped: Sequence[Delivery]) -> None:
-        _advance(mapped, CrewState.QUEUED)
+    async def _send(self, crew: Crew, mapped: Sequence[CrewRound]) -> None:
+        _set_state(mapped, CrewState.QUEUED)
         async with self._wire.turn(crew.servers[0]):
-            deliveries = [delivery for delivery in mapped if delivery.is_open]
-            for delivery in deliveries:
-                self._wire.book(delivery.size)
-                delivery.turn_ends = self._now() + self._wire.timetable.free_in()
-        _advance(deliveries, CrewState.SENT)
+            crew_rounds = [one for one in mapped if one.is_awaited]
+            for crew_round in crew_rounds:
+                self._wire.book(crew_round.size)
+                crew_round.turn_ends = self._now() + self._wire.pacer.free_in()
+        _set_state(crew_rounds, CrewState.SENT)
         sends = []
         for server in crew.servers:
-            sizes = {one.round: one.sizes[server] for one in deliveries if server in one.sizes}
+            sizes = {one.round: one.sizes[server] for one in crew_rounds if server in one.sizes}
             if sizes:
-                sends.append(self._wire.send(server, self._briefing.number, sizes))
+                sends.append(self._wire.send(server, self._orders.number, sizes))
         await together(sends)
-        for delivery in deliveries:
-            self._arrive(delivery, is_covered=False)
+        for crew_round in crew_rounds:
+            self._arrive(crew_round, is_covered=False)
 
     # Covers
 
@@ -258,49 +257,49 @@ class SlowServers:
         while True:
             self._find_laggards()
             if self._is_cover_likely():
-                await self._briefing.begin_cover()
+                await self._orders.begin_cover()
             if self._to_cover():
-                await self._briefing.begin_cover()
-                await self._cover(self._to_cover())  # the first time, much may have changed by now
+                await self._orders.begin_cover()
+                await self._cover(self._to_cover())  # anew, as the proof may have taken long
             else:
                 await asyncio.sleep(POLL)
 
-    async def _cover(self, deliveries: Sequence[Delivery]) -> None:
-        for delivery in deliveries:
-            delivery.is_taken = True
-            # The crew would have to map the same input again for the next wave.
-            in_next_wave = self._number(delivery.crew, delivery.round + self._shape.rounds)
-            if delivery.state is CrewState.UNTOUCHED and in_next_wave in self._deliveries:
-                self._deliveries[in_next_wave].is_passed_over = True
-        await together(self._send_cover(server, deliveries) for server in self._run.essential)
-        for delivery in deliveries:
-            self._arrive(delivery, is_covered=True)
+    async def _cover(self, crew_rounds: Sequence[CrewRound]) -> None:
+        for crew_round in crew_rounds:
+            crew_round.is_being_covered = True
+            # What the crew has not mapped in this wave, it need not map for the next one alone.
+            in_next_wave = self._number(crew_round.crew, crew_round.round + self._shape.rounds)
+            if crew_round.state is CrewState.UNTOUCHED and in_next_wave in self._crew_rounds:
+                self._crew_rounds[in_next_wave].is_skipped = True
+        await together(self._send_cover(server, crew_rounds) for server in self._run.essential)
+        for crew_round in crew_rounds:
+            self._arrive(crew_round, is_covered=True)
 
-    async def _send_cover(self, server: str, deliveries: Sequence[Delivery]) -> None:
+    async def _send_cover(self, server: str, crew_rounds: Sequence[CrewRound]) -> None:
         """Have one essential server send its part of their cover."""
-        exchange = protocol.cover_number(self._briefing.number)
+        exchange = protocol.cover_number(self._orders.number)
         numbers = []
-        for delivery in deliveries:
-            stages = self._briefing.cover_schedules[delivery.number][server].stages
+        for crew_round in crew_rounds:
+            stages = self._orders.cover_schedules[crew_round.number][server].stages
             if stages and stages[0].contents:
-                numbers.append(delivery.number)
+                numbers.append(crew_round.number)
         if not numbers:
             return
         sizes = await self._run.ask(server, protocol.Encode(exchange, numbers, 0))
         async with self._wire.turn(server):
-            for delivery in deliveries:
-                if delivery.arrived.is_set():  # the crew's own copy has come after all
-                    sizes.pop(delivery.number, None)
+            for crew_round in crew_rounds:
+                if crew_round.arrived.is_set():  # the crew's own copy has come after all
+                    sizes.pop(crew_round.number, None)
             self._wire.book(sum(sizes.values()))
         if sizes:
             await self._wire.send(server, exchange, sizes)
 
     # Who lags
 
-    def _open_deliveries(self) -> list[Delivery]:
+    def _awaited(self) -> list[CrewRound]:
         found = []
         for group in self._attempt.under_way:
-            found += [delivery for delivery in self._of_group(group) if delivery.is_open]
+            found += [one for one in self._of_group(group) if one.is_awaited]
         return found
 
     def _due(self, crew: Crew, group: RoundGroup) -> float:
@@ -308,7 +307,7 @@ class SlowServers:
         if not group.is_mapped:
             return inf
         took = group.mapped_at - group.opened_at
-        expected = group.opened_at + crew.burden * took
+        expected = group.opened_at + crew.work_ratio * took
         first = self._attempt.groups[0]
         if group is first:  # the crew may still be catching up with the start
             return expected + LEEWAY + TOLERANCE * (group.mapped_at - self._began_at)
@@ -318,43 +317,38 @@ class SlowServers:
         """A crew lags if it is silent, late in mapping, or has let the wire fall idle."""
         now = self._now()
         on_the_wire = []
-        for delivery in self._open_deliveries():
-            crew = delivery.crew
-            if not self._run.unheard.isdisjoint(crew.servers):
+        for crew_round in self._awaited():
+            crew = crew_round.crew
+            if not self._run.silent.isdisjoint(crew.servers):
                 crew.has_stalled = True
-            if delivery.state is CrewState.SENT:
-                on_the_wire.append(delivery)
-            elif delivery.is_to_be_mapped and now > self._due(crew, delivery.group):
-                crew.judge(is_behind=True)
-        needed = self._wire.seconds_for(sum(delivery.size for delivery in on_the_wire))
+            if crew_round.state is CrewState.SENT:
+                on_the_wire.append(crew_round)
+            elif crew_round.is_to_be_mapped and now > self._due(crew, crew_round.group):
+                crew.note_behind(is_behind=True)
+        needed = self._wire.seconds_for(sum(one.size for one in on_the_wire))
         if needed is not None and now > self._wire.active_at + LEEWAY + (1 + TOLERANCE) * needed:
-            for delivery in on_the_wire:
-                delivery.crew.has_stalled = True
-        self._run.lagging = set()
-        for crew in self._crews:
-            if crew.lags:
-                self._run.lagging.update(crew.servers)
+            for crew_round in on_the_wire:
+                crew_round.crew.has_stalled = True
+        self._run.lagging = set().union(*(crew.servers for crew in self._crews if crew.lags))
 
     # When to cover, and what
 
     def _is_cover_likely(self) -> bool:
         """Whether a crew has not begun on the first round, which the others have mapped."""
         first = self._attempt.groups[0]
-        is_untouched = any(
-            delivery.state is CrewState.UNTOUCHED for delivery in self._of_group(first)
-        )
+        is_untouched = any(one.state is CrewState.UNTOUCHED for one in self._of_group(first))
         return first.is_mapped and is_untouched
 
-    def _to_cover(self) -> list[Delivery]:
-        """The deliveries to cover now, if any. They are of one group, and in one state."""
+    def _to_cover(self) -> list[CrewRound]:
+        """What to cover now, if anything. All of it is of one group, and in one state."""
         if not self._is_wire_idle():
             return []
-        late = [delivery for delivery in self._open_deliveries() if self._may_cover(delivery)]
+        late = [one for one in self._awaited() if self._is_overdue(one)]
         if not late:
             return []
         best = min(late, key=lambda one: (one.group.wave, one.state, one.round))
         would_waste_work = best.state >= CrewState.MAPPING
-        if would_waste_work and self._look_further(best.group.wave):
+        if would_waste_work and self._has_later_rounds(best.group.wave):
             return []
         alike = [one for one in late if one.group is best.group and one.state is best.state]
         crews = list(dict.fromkeys(one.crew for one in alike))
@@ -362,30 +356,30 @@ class SlowServers:
         return [one for one in alike if one.crew in chosen]
 
     def _is_wire_idle(self) -> bool:
-        """Whether only covers, if anything, can be counted on to use it."""
+        """Whether it has nothing to carry, but for covers and the overdue sends of laggards."""
         if any(group.is_mapped and not group.essentials_sent for group in self._attempt.under_way):
             return False
         soon = self._now() + HEAD_START
-        for delivery in self._open_deliveries():
-            if delivery.state is CrewState.QUEUED:
+        for crew_round in self._awaited():
+            if crew_round.state is CrewState.QUEUED:
                 return False
-            is_counted_on = delivery.turn_ends > soon or not delivery.crew.lags
-            if delivery.state is CrewState.SENT and is_counted_on:
+            is_counted_on = crew_round.turn_ends > soon or not crew_round.crew.lags
+            if crew_round.state is CrewState.SENT and is_counted_on:
                 return False
         return True
 
-    def _may_cover(self, delivery: Delivery) -> bool:
-        is_late = delivery.crew.lags or delivery.is_passed_over
-        if not (is_late and delivery.group.is_mapped):
+    def _is_overdue(self, crew_round: CrewRound) -> bool:
+        is_late = crew_round.crew.lags or crew_round.is_skipped
+        if not (is_late and crew_round.group.is_mapped):
             return False
-        if delivery.state is not CrewState.SENT:
+        if crew_round.state is not CrewState.SENT:
             return True
-        # To wait for as long as a cover would take loses no more than that, and may save it.
-        wait = self._wire.seconds_for(delivery.size) or 0
-        return self._now() > delivery.turn_ends + LEEWAY + wait
+        # It is on its way. Waiting for as long as a cover would take may save that cover.
+        wait = self._wire.seconds_for(crew_round.size) or 0
+        return self._now() > crew_round.turn_ends + LEEWAY + wait
 
-    def _look_further(self, wave: int) -> bool:
-        """Whether the wave will soon have later deliveries to cover. Opens a group if need be."""
+    def _has_later_rounds(self, wave: int) -> bool:
+        """Whether the wave has later rounds to cover first. Lets a group open if need be."""
         under_way = self._attempt.under_way
         if any(group.wave == wave and not group.is_mapped for group in under_way):
             return True
@@ -403,11 +397,11 @@ def _crews(run: Run) -> list[Crew]:
     busiest = max(shares[server] for server in run.essential)
     crews = []
     for number, servers in enumerate(run.crews):
-        burden = max(shares[server] for server in servers) / busiest
-        crews.append(Crew(number, servers, max(burden, 1)))
+        work_ratio = max(shares[server] for server in servers) / busiest
+        crews.append(Crew(number, servers, max(work_ratio, 1)))
     return crews
 
 
-def _advance(deliveries: Iterable[Delivery], state: CrewState) -> None:
-    for delivery in deliveries:
-        delivery.state = state
+def _set_state(crew_rounds: Iterable[CrewRound], state: CrewState) -> None:
+    for crew_round in crew_rounds:
+        crew_round.state = state

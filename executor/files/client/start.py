@@ -29,14 +29,14 @@ from executor.planning.assignment import SLOW_LINK
 from executor.planning.workers import list_workers
 from executor.waiting import Background, in_thread, together
 
-#: Seconds from the opening of the output until a commit stops waiting for those that write nothing.
+#: Seconds that workers which write nothing have to look for an earlier output on their disks.
 LOOK_WAIT = 1.0
 MOST_SAMPLED = 400  # batches
 SECTION_SAMPLE = 500_000  # bytes, for a job that takes a sample only to be cut in sections
 
 
 class Prepared(NamedTuple):
-    #: The job as its samples have made it, if it took any.
+    #: The job once it is prepared from samples of the input, if it takes any.
     job: bytes | None
     compress: bool
     #: Whether a sample was asked for. A function cannot be cut in sections without one.
@@ -53,33 +53,33 @@ class Start:
         self._reduces = reduces
         self._background = background
         #: The batches that each server has been given.
-        self._joined: dict[str, tuple[int, ...]] = {}
+        self._given: dict[str, tuple[int, ...]] = {}
         #: For each optional server, the task in which it joins.
-        self._admissions: dict[str, asyncio.Task[None]] = {}
+        self._joining: dict[str, asyncio.Task[None]] = {}
         #: The tasks that look for an earlier output, and when the job stops waiting for them.
         self._looks: list[asyncio.Task[None]] = []
         self._looks_end: float | None = None
 
-    async def complete(self, afresh: bool) -> None:
-        """Do what is left of the start. With `afresh`, the servers drop all that they have."""
+    async def complete(self, drop_values: bool) -> None:
+        """Do what is left of the start. With `drop_values`, all is mapped and reduced anew."""
         run = self._run
         run.lease(run.servers)
         for server in run.optional:
-            if server not in self._admissions and server not in self._joined:
-                self._admissions[server] = self._background.start(self._admit(server))
+            if server not in self._joining and server not in self._given:
+                self._joining[server] = self._background.start(self._join_optional(server))
         if not self.layout.done():
             self.layout.set_result(await lay_out(run))
             checking = check_nothing_left_out(run, self.layout.result().source)
             self._input_check = self._background.start(checking)
-        if afresh:
+        if drop_values:
             self._reduces.release()
-        await self._join_essential(afresh)
-        await together([self._open_output(), self._prepare()])
+        await self._join_essential(drop_values)
+        await together([self._open_output(), self._prepare_job()])
 
-    async def admitted(self, server: str) -> None:
+    async def joined(self, server: str) -> None:
         """Wait until the server has joined, if it does so in the background."""
-        if server in self._admissions:
-            await asyncio.shield(self._admissions[server])
+        if server in self._joining:
+            await asyncio.shield(self._joining[server])
 
     async def end_checks(self) -> None:
         """Before the commit, wait for the check of the input and the looks for an earlier output.
@@ -96,18 +96,18 @@ class Start:
             for look in done:
                 look.result()
 
-    def dismiss(self, server: str) -> None:
+    def give_up(self, server: str) -> None:
         """Stop a server that is given up. It stays in the run if its disk may hold old output."""
         run = self._run
         shares_a_disk = any(run.share_a_disk([server, other]) for other in run.servers)
-        if shares_a_disk or server not in self._joined:
+        if shares_a_disk or server not in self._given:
             run.leases.pop(server).release()
         else:
             self._background.start(run.ask(server, self._without_work(server)))
 
     # Joining
 
-    async def _admit(self, server: str) -> None:
+    async def _join_optional(self, server: str) -> None:
         """Have one optional server join, however long it takes."""
         run = self._run
         with suppress(OSError):  # a head start, while the essential servers are asked
@@ -118,23 +118,23 @@ class Start:
             raise ServerLost(server, "was given up before it had joined")
         batches = run.plan.mapped[server]
         await run.ask(server, await self._with_work(server))
-        self._joined[server] = batches
+        self._given[server] = batches
 
-    async def _join_essential(self, afresh: bool) -> None:
+    async def _join_essential(self, drop_values: bool) -> None:
         """Give each its batches, unless it has them. It checks that it can read them."""
         run = self._run
         for server in run.essential:
-            await self.admitted(server)  # a loss may have made an optional server essential
-        if afresh:
+            await self.joined(server)  # a loss may have made an optional server essential
+        if drop_values:
             await run.ask_each({server: self._without_work(server) for server in run.essential})
-            self._joined.clear()
+            self._given.clear()
         joins = {}
         for server in run.essential:
-            if self._joined.get(server) != run.plan.mapped[server]:
+            if self._given.get(server) != run.plan.mapped[server]:
                 joins[server] = await self._with_work(server)
         await together([run.ask_each(joins), compare_copies(run, self.layout.result().source)])
         for server in joins:
-            self._joined[server] = run.plan.mapped[server]
+            self._given[server] = run.plan.mapped[server]
 
     async def _with_work(self, server: str) -> protocol.Join:
         layout = self.layout.result()
@@ -148,15 +148,14 @@ class Start:
     # The output
 
     async def _open_output(self) -> None:
-        """The first time, also begin to ask all other workers if they have an earlier output."""
+        """Open it. The first time, also have all other workers look for an earlier output."""
         run = self._run
         await self._reduces.open()
         if self._looks_end is not None or not run.submission.folder:
             return
         names = {worker: name for name, worker in run.workers.items()}
-        found = {
-            names.get(worker, worker.address): worker for worker in await list_workers(run.client)
-        }
+        workers = await list_workers(run.client)
+        found = {names.get(worker, worker.address): worker for worker in workers}
         run.workers.update(found)
         others = [name for name in found if name not in run.essential]
         run.lease(others)
@@ -165,8 +164,8 @@ class Start:
 
     async def _look(self, name: str) -> None:
         with suppress(ServerLost):
-            if name in self._admissions:
-                await self.admitted(name)
+            if name in self._joining:
+                await self.joined(name)
             else:
                 try:
                     await self._run.ask(name, self._without_work(name))
@@ -176,7 +175,7 @@ class Start:
 
     # Sampling
 
-    async def _prepare(self) -> None:
+    async def _prepare_job(self) -> None:
         """After a loss, a job may need its first sample, to find where to cut its functions."""
         prepared = self.prepared
         if prepared is None or (self._run.has_sections and not prepared.is_sampled):

@@ -1,13 +1,13 @@
 """One run as the client sees it: where it stands, what it has cost, and how to reach its workers.
 
-A worker gets short requests at once, by `Run.ask`. Maps, decodes and reduces are Dask tasks, which
-go by `Run.submit`. They depend on nothing, since values stay in the workers' plugins, and the
-client submits each when its time has come.
+Maps, decodes and reduces are Dask tasks, which go by `Run.submit`. They depend on nothing, since
+values stay in the workers' plugins, and the client submits each when its time has come. All other
+requests go by `Run.ask`, and do not queue behind the tasks.
 """
 
 import pickle
 import time
-from collections import ChainMap, Counter, defaultdict
+from collections import ChainMap, Counter
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
@@ -66,7 +66,7 @@ class LostServer(NamedTuple):
     load: Fraction | None
 
 
-class Delivered(NamedTuple):
+class RoundOutcome(NamedTuple):
     """How an optional server's values came in one round."""
 
     is_covered: bool
@@ -87,7 +87,7 @@ class Journal:
     reduced: dict[tuple[Function, int], int] = field(default_factory=dict)
     losses: dict[str, LostServer] = field(default_factory=dict)
     #: For each server that was optional, by round.
-    delivered: dict[str, dict[int, Delivered]] = field(default_factory=lambda: defaultdict(dict))
+    slow_rounds: dict[str, dict[int, RoundOutcome]] = field(default_factory=dict)
     #: The bytes that each server was told to send, and has not said that it has.
     unconfirmed: Counter[str] = field(default_factory=Counter)
     #: The load of the plan that took the first one's place, if replicas differed in order.
@@ -136,11 +136,11 @@ class Run:
 
         #: The plan in force: after a loss, the recovery plan.
         self.plan = assignment.plan
-        #: What each of that plan's function numbers stands for.
+        #: What each of that plan's function numbers stands for: see `recovery` for sections.
         self.functions: list[Function] = list(range(self.plan.functions))
         #: Whether a function can be cut in sections. That is known once the input is cut.
         self.can_cut = False
-        #: The optional servers, in their crews.
+        #: The optional servers. Those whose messages are of use only together make one *crew*.
         self.crews: Sequence[Servers] = ()
         self.transport = assignment.transport
         #: The bytes a second that all senders together may send, if there is a limit.
@@ -150,18 +150,18 @@ class Run:
         self.workers = dict(assignment.workers)
         #: For each worker in the run, the task that keeps it there: see `protocol.lease_key`.
         self.leases: dict[str, TaskFuture] = {}
-        #: The servers that still have work to do. The loss of any other is only noted.
+        #: The essential servers, and after the shuffle the writers. Other losses are only noted.
         self.needed: Collection[str] = ()
-        #: Workers that are not needed, and not worth waiting for.
-        self.absent: set[str] = set()
+        #: Workers that are not needed and have stopped answering. `ask_each` skips them.
+        self.unresponsive: set[str] = set()
         #: Optional servers that are not keeping up.
         self.lagging: set[str] = set()
         #: Servers whose heartbeats are overdue.
-        self.unheard: set[str] = set()
+        self.silent: set[str] = set()
         #: For each worker that sees the output folder, the disk that it is on.
         self.disks: dict[str, str] = {}
         #: Workers that have an earlier output on a disk that no reducer shares.
-        self.keepers: set[str] = set()
+        self.with_old_output: set[str] = set()
 
     @property
     def servers(self) -> list[str]:
@@ -177,22 +177,22 @@ class Run:
         optional = set(self.optional)
         return [name for name in self.servers if name not in optional]
 
-    def is_on_call(self, server: str) -> bool:
+    def may_cover(self, server: str) -> bool:
         """Whether the server may have to cover for an optional one."""
         return bool(self.crews) and server not in self.optional
 
     @property
     def needed_for_commit(self) -> list[str]:
         """The workers that the commit needs, for their work or for their earlier output."""
-        keepers = self.keepers - self.absent
-        return [name for name in self.leases if name in self.needed or name in keepers]
+        to_clear = self.with_old_output - self.unresponsive
+        return [name for name in self.leases if name in self.needed or name in to_clear]
 
     @property
     def has_sections(self) -> bool:
         return not all(isinstance(function, int) for function in self.functions)
 
     def share_a_disk(self, servers: Sequence[str]) -> bool:
-        """Whether sections that these servers write can be joined."""
+        """Whether these servers write to one disk, or to none."""
         disks = {self.disks.get(server) for server in servers}
         return not self.submission.folder or (len(disks) == 1 and None not in disks)
 
@@ -222,11 +222,11 @@ class Run:
         return (await self._ask({name: request}))[name]
 
     async def ask_each(self, requests: Mapping[str, Request[Reply]]) -> dict[str, Reply]:
-        """A worker that is not needed may fail to answer. It then has no reply, now or later."""
+        """Wait for the needed servers, and briefly for others, whose replies may be missing."""
         needed = {name: request for name, request in requests.items() if name in self.needed}
         asking = [self._ask(needed)]
         for name, request in requests.items():
-            if name not in needed and name not in self.absent:
+            if name not in needed and name not in self.unresponsive:
                 asking.append(self._ask_briefly(name, request))
         replies = ChainMap(*await together(asking))
         return {name: replies[name] for name in requests if name in replies}
@@ -242,7 +242,7 @@ class Run:
         try:
             return await within(BRIEF_WAIT + len(self.leases) / 10, self._ask({name: request}))
         except (ServerLost, TimeoutError):
-            self.absent.add(name)
+            self.unresponsive.add(name)
             return {}
 
     async def _ask(self, requests: Mapping[str, Request[Reply]]) -> dict[str, Reply]:
@@ -284,7 +284,7 @@ class Run:
         name = self.submission.name
         kind = type(request).__name__.lower()
         key = f"coded-{kind}-{name}", server, *numbers
-        return PinnedTask(server, Task(key, protocol.perform, name, server, request))
+        return PinnedTask(server, Task(key, protocol.run_task, name, server, request))
 
     def submit(self, tasks: Collection[PinnedTask]) -> dict[Key, TaskFuture]:
         """Send the tasks as one graph, and as they are: any optimisation would drop the pins."""

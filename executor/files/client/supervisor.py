@@ -17,7 +17,7 @@ from design import Plan
 from executor.errors import RunFailed, ServerLost
 from executor.files.client.layout import mapped_shares
 from executor.files.client.state import BRIEF_WAIT, Run
-from executor.files.protocol import ReadVitals, Vitals
+from executor.files.protocol import ReadHealth, WorkerHealth
 from executor.waiting import within
 
 POLL = 0.2  # seconds between looks at the workers
@@ -26,9 +26,9 @@ LONGEST_PAUSE = 15.0  # and if it cannot
 OVERDUE = 1.5  # seconds of silence after which a server is not counted on to send
 NEARLY_FULL = 0.7  # of a worker's memory limit
 
-GRACE = 2.0  # seconds of debt that are put down to chance
-SEVERAL = 2  # rounds, before the one that it is at
-NOTICEABLE = 0.1  # seconds of debt that make a round slow
+GRACE = 2.0  # seconds of delay that are put down to chance
+SLOW_IN_A_ROW = 2  # rounds before the current one that halve GRACE
+NOTICEABLE = 0.1  # seconds of delay that make a round slow
 HEARTBEATS = 3.0  # seconds of silence that a healthy worker may keep
 
 Phase = Literal["map", "reduce"]
@@ -43,64 +43,64 @@ class Supervisor:
         self._run = run
         self._stragglers = stragglers
         self._can_spare = can_spare
-        #: The latest of each worker that is in the cluster, or was.
-        self._vitals: dict[str, Vitals] = {}
-        self._lags: deque[float] = deque(maxlen=25)  # how late the last few looks were answered
+        #: The latest report on each worker, even if it has died since.
+        self._health: dict[str, WorkerHealth] = {}
+        self._latencies: deque[float] = deque(maxlen=25)  # of the scheduler's last few answers
         self._paused_at: dict[str, float] = {}
 
-    async def alive(self, seconds: float) -> dict[str, Vitals]:
-        """The vitals of those still in the cluster. The scheduler has so long to answer."""
+    async def alive(self, seconds: float) -> dict[str, WorkerHealth]:
+        """The workers that are still in the cluster. `seconds` is the scheduler's timeout."""
         run = self._run
         try:
-            found = pickle.loads(await within(seconds, run.ask_scheduler(ReadVitals())))
+            found = pickle.loads(await within(seconds, run.ask_scheduler(ReadHealth())))
         except TimeoutError:
             raise RunFailed("the scheduler does not answer") from None
         alive = {}
         for name, worker in run.workers.items():
             if worker.address in found:
                 alive[name] = found[worker.address]
-        self._vitals.update(alive)
+        self._health.update(alive)
         return alive
 
-    def explained(self, loss: ServerLost) -> ServerLost:
-        """A nanny kills a worker that passes its memory limit, and tells nobody why."""
-        last = self._vitals.get(loss.server)
+    def with_memory_use(self, loss: ServerLost) -> ServerLost:
+        """Add it to the reason if it was high: a nanny kills such a worker, and tells nobody."""
+        last = self._health.get(loss.server)
         if last is None or last.memory <= NEARLY_FULL:
             return loss
         return ServerLost(loss.server, f"{loss.reason}, at {last.memory:.0%} of its memory limit")
 
-    async def patrol(self) -> NoReturn:
+    async def watch(self) -> NoReturn:
         """Raise ServerLost as soon as a server that the job needs should be given up."""
         run = self._run
         while True:
             due = run.journal.now() + POLL
             await asyncio.sleep(POLL)
             alive = await self.alive(run.settings.dead_after)
-            self._lags.append(run.journal.now() - due)
+            self._latencies.append(run.journal.now() - due)
             self._find_dead(alive)
             needed = {server: alive[server] for server in run.needed}
             await self._find_paused(needed)
             slack = _heartbeat_slack(len(alive))
-            silence = {server: vitals.silence - slack for server, vitals in alive.items()}
-            run.unheard = {name for name in run.servers if silence.get(name, inf) > OVERDUE}
+            silence = {server: health.silence - slack for server, health in alive.items()}
+            run.silent = {name for name in run.servers if silence.get(name, inf) > OVERDUE}
             await self._find_late({server: silence[server] for server in needed})
 
-    def _find_dead(self, alive: Mapping[str, Vitals]) -> None:
+    def _find_dead(self, alive: Mapping[str, WorkerHealth]) -> None:
         run = self._run
         for name in run.leases.keys() - {*run.needed}:
             if name not in alive or alive[name].silence > BRIEF_WAIT + len(alive) / 50:
-                run.absent.add(name)
+                run.unresponsive.add(name)
         for server in run.servers:
             if server not in alive:
                 if server in run.needed:
                     raise ServerLost(server, "died")
                 run.note_loss(ServerLost(server, "died"))
 
-    async def _find_paused(self, needed: Mapping[str, Vitals]) -> None:
+    async def _find_paused(self, needed: Mapping[str, WorkerHealth]) -> None:
         settings = self._run.settings
         now = self._run.journal.now()
-        stalled = [server for server, vitals in needed.items() if vitals.stalled]
-        self._paused_at = {server: self._paused_at.get(server, now) for server in stalled}
+        paused = [server for server, health in needed.items() if health.is_paused]
+        self._paused_at = {server: self._paused_at.get(server, now) for server in paused}
         for server, since in self._paused_at.items():
             hopeless = now - since > min(LONGEST_PAUSE, settings.dead_after)
             late = now - since > BRIEF_PAUSE and settings.patience < inf
@@ -113,7 +113,7 @@ class Supervisor:
                 raise ServerLost(server, f"was silent for {seconds:.0f} s")
         self._stragglers.advance(self._run.journal.now())
         # A suspect may yet finish, so it is dropped only if the job can go on without it.
-        for suspect in list(self._stragglers.suspects(silence, median(self._lags))):
+        for suspect in list(self._stragglers.suspects(silence, median(self._latencies))):
             if suspect.server in self._run.needed and await self._can_spare(suspect.server):
                 raise suspect
 
@@ -127,31 +127,31 @@ def _heartbeat_slack(workers: int) -> float:
 
 
 @dataclass
-class Track:
-    """One server's progress through its maps or its reduces. An item is a round, or a task."""
+class _Timings:
+    """Of one server's maps or reduces. An item is a map's round, or a reduce task's hash."""
 
     begun: set[int] = field(default_factory=set)
     spent: dict[int, float] = field(default_factory=lambda: defaultdict(float))
     pending: set[int] = field(default_factory=set)
     #: The longest that each item has taken in any attempt: a repeat may find it all cached.
     took: dict[int, float] = field(default_factory=dict)
-    debt: float = 0.0
-    settled: int = 0  # the items below this are in `debt`
+    delay: float = 0.0
+    counted: int = 0  # the items below this are in `delay`
     slow_items: int = 0  # of those, how many in a row have added to it
 
 
 class Stragglers:
     """Judges each essential server against the others that have mapped the same round.
 
-    Whatever it takes beyond `patience` times their time is its *debt*, which quick rounds pay off.
-    With more debt than GRACE it is late. Half of that is enough if it has been slow in several
-    rounds running, which chance is not. Reduces are timed too, but only to excuse silence.
+    Whatever it takes beyond `patience` times their time adds to its delay, and quick rounds make up
+    for that. It is late once the delay passes GRACE, or half of that after several slow rounds in a
+    row. Reduces are timed too, but only to know how long a silence they can explain.
     """
 
     def __init__(self, plan: Plan, patience: float) -> None:
         self._patience = patience
         #: By phase and server.
-        self._tracks: dict[Phase, dict[str, Track]] = defaultdict(lambda: defaultdict(Track))
+        self._timings: dict[Phase, dict[str, _Timings]] = defaultdict(lambda: defaultdict(_Timings))
         self._now: float | None = None
         self.restart(plan)
 
@@ -164,101 +164,104 @@ class Stragglers:
         for batch in plan.batches:
             for name in batch.mappers:
                 self._partners[name].add(frozenset(batch.mappers) - {name})
-        for name, track in list(self._tracks["map"].items()):
-            self._tracks["map"][name] = Track(took=track.took)
-        for tracks in self._tracks.values():
-            for name in tracks.keys() - {server.name for server in plan.servers}:
-                del tracks[name]
+        for name, timings in list(self._timings["map"].items()):
+            self._timings["map"][name] = _Timings(took=timings.took)
+        for by_server in self._timings.values():
+            for name in by_server.keys() - {server.name for server in plan.servers}:
+                del by_server[name]
 
     def started(self, phase: Phase, server: str, item: int, now: float) -> None:
         self.advance(now)
-        track = self._tracks[phase][server]
-        track.pending.add(item)
-        track.begun.add(item)
+        timings = self._timings[phase][server]
+        timings.pending.add(item)
+        timings.begun.add(item)
 
     def finished(self, phase: Phase, server: str, item: int, now: float) -> None:
         self.advance(now)
-        track = self._tracks[phase][server]
-        track.pending.discard(item)
-        track.took[item] = max(track.spent[item], track.took.get(item, 0))
+        timings = self._timings[phase][server]
+        timings.pending.discard(item)
+        timings.took[item] = max(timings.spent[item], timings.took.get(item, 0))
 
     def _is_busy(self, phase: Phase, server: str) -> bool:
-        return server in self._tracks[phase] and bool(self._tracks[phase][server].pending)
+        return server in self._timings[phase] and bool(self._timings[phase][server].pending)
 
     def advance(self, now: float) -> None:
-        """Charge the time to each track's oldest item, unless a reduce is in a map's way."""
+        """Add the time to each server's oldest pending item, unless a reduce holds up a map."""
         elapsed = 0 if self._now is None else now - self._now
         self._now = now
-        for phase, tracks in list(self._tracks.items()):
-            for name, track in tracks.items():
+        for phase, by_server in list(self._timings.items()):
+            for name, timings in by_server.items():
                 is_held_up = phase == "map" and self._is_busy("reduce", name)
-                if track.pending and not is_held_up:
-                    track.spent[min(track.pending)] += elapsed
+                if timings.pending and not is_held_up:
+                    timings.spent[min(timings.pending)] += elapsed
 
-    def in_debt(self) -> list[str]:
+    def delayed(self) -> list[str]:
         """The servers that have taken longer to map than patience allows."""
-        tracks = self._tracks["map"]
-        judged = [name for name in tracks if name in self._judged]
-        return [name for name in judged if self._debt(name, tracks[name]) > 0]
+        by_server = self._timings["map"]
+        judged = [name for name in by_server if name in self._judged]
+        return [name for name in judged if self._delay(name, by_server[name]) > 0]
 
-    def suspects(self, silence: Mapping[str, float], lag: float = 0) -> Iterator[ServerLost]:
+    def suspects(self, silence: Mapping[str, float], latency: float = 0) -> Iterator[ServerLost]:
         """The servers that the job would finish sooner without.
 
-        `lag` is how long the scheduler takes to answer. On an overloaded cluster all are erratic.
+        `latency` is how long the scheduler takes to answer. An overloaded cluster is erratic.
         """
-        usual = max(median_low(silence.values() or [0]), lag)
+        usual = max(median_low(silence.values() or [0]), latency)
         for name, seconds in silence.items():
-            if seconds > HEARTBEATS + self._patience * max(self._excuse(name), usual, 1e-9):
+            if seconds > HEARTBEATS + self._patience * max(self._fair_silence(name), usual, 1e-9):
                 yield ServerLost(name, f"was silent for {seconds:.0f} s")
-        for name in self.in_debt():
-            track = self._tracks["map"][name]
-            grace = GRACE / 2 if track.slow_items >= SEVERAL else GRACE
-            if track.pending and self._debt(name, track) > grace + 3 * lag:
+        for name in self.delayed():
+            timings = self._timings["map"][name]
+            grace = GRACE / 2 if timings.slow_items >= SLOW_IN_A_ROW else GRACE
+            if timings.pending and self._delay(name, timings) > grace + 3 * latency:
                 yield ServerLost(name, "was far slower to map than its peers")
 
-    def _excuse(self, server: str) -> float:
-        """How long a task may fairly silence the server, by holding Python's lock."""
+    def _fair_silence(self, server: str) -> float:
+        """For how long the server's task may stop its heartbeats, by holding the GIL."""
         if self._is_busy("reduce", server):
             reduces: list[float] = []
-            for track in self._tracks["reduce"].values():
-                reduces += track.took.values()
+            for timings in self._timings["reduce"].values():
+                reduces += timings.took.values()
             return max(reduces, default=inf)
         if self._is_busy("map", server):
-            return inf  # if it is frozen, its debt shows that once others have mapped the same
+            return inf  # a frozen one is found by its delay, once others have mapped the same
         return 0
 
-    def _debt(self, server: str, track: Track) -> float:
-        """With the item that it is at. The debt of earlier ones is settled, and kept."""
-        current = min(track.pending, default=max(track.begun, default=-1) + 1)
-        for item in range(track.settled, current):
-            excess = self._excess(server, track, item)
+    def _delay(self, server: str, timings: _Timings) -> float:
+        """The delay of the finished items, which is added up only once, and of the current one."""
+        current = min(timings.pending, default=max(timings.begun, default=-1) + 1)
+        for item in range(timings.counted, current):
+            excess = self._excess(server, timings, item)
             if excess is not None:
-                track.debt = max(track.debt + excess, 0)
-                track.slow_items = track.slow_items + 1 if excess > NOTICEABLE else 0
-            track.settled = item + 1
-        if current not in track.begun:
-            return track.debt
-        excess = self._excess(server, track, current)
-        return 0 if excess is None else max(track.debt + excess, 0)
+                timings.delay = max(timings.delay + excess, 0)
+                timings.slow_items = timings.slow_items + 1 if excess > NOTICEABLE else 0
+            timings.counted = item + 1
+        if current not in timings.begun:
+            return timings.delay
+        excess = self._excess(server, timings, current)
+        return 0 if excess is None else max(timings.delay + excess, 0)
 
-    def _excess(self, server: str, track: Track, item: int) -> float | None:
+    def _excess(self, server: str, timings: _Timings, item: int) -> float | None:
         """The seconds spent on the item beyond what patience allows, if that is known."""
-        usual = self._usual(server, item) if item in track.begun else None
+        usual = self._usual(server, item) if item in timings.begun else None
         if usual is None:
             return None
-        return track.spent[item] - self._patience * max(usual, 1e-9)
+        return timings.spent[item] - self._patience * max(usual, 1e-9)
 
     def _usual(self, server: str, item: int) -> float | None:
-        """The time that others suggest for the item, or None if too few have finished it."""
+        """The time that the item should take, or None if too few others have finished it.
+
+        It is their median, or more if a batch of the server's was slow for all its other mappers.
+        """
         peers = []
         times = {}
-        for name, track in self._tracks["map"].items():
+        for name, timings in self._timings["map"].items():
             if name == server or name not in self._shares:
                 continue
-            if name in self._judged and item in track.begun:
+            if name in self._judged and item in timings.begun:
                 peers.append(name)
-            if item in track.took:  # it is made longer if the server has more to map
-                times[name] = track.took[item] * max(1, self._shares[server] / self._shares[name])
+            if item in timings.took:  # scaled up if the server has more to map
+                times[name] = timings.took[item] * max(1, self._shares[server] / self._shares[name])
         finished = [times[name] for name in peers if name in times]
         if 2 * len(finished) < len(peers):
             return None

@@ -16,7 +16,7 @@ from executor.transports import LATENESS
 
 
 class ServerAttempt:
-    """What the cover's exchange calls a round is one crew's delivery: see `protocol.BeginCover`."""
+    """The cover's exchange has a round for each crew in each round: see `protocol.BeginCover`."""
 
     def __init__(self, orders: Orders, state: ServerState, peers: Peers) -> None:
         self.number = orders.attempt
@@ -27,64 +27,64 @@ class ServerAttempt:
         self._crews = 0
         #: Both, by their numbers.
         self.exchanges = {self.number: self._own}
-        # A cover that a slow server has overtaken may be encoded just as its round is decoded.
+        # If the slow server's own copy arrives after all, a round is decoded as its cover is made.
         self._locks = [threading.Lock() for _ in orders.duties]
         self._decoded: set[int] = set()
-        self._pauses = _Pauses()
+        self._throttling = _Throttling()
 
     def begin_cover(self, orders: Orders, crews: int) -> None:
-        holder = _ByDelivery(self._state, crews)
+        holder = _ByCrewRound(self._state, crews)
         self._crews = crews
         self._cover = Exchange(orders, holder, self._peers.worker.ip, self._peers.ask)
         self.exchanges[orders.attempt] = self._cover
 
     def map(self, request: protocol.Map) -> protocol.Mapped:
-        self._own.forget(request.settled)
+        self._own.forget(request.decoded_before)
         if self._cover:
-            self._cover.forget(request.settled * self._crews)
+            self._cover.forget(request.decoded_before * self._crews)
         for round in request.rounds:
             self._own.check_open()
             self._state.map(round, self._own.duties[round].wanted)
-        return protocol.Mapped(self._own.encode(request.rounds, 0), self._pauses.share())
+        return protocol.Mapped(self._own.encode(request.rounds, 0), self._throttling.share())
 
     def encode(self, request: protocol.Encode) -> protocol.Sizes:
         if request.exchange == self.number:
             return self._own.encode(request.rounds, request.stage)
         sizes: protocol.Sizes = {}
-        for delivery in request.rounds:
-            round = delivery // self._crews
+        for crew_round in request.rounds:
+            round = crew_round // self._crews
             with self._locks[round]:
                 if round not in self._decoded:
-                    sizes |= self._ready_for(delivery).encode([delivery], 0)
+                    sizes |= self._ready_for(crew_round).encode([crew_round], 0)
         return sizes
 
     def decode(self, request: protocol.Decode) -> None:
         for round in request.rounds:
             covered = [number for number in request.covered if number // self._crews == round]
             with self._locks[round]:
-                for delivery in covered:
-                    self._ready_for(delivery).decode([delivery], 0)
+                for crew_round in covered:
+                    self._ready_for(crew_round).decode([crew_round], 0)
                 self._own.decode([round], request.stage, whole=not covered)
                 self._decoded.add(round)
 
     def close(self) -> list[Coder]:
         """Stop sending. Returns the rounds that were under way."""
-        self._pauses.close()
+        self._throttling.close()
         unfinished = []
         for exchange in self.exchanges.values():
             unfinished += exchange.close()
         return unfinished
 
-    def _ready_for(self, delivery: int) -> Exchange:
-        """The cover's exchange, once the delivery's values are mapped. As a rule they are."""
+    def _ready_for(self, crew_round: int) -> Exchange:
+        """The cover's exchange, once those values are mapped. As a rule they already are."""
         assert self._cover
         self._cover.check_open()
-        self._state.map(delivery // self._crews, self._cover.duties[delivery].wanted)
+        self._state.map(crew_round // self._crews, self._cover.duties[crew_round].wanted)
         return self._cover
 
 
-class _ByDelivery:
-    """The server as the cover's exchange sees it, with a delivery's number for its round's."""
+class _ByCrewRound:
+    """The server's values for the cover's exchange, whose round numbers this turns into ours."""
 
     def __init__(self, state: ServerState, crews: int) -> None:
         self.name = state.name
@@ -112,10 +112,10 @@ class _ByDelivery:
         self._state.compare(fingerprints)
 
 
-class _Pauses:
-    """How much of its time a worker is stopped, as a container at its processor quota is.
+class _Throttling:
+    """How much of its time a worker is kept off the processor, as a container at its quota is.
 
-    It times the event loop. A pause counts only for what a paced sender could not make up.
+    It times the event loop, and counts only the delays that a paced sender could not make up for.
     """
 
     TICK = 0.02  # seconds

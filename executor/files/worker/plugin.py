@@ -51,14 +51,13 @@ async def answer(worker: Worker, run: str, request: Request[Reply]) -> object:
         return calls.as_reply(error)
 
 
-def perform(run: str, server: str, request: Request[Reply]) -> object:
-    """Run a task."""
+def run_task(run: str, server: str, request: Request[Reply]) -> object:
     return _find(get_worker(), run, server).handle(request)
 
 
-def _find(worker: Worker, run: str, server: str) -> "ShufflePlugin":
+def _find(worker: Worker, run: str, server: str) -> "RunWorkerPlugin":
     plugin = worker.plugins.get(plugin_name(run))
-    if not isinstance(plugin, ShufflePlugin):
+    if not isinstance(plugin, RunWorkerPlugin):
         raise ServerLost(server, "no longer holds the run's data")
     return plugin
 
@@ -74,11 +73,11 @@ async def _install(worker: Worker, run: str, request: protocol.Join) -> None:
             raise ServerLost(request.server, "was given no tasks by the scheduler")
         await asyncio.sleep(0.005)
     if plugin_name(run) not in worker.plugins:
-        plugin = ShufflePlugin(run, request)
+        plugin = RunWorkerPlugin(run, request)
         await worker.plugin_add(plugin, name=plugin_name(run), catch_errors=False)
 
 
-class ShufflePlugin(WorkerPlugin):
+class RunWorkerPlugin(WorkerPlugin):
     """`handle` has a method for each type of request. The plugin goes when its lease does."""
 
     def __init__(self, run: str, join: protocol.Join) -> None:
@@ -87,7 +86,7 @@ class ShufflePlugin(WorkerPlugin):
         self._folder = join.folder
         self._working: ServerState | None = None
         self._current: ServerAttempt | None = None
-        self._unfinished: list[Coder] = []  # the rounds that the last attempt left
+        self._unfinished: list[Coder] = []  # the rounds that the last attempt left undecoded
         self._parts = _Parts(join.folder) if join.folder else None
         self._counters = Counters()
         self._reducing: set[threading.Event] = set()  # each is set when its task ends
@@ -152,7 +151,7 @@ class ShufflePlugin(WorkerPlugin):
 
     async def _drop_work(self) -> None:
         self._stop_working()
-        for ended in list(self._reducing):  # or it may yet touch a part that is written anew
+        for ended in list(self._reducing):  # a running reduce may yet write to a part
             await asyncio.to_thread(ended.wait)
         self._stop_working()  # a reduce may have left its part open
 
@@ -165,7 +164,7 @@ class ShufflePlugin(WorkerPlugin):
         return await asyncio.to_thread(request.step, self._folder, *request.args)
 
     @handle.register
-    async def _halt(self, request: protocol.Halt) -> protocol.Inventory:
+    async def _take_inventory(self, request: protocol.EndAttempt) -> protocol.Inventory:
         self._end_attempt()
         while self._unfinished:
             await asyncio.to_thread(self._unfinished.pop().salvage)
@@ -173,7 +172,7 @@ class ShufflePlugin(WorkerPlugin):
         return protocol.Inventory(self._state.held.inventory(), dict(self._state.fingerprints))
 
     @handle.register
-    def _begin(self, request: protocol.Begin) -> None:
+    def _begin_attempt(self, request: protocol.BeginAttempt) -> None:
         if self._current and self._current.number > request.orders.attempt:
             raise ServerLost(self._server, "has begun a later attempt")  # it was frozen meanwhile
         self._end_attempt()
@@ -203,7 +202,7 @@ class ShufflePlugin(WorkerPlugin):
         return self._counts()
 
     @handle.register
-    async def _close(self, request: protocol.Close) -> protocol.FinalCounts:
+    async def _leave(self, request: protocol.Leave) -> protocol.FinalCounts:
         reduced = self._working.reduced if self._working else {}
         totals = protocol.FinalCounts(self._counts(), reduced)
         await self._remove()

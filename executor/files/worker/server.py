@@ -21,7 +21,7 @@ from executor.exchange.protocol import (
     check_replicas,
 )
 from executor.exchange.store import Shelf, Store, Stored
-from executor.files.protocol import LAST_WAVE, Activity, Sampled, Work
+from executor.files.protocol import SECOND_WAVE, Activity, Sampled, Work
 from executor.files.worker.activity import ActivityReporter, OnLine
 from executor.io.extents import Chunk
 from executor.jobs.base import Block
@@ -44,15 +44,15 @@ class ServerState:
         name: str,
         work: Work,
         shelf: Shelf,
-        counters: Counters | None = None,
-        reporter: ActivityReporter | None = None,
+        counters: Counters,
+        reporter: ActivityReporter | None,
     ) -> None:
         self.name = name
         self.held = HeldValues(shelf)
         self.shape = work.shape
-        self.counters = counters or Counters()
+        self.counters = counters
         self.runner = JobRunner(name, work.job)
-        #: The first that this server has seen of each block, its own or another mapper's.
+        #: For each round and batch, the first that this server has seen: its own or another's.
         self.fingerprints: Fingerprints = {}
         #: The bytes of values that went into each (function, wave).
         self.reduced: dict[tuple[Function, int], int] = {}
@@ -60,7 +60,7 @@ class ServerState:
         self._reporter = None if self.runner.is_built_in else reporter
         self._begun_batches: set[int] = set()
         self._closed = False
-        # Such a job computes all values anyway. Keeping them saves a recovery from mapping again.
+        # A job that is not `deterministic` computes all values. They may serve a recovery.
         self.held.keeps_spares = not self.runner.deterministic
 
     def take_on(self, work: Work) -> None:
@@ -98,7 +98,7 @@ class ServerState:
                     self._map_batch(round, batch, lacking)
 
     def _map_batch(self, round: int, batch: int, lacking: Sequence[Function]) -> None:
-        """Store the values for this round, and for the round of a later wave that has its input."""
+        """Store the values for this round, and for a later wave's round of the same input."""
         shape = self.shape
         first_wave, input_round = divmod(round, shape.rounds)
         wanted = frozenset(as_section(function).function for function in lacking)
@@ -172,7 +172,7 @@ class ServerState:
         if not (value := values.get(section.function)):
             return EMPTY
         # Where each wave begins and ends, as a share of the section's keys.
-        ends = (0, 1) if self.shape.waves == 1 else (0, 1 - LAST_WAVE, 1)
+        ends = (0, 1) if self.shape.waves == 1 else (0, 1 - SECOND_WAVE, 1)
         low = (section.number + ends[wave]) / section.of
         high = (section.number + ends[wave + 1]) / section.of
         data = self.runner.section(value, section.function, low, high)
@@ -193,8 +193,8 @@ class ServerState:
         self.held.finish(round)
 
     def fingerprints_of(self, round: int, batches: Iterable[int]) -> Fingerprints:
-        blocks = [(round % self.shape.rounds, batch) for batch in batches]
-        return {block: self.fingerprints[block] for block in blocks if block in self.fingerprints}
+        keys = [(round % self.shape.rounds, batch) for batch in batches]
+        return {key: self.fingerprints[key] for key in keys if key in self.fingerprints}
 
     def compare(self, fingerprints: Fingerprints) -> None:
         check_replicas(self.fingerprints, fingerprints)

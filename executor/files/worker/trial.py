@@ -26,8 +26,8 @@ GROWTH = 16
 STRETCHES = 2
 #: A job that takes this many times its processor time is waiting for something.
 MOSTLY_WAITING = 20
-#: The last block is tried twice, unless it took so long that the time allowed is this share of it.
-QUICK = 0.5
+#: The last block is tried again, unless it took this many times the time allowed.
+TOO_LONG = 2
 #: Seconds after which a job is stopped. The client no longer waits for its costs.
 LONGEST = 3.0
 
@@ -62,7 +62,7 @@ class _JobTrial:
                 break
             size = min(int(size * growth), LARGEST)
         # The first block of a size is slow, as it has to get its memory from the system.
-        if self.costs and growth > QUICK and (again := self._try(job, share)):
+        if self.costs and growth > 1 / TOO_LONG and (again := self._try(job, share)):
             self.costs = JobCosts(
                 self.costs.value_ratio,
                 max(self.costs.map_speed, again.map_speed),
@@ -111,7 +111,7 @@ class _JobTrial:
 
 
 def _read(request: TryJob, share: float) -> Chunk:
-    """A few long stretches, as a run reads; or the start of each file, if it cannot be entered."""
+    """A few long stretches, as a run reads; or the start of each file, if one cannot seek."""
     extents = request.extents
     with closing(request.reader.expecting({})) as reader:
         if all(reader.seekable(extent.name) for extent in extents):
@@ -126,7 +126,7 @@ def _read(request: TryJob, share: float) -> Chunk:
 
 
 def _seconds_queued() -> float:
-    """For which this thread has been ready to run, and had no processor."""
+    """The time for which this thread has been ready to run, but had no processor."""
     with suppress(OSError):
         return int(Path("/proc/thread-self/schedstat").read_text().split()[1]) / 1e9
     return 0.0

@@ -2,9 +2,9 @@
 
 sender                                    receiver
   |------ datagrams, to a group ----------->| held unchecked, up to a limit
-  |====== labels: lengths and seals =======>| the payload
+  |====== labels: lengths and MACs =======>| the payload
   |<===== which datagrams are missing ======|
-  |====== those datagrams =================>| decrypt, and check the seals
+  |====== those datagrams =================>| decrypt, and check the MACs
 """
 
 import asyncio
@@ -28,15 +28,15 @@ from executor.errors import RunFailed, TransportUnusable
 from executor.exchange import buffers
 from executor.exchange.buffers import Bytes
 from executor.exchange.protocol import Servers
-from executor.transports import FixedRate, Link, Transport, by_receiver
+from executor.transports import Link, Pacer, Transport, by_receiver
 from executor.transports.multicast import udp
 from executor.transports.multicast.datagrams import (
     HEADER,
-    Assembly,
     Inbox,
     Label,
+    Reassembly,
     datagram_count,
-    frame,
+    to_datagrams,
     unpadded,
 )
 from executor.waiting import together
@@ -86,7 +86,7 @@ class Multicast(Transport):
         #: The transfers that the sending thread has not finished.
         self._unsent: deque[int] = deque()
         self._loop = asyncio.get_running_loop()
-        self._pacer = Feedback(link.rate, self._ask_bytes_heard)
+        self._pacer = AdaptivePacer(link.rate, self._ask_bytes_heard)
         self._open(PORTS[port % len(PORTS)])
 
     def _open(self, port: int) -> None:
@@ -121,10 +121,10 @@ class Multicast(Transport):
         # For each receiver, the numbers of the sets in which it has heard nothing.
         unheard = by_receiver({receivers: number for number, receivers in enumerate(sets)})
         silent = set(unheard)
-        for attempt in range(PROBES):
+        for repeat in range(PROBES):
             for number in set().union(*unheard.values()):
                 self._send_probe(number)
-            await asyncio.sleep(PROBE_GAP if attempt else 0)
+            await asyncio.sleep(PROBE_GAP if repeat else 0)
             answers = await together(
                 self.link.call(to, Multicast.probes_heard, me) for to in unheard
             )
@@ -181,11 +181,11 @@ class Multicast(Transport):
         labels = {}
         kept = self._kept.setdefault(transfer, [])
         for number, (receivers, data) in enumerate(bundles.items()):
-            rows, labels[receivers] = frame(tag, number, data, self._size, self._key)
+            rows, labels[receivers] = to_datagrams(tag, number, data, self._size, self._key)
             kept.append(rows)
             self._send_paced(unpadded(rows, labels[receivers]), receivers)
         self._unsent.popleft()
-        self._pacer.backlog = bool(self._unsent)
+        self._pacer.is_backlogged = bool(self._unsent)
         return labels
 
     def _send_paced(self, datagrams: memoryview, receivers: Servers) -> None:
@@ -195,16 +195,16 @@ class Multicast(Transport):
             burst = datagrams[: count * self._size]
             datagrams = datagrams[len(burst) :]
             self._pacer.wait(len(burst), receivers)
-            self._pacer.charge(ceil(len(burst) / self._size) * (IP_AND_UDP + ETHERNET))
+            self._pacer.book(ceil(len(burst) / self._size) * (IP_AND_UDP + ETHERNET))
             self.link.counters.add(wire=self._out.send(burst, self._groups[receivers]))
-            self._pacer.backlog = True
+            self._pacer.is_backlogged = True
 
     async def collect(self, sender: str, payload: Labelled) -> Bytes:
         transfer, labels = payload
         tag = self._tag(sender, transfer)
         await self._await_late_datagrams(tag, labels)
         reads = self._inbox.take(tag)
-        bundles = [Assembly(label, self._size, reads.pop(label.bundle, ())) for label in labels]
+        bundles = [Reassembly(label, self._size, reads.pop(label.bundle, ())) for label in labels]
         await self._repair(sender, transfer, bundles)
         data = buffers.empty(sum(label.length for label in labels))
         start = 0
@@ -227,7 +227,7 @@ class Multicast(Transport):
             await asyncio.sleep(QUIET)
             self._in.drain()
 
-    async def _repair(self, sender: str, transfer: int, bundles: Sequence[Assembly]) -> None:
+    async def _repair(self, sender: str, transfer: int, bundles: Sequence[Reassembly]) -> None:
         """Fetch the datagrams that these bundles lack."""
         gapped = {bundle.label.bundle: bundle for bundle in bundles if len(bundle.missing)}
         if gapped:
@@ -241,7 +241,7 @@ class Multicast(Transport):
     ) -> dict[int, Bytes]:
         rows = {number: self._kept[transfer][number][some] for number, some in wanted.items()}
         size = sum(some.nbytes for some in rows.values())
-        self._pacer.charge(size)  # repairs use the same link
+        self._pacer.book(size)  # repairs use the same link
         self.link.counters.add(wire=size, repair=size)
         return rows
 
@@ -265,7 +265,7 @@ class _Poll:
         self.answered_at = time.monotonic()
 
 
-class Feedback(FixedRate):
+class AdaptivePacer(Pacer):
     """Keep two portions of data in flight, and size them by what the receivers say.
 
     After each portion a receiver is asked how many bytes it has had. The question queues behind
@@ -278,7 +278,7 @@ class Feedback(FixedRate):
     LARGEST = 2_000_000
     TARGET_DELAY = 0.06
     TOLERATED_LOSS = 0.05
-    PATIENCE = 1.0  # seconds to wait for an answer: a frozen receiver must not stop the others
+    TIMEOUT = 1.0  # seconds to wait for an answer: a frozen receiver must not stop the others
 
     def __init__(self, rate: float | None, ask: Callable[[str], Future[int]]) -> None:
         super().__init__(rate)
@@ -305,7 +305,7 @@ class Feedback(FixedRate):
 
     def wait(self, size: int, receivers: Sequence[str]) -> None:
         """Block until these bytes may be sent."""
-        if self._closed.wait(self.charge(size)):
+        if self._closed.wait(self.book(size)):
             raise CancelledError
         if self._in_portion + size > self.portion and self._latest:
             self._poll()
@@ -323,7 +323,7 @@ class Feedback(FixedRate):
         self._in_portion = 0
 
     def _adapt(self, poll: _Poll) -> None:
-        loss = self._loss(poll) if wait([poll.answer], self.PATIENCE).done else 1.0
+        loss = self._loss(poll) if wait([poll.answer], self.TIMEOUT).done else 1.0
         delay = (poll.answered_at or time.monotonic()) - poll.asked_at
         factor = min(1.25, (self._target_delay / max(delay, 1e-6)) ** 0.5)
         if loss > self.TOLERATED_LOSS:

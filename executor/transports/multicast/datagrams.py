@@ -3,7 +3,7 @@
     | tag (8 bytes) | bundle (4) | index (4) | ciphertext ... |
 
 The tag stands for the attempt, the sender and the transfer. A header only says where a datagram
-claims to belong: a bundle counts once it matches the seal that came over Dask's connection.
+claims to belong: a bundle counts once it matches the MAC that came over Dask's connection.
 """
 
 import secrets
@@ -35,13 +35,13 @@ class Label(NamedTuple):
     #: Drawn at random, so that it cannot repeat however senders number their transfers.
     nonce: bytes
     #: AES-GCM's authentication tag.
-    seal: bytes
+    mac: bytes
 
 
-def _cipher(key: bytes, nonce: bytes, seal: bytes | None = None) -> "Cipher[modes.GCM]":
+def _cipher(key: bytes, nonce: bytes, mac: bytes | None = None) -> "Cipher[modes.GCM]":
     from cryptography.hazmat.primitives import ciphers  # slow to import, and no client needs it
 
-    return ciphers.Cipher(ciphers.algorithms.AES(key), ciphers.modes.GCM(nonce, seal))
+    return ciphers.Cipher(ciphers.algorithms.AES(key), ciphers.modes.GCM(nonce, mac))
 
 
 def _headers(rows: Bytes) -> NDArray[np.void]:
@@ -65,7 +65,7 @@ def _stretches(rows: Bytes, text: Bytes) -> Iterator[tuple[Bytes, Bytes, Bytes]]
         yield payloads, room[: len(payloads)], text[first * width : (first + STRETCH) * width]
 
 
-def frame(tag: int, bundle: int, data: Bytes, size: int, key: bytes) -> tuple[Bytes, Label]:
+def to_datagrams(tag: int, bundle: int, data: Bytes, size: int, key: bytes) -> tuple[Bytes, Label]:
     """The datagrams as rows of `size` bytes, the last padded with zeros, and their label."""
     rows = _rows(datagram_count(len(data), size), size)
     headers = _headers(rows)
@@ -87,7 +87,7 @@ def unpadded(rows: Bytes, label: Label) -> memoryview:
     return rows.reshape(-1)[: label.length + len(rows) * HEADER.size].data
 
 
-class Assembly:
+class Reassembly:
     """One bundle at a receiver."""
 
     def __init__(self, label: Label, size: int, reads: Sequence[bytes]) -> None:
@@ -114,10 +114,10 @@ class Assembly:
         self.missing = np.arange(len(self._rows), dtype=np.uint32)
 
     def decrypt_to(self, out: Bytes, key: bytes) -> bool:
-        """Whether the bundle is what its sender sealed. If not, `out` holds nonsense."""
+        """Whether the bundle is exactly what was sent. If not, `out` holds nonsense."""
         from cryptography.exceptions import InvalidTag
 
-        decryptor = _cipher(key, self.label.nonce, self.label.seal).decryptor()
+        decryptor = _cipher(key, self.label.nonce, self.label.mac).decryptor()
         for payloads, room, plain in _stretches(self._rows, out):
             room[:] = payloads
             decryptor.update_into(room.reshape(-1)[: len(plain)].data, plain.data)

@@ -22,8 +22,8 @@ from executor.planning.schedule import Schedule, merge_sets, network, schedule
 from executor.waiting import in_thread, together
 
 
-class Briefing:
-    """The orders of the attempt with this number."""
+class AttemptOrders:
+    """Makes the orders of the attempt with this number, and hands them out."""
 
     def __init__(self, run: Run, number: int, layout: Layout, prepared: Prepared) -> None:
         self.number = number
@@ -40,7 +40,7 @@ class Briefing:
         self._transport = transports.find(run.transport)
         #: What earlier attempts have left each essential server.
         self._inventories: dict[str, protocol.Inventory] = {}
-        self._begins: dict[str, protocol.Begin] = {}
+        self._begins: dict[str, protocol.BeginAttempt] = {}
         self._covering = asyncio.Lock()
 
     async def begin(self, programs: Programs) -> None:
@@ -50,8 +50,8 @@ class Briefing:
         for one in run.plan.servers:
             functions[one.name] = [run.functions[number] for number in one.reduces]
         if self.number > 0:
-            halts = {server: protocol.Halt(functions[server]) for server in run.essential}
-            self._inventories = await run.ask_each(halts)
+            ends = {server: protocol.EndAttempt(functions[server]) for server in run.essential}
+            self._inventories = await run.ask_each(ends)
         # Survivors must agree with each other, and with what a lost server has sent them.
         known: Fingerprints = {}
         for inventory in self._inventories.values():
@@ -59,20 +59,19 @@ class Briefing:
         job = self._prepared.job
         for server, orders in (await in_thread(self._plan_orders, programs)).items():
             mapped = set(run.plan.mapped[server])
-            seen = {block: prints for block, prints in known.items() if block[1] in mapped}
-            self._begins[server] = protocol.Begin(orders, functions[server], job, seen)
+            seen = {(round, batch): one for (round, batch), one in known.items() if batch in mapped}
+            self._begins[server] = protocol.BeginAttempt(orders, functions[server], job, seen)
         await run.ask_each({server: self._begins[server] for server in run.essential})
         await together(self._probe(name, self.number, self.schedules) for name in run.essential)
 
     async def begin_optional(self, server: str) -> None:
-        """Begin the attempt on an optional server."""
         await self._run.ask(server, self._begins[server])
         await self._probe(server, self.number, self.schedules)
 
     async def begin_cover(self) -> None:
-        """Make and prove the cover plan, and hand it out, unless that is done.
+        """Prove and hand out the *cover plan*, the recovery plan without any optional server.
 
-        It is several times the size of the plan, and most jobs never need it.
+        That is put off until it is needed, since it is several times the size of the plan.
         """
         run = self._run
         async with self._covering:
@@ -95,7 +94,7 @@ class Briefing:
             return [schedule(run.plan, programs, run.functions, held, optional=run.optional)]
 
         self.schedules = self._by_round(make)
-        return self._orders(self.number, self.schedules)
+        return self._by_server(self.number, self.schedules)
 
     def _cover_orders(self) -> tuple[list[Schedule], dict[str, Orders]]:
         run = self._run
@@ -111,10 +110,10 @@ class Briefing:
             ]
 
         schedules = self._by_round(make)
-        return schedules, self._orders(protocol.cover_number(self.number), schedules)
+        return schedules, self._by_server(protocol.cover_number(self.number), schedules)
 
     def _by_round(self, make: Callable[[Held | None], list[Schedule]]) -> list[Schedule]:
-        """Each round's schedules in turn. Rounds in which the same is held share theirs."""
+        """What `make` gives for each round, end to end. It gets the values that are held."""
         made = {}
         schedules = []
         for round in range(self.layout.shape.all_rounds):
@@ -122,12 +121,12 @@ class Briefing:
             for server, inventory in self._inventories.items():
                 held[server] = inventory.values.get(round, frozenset())
             key = tuple(held.values())
-            if key not in made:
+            if key not in made:  # most rounds are alike, and share their schedules
                 made[key] = make(held if any(key) else None)
             schedules += made[key]
         return schedules
 
-    def _orders(self, exchange: int, schedules: Sequence[Schedule]) -> dict[str, Orders]:
+    def _by_server(self, exchange: int, schedules: Sequence[Schedule]) -> dict[str, Orders]:
         run = self._run
         servers = list(schedules[0])
         receiver_sets = []
@@ -140,8 +139,8 @@ class Briefing:
         orders = {}
         for server in servers:
             duties = [one[server] for one in schedules]
-            on_call = exchange == self.number and run.is_on_call(server)
-            orders[server] = Orders(exchange, duties, shared, self.rate, compress, on_call)
+            may_cover = exchange == self.number and run.may_cover(server)
+            orders[server] = Orders(exchange, duties, shared, self.rate, compress, may_cover)
         return orders
 
     async def _probe(self, server: str, exchange: int, schedules: Sequence[Schedule]) -> None:

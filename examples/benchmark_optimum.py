@@ -14,7 +14,7 @@ from typing import NamedTuple
 import verify
 from design import Batch, Plan, Server
 from design.planner import best_shuffle
-from design.planner.bounds import converse
+from design.planner.bounds import best_bound
 from design.planner.placement import Problem
 
 CASES = {3: 300, 4: 300, 5: 300, 6: 90, 7: 15, 8: 15}
@@ -66,7 +66,7 @@ def placement(K: int, seed: int, copies: Copies) -> Plan:
 
 def trial(placed: Plan) -> Trial:
     start = time.perf_counter()
-    converse(Problem.of(placed))
+    best_bound(Problem.of(placed))
     middle = time.perf_counter()
     found = best_shuffle(placed)
     end = time.perf_counter()

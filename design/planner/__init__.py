@@ -1,26 +1,30 @@
-"""The one place that chooses a plan. It answers two questions, which `commands` ask.
+"""The planner. It answers two questions, which `commands` put on the command line.
 
 Which plan is quickest for this job on this cluster? Begin at `choice`.
 
-    cluster, workload    the question, as data
+    workload             the input, and where it lies
     usage, costs         what a plan asks of each server, and how many seconds that takes
     search               the best candidate so far, and the time that is left to look
     uncoded              candidates with no XOR, by rule of thumb
-    built_in             the built-in schemes as candidates
     tuning               better candidates, by linear programmes
 
 Which plan has the least load, for this storage or placement? Begin at `optimum`.
 
     bounds, nested_cuts  a load that no plan can beat, and its certificate
     pools, patterns      plans in which a receiver combines several messages
+    chart                load against storage
 
 Both use these:
 
+    cluster              the servers and their network
     placement, bitsets   who maps and reduces what, with a set of servers as the bits of an integer
+    built_in             the built-in schemes, fitted to the cluster
     one_shot, greedy     which values to XOR: the best choice, or a quick one for any size
     messages             from that choice to a plan's messages
     linear               linear programmes, solved in floats or exactly
-    reports, chart       what is shown of the result
+    reports              what is shown of the result
+
+Throughout, k is a server's number, and `counts` says how many functions each server reduces.
 """
 
 from typing import TYPE_CHECKING

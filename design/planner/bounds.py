@@ -24,14 +24,14 @@ from design.planner.nested_cuts import (
     Rent,
     RuleColumn,
     cuts_programme,
-    is_in_reach,
+    is_small_enough,
 )
-from design.planner.one_shot import Need, RoomLeft, best_one_shot
+from design.planner.one_shot import Need, StorageLeft, best_one_shot
 from design.planner.placement import EXACT_SERVERS, Problem
 
 #: The programme that finds rents for the counting bound has about this many columns at most.
 MOST_COLUMNS = 3_000
-#: Tries at a shorter proof, before the last one.
+#: How often the rules are reweighted, in search of a proof with fewer.
 SHORTENINGS = 2
 
 
@@ -41,18 +41,18 @@ class WeightedBound:
 
     bound: Fraction
     weights: Mapping[RuleColumn, Fraction]
-    #: For a storage: what each server is charged for holding all of the input.
+    #: For a storage: the Lagrange multiplier of each server's limit.
     rents: Sequence[Fraction] | None
     method: BoundMethod
 
 
-def converse(problem: Problem, enough: Fraction | None = None) -> WeightedBound:
-    """The highest bound that is found. One that is `enough` is taken at once, if it is short."""
-    simple = _one_rule(problem)
-    if simple.bound == enough or not is_in_reach(problem):
+def best_bound(problem: Problem, enough: Fraction | None = None) -> WeightedBound:
+    """The highest bound that is found. No programme is solved if one rule gives `enough`."""
+    simple = _best_single_rule(problem)
+    if simple.bound == enough or not is_small_enough(problem):
         return simple
     try:
-        nested = _nested(problem)
+        nested = _by_programme(problem)
     except Unsolved as error:
         notice(f"{error}: the counting bound is used in place of nested cuts")
         return simple
@@ -63,16 +63,16 @@ def converse(problem: Problem, enough: Fraction | None = None) -> WeightedBound:
 
 def estimate(problem: Problem) -> float:
     """The same bound in floats, with no proof, for a chart."""
-    simple = float(_one_rule(problem).bound)
-    if not is_in_reach(problem):
+    simple = float(_best_single_rule(problem).bound)
+    if not is_small_enough(problem):
         return simple
     return max(simple, -cuts_programme(problem).solve().cost)
 
 
-# By the programme
+# By many rules
 
 
-def _nested(problem: Problem) -> WeightedBound:
+def _by_programme(problem: Problem) -> WeightedBound:
     programme = cuts_programme(problem)
     best = programme.solve_exactly()
     found = _shortened(programme, best)
@@ -95,7 +95,7 @@ def _shortened(programme: Programme, best: Solution[Fraction]) -> Solution[Fract
 
 
 def _merged(found: Solution[Fraction]) -> dict[RuleColumn, Fraction]:
-    """The rules' weights. Falls between the same two sets become one, as far as theirs agree."""
+    """Each rule's weight. Falls that differ only in their sender are joined, to be fewer."""
     merged: dict[RuleColumn, Fraction] = defaultdict(Fraction)
     falls: dict[tuple[ServerSet, ServerSet], dict[ServerSet, Fraction]] = defaultdict(dict)
     for rule, weight in found.values_of(RuleColumn).items():
@@ -119,7 +119,7 @@ def _reading_order(rule: RuleColumn) -> tuple[int, tuple[int, ...], tuple[int, .
 # By one rule
 
 
-def _one_rule(problem: Problem) -> WeightedBound:
+def _best_single_rule(problem: Problem) -> WeightedBound:
     """The greater of the counting bound, and of what one server must receive."""
     gains = Gains(problem)
     options = []
@@ -131,33 +131,36 @@ def _one_rule(problem: Problem) -> WeightedBound:
     return max(options, key=lambda option: option.bound)
 
 
-def _by(rule: RuleColumn, bound: Fraction, rents: list[Fraction] | None = None) -> WeightedBound:
+def _of_one_rule(
+    rule: RuleColumn, bound: Fraction, rents: list[Fraction] | None = None
+) -> WeightedBound:
     return WeightedBound(bound, {rule: Fraction(1)}, rents, "counting")
 
 
 def _receiving(problem: Problem, gains: Gains, k: int) -> WeightedBound:
+    """The bound by what server k must receive."""
     others = problem.everyone ^ (1 << k)
     cut = CutColumn(problem.everyone, others, others)
     if problem.storage is None:
-        return _by(cut, gains.with_placement(cut))
+        return _of_one_rule(cut, gains.with_placement(cut))
     share = gains.decoded(cut)
     rents = [Fraction()] * problem.K
     rents[k] = share
-    return _by(cut, share * (1 - problem.storage[k]), rents)
+    return _of_one_rule(cut, share * (1 - problem.storage[k]), rents)
 
 
 def _counting(problem: Problem, gains: Gains) -> WeightedBound:
     count = CountColumn(problem.everyone, problem.everyone, 0)
     if problem.storage is None:
-        return _by(count, gains.with_placement(count))
+        return _of_one_rule(count, gains.with_placement(count))
     shares = [problem.reducers.get(1 << k, Fraction()) for k in range(problem.K)]
     rents = _counting_rents(problem.storage, shares)
     refund = sum(rent * room for rent, room in zip(rents, problem.storage, strict=True))
-    return _by(count, _cheapest(shares, rents) - refund, rents)
+    return _of_one_rule(count, _cheapest(shares, rents) - refund, rents)
 
 
 def _cheapest(shares: Sequence[Fraction], rents: Sequence[Fraction]) -> Fraction:
-    """Input that the t servers T map costs at least (1 − shares of T)/t, and their rents."""
+    """The least, over sets T of t mappers, of (1 − T's share of the functions)/t + T's rents."""
     unit = lcm(*(amount.denominator for amount in (*shares, *rents)))
     servers = []
     for rent, share in zip(rents, shares, strict=True):
@@ -197,10 +200,10 @@ def _counting_rents(storage: Sequence[Fraction], shares: Sequence[Fraction]) -> 
         prices = programme.solve().prices
     except Unsolved:
         prices = {}
-    return [_simple(max(prices.get(("storage", k), 0), 0)) for k in range(K)]
+    return [_short_fraction(max(prices.get(("storage", k), 0), 0)) for k in range(K)]
 
 
-def _simple(price: float) -> Fraction:
+def _short_fraction(price: float) -> Fraction:
     """The fraction that it evidently is, or else a decimal, to keep denominators small."""
     fraction = Fraction(price).limit_denominator(10**4)
     return fraction if abs(fraction - price) < 1e-12 else Fraction(round(price * 1e9), 10**9)
@@ -209,34 +212,34 @@ def _simple(price: float) -> Fraction:
 # The certificate, as JSON data for the plan's file
 
 
-class Evidence(NamedTuple):
+class FoundCertificate(NamedTuple):
     certificate: dict[str, object]
     method: BoundMethod
 
 
-def find_evidence(plan: Plan, storage: Sequence[Fraction] | None) -> Evidence:
+def find_certificate(plan: Plan, storage: Sequence[Fraction] | None) -> FoundCertificate:
     """For any plan with no sums: the best bound for its placement, or for that storage."""
     problem = Problem.of(plan, storage)
-    proof = converse(problem, enough=plan.load)
-    one_shot = best_one_shot(problem) if proof.bound < plan.load else None
-    return Evidence(certificate(plan, problem, proof, one_shot), proof.method)
+    weighted = best_bound(problem, enough=plan.load)
+    one_shot = best_one_shot(problem) if weighted.bound < plan.load else None
+    return FoundCertificate(certificate(plan, problem, weighted, one_shot), weighted.method)
 
 
 def certificate(
-    plan: Plan, problem: Problem, proof: WeightedBound, one_shot: Solution[Fraction] | None
+    plan: Plan, problem: Problem, weighted: WeightedBound, one_shot: Solution[Fraction] | None
 ) -> dict[str, object]:
     """The bound's weights and, if it was solved, the prices of the one-shot programme."""
     names = [server.name for server in plan.servers]
-    rules = [_rule(names, rule, weight) for rule, weight in proof.weights.items()]
+    rules = [_rule(names, rule, weight) for rule, weight in weighted.weights.items()]
     over_all: dict[str, object] = {"rules": rules}
     data: dict[str, object] = {"converse": over_all}
-    if problem.storage is not None and proof.rents is not None:
+    if problem.storage is not None and weighted.rents is not None:
         data["storage"] = _by_name(names, problem.storage)
-        over_all["rents"] = _by_name(names, proof.rents)
+        over_all["rents"] = _by_name(names, weighted.rents)
     if one_shot:
         data["prices"] = _prices(names, one_shot)
     if one_shot and problem.storage is not None:
-        rents = [one_shot.prices.get(RoomLeft(k), Fraction()) for k in range(problem.K)]
+        rents = [one_shot.prices.get(StorageLeft(k), Fraction()) for k in range(problem.K)]
         data["rents"] = _by_name(names, rents)
     return data
 

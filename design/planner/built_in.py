@@ -14,7 +14,7 @@ from design.plan import Batch, Message, Plan, Server
 from design.planner.bitsets import ServerSet, has
 from design.planner.placement import FixedShares
 from design.planner.search import Candidate, Search
-from design.planner.usage import Routes, Usage, cover_ratio
+from design.planner.usage import RouteCounts, Usage, cover_ratio
 from design.scheme import Setting
 
 #: The greatest r to try.
@@ -23,7 +23,7 @@ MOST_R = 12
 MOST_SPLITS = 12
 MOST_SIZES = 4
 #: For the least load, every number of reducers up to this is tried.
-FEW = 24
+FEW_REDUCERS = 24
 #: Counts past any limit are all alike, and must not overflow a float.
 HUGE = 1e30
 
@@ -54,39 +54,41 @@ def renamed(setting: Setting, names: Sequence[str]) -> Plan:
 # For the least time
 
 
-def scheme_candidates(search: Search, fast: int | None = None) -> Iterator[Candidate]:
-    """For input that any server may map any part of.
+def scheme_candidates(search: Search, fast: int | None) -> Iterator[Candidate]:
+    """The schemes on the servers that hold all the input, if it can be cut anywhere.
 
-    Of those that are too large to build there is one for each scheme and r, to show as much.
+    Of those too large to build, at most one for each scheme and r is given, for the report to show.
     """
-    shares_are_fixed = any(share is not None for share in search.given)
+    shares_are_fixed = any(share is not None for share in search.fixed_shares)
     if shares_are_fixed or not search.input.splittable:
         return
     hold_all = _holders_of_everything(search)
-    able = [k for k in search.ranking if has(hold_all, k) and search.input.room[k]]
-    sizes = {min(cut, len(able)) for cut in search.server_counts[:MOST_SIZES]}
+    holders = [k for k in search.ranking if has(hold_all, k) and search.input.room[k]]
+    sizes = {min(count, len(holders)) for count in search.server_counts[:MOST_SIZES]}
     shown = set()
     for K in sorted(sizes - {0, 1}, reverse=True):
-        for setting in _with_room(search, able[:K], fast):
+        for setting in _settings_with_room(search, holders[:K], fast):
             if setting.size.fits() or (setting.scheme, setting.r) not in shown:
                 shown.add((setting.scheme, setting.r))
-                yield _priced(search, setting, able[:K])
+                yield _candidate(search, setting, holders[:K])
 
 
 def _holders_of_everything(search: Search) -> ServerSet:
     holders = search.input.everyone
-    for holding in search.input.holdings:
-        if holding.once:
+    for location in search.input.size_at:
+        if location.remote:
             return 0
-        holders &= holding.servers
+        holders &= location.servers
     return holders
 
 
-def _with_room(search: Search, servers: Sequence[int], fast: int | None) -> Iterator[Setting]:
+def _settings_with_room(
+    search: Search, servers: Sequence[int], fast: int | None
+) -> Iterator[Setting]:
     """The settings that these servers can store, if the first of them are the fast ones."""
-    rooms = [search.input.room[k] for k in servers]
-    least_of_first = list(accumulate(rooms, min))
-    least_of_last = list(accumulate(reversed(rooms), min))
+    storage = [search.input.room[k] for k in servers]
+    least_of_first = list(accumulate(storage, min))
+    least_of_last = list(accumulate(reversed(storage), min))
     splits = [fast] if fast else _splits(len(servers), search.server_counts)
     for setting in _settings(len(servers), splits, search.functions):
         if setting.mu1 * search.input.size > least_of_first[setting.reducers - 1]:
@@ -111,8 +113,8 @@ def _settings(K: int, splits: Sequence[int], N: int | None) -> Iterator[Setting]
                     yield setting
 
 
-def _priced(search: Search, setting: Setting, servers: list[int]) -> Candidate:
-    """With the transport that suits it best."""
+def _candidate(search: Search, setting: Setting, servers: list[int]) -> Candidate:
+    """The setting on these servers, with the transport that suits it best."""
 
     def build() -> Plan:
         return renamed(setting, [search.names[k] for k in servers])
@@ -120,7 +122,7 @@ def _priced(search: Search, setting: Setting, servers: list[int]) -> Candidate:
     candidates = []
     for transport in search.transports:
         usage = _usage(setting, servers, search.model.K, transport)
-        candidates.append(search.price(usage, transport, build, setting))
+        candidates.append(search.candidate(usage, transport, build, setting))
     return min(candidates, key=lambda candidate: candidate.seconds)
 
 
@@ -163,7 +165,7 @@ def _usage(setting: Setting, servers: list[int], cluster_size: int, transport: s
         batches=min(size.batches, HUGE),
         terms=terms,
         uses=terms * (1 + size.terms / size.messages),
-        routes=Routes(pairs, groups, bundles, load),
+        routes=RouteCounts(pairs, groups, bundles, load),
         cover=cover,
     )
 
@@ -181,18 +183,18 @@ def count_groups(setting: Setting) -> int:
 
 
 def scheme_of_least_load(
-    names: Sequence[str], rooms: Sequence[Fraction], given: FixedShares, most_terms: int
+    names: Sequence[str], storage: Sequence[Fraction], fixed: FixedShares, most_terms: int
 ) -> Plan | None:
-    """The scheme of least load that fits the storage and the given shares of the functions."""
+    """The scheme of least load that fits the storage and the fixed shares of the functions."""
     K = len(names)
     # First those that must reduce, then those that may, and in each case the roomiest.
-    ranked = sorted(range(K), key=lambda k: (given[k] == 0, not given[k], -rooms[k]))
-    ranked_rooms = [rooms[k] for k in ranked]
-    ranked_shares = [given[k] for k in ranked]
+    ranked = sorted(range(K), key=lambda k: (fixed[k] == 0, not fixed[k], -storage[k]))
+    ranked_storage = [storage[k] for k in ranked]
+    ranked_shares = [fixed[k] for k in ranked]
     options: list[Setting] = []
-    for a in {*_splits(K), K, *range(1, min(K, FEW))}:
+    for a in {*_splits(K), K, *range(1, min(K, FEW_REDUCERS))}:
         if _allows_reducers(ranked_shares, a):
-            options += _within(ranked_rooms, a)
+            options += _within(ranked_storage, a)
     options = [setting for setting in options if setting.size.terms <= most_terms]
     if not options:
         return None
@@ -208,10 +210,10 @@ def _allows_reducers(shares: FixedShares, a: int) -> bool:
     return set(shares[:a]) <= {None, Fraction(1, a)} and not any(shares[a:])
 
 
-def _within(rooms: Sequence[Fraction], a: int) -> Iterator[Setting]:
-    """With the first a servers reducing, and as few of the next as can send for them."""
-    most = min(rooms[:a]) * a
-    fewest_slow = _fewest_to_hold_all(rooms[a:])
+def _within(storage: Sequence[Fraction], a: int) -> Iterator[Setting]:
+    """The settings in which the first `a` servers reduce, and as few more as possible send."""
+    most = min(storage[:a]) * a
+    fewest_slow = _fewest_to_hold_all(storage[a:])
     for scheme in schemes.every():
         b = fewest_slow if scheme.slow_servers_send else 0
         if b is None:
@@ -225,9 +227,9 @@ def _within(rooms: Sequence[Fraction], a: int) -> Iterator[Setting]:
             yield Setting(scheme, a, b, r_star)
 
 
-def _fewest_to_hold_all(rooms: Sequence[Fraction]) -> int | None:
+def _fewest_to_hold_all(storage: Sequence[Fraction]) -> int | None:
     """How many of the first servers can hold the input in equal shares."""
-    for count, room in enumerate(rooms, 1):
+    for count, room in enumerate(storage, 1):
         if room * count >= 1:
             return count
     return None

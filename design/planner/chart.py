@@ -33,7 +33,7 @@ class _Curve(NamedTuple):
 
 
 def _uncoded(problem: Problem) -> float:
-    """With one reducer for each function, which receives all that it does not store."""
+    """The load if each function's one reducer is sent all that it does not store."""
     storage = problem.storage or ()
     return float(sum(share * (1 - storage[lowest(k)]) for k, share in problem.reducers.items()))
 
@@ -60,7 +60,7 @@ def load_against_storage(storage: Sequence[Fraction], plan: Plan, ax: Axes) -> A
     """Every server's storage grows in proportion, and the plan's shares of the functions stay."""
     problem = Problem.of(plan, storage)
     shares = [Fraction(len(server.reduces), plan.functions) for server in plan.servers]
-    grown = [replace(problem, storage=rooms) for rooms in _grown(storage, shares)]
+    grown = [replace(problem, storage=each) for each in _grown(storage, shares)]
     totals = [float(sum(each.storage or ())) for each in grown]
     for curve in _CURVES:
         if curve.load is _uncoded and problem.has_several_reducers:
@@ -105,11 +105,11 @@ def _grown(storage: Sequence[Fraction], shares: Sequence[Fraction]) -> Iterator[
 
 
 def _scheme_points(K: int, reducers: int) -> dict[str, list[tuple[float, float]]]:
-    """Those with as many reducers as the plan, and the conventional scheme in any case."""
+    """(r, L) of the schemes with as many reducers as the plan, and of the conventional one."""
     points = defaultdict(list)
     for scheme in schemes.every():
-        a = reducers if scheme.senders == "slow" else K
-        alike = (scheme.senders == "slow") == (reducers < K)
+        a = reducers if scheme.slow_servers_send else K
+        alike = scheme.slow_servers_send == (reducers < K)
         if scheme.name in _STYLE and (alike or scheme.name == "conventional"):
             for r_star in scheme.levels(a):
                 setting = Setting(scheme, a, K - a, Fraction(r_star))

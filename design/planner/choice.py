@@ -1,6 +1,6 @@
 """The quickest plan for a cluster and a workload: which candidates are tried, and in what order.
 
-Each is offered to a `Search`, which prices it, keeps the best, and says when to stop looking.
+Each is offered to a `Search`, which predicts its time, keeps the best, and says when to stop.
 """
 
 import dataclasses
@@ -20,15 +20,15 @@ from design.planner.built_in import scheme_candidates
 from design.planner.cluster import Cluster, TooLittleStorage
 from design.planner.costs import TRANSPORTS, Costs, Model, Prediction
 from design.planner.greedy import greedy_messages
-from design.planner.placement import BarePlan, Stretch, numbered
+from design.planner.placement import BareBatch, BarePlan, number_functions
 from design.planner.reports import Advice, PlanReport, advice_from
-from design.planner.search import GAP, KINDS, MOST_SECONDS, PlanKind, Search
+from design.planner.search import ALIKE, KINDS, MOST_SECONDS, PlanKind, Search
 from design.planner.tuning import CodedTuner, UncodedTuner
 from design.planner.uncoded import RoughPlan, offer_uncoded
 from design.planner.usage import usage_of
-from design.planner.workload import Holding, Input, Workload
+from design.planner.workload import Input, Location, Workload
 
-#: Roughly what it takes to price the built-in schemes.
+#: Roughly what it takes to predict the times of the built-in schemes.
 SCHEME_SECONDS = 0.03
 #: What greedy coding takes for each value (one function on one batch), and the most values.
 GREEDY_SECONDS = 5e-5
@@ -43,10 +43,10 @@ class Choice:
     transport: str
     kind: PlanKind
     predicted: Prediction
-    #: For the best all-to-all that maps each file once.
+    #: The prediction for the best all-to-all that maps each file once.
     plain: Prediction
     why: str
-    #: All that was priced.
+    #: The other candidates too.
     advice: Advice = field(repr=False)
 
     @property
@@ -71,7 +71,7 @@ def choose(
 ) -> Choice:
     """The plan and transport of least predicted time. The same arguments give the same choice.
 
-    Batches are stretches of the input in its order, and each is mapped only where it is held.
+    Batches are consecutive parts of the input, and each is mapped only where it is held.
     A plain all-to-all is always a candidate, beside plans of the other `kinds`. Planning takes a
     small share of the time that it could save, or about `patience` seconds if that is more.
     Built-in schemes have `fast` fast servers, or else the best number.
@@ -83,8 +83,8 @@ def choose(
     model = Model(cluster, workload, costs or Costs())
     input = Input(cluster, workload)
     search = Search(model, input, _usable(cluster, transports), functions, kinds, patience)
-    advice = _explore(search, fast)
-    plan = _tidied(search.best.built(), cluster)
+    advice = _offer_all(search, fast)
+    plan = _without_idle_servers(search.best.built(), cluster)
     chosen = advice.chosen
     plain = advice.best_plain.predicted
     return Choice(plan, chosen.transport, chosen.kind, chosen.predicted, plain, advice.why, advice)
@@ -102,7 +102,7 @@ def advise(cluster: Cluster, workload: Workload, fast: int | None = None) -> Adv
         kinds = ()
     model = Model(cluster, workload, Costs())
     search = Search(model, input, _usable(cluster, TRANSPORTS), None, kinds, MOST_SECONDS)
-    advice = _explore(search, fast)
+    advice = _offer_all(search, fast)
     if not kinds:
         return dataclasses.replace(advice, only_plain="no plan fits the storage")
     return advice
@@ -133,8 +133,8 @@ def _check_transports(transports: Collection[str]) -> None:
         raise InputError(f"`transports` must be some of {', '.join(TRANSPORTS)}; got {transports}")
 
 
-def _tidied(plan: Plan, cluster: Cluster) -> Plan:
-    """Without the servers that have nothing to do, and in the cluster's order."""
+def _without_idle_servers(plan: Plan, cluster: Cluster) -> Plan:
+    """The others are put in the cluster's order."""
     used = {}
     for server in plan.servers:
         if server.reduces or plan.mapped[server.name]:
@@ -142,7 +142,7 @@ def _tidied(plan: Plan, cluster: Cluster) -> Plan:
     return replace(plan, servers=tuple(used[name] for name in cluster.names if name in used))
 
 
-def _explore(search: Search, fast: int | None) -> Advice:
+def _offer_all(search: Search, fast: int | None) -> Advice:
     """Offer candidates, the simplest first, for as long as looking further can pay."""
     plain = offer_uncoded(search, once=True)
     if only_plain := _why_plain(search):
@@ -150,14 +150,14 @@ def _explore(search: Search, fast: int | None) -> Advice:
     else:
         copied = offer_uncoded(search, once=False)
         if search.spend(SCHEME_SECONDS):
-            # No built-in scheme is simpler to ask for than another.
+            # Of candidates within the margin the first is chosen, so the quickest goes first.
             for candidate in sorted(scheme_candidates(search, fast), key=attrgetter("seconds")):
                 search.offer(candidate)
         _tune_uncoded(search, plain, once=True)
         _tune_uncoded(search, copied, once=False)
         if "coded" in search.kinds:
             _offer_coded(search)
-    search.settle()
+    search.check_best()
     return advice_from(search, only_plain)
 
 
@@ -165,34 +165,34 @@ def _why_plain(search: Search) -> str | None:
     """Why nothing else need be tried, if that is so."""
     if not set(search.kinds) - {"plain"}:
         return "no other kind was asked for"
-    for holding in search.input.holdings:
-        if holding.servers.bit_count() > 1 and not holding.once:
+    for location in search.input.size_at:
+        if location.servers.bit_count() > 1 and not location.remote:
             return None
     return "no file is on two servers' own disks"
 
 
 def _tune_uncoded(search: Search, rough: Sequence[RoughPlan], once: bool) -> None:
-    """From the quickest rough plan, and from equal shares too unless the servers are alike."""
+    """Tune the quickest rough plan and, unless the servers are alike, that of equal shares."""
     quickest = min(rough, key=lambda plan: plan.candidate.seconds)
     equal_shares = rough[0]
     capacities = search.model.capacities
-    are_alike = capacities.max() <= GAP * capacities.min()
+    are_alike = capacities.max() <= ALIKE * capacities.min()
     starts = [quickest]
     if not are_alike and quickest is not equal_shares:
         starts.append(equal_shares)
     for candidate, amounts in starts:
         tuner = UncodedTuner(search, None if once else amounts)
-        tuner.tune(search.deal(candidate.usage.reduced))
+        tuner.tune(search.function_counts(candidate.usage.reduced))
 
 
 def _offer_coded(search: Search) -> None:
-    """By a programme if there is time for one, or else greedily.
+    """Offer coded plans: by a linear programme if there is time for one, or else greedily.
 
-    It starts from equal shares of the functions, and from those of the best plan so far.
+    They start from equal shares of the functions, and from those of the best plan so far.
     """
     starts = []
     for weights in np.ones(search.model.K), search.best.usage.reduced:
-        counts = search.deal(weights)
+        counts = search.function_counts(weights)
         has_two_reducers = max(counts) < sum(counts)
         if has_two_reducers and counts not in starts:
             starts.append(counts)
@@ -203,11 +203,11 @@ def _offer_coded(search: Search) -> None:
 
 
 def _transports_worth_coding(search: Search) -> Iterator[str]:
-    """Coding spares the medium and senders' links. It cannot spare a receiver's."""
+    """Coding relieves a shared network and the senders' links, but never a receiver's link."""
     usage = search.best.usage
     links = search.model.links
-    links_differ = links.max() > GAP * links.min()
-    sending_is_longer = (usage.sent / links).max() > GAP * (usage.received / links).max()
+    links_differ = links.max() > ALIKE * links.min()
+    sending_is_longer = (usage.sent / links).max() > ALIKE * (usage.received / links).max()
     senders_wait = links_differ or sending_is_longer
     is_shared = search.model.cluster.network == "shared"
     if "multicast" in search.transports and (senders_wait or is_shared):
@@ -222,30 +222,32 @@ def _offer_greedy(search: Search, counts: Sequence[int], transport: str) -> None
     if not input.placed or values > MOST_VALUES:
         return
     seconds = GREEDY_SECONDS * values
-    most = max(holding.servers.bit_count() for holding in input.holdings if not holding.once)
+    most = max(location.servers.bit_count() for location in input.size_at if not location.remote)
     for copies in sorted({min(most, limit) for limit in (2, 3, 5)}, reverse=True):
         # Coding can save most of a long job, so its first try has no fixed limit on time.
         first = all(candidate.kind != "coded" for candidate in search.candidates)
-        if search.spend(seconds) or (first and seconds <= search.worth):
-            batches = input.batches(_trimmed(search, counts, copies))
-            bare = BarePlan(search.names, numbered(counts), batches)
+        if search.spend(seconds) or (first and seconds <= search.worth_spending):
+            batches = input.batches(_with_copies(search, counts, copies))
+            bare = BarePlan(search.names, number_functions(counts), batches)
             plan = bare.plan(greedy_messages(bare, search.model.links.tolist()))
-            search.offer(search.price_built(plan, transport))
+            search.offer(search.built_candidate(plan, transport))
 
 
-def _trimmed(search: Search, counts: Sequence[int], copies: int) -> dict[Holding, list[Stretch]]:
-    """Map each holding on no more servers than that: reducers first, and the least busy."""
+def _with_copies(
+    search: Search, counts: Sequence[int], copies: int
+) -> dict[Location, list[BareBatch]]:
+    """Map each file on at most that many servers: reducers first, and the least busy."""
     capacities = search.model.capacities.tolist()
     mapped = [0] * len(counts)
 
     def turn(size: int, k: int) -> tuple[bool, float]:
         return not counts[k], (mapped[k] + size) / capacities[k]
 
-    stretches = {}
-    for holding, size in search.input.holdings.items():
-        in_turn = sorted(members(holding.servers), key=partial(turn, size))
-        chosen = in_turn[:1] if holding.once else in_turn[:copies]
+    batches = {}
+    for location, size in search.input.size_at.items():
+        in_turn = sorted(members(location.servers), key=partial(turn, size))
+        chosen = in_turn[:1] if location.remote else in_turn[:copies]
         for k in chosen:
             mapped[k] += size
-        stretches[holding] = [Stretch(size, set_of(chosen))]
-    return stretches
+        batches[location] = [BareBatch(size, set_of(chosen))]
+    return batches

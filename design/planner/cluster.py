@@ -43,7 +43,7 @@ class Node:
     """One server of a cluster. What is None is not known, or is left to the planner."""
 
     name: str
-    #: Of mapping, while all servers are busy.
+    #: Bytes of input that it maps in a second, while all servers are busy.
     speed: float | None = None
     #: A share of the input if it is at most 1, and otherwise bytes.
     storage: Fraction | int | None = None
@@ -60,7 +60,7 @@ class Node:
         # Shares must be exact: a float or a text is read as it would be in the file.
         for name in "storage", "reduces":
             if isinstance(given := getattr(self, name), str) or _is_float_share(given):
-                object.__setattr__(self, name, _NODE[name](given, name))
+                object.__setattr__(self, name, _NODE_KEYS[name](given, name))
 
 
 def _is_float_share(amount: object) -> bool:
@@ -76,7 +76,7 @@ class Cluster:
     #: Of the medium, or of each link.
     rate: float | None = None
     multicast: bool = True
-    #: At which multicast really arrives, if that is lower.
+    #: The rate at which multicast arrives, if that is lower.
     multicast_rate: float | None = None
 
     def __post_init__(self) -> None:
@@ -90,7 +90,7 @@ class Cluster:
         _flag(self.multicast, "multicast")
         _check_amounts(self, "", "rate", "multicast_rate")
         _check_servers(self.servers)
-        _check_shares(self.servers)
+        _check_reduces(self.servers)
 
     @property
     def names(self) -> list[str]:
@@ -142,7 +142,7 @@ def _check_servers(servers: tuple[Node, ...]) -> None:
             raise InputError(f"{place}reduces must be a share from 0 to 1; got {node.reduces}")
 
 
-def _check_shares(servers: tuple[Node, ...]) -> None:
+def _check_reduces(servers: tuple[Node, ...]) -> None:
     given = [node.reduces for node in servers if node.reduces is not None]
     total = sum(given)
     if total > 1 or (total < 1 and len(given) == len(servers)):
@@ -181,7 +181,7 @@ def _storage(written: object, place: str) -> Fraction | int:
 
 
 _Readers = Mapping[str, Callable[[object, str], object]]
-_NODE: _Readers = {
+_NODE_KEYS: _Readers = {
     "name": _text,
     "speed": parse.rate,
     "storage": _storage,
@@ -201,7 +201,7 @@ def _servers(written: object, _: str) -> tuple[Node, ...]:
         place = f"server {number}"
         if "name" in table:
             place += f" ({table['name']!r:.40})"
-        settings = _read_table(table, _NODE, f"{place}: ")
+        settings = _read_table(table, _NODE_KEYS, f"{place}: ")
         if "name" not in settings:
             raise InputError(f"{place} has no name")
         nodes.append(Node(**settings))
@@ -209,7 +209,7 @@ def _servers(written: object, _: str) -> tuple[Node, ...]:
     return tuple(replace(node, machine=node.machine and machines[node.machine]) for node in nodes)
 
 
-_CLUSTER: _Readers = {
+_CLUSTER_KEYS: _Readers = {
     "network": lambda written, place: _text(written, place).lower(),
     "rate": parse.rate,
     "multicast": _flag,
@@ -222,7 +222,7 @@ def _read_table(table: Mapping[str, object], readers: _Readers, place: str) -> d
     for key in table:
         if key in readers:
             continue
-        if key in _CLUSTER:
+        if key in _CLUSTER_KEYS:
             raise InputError(f"{place}{key} is the cluster's: put it above the first [[servers]]")
         alike = get_close_matches(key.lower(), readers, 1)
         hint = f"did you mean {alike[0]}?" if alike else f"the keys are {', '.join(readers)}"
@@ -234,7 +234,7 @@ def read_cluster(path: StrPath) -> Cluster:
     """Read a cluster file. A bad one raises InputError, with the place."""
     text = read_text(path, MAX_FILE_BYTES, "is it a cluster file?")
     try:
-        return Cluster(**{"servers": (), **_read_table(_parse_toml(text), _CLUSTER, "")})
+        return Cluster(**{"servers": (), **_read_table(_parse_toml(text), _CLUSTER_KEYS, "")})
     except ValueError as error:
         raise InputError(f"{path}: {error}") from None
 
@@ -277,7 +277,7 @@ def _written(key: str, value: str | float | Fraction) -> object:
     return value
 
 
-# TOML from a file that nobody has checked: parsed in bounded memory, with the cause of errors
+# Parsing any file as TOML, in bounded memory and with a hint at the cause of an error
 
 
 def _parse_toml(text: str) -> dict[str, object]:

@@ -3,7 +3,7 @@
     start | map, send and schedule, overlapped round by round | reduce
 
 The slowest of the three overlapped parts sets the pace, and the others add one round's worth.
-Nobody waits for a slow server whose batches the reducers have too: see `Model._as_run`.
+Nobody waits for a slow server whose batches the reducers have too: see `Model._with_cover`.
 
 The sizes of rounds are here too. The executor cuts its jobs by them, so the two always agree.
 """
@@ -27,8 +27,8 @@ PARTS = ("start", "map", "network", "scheduler", "reduce")
 DEFAULT_SPEED = 200e6
 DEFAULT_RATE = 125e6
 
-#: Steps of the bisection that finds how long a shuffle with slow servers lasts.
-HALVINGS = 12
+#: To find how long a shuffle with slow servers lasts.
+BISECTION_STEPS = 12
 #: It is added to a divisor that may be 0.
 TINY = 1e-12
 
@@ -37,11 +37,11 @@ USUAL_ROUND = 24_000_000
 LARGEST_ROUND = 64_000_000
 FEWEST_ROUNDS = 4  # for mapping, sending and decoding to overlap
 WINDOW = 3  # rounds under way at once
-# Below these sizes in a round, padding and Python's overhead begin to tell.
+# A block is one round's part of a batch. Below these sizes in a round, padding and overheads tell.
 SMALLEST_BLOCK = 256_000
 SMALLEST_VALUE = 16_000
 SMALLEST_BUNDLE = 100_000
-PAIR_BYTES = 1_000_000  # of input, for each sender and receiver
+PAIR_BYTES = 1_000_000  # of input in a round, for each pair of a sender and a receiver
 #: Fewer rounds need more memory, so they must be this much quicker.
 FEWER_ROUNDS = 1.01
 
@@ -69,7 +69,7 @@ class Costs:
     # For each byte.
     sent: float = 4e-9
     received: float = 6e-9
-    #: To hold it until it is reduced: fresh memory is slow, and a job's trial touches little.
+    #: To hold it until it is reduced. Fresh memory is slow, which a short trial does not show.
     kept: float = 4e-9
     spilled: float = 3e-9
     #: Bytes on the wire for each byte of a message.
@@ -143,7 +143,7 @@ class JobSizes(NamedTuple):
     busiest: float
     batches: float
     functions: int
-    #: Of a sender and one of its receivers.
+    #: How many pairs there are of a sender and one of its receivers.
     pairs: float
     #: What a sender has for one set of receivers, on average.
     bundle: float = inf
@@ -164,7 +164,7 @@ class JobSizes(NamedTuple):
 
 
 def rounds_to_fit(mapped: float, budget: float) -> int:
-    """Enough that a window of them fits in a server's memory."""
+    """Enough rounds that `WINDOW` of them fit in the budget, for a server that maps so much."""
     return ceil(WINDOW * mapped / budget)
 
 
@@ -191,15 +191,15 @@ class Machines:
     def elapsed(self, work: Floats, crowding: float) -> float:
         """The seconds in which each server does that many processor seconds of work.
 
-        They lie between two cases. Servers are *pooled* if each can use what its neighbours leave,
-        and *crowded* if each has only its equal share of the processors.
+        They lie between two cases: a machine's processors are lent to whichever of its servers has
+        work left, or they are split equally among them.
         """
         by_machine = np.bincount(self.of_server, work) / self.cores
-        pooled = max(work.max(), by_machine.max())
+        if_lent = max(work.max(), by_machine.max())
         # The idle are in nobody's way.
         busy_crowd = np.bincount(self.of_server, work > 0) / self.cores
-        crowded = max(pooled, (work * busy_crowd[self.of_server]).max())
-        return float(pooled + crowding * (crowded - pooled))
+        if_split = max(if_lent, (work * busy_crowd[self.of_server]).max())
+        return float(if_lent + crowding * (if_split - if_lent))
 
 
 class Model:
@@ -221,7 +221,7 @@ class Model:
         self.reducing: Floats = self.value_bytes * for_each_byte
         memory = np.array([node.memory or inf for node in nodes], float)
         #: The bytes of values that a server can keep without spilling.
-        self.store: Floats = memory * costs.memory_share
+        self.memory_for_values: Floats = memory * costs.memory_share
         self._rate = cluster.rate or DEFAULT_RATE
         self.links: Floats = np.array([node.rate or self._rate for node in nodes], float)
         #: Seconds to do the whole job's mapping and reducing, with all servers busy.
@@ -234,19 +234,19 @@ class Model:
         return 1 / (seconds + TINY)
 
     @cached_property
-    def floor(self) -> float:
+    def least_seconds(self) -> float:
         """The seconds that would be left if moving values cost nothing."""
         speeds = 1 / (self._computing + TINY)
         return self.costs.start + 1 / float(speeds.sum())
 
     def predict(self, planned: Usage, transport: str) -> Prediction:
-        """In the number of rounds that is quickest."""
+        """The time of a plan with this usage, in the number of rounds that is quickest."""
         costs = self.costs
-        usage, slow_share = self._as_run(planned, transport)
+        usage, slow_share = self._with_cover(planned, transport)
         received = self._heard(planned) if transport == "multicast" else usage.received
         start = max(costs.start, usage.servers * costs.join) + usage.terms * costs.term
         network = self._network(usage.sent, received, usage.servers, transport)
-        spilled = np.maximum(usage.reduced * self.value_bytes - self.store, 0)
+        spilled = np.maximum(usage.reduced * self.value_bytes - self.memory_for_values, 0)
         reducing = usage.reduced * self.reducing + spilled * costs.spilled
         reduce = self.machines.elapsed(reducing, costs.crowding)
 
@@ -292,7 +292,7 @@ class Model:
         return overhead
 
     def _rounds(self, usage: Usage) -> list[int]:
-        """The numbers to choose from, the greatest first."""
+        """The numbers of rounds to choose from, the greatest first."""
         routes = usage.routes
         mapped = usage.mapped * self.input_bytes
         sizes = JobSizes(
@@ -303,7 +303,7 @@ class Model:
             pairs=routes.pairs,
             bundle=self.input_bytes * routes.load / routes.bundles if routes.bundles else inf,
         )
-        needed = rounds_to_fit(float((mapped / self.store).max()), budget=1)
+        needed = rounds_to_fit(float((mapped / self.memory_for_values).max()), budget=1)
         return [max(rounds, needed) for rounds in sizes.options()]
 
     # The network
@@ -331,13 +331,13 @@ class Model:
         return heard
 
     def link_seconds(self, transport: str) -> Floats:
-        """To carry all values over each server's link."""
+        """The seconds that each server's link would take to carry all values."""
         rates = np.minimum(self.links, self._top_rate(transport))
         seconds: Floats = self.value_bytes * self.costs.headers / rates
         return seconds
 
     def medium_seconds(self, transport: str) -> float:
-        """To carry all values over the medium that the servers share, if they do."""
+        """The seconds that a shared network would take to carry all values, or 0 if switched."""
         if self.cluster.network != "shared":
             return 0.0
         return self.value_bytes * self.costs.headers / min(self._rate, self._top_rate(transport))
@@ -349,8 +349,8 @@ class Model:
 
     # Slow servers
 
-    def _as_run(self, usage: Usage, transport: str) -> tuple[Usage, float | None]:
-        """The usage if slow servers send only what they are ready for, and the share that it is.
+    def _with_cover(self, usage: Usage, transport: str) -> tuple[Usage, float | None]:
+        """The usage once the reducers cover for slow servers, and the share that those still send.
 
         The longer the shuffle lasts, the more they send, and the less the reducers have left to
         send for them. So it lasts for the one time that is just enough for what is then left.
@@ -390,12 +390,12 @@ class Model:
             return usage, 1.0
         too_short = 0.0
         enough = min(slowest, 2 * needed(0))
-        for _ in range(HALVINGS):
+        for _ in range(BISECTION_STEPS):
             middle = (too_short + enough) / 2
             if is_too_short(middle):
                 too_short = middle
             else:
                 enough = middle
         done = done_within(enough)
-        as_run = replace(usage, mapped=usage.mapped * done, sent=sent_with(done))
-        return as_run, float(cover @ done / cover.sum())
+        covered_usage = replace(usage, mapped=usage.mapped * done, sent=sent_with(done))
+        return covered_usage, float(cover @ done / cover.sum())

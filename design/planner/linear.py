@@ -6,7 +6,8 @@
     programme.costs["x"] = 1           # minimise x
     programme.solve_exactly().values   # {"x": Fraction(3, 2)}
 
-Any hashable thing is a name, and a row or a column exists once it has been named.
+A column is a variable, a row is a constraint, and a row's price is its dual value. Any hashable
+thing can name a row or a column, which exists once it has been named.
 """
 
 from __future__ import annotations
@@ -27,7 +28,7 @@ from msgspec import Struct
 if TYPE_CHECKING:
     from highspy import Highs
 
-#: Never a float in a programme that is solved exactly.
+#: A coefficient. In a programme that is solved exactly, it is never a float.
 Amount = Fraction | float
 #: The least and the most that a row or a column may be.
 Range = tuple[Amount, Amount]
@@ -42,7 +43,7 @@ MOST_REFINEMENTS = 40
 HUGE = 10**6
 #: Our programmes are degenerate, and above this the interior point method is much the quicker.
 SIMPLEX_ROWS = 400
-#: For HiGHS on one programme, with all of its refinements. Ours usually take under a second.
+#: The time limit for one programme, with all of its refinements. Most take under a second.
 MOST_SECONDS = 30.0
 
 
@@ -61,9 +62,9 @@ class ProgrammeLabel(Struct, frozen=True, gc=False, cache_hash=True):
 @dataclass(frozen=True)
 class Solution(Generic[Scalar]):
     cost: Scalar
-    #: Of the columns that are not 0, by name.
+    #: The columns that are not 0, by name.
     values: dict[Hashable, Scalar]
-    #: Of the rows whose dual value is not 0, by name.
+    #: The prices that are not 0, by the row's name.
     prices: dict[Hashable, Scalar]
 
     def values_of(self, kind: type[Name]) -> dict[Name, Scalar]:
@@ -74,7 +75,7 @@ class Solution(Generic[Scalar]):
 
 
 class Programme:
-    """Minimise a cost over columns that are at least 0. A row is at least 0 unless required."""
+    """Minimise a cost over columns that are at least 0. So is a row, until `require` raises it."""
 
     def __init__(self) -> None:
         #: Each row's number.
@@ -108,7 +109,7 @@ class Programme:
             self._equal.add(number)
 
     def solve(self, seconds: float = inf) -> Solution[float]:
-        """In floats, and within `seconds` if that is less than the usual limit."""
+        """Solve in floats. Raises Unsolved after `seconds`, or `MOST_SECONDS` if that is less."""
         highs = self._run(time.monotonic() + min(seconds, MOST_SECONDS))
         found = highs.getSolution()
         values = zip(self._columns, found.col_value, strict=True)
@@ -122,8 +123,8 @@ class Programme:
     def solve_exactly(self) -> Solution[Fraction]:
         """Take the basis that HiGHS ends on, and solve for it in fractions.
 
-        Within its tolerances HiGHS may end on a basis that is not quite feasible or optimal.
-        It is then given the same programme seen from there, magnified until the fault shows.
+        Within its tolerances HiGHS may end on a basis that is not quite feasible or optimal. Then
+        comes iterative refinement: it solves again for the error, magnified until it shows.
         """
         deadline = time.monotonic() + MOST_SECONDS
         highs = self._run(deadline)
@@ -256,7 +257,7 @@ def _start_from(highs: Highs, basic: Sequence[int], columns: int, rows: int) -> 
 
 
 class _Equations(NamedTuple):
-    """A programme in which each row equals its sum, once a *surplus* is taken from it."""
+    """A programme in standard form: each row, less a *surplus* column, equals its sum."""
 
     #: The programme's own, and then the surplus of each row.
     columns: list[dict[int, Exact]]
@@ -296,10 +297,10 @@ class _Vertex:
         self._reduced_costs = equations.reduced_costs(self.prices)
 
         fixed = equations.fixed
-        faults = [abs(x) if column in fixed else -x for column, x in self.values.items()]
+        errors = [abs(x) if column in fixed else -x for column, x in self.values.items()]
         savings = [-x for column, x in enumerate(self._reduced_costs) if column not in fixed]
         #: The most by which a value is out of its range, and that a unit of a column would save.
-        self._infeasible = max(faults)
+        self._infeasible = max(errors)
         self._improvable = max(savings)
         self.is_optimal = self._infeasible <= 0 and self._improvable <= 0
 
@@ -331,7 +332,7 @@ class _Vertex:
         return _solve_square(in_tight_rows, [self._equations.costs[column] for column in basic])
 
     def magnified(self) -> Highs:
-        """The programme with this vertex as its origin, scaled so that its faults are 1."""
+        """The programme with this vertex as its origin, scaled so that its errors are 1."""
         equations = self._equations
         columns = len(equations.columns)
         rows = len(equations.sums)
@@ -345,12 +346,12 @@ class _Vertex:
         return highs
 
 
-def _magnified(amounts: Sequence[Exact], fault: Exact) -> list[Exact]:
-    """Scaled so that the fault is 1. What is then far away is brought in, for HiGHS's sake."""
-    if fault <= 0:
-        fault = max(1, max(amounts), -min(amounts))
-    far = HUGE * fault
-    return [Fraction(max(-far, min(far, amount)), fault) for amount in amounts]
+def _magnified(amounts: Sequence[Exact], error: Exact) -> list[Exact]:
+    """Scaled so that the error is 1. What is then far away is brought in, for HiGHS's sake."""
+    if error <= 0:
+        error = max(1, max(amounts), -min(amounts))
+    far = HUGE * error
+    return [Fraction(max(-far, min(far, amount)), error) for amount in amounts]
 
 
 def _dot(one: Mapping[int, Exact], other: Mapping[int, Exact]) -> Exact:
@@ -404,5 +405,5 @@ def _solve_square(equations: list[dict[int, Exact]], sums: list[Exact]) -> dict[
 
 
 def _quotient(top: Exact, bottom: Exact) -> Exact:
-    """A whole number where it can be, since those are quicker."""
+    """An int if the division is exact, since those are quicker than fractions."""
     return top // bottom if top % bottom == 0 else Fraction(top, bottom)

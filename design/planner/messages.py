@@ -1,6 +1,6 @@
 """From how much each multicast carries to a plan's messages.
 
-A multicast is the XOR of one lane for each receiver, and a lane strings pieces of values together.
+A multicast is the XOR of one *lane* for each receiver: pieces of values, laid end to end.
 A plan has no lanes, so a multicast becomes several messages, cut wherever any lane's piece ends:
 
     lane for a   |-- x --|---- y ----|
@@ -55,10 +55,10 @@ class _Outlet(NamedTuple):
 class Multicasts:
     """The lanes of each sender and set of receivers, as they are filled."""
 
-    def __init__(self, bare: BarePlan, slack: int = 0) -> None:
+    def __init__(self, bare: BarePlan, sliver: int = 0) -> None:
         self.bare = bare
-        #: No piece is cut for less than this.
-        self._slack = slack
+        #: No piece this short is cut off another.
+        self._sliver = sliver
         #: By sender and receivers, and then by the receiver that wants the lane.
         self._lanes: dict[tuple[int, ServerSet], dict[int, Lane]] = defaultdict(dict)
         #: The numbers of the batches that each set of servers maps.
@@ -79,27 +79,27 @@ class Multicasts:
         return self._lanes[sender, receivers].setdefault(wanter, deque())
 
     def messages(self) -> tuple[Message, ...]:
-        """This empties the lanes."""
+        """Empty the lanes into messages."""
         drafts = []
         for sender, group in sorted(self._lanes):
-            for receivers, pieces in side_by_side(self._lanes[sender, group], self._slack):
+            for receivers, pieces in side_by_side(self._lanes[sender, group], self._sliver):
                 drafts.append(Draft(sender, receivers, pieces))
         return messages_of(drafts, self.bare)
 
 
 def one_shot_messages(
-    bare: BarePlan, found: Solution[float] | Solution[Fraction], slack: int = 0
+    bare: BarePlan, found: Solution[float] | Solution[Fraction], sliver: int = 0
 ) -> tuple[Message, ...]:
-    """For a solution of the one-shot programme, with one reducer for each function."""
-    multicasts = Multicasts(bare, slack)
-    all_values = bare.size * sum(map(len, bare.functions))
+    """The messages for a solution of the one-shot programme, with one reducer for each function."""
+    multicasts = Multicasts(bare, sliver)
+    all_values = bare.all_values
     stocks: dict[Need, Lane] = defaultdict(deque)
     for mappers in multicasts.batches_of:
         for reducer, functions in enumerate(bare.functions):
             if functions and not has(mappers, reducer):
                 stocks[Need(1 << reducer, mappers)] = multicasts.lacked(reducer, mappers)
 
-    # A need goes first to messages, which are paid for, and then down.
+    # A need fills its messages first, since they are sent in any case. The rest is passed down.
     outlets: dict[Need, list[_Outlet]] = defaultdict(list)
     for xor, size in found.values_of(Xor).items():
         for need in xor.needs():
@@ -112,7 +112,7 @@ def one_shot_messages(
     for need in sorted(stocks, key=_most_held_first):
         stock = stocks[need]
         for outlet in outlets[need]:
-            move(stock, outlet.lane, outlet.length, slack)
+            move(stock, outlet.lane, outlet.length, sliver)
         # A solution in floats may leave a little over.
         if stock and outlets[need]:
             move(stock, outlets[need][-1].lane, inf)
@@ -126,17 +126,17 @@ def _most_held_first(need: Need) -> tuple[int, ServerSet, ServerSet]:
     return -need.holders.bit_count(), need.wanters, need.holders
 
 
-def move(source: Lane, target: Lane, length: float, slack: int = 0) -> None:
+def move(source: Lane, target: Lane, length: float, sliver: int = 0) -> None:
     """Move that much from the start of one lane to the end of another."""
-    while source and length > slack:
-        piece = _take(source, length, slack)
+    while source and length > sliver:
+        piece = _take(source, length, sliver)
         target.append(piece)
         length -= piece.length
 
 
-def _take(lane: Lane, most: float, slack: int) -> LanePiece:
+def _take(lane: Lane, most: float, sliver: int) -> LanePiece:
     first = lane[0]
-    if first.length - slack <= most:
+    if first.length - sliver <= most:
         return lane.popleft()
     taken = LanePiece(first.batch, first.function, first.start, int(most))
     first.start += taken.length
@@ -145,29 +145,29 @@ def _take(lane: Lane, most: float, slack: int) -> LanePiece:
 
 
 def side_by_side(
-    lanes: Mapping[int, Lane], slack: int = 0
+    lanes: Mapping[int, Lane], sliver: int = 0
 ) -> Iterator[tuple[list[int], list[LanePiece]]]:
-    """Empty the lanes in step. Each step has the lanes that are left, and a piece of each."""
+    """Empty the lanes in step. Each step yields the keys of those left, and a piece of each."""
     left = sorted(lanes)
     while left := [k for k in left if lanes[k]]:
         length = min([lanes[k][0].length for k in left])
-        yield left, [_take(lanes[k], length, slack) for k in left]
+        yield left, [_take(lanes[k], length, sliver) for k in left]
 
 
 def messages_of(drafts: Sequence[Draft], bare: BarePlan) -> tuple[Message, ...]:
-    """Each value is cut in as few parts as its pieces allow."""
+    """Turn pieces into terms. Each value is cut in as few equal parts as its pieces allow."""
     names, _, batches = bare
-    #: By batch and function, the length of a part.
-    grains: dict[tuple[int, int], int] = {}
+    #: By batch and function, the length of one of the value's parts.
+    units: dict[tuple[int, int], int] = {}
     for draft in drafts:
         for piece in draft.pieces:
             value = piece.batch, piece.function
-            grains[value] = gcd(grains.get(value, 0), piece.start, piece.length)
+            units[value] = gcd(units.get(value, 0), piece.start, piece.length)
 
     def term(piece: LanePiece) -> Term:
-        grain = grains[piece.batch, piece.function]
-        parts = batches[piece.batch].size // grain
-        return Term(piece.batch, piece.function, piece.start // grain, parts, piece.length // grain)
+        unit = units[piece.batch, piece.function]
+        parts = batches[piece.batch].size // unit
+        return Term(piece.batch, piece.function, piece.start // unit, parts, piece.length // unit)
 
     messages = []
     for draft in drafts:

@@ -1,14 +1,13 @@
 """Nested cuts: a linear programme whose every solution is a bound on the load of any shuffle.
 
-R(S, k) is what server k sends that is news, given the earlier messages and all that the servers
-outside S hold or want. A rule says that some of these come to at least some others, plus a gain.
-verify/kernel/bounds.py states and proves the three rules, and shares no code with this file.
+R(S, k) is the entropy of what server k sends, given the earlier messages and all that the servers
+outside S hold or want. A *rule* says that some R add up to at least some others plus a constant,
+its *gain*. verify/kernel/bounds.py states and proves the three rules, and shares no code with this.
 
-The programme gives each rule a weight. Each R(everyone, k) starts with a credit of 1, since
-together they are at most L. A rule takes its weight from the credits on its left, and gives it to
-those on its right. If none ends below 0, the weighted gains are a bound. For a storage, they are
-taken at the set of mappers where they are least, after each mapper has paid a rent; the rent for
-all the storage is then refunded.
+The programme weights the rules so that, net, their sum has each R(everyone, k) at most once on the
+left, and no other R. Those add up to at most L, so the weighted gains are a bound. For a storage,
+the gains are taken at the set of mappers where they are least, and each server's limit enters by
+a Lagrange multiplier, which a certificate calls its *rent*.
 """
 
 from collections import Counter
@@ -26,22 +25,22 @@ from design.planner.bitsets import ServerSet, members, singles, subsets
 from design.planner.linear import Programme, ProgrammeLabel
 from design.planner.placement import EXACT_SERVERS, Problem
 
-#: Past `EXACT_SERVERS` a few sets are used, up to this many: for a placement, and for a storage.
+#: Past `EXACT_SERVERS`, only some sets S are used. The most servers, for a placement or a storage.
 RESTRICTED_SERVERS = 40
 RESTRICTED_STORAGE_SERVERS = 12
-#: The few sets have this many members in all, at most.
-MOST_CREDITS = 900
-MOST_STORAGE_CREDITS = 300
-#: Sets of mappers, times kinds of functions, times the sets chosen.
+#: Those sets have this many members in all, at most.
+MOST_ROWS = 900
+MOST_STORAGE_ROWS = 300
+#: A limit on the sets of mappers, times the sets of reducers, times the sets S.
 MOST_WORK = 2_000_000
-#: The few start as so many chains, and grow so many times.
+#: The sets start as so many chains, and grow so many times.
 CHAINS = 3
 GROWTHS = 10
 #: From each set in use, so many paths lead down, and so many sets are picked from each path.
 PATHS = 2
 PICKS = 4
-#: Steps of arithmetic in all for that search. A call to numpy counts as `CALL` of them.
-SCOUTING = 10**9
+#: Of arithmetic, in all of that search. A call to numpy counts as `CALL` of them.
+MOST_STEPS = 10**9
 CALL = 10**5
 
 _Array = NDArray[np.float64]
@@ -64,11 +63,11 @@ class CountColumn(RuleColumn, frozen=True):
 
 
 class FallColumn(RuleColumn, frozen=True):
-    """To know more makes less of a message news."""
+    """R(servers, k) is at least R(within, k): to be given more cannot raise an entropy."""
 
 
-class Credit(ProgrammeLabel, frozen=True):
-    """A row: how often R(servers, sender) may still be used."""
+class Entropy(ProgrammeLabel, frozen=True):
+    """A row: how often R(servers, sender) is on the right of the rules, less on the left."""
 
     servers: ServerSet
     sender: int
@@ -81,21 +80,21 @@ class Rent(ProgrammeLabel, frozen=True):
 
 
 def cuts_programme(problem: Problem) -> Programme:
-    """Its least cost is the bound, negated. Ask `is_in_reach` first."""
+    """Its least cost is the bound, negated. Ask `is_small_enough` first."""
     return _weights_programme(problem, _sets_for(problem))
 
 
 def _weights_programme(problem: Problem, family: Collection[ServerSet]) -> Programme:
-    """With the rules among this family of sets."""
+    """The programme for the rules among this family of sets."""
     programme = Programme()
     gains = Gains(problem)
     for k in range(problem.K):
-        programme.require(Credit(problem.everyone, k), -1)
+        programme.require(Entropy(problem.everyone, k), -1)
     for rule in _rules_among(family):
         for k in members(rule.senders):
-            programme.put(Credit(rule.servers, k), rule, -1)
+            programme.put(Entropy(rule.servers, k), rule, -1)
             if rule.within in family:
-                programme.put(Credit(rule.within, k), rule, 1)
+                programme.put(Entropy(rule.within, k), rule, 1)
         if problem.storage is None:
             programme.costs[rule] = -gains.with_placement(rule)
         else:
@@ -153,7 +152,7 @@ class Gains:
         self._several = {group: n for group, n in amounts if group.bit_count() > 1}
 
     def decoded(self, cut: CutColumn) -> Fraction:
-        """The functions whose reducers are all among a cut's servers, and not all senders."""
+        """The share of the functions with all reducers among the servers, but not all senders."""
         inside = self._functions.inside
         return Fraction(inside(cut.servers) - inside(cut.senders), self._functions.unit)
 
@@ -192,14 +191,14 @@ class Gains:
         return total
 
 
-# The sets S that the rules may use: all of them, or for many servers a good few.
+# The sets S that the rules may use: all of them, or for many servers some, by column generation.
 #
-# The few start as some chains, each of which drops the server that lacks most, again and again.
-# Then they grow where that helps. In the programme's solution, a credit's price is the least that
-# its R can be by the rules so far. A set is added if a cut to it would show an R to be higher.
+# They start as chains, each of which drops the server that lacks most, again and again. In the
+# programme's solution, a row's price is the least that its R can be by the rules so far. A set is
+# added if a cut to it would show an R to be higher.
 
 
-def is_in_reach(problem: Problem) -> bool:
+def is_small_enough(problem: Problem) -> bool:
     if problem.storage is not None:
         return problem.K <= RESTRICTED_STORAGE_SERVERS
     if problem.K <= EXACT_SERVERS:
@@ -213,44 +212,44 @@ def _most_sets(problem: Problem) -> int:
 
 
 def _sets_for(problem: Problem) -> Collection[ServerSet]:
-    """For a storage, the few are those that suit the problem's own placement."""
+    """For a storage, the sets are chosen to suit the problem's example of a placement."""
     if problem.K <= EXACT_SERVERS:
         return set(subsets(problem.everyone))
     placed = replace(problem, storage=None)
-    scout = _Scout(placed)
-    chosen = _first_few(problem, [problem.everyone, *scout.chains(problem.everyone)])
+    finder = _SetFinder(placed)
+    chosen = _within_limits(problem, [problem.everyone, *finder.chains(problem.everyone)])
     for _ in range(GROWTHS):
         found = _weights_programme(placed, chosen).solve()
         used = {problem.everyone: None}
         for rule in found.values_of(RuleColumn):
             used.update(dict.fromkeys(filter(None, (rule.servers, rule.within))))
-        promising = scout.promising(used, chosen, found.prices_of(Credit))
+        promising = finder.promising(used, chosen, found.prices_of(Entropy))
         if not promising:
             break
-        chosen = _first_few(problem, [*used, *promising, *chosen])
+        chosen = _within_limits(problem, [*used, *promising, *chosen])
     return chosen
 
 
-def _first_few(problem: Problem, sets: Iterable[ServerSet]) -> dict[ServerSet, None]:
+def _within_limits(problem: Problem, sets: Iterable[ServerSet]) -> dict[ServerSet, None]:
     """As many of the sets as the limits allow, in their order."""
     chosen: dict[ServerSet, None] = {}
-    credits = 0
-    most = MOST_CREDITS if problem.storage is None else MOST_STORAGE_CREDITS
+    rows = 0
+    most = MOST_ROWS if problem.storage is None else MOST_STORAGE_ROWS
     for servers in dict.fromkeys(sets):
-        credits += servers.bit_count()
-        if chosen and (credits > most or len(chosen) >= _most_sets(problem)):
+        rows += servers.bit_count()
+        if chosen and (rows > most or len(chosen) >= _most_sets(problem)):
             break
         chosen[servers] = None
     return chosen
 
 
-class _Prospect(NamedTuple):
+class _RatedSet(NamedTuple):
     #: How far a cut to these senders, and then a count, would exceed what they are known to send.
     excess: float
     senders: ServerSet
 
 
-class _Scout:
+class _SetFinder:
     """Estimates gains in floats, for many sets at once. A set is a row of zeros and ones."""
 
     def __init__(self, problem: Problem) -> None:
@@ -263,7 +262,7 @@ class _Scout:
         t = self._mappers.sum(axis=1, keepdims=True)
         d = (1 - self._mappers) @ self._reducers.T
         self._counted = d / np.maximum(t + d - 1, 1)
-        self._steps_left = SCOUTING
+        self._steps_left = MOST_STEPS
 
     def _rows(self, sets: Iterable[ServerSet]) -> _Array:
         rows = []
@@ -282,22 +281,25 @@ class _Scout:
                 link = lower[0]
 
     def promising(
-        self, used: Iterable[ServerSet], known: Collection[ServerSet], least: Mapping[Credit, float]
+        self,
+        used: Iterable[ServerSet],
+        known: Collection[ServerSet],
+        least: Mapping[Entropy, float],
     ) -> list[ServerSet]:
         """New subsets of the sets in use, from the best."""
         excess: dict[ServerSet, float] = {}
         for servers in used:
-            prices = np.array([least.get(Credit(servers, k), 0.0) for k in range(self._K)])
+            prices = np.array([least.get(Entropy(servers, k), 0.0) for k in range(self._K)])
             for start in self._less_one(servers, servers, prices)[:PATHS]:
                 path = [start]
                 while lower := self._less_one(servers, path[-1].senders, prices):
                     path.append(lower[0])
-                new = [prospect for prospect in path if prospect.senders not in known]
+                new = [rated for rated in path if rated.senders not in known]
                 for pick in sorted(new, reverse=True)[:PICKS]:
                     excess[pick.senders] = max(pick.excess, excess.get(pick.senders, -inf))
         return sorted(excess, key=lambda senders: -excess[senders])
 
-    def _less_one(self, servers: ServerSet, senders: ServerSet, prices: _Array) -> list[_Prospect]:
+    def _less_one(self, servers: ServerSet, senders: ServerSet, prices: _Array) -> list[_RatedSet]:
         """The cuts from the servers to these senders without one of them, from the best."""
         if senders.bit_count() < 2 or self._steps_left < 0:
             return []
@@ -311,4 +313,4 @@ class _Scout:
         decoded = reduced[0].sum() - reduced.sum(axis=1)
         counted = ((held @ self._counted) * reduced).sum(axis=1)
         excess = held.sum(axis=1) * decoded + counted - rows @ prices
-        return sorted(map(_Prospect, excess[1:].round(9).tolist(), smaller), reverse=True)
+        return sorted(map(_RatedSet, excess[1:].round(9).tolist(), smaller), reverse=True)

@@ -1,11 +1,10 @@
 """The best one-shot XOR shuffle, in which a receiver gets each piece from a single message.
 
-It is a linear programme, which is built in two halves. The first adds the placement, and says what
-the reducers then lack. The second, `meet`, adds the messages.
+It is a linear programme. `add_placement` adds who maps what, and `add_messages` the shuffle.
 
-A need (k, A) is what reducer k lacks of the input that the servers A all map. It is met in
-the group A + k, by a message from any member of A to all the others; or it is passed down to
-A − j, as if j had not mapped it:
+A *need* (k, A) is what reducer k lacks of the input that the servers A all map. It is met by a
+message from any member of A to k and the rest of A. Or it is *passed down* to A less one member,
+as if that one had not mapped it:
 
     input mapped by {a,b,c} ──► need (k, abc) ──► messages a→bck, b→ack, c→abk
                                     │ down
@@ -16,8 +15,8 @@ A − j, as if j had not mapped it:
 One message meets a need of each receiver at once, up to its own size. Passing down keeps the
 programme at K·2ᴷ rows, with no column for each pair of a placement and a message.
 
-Where several reducers want the same values, k is a set. Its need may also be split in two, and
-one term of a message serves a whole block of receivers.
+Where several reducers want the same values, k is a set of them, whose need may be split in two.
+A message's receivers then fall into *blocks*, and each of its terms serves one block.
 """
 
 from collections import defaultdict
@@ -33,11 +32,11 @@ from design.errors import notice
 from design.planner.bitsets import ServerSet, halves, has, members, singles, subsets, union
 from design.planner.linear import Amount, Programme, ProgrammeLabel, Solution, TooLarge, Unsolved
 from design.planner.placement import EXACT_SERVERS, Problem
-from design.planner.workload import Holding
+from design.planner.workload import Location
 
-#: The least load is solved for a placement with as few needs as eight servers have,
+#: The most needs for which the programme is solved. Eight servers never have more.
 EXACT_NEEDS = 2_400
-#: and with this many columns of a kind, which eight servers with any reducers are within.
+#: The most columns of `Passed`, and of `Xor`. Eight servers with any reducers are within it.
 MOST_COLUMNS = 60_000
 
 #: The share of the functions that each set of servers reduces.
@@ -53,9 +52,9 @@ class Need(ProgrammeLabel, frozen=True):
 
 
 class PlacedShare(ProgrammeLabel, frozen=True):
-    """A column: the share of the input that is of this holding, and has these mappers."""
+    """A column: the share of the input that lies at this location, and has these mappers."""
 
-    holding: Holding
+    location: Location
     mappers: ServerSet
 
 
@@ -86,8 +85,8 @@ class Xor(ProgrammeLabel, frozen=True):
         return [Need(block, group ^ block) for block in self.blocks]
 
 
-class RoomLeft(ProgrammeLabel, frozen=True):
-    """A row: the room that a server has left. Its price is the server's rent."""
+class StorageLeft(ProgrammeLabel, frozen=True):
+    """A row: the storage that a server has to spare."""
 
     server: int
 
@@ -98,23 +97,23 @@ class FunctionShare(ProgrammeLabel, frozen=True):
     server: int
 
 
-class Lack(Struct, frozen=True, gc=False):
-    """How much of a need arises from each unit of a column."""
+class NeedSource(Struct, frozen=True, gc=False):
+    """A column that gives rise to a need, and how much for each of its units."""
 
     need: Need
     column: Hashable
     amount: Amount
 
 
-class Offer(NamedTuple):
-    """A holding's share of the input, and the sets of servers that may map it."""
+class MapperOptions(NamedTuple):
+    """A location's share of the input, and the sets of servers that may map it."""
 
     share: Amount
     mappers: Collection[ServerSet]
 
 
 def best_one_shot(problem: Problem) -> Solution[Fraction] | None:
-    """None if the programme is too large, or is not solved in time."""
+    """The exact optimum. None if the programme is too large, or is not solved in time."""
     try:
         return one_shot_programme(problem).solve_exactly()
     except TooLarge:
@@ -131,13 +130,13 @@ def one_shot_programme(problem: Problem) -> Programme:
     if count_needs(problem.placement, problem.reducing, EXACT_NEEDS) > EXACT_NEEDS:
         raise TooLarge
     programme = Programme()
-    xors = meet(programme, add_placement(programme, problem), MOST_COLUMNS)
+    xors = add_messages(programme, add_placement(programme, problem), MOST_COLUMNS)
     programme.costs = dict.fromkeys(xors, 1)
     return programme
 
 
 def count_needs(placed: Iterable[ServerSet], reducers: ServerSet, most: int) -> int:
-    """The rows for these sets of mappers and one reducer a function, or any number above `most`."""
+    """How many needs these sets of mappers lead to. The count stops once it passes `most`."""
     seen: set[ServerSet] = set()
     count = 0
     for mappers in placed:
@@ -157,57 +156,58 @@ def count_needs(placed: Iterable[ServerSet], reducers: ServerSet, most: int) -> 
 # The placement, and what the reducers lack
 
 
-def add_placement(programme: Programme, problem: Problem) -> list[Lack]:
+def add_placement(programme: Programme, problem: Problem) -> list[NeedSource]:
     """Add the problem's placement, or the choice of one within its storage."""
     if problem.storage is None:
-        offers = {}
+        choices = {}
         for mappers, share in problem.placement.items():
-            offers[Holding(mappers)] = Offer(share, [mappers])
-        return choosing_mappers(programme, offers, problem.reducers)
-    anywhere = Holding(problem.everyone)
-    options = list(subsets(problem.everyone))
-    lacks = choosing_mappers(programme, {anywhere: Offer(1, options)}, problem.reducers)
-    for mappers in options:
+            choices[Location(mappers)] = MapperOptions(share, [mappers])
+        return add_mapper_choice(programme, choices, problem.reducers)
+    anywhere = Location(problem.everyone)
+    any_mappers = list(subsets(problem.everyone))
+    sources = add_mapper_choice(
+        programme, {anywhere: MapperOptions(1, any_mappers)}, problem.reducers
+    )
+    for mappers in any_mappers:
         for k in members(mappers):
-            programme.put(RoomLeft(k), PlacedShare(anywhere, mappers), -1)
+            programme.put(StorageLeft(k), PlacedShare(anywhere, mappers), -1)
     for k, room in enumerate(problem.storage):
-        programme.require(RoomLeft(k), -room)
-    return lacks
+        programme.require(StorageLeft(k), -room)
+    return sources
 
 
-def choosing_mappers(
-    programme: Programme, offers: Mapping[Holding, Offer], reducers: Reducers
-) -> list[Lack]:
-    """Add the choice of each holding's mappers. The shares of the functions are fixed."""
-    lacks = []
-    for holding, offer in offers.items():
-        programme.require(("input", holding), offer.share, exactly=True)
-        for mappers in offer.mappers:
-            column = PlacedShare(holding, mappers)
-            programme.put(("input", holding), column, 1)
+def add_mapper_choice(
+    programme: Programme, choices: Mapping[Location, MapperOptions], reducers: Reducers
+) -> list[NeedSource]:
+    """Add the choice of each location's mappers. The shares of the functions are fixed."""
+    sources = []
+    for location, options in choices.items():
+        programme.require(("input", location), options.share, exactly=True)
+        for mappers in options.mappers:
+            column = PlacedShare(location, mappers)
+            programme.put(("input", location), column, 1)
             for group, share in reducers.items():
                 if wanters := group & ~mappers:
-                    lacks.append(Lack(Need(wanters, mappers), column, share))
-    return lacks
+                    sources.append(NeedSource(Need(wanters, mappers), column, share))
+    return sources
 
 
-def choosing_shares(
-    programme: Programme, placement: Mapping[ServerSet, Amount], given: Sequence[Amount | None]
-) -> list[Lack]:
-    """Add the choice of those shares that are not given. The placement is fixed."""
-    share_out(programme, given)
-    lacks = []
-    for k, share in enumerate(given):
+def add_share_choice(
+    programme: Programme, placement: Mapping[ServerSet, Amount], fixed: Sequence[Amount | None]
+) -> list[NeedSource]:
+    """Add the choice of the functions' shares that are not fixed. The placement is fixed."""
+    add_function_shares(programme, fixed)
+    sources = []
+    for k, share in enumerate(fixed):
         for mappers, size in placement.items():
             if share != 0 and not has(mappers, k):
-                lacks.append(Lack(Need(1 << k, mappers), FunctionShare(k), size))
-    return lacks
+                sources.append(NeedSource(Need(1 << k, mappers), FunctionShare(k), size))
+    return sources
 
 
-def share_out(programme: Programme, given: Sequence[Amount | None]) -> None:
-    """Add a column for each server's share of the functions."""
+def add_function_shares(programme: Programme, fixed: Sequence[Amount | None]) -> None:
     programme.require("functions", 1, exactly=True)
-    for k, share in enumerate(given):
+    for k, share in enumerate(fixed):
         programme.put("functions", FunctionShare(k), 1)
         if share is not None:
             programme.ranges[FunctionShare(k)] = (share, share)
@@ -216,11 +216,13 @@ def share_out(programme: Programme, given: Sequence[Amount | None]) -> None:
 # The messages
 
 
-def meet(programme: Programme, lacks: Sequence[Lack], most: int | None = None) -> list[Xor]:
-    """Add the needs, and at most `most` columns of each kind that meet them, with no cost yet."""
-    for lack in lacks:
-        programme.put(lack.need, lack.column, -lack.amount)
-    needs = {lack.need for lack in lacks}
+def add_messages(
+    programme: Programme, sources: Sequence[NeedSource], most: int | None = None
+) -> list[Xor]:
+    """Add the needs, and the columns that meet them. Raises TooLarge past `most` of one kind."""
+    for source in sources:
+        programme.put(source.need, source.column, -source.amount)
+    needs = {source.need for source in sources}
     all_passes = _at_most(most, _all_passes(needs))
     for passed in sorted(all_passes, key=attrgetter("need.wanters", "need.holders")):
         passed.add_to(programme)
@@ -239,7 +241,7 @@ def _at_most(most: int | None, columns: Iterator[Column]) -> list[Column]:
 
 
 def _all_passes(needs: set[Need]) -> Iterator[Passed]:
-    """From these needs and those that they lead to, which are added to the set."""
+    """All ways to pass these needs on, and those that they lead to, which join the set."""
     waiting = list(needs)
     while waiting:
         for passed in passes(waiting.pop()):
@@ -260,7 +262,7 @@ def passes(need: Need) -> Iterator[Passed]:
 
 
 def _xors(needs: set[Need]) -> Iterator[Xor]:
-    """The messages for which every receiver has a need. A smaller group does for the others."""
+    """The messages in which every receiver has a need. Others do no more than a smaller one."""
     blocks: dict[ServerSet, list[ServerSet]] = defaultdict(list)
     for need in needs:
         blocks[need.wanters | need.holders].append(need.wanters)

@@ -21,7 +21,7 @@ from design.plan import Message, Plan
 from design.plan.standing import Bound, Standing
 from design.plan.validate import validate
 from design.planner.bitsets import members
-from design.planner.bounds import WeightedBound, certificate, converse
+from design.planner.bounds import WeightedBound, best_bound, certificate
 from design.planner.built_in import scheme_of_least_load
 from design.planner.cluster import Cluster, Node
 from design.planner.greedy import greedy_shuffle
@@ -30,32 +30,32 @@ from design.planner.messages import one_shot_messages
 from design.planner.one_shot import (
     FunctionShare,
     PlacedShare,
+    add_messages,
+    add_share_choice,
     best_one_shot,
-    choosing_shares,
-    meet,
     one_shot_programme,
 )
 from design.planner.patterns import pool_messages
 from design.planner.placement import (
     EXACT_SERVERS,
+    BareBatch,
     BarePlan,
     FixedShares,
     Functions,
     Problem,
-    Stretch,
     deal_functions,
-    numbered,
+    number_functions,
     reducers_of,
-    wrapped,
+    wrap_around,
 )
 from design.planner.pools import Sent, pools_programme
 from design.planner.reports import PlanReport
 
 MOST_SERVERS = 1_000
-#: Batches times functions. Where the planner places the input, it aims for the first.
+#: Values are batches times functions: the aim where the planner places the input, and the limit.
 TYPICAL_VALUES = 60_000
 MOST_VALUES = 2_000_000
-#: Of choosing the shares of the functions and the placement, each for the other.
+#: How often the functions' shares and the placement are each chosen to suit the other.
 MOST_TURNS = 3
 #: Loads that differ by less are equal, as far as floats can tell.
 TIE = 1e-7
@@ -63,7 +63,7 @@ TIE = 1e-7
 #: The widest kind of plan that was searched in full.
 Searched = Literal["pools", "one-shot", "nothing"]
 
-_SEARCHED = {
+_NOT_OPTIMAL = {
     "pools": "No plan by pools has a lower load.",
     "one-shot": "Pools were not searched: past 6 servers, only a small problem is.",
     "nothing": "The plan is from a rule of thumb, in place of the one-shot programme and pools.",
@@ -101,7 +101,7 @@ class Optimum:
     def report(self) -> PlanReport:
         remarks = self.standing.sentences()
         if not self.optimal:
-            remarks.append(_SEARCHED[self.searched])
+            remarks.append(_NOT_OPTIMAL[self.searched])
         remarks.append("The bound assumes independent values, an uncoded placement and no sums.")
         return PlanReport(self.plan, self.standing.as_json() | {"searched": self.searched}, remarks)
 
@@ -129,19 +129,20 @@ def least_load(
         raise InputError(
             f"the least load is for up to {MOST_SERVERS:,} servers; got {len(names):,}"
         )
-    rooms = cluster.storage_shares()
-    given = [node.reduces for node in cluster.servers]
-    fixed = None if reducers is None else _functions_of(cluster, reducers)
+    storage = cluster.storage_shares()
+    fixed = [node.reduces for node in cluster.servers]
+    named = None if reducers is None else _functions_of(cluster, reducers)
     if len(names) <= EXACT_SERVERS:
-        functions = fixed or numbered(_chosen_counts(rooms, given))
-        if one_shot := best_one_shot(Problem.within(rooms, functions)):
-            placement = _placed(names, functions, one_shot)
-            return _exact(placement, rooms, one_shot, may_renumber=fixed is None)
-    if fixed:
-        plan = _scattered_plan(names, rooms, fixed)
+        functions = named or number_functions(_chosen_counts(storage, fixed))
+        if one_shot := best_one_shot(Problem.within(storage, functions)):
+            placement = _placement_from(names, functions, one_shot)
+            # A built-in scheme numbers the functions in its own way.
+            return _exact(placement, storage, one_shot, try_schemes=named is None)
+    if named:
+        plan = _scattered_plan(names, storage, named)
     else:
-        plan = min(_large_plans(names, rooms, given), key=lambda plan: plan.load)
-    return _by_rule_of_thumb(plan, rooms)
+        plan = min(_large_plans(names, storage, fixed), key=lambda plan: plan.load)
+    return _with_bound(plan, storage)
 
 
 def best_shuffle(placement: Plan) -> Optimum:
@@ -151,22 +152,22 @@ def best_shuffle(placement: Plan) -> Optimum:
     if one_shot := best_one_shot(Problem.of(placement)):
         return _exact(placement, None, one_shot)
     plan = replace(placement, messages=greedy_shuffle(placement), scheme={"name": "greedy"})
-    return _by_rule_of_thumb(plan, None)
+    return _with_bound(plan, None)
 
 
 def _certified(
     plan: Plan,
     problem: Problem,
-    proof: WeightedBound,
+    weighted: WeightedBound,
     one_shot: Solution[Fraction] | None,
     searched: Searched,
 ) -> Optimum:
-    evidence = certificate(plan, problem, proof, one_shot)
-    plan = replace(plan, scheme={**(plan.scheme or {}), "certificate": evidence})
+    data = certificate(plan, problem, weighted, one_shot)
+    plan = replace(plan, scheme={**(plan.scheme or {}), "certificate": data})
     validate(plan)
     storage = None if problem.storage is None else tuple(problem.storage)
     among_one_shot = Bound(one_shot.cost, storage) if one_shot else None
-    standing = Standing(plan.load, Bound(proof.bound, storage), among_one_shot, proof.method)
+    standing = Standing(plan.load, Bound(weighted.bound, storage), among_one_shot, weighted.method)
     return Optimum(plan, standing, searched)
 
 
@@ -177,14 +178,14 @@ def _exact(
     placement: Plan,
     storage: Sequence[Fraction] | None,
     one_shot: Solution[Fraction],
-    may_renumber: bool = False,
+    try_schemes: bool = False,
 ) -> Optimum:
-    """With `may_renumber`, the functions may be numbered as a built-in scheme numbers them."""
+    """The one-shot plan, or a better one by pools, with the bound."""
     problem = Problem.of(placement, storage)
-    proof = converse(problem, enough=one_shot.cost)
+    weighted = best_bound(problem, enough=one_shot.cost)
     searched: Searched = "one-shot"
     plan = None
-    if proof.bound < one_shot.cost:
+    if weighted.bound < one_shot.cost:
         try:
             plan = _by_pools(placement, problem, below=one_shot.cost)
             searched = "pools"
@@ -194,29 +195,29 @@ def _exact(
             notice(f"{error}: the one-shot plan is used in place of pools")
     if plan is None:
         plan = replace(placement, messages=_messages(placement, one_shot))
-        if storage is not None and may_renumber:
+        if storage is not None and try_schemes:
             plan = _or_built_in(plan, storage)
         if plan.load > one_shot.cost:  # its messages had to be greedy ones
             searched = "nothing"
     plan = replace(plan, scheme={"name": "least load"})
-    return _certified(plan, problem, proof, one_shot, searched)
+    return _certified(plan, problem, weighted, one_shot, searched)
 
 
 def _by_pools(placement: Plan, problem: Problem, below: Fraction) -> Plan | None:
-    """None unless its load is lower: a one-shot plan is smaller, and cheaper to run."""
+    """The best plan by pools, if its load is `below` that. On a tie, one-shot is cheaper to run."""
     found = pools_programme(problem).solve_exactly()
     if sum(found.values_of(Sent).values()) >= below:
         return None
     if problem.storage is not None:  # pools have chosen a placement of their own
         names, functions, _ = BarePlan.of(placement)
-        placement = _placed(names, functions, found)
+        placement = _placement_from(names, functions, found)
     return replace(placement, messages=pool_messages(BarePlan.of(placement), found))
 
 
 def _messages(placement: Plan, one_shot: Solution[Fraction]) -> tuple[Message, ...]:
     bare = BarePlan.of(placement)
     if all(len(reducers) == 1 for reducers in placement.reducers):
-        all_values = bare.size * placement.functions
+        all_values = bare.all_values
         times = lcm(*((size * all_values).denominator for size in one_shot.values.values()))
         return one_shot_messages(bare.finer(times), one_shot)
     # A value may now be in several messages, and lanes would cut it differently in each.
@@ -227,68 +228,68 @@ def _messages(placement: Plan, one_shot: Solution[Fraction]) -> tuple[Message, .
         return greedy_shuffle(placement)
 
 
-def _or_built_in(plan: Plan, rooms: Sequence[Fraction]) -> Plan:
-    """A built-in scheme that does as well has equal pieces, and is easier to read."""
+def _or_built_in(plan: Plan, storage: Sequence[Fraction]) -> Plan:
+    """The plan, or a built-in scheme of the same load, whose equal pieces are easier to read."""
     names = [server.name for server in plan.servers]
     shares = [Fraction(len(server.reduces), plan.functions) for server in plan.servers]
-    built_in = scheme_of_least_load(names, rooms, shares, most_terms=TYPICAL_VALUES)
+    built_in = scheme_of_least_load(names, storage, shares, most_terms=TYPICAL_VALUES)
     return built_in if built_in and built_in.load == plan.load else plan
 
 
-def _placed(names: Sequence[str], functions: Functions, found: Solution[Fraction]) -> Plan:
+def _placement_from(names: Sequence[str], functions: Functions, found: Solution[Fraction]) -> Plan:
     """The placement that a solution chose, with no messages yet."""
     shares = {placed.mappers: share for placed, share in found.values_of(PlacedShare).items()}
     _check_values(len(shares), len(reducers_of(functions)))
     unit = lcm(*(share.denominator for share in shares.values()))
     batches = []
     for mappers in sorted(shares, key=members):
-        batches.append(Stretch(int(shares[mappers] * unit), mappers))
+        batches.append(BareBatch(int(shares[mappers] * unit), mappers))
     return BarePlan(names, functions, batches).plan()
 
 
 # How many functions each server of a small problem gets. The search goes by one-shot loads.
 
 
-def _chosen_counts(rooms: Sequence[Fraction], given: FixedShares) -> list[int]:
-    free = given.count(None)
-    equal = _on_the_largest(rooms, given, free)
+def _chosen_counts(storage: Sequence[Fraction], fixed: FixedShares) -> list[int]:
+    free = fixed.count(None)
+    equal = _on_the_largest(storage, fixed, free)
     if free < 2:
         return equal
-    starts = [_on_the_largest(rooms, given, count) for count in range(free, 0, -1)]
+    starts = [_on_the_largest(storage, fixed, count) for count in range(free, 0, -1)]
     try:
-        return _by_turns(rooms, given, starts)
+        return _by_turns(storage, fixed, starts)
     except Unsolved as error:
         notice(f"{error}: the shares of the functions are equal, and not chosen")
         return equal
 
 
-def _on_the_largest(rooms: Sequence[Fraction], given: FixedShares, count: int) -> list[int]:
-    """Equal shares of the functions that are not given, for that many of the largest servers."""
-    free = [k for k, share in enumerate(given) if share is None]
-    weights = [0] * len(rooms)
-    for k in sorted(free, key=lambda k: -rooms[k])[:count]:
+def _on_the_largest(storage: Sequence[Fraction], fixed: FixedShares, count: int) -> list[int]:
+    """Equal shares of the functions that are not fixed, for that many of the largest servers."""
+    free = [k for k, share in enumerate(fixed) if share is None]
+    weights = [0] * len(storage)
+    for k in sorted(free, key=lambda k: -storage[k])[:count]:
         weights[k] = 1
-    return deal_functions(weights, given, overload=1 + TIE)
+    return deal_functions(weights, fixed, overload=1 + TIE)
 
 
 def _by_turns(
-    rooms: Sequence[Fraction], given: FixedShares, starts: Sequence[list[int]]
+    storage: Sequence[Fraction], fixed: FixedShares, starts: Sequence[list[int]]
 ) -> list[int]:
     """From the best two starts, choose the placement and the shares by turns."""
     tried: dict[tuple[int, ...], Solution[float]] = {}
 
     def best_placement(counts: Sequence[int]) -> Solution[float]:
         if tuple(counts) not in tried:
-            problem = Problem.within(rooms, numbered(counts))
+            problem = Problem.within(storage, number_functions(counts))
             tried[tuple(counts)] = one_shot_programme(problem).solve()
         return tried[tuple(counts)]
 
     for counts in sorted(starts, key=lambda counts: best_placement(counts).cost)[:2]:
         for _ in range(MOST_TURNS):
             placed = best_placement(counts)
-            shared = _best_shares(placed, given)
-            weights = [shared.values.get(FunctionShare(k), 0) for k in range(len(rooms))]
-            counts = deal_functions(weights, given, overload=1 + TIE)
+            shared = _best_shares(placed, fixed)
+            weights = [shared.values.get(FunctionShare(k), 0) for k in range(len(storage))]
+            counts = deal_functions(weights, fixed, overload=1 + TIE)
             to_beat = placed.cost - TIE
             if shared.cost > to_beat or best_placement(counts).cost > to_beat:
                 break
@@ -296,11 +297,11 @@ def _by_turns(
     return next(list(counts) for counts, found in tried.items() if found.cost < least + TIE)
 
 
-def _best_shares(found: Solution[float], given: FixedShares) -> Solution[float]:
-    """For the placement that this solution chose."""
+def _best_shares(found: Solution[float], fixed: FixedShares) -> Solution[float]:
+    """The best shares of the functions, for the placement that this solution chose."""
     placement = {placed.mappers: share for placed, share in found.values_of(PlacedShare).items()}
     programme = Programme()
-    xors = meet(programme, choosing_shares(programme, placement, given))
+    xors = add_messages(programme, add_share_choice(programme, placement, fixed))
     programme.costs = dict.fromkeys(xors, 1)
     return programme.solve()
 
@@ -308,44 +309,45 @@ def _best_shares(found: Solution[float], given: FixedShares) -> Solution[float]:
 # Large problems
 
 
-def _by_rule_of_thumb(plan: Plan, storage: Sequence[Fraction] | None) -> Optimum:
+def _with_bound(plan: Plan, storage: Sequence[Fraction] | None) -> Optimum:
     problem = Problem.of(plan, storage)
-    return _certified(plan, problem, converse(problem, enough=plan.load), None, "nothing")
+    return _certified(plan, problem, best_bound(problem, enough=plan.load), None, "nothing")
 
 
 def _large_plans(
-    names: Sequence[str], rooms: Sequence[Fraction], given: FixedShares
+    names: Sequence[str], storage: Sequence[Fraction], fixed: FixedShares
 ) -> Iterator[Plan]:
-    """The best built-in scheme, and scattered input with all reducing or only the largest."""
-    if built_in := scheme_of_least_load(names, rooms, given, most_terms=2 * TYPICAL_VALUES):
+    """The best built-in scheme, and random placements in which all or only the largest reduce."""
+    if built_in := scheme_of_least_load(names, storage, fixed, most_terms=2 * TYPICAL_VALUES):
         yield built_in
-    free = given.count(None)
+    free = fixed.count(None)
     starts = set()
     for reducers in free, free // 3, free // 9:
-        starts.add(tuple(_on_the_largest(rooms, given, max(reducers, 1))))
+        starts.add(tuple(_on_the_largest(storage, fixed, max(reducers, 1))))
     for counts in sorted(starts):
-        yield _scattered_plan(names, rooms, numbered(counts), tries=len(starts))
+        yield _scattered_plan(names, storage, number_functions(counts), tries=len(starts))
 
 
 def _scattered_plan(
-    names: Sequence[str], rooms: Sequence[Fraction], functions: Functions, tries: int = 1
+    names: Sequence[str], storage: Sequence[Fraction], functions: Functions, tries: int = 1
 ) -> Plan:
-    """It is smaller if it is one of several `tries`, so that they take no longer than one."""
+    """A random placement and its shuffle. Of several `tries`, each is smaller, to save time."""
     reduced = sum(map(len, functions))
     _check_values(len(names), reduced)
     cells = max(TYPICAL_VALUES // tries // reduced, len(names))
-    placement = BarePlan(names, functions, _scattered(rooms, cells)).plan()
+    placement = BarePlan(names, functions, _scattered(storage, cells)).plan()
     one_shot = best_one_shot(Problem.of(placement))
     messages = _messages(placement, one_shot) if one_shot else greedy_shuffle(placement)
     return replace(placement, messages=messages, scheme={"name": "scattered"})
 
 
-def _scattered(rooms: Sequence[Fraction], cells: int) -> list[Stretch]:
+def _scattered(storage: Sequence[Fraction], cells: int) -> list[BareBatch]:
     """Cut the input in equal cells. Each server takes, at random, those with the fewest copies."""
-    taken = [int(room * cells) for room in rooms]
+    taken = [int(room * cells) for room in storage]
     if sum(taken) < cells:  # too tight for whole cells
-        unit = min(lcm(*(room.denominator for room in rooms)), 10 ** (limits.MAX_SHARE_DIGITS - 1))
-        return wrapped({k: int(room * unit) for k, room in enumerate(rooms)}, unit)
+        finest = 10 ** (limits.MAX_SHARE_DIGITS - 1)
+        unit = min(lcm(*(room.denominator for room in storage)), finest)
+        return wrap_around({k: int(room * unit) for k, room in enumerate(storage)}, unit)
     random = np.random.default_rng(0)
     copies = np.zeros(cells)
     mappers = [0] * cells
@@ -354,7 +356,7 @@ def _scattered(rooms: Sequence[Fraction], cells: int) -> list[Stretch]:
         copies[chosen] += 1
         for cell in chosen.tolist():
             mappers[cell] |= 1 << k
-    return [Stretch(size, servers) for servers, size in sorted(Counter(mappers).items())]
+    return [BareBatch(size, servers) for servers, size in sorted(Counter(mappers).items())]
 
 
 # Checking the arguments

@@ -5,12 +5,12 @@ solutions are a cone, so this one is a sum of solutions that have small whole nu
 
     solution  =  0.0137 × (a pattern of 3 pieces and 2 XORs)  +  0.25 × (another pattern)  +  …
 
-Each pattern gets a code of its own, and stretches of the values that are as long as its weight.
+Each *pattern* gets XORs of its own, and its pieces are as long as its weight.
 So `pool_messages` has four steps:
 
-    1. `_Router` follows the values through the solution, to see how much takes each route.
-    2. `_Rest` takes one small pattern after another from those amounts, until nothing is left.
-    3. `_coded` finds the XORs of each pattern.
+    1. `_PathFinder` follows the values through the solution, to see how much takes each path.
+    2. `_Remainder` takes one small pattern after another from those amounts, until nothing is left.
+    3. `_with_code` finds the XORs of each pattern.
     4. `_drafts` fills the patterns with real values.
 """
 
@@ -35,22 +35,22 @@ MOST_PIECES = 5_000
 MOST_UNITS = 60
 
 
-class _Inlet(ProgrammeLabel, frozen=True):
+class _XorInput(ProgrammeLabel, frozen=True):
     """Where the term for one block of wanters enters an XOR."""
 
     merged: Merged
     block: ServerSet
 
 
-class _PoolRoute(ProgrammeLabel, frozen=True):
+class _Path(ProgrammeLabel, frozen=True):
     """Pieces that start as values or as an XOR, and reach all who want them by these stops."""
 
     source: Need | Merged
-    stops: tuple[Pooled | _Inlet, ...]
+    stops: tuple[Pooled | _XorInput, ...]
 
 
-#: A solution says how much takes each route, and how much each server sends of each pool.
-_Part = _PoolRoute | Sent
+#: A solution says how much takes each path, and how much each server sends of each pool.
+_Part = _Path | Sent
 #: A sum of those amounts, with these coefficients, that must be at least 0.
 _Condition = Mapping[_Part, int]
 
@@ -67,18 +67,17 @@ class _Pattern(NamedTuple):
     #: Who wants and who holds each piece.
     pieces: Sequence[Need]
     sends: Sequence[_PatternSend]
-    #: Of each piece, as a share of all values.
+    #: The size of each piece, as a share of all values.
     size: Fraction
 
 
 def pool_messages(bare: BarePlan, found: Solution[Fraction]) -> tuple[Message, ...]:
     """The messages for a solution of the programme by pools, or of the one-shot programme."""
-    N = len(reducers_of(bare.functions))
-    all_values = bare.size * N
+    all_values = bare.all_values
     demands = {}
     for need, stock in _stocks(bare).items():
         demands[need] = Fraction(sum(piece.length for piece in stock), all_values)
-    patterns = list(_patterns(_Router(found).amounts(demands)))
+    patterns = list(_patterns(_PathFinder(found).amounts(demands)))
 
     # Each pattern's pieces must be a whole number of units long.
     times = lcm(*((pattern.size * all_values).denominator for pattern in patterns))
@@ -91,7 +90,7 @@ def pool_messages(bare: BarePlan, found: Solution[Fraction]) -> tuple[Message, .
 
 
 def _stocks(bare: BarePlan) -> dict[Need, Lane]:
-    """The values that are lacked."""
+    """For each need, the whole values that it consists of."""
     reducers = sorted(reducers_of(bare.functions).items())
     stocks: dict[Need, Lane] = defaultdict(deque)
     for number, (size, mappers) in enumerate(bare.batches):
@@ -102,7 +101,7 @@ def _stocks(bare: BarePlan) -> dict[Need, Lane]:
 
 
 def _drafts(pattern: _Pattern, stocks: Mapping[Need, Lane], length: int) -> Iterator[Draft]:
-    """The pattern's messages, again for each stretch in which none of its values ends."""
+    """The pattern's messages, on pieces of that length. They repeat wherever a value ends."""
     lanes: dict[int, Lane] = {}
     for number, need in enumerate(pattern.pieces):
         lanes[number] = deque()
@@ -113,17 +112,17 @@ def _drafts(pattern: _Pattern, stocks: Mapping[Need, Lane], length: int) -> Iter
             yield Draft(send.sender, members(send.receivers), terms)
 
 
-# Routes
+# Paths
 
 
-class _Router:
-    """Follows each need through the columns of a solution, until they are used up."""
+class _PathFinder:
+    """Decomposes a solution, as a flow from the needs to the pools, into paths."""
 
     def __init__(self, found: Solution[Fraction]) -> None:
         self._sent = found.values_of(Sent)
         self._merged = found.values_of(Merged)
         #: For each need, the ways in which it is met, and how much of each is not yet used.
-        self._left: dict[Need, dict[Passed | Pooled | _Inlet, Fraction]] = defaultdict(dict)
+        self._left: dict[Need, dict[Passed | Pooled | _XorInput, Fraction]] = defaultdict(dict)
         pooled = found.values_of(Pooled)
         for xor, size in found.values_of(Xor).items():  # each is a pool with one sender
             if len(xor.blocks) > 1:
@@ -135,24 +134,24 @@ class _Router:
             self._left[piece.need][piece] = size
         for merged, size in self._merged.items():
             for need in merged.needs():
-                self._left[need][_Inlet(merged, need.wanters)] = size
+                self._left[need][_XorInput(merged, need.wanters)] = size
         for passed, size in found.values_of(Passed).items():
             self._left[passed.need][passed] = size
 
     def amounts(self, demands: Mapping[Need, Fraction]) -> dict[_Part, Fraction]:
         amounts: dict[_Part, Fraction] = dict(self._sent.items())
         for need, size in demands.items():
-            self._route(need, need, size, amounts)
+            self._follow(need, need, size, amounts)
         for merged, size in self._merged.items():
-            self._route(merged, merged.product, size, amounts)
+            self._follow(merged, merged.result, size, amounts)
         return amounts
 
-    def _route(
+    def _follow(
         self, source: Need | Merged, start: Need, size: Fraction, amounts: dict[_Part, Fraction]
     ) -> None:
         """Take the first way that is left at each need, as far as all of those ways allow."""
         while size:
-            steps: dict[Need, Passed | Pooled | _Inlet] = {}
+            steps: dict[Need, Passed | Pooled | _XorInput] = {}
             waiting = [start]
             for need in waiting:
                 step = next(way for way, left in self._left[need].items() if left)
@@ -163,41 +162,41 @@ class _Router:
             for need, step in steps.items():
                 self._left[need][step] -= taken
             stops = tuple(step for step in steps.values() if not isinstance(step, Passed))
-            route = _PoolRoute(source, stops)
-            amounts[route] = amounts.get(route, 0) + taken
+            path = _Path(source, stops)
+            amounts[path] = amounts.get(path, 0) + taken
             size -= taken
 
 
 def _conditions(amounts: dict[_Part, Fraction]) -> Iterator[_Condition]:
-    """Pools get enough messages, and each piece that enters an XOR has one that goes on."""
-    #: The routes that stop in each pool: by its receivers, and then by holders.
-    pools: dict[ServerSet, dict[ServerSet, list[_PoolRoute]]] = defaultdict(dict)
-    inlets: dict[_Inlet, list[_PoolRoute]] = defaultdict(list)
-    onward: dict[Need | Merged, list[_PoolRoute]] = defaultdict(list)
-    for route in _routes(amounts):
-        onward[route.source].append(route)
-        for stop in route.stops:
+    """Each pool gets enough messages, and each term that enters an XOR has an XOR that leaves."""
+    #: The paths that stop in each pool: by its receivers, and then by holders.
+    pools: dict[ServerSet, dict[ServerSet, list[_Path]]] = defaultdict(dict)
+    xor_inputs: dict[_XorInput, list[_Path]] = defaultdict(list)
+    onward: dict[Need | Merged, list[_Path]] = defaultdict(list)
+    for path in _paths(amounts):
+        onward[path.source].append(path)
+        for stop in path.stops:
             if isinstance(stop, Pooled):
-                pools[stop.receivers].setdefault(stop.holders, []).append(route)
+                pools[stop.receivers].setdefault(stop.holders, []).append(path)
             else:
-                inlets[stop].append(route)
-    for inlet, routes in inlets.items():
-        yield _condition(onward[inlet.merged], routes)
+                xor_inputs[stop].append(path)
+    for xor_input, paths in xor_inputs.items():
+        yield _condition(onward[xor_input.merged], paths)
     for receivers, pool in pools.items():
         for senders in unions(pool, receivers, inf):
             sent = [Sent(receivers, k) for k in members(senders)]
             only_theirs = []
-            for holders, routes in pool.items():
+            for holders, paths in pool.items():
                 if not holders & ~senders:
-                    only_theirs += routes
+                    only_theirs += paths
             yield _condition([part for part in sent if part in amounts], only_theirs)
 
 
-def _routes(parts: Iterable[_Part]) -> list[_PoolRoute]:
-    return [part for part in parts if isinstance(part, _PoolRoute)]
+def _paths(parts: Iterable[_Part]) -> list[_Path]:
+    return [part for part in parts if isinstance(part, _Path)]
 
 
-def _condition(more: Sequence[_Part], less: Sequence[_PoolRoute]) -> _Condition:
+def _condition(more: Sequence[_Part], less: Sequence[_Path]) -> _Condition:
     condition = Counter(more)
     condition.subtract(less)
     return condition
@@ -207,25 +206,25 @@ def _condition(more: Sequence[_Part], less: Sequence[_PoolRoute]) -> _Condition:
 
 
 def _patterns(amounts: dict[_Part, Fraction]) -> Iterator[_Pattern]:
-    """The smallest amounts are used up first."""
+    """Split the amounts into patterns. The smallest amounts are used up first."""
     parts = sorted(amounts, key=amounts.__getitem__)
     number = {part: n for n, part in enumerate(parts)}
     rows = []
     for condition in _conditions(amounts):
         rows.append({number[part]: sign for part, sign in condition.items() if sign})
-    rest = _Rest([amounts[part] for part in parts], rows)
+    remainder = _Remainder([amounts[part] for part in parts], rows)
     for first in range(len(parts)):
-        while first in rest.amounts:
-            point = rest.built_up(first) or rest.edge(first)
-            weight = rest.take(point)
-            yield _coded({parts[n]: count for n, count in point.items()}, weight)
+        while first in remainder.amounts:
+            point = remainder.built_up(first) or remainder.extreme_ray(first)
+            weight = remainder.take(point)
+            yield _with_code({parts[n]: count for n, count in point.items()}, weight)
 
 
-class _Rest:
+class _Remainder:
     """What is left of a solution. Its parts and its conditions are known by their numbers.
 
-    A *point* is a whole number for each part. It may be taken away if it is 0 wherever the rest is
-    0, in parts and in conditions. Taking as much of it as possible makes one more of them 0.
+    A *point* is a solution in whole numbers. It may be taken away if it is 0 wherever the remainder
+    is, in parts and in conditions. Taking as much of it as possible makes one more of them 0.
     """
 
     def __init__(self, amounts: Sequence[Fraction], rows: Sequence[dict[int, int]]) -> None:
@@ -233,7 +232,7 @@ class _Rest:
         #: The coefficients of each condition by part, and of each part by condition.
         self._rows = rows
         self._columns: list[dict[int, int]] = [{} for _ in amounts]
-        #: Of the conditions that are above 0.
+        #: The sum of each condition that is above 0.
         self._slack: dict[int, Fraction] = {}
         for condition, row in enumerate(rows):
             for part, sign in row.items():
@@ -242,7 +241,7 @@ class _Rest:
                 self._slack[condition] = slack
 
     def built_up(self, first: int) -> dict[int, int] | None:
-        """From a unit of the first, mend each broken condition by the unit that breaks least."""
+        """A point of one `first`, and units that mend each broken condition. None if too many."""
         point: Counter[int] = Counter()
         sums: dict[int, int] = defaultdict(int)
         added = first
@@ -250,31 +249,30 @@ class _Rest:
             point[added] += 1
             for condition, sign in self._columns[added].items():
                 sums[condition] += sign
-            broken = [condition for condition in sums if self._fault(condition, sums[condition])]
+            broken = [row for row, total in sums.items() if self._violation(row, total)]
             if not broken:
                 return point
             total = sums[broken[0]]
             menders = [part for part, sign in self._rows[broken[0]].items() if sign * total < 0]
-            added = min(menders, key=lambda part: self._harm(part, sums))
+            added = min(menders, key=lambda part: self._added_violation(part, sums))
         return None
 
-    def _fault(self, condition: int, total: int) -> int:
-        """A condition that is 0 in the rest must be 0 in the point. Others may be above."""
+    def _violation(self, condition: int, total: int) -> int:
+        """How far off the total is. It must be 0 if the remainder's is, and else at least 0."""
         return max(-total, 0) if condition in self._slack else abs(total)
 
-    def _harm(self, part: int, sums: Mapping[int, int]) -> int:
-        """By how much one more unit of the part would raise the faults."""
-        harm = 0
+    def _added_violation(self, part: int, sums: Mapping[int, int]) -> int:
+        added = 0
         for condition, sign in self._columns[part].items():
             total = sums.get(condition, 0)
-            harm += self._fault(condition, total + sign) - self._fault(condition, total)
-        return harm
+            added += self._violation(condition, total + sign) - self._violation(condition, total)
+        return added
 
-    def edge(self, first: int) -> dict[int, int]:
-        """The point of which the first amount is the largest share. It is an edge of the cone."""
-        near = self._edge_programme(first, self._linked(first)).solve().values
+    def extreme_ray(self, first: int) -> dict[int, int]:
+        """The point in which `first` has the largest share. It is an extreme ray of the cone."""
+        near = self._ray_programme(first, self._linked(first)).solve().values
         used = [part for part in self.amounts if part in near]
-        shares = self._edge_programme(first, used).solve_exactly().values
+        shares = self._ray_programme(first, used).solve_exactly().values
         unit = lcm(*(share.denominator for share in shares.values()))
         return {part: int(shares[part] * unit) for part in self.amounts if part in shares}
 
@@ -289,7 +287,7 @@ class _Rest:
                 linked += new
         return linked
 
-    def _edge_programme(self, first: int, used: Sequence[int]) -> Programme:
+    def _ray_programme(self, first: int, used: Sequence[int]) -> Programme:
         programme = Programme()
         programme.require("scale", 1, exactly=True)
         for part in used:
@@ -326,7 +324,8 @@ class _Rest:
 # The code of one pattern
 
 
-def _coded(point: Mapping[_Part, int], size: Fraction) -> _Pattern:
+def _with_code(point: Mapping[_Part, int], size: Fraction) -> _Pattern:
+    """The pattern for a point. Its pieces are cut finer until every pool has its XORs."""
     for finer in range(1, FINEST + 1):
         counts = {part: count * finer for part, count in point.items()}
         if sum(counts.values()) > MOST_PIECES:
@@ -341,20 +340,20 @@ def _coded(point: Mapping[_Part, int], size: Fraction) -> _Pattern:
 def _fill(counts: Mapping[_Part, int]) -> tuple[list[Need], dict[Pooled, list[PieceSet]]]:
     """A pattern's pieces, and what each pool has of them: single ones, or XORs."""
     pieces: list[Need] = []
-    entering: dict[_Inlet, list[PieceSet]] = defaultdict(list)
+    entering: dict[_XorInput, list[PieceSet]] = defaultdict(list)
     contents: dict[Pooled, list[PieceSet]] = defaultdict(list)
     # An XOR has fewer holders than its terms, which therefore come first.
-    for route in sorted(_routes(counts), key=lambda route: -route.source.holders.bit_count()):
-        for _ in range(counts[route]):
+    for path in sorted(_paths(counts), key=lambda path: -path.source.holders.bit_count()):
+        for _ in range(counts[path]):
             xor = 0
-            if isinstance(route.source, Need):
+            if isinstance(path.source, Need):
                 xor = 1 << len(pieces)
-                pieces.append(route.source)
+                pieces.append(path.source)
             else:
-                for block in route.source.blocks:
-                    if terms := entering[_Inlet(route.source, block)]:
+                for block in path.source.blocks:
+                    if terms := entering[_XorInput(path.source, block)]:
                         xor ^= terms.pop()
-            for stop in route.stops:
+            for stop in path.stops:
                 if isinstance(stop, Pooled):
                     contents[stop].append(xor)
                 else:

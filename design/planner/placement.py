@@ -24,8 +24,8 @@ EXACT_SERVERS = 8
 GRID = 720_720
 #: More functions mean more terms, so a server may get this much more than its ideal share.
 OVERLOAD = 1.06
-#: The numbers of functions to try: all up to `FEW`, and these for each server that reduces.
-FEW = 24
+#: The N to try: all up to this, and these multiples of the number of reducers.
+FEW_FUNCTIONS = 24
 MULTIPLES = (1, 1.25, 1.5, 2, 2.5, 3, 4)
 
 #: The functions that each server reduces.
@@ -34,19 +34,19 @@ Functions = Sequence[Sequence[int]]
 FixedShares = Sequence[Fraction | None]
 
 
-class Stretch(NamedTuple):
-    """An amount of input, and the servers that map it."""
+class BareBatch(NamedTuple):
+    """A batch in the planner's numbers."""
 
     size: int
     mappers: ServerSet
 
 
 class BarePlan(NamedTuple):
-    """A plan with no messages yet."""
+    """A plan in the planner's numbers, with no messages yet."""
 
     names: Sequence[str]
     functions: Functions
-    batches: Sequence[Stretch]
+    batches: Sequence[BareBatch]
 
     @classmethod
     def of(cls, plan: Plan) -> "BarePlan":
@@ -55,21 +55,25 @@ class BarePlan(NamedTuple):
         return cls(
             names=[server.name for server in plan.servers],
             functions=[server.reduces for server in plan.servers],
-            batches=list(map(Stretch, sizes, _mappers(plan))),
+            batches=list(map(BareBatch, sizes, _mappers_by_batch(plan))),
         )
 
     @property
     def size(self) -> int:
-        """Of all the input."""
         return sum(batch.size for batch in self.batches)
+
+    @property
+    def all_values(self) -> int:
+        """The length of all values together. Each is as long as its batch is large."""
+        return self.size * len(reducers_of(self.functions))
 
     def finer(self, times: int) -> "BarePlan":
         """The same, in units that are so many times smaller."""
-        batches = [Stretch(size * times, mappers) for size, mappers in self.batches]
+        batches = [BareBatch(size * times, mappers) for size, mappers in self.batches]
         return self._replace(batches=batches)
 
     def plan(self, messages: Iterable[Message] = ()) -> Plan:
-        """The servers that reduce are its fast ones."""
+        """As a real plan, in which the servers that reduce are the fast ones."""
         servers = []
         for name, reduces in zip(self.names, self.functions, strict=True):
             servers.append(Server(name, "fast" if reduces else "slow", tuple(reduces)))
@@ -88,7 +92,7 @@ class Problem:
     K: int
     #: The share of the functions that each set of servers reduces.
     reducers: Mapping[ServerSet, Fraction]
-    #: The share of the input that each set of servers maps. With `storage` it is one example.
+    #: The share of the input that each set of servers maps. With `storage` it is only an example.
     placement: Mapping[ServerSet, Fraction]
     #: The share of the input that each server can hold, if any placement within that may be used.
     storage: Sequence[Fraction] | None = None
@@ -96,7 +100,7 @@ class Problem:
     @classmethod
     def of(cls, plan: Plan, storage: Sequence[Fraction] | None = None) -> "Problem":
         placement: dict[ServerSet, Fraction] = defaultdict(Fraction)
-        for batch, mappers in zip(plan.batches, _mappers(plan), strict=True):
+        for batch, mappers in zip(plan.batches, _mappers_by_batch(plan), strict=True):
             placement[mappers] += batch.share
         functions = [server.reduces for server in plan.servers]
         return cls(len(plan.servers), _shares_by_reducers(functions), dict(placement), storage)
@@ -119,8 +123,7 @@ class Problem:
         return any(group.bit_count() > 1 for group in self.reducers)
 
 
-def _mappers(plan: Plan) -> list[ServerSet]:
-    """Of each batch."""
+def _mappers_by_batch(plan: Plan) -> list[ServerSet]:
     number = {server.name: k for k, server in enumerate(plan.servers)}
     return [set_of(map(number.__getitem__, batch.mappers)) for batch in plan.batches]
 
@@ -139,7 +142,7 @@ def _shares_by_reducers(functions: Functions) -> dict[ServerSet, Fraction]:
     return {group: Fraction(count, len(groups)) for group, count in Counter(groups).items()}
 
 
-# From shares of the input to whole stretches
+# From shares of the input to whole batches
 
 
 def rounded(shares: Iterable[float], size: int) -> list[int]:
@@ -148,8 +151,8 @@ def rounded(shares: Iterable[float], size: int) -> list[int]:
     return [stop - start for start, stop in pairwise(ends)]
 
 
-def wrapped(amounts: Mapping[int, int], size: int) -> list[Stretch]:
-    """Lay the servers' amounts end to end round a circle, which covers it as evenly as can be."""
+def wrap_around(amounts: Mapping[int, int], size: int) -> list[BareBatch]:
+    """Batches in which each server maps its amount: laid end to end round a circle of that size."""
     # At each point of the circle, the servers that begin or cease to map there.
     changes: dict[int, ServerSet] = defaultdict(int, {0: 0, size: 0})
     start = 0
@@ -164,44 +167,46 @@ def wrapped(amounts: Mapping[int, int], size: int) -> list[Stretch]:
         for edge in edges:
             changes[edge] ^= 1 << k
         start = stop % size
-    stretches = []
+    batches = []
     mappers = 0
     for start, stop in pairwise(sorted(changes)):
         mappers ^= changes[start]
-        stretches.append(Stretch(stop - start, mappers))
-    return stretches
+        batches.append(BareBatch(stop - start, mappers))
+    return batches
 
 
 # From shares of the functions to whole functions
 
 
-def numbered(counts: Sequence[int]) -> Functions:
+def number_functions(counts: Sequence[int]) -> Functions:
     """The functions of each server, from how many it has."""
     return [range(start, stop) for start, stop in pairwise(accumulate(counts, initial=0))]
 
 
 def deal_functions(
     weights: Sequence[float],
-    given: FixedShares,
+    fixed: FixedShares,
     functions: int | None = None,
     overload: float = OVERLOAD,
 ) -> list[int]:
-    """How many functions each server gets: its given share, or else of the rest by its weight."""
-    rest = 1 - sum(filter(None, given))
-    free = [k for k, share in enumerate(given) if share is None]
+    """How many functions each server gets: its fixed share, or else of the rest by its weight.
+
+    Unless `functions` is given, N rises until no server gets over `overload` times its ideal share.
+    """
+    rest = 1 - sum(filter(None, fixed))
+    free = [k for k, share in enumerate(fixed) if share is None]
+    if not any(weights[k] for k in free):
+        weights = [1] * len(fixed)
     free_weight = sum(weights[k] for k in free)
-    ideal = [float(share or 0) for share in given]
+    ideal = [float(share or 0) for share in fixed]
     for k in free:
-        if free_weight:
-            ideal[k] = float(rest) * (weights[k] / free_weight)
-        else:
-            ideal[k] = float(rest) * (1 / len(free))
+        ideal[k] = float(rest) * (weights[k] / free_weight)
     if functions is not None:
         return _apportion(ideal, functions)
     best: list[int] = []
     least_overload = inf
-    for N in _numbers(given, reducers=len(ideal) - ideal.count(0)):
-        counts = [int((share or 0) * N) for share in given]
+    for N in _numbers_to_try(fixed, reducers=len(ideal) - ideal.count(0)):
+        counts = [int((share or 0) * N) for share in fixed]
         dealt = _apportion([ideal[k] for k in free], int(rest * N))
         overloads = []
         for k, count in zip(free, dealt, strict=True):
@@ -217,15 +222,15 @@ def deal_functions(
     return best
 
 
-def _numbers(given: FixedShares, reducers: int) -> list[int]:
-    """The N to try, in rising order. Each makes the given shares whole."""
-    step = lcm(*(share.denominator for share in given if share))
+def _numbers_to_try(fixed: FixedShares, reducers: int) -> list[int]:
+    """The N to try, in rising order. Each makes the fixed shares whole."""
+    step = lcm(*(share.denominator for share in fixed if share))
     if step > limits.MAX_FUNCTIONS:
         raise InputError(
             f"these shares of the functions need over {limits.MAX_FUNCTIONS:,} functions: "
             'write them as simpler fractions, such as "1/3"'
         )
-    wished = {*range(1, FEW + 1), *(round(reducers * multiple) for multiple in MULTIPLES)}
+    wished = {*range(1, FEW_FUNCTIONS + 1), *(round(reducers * multiple) for multiple in MULTIPLES)}
     return sorted({ceil(N / step) * step for N in wished if reducers / 2 <= N})
 
 

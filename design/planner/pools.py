@@ -18,12 +18,12 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 
 from design.planner.bitsets import ServerSet, halves, has, members, set_of, singles, subsets
 from design.planner.linear import Programme, ProgrammeLabel, TooLarge
-from design.planner.one_shot import Lack, Need, Passed, add_placement, passes
+from design.planner.one_shot import Need, NeedSource, Passed, add_placement, passes
 from design.planner.placement import Problem
 
 #: Any problem of six servers has fewer, and so does a larger one with few reducers or copies.
 MOST_ENTRIES = 100_000
-#: What a byte sent costs, beside the costs that only break ties.
+#: The cost of sending, beside which the other costs only break ties.
 LOAD_FIRST = 10**6
 #: Orders in which the search for a pool's XORs takes the messages.
 TRIES = 8
@@ -33,13 +33,13 @@ PieceSet = int
 
 
 class Merged(ProgrammeLabel, frozen=True):
-    """A column: XORs with a term for each block of wanters. It is a need of them all."""
+    """A column: XORs with a term for each block. All the blocks then need that `result`."""
 
     blocks: tuple[ServerSet, ...]
     holders: ServerSet
 
     @property
-    def product(self) -> Need:
+    def result(self) -> Need:
         return Need(sum(self.blocks), self.holders)
 
     def needs(self) -> list[Need]:
@@ -66,18 +66,18 @@ class Sent(ProgrammeLabel, frozen=True):
 
 
 def pools_programme(problem: Problem) -> Programme:
-    """Raises TooLarge past `MOST_ENTRIES`. What a solution sends is its `Sent` columns."""
+    """A solution's load is the sum of its `Sent` columns. Raises TooLarge past `MOST_ENTRIES`."""
     programme = Programme()
-    lacks = add_placement(programme, problem)
+    sources = add_placement(programme, problem)
     reducing = problem.reducing
-    held = _held(lacks, most=MOST_ENTRIES // 2 ** reducing.bit_count())
+    held = _held(sources, most=MOST_ENTRIES // 2 ** reducing.bit_count())
     _add_pools(programme, reducing, held)
-    for lack in lacks:
-        programme.put(lack.need, lack.column, -lack.amount)
+    for source in sources:
+        programme.put(source.need, source.column, -source.amount)
     for holders in held:
         for wanters in subsets(reducing & ~holders):
-            _add_detours(programme, Need(wanters, holders), reducing, held)
-    # Ties go to few receivers and few detours. That also keeps needs from going in circles.
+            _add_conversions(programme, Need(wanters, holders), reducing, held)
+    # Ties go to few receivers and few conversions. That also keeps needs from going in circles.
     for column in programme.columns:
         if isinstance(column, Sent):
             programme.costs[column] = LOAD_FIRST + 8 * column.receivers.bit_count()
@@ -105,10 +105,10 @@ def _add_pools(programme: Programme, reducing: ServerSet, held: Sequence[ServerS
                 raise TooLarge
 
 
-def _held(lacks: Sequence[Lack], most: int) -> list[ServerSet]:
+def _held(sources: Sequence[NeedSource], most: int) -> list[ServerSet]:
     """The sets of servers that map something in common."""
     held: set[ServerSet] = set()
-    for mappers in {lack.need.holders for lack in lacks}:
+    for mappers in {source.need.holders for source in sources}:
         for holders in subsets(mappers):
             held.add(holders)
             if len(held) > most:
@@ -116,7 +116,7 @@ def _held(lacks: Sequence[Lack], most: int) -> list[ServerSet]:
     return sorted(held)
 
 
-def _add_detours(
+def _add_conversions(
     programme: Programme, need: Need, reducing: ServerSet, held: Collection[ServerSet]
 ) -> None:
     """Add the columns that turn this need into others, and those that merge two into it."""
@@ -134,7 +134,7 @@ def _add_detours(
 
 
 def unions(sets: Iterable[ServerSet], receivers: ServerSet, most: float) -> list[ServerSet]:
-    """The unions of sets that leave out a receiver. Those that fall into two parts add nothing."""
+    """The unions of these sets that leave out a receiver. A union of disjoint sets adds nothing."""
     parts = [servers for servers in sets if receivers & ~servers]
     found = list(parts)
     seen = set(parts)
@@ -156,20 +156,20 @@ def unions(sets: Iterable[ServerSet], receivers: ServerSet, most: float) -> list
 
 
 class _Receiver:
-    """For each message that it uses, a test: a set of pieces that it lacks.
+    """For each message that it uses, a parity check: a set of pieces that it lacks.
 
-    A message's test shares an odd number of pieces with that message, and an even number with each
-    other one. While such tests exist, the messages are independent and it can decode.
+    A message's check shares an odd number of pieces with that message, and an even number with each
+    other one. While such checks exist, the messages are independent and it can decode.
     """
 
     def __init__(self, lacked: Sequence[int], sendable: Sequence[PieceSet]) -> None:
-        self.tests = {message: 1 << piece for message, piece in _matched(lacked, sendable).items()}
+        self.checks = {message: 1 << piece for message, piece in _matched(lacked, sendable).items()}
 
     def replace(self, message: int, xor: PieceSet) -> None:
-        if (own := self.tests.get(message)) is not None:
-            for other, test in self.tests.items():
-                if other != message and (test & xor).bit_count() % 2:
-                    self.tests[other] = test ^ own
+        if (own := self.checks.get(message)) is not None:
+            for other, check in self.checks.items():
+                if other != message and (check & xor).bit_count() % 2:
+                    self.checks[other] = check ^ own
 
 
 def pool_code(
@@ -196,13 +196,13 @@ def pool_code(
 def _replace_all(
     receivers: Sequence[_Receiver], sendable: Sequence[PieceSet], turns: Sequence[int]
 ) -> list[PieceSet] | None:
-    """A message with no suitable XOR waits, since each replacement changes the tests."""
+    """An XOR for each message. One that has none waits, as each replacement changes the checks."""
     xors = [0] * len(sendable)
     while turns:
         waiting = []
         for message in turns:
-            tests = [one.tests[message] for one in receivers if message in one.tests]
-            xor = _passing(tests, sendable[message])
+            checks = [one.checks[message] for one in receivers if message in one.checks]
+            xor = _passing(checks, sendable[message])
             if xor is None:
                 waiting.append(message)
                 continue
@@ -215,15 +215,15 @@ def _replace_all(
     return xors
 
 
-def _passing(tests: Sequence[PieceSet], sendable: PieceSet) -> PieceSet | None:
-    """The fewest of these pieces that share an odd number with every test."""
-    # For each set of tests, a piece whose addition flips just those.
+def _passing(checks: Sequence[PieceSet], sendable: PieceSet) -> PieceSet | None:
+    """The fewest of these pieces that share an odd number with every check."""
+    # For each set of checks, a piece whose addition flips just those.
     flips: dict[int, int] = {}
     for piece in members(sendable):
-        flipped = set_of(number for number, test in enumerate(tests) if has(test, piece))
+        flipped = set_of(number for number, check in enumerate(checks) if has(check, piece))
         flips.setdefault(flipped, piece)
-    all_passed = (1 << len(tests)) - 1
-    # A breadth-first search. For each set of tests, the shortest XOR that passes just those.
+    all_passed = (1 << len(checks)) - 1
+    # A breadth-first search. For each set of checks, the shortest XOR that passes just those.
     xors = {0: 0}
     queue = [0]
     for passed in queue:
@@ -237,7 +237,7 @@ def _passing(tests: Sequence[PieceSet], sendable: PieceSet) -> PieceSet | None:
 
 
 def _matched(lacked: Sequence[int], sendable: Sequence[PieceSet]) -> dict[int, int]:
-    """A message of its own for each piece. The pool's condition is Hall's, so there is one."""
+    """Match each piece with a message of its own. The pool's condition is Hall's, so that works."""
     piece_in: dict[int, int] = {}
     message_of: dict[int, int] = {}
     for new in lacked:

@@ -17,7 +17,7 @@ from design.planner.costs import Prediction
 from design.planner.search import MARGIN, MARGIN_SECONDS, Candidate, PlanKind, Search
 from design.scheme import Setting
 
-#: Of the servers that are left out, and of those in a plan's table.
+#: The most servers that are named as left out, and that have a row in a plan's table.
 MOST_NAMED = 4
 MOST_ROWS = 32
 
@@ -37,8 +37,8 @@ _ADVICE_HEADER = (
     "seconds",
     "bound by",
 )
-_WORD_COLUMNS = (1, 8, 12)
-_BOUND = {
+_WORD_COLUMNS = [_ADVICE_HEADER.index(name) for name in ("scheme", "transport", "bound by")]
+_BOTTLENECK = {
     "start": "mostly starting",
     "map": "bound by mapping",
     "network": "bound by the network",
@@ -60,8 +60,8 @@ class PlanReport:
         plan = self.plan
         servers = []
         for server in plan.servers:
-            row = [server.name, *map(str, self._shares(server))]
-            servers.append(dict(zip(["name", "maps", "reduces", "sends"], row, strict=True)))
+            maps, reduces, sends = map(str, self._shares(server))
+            servers.append({"name": server.name, "maps": maps, "reduces": reduces, "sends": sends})
         return {
             "L": str(plan.load),
             "L_uncoded": str(plan.uncoded_load),
@@ -235,10 +235,10 @@ class Advice:
         plain = self.best_plain
         start = f"{self._what()}: {chosen.seconds:,.1f} s"
         if chosen.kind != "plain":
-            bound = _BOUND[plain.predicted.bound_by]
+            bound = _BOTTLENECK[plain.predicted.bound_by]
             return f"{start}, against {plain.seconds:,.1f} s for a plain one, {bound}"
         reason = self.only_plain or "mapping more copies would not pay"
-        return f"{start}, {_BOUND[chosen.predicted.bound_by]}; {reason}"
+        return f"{start}, {_BOTTLENECK[chosen.predicted.bound_by]}; {reason}"
 
     def as_json(self) -> dict[str, object]:
         times = self.chosen.predicted.as_json()
@@ -259,14 +259,14 @@ class Advice:
 
     def as_text(self) -> str:
         lines = aligned([_ADVICE_HEADER, *(row.cells() for row in self.rows)], left=_WORD_COLUMNS)
-        return "\n".join([*lines, "", *self._verdict()])
+        return "\n".join([*lines, "", *self._recommendation()])
 
     def __repr__(self) -> str:
         return self.as_text()
 
     def _repr_html_(self) -> str:
         table = display.Table(_ADVICE_HEADER, [row.cells() for row in self.rows])
-        return display.as_html([[table, *map(display.note, self._verdict())]])
+        return display.as_html([[table, *map(display.note, self._recommendation())]])
 
     def _what(self) -> str:
         chosen = self.chosen
@@ -286,7 +286,7 @@ class Advice:
             what += f" and {len(self.left_out) - MOST_NAMED:,} more"
         return what
 
-    def _verdict(self) -> list[str]:
+    def _recommendation(self) -> list[str]:
         best = self.recommended
         if best.scheme == "plain":
             reason = f": {self.only_plain}" if self.only_plain else ""
@@ -315,9 +315,9 @@ class Advice:
 
 
 def advice_from(search: Search, only_plain: str | None) -> Advice:
-    """The report of a search that has been settled."""
-    priced = [*search.candidates, *search.too_large]
-    all_to_alls = [candidate for candidate in priced if candidate.kind == "plain"]
+    """The report of a search that has ended."""
+    candidates = [*search.candidates, *search.too_large]
+    all_to_alls = [candidate for candidate in candidates if candidate.kind == "plain"]
     best = search.best
     best_plain = best if best.kind == "plain" else min(all_to_alls, key=_rank)
     plain = best_plain
@@ -329,7 +329,7 @@ def advice_from(search: Search, only_plain: str | None) -> Advice:
         chosen=_option(best),
         plain=_option(plain),
         best_plain=_option(best_plain),
-        options=[_option(candidate) for candidate in _best_of_each_scheme(priced)],
+        options=[_option(candidate) for candidate in _best_of_each_scheme(candidates)],
         servers=len(search.names),
         left_out=[name for name, share in zip(search.names, busy, strict=True) if not share],
         only_plain=only_plain,
@@ -387,7 +387,7 @@ def _option(candidate: Candidate) -> Option:
 
 
 def _simplest(amount: float) -> Fraction:
-    """The model works in floats."""
+    """The fraction that one of the model's floats stands for."""
     return Fraction(amount).limit_denominator(10_000)
 
 

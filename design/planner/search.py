@@ -20,23 +20,23 @@ from design.scheme import Setting
 PlanKind = Literal["plain", "local", "uncoded", "coded"]
 KINDS: tuple[PlanKind, ...] = get_args(PlanKind)
 
-#: Candidates come simplest first, and a later one must be this much quicker. So small changes
-#: in what was measured seldom change the plan.
+#: A less simple candidate must be this much quicker, by both measures. So small changes in what
+#: was measured seldom change the plan.
 MARGIN = 1.04
 MARGIN_SECONDS = 0.25
 #: Planning may take this share of the time that it could still save, up to so many seconds.
 EFFORT = 0.03
 MOST_SECONDS = 5.0
-#: Servers are told apart where one has this much more capacity than the next.
-GAP = 1.25
+#: Servers, or links, are alike unless one is this many times as quick as the other.
+ALIKE = 1.25
 MOST_GAPS = 4
-#: The best plan is built, to check its price, if it has no more terms than this.
-MOST_REPRICED = 100_000
+#: The best plan is built, to check its predicted time, if it has no more terms than this.
+MOST_TERMS_CHECKED = 100_000
 
 
 @dataclass(frozen=True)
 class Candidate:
-    """A plan that has been priced, and is built only if it wins."""
+    """A plan and its predicted time. Most are built only if they win."""
 
     usage: Usage
     transport: str
@@ -69,6 +69,7 @@ class Candidate:
 
     @cached_property
     def fits(self) -> bool:
+        """Whether the plan would be within the limits on a plan's size."""
         if self.setting:
             return self.setting.size.fits()
         usage = self.usage
@@ -90,13 +91,13 @@ class Search:
     model: Model
     input: Input
     transports: Sequence[str]
-    functions: int | None = None
-    kinds: Collection[PlanKind] = KINDS
+    functions: int | None
+    kinds: Collection[PlanKind]
     #: Seconds that planning may take, however little it could save.
-    patience: float = 0.0
+    patience: float
     candidates: list[Candidate] = field(default_factory=list)
     too_large: list[Candidate] = field(default_factory=list)
-    #: Estimated from the sizes of problems and never timed, so that the outcome is repeatable.
+    #: Seconds, estimated from the sizes of problems and never timed, so the outcome is repeatable.
     spent: float = 0.0
 
     @cached_property
@@ -104,7 +105,7 @@ class Search:
         return self.model.cluster.names
 
     @cached_property
-    def given(self) -> FixedShares:
+    def fixed_shares(self) -> FixedShares:
         """The shares of the functions that the cluster fixes."""
         return [node.reduces for node in self.model.cluster.servers]
 
@@ -117,41 +118,40 @@ class Search:
 
     @cached_property
     def server_counts(self) -> list[int]:
-        """Numbers of servers to use: all, those above a gap in capacity, and ever fewer halves."""
+        """How many of the best servers to try: all, half, a quarter…, and those above a gap."""
         K = self.model.K
         capacities = self.model.capacities[self.ranking]
         widest_first = sorted(range(1, K), key=lambda n: capacities[n] / capacities[n - 1])
-        wide = [n for n in widest_first[:MOST_GAPS] if capacities[n - 1] > GAP * capacities[n]]
+        wide = [n for n in widest_first[:MOST_GAPS] if capacities[n - 1] > ALIKE * capacities[n]]
         halves = [K // 2**halvings for halvings in range(K.bit_length())]
         return sorted({*wide, *halves}, reverse=True)
 
-    def deal(self, weights: Sequence[float] | Floats) -> list[int]:
+    def function_counts(self, weights: Sequence[float] | Floats) -> list[int]:
         """How many functions each server gets, in about these proportions."""
-        return deal_functions(np.asarray(weights).tolist(), self.given, self.functions)
+        return deal_functions(np.asarray(weights).tolist(), self.fixed_shares, self.functions)
 
-    def price(
+    def candidate(
         self,
         usage: Usage,
         transport: str,
-        build: Callable[[], Plan],
+        plan: Plan | Callable[[], Plan],
         setting: Setting | None = None,
     ) -> Candidate:
-        return Candidate(usage, transport, self.model.predict(usage, transport), build, setting)
+        return Candidate(usage, transport, self.model.predict(usage, transport), plan, setting)
 
-    def price_built(self, plan: Plan, transport: str) -> Candidate:
-        usage = usage_of(plan, self.names, transport)
-        return Candidate(usage, transport, self.model.predict(usage, transport), plan)
+    def built_candidate(self, plan: Plan, transport: str) -> Candidate:
+        return self.candidate(usage_of(plan, self.names, transport), transport, plan)
 
-    def settle(self) -> None:
-        """Build the best, and look again if it is slower than it promised.
+    def check_best(self) -> None:
+        """Build the best and predict its time anew. Repeat if another is then the best.
 
-        A built-in scheme's counts are exact, and a large plan's errors even out: neither is built.
+        A built-in scheme's usage is exact, and a large plan's errors even out: neither is built.
         """
         while True:
             best = self.best
-            if isinstance(best.plan, Plan) or best.setting or best.usage.terms > MOST_REPRICED:
+            if isinstance(best.plan, Plan) or best.setting or best.usage.terms > MOST_TERMS_CHECKED:
                 return
-            built = self.price_built(best.plan(), best.transport)
+            built = self.built_candidate(best.plan(), best.transport)
             self.candidates = [built if other is best else other for other in self.candidates]
 
     def offer(self, candidate: Candidate) -> None:
@@ -176,7 +176,7 @@ class Search:
         return min(quick, key=self._complexity)
 
     def _complexity(self, candidate: Candidate) -> int:
-        """Where the input is still to be placed, a few flags describe a built-in scheme."""
+        """Plain is simplest. Next, for unplaced input, is a scheme that a few flags describe."""
         if candidate.kind == "plain":
             return 0
         if candidate.setting and not self.input.placed:
@@ -184,13 +184,13 @@ class Search:
         return 2
 
     @property
-    def worth(self) -> float:
+    def worth_spending(self) -> float:
         """The seconds of planning that could still be repaid."""
-        return EFFORT * (self.best.seconds - self.model.floor - MARGIN_SECONDS)
+        return EFFORT * (self.best.seconds - self.model.least_seconds - MARGIN_SECONDS)
 
     def spend(self, seconds: float) -> bool:
         """Take that much of the time for planning, if it is left."""
-        allowed = max(self.patience, min(self.worth, MOST_SECONDS))
+        allowed = max(self.patience, min(self.worth_spending, MOST_SECONDS))
         affordable = self.spent + seconds <= allowed
         if affordable:
             self.spent += seconds

@@ -1,9 +1,9 @@
-"""Improve a plan by turns: the best mappers for its shares, then the best shares for its mappers.
+"""Improve a plan by turns: the best mappers for its reducers, then the best reducers for those.
 
 Each turn is a linear programme. The two together are not, so the outcome depends on the start.
-A programme has three parts. `one_shot` adds the placement, a `Tuner` adds the messages, and
-`_minimise_time` adds the cost. They meet in three rows for each server k, from which the first two
-parts subtract what the server does: ("mapped", k), ("sent", k) and ("received", k).
+`one_shot` adds the placement to a programme, a `Tuner` the messages, and `_minimise_time` the cost.
+For each server k, ("mapped", k), ("sent", k) and ("received", k) each name a row and a column. The
+row is the column less all such work that k is given, so the column is at least that work.
 """
 
 from abc import ABC, abstractmethod
@@ -21,12 +21,12 @@ from design.planner.bitsets import ServerSet, lowest, members, nonzero, singles,
 from design.planner.costs import Model
 from design.planner.linear import Programme, Solution, Unsolved
 from design.planner.messages import one_shot_messages
-from design.planner.one_shot import FunctionShare, Lack, Offer, PlacedShare, Xor
-from design.planner.placement import BarePlan, Stretch, numbered, rounded, wrapped
+from design.planner.one_shot import FunctionShare, MapperOptions, NeedSource, PlacedShare, Xor
+from design.planner.placement import BareBatch, BarePlan, number_functions, rounded, wrap_around
 from design.planner.search import MARGIN, Candidate, Search
 from design.planner.uncoded import Amounts, uncoded_plan, uncoded_usage
-from design.planner.usage import Address, Floats, Usage, count_routes, senders_of, traffic
-from design.planner.workload import Holding
+from design.planner.usage import Floats, Route, Usage, count_routes, senders_of, traffic
+from design.planner.workload import Location
 
 MOST_TURNS = 3
 MOST_NEEDS = 10_000
@@ -34,14 +34,14 @@ MOST_NEEDS = 10_000
 PROGRAMME_SECONDS = 15.0
 #: With more holders than this, an uncoded plan chooses among a few sets of them only.
 FEW_HOLDERS = 4
-#: Of the input: storage that a programme leaves free, if its solution did not fit once rounded.
+#: The share of the input for which storage is left free, if a solution did not fit once rounded.
 HEADROOM = 1e-4
-#: Of the mean value: no piece is cut for less.
-SLACK = 0.005
+#: No piece is cut off a value that is less than this share of the mean value.
+SLIVER = 0.005
 #: A programme cannot count rounds, and takes there to be this many.
 TYPICAL_ROUNDS = 6
-#: Among equally quick plans, a programme prefers the one that does least.
-THRIFT = 0.01
+#: The weight of all servers' work, so that of equally quick plans the one that does least wins.
+TIE_BREAK = 0.01
 
 #: The share of the input that each set of servers maps.
 SharesByMappers = Mapping[ServerSet, float]
@@ -57,7 +57,7 @@ class _Turn(NamedTuple):
 
 
 class Tuner(ABC):
-    """`counts` always says how many functions each server reduces."""
+    """Takes the turns. A subclass says how values are sent: uncoded, or coded."""
 
     def __init__(self, search: Search, transport: str) -> None:
         self.search = search
@@ -65,20 +65,20 @@ class Tuner(ABC):
         self.transport = transport
 
     @abstractmethod
-    def effort(self, reducers: ServerSet) -> float:
-        """Roughly the seconds that one programme takes to solve, as fitted to its size."""
+    def seconds_to_solve(self, reducers: ServerSet) -> float:
+        """Roughly what one programme takes, by a formula that was fitted to its size."""
 
     @abstractmethod
-    def options(self, holding: Holding, reducers: ServerSet) -> Collection[ServerSet]:
-        """The sets of servers that may map a holding."""
+    def options(self, location: Location, reducers: ServerSet) -> Collection[ServerSet]:
+        """The sets of servers that may map the input at a location."""
 
     @abstractmethod
-    def meet(self, programme: Programme, lacks: Sequence[Lack]) -> None:
+    def add_messages(self, programme: Programme, sources: Sequence[NeedSource]) -> None:
         """Add the shuffle, with what each server sends and receives in it."""
 
     @abstractmethod
-    def priced(
-        self, batches: list[Stretch], counts: Sequence[int], found: Solution[float]
+    def candidate(
+        self, batches: list[BareBatch], counts: Sequence[int], found: Solution[float]
     ) -> Candidate:
         """The candidate for a solution."""
 
@@ -86,7 +86,7 @@ class Tuner(ABC):
         """Offer each turn's plan to the search. False if there was no time for any."""
         if not self._has_time_for(nonzero(counts)):
             return False
-        can_change_shares = None in self.search.given
+        can_change_shares = None in self.search.fixed_shares
         for _ in range(MOST_TURNS):
             turn = self._choose_mappers(counts)
             if not turn or not can_change_shares or not self._has_time_for(self.input.everyone):
@@ -95,86 +95,86 @@ class Tuner(ABC):
             if not better or better.cost * MARGIN > turn.seconds:
                 break
             shares = [better.values.get(FunctionShare(k), 0.0) for k in range(len(counts))]
-            counts = self.search.deal(shares)
+            counts = self.search.function_counts(shares)
             if not self._has_time_for(nonzero(counts)):
                 break
         return True
 
     def _has_time_for(self, reducers: ServerSet) -> bool:
-        return self.search.spend(self.effort(reducers))
+        return self.search.spend(self.seconds_to_solve(reducers))
 
     def _choose_mappers(self, counts: Sequence[int], headroom: float = 0) -> _Turn | None:
         total = self.input.size
         reducers = nonzero(counts)
-        offers = {}
-        for holding, size in self.input.holdings.items():
-            offers[holding] = Offer(size / total, self.options(holding, reducers))
-        found = self._choose_among(offers, counts, headroom)
+        choices = {}
+        for location, size in self.input.size_at.items():
+            choices[location] = MapperOptions(size / total, self.options(location, reducers))
+        found = self._choose_among(choices, counts, headroom)
         if not found:
             return None
 
-        batches = self.input.batches(self._stretches(found))
+        batches = self.input.batches(self._wanted_batches(found))
         placement: dict[ServerSet, float] = defaultdict(float)
         for size, mappers in batches:
             placement[mappers] += size / total
         if not self.input.splittable:  # whole files could not follow the solution closely
-            as_cut = {Holding(on): Offer(share, [on]) for on, share in placement.items()}
+            as_cut = {Location(on): MapperOptions(share, [on]) for on, share in placement.items()}
             found = self._choose_among(as_cut, counts, headroom)
             if not found:
                 return None
         if not self.input.has_room_for(batches):
             return None if headroom else self._choose_mappers(counts, HEADROOM)
-        self.search.offer(self.priced(batches, counts, found))
+        self.search.offer(self.candidate(batches, counts, found))
         return _Turn(found.cost, placement)
 
     def _choose_among(
-        self, offers: Mapping[Holding, Offer], counts: Sequence[int], headroom: float
+        self, choices: Mapping[Location, MapperOptions], counts: Sequence[int], headroom: float
     ) -> Solution[float] | None:
         shares = (np.array(counts) / sum(counts)).tolist()
         reducers = {1 << k: share for k, share in enumerate(shares) if share}
         programme = Programme()
-        lacks = one_shot.choosing_mappers(programme, offers, reducers)
-        one_shot.share_out(programme, shares)
-        for holding, offer in offers.items():
-            for mappers in offer.mappers:
+        sources = one_shot.add_mapper_choice(programme, choices, reducers)
+        one_shot.add_function_shares(programme, shares)
+        for location, options in choices.items():
+            for mappers in options.mappers:
                 for k in members(mappers):
-                    programme.put(("mapped", k), PlacedShare(holding, mappers), -1)
+                    programme.put(("mapped", k), PlacedShare(location, mappers), -1)
         for k, room in enumerate(self.input.room):
             if room < self.input.size:
                 programme.ranges["mapped", k] = (0, max(room / self.input.size - headroom, 0))
-        return self._solve(programme, lacks)
+        return self._solve(programme, sources)
 
     def _choose_shares(self, placement: SharesByMappers) -> Solution[float] | None:
         programme = Programme()
-        lacks = one_shot.choosing_shares(programme, placement, self.search.given)
+        sources = one_shot.add_share_choice(programme, placement, self.search.fixed_shares)
         for mappers, size in placement.items():
             for k in members(mappers):
                 programme.require(("mapped", k), size)
-        return self._solve(programme, lacks)
+        return self._solve(programme, sources)
 
-    def _solve(self, programme: Programme, lacks: Sequence[Lack]) -> Solution[float] | None:
-        self.meet(programme, lacks)
+    def _solve(self, programme: Programme, sources: Sequence[NeedSource]) -> Solution[float] | None:
+        self.add_messages(programme, sources)
         _minimise_time(programme, self.search.model, self.transport)
         try:
             return programme.solve(PROGRAMME_SECONDS)
         except Unsolved:  # storage left no headroom, or time ran out; other candidates remain
             return None
 
-    def _stretches(self, found: Solution[float]) -> dict[Holding, list[Stretch]]:
-        """The solution's shares of each holding, in whole units."""
-        chosen: dict[Holding, dict[ServerSet, float]] = defaultdict(dict)
+    def _wanted_batches(self, found: Solution[float]) -> dict[Location, list[BareBatch]]:
+        """The solution's shares of each location, in whole units."""
+        chosen: dict[Location, dict[ServerSet, float]] = defaultdict(dict)
         for placed, share in found.values_of(PlacedShare).items():
-            chosen[placed.holding][placed.mappers] = share
-        stretches = {}
-        for holding, size in self.input.holdings.items():
-            # A holding may be too small for the solver to see.
-            own = chosen[holding] or {singles(holding.servers)[0]: 1}
+            chosen[placed.location][placed.mappers] = share
+        batches = {}
+        for location, size in self.input.size_at.items():
+            # A location may have too little for the solver to see.
+            own = chosen[location] or {singles(location.servers)[0]: 1}
             sizes = rounded(np.array([*own.values()]) / sum(own.values()), size)
-            stretches[holding] = list(map(Stretch, sizes, own))
-        return stretches
+            batches[location] = list(map(BareBatch, sizes, own))
+        return batches
 
-    def _mapped(self, batches: Sequence[Stretch]) -> Floats:
-        return np.array([size / self.input.size for size in self.input.stored(batches)])
+    def _mapped(self, batches: Sequence[BareBatch]) -> Floats:
+        return np.array([size / self.input.size for size in self.input.mapped(batches)])
 
 
 class UncodedTuner(Tuner):
@@ -184,49 +184,49 @@ class UncodedTuner(Tuner):
         super().__init__(search, search.transports[0])
         self._start = start
 
-    def effort(self, reducers: ServerSet) -> float:
-        holders = sum(holding.servers.bit_count() for holding in self.input.holdings)
+    def seconds_to_solve(self, reducers: ServerSet) -> float:
+        holders = sum(location.servers.bit_count() for location in self.input.size_at)
         options = holders * (1 if self._start is None else 3)
         size = options + 10 * self.search.model.K
         return 0.005 + 1e-5 * size * (1 + reducers.bit_count() / 3) + 1.5e-8 * size**2
 
-    def options(self, holding: Holding, reducers: ServerSet) -> Collection[ServerSet]:
-        alone = singles(holding.servers)
-        if self._start is None or holding.once:
+    def options(self, location: Location, reducers: ServerSet) -> Collection[ServerSet]:
+        alone = singles(location.servers)
+        if self._start is None or location.remote:
             return alone
         if len(alone) <= FEW_HOLDERS:
-            return [*subsets(holding.servers)]
-        holding_reducers = holding.servers & reducers
-        with_reducers = [server | holding_reducers for server in alone]
-        started = wrapped(self._start[holding], self.input.holdings[holding])
-        return sorted({*alone, *with_reducers, *(stretch.mappers for stretch in started)})
+            return [*subsets(location.servers)]
+        reducing_holders = location.servers & reducers
+        with_reducers = [server | reducing_holders for server in alone]
+        started = wrap_around(self._start[location], self.input.size_at[location])
+        return sorted({*alone, *with_reducers, *(batch.mappers for batch in started)})
 
-    def meet(self, programme: Programme, lacks: Sequence[Lack]) -> None:
+    def add_messages(self, programme: Programme, sources: Sequence[NeedSource]) -> None:
         """Who wants a value does not matter to its senders, so a need is only a set of them."""
-        for lack in lacks:
-            programme.put(("need", lack.need.holders), lack.column, -lack.amount)
-            programme.put(("received", lowest(lack.need.wanters)), lack.column, -lack.amount)
-        for mappers in sorted({lack.need.holders for lack in lacks}):
+        for source in sources:
+            programme.put(("need", source.need.holders), source.column, -source.amount)
+            programme.put(("received", lowest(source.need.wanters)), source.column, -source.amount)
+        for mappers in sorted({source.need.holders for source in sources}):
             for k in members(mappers):
                 programme.put(("need", mappers), ("send", k, mappers), 1)
                 programme.put(("sent", k), ("send", k, mappers), -1)
 
-    def priced(
-        self, batches: list[Stretch], counts: Sequence[int], found: Solution[float]
+    def candidate(
+        self, batches: list[BareBatch], counts: Sequence[int], found: Solution[float]
     ) -> Candidate:
         sent = np.array([found.values.get(("sent", k), 0.0) for k in range(len(counts))])
         usage = uncoded_usage(self._mapped(batches), counts, sent, len(batches))
         build = partial(uncoded_plan, self.search, batches, counts)
-        return self.search.price(usage, self.transport, build)
+        return self.search.candidate(usage, self.transport, build)
 
 
 class CodedTuner(Tuner):
     @cached_property
     def _copied(self) -> list[ServerSet]:
         """The holders of the input that may be mapped more than once."""
-        return [holding.servers for holding in self.input.holdings if not holding.once]
+        return [location.servers for location in self.input.size_at if not location.remote]
 
-    def effort(self, reducers: ServerSet) -> float:
+    def seconds_to_solve(self, reducers: ServerSet) -> float:
         needs = one_shot.count_needs(self._copied, reducers, MOST_NEEDS)
         needs += self.search.model.K * reducers.bit_count()
         if needs > MOST_NEEDS:
@@ -235,25 +235,25 @@ class CodedTuner(Tuner):
         size += sum(1 << holders.bit_count() for holders in self._copied)
         return 0.005 + 5e-5 * size + 4e-9 * size**2
 
-    def options(self, holding: Holding, reducers: ServerSet) -> Collection[ServerSet]:
-        return singles(holding.servers) if holding.once else [*subsets(holding.servers)]
+    def options(self, location: Location, reducers: ServerSet) -> Collection[ServerSet]:
+        return singles(location.servers) if location.remote else [*subsets(location.servers)]
 
-    def meet(self, programme: Programme, lacks: Sequence[Lack]) -> None:
-        for xor in one_shot.meet(programme, lacks):
-            for k, times in senders_of(Address(xor.sender, xor.receivers), self.transport):
+    def add_messages(self, programme: Programme, sources: Sequence[NeedSource]) -> None:
+        for xor in one_shot.add_messages(programme, sources):
+            for k, times in senders_of(Route(xor.sender, xor.receivers), self.transport):
                 programme.put(("sent", k), xor, -times)
             for k in members(xor.receivers):
                 programme.put(("received", k), xor, -1)
 
-    def priced(
-        self, batches: list[Stretch], counts: Sequence[int], found: Solution[float]
+    def candidate(
+        self, batches: list[BareBatch], counts: Sequence[int], found: Solution[float]
     ) -> Candidate:
         sends = {}
         for xor, size in found.values_of(Xor).items():
-            sends[Address(xor.sender, xor.receivers)] = size
+            sends[Route(xor.sender, xor.receivers)] = size
         sent, received = traffic(sends, len(counts), self.transport)
         gain = received.sum() / max(sum(sends.values()), 1e-12)
-        # Wherever a piece ends in one lane, the other lanes are cut too.
+        # A message has `gain` terms, and all are cut wherever one of them ends: see `messages`.
         terms = gain * (len(batches) * sum(counts) * received.sum() + len(sends))
         usage = Usage(
             mapped=self._mapped(batches),
@@ -266,14 +266,18 @@ class CodedTuner(Tuner):
             uses=terms * (gain + 1),
             routes=count_routes(sends),
         )
-        return self.search.price(usage, self.transport, partial(self._plan, batches, counts, found))
+        return self.search.candidate(
+            usage, self.transport, partial(self._plan, batches, counts, found)
+        )
 
-    def _plan(self, batches: list[Stretch], counts: Sequence[int], found: Solution[float]) -> Plan:
-        bare = BarePlan(self.search.names, numbered(counts), batches)
+    def _plan(
+        self, batches: list[BareBatch], counts: Sequence[int], found: Solution[float]
+    ) -> Plan:
+        bare = BarePlan(self.search.names, number_functions(counts), batches)
         # Lengths are rounded to whole units, of which even a small input must have many.
         fine = bare.finer(1 + 10**6 * len(batches) // bare.size)
-        slack = int(SLACK * fine.size / len(batches))
-        return bare.plan(one_shot_messages(fine, found, slack))
+        sliver = int(SLIVER * fine.size / len(batches))
+        return bare.plan(one_shot_messages(fine, found, sliver))
 
 
 # The linear part of `Model.predict`, as a programme's cost
@@ -300,7 +304,7 @@ def _minimise_time(programme: Programme, model: Model, transport: str) -> None:
         }
         mapping.append(work)
         for column, seconds in work.items():
-            programme.costs[column] = THRIFT * seconds / model.K
+            programme.costs[column] = TIE_BREAK * seconds / model.K
     medium = model.medium_seconds(transport)
     _at_least(programme, "network", {("sent", k): medium for k in range(model.K)}, row="medium")
     _add_elapsed(programme, model, "mapping", mapping)
@@ -316,9 +320,9 @@ def _minimise_time(programme: Programme, model: Model, transport: str) -> None:
 def _reducing_seconds(programme: Programme, model: Model, k: int) -> WeightedSum:
     """With a column for what server k spills, if it can run out of memory."""
     seconds: dict[Hashable, float] = {FunctionShare(k): model.reducing[k]}
-    if model.store[k] < model.value_bytes:
+    if model.memory_for_values[k] < model.value_bytes:
         _at_least(programme, ("spilled", k), {FunctionShare(k): 1}, row=("memory", k))
-        programme.require(("memory", k), -model.store[k] / model.value_bytes)
+        programme.require(("memory", k), -model.memory_for_values[k] / model.value_bytes)
         seconds["spilled", k] = model.value_bytes * model.costs.spilled
     return seconds
 
@@ -328,21 +332,21 @@ def _add_elapsed(
 ) -> None:
     """Make the column `part` at least `Machines.elapsed` of this work, if no server is idle."""
     machines = model.machines
-    pooled = (part, "pooled")
-    crowded = (part, "crowded")
+    if_lent = (part, "lent")
+    if_split = (part, "split")
     by_machine: dict[int, dict[Hashable, float]] = defaultdict(dict)
     for k, own in enumerate(work):
         machine = machines.of_server[k]
-        in_a_crowd = {}
+        on_its_split = {}
         for column, seconds in own.items():
             by_machine[machine][column] = seconds / machines.cores[machine]
-            in_a_crowd[column] = seconds * machines.crowd[k]
-        _at_least(programme, pooled, own, row=(pooled, k))
-        _at_least(programme, crowded, in_a_crowd, row=(crowded, k))
+            on_its_split[column] = seconds * machines.crowd[k]
+        _at_least(programme, if_lent, own, row=(if_lent, k))
+        _at_least(programme, if_split, on_its_split, row=(if_split, k))
     for machine, joint in by_machine.items():
-        _at_least(programme, pooled, joint, row=(part, "machine", machine))
+        _at_least(programme, if_lent, joint, row=(part, "machine", machine))
     crowding = model.costs.crowding
-    _at_least(programme, part, {pooled: 1 - crowding, crowded: crowding}, row=part)
+    _at_least(programme, part, {if_lent: 1 - crowding, if_split: crowding}, row=part)
 
 
 def _at_least(programme: Programme, column: Hashable, sum_of: WeightedSum, row: Hashable) -> None:

@@ -1,7 +1,7 @@
 """Candidates with no XOR, by rule of thumb: from a plain all-to-all to no shuffle at all.
 
-All that matters in these is how much of each holding a server maps, so they stay quick to find
-and to price for thousands of servers.
+All that matters in these is how much a server maps at each location, so they are quick to find
+and to predict even for thousands of servers.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
@@ -13,13 +13,13 @@ import numpy as np
 
 from design.plan import Message, Plan, Term
 from design.planner.bitsets import ServerSet, members, nonzero
-from design.planner.placement import BarePlan, Stretch, numbered, rounded, wrapped
-from design.planner.search import GAP, Candidate, Search
-from design.planner.usage import Floats, Routes, Usage
-from design.planner.workload import Holding
+from design.planner.placement import BareBatch, BarePlan, number_functions, rounded, wrap_around
+from design.planner.search import ALIKE, Candidate, Search
+from design.planner.usage import Floats, RouteCounts, Usage
+from design.planner.workload import Location
 
-#: How much of each holding each server maps.
-Amounts = Mapping[Holding, Mapping[int, int]]
+#: For each location, how much of its input each server maps.
+Amounts = Mapping[Location, Mapping[int, int]]
 
 
 class RoughPlan(NamedTuple):
@@ -30,15 +30,15 @@ class RoughPlan(NamedTuple):
 
 
 def offer_uncoded(search: Search, once: bool) -> list[RoughPlan]:
-    """On ever fewer servers. Unless each file is mapped `once`, reducers map all that they can."""
+    """Offer plans on ever fewer servers. Files are mapped `once`, or by all reducers that can."""
     offered = []
     for weights in _weights(search):
-        counts = search.deal(weights)
-        filler = _Filler(search, nonzero(weights.tolist()))
-        amounts = filler.fill(takers=0 if once else nonzero(counts))
+        counts = search.function_counts(weights)
+        balancer = _MapBalancer(search, nonzero(weights.tolist()))
+        amounts = balancer.amounts(mapping_all=0 if once else nonzero(counts))
         build = partial(_build, search, amounts, counts)
         # With one receiver for each message, the simplest transport will do.
-        candidate = search.price(_usage(search, amounts, counts), search.transports[0], build)
+        candidate = search.candidate(_usage(search, amounts, counts), search.transports[0], build)
         search.offer(candidate)
         offered.append(RoughPlan(candidate, amounts))
     return offered
@@ -59,12 +59,12 @@ def _weights(search: Search) -> Iterator[Floats]:
     for count, is_chosen in zip(search.server_counts, selections, strict=True):
         strongest = capacities[search.ranking[0]]
         weakest = capacities[search.ranking[count - 1]]
-        if strongest > GAP * weakest:
+        if strongest > ALIKE * weakest:
             yield is_chosen * capacities
 
 
-class _Filler:
-    """Deals out holdings so that servers finish together. Others help only where they must."""
+class _MapBalancer:
+    """Shares out the mapping so that these servers finish together. Others map what they must."""
 
     def __init__(self, search: Search, servers: ServerSet) -> None:
         self._input = search.input
@@ -72,39 +72,41 @@ class _Filler:
         capacities = search.model.capacities
         self._capacities: list[float] = (capacities / capacities.max()).tolist()
         self._mapped = [0] * search.model.K
-        #: Fair parts of the holdings still to be dealt, so that their order does not matter.
-        self._coming = [0.0] * search.model.K
+        #: Each one's fair part of the locations still to come, so that their order does not matter.
+        self._expected = [0.0] * search.model.K
 
-    def fill(self, takers: ServerSet) -> Amounts:
-        """The takers get all that they hold and have room for, and what is left is dealt out."""
-        amounts: dict[Holding, dict[int, int]] = {holding: {} for holding in self._input.holdings}
-        for holding, size in self._input.holdings.items():
-            if not holding.once:
-                for k in members(holding.servers & takers):
-                    self._give(amounts[holding], k, size)
-        fair_parts = {holding: self._fair_parts(holding, own) for holding, own in amounts.items()}
+    def amounts(self, mapping_all: ServerSet) -> Amounts:
+        """Those `mapping_all` get all that they hold and have room for. The rest is shared out."""
+        amounts: dict[Location, dict[int, int]] = {location: {} for location in self._input.size_at}
+        for location, size in self._input.size_at.items():
+            if not location.remote:
+                for k in members(location.servers & mapping_all):
+                    self._give(amounts[location], k, size)
+        fair_parts = {
+            location: self._fair_parts(location, own) for location, own in amounts.items()
+        }
         for parts in fair_parts.values():
             for k, part in parts.items():
-                self._coming[k] += part
-        for holding in sorted(amounts, key=self._number_of_holders):
-            for k, part in fair_parts[holding].items():
-                self._coming[k] -= part
-            own = amounts[holding]
-            for servers in holding.servers & self._servers, holding.servers:
-                missing = self._input.holdings[holding] - sum(own.values())
+                self._expected[k] += part
+        for location in sorted(amounts, key=self._number_of_holders):
+            for k, part in fair_parts[location].items():
+                self._expected[k] -= part
+            own = amounts[location]
+            for servers in location.servers & self._servers, location.servers:
+                missing = self._input.size_at[location] - sum(own.values())
                 if servers and missing > 0:
                     self._spread(own, missing, members(servers))
         return amounts
 
-    def _number_of_holders(self, holding: Holding) -> int:
-        return (holding.servers & self._servers).bit_count()
+    def _number_of_holders(self, location: Location) -> int:
+        return (location.servers & self._servers).bit_count()
 
-    def _fair_parts(self, holding: Holding, own: Mapping[int, int]) -> dict[int, float]:
-        """What is left of a holding, shared among its holders by their capacities."""
-        missing = self._input.holdings[holding] - sum(own.values())
+    def _fair_parts(self, location: Location, own: Mapping[int, int]) -> dict[int, float]:
+        """What is left at a location, shared among its holders by their capacities."""
+        missing = self._input.size_at[location] - sum(own.values())
         if missing <= 0:
             return {}
-        servers = members(holding.servers & self._servers or holding.servers)
+        servers = members(location.servers & self._servers or location.servers)
         seconds = missing / sum(map(self._capacities.__getitem__, servers))
         return {k: seconds * self._capacities[k] for k in servers}
 
@@ -118,23 +120,23 @@ class _Filler:
         return amount
 
     def _spread(self, own: dict[int, int], amount: int, servers: Sequence[int]) -> None:
-        """A little is not worth cutting files for, and goes to one server."""
+        """Give the amount to these servers. A small one is not worth cutting files for."""
         is_large = 2 * amount * len(self._mapped) > self._input.size
         if len(servers) > 1 and is_large:
-            levelled = self._levelled(amount, servers)
-            for k, part in zip(levelled, rounded(levelled.values(), amount), strict=True):
+            shares = self._water_filling(amount, servers)
+            for k, part in zip(shares, rounded(shares.values(), amount), strict=True):
                 amount -= self._give(own, k, min(part, amount))
 
         def turn(k: int) -> tuple[bool, float]:
-            finish = (self._mapped[k] + self._coming[k] + amount) / self._capacities[k]
+            finish = (self._mapped[k] + self._expected[k] + amount) / self._capacities[k]
             return k not in own, finish
 
         for k in sorted(servers, key=turn):
             amount -= self._give(own, k, amount)
 
-    def _levelled(self, amount: int, servers: Sequence[int]) -> dict[int, float]:
+    def _water_filling(self, amount: int, servers: Sequence[int]) -> dict[int, float]:
         """The shares of `amount` with which the servers finish together, as far as they can."""
-        mapped = np.array([(self._mapped[k] + self._coming[k]) / amount for k in servers])
+        mapped = np.array([(self._mapped[k] + self._expected[k]) / amount for k in servers])
         room = np.array([(self._input.room[k] - self._mapped[k]) / amount for k in servers])
         capacities = np.array([self._capacities[k] for k in servers])
         # The total is piecewise linear in the time at which all finish.
@@ -149,8 +151,8 @@ class _Filler:
 def _usage(search: Search, amounts: Amounts, counts: Sequence[int]) -> Usage:
     mapped = np.zeros(search.model.K)
     batches = search.input.runs
-    for holding, own in amounts.items():
-        size = search.input.holdings[holding]
+    for location, own in amounts.items():
+        size = search.input.size_at[location]
         parts = [amount for amount in own.values() if amount < size]
         batches += max(len(parts) - 1, 0)
         for k, amount in own.items():
@@ -164,16 +166,16 @@ def uncoded_usage(mapped: Floats, counts: Sequence[int], sent: Floats, batches: 
     received = reduced * np.maximum(1 - mapped, 0)
     terms = batches * sum(counts) * received.sum()
     pairs = min(terms, int(np.count_nonzero(sent) * np.count_nonzero(received)))
-    routes = Routes(pairs, groups=0, bundles=pairs, load=float(received.sum()))
+    routes = RouteCounts(pairs, groups=0, bundles=pairs, load=float(received.sum()))
     return Usage(mapped, reduced, sent, received, sum(counts), batches, terms, 2 * terms, routes)
 
 
 def _sent(search: Search, amounts: Amounts, shares: Sequence[float]) -> Floats:
-    """Roughly. Where every byte has two mappers, the one with the better link sends more."""
+    """Roughly what each server sends. Where there are two mappers, the better link sends more."""
     sent = [0.0] * search.model.K
     links = search.model.links.tolist()
-    for holding, own in amounts.items():
-        size = search.input.holdings[holding]
+    for location, own in amounts.items():
+        size = search.input.size_at[location]
         lacked = 1 - sum([shares[k] * (amount / size) for k, amount in own.items()])
         has_two_mappers = sum(own.values()) >= 2 * size
         weights = []
@@ -190,13 +192,13 @@ def _sent(search: Search, amounts: Amounts, shares: Sequence[float]) -> Floats:
 
 
 def _build(search: Search, amounts: Amounts, counts: Sequence[int]) -> Plan:
-    holdings = search.input.holdings
-    stretches = {holding: wrapped(own, holdings[holding]) for holding, own in amounts.items()}
-    return uncoded_plan(search, search.input.batches(stretches), counts)
+    size_at = search.input.size_at
+    wanted = {location: wrap_around(own, size_at[location]) for location, own in amounts.items()}
+    return uncoded_plan(search, search.input.batches(wanted), counts)
 
 
-def uncoded_plan(search: Search, batches: Sequence[Stretch], counts: Sequence[int]) -> Plan:
-    bare = BarePlan(search.names, numbered(counts), batches)
+def uncoded_plan(search: Search, batches: Sequence[BareBatch], counts: Sequence[int]) -> Plan:
+    bare = BarePlan(search.names, number_functions(counts), batches)
     return bare.plan(_messages(bare, search.model.links.tolist()))
 
 

@@ -21,21 +21,21 @@ from design.recovery import crews
 Floats = NDArray[np.float64]
 
 
-class Address(NamedTuple):
+class Route(NamedTuple):
     """Who sends a message, and to whom."""
 
     sender: int
     receivers: ServerSet
 
 
-class Routes(NamedTuple):
+class RouteCounts(NamedTuple):
     """How a plan's messages are spread over senders and receivers."""
 
     #: Distinct pairs of a sender and one of its receivers.
     pairs: float
     #: Distinct sets of receivers.
     groups: float
-    #: Distinct addresses.
+    #: Distinct routes. The messages of one route travel together, as a bundle.
     bundles: float
     #: The size of all messages, as a share of all values.
     load: float
@@ -56,9 +56,9 @@ class Usage:
     terms: float
     #: How often terms are XORed: each once by its sender, and once by each receiver.
     uses: float
-    routes: Routes
-    #: For each slow server that need not be waited for, what the reducers would send in its place.
-    #: It is 0 for the other servers.
+    routes: RouteCounts
+    #: What the reducers would send in each server's place, to *cover* for it if it falls behind.
+    #: It is 0 but for slow servers whose batches the reducers map too.
     cover: Floats | None = None
 
     @property
@@ -71,7 +71,7 @@ class Usage:
 
 
 def usage_of(plan: Plan, names: Sequence[str], transport: str) -> Usage:
-    """`names` are those of the cluster's servers, which the plan's must be among."""
+    """Count it in a plan. `names` are the cluster's servers, which must include the plan's."""
     number = {name: k for k, name in enumerate(names)}
     shares = [float(batch.share) for batch in plan.batches]
     mapped = np.zeros(len(names))
@@ -86,15 +86,15 @@ def usage_of(plan: Plan, names: Sequence[str], transport: str) -> Usage:
     for message in plan.messages:
         terms += len(message.terms)
         uses += len(message.terms) * (1 + len(message.receivers))
-    sends = _sizes_by_address(plan, shares, number)
+    sends = _sizes_by_route(plan, shares, number)
     sent, received = traffic(sends, len(names), transport)
     optional = {number[name] for name in chain(*crews(plan))}
     cover = np.zeros(len(names))
-    for address, size in sends.items():
-        if address.sender in optional:
-            _, times = next(senders_of(address, transport))
-            ratio = cover_ratio(address.receivers.bit_count(), transport)
-            cover[address.sender] += size * times * ratio
+    for route, size in sends.items():
+        if route.sender in optional:
+            _, times = next(senders_of(route, transport))
+            ratio = cover_ratio(route.receivers.bit_count(), transport)
+            cover[route.sender] += size * times * ratio
     return Usage(
         mapped=mapped,
         reduced=reduced,
@@ -109,56 +109,56 @@ def usage_of(plan: Plan, names: Sequence[str], transport: str) -> Usage:
     )
 
 
-def _sizes_by_address(
+def _sizes_by_route(
     plan: Plan, shares: Sequence[float], number: Mapping[str, int]
-) -> dict[Address, float]:
-    # Messages are many and addresses few, so names become numbers only after the adding up.
+) -> dict[Route, float]:
+    # Messages are many and routes few, so names become numbers only after the adding up.
     by_names: dict[tuple[str, tuple[str, ...]], float] = defaultdict(float)
     for message in plan.messages:
         longest = max([shares[term.batch] * (term.span / term.parts) for term in message.terms])
         by_names[message.sender, message.receivers] += longest / plan.functions
-    sizes: dict[Address, float] = defaultdict(float)
+    sizes: dict[Route, float] = defaultdict(float)
     for (sender, receivers), size in by_names.items():
-        sizes[Address(number[sender], set_of([number[name] for name in receivers]))] += size
+        sizes[Route(number[sender], set_of([number[name] for name in receivers]))] += size
     return sizes
 
 
-def traffic(sends: Mapping[Address, float], K: int, transport: str) -> tuple[Floats, Floats]:
+def traffic(sends: Mapping[Route, float], K: int, transport: str) -> tuple[Floats, Floats]:
     """What each server sends and receives, for messages of these sizes."""
     sent = [0.0] * K
     received = [0.0] * K
-    for address, size in sends.items():
-        for k, times in senders_of(address, transport):
+    for route, size in sends.items():
+        for k, times in senders_of(route, transport):
             sent[k] += size * times
-        for k in members(address.receivers):
+        for k in members(route.receivers):
             received[k] += size
     return np.array(sent), np.array(received)
 
 
-def senders_of(address: Address, transport: str) -> Iterator[tuple[int, float]]:
+def senders_of(route: Route, transport: str) -> Iterator[tuple[int, float]]:
     """Who puts a message on the wire, and how many times. Each receiver takes it off once."""
-    receivers = members(address.receivers)
+    receivers = members(route.receivers)
     if transport == "unicast":
-        yield address.sender, len(receivers)
+        yield route.sender, len(receivers)
     else:
-        yield address.sender, 1
+        yield route.sender, 1
     if transport == "relay":
         for k in receivers:
             yield k, 1 - 1 / len(receivers)
 
 
-def count_routes(sends: Mapping[Address, float]) -> Routes:
+def count_routes(sends: Mapping[Route, float]) -> RouteCounts:
     reached: dict[int, int] = defaultdict(int)
     groups = set()
-    for address in sends:
-        reached[address.sender] |= address.receivers
-        groups.add(address.receivers)
+    for route in sends:
+        reached[route.sender] |= route.receivers
+        groups.add(route.receivers)
     pairs = sum(map(int.bit_count, reached.values()))
-    return Routes(pairs, len(groups), bundles=len(sends), load=sum(sends.values()))
+    return RouteCounts(pairs, len(groups), bundles=len(sends), load=sum(sends.values()))
 
 
 def cover_ratio(terms: int, transport: str) -> float:
-    """What reducers send in place of a slow server's XOR of that many terms, over what it would.
+    """How many times as much the reducers send, if they cover for an XOR of that many terms.
 
     They cut each term in terms − 1 parts, and each multicasts one XOR of parts. Without
     multicast, each term crosses the senders' links once whoever sends it.

@@ -4,15 +4,16 @@ from collections import defaultdict, deque
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import groupby
 from math import lcm
 from typing import NamedTuple
 
 from design.errors import InputError
 from design.planner.bitsets import ServerSet, members, set_of
 from design.planner.cluster import Cluster
-from design.planner.placement import GRID, Stretch
+from design.planner.placement import GRID, BareBatch
 
-#: A file is not cut for less than this share of it, or of one server's fair share.
+#: No part is cut off a file that is less than this share of it, or of the input over K if less.
 SLIVER = 0.02
 
 
@@ -39,7 +40,7 @@ class Workload:
     map_ratio: float = 1.0
     #: Bytes of values that this job reduces in a second, over a server's speed.
     reduce_ratio: float = 1.0
-    #: If not, the planner places the input, within each server's storage.
+    #: Whether the files lie somewhere already. If not, the planner places them.
     placed: bool = True
 
     @classmethod
@@ -54,20 +55,17 @@ class Workload:
         return sum(file.size for file in self.files)
 
 
-class Holding(NamedTuple):
-    """Files that lie on the same servers are one *holding*: the planner treats them as one."""
+class Location(NamedTuple):
+    """Where files lie. The planner treats all the files at one location as one."""
 
-    #: Those that can read the files.
     servers: ServerSet
-    #: Whether the files are remote, and so are mapped only once.
-    once: bool = False
+    #: Whether they must fetch the files over the network, so that only one of them maps each.
+    remote: bool = False
 
 
 class _FileOnServers(NamedTuple):
-    """A file, with its holders as numbers."""
-
     size: int
-    holding: Holding
+    location: Location
     splittable: bool
 
 
@@ -86,36 +84,32 @@ class Input:
             shares = cluster.storage_shares(max(workload.size, 1))
             self.size = GRID * lcm(*(share.denominator for share in shares))
             self.room = [int(share * self.size) for share in shares]
-            self._files = [_FileOnServers(self.size, Holding(self.everyone), splittable=True)]
-        #: The size of each.
-        self.holdings: dict[Holding, int] = defaultdict(int)
-        #: Stretches of neighbouring files that are held alike: the fewest batches there can be.
-        self.runs = 0
-        previous = None
-        for size, holding, _ in self._files:
-            self.holdings[holding] += size
-            if holding != previous:
-                self.runs += 1
-            previous = holding
+            self._files = [_FileOnServers(self.size, Location(self.everyone), splittable=True)]
+        #: How much of the input lies at each location.
+        self.size_at: dict[Location, int] = defaultdict(int)
+        for file in self._files:
+            self.size_at[file.location] += file.size
+        #: Runs of neighbouring files at one location: the fewest batches that there can be.
+        self.runs = len(list(groupby(file.location for file in self._files)))
         self.splittable = all(file.splittable for file in self._files)
 
-    def batches(self, wanted: Mapping[Holding, Sequence[Stretch]]) -> list[Stretch]:
-        """Deal each holding's files to its stretches, as nearly as the files can be cut.
+    def batches(self, wanted: Mapping[Location, Sequence[BareBatch]]) -> list[BareBatch]:
+        """The batches in the input's order, as near to those `wanted` as the files can be cut.
 
-        Neighbours are joined only if they are held alike, so that any holder can map a batch again.
+        No batch spans two locations, so that any holder can map it again after a loss.
         """
-        queues = {holding: deque(stretches) for holding, stretches in wanted.items()}
-        batches: list[Stretch] = []
+        queues = {location: deque(own) for location, own in wanted.items()}
+        batches: list[BareBatch] = []
         previous = None
-        for size, holding, splittable in self._files:
-            for part in self._cut(size, splittable, queues[holding]):
-                if previous == (holding, part.mappers):
-                    part = Stretch(batches.pop().size + part.size, part.mappers)
+        for size, location, splittable in self._files:
+            for part in self._cut(size, splittable, queues[location]):
+                if previous == (location, part.mappers):
+                    part = BareBatch(batches.pop().size + part.size, part.mappers)
                 batches.append(part)
-                previous = holding, part.mappers
+                previous = location, part.mappers
         return batches
 
-    def stored(self, batches: Sequence[Stretch]) -> list[int]:
+    def mapped(self, batches: Sequence[BareBatch]) -> list[int]:
         """How much each server maps."""
         sizes = [0] * len(self.room)
         for size, mappers in batches:
@@ -123,11 +117,11 @@ class Input:
                 sizes[k] += size
         return sizes
 
-    def has_room_for(self, batches: Sequence[Stretch]) -> bool:
-        return all(size <= room for size, room in zip(self.stored(batches), self.room, strict=True))
+    def has_room_for(self, batches: Sequence[BareBatch]) -> bool:
+        return all(size <= room for size, room in zip(self.mapped(batches), self.room, strict=True))
 
-    def _cut(self, size: int, splittable: bool, queue: deque[Stretch]) -> Iterator[Stretch]:
-        """One file's parts. What a stretch gets too much or too little, the next makes up."""
+    def _cut(self, size: int, splittable: bool, queue: deque[BareBatch]) -> Iterator[BareBatch]:
+        """Cut one file for the batches in the queue. What one gets too much, the next gets less."""
         if not self.placed:  # storage leaves no leeway
             sliver = 0.0
         elif splittable:
@@ -135,16 +129,16 @@ class Input:
         else:
             sliver = size / 2
         while size:
-            room, mappers = queue[0]
-            if len(queue) > 1 and room <= sliver:
+            missing, mappers = queue[0]
+            if len(queue) > 1 and missing <= sliver:
                 queue.popleft()
-                queue[0] = Stretch(queue[0].size + room, queue[0].mappers)
+                queue[0] = BareBatch(queue[0].size + missing, queue[0].mappers)
                 continue
-            takes_all = len(queue) == 1 or size - room <= sliver
-            taken = size if takes_all else room
-            queue[0] = Stretch(room - taken, mappers)
+            takes_all = len(queue) == 1 or size - missing <= sliver
+            taken = size if takes_all else missing
+            queue[0] = BareBatch(missing - taken, mappers)
             size -= taken
-            yield Stretch(taken, mappers)
+            yield BareBatch(taken, mappers)
 
 
 def _located(
@@ -164,7 +158,7 @@ def _located(
             elsewhere = f", only {', '.join(file.holders)}" if file.holders else ""
             raise InputError(f"no server of the cluster holds {file.name}{elsewhere}")
         if file.size:
-            holding = Holding(holders or everyone, once=file.remote)
-            yield _FileOnServers(file.size, holding, file.splittable)
+            location = Location(holders or everyone, remote=file.remote)
+            yield _FileOnServers(file.size, location, file.splittable)
     if not any_bytes:  # a plan must have a batch, even if there is nothing in it
-        yield _FileOnServers(1, Holding(everyone, once=True), splittable=False)
+        yield _FileOnServers(1, Location(everyone, remote=True), splittable=False)

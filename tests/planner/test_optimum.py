@@ -82,7 +82,7 @@ def test_no_proved_plan_is_below_the_bound():
             idle = {waste.message for waste in proof.waste if waste.whole}
             kept = tuple(m for number, m in enumerate(plan.messages) if number not in idle)
             proof = verify.prove(replace(plan, messages=kept), whole=False)
-            bound = bounds.converse(Problem.of(plan)).bound
+            bound = bounds.best_bound(Problem.of(plan)).bound
             assert proof
             assert plan.lower_bound <= bound == proof.standing().bound.load <= proof.plan.load
             counts["proved"] += 1

@@ -112,9 +112,9 @@ class OfPlan:
 
 def find_bound(plan: Plan, storage: Sequence[Fraction] | None) -> tuple[object, BoundMethod]:
     """The planner proposes a certificate. A proof that needs none does not wait for its imports."""
-    from design.planner.bounds import find_evidence
+    from design.planner.bounds import find_certificate
 
-    return find_evidence(plan, storage)
+    return find_certificate(plan, storage)
 
 
 # As text

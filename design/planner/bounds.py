@@ -131,7 +131,7 @@ def _best_single_rule(problem: Problem) -> WeightedBound:
     return max(options, key=lambda option: option.bound)
 
 
-def _of_one_rule(
+def _by_rule(
     rule: RuleColumn, bound: Fraction, rents: list[Fraction] | None = None
 ) -> WeightedBound:
     return WeightedBound(bound, {rule: Fraction(1)}, rents, "counting")
@@ -142,21 +142,21 @@ def _receiving(problem: Problem, gains: Gains, k: int) -> WeightedBound:
     others = problem.everyone ^ (1 << k)
     cut = CutColumn(problem.everyone, others, others)
     if problem.storage is None:
-        return _of_one_rule(cut, gains.with_placement(cut))
+        return _by_rule(cut, gains.with_placement(cut))
     share = gains.decoded(cut)
     rents = [Fraction()] * problem.K
     rents[k] = share
-    return _of_one_rule(cut, share * (1 - problem.storage[k]), rents)
+    return _by_rule(cut, share * (1 - problem.storage[k]), rents)
 
 
 def _counting(problem: Problem, gains: Gains) -> WeightedBound:
     count = CountColumn(problem.everyone, problem.everyone, 0)
     if problem.storage is None:
-        return _of_one_rule(count, gains.with_placement(count))
+        return _by_rule(count, gains.with_placement(count))
     shares = [problem.reducers.get(1 << k, Fraction()) for k in range(problem.K)]
     rents = _counting_rents(problem.storage, shares)
     refund = sum(rent * room for rent, room in zip(rents, problem.storage, strict=True))
-    return _of_one_rule(count, _cheapest(shares, rents) - refund, rents)
+    return _by_rule(count, _cheapest(shares, rents) - refund, rents)
 
 
 def _cheapest(shares: Sequence[Fraction], rents: Sequence[Fraction]) -> Fraction:

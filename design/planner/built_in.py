@@ -67,7 +67,7 @@ def scheme_candidates(search: Search, fast: int | None) -> Iterator[Candidate]:
     sizes = {min(count, len(holders)) for count in search.server_counts[:MOST_SIZES]}
     shown = set()
     for K in sorted(sizes - {0, 1}, reverse=True):
-        for setting in _settings_with_room(search, holders[:K], fast):
+        for setting in _storable(search, holders[:K], fast):
             if setting.size.fits() or (setting.scheme, setting.r) not in shown:
                 shown.add((setting.scheme, setting.r))
                 yield _candidate(search, setting, holders[:K])
@@ -82,9 +82,7 @@ def _holders_of_everything(search: Search) -> ServerSet:
     return holders
 
 
-def _settings_with_room(
-    search: Search, servers: Sequence[int], fast: int | None
-) -> Iterator[Setting]:
+def _storable(search: Search, servers: Sequence[int], fast: int | None) -> Iterator[Setting]:
     """The settings that these servers can store, if the first of them are the fast ones."""
     storage = [search.input.room[k] for k in servers]
     least_of_first = list(accumulate(storage, min))
@@ -122,7 +120,7 @@ def _candidate(search: Search, setting: Setting, servers: list[int]) -> Candidat
     candidates = []
     for transport in search.transports:
         usage = _usage(setting, servers, search.model.K, transport)
-        candidates.append(search.candidate(usage, transport, build, setting))
+        candidates.append(Candidate(search.model, usage, transport, build, setting))
     return min(candidates, key=lambda candidate: candidate.seconds)
 
 

@@ -81,13 +81,10 @@ def load_against_storage(storage: Sequence[Fraction], plan: Plan, ax: Axes) -> A
         shown = shown[:: len(shown) // MOST_MARKERS + 1]
         label = f"{name}, on its own storage"
         ax.plot(*zip(*shown, strict=True), marker, color=colour, label=label)
-    ax.plot(
-        float(sum(storage)), float(plan.load), "*", color="red", markersize=9, label="this plan"
-    )
-    ax.set(
-        xlabel="storage of all servers, in inputs", ylabel="communication load L", ylim=(0, None)
-    )
-    ax.set_title(f"K = {len(storage):,}")
+    total = float(sum(storage))
+    ax.plot(total, float(plan.load), "*", color="red", markersize=9, label="this plan")
+    ax.set(xlabel="storage of all servers, in inputs", ylabel="communication load L")
+    ax.set(title=f"K = {len(storage):,}", ylim=(0, None))
     return ax
 
 

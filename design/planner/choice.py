@@ -134,7 +134,7 @@ def _check_transports(transports: Collection[str]) -> None:
 
 
 def _without_idle_servers(plan: Plan, cluster: Cluster) -> Plan:
-    """The others are put in the cluster's order."""
+    """The plan with only the servers that have work, in the cluster's order."""
     used = {}
     for server in plan.servers:
         if server.reduces or plan.mapped[server.name]:

@@ -59,12 +59,9 @@ class Node:
     def __post_init__(self) -> None:
         # Shares must be exact: a float or a text is read as it would be in the file.
         for name in "storage", "reduces":
-            if isinstance(given := getattr(self, name), str) or _is_float_share(given):
+            given = getattr(self, name)
+            if isinstance(given, str) or (isinstance(given, float) and given <= 1):
                 object.__setattr__(self, name, _NODE_KEYS[name](given, name))
-
-
-def _is_float_share(amount: object) -> bool:
-    return isinstance(amount, float) and amount <= 1
 
 
 @dataclass(frozen=True)

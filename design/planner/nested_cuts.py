@@ -31,7 +31,7 @@ RESTRICTED_STORAGE_SERVERS = 12
 #: Those sets have this many members in all, at most.
 MOST_ROWS = 900
 MOST_STORAGE_ROWS = 300
-#: A limit on the sets of mappers, times the sets of reducers, times the sets S.
+#: A limit on the sets of mappers, times the sets of several reducers, times the sets S.
 MOST_WORK = 2_000_000
 #: The sets start as so many chains, and grow so many times.
 CHAINS = 3

@@ -165,9 +165,8 @@ def add_placement(programme: Programme, problem: Problem) -> list[NeedSource]:
         return add_mapper_choice(programme, choices, problem.reducers)
     anywhere = Location(problem.everyone)
     any_mappers = list(subsets(problem.everyone))
-    sources = add_mapper_choice(
-        programme, {anywhere: MapperOptions(1, any_mappers)}, problem.reducers
-    )
+    choices = {anywhere: MapperOptions(1, any_mappers)}
+    sources = add_mapper_choice(programme, choices, problem.reducers)
     for mappers in any_mappers:
         for k in members(mappers):
             programme.put(StorageLeft(k), PlacedShare(anywhere, mappers), -1)

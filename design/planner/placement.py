@@ -51,12 +51,14 @@ class BarePlan(NamedTuple):
     @classmethod
     def of(cls, plan: Plan) -> "BarePlan":
         unit = lcm(*(batch.share.denominator for batch in plan.batches))
-        sizes = [int(batch.share * unit) for batch in plan.batches]
-        return cls(
-            names=[server.name for server in plan.servers],
-            functions=[server.reduces for server in plan.servers],
-            batches=list(map(BareBatch, sizes, _mappers_by_batch(plan))),
-        )
+        names = [server.name for server in plan.servers]
+        number = {name: k for k, name in enumerate(names)}
+        batches = []
+        for batch in plan.batches:
+            mappers = set_of(map(number.__getitem__, batch.mappers))
+            size = batch.share.numerator * (unit // batch.share.denominator)  # Fractions are slow
+            batches.append(BareBatch(size, mappers))
+        return cls(names, [server.reduces for server in plan.servers], batches)
 
     @property
     def size(self) -> int:
@@ -99,11 +101,13 @@ class Problem:
 
     @classmethod
     def of(cls, plan: Plan, storage: Sequence[Fraction] | None = None) -> "Problem":
-        placement: dict[ServerSet, Fraction] = defaultdict(Fraction)
-        for batch, mappers in zip(plan.batches, _mappers_by_batch(plan), strict=True):
-            placement[mappers] += batch.share
-        functions = [server.reduces for server in plan.servers]
-        return cls(len(plan.servers), _shares_by_reducers(functions), dict(placement), storage)
+        bare = BarePlan.of(plan)
+        sizes: Counter[ServerSet] = Counter()
+        for size, mappers in bare.batches:
+            sizes[mappers] += size
+        total = bare.size
+        placement = {mappers: Fraction(size, total) for mappers, size in sizes.items()}
+        return cls(len(bare.names), _shares_by_reducers(bare.functions), placement, storage)
 
     @classmethod
     def within(cls, storage: Sequence[Fraction], functions: Functions) -> "Problem":
@@ -121,11 +125,6 @@ class Problem:
     @property
     def has_several_reducers(self) -> bool:
         return any(group.bit_count() > 1 for group in self.reducers)
-
-
-def _mappers_by_batch(plan: Plan) -> list[ServerSet]:
-    number = {server.name: k for k, server in enumerate(plan.servers)}
-    return [set_of(map(number.__getitem__, batch.mappers)) for batch in plan.batches]
 
 
 def reducers_of(functions: Functions) -> dict[int, ServerSet]:

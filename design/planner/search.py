@@ -38,15 +38,19 @@ MOST_TERMS_CHECKED = 100_000
 class Candidate:
     """A plan and its predicted time. Most are built only if they win."""
 
+    model: Model
     usage: Usage
     transport: str
-    prediction: Prediction
     plan: Plan | Callable[[], Plan]
     #: If it is of a built-in scheme.
     setting: Setting | None = None
 
     def built(self) -> Plan:
         return self.plan if isinstance(self.plan, Plan) else self.plan()
+
+    @cached_property
+    def prediction(self) -> Prediction:
+        return self.model.predict(self.usage, self.transport)
 
     @cached_property
     def seconds(self) -> float:
@@ -130,17 +134,8 @@ class Search:
         """How many functions each server gets, in about these proportions."""
         return deal_functions(np.asarray(weights).tolist(), self.fixed_shares, self.functions)
 
-    def candidate(
-        self,
-        usage: Usage,
-        transport: str,
-        plan: Plan | Callable[[], Plan],
-        setting: Setting | None = None,
-    ) -> Candidate:
-        return Candidate(usage, transport, self.model.predict(usage, transport), plan, setting)
-
     def built_candidate(self, plan: Plan, transport: str) -> Candidate:
-        return self.candidate(usage_of(plan, self.names, transport), transport, plan)
+        return Candidate(self.model, usage_of(plan, self.names, transport), transport, plan)
 
     def check_best(self) -> None:
         """Build the best and predict its time anew. Repeat if another is then the best.

@@ -217,7 +217,7 @@ class UncodedTuner(Tuner):
         sent = np.array([found.values.get(("sent", k), 0.0) for k in range(len(counts))])
         usage = uncoded_usage(self._mapped(batches), counts, sent, len(batches))
         build = partial(uncoded_plan, self.search, batches, counts)
-        return self.search.candidate(usage, self.transport, build)
+        return Candidate(self.search.model, usage, self.transport, build)
 
 
 class CodedTuner(Tuner):
@@ -266,9 +266,8 @@ class CodedTuner(Tuner):
             uses=terms * (gain + 1),
             routes=count_routes(sends),
         )
-        return self.search.candidate(
-            usage, self.transport, partial(self._plan, batches, counts, found)
-        )
+        build = partial(self._plan, batches, counts, found)
+        return Candidate(self.search.model, usage, self.transport, build)
 
     def _plan(
         self, batches: list[BareBatch], counts: Sequence[int], found: Solution[float]
@@ -292,7 +291,7 @@ def _minimise_time(programme: Programme, model: Model, transport: str) -> None:
         mapped = ("mapped", k)
         sent = ("sent", k)
         received = ("received", k)
-        for name in mapped, sent, received:  # a column, which is at least what its row has lost
+        for name in mapped, sent, received:  # add each column to the row of its name
             programme.put(name, name, 1)
         for name in sent, received:
             _at_least(programme, "network", {name: link[k]}, row=("link", name))

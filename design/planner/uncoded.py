@@ -36,9 +36,10 @@ def offer_uncoded(search: Search, once: bool) -> list[RoughPlan]:
         counts = search.function_counts(weights)
         balancer = _MapBalancer(search, nonzero(weights.tolist()))
         amounts = balancer.amounts(mapping_all=0 if once else nonzero(counts))
+        usage = _usage(search, amounts, counts)
         build = partial(_build, search, amounts, counts)
         # With one receiver for each message, the simplest transport will do.
-        candidate = search.candidate(_usage(search, amounts, counts), search.transports[0], build)
+        candidate = Candidate(search.model, usage, search.transports[0], build)
         search.offer(candidate)
         offered.append(RoughPlan(candidate, amounts))
     return offered
@@ -82,11 +83,10 @@ class _MapBalancer:
             if not location.remote:
                 for k in members(location.servers & mapping_all):
                     self._give(amounts[location], k, size)
-        fair_parts = {
-            location: self._fair_parts(location, own) for location, own in amounts.items()
-        }
-        for parts in fair_parts.values():
-            for k, part in parts.items():
+        fair_parts = {}
+        for location, own in amounts.items():
+            fair_parts[location] = self._fair_parts(location, own)
+            for k, part in fair_parts[location].items():
                 self._expected[k] += part
         for location in sorted(amounts, key=self._number_of_holders):
             for k, part in fair_parts[location].items():
@@ -217,7 +217,7 @@ def _messages(bare: BarePlan, links: Sequence[float]) -> Iterator[Message]:
     busy = [0.0] * len(names)
 
     def fair_seconds(batch: int) -> float:
-        """In which the batch's mappers would together send what the others lack of it."""
+        """How long the batch's mappers would together take to send what the others lack of it."""
         lacked = all_functions - sum(len(functions[k]) for k in mappers[batch])
         return shares[batch] * lacked / sum(links[k] for k in mappers[batch])
 

@@ -76,7 +76,7 @@ class Input:
         self.everyone = set_of(range(len(cluster.servers)))
         self.placed = workload.placed
         if workload.placed:
-            self._files = list(_located(cluster, workload.files, self.everyone))
+            self._files = list(_located(cluster, workload.files))
             self.size = sum(file.size for file in self._files)
             #: How much of the input each server may map.
             self.room = [self.size] * len(cluster.servers)
@@ -141,10 +141,9 @@ class Input:
             yield BareBatch(taken, mappers)
 
 
-def _located(
-    cluster: Cluster, files: Sequence[File], everyone: ServerSet
-) -> Iterator[_FileOnServers]:
+def _located(cluster: Cluster, files: Sequence[File]) -> Iterator[_FileOnServers]:
     numbers = {name: number for number, name in enumerate(cluster.names)}
+    everyone = set_of(numbers.values())
     known: dict[tuple[str, ...], ServerSet] = {}
     any_bytes = any(file.size for file in files)
     for file in files:

@@ -78,7 +78,7 @@ class MeasuredCluster:
         return Costs().scaled(FITTED_CORE / median(speeds)) if speeds else Costs()
 
     def pace(self, transport: str) -> float | None:
-        """The rate that all senders of multicast may share, so that they need not feel for it."""
+        """A known rate for all senders of multicast together, so they need seldom poll for loss."""
         if transport != "multicast" or self.cluster.network != "shared":
             return None
         return self.cluster.multicast_rate or self.cluster.rate

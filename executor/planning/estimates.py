@@ -189,11 +189,12 @@ class Traffic:
         return sorted(self.workers, key=carried([self.everyone]).__getitem__)
 
     def links(self) -> Links:
-        """The network is shared if all flows together never carried much more than one link did."""
+        """Each link's rate. It shows no more than its peers can fill, but no job can use more."""
         trials = [self.everyone, *self.alone.values(), self.both_ways]
         shown = carried(trials)
         hubs = {hub: carried([self.everyone, own])[hub] for hub, own in self.alone.items()}
         total = max(map(_total_rate, trials))
+        # On a switch, all flows together would have carried much more than any one link.
         shared = total < ALIKE_LINKS * max(shown.values())
 
         # A worker that was no hub may have been held back. On a switch, it is as good as a hub that

@@ -91,7 +91,8 @@ async def measured(
             return known
     async with _cluster_lock(client):
         try:
-            hardware = await trials.hardware()
+            # The first request loads this package on each worker, so it is given longer.
+            hardware = await trials.on_all(ClusterProbe.hardware, LONGEST)
             known = Measurement() if fresh else await _recall(client, trials.workers)
             if not known.is_enough(network):
                 known = await _completed(known, trials, hardware, network)
@@ -164,12 +165,8 @@ class Trials:
     def workers(self) -> list[str]:
         return list(self._members)
 
-    async def hardware(self) -> dict[str, Hardware]:
-        """Ask for the hardware. As the first request it loads this package, so it gets longer."""
-        return await self._each(dict.fromkeys(self.workers, ClusterProbe.hardware), LONGEST)
-
-    async def on_all(self, step: ProbeStep[T]) -> dict[str, T]:
-        return await self._each(dict.fromkeys(self.workers, step))
+    async def on_all(self, step: ProbeStep[T], longest: float = TRIAL_LIMIT) -> dict[str, T]:
+        return await self._each(dict.fromkeys(self.workers, step), longest)
 
     async def download(self, peers: Mapping[str, Sequence[str]]) -> Flows:
         """All connect first, or a slow connection would put one worker's turn after the others'."""

@@ -311,7 +311,7 @@ async def _until_silent(client: Client, worker: WorkerInfo, dead_after: float) -
     """Large files take any time to read, so the limit is on answering a trivial call."""
     while True:
         await asyncio.sleep(1)
-        await within(dead_after, call(client, worker, _ping))
+        await within(dead_after, call(client, worker, asyncio.sleep, 0))
 
 
 async def for_each_file(
@@ -327,10 +327,6 @@ def _name(holder: WorkerOrClient) -> str:
 
 
 # On a worker
-
-
-async def _ping() -> None:
-    pass
 
 
 async def _survey(request: Survey, dask_worker: Worker) -> Findings | InputError:

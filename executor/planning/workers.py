@@ -103,11 +103,11 @@ async def wait_for_workers(client: Client, at_least: int) -> Workers:
             break
         await asyncio.sleep(0.1)
     if len(workers) < at_least:
-        raise too_few(at_least, len(workers))
+        raise _too_few(at_least, len(workers))
     raise RunFailed(f"the plan needs {at_least} workers, but {short_of_memory(paused)}")
 
 
-def too_few(needed: int, present: int, why: str = "") -> InputError:
+def _too_few(needed: int, present: int, why: str = "") -> InputError:
     workers = counted(needed, "worker", "workers")
     return InputError(f"the plan needs {workers}, and the cluster has {present}{why}")
 
@@ -178,14 +178,11 @@ async def in_good_time(
         if 2 * len(answers) >= len(workers):
             half_have_answered.set()
 
-    async def ask_all() -> None:
-        await together(map(ask_one, workers))
-
     async def lose_patience() -> None:
         await half_have_answered.wait()
         await asyncio.sleep((PATIENCE - 1) * (time.monotonic() - start) + (slack or SLACK))
 
-    await first(ask_all(), lose_patience(), asyncio.sleep(longest))
+    await first(together(map(ask_one, workers)), lose_patience(), asyncio.sleep(longest))
     return {worker: answers[worker] for worker in workers if worker in answers}
 
 
@@ -201,7 +198,7 @@ async def scaled_up(client: Client, needed: int, can_use_more: bool) -> AsyncIte
     if present < needed:
         most = _maximum(client) or math.inf
         if most < needed:
-            raise too_few(needed, present, f" and adapts to at most {most}")
+            raise _too_few(needed, present, f" and adapts to at most {most}")
         if can_use_more:
             wanted = int(min(max(needed, USUAL_WORKERS), most))
     try:
@@ -242,7 +239,7 @@ async def _wait_for_growth(client: Client, name: str, needed: int, wanted: int) 
             if present >= needed:
                 return
             why = f": it adapts, but none has joined for {patience:g} s" if adapts else ""
-            raise too_few(needed, present, why)
+            raise _too_few(needed, present, why)
         await asyncio.sleep(0.1)
 
 

@@ -236,7 +236,7 @@ class Coder:
         return data, size * end // parts - size * part // parts
 
     def _value(self, key: ValueKey) -> tuple[StoredValue, int]:
-        """The same, for a whole value."""
+        """A value as it travels, and how many bytes it has before compression."""
         value = self._values.value(self._round, key)
         is_sum = isinstance(key[0], tuple)
         if not (self._compress or is_sum):

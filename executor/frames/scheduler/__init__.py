@@ -182,8 +182,6 @@ class FramesPlugin(SchedulerPlugin):
         for shuffle in self._all():
             shuffle.note_done(task.key, worker)
 
-    # From time to time
-
     def _balance(self) -> None:
         now = time.monotonic()
         for shuffle in self._all():

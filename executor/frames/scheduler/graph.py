@@ -79,7 +79,7 @@ def can_compute_again(task: TaskState) -> bool:
 def outdated_splits(barrier: TaskState) -> set[TaskState]:
     """The finished splits that were made from a task which is about to be computed again.
 
-    If they were kept, a random task that feeds both sides of a join could give them unlike keys.
+    If they were kept, a random task that feeds both sides of a join could give them different keys.
     The search stops at an earlier shuffle, whose barrier sees for itself if its rows change.
     """
 

@@ -2,7 +2,7 @@
 
 A split's rows stay on the worker that ran it. If that worker retires, it hands them to another, its
 *heir*. Dask sees only the split's receipt, so we keep that where the rows are: both are then lost
-together. To keep a receipt, we want it as a client would.
+together. Dask keeps the receipts because the plugin poses as a client that wants them.
 """
 
 from collections import defaultdict

@@ -135,11 +135,11 @@ def test_replicas_that_disagree_are_caught_under_every_scheme(parameters, text):
 def test_a_lost_function_is_shared_out_in_sections(waves, tmp_path):
     records, plan = write_records(tmp_path / "in", [40_000]), design.build(8, 0.5, r_star=2)
     sent, first = {}, BasePlan(plan, list(range(4)))
-    for spread in (False, True):
+    for can_cut in (False, True):
         nodes = nodes_of(plan, Sort(), records, rounds=2, waves=waves)
         shuffle(plan, nodes, [0])
-        base, recovery = without(first, ["f1"], (), spread)
-        sent[spread] = shuffle(recovery, nodes, range(2 * waves), base.functions)
+        base, recovery = without(first, ["f1"], (), can_cut)
+        sent[can_cut] = shuffle(recovery, nodes, range(2 * waves), base.functions)
         assert b"".join(reduce(recovery, nodes, base.functions)) == sorted_records(joined(records))
     assert true_load(recovery, base.functions) == Fraction(2, 9)
     assert sent[True] < 0.75 * sent[False]

@@ -19,7 +19,7 @@ import executor
 from design import Batch, Message, Plan, Server, Term, catalogue
 from design.errors import log
 from executor import RunFailed
-from executor.files.client import recovery, state, supervisor
+from executor.files.client import layout, recovery, state, supervisor
 from executor.jobs.sort import Sort
 from executor.lab.cluster import dask_cluster, environment
 from tests.executor import data
@@ -53,9 +53,9 @@ def cluster():
 
 @pytest.fixture
 def strike(cluster, client):
-    def strike(phase, servers, number):
+    def strike(phase, servers, number, round=ROUNDS // 2):
         pids = [cluster.worker(WORKER[server]).pid for server in servers]
-        client.register_plugin(Strike(phase, pids, number))
+        client.register_plugin(Strike(phase, pids, number, round))
 
     yield strike
     client.unregister_scheduler_plugin("strike")
@@ -99,6 +99,14 @@ def test_a_killed_server(server, phase, strike, sort):
     if server == "s1" and phase != "reduce":
         assert report.to_json()["losses"][0]["L_recovery"] == "5/36"
         assert "s1 (worker w4)" in repr(report)
+
+
+@pytest.mark.parametrize("server", ["s1", "f2"])
+def test_a_server_killed_in_the_second_wave(server, strike, sort, monkeypatch):
+    """The first wave's reduces outlast the attempt, and leave their parts open."""
+    monkeypatch.setattr(layout, "SMALLEST_VALUE", 0)  # so that a small sort has two waves
+    strike("decode", [server], signal.SIGKILL, round=ROUNDS)
+    assert sort().lost == [server]
 
 
 def test_two_killed_at_once(strike, sort):

@@ -13,7 +13,7 @@ from design.errors import InputError, notice
 from design.parameters import resolve
 from design.parse import Number
 from design.plan import Batch, Message, Plan
-from design.scheme import Family, Setting
+from design.scheme import Family, SchemeInstance
 from design.schemes import asymmetric, conventional
 
 #: Only a scheme with few whole r* stays small at a high one, so this many are enough to try.
@@ -46,31 +46,31 @@ def build(
     return assemble(resolve(K, lam, beta=beta, r_star=r_star, r=r, M=M, N=N, scheme=scheme, **own))
 
 
-def assemble(setting: Setting) -> Plan:
-    """The setting's plan, unless it would be too large."""
-    if not setting.size.fits():
+def assemble(instance: SchemeInstance) -> Plan:
+    """The instance's plan, unless it would be too large."""
+    if not instance.size.fits():
         raise InputError(
-            f"this plan would have {setting.size}; the limit is {limits.MAX_SIZE}; "
-            f"{_smaller(setting)}"
+            f"this plan would have {instance.size}; the limit is {limits.MAX_SIZE}; "
+            f"{_smaller(instance)}"
         )
-    if isinstance(setting.scheme, Family):
-        plan = _from_family(setting.scheme, setting)
-    elif setting.slow_servers_send:
-        plan = asymmetric.plan(setting)
+    if isinstance(instance.scheme, Family):
+        plan = _from_family(instance.scheme, instance)
+    elif instance.slow_servers_send:
+        plan = asymmetric.plan(instance)
     else:
-        plan = conventional.plan(setting)
-    plan = replace(plan, scheme=setting.record())
-    if setting.M is None:
+        plan = conventional.plan(instance)
+    plan = replace(plan, scheme=instance.record())
+    if instance.M is None:
         return plan
-    return _in_whole_files(plan, setting.M)
+    return _in_whole_files(plan, instance.M)
 
 
-def _from_family(family: Family, setting: Setting) -> Plan:
+def _from_family(family: Family, instance: SchemeInstance) -> Plan:
     """The family's own plan, with each function repeated until there are N."""
-    _check_functions(setting)
-    named = asymmetric.fast_servers(setting.a) + asymmetric.slow_servers(setting.b)
-    plan = family.plan([server.name for server in named], **setting.arguments)
-    shifts = range(0, setting.functions, setting.shape.functions)
+    _check_functions(instance)
+    named = asymmetric.fast_servers(instance.a) + asymmetric.slow_servers(instance.b)
+    plan = family.plan([server.name for server in named], **instance.arguments)
+    shifts = range(0, instance.functions, instance.shape.functions)
     servers = []
     for server, with_role in zip(plan.servers, named, strict=True):
         reduces: list[int] = []
@@ -86,10 +86,10 @@ def _from_family(family: Family, setting: Setting) -> Plan:
     return replace(plan, servers=tuple(servers), messages=tuple(messages))
 
 
-def _check_functions(setting: Setting) -> None:
-    N = setting.functions
-    needed = setting.size.batches * N * setting.shape.reducers
-    lacked = int(needed * (1 - setting.r / setting.K))
+def _check_functions(instance: SchemeInstance) -> None:
+    N = instance.functions
+    needed = instance.size.batches * N * instance.shape.reducers
+    lacked = int(needed * (1 - instance.r / instance.K))
     if N > limits.MAX_FUNCTIONS or lacked > limits.MAX_SIZE.terms:
         raise InputError(
             f"this plan would have {readable(N)} functions, and its reducers would lack "
@@ -98,21 +98,21 @@ def _check_functions(setting: Setting) -> None:
         )
 
 
-def _smaller(setting: Setting) -> str:
+def _smaller(instance: SchemeInstance) -> str:
     """Name the plan nearest in computation load that is within the limits."""
-    if isinstance(setting.scheme, Family):
+    if isinstance(instance.scheme, Family):
         return "use fewer servers or functions, or a lower r"
     fitting = []
     for scheme in schemes.every():
-        if scheme.senders != setting.scheme.senders:
+        if scheme.senders != instance.scheme.senders:
             continue
-        for r_star in islice(scheme.levels(setting.reducers), _MOST_TRIED):
-            other = dataclasses.replace(setting, scheme=scheme, r_star=Fraction(r_star))
-            if r_star < setting.reducers and other.size.fits():
+        for r_star in islice(scheme.levels(instance.reducers), _MOST_TRIED):
+            other = dataclasses.replace(instance, scheme=scheme, r_star=Fraction(r_star))
+            if r_star < instance.reducers and other.size.fits():
                 fitting.append(other)
     if not fitting:
         return "use fewer servers or functions"
-    best = min(fitting, key=lambda other: (abs(other.r_star - setting.r_star), other.size))
+    best = min(fitting, key=lambda other: (abs(other.r_star - instance.r_star), other.size))
     return (
         f'`scheme="{best.scheme.name}", {best.scheme.r_star_argument}={best.r_star}` would have '
         f"{best.size.batches:,} batches and {best.size.messages:,} messages, with L = {best.load}"

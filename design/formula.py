@@ -11,10 +11,10 @@ from sympy import Expr, Symbol
 
 from design import limits, parse, schemes
 from design.errors import InputError
-from design.parameters import check_r_star, family_setting, read_M, read_N
-from design.pda import array_setting
+from design.parameters import check_r_star, family_instance, read_M, read_N
+from design.pda import array_instance
 from design.plan import Plan
-from design.scheme import Algebra, Count, Family, Quantity, Scheme, Setting, Totals
+from design.scheme import Algebra, Count, Family, Quantity, Scheme, SchemeInstance, Totals
 
 
 def _symbol(name: str) -> Symbol:
@@ -71,17 +71,17 @@ def symbolic(name: str, *, peers: bool = False) -> LoadDerivation:
 
 def derive(plan: Plan) -> LoadDerivation | None:
     """The derivation for the scheme that the plan claims, or None if the claim makes no sense."""
-    setting = _claim(plan)
-    if setting is None:
+    instance = _claim(plan)
+    if instance is None:
         return _of_columns_that_send(plan)
-    if isinstance(setting.scheme, Family):
-        found = _of_family(setting.scheme, setting)
+    if isinstance(instance.scheme, Family):
+        found = _of_family(instance.scheme, instance)
     else:
-        found = _of_arrays(setting)
+        found = _of_arrays(instance)
     counts = [step.count for step in found.steps]
     used = sympy.Tuple(*counts).free_symbols
     numbers = {symbol: Fraction(n) for symbol, n in found.numbers.items() if symbol in used}
-    return replace(found, numbers=numbers, exact=setting.is_even)
+    return replace(found, numbers=numbers, exact=instance.is_even)
 
 
 def evaluate(expression: Quantity, numbers: Mapping[Symbol, Quantity]) -> Fraction:
@@ -90,29 +90,29 @@ def evaluate(expression: Quantity, numbers: Mapping[Symbol, Quantity]) -> Fracti
 
 def figures(plan: Plan) -> dict[str, Fraction]:
     """What the scheme that the plan names says of μ₁, μ₂, and r or else r* and β."""
-    setting = _claim(plan)
-    if setting is None:
+    instance = _claim(plan)
+    if instance is None:
         return {}
-    found = {"mu1": setting.mu1}
-    if setting.mu2:
-        found["mu2"] = setting.mu2
-    if setting.slow_servers_send:
-        found["r_star"] = setting.r_star
-        found["beta"] = setting.mu1 * setting.b
-    elif isinstance(setting.scheme, Family):
-        found["r"] = setting.r
+    found = {"mu1": instance.mu1}
+    if instance.mu2:
+        found["mu2"] = instance.mu2
+    if instance.slow_servers_send:
+        found["r_star"] = instance.r_star
+        found["beta"] = instance.mu1 * instance.b
+    elif isinstance(instance.scheme, Family):
+        found["r"] = instance.r
     return found
 
 
-def _of_arrays(setting: Setting) -> LoadDerivation:
-    scheme = setting.scheme
-    symbol = r_star if setting.slow_servers_send else r
+def _of_arrays(instance: SchemeInstance) -> LoadDerivation:
+    scheme = instance.scheme
+    symbol = r_star if instance.slow_servers_send else r
     numbers: dict[Symbol, Quantity] = {
-        a: setting.a,
-        b: setting.b,
-        K: setting.K,
-        h: Fraction(setting.functions, setting.reducers),
-        symbol: setting.r_star,
+        a: instance.a,
+        b: instance.b,
+        K: instance.K,
+        h: Fraction(instance.functions, instance.reducers),
+        symbol: instance.r_star,
     }
     if scheme.name == "pda":
         count = scheme.count(a, r_star, sympy.binomial)
@@ -121,7 +121,7 @@ def _of_arrays(setting: Setting) -> LoadDerivation:
     else:
         general = _of_scheme(scheme)
     value = Fraction()
-    for whole, share in setting.mix.items():
+    for whole, share in instance.mix.items():
         value += share * evaluate(general.formula, numbers | {symbol: whole})
     return replace(general, numbers=numbers, value=value)
 
@@ -161,11 +161,11 @@ def _of_scheme(scheme: Scheme) -> LoadDerivation:
     return _simplified(scheme.totals(scheme.count(K, r, sympy.binomial), K, b, h))
 
 
-def _of_family(family: Family, setting: Setting) -> LoadDerivation:
+def _of_family(family: Family, instance: SchemeInstance) -> LoadDerivation:
     """A list of parameters keeps its length, and its items are the symbols x1, x2…"""
     symbols = {}
     numbers: dict[Symbol, Quantity] = {}
-    for name, given in setting.arguments.items():
+    for name, given in instance.arguments.items():
         if isinstance(given, tuple):
             items = []
             for item in given:
@@ -175,7 +175,7 @@ def _of_family(family: Family, setting: Setting) -> LoadDerivation:
         else:
             symbols[name] = _symbol(name)
             numbers[symbols[name]] = given
-    numbers[N] = setting.functions
+    numbers[N] = instance.functions
     general = _of_symbols(family, **symbols)
     return replace(general, numbers=numbers, value=evaluate(general.formula, numbers))
 
@@ -216,23 +216,25 @@ def _factored(load: Expr) -> Expr:
     return sympy.factor(simple, *sorted(simple.free_symbols, key=str))
 
 
-def _claim(plan: Plan) -> Setting | None:
-    """The setting that the plan's `scheme` names, if that makes sense on the plan's servers."""
+def _claim(plan: Plan) -> SchemeInstance | None:
+    """The instance that the plan's `scheme` names, if that makes sense on the plan's servers."""
     if not isinstance(plan.scheme, dict):
         return None
     record = {key: value for key, value in plan.scheme.items() if isinstance(value, parse.Number)}
     fast = len(plan.fast)
     slow = len(plan.servers) - fast
     try:
-        setting = _read(record, fast, slow, plan.functions)
+        instance = _read(record, fast, slow, plan.functions)
     except InputError:
         return None
-    if setting.slow_servers_send and not (fast and slow):
+    if instance.slow_servers_send and not (fast and slow):
         return None
-    return setting
+    return instance
 
 
-def _read(record: Mapping[str, parse.Number], fast: int, slow: int, functions: int) -> Setting:
+def _read(
+    record: Mapping[str, parse.Number], fast: int, slow: int, functions: int
+) -> SchemeInstance:
     """A file's scheme, on the plan's own servers and functions."""
     N = read_N(functions)
     M = read_M(record.get("M"))
@@ -242,12 +244,12 @@ def _read(record: Mapping[str, parse.Number], fast: int, slow: int, functions: i
         if not 0 <= stars <= rows:
             raise InputError("Z must be from 0 to F")
         integers = parse.whole(record.get("S"), "S", limits.MAX_SIZE.messages, least=0)
-        return array_setting(fast, slow, rows, stars, integers, N, M)
+        return array_instance(fast, slow, rows, stars, integers, N, M)
     scheme = schemes.named(record.get("name"), peers="r" in record)
     if isinstance(scheme, Family):
         servers = {"K": fast + slow, "lam": Fraction(fast, fast + slow)}
-        return family_setting(scheme, {**record, **servers, "N": N})
+        return family_instance(scheme, {**record, **servers, "N": N})
     claimed = parse.number(record.get(scheme.r_star_argument), "r").value
-    setting = Setting(scheme, fast, slow, claimed, N, M)
-    check_r_star(scheme, setting.reducers, claimed)
-    return setting
+    instance = SchemeInstance(scheme, fast, slow, claimed, N, M)
+    check_r_star(scheme, instance.reducers, claimed)
+    return instance

@@ -1,4 +1,4 @@
-"""From the parameters that a user gives to an exact setting, or to the reason there is none."""
+"""From the parameters that a user gives to an exact instance, or to the reason there is none."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -9,7 +9,7 @@ from design import display, limits, parse, schemes
 from design.display import counted
 from design.errors import InputError, notice
 from design.parse import Number
-from design.scheme import Family, Parameter, Scheme, Setting
+from design.scheme import Family, Parameter, Scheme, SchemeInstance
 
 #: Arguments of `design.build`, as the user gave them.
 BuildArguments = Mapping[str, object]
@@ -21,8 +21,8 @@ def resolve(
     *,
     scheme: str = "asymmetric",
     **others: object,
-) -> Setting:
-    """The setting for `design.build`'s arguments. It builds nothing, so any size will do."""
+) -> SchemeInstance:
+    """The instance for `design.build`'s arguments. It builds nothing, so any size will do."""
     arguments = {"scheme": scheme, "K": K, "lam": lam, **others}
     given = {name: value for name, value in arguments.items() if value is not None}
     chosen = _scheme_among(given)
@@ -30,8 +30,8 @@ def resolve(
         if name != "scheme" and name not in chosen.knows:
             raise InputError(f"the {chosen.name} scheme takes no `{name}`")
     if isinstance(chosen, Family):
-        return family_setting(chosen, given)
-    return _array_setting(scheme, given)
+        return family_instance(chosen, given)
+    return _array_instance(scheme, given)
 
 
 def missing(given: BuildArguments) -> list[str]:
@@ -49,7 +49,7 @@ def _scheme_among(given: BuildArguments) -> Scheme:
     return schemes.named(scheme.name, peers=peers)
 
 
-def _array_setting(name: str, given: BuildArguments) -> Setting:
+def _array_instance(name: str, given: BuildArguments) -> SchemeInstance:
     if "K" not in given:
         raise InputError("give `K`, the number of servers")
     K = read_K(given["K"])
@@ -74,10 +74,10 @@ def _array_setting(name: str, given: BuildArguments) -> Setting:
             raise InputError(f"the {name} scheme on all K servers needs `r`")
         a = a or K
         r_star = check_r_star(scheme, K, parse.number(given["r"], "r").value)
-    return Setting(scheme, a, K - a, r_star, read_N(given.get("N")), read_M(given.get("M")))
+    return SchemeInstance(scheme, a, K - a, r_star, read_N(given.get("N")), read_M(given.get("M")))
 
 
-def family_setting(family: Family, given: BuildArguments) -> Setting:
+def family_instance(family: Family, given: BuildArguments) -> SchemeInstance:
     """Read a family's own arguments. K and r may follow from them, and must then agree."""
     absent = [f"`{name}`" for name in family.needs if given.get(name) is None]
     if absent:
@@ -94,7 +94,7 @@ def family_setting(family: Family, given: BuildArguments) -> Setting:
     if N and N % shape.functions:
         least = display.readable(shape.functions)
         raise InputError(f"N must be a multiple of {least} in this {family.name} scheme; got {N}")
-    return Setting(family, a, shape.K - a, Fraction(shape.r), N, M, own)
+    return SchemeInstance(family, a, shape.K - a, Fraction(shape.r), N, M, own)
 
 
 def _read(parameter: Parameter, typed: object) -> int | tuple[int, ...]:

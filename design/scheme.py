@@ -1,7 +1,7 @@
 """What a scheme tells the rest of the package. design/schemes/ has the schemes themselves.
 
-A `Scheme` is a rule for making plans. A `Setting` is a scheme at given parameters, and says from
-the scheme's formulas how large the plan is and what its load is, without building it.
+A `Scheme` is a rule for making plans. A `SchemeInstance` is a scheme at given parameters, and says
+from the scheme's formulas how large the plan is and what its load is, without building it.
 
 Throughout, r is the number of servers that map each batch, and r* is how many of those are
 reducers. So r* = r − 1 where a slow server maps each batch too, and r* = r where all reduce.
@@ -140,14 +140,14 @@ class Scheme:
         """Those that mean something to a scheme of this kind."""
         return {"K", "lam", "M", "N", "r", "r_star", "beta"}
 
-    def shape_at(self, setting: "Setting") -> Shape:
-        return Shape(setting.K, ceil(setting.r), functions=setting.reducers)
+    def shape_at(self, instance: "SchemeInstance") -> Shape:
+        return Shape(instance.K, ceil(instance.r), functions=instance.reducers)
 
-    def totals_at(self, setting: "Setting", r_star: int) -> Totals:
+    def totals_at(self, instance: "SchemeInstance", r_star: int) -> Totals:
         """The size of the plan for one whole r*. With uneven N, it is for N rounded up."""
-        n = Fraction(setting.reducers)
+        n = Fraction(instance.reducers)
         count = self.count(n, Fraction(r_star), _binomial)
-        return self.totals(count, n, setting.b, h=ceil(setting.functions / n))
+        return self.totals(count, n, instance.b, h=ceil(instance.functions / n))
 
     def totals(self, count: Count, n: Quantity, b: Quantity, h: Quantity) -> Totals:
         """Count the plan with n reducers of h functions each, and b slow servers."""
@@ -206,22 +206,22 @@ class Family(Scheme):
             known.add("M")
         return known
 
-    def shape_at(self, setting: "Setting") -> Shape:
-        return self.shape(**setting.arguments)
+    def shape_at(self, instance: "SchemeInstance") -> Shape:
+        return self.shape(**instance.arguments)
 
-    def totals_at(self, setting: "Setting", r_star: int) -> Totals:
+    def totals_at(self, instance: "SchemeInstance", r_star: int) -> Totals:
         exact: dict[str, Fraction | list[Fraction]] = {}
-        for name, argument in setting.arguments.items():
+        for name, argument in instance.arguments.items():
             if isinstance(argument, Sequence):
                 exact[name] = list(map(Fraction, argument))
             else:
                 exact[name] = Fraction(argument)
         algebra = Algebra(_binomial, _sum, min, max)
-        return self.count_plan(algebra, Fraction(setting.functions), **exact)
+        return self.count_plan(algebra, Fraction(instance.functions), **exact)
 
 
 @dataclass(frozen=True)
-class Setting:
+class SchemeInstance:
     """A scheme on `a` fast and `b` slow servers, with each batch mapped by r* reducers."""
 
     scheme: Scheme
@@ -336,7 +336,7 @@ class Setting:
         return self.functions % self.shape.functions == 0
 
     def record(self) -> dict[str, str]:
-        """What a plan that is built from this setting has as its `scheme`."""
+        """What a plan that is built from this instance has as its `scheme`."""
         fields = {
             "name": self.scheme.name,
             "K": self.K,

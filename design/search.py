@@ -17,7 +17,7 @@ from design.display import counted
 from design.errors import InputError
 from design.pda import violations
 from design.pda.table import Grid, format_table
-from design.scheme import Array, RowColumn, Setting
+from design.scheme import Array, RowColumn, SchemeInstance
 
 __all__ = ["Result", "search"]
 
@@ -178,7 +178,7 @@ def _tilings(fast: int, rows: int, stars: int) -> Iterator[Grid]:
             continue
         if r_star not in scheme.levels(width):
             continue
-        height = Setting(scheme, width, 1, Fraction(r_star)).size.batches
+        height = SchemeInstance(scheme, width, 1, Fraction(r_star)).size.batches
         if rows % height:
             continue
         table = _tiled(scheme.array(width, r_star), width, fast, rows)

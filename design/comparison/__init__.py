@@ -10,11 +10,11 @@ from typing import TYPE_CHECKING
 
 from design import display, limits, parameters, parse
 from design import schemes as known
-from design.comparison.rivals import asymmetric_wins, settings
+from design.comparison.rivals import asymmetric_wins, instances
 from design.display import Cell, Math, Note, Paragraph, Table, aligned, note
 from design.errors import InputError, notice
 from design.parse import Number
-from design.scheme import Setting
+from design.scheme import SchemeInstance
 
 if TYPE_CHECKING:
     from design.pictures import Picture
@@ -67,12 +67,12 @@ def compare(
     for typed in _listed(lam) or [1]:
         a = parameters.fast_servers(servers, typed)
         wanted = _wanted_r(a, servers - a, **r_options)
-        tables[Fraction(a, servers)] = settings(a, servers - a, wanted, s=reducers, sums=sums)
+        tables[Fraction(a, servers)] = instances(a, servers - a, wanted, s=reducers, sums=sums)
         if first_r is None and wanted:
             first_r = wanted[0]
     names = _scheme_names(schemes)
     comparison = Comparison(servers, tables, names or known.names(), first_r, reducers > 1 or sums)
-    shown = {setting.scheme.name for setting in comparison.settings}
+    shown = {instance.scheme.name for instance in comparison.instances}
     if not any(tables.values()):
         raise InputError("no scheme has a plan for these options, within the limit on functions")
     if not shown:
@@ -117,7 +117,7 @@ class Comparison:
 
     K: int
     #: For each λ, every scheme at each r that was asked for.
-    tables: dict[Fraction, list[Setting]]
+    tables: dict[Fraction, list[SchemeInstance]]
     #: The names of the schemes to show.
     names: list[str]
     #: The first r that was asked for.
@@ -126,13 +126,13 @@ class Comparison:
     other_task: bool
 
     @property
-    def settings(self) -> list[Setting]:
+    def instances(self) -> list[SchemeInstance]:
         return list(chain.from_iterable(map(self._shown, self.tables)))
 
     @property
     def rows(self) -> list[JsonRow]:
         """Plain data, as for `pandas.DataFrame`."""
-        return [row(setting) for setting in self.settings]
+        return [row(instance) for instance in self.instances]
 
     def figure(self) -> "Picture":
         """L against r for each λ, and beneath that L against λ, in a paper's column."""
@@ -168,7 +168,7 @@ class Comparison:
 
     def as_latex(self) -> str:
         """One `tabular`, with every row."""
-        return display.as_latex([[self._table(self.settings)]]) + "\n"
+        return display.as_latex([[self._table(self.instances)]]) + "\n"
 
     def as_text(self) -> str:
         """The lowest few r, with a gap after each, and where the asymmetric scheme wins."""
@@ -191,82 +191,82 @@ class Comparison:
         paragraph: Paragraph = [table, *self._remarks(groups)]
         return display.as_html([paragraph])
 
-    def _shown(self, lam: Fraction) -> list[Setting]:
-        return [setting for setting in self.tables[lam] if setting.scheme.name in self.names]
+    def _shown(self, lam: Fraction) -> list[SchemeInstance]:
+        return [instance for instance in self.tables[lam] if instance.scheme.name in self.names]
 
     def _charted_r_star(self, a: int) -> Fraction | None:
         if self.r is not None:
             return self.r - 1
         return _r_star(a, self.K - a) if a < self.K else None
 
-    def _first_groups(self) -> list[list[Setting]]:
+    def _first_groups(self) -> list[list[SchemeInstance]]:
         """The rows of each λ and r, for the lowest few r."""
         groups = []
         for lam in self.tables:
-            by_r = groupby(self._shown(lam), key=lambda setting: setting.r)
+            by_r = groupby(self._shown(lam), key=lambda instance: instance.r)
             groups += [list(group) for _, group in islice(by_r, _MOST_R_SHOWN)]
         return groups
 
-    def _table(self, shown: Iterable[Setting]) -> Table:
+    def _table(self, shown: Iterable[SchemeInstance]) -> Table:
         header = list(_HEADER)
-        if self.settings[0].scheme.sums:
+        if self.instances[0].scheme.sums:
             header.append("jobs")
         if len(self.tables) == 1:
-            return Table(header, [_cells(setting) for setting in shown])
+            return Table(header, [_cells(instance) for instance in shown])
         return Table([_LAMBDA, *header], [[s.lam, *_cells(s)] for s in shown])
 
-    def _remarks(self, groups: list[list[Setting]]) -> Iterator[Note]:
-        if sum(map(len, groups)) < len(self.settings):
-            last = max(setting.r for setting in self.settings)
+    def _remarks(self, groups: list[list[SchemeInstance]]) -> Iterator[Note]:
+        if sum(map(len, groups)) < len(self.instances):
+            last = max(instance.r for instance in self.instances)
             yield note("Up to r = ", last, ": choose one with `r`, or use `as_csv` or `as_json`.")
         if "asymmetric" not in self.names or "conventional" not in self.names:
             return
         for lam, table in self.tables.items():
-            if any(setting.slow_servers_send for setting in table):
+            if any(instance.slow_servers_send for instance in table):
                 start = "The" if len(self.tables) == 1 else f"With λ = {lam}, the"
                 yield note(f"{start} asymmetric load is {_where_below(asymmetric_wins(table))}.")
 
 
-def row(setting: Setting) -> JsonRow:
-    """A setting's figures as JSON data. Each exact number has a decimal too."""
-    mu2 = setting.mu2
+def row(instance: SchemeInstance) -> JsonRow:
+    """An instance's figures as JSON data. Each exact number has a decimal too."""
+    mu2 = instance.mu2
     data: JsonRow = {
-        "scheme": setting.scheme.name,
-        "senders": setting.scheme.senders,
-        "r": str(setting.r),
-        "L": str(setting.load),
-        "batches": setting.size.batches,
-        "messages": setting.size.messages,
-        "mu1": str(setting.mu1),
+        "scheme": instance.scheme.name,
+        "senders": instance.scheme.senders,
+        "r": str(instance.r),
+        "L": str(instance.load),
+        "batches": instance.size.batches,
+        "messages": instance.size.messages,
+        "mu1": str(instance.mu1),
         "mu2": None if mu2 is None else str(mu2),
     }
-    if setting.scheme.sums:
-        data["jobs"] = setting.shape.jobs
+    if instance.scheme.sums:
+        data["jobs"] = instance.shape.jobs
     return data | {
-        "K": setting.K,
-        "lambda": str(setting.lam),
-        "lambda_decimal": float(setting.lam),
-        "r_decimal": float(setting.r),
-        "L_decimal": float(setting.load),
-        "mu1_decimal": float(setting.mu1),
+        "K": instance.K,
+        "lambda": str(instance.lam),
+        "lambda_decimal": float(instance.lam),
+        "r_decimal": float(instance.r),
+        "L_decimal": float(instance.load),
+        "mu1_decimal": float(instance.mu1),
         "mu2_decimal": None if mu2 is None else float(mu2),
     }
 
 
-def _cells(setting: Setting) -> list[Cell]:
+def _cells(instance: SchemeInstance) -> list[Cell]:
     cells: list[Cell] = [
-        setting.r,
-        setting.scheme.name,
-        setting.scheme.senders,
-        setting.load,
-        f"{float(setting.load):.4f}",
-        display.readable(setting.size.batches),
-        display.readable(setting.size.messages),
-        _share(setting.mu1),
-        _share(setting.mu2) if setting.mu2 else "-",
+        instance.r,
+        instance.scheme.name,
+        instance.scheme.senders,
+        instance.load,
+        f"{float(instance.load):.4f}",
+        display.readable(instance.size.batches),
+        display.readable(instance.size.messages),
+        _share(instance.mu1),
+        _share(instance.mu2) if instance.mu2 else "-",
     ]
-    if setting.scheme.sums:
-        cells.append(display.readable(setting.shape.jobs))
+    if instance.scheme.sums:
+        cells.append(display.readable(instance.shape.jobs))
     return cells
 
 

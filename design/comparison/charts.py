@@ -14,7 +14,7 @@ from matplotlib.ticker import MaxNLocator, StrMethodFormatter
 
 from design.comparison import rivals
 from design.pictures import BLUE, GREEN, GREY, ORANGE, PINK, Picture, column_figure
-from design.scheme import Setting
+from design.scheme import SchemeInstance
 
 
 class _Style(NamedTuple):
@@ -40,7 +40,7 @@ _MOST_MARKERS = 24
 _PANEL_INCHES = 2.0
 _LEGEND_ROW_INCHES = 0.145
 
-Point = tuple[Fraction, Setting]
+Point = tuple[Fraction, SchemeInstance]
 
 
 def figure(K: int, fast: Sequence[int], r_star: Fraction | None, names: Collection[str]) -> Picture:
@@ -62,14 +62,14 @@ def figure(K: int, fast: Sequence[int], r_star: Fraction | None, names: Collecti
 
 
 def load_against_r(K: int, fast: Sequence[int], names: Collection[str], ax: Axes) -> Axes:
-    tables = [rivals.settings(a, K - a) for a in sorted(fast)]
+    tables = [rivals.instances(a, K - a) for a in sorted(fast)]
     if len(tables) == 1:
-        _curves(ax, [(setting.r, setting) for setting in tables[0]], names)
+        _curves(ax, [(instance.r, instance) for instance in tables[0]], names)
         _shade(ax, rivals.asymmetric_wins(tables[0]), Fraction(1, 2), names)
         ax.set_title(f"K = {K:,}, λ = {Fraction(fast[0], K)}")
     else:
         for rank, table in enumerate(tables):
-            points = [(setting.r, setting) for setting in table if setting.slow_servers_send]
+            points = [(instance.r, instance) for instance in table if instance.slow_servers_send]
             _curves(ax, points, names, (rank, len(tables)))
         # Where peers send, λ changes nothing, and the last table reaches the greatest r.
         _curves(ax, [(s.r, s) for s in tables[-1] if not s.slow_servers_send], names)
@@ -87,12 +87,12 @@ def load_against_r(K: int, fast: Sequence[int], names: Collection[str], ax: Axes
 def load_against_lambda(K: int, r_star: Fraction, names: Collection[str], ax: Axes) -> Axes:
     step = ceil(K / _MOST_POINTS)
     tables = {
-        Fraction(a, K): rivals.settings(a, K - a, [r_star + 1])
+        Fraction(a, K): rivals.instances(a, K - a, [r_star + 1])
         for a in range(max(1, ceil(r_star)), K, step)
     }
     points = []
     for lam, table in tables.items():
-        points += [(lam, setting) for setting in table]
+        points += [(lam, instance) for instance in table]
     _curves(ax, points, names)
     wins = [lam for lam, table in tables.items() if rivals.asymmetric_wins(table)]
     _shade(ax, wins, Fraction(step, 2 * K), names)
@@ -106,15 +106,15 @@ def _curves(
 ) -> None:
     """A curve for each scheme. `among` is their λ's rank, and how many λ share the chart."""
     curves = defaultdict(list)
-    for x, setting in points:
-        if setting.scheme.name in names:
-            curves[setting.scheme.name, setting.scheme.senders].append((x, setting))
+    for x, instance in points:
+        if instance.scheme.name in names:
+            curves[instance.scheme.name, instance.scheme.senders].append((x, instance))
     for (name, senders), curve in curves.items():
         style = _STYLES.get((name, senders), _OTHER_STYLE)
         label = f"{name} ({senders})" if name == "resolvable" else name
         (line,) = ax.plot(
             [float(x) for x, _ in curve],
-            [float(setting.load) for _, setting in curve],
+            [float(instance.load) for _, instance in curve],
             color=style.colour,
             marker=style.marker,
             linestyle=style.line,

@@ -23,7 +23,7 @@ from design.parameters import read_K, read_M, read_N
 from design.parse import Number
 from design.pda.table import Grid, counts_up, read_table
 from design.plan import Message, Plan
-from design.scheme import Array, Count, RowColumn, Scheme, Setting
+from design.scheme import Array, Count, RowColumn, Scheme, SchemeInstance
 
 # A table of one repeated label breaks the rules in every pair of its cells.
 _MOST_FOUND = 1000
@@ -75,22 +75,22 @@ def from_pda(
     Z = Fraction(sum(map(len, array.rows)), a)
     S = len(array.cliques)
     # With no slow server, the plan is built with one, which is then taken out.
-    setting = array_setting(a, b or 1, F, Z, S, read_N(N), read_M(M), array)
-    plan = assemble(setting)
+    instance = array_instance(a, b or 1, F, Z, S, read_N(N), read_M(M), array)
+    plan = assemble(instance)
     if b:
         return plan
-    return replace(_among_peers(plan), scheme=_record_for_peers(setting, array))
+    return replace(_among_peers(plan), scheme=_record_for_peers(instance, array))
 
 
-def _record_for_peers(setting: Setting, array: Array) -> dict[str, object]:
+def _record_for_peers(instance: SchemeInstance, array: Array) -> dict[str, object]:
     """The plan's `scheme`, in which `g` says how many labels occur once, twice and so on."""
-    built = setting.record()
+    built = instance.record()
     kept: dict[str, object] = {
         key: built[key] for key in ("name", "N", "M", "F", "Z", "S") if key in built
     }
     sizes = Counter(map(len, array.cliques))
     occurrences = {str(g): sizes[g] for g in sorted(sizes)}
-    return {**kept, "K": str(setting.a), "senders": "peers", "g": occurrences}
+    return {**kept, "K": str(instance.a), "senders": "peers", "g": occurrences}
 
 
 def _check(table: Grid, path: StrPath, peers: bool) -> None:
@@ -123,7 +123,7 @@ def _among_peers(plan: Plan) -> Plan:
     return Plan(plan.servers[:-1], batches, tuple(messages))
 
 
-class _OneArray(Setting):
+class _OneArray(SchemeInstance):
     """An array's r* is the mean over its rows: it is no mix of two arrays, even if fractional."""
 
     @property
@@ -131,7 +131,7 @@ class _OneArray(Setting):
         return {ceil(self.r_star): Fraction(1)}
 
 
-def array_setting(
+def array_instance(
     a: int,
     b: int,
     F: int,
@@ -140,8 +140,8 @@ def array_setting(
     N: int | None,
     M: int | None,
     array: Array = _NO_CELLS,
-) -> Setting:
-    """The setting of an F × a array with a mean of Z stars a column, and S labels.
+) -> SchemeInstance:
+    """The instance of an F × a array with a mean of Z stars a column, and S labels.
 
     Its formulas need only those counts; building its plan needs the `array` too.
     """

@@ -20,13 +20,13 @@ from design.planner.nested_cuts import (
     CountColumn,
     CutColumn,
     FallColumn,
-    Gains,
     Rent,
     RuleColumn,
+    RuleConstants,
     cuts_programme,
     is_small_enough,
 )
-from design.planner.one_shot import Need, StorageLeft, best_one_shot
+from design.planner.one_shot import Demand, StorageLeft, best_one_shot
 from design.planner.placement import EXACT_SERVERS, Problem
 
 #: The programme that finds rents for the counting bound has about this many columns at most.
@@ -121,13 +121,13 @@ def _reading_order(rule: RuleColumn) -> tuple[int, tuple[int, ...], tuple[int, .
 
 def _best_single_rule(problem: Problem) -> WeightedBound:
     """The greater of the counting bound, and of what one server must receive."""
-    gains = Gains(problem)
+    constants = RuleConstants(problem)
     options = []
     # With several reducers, the cheapest mappers for the counting bound are not found by sorting.
     if problem.storage is None or not problem.has_several_reducers:
-        options.append(_counting(problem, gains))
+        options.append(_counting(problem, constants))
     if problem.K > 1:
-        options += [_receiving(problem, gains, k) for k in members(problem.reducing)]
+        options += [_receiving(problem, constants, k) for k in members(problem.reducing)]
     return max(options, key=lambda option: option.bound)
 
 
@@ -137,22 +137,22 @@ def _by_rule(
     return WeightedBound(bound, {rule: Fraction(1)}, rents, "counting")
 
 
-def _receiving(problem: Problem, gains: Gains, k: int) -> WeightedBound:
+def _receiving(problem: Problem, constants: RuleConstants, k: int) -> WeightedBound:
     """The bound by what server k must receive."""
     others = problem.everyone ^ (1 << k)
     cut = CutColumn(problem.everyone, others, others)
     if problem.storage is None:
-        return _by_rule(cut, gains.with_placement(cut))
-    share = gains.decoded(cut)
+        return _by_rule(cut, constants.with_placement(cut))
+    share = constants.decoded(cut)
     rents = [Fraction()] * problem.K
     rents[k] = share
     return _by_rule(cut, share * (1 - problem.storage[k]), rents)
 
 
-def _counting(problem: Problem, gains: Gains) -> WeightedBound:
+def _counting(problem: Problem, constants: RuleConstants) -> WeightedBound:
     count = CountColumn(problem.everyone, problem.everyone, 0)
     if problem.storage is None:
-        return _by_rule(count, gains.with_placement(count))
+        return _by_rule(count, constants.with_placement(count))
     shares = [problem.reducers.get(1 << k, Fraction()) for k in range(problem.K)]
     rents = _counting_rents(problem.storage, shares)
     refund = sum(rent * room for rent, room in zip(rents, problem.storage, strict=True))
@@ -255,12 +255,12 @@ def _rule(names: Sequence[str], rule: RuleColumn, weight: Fraction) -> dict[str,
 
 
 def _prices(names: Sequence[str], one_shot: Solution[Fraction]) -> list[object]:
-    prices = one_shot.prices_of(Need)
+    prices = one_shot.prices_of(Demand)
     entries: list[object] = []
-    for need in sorted(prices, key=lambda need: (need.wanters, need.holders)):
-        several = need.wanters.bit_count() > 1
-        wanters = _named(names, need.wanters) if several else names[lowest(need.wanters)]
-        entries.append([wanters, _named(names, need.holders), str(prices[need])])
+    for demand in sorted(prices, key=lambda demand: (demand.wanters, demand.holders)):
+        several = demand.wanters.bit_count() > 1
+        wanters = _named(names, demand.wanters) if several else names[lowest(demand.wanters)]
+        entries.append([wanters, _named(names, demand.holders), str(prices[demand])])
     return entries
 
 

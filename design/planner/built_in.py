@@ -15,7 +15,7 @@ from design.planner.bitsets import ServerSet, has
 from design.planner.placement import FixedShares
 from design.planner.search import Candidate, Search
 from design.planner.usage import RouteCounts, Usage, cover_ratio
-from design.scheme import Setting
+from design.scheme import SchemeInstance
 
 #: The greatest r to try.
 MOST_R = 12
@@ -34,9 +34,9 @@ def _splits(K: int, also: Sequence[int] = ()) -> list[int]:
     return sorted({*also, *evenly} - {0}, key=lambda a: (abs(2 * a - K), a))
 
 
-def renamed(setting: Setting, names: Sequence[str]) -> Plan:
-    """The setting's plan on these servers, the fast ones first."""
-    plan = assemble(setting)
+def renamed(instance: SchemeInstance, names: Sequence[str]) -> Plan:
+    """The instance's plan on these servers, the fast ones first."""
+    plan = assemble(instance)
     new_name = {}
     servers = []
     for server, name in zip(plan.servers, names, strict=True):
@@ -67,10 +67,10 @@ def scheme_candidates(search: Search, fast: int | None) -> Iterator[Candidate]:
     sizes = {min(count, len(holders)) for count in search.server_counts[:MOST_SIZES]}
     shown = set()
     for K in sorted(sizes - {0, 1}, reverse=True):
-        for setting in _storable(search, holders[:K], fast):
-            if setting.size.fits() or (setting.scheme, setting.r) not in shown:
-                shown.add((setting.scheme, setting.r))
-                yield _candidate(search, setting, holders[:K])
+        for instance in _storable(search, holders[:K], fast):
+            if instance.size.fits() or (instance.scheme, instance.r) not in shown:
+                shown.add((instance.scheme, instance.r))
+                yield _candidate(search, instance, holders[:K])
 
 
 def _holders_of_everything(search: Search) -> ServerSet:
@@ -82,21 +82,21 @@ def _holders_of_everything(search: Search) -> ServerSet:
     return holders
 
 
-def _storable(search: Search, servers: Sequence[int], fast: int | None) -> Iterator[Setting]:
-    """The settings that these servers can store, if the first of them are the fast ones."""
+def _storable(search: Search, servers: Sequence[int], fast: int | None) -> Iterator[SchemeInstance]:
+    """The instances that these servers can store, if the first of them are the fast ones."""
     storage = [search.input.room[k] for k in servers]
     least_of_first = list(accumulate(storage, min))
     least_of_last = list(accumulate(reversed(storage), min))
     splits = [fast] if fast else _splits(len(servers), search.server_counts)
-    for setting in _settings(len(servers), splits, search.functions):
-        if setting.mu1 * search.input.size > least_of_first[setting.reducers - 1]:
+    for instance in _instances(len(servers), splits, search.functions):
+        if instance.mu1 * search.input.size > least_of_first[instance.reducers - 1]:
             continue
-        if setting.mu2 and setting.mu2 * search.input.size > least_of_last[setting.b - 1]:
+        if instance.mu2 and instance.mu2 * search.input.size > least_of_last[instance.b - 1]:
             continue
-        yield setting
+        yield instance
 
 
-def _settings(K: int, splits: Sequence[int], N: int | None) -> Iterator[Setting]:
+def _instances(K: int, splits: Sequence[int], N: int | None) -> Iterator[SchemeInstance]:
     """Each scheme at each low whole r* on K servers, with each of these numbers of fast ones."""
     for scheme in schemes.every():
         reducer_counts = [K]
@@ -106,44 +106,46 @@ def _settings(K: int, splits: Sequence[int], N: int | None) -> Iterator[Setting]
             if N and a > N:
                 continue
             for r_star in islice(scheme.levels(a), MOST_R):
-                setting = Setting(scheme, a, K - a, Fraction(r_star), N)
-                if r_star < a and setting.r <= MOST_R:
-                    yield setting
+                instance = SchemeInstance(scheme, a, K - a, Fraction(r_star), N)
+                if r_star < a and instance.r <= MOST_R:
+                    yield instance
 
 
-def _candidate(search: Search, setting: Setting, servers: list[int]) -> Candidate:
-    """The setting on these servers, with the transport that suits it best."""
+def _candidate(search: Search, instance: SchemeInstance, servers: list[int]) -> Candidate:
+    """The instance on these servers, with the transport that suits it best."""
 
     def build() -> Plan:
-        return renamed(setting, [search.names[k] for k in servers])
+        return renamed(instance, [search.names[k] for k in servers])
 
     candidates = []
     for transport in search.transports:
-        usage = _usage(setting, servers, search.model.K, transport)
-        candidates.append(Candidate(search.model, usage, transport, build, setting))
+        usage = _usage(instance, servers, search.model.K, transport)
+        candidates.append(Candidate(search.model, usage, transport, build, instance))
     return min(candidates, key=lambda candidate: candidate.seconds)
 
 
-def _usage(setting: Setting, servers: list[int], cluster_size: int, transport: str) -> Usage:
+def _usage(
+    instance: SchemeInstance, servers: list[int], cluster_size: int, transport: str
+) -> Usage:
     """From the scheme's formulas. Each array has an entry for each server of the cluster."""
-    n = setting.reducers
-    size = setting.size
+    n = instance.reducers
+    size = instance.size
     is_reducer = np.zeros(cluster_size)
     is_reducer[servers[:n]] = 1
     is_slow = np.zeros(cluster_size)
     is_slow[servers[n:]] = 1
     # With uneven N, the messages are as long as if every reducer had the most functions.
-    most_functions = ceil(setting.functions / n)
-    padding = most_functions * n / setting.functions
-    lacked = float(1 - setting.mu1) * padding
-    load = float(setting.load) * padding
+    most_functions = ceil(instance.functions / n)
+    padding = most_functions * n / instance.functions
+    lacked = float(1 - instance.mu1) * padding
+    load = float(instance.load) * padding
     on_the_wire = lacked if transport == "unicast" else load
     cover = None
-    if setting.slow_servers_send:
-        senders = setting.b
+    if instance.slow_servers_send:
+        senders = instance.b
         pairs = senders * n
         sent = is_slow / senders * on_the_wire
-        if setting.r_star >= 1:
+        if instance.r_star >= 1:
             cover = sent * cover_ratio(size.terms // size.messages, transport)
     else:
         senders = n
@@ -152,14 +154,14 @@ def _usage(setting: Setting, servers: list[int], cluster_size: int, transport: s
     if transport == "relay":
         sent = sent + is_reducer * (lacked - load) / n
     terms = min(size.terms, HUGE)
-    groups = min(count_groups(setting), HUGE)
+    groups = min(count_groups(instance), HUGE)
     bundles = min(size.messages // most_functions, senders * groups, HUGE)
     return Usage(
-        mapped=is_reducer * float(setting.mu1) + is_slow * float(setting.mu2 or 0),
+        mapped=is_reducer * float(instance.mu1) + is_slow * float(instance.mu2 or 0),
         reduced=is_reducer * padding / n,
         sent=sent,
         received=is_reducer * lacked / n,
-        functions=setting.functions,
+        functions=instance.functions,
         batches=min(size.batches, HUGE),
         terms=terms,
         uses=terms * (1 + size.terms / size.messages),
@@ -168,13 +170,13 @@ def _usage(setting: Setting, servers: list[int], cluster_size: int, transport: s
     )
 
 
-def count_groups(setting: Setting) -> int:
+def count_groups(instance: SchemeInstance) -> int:
     """The distinct sets of receivers, at most."""
-    size = setting.size
+    size = instance.size
     distinct = size.messages
-    if setting.slow_servers_send:  # each sends to the same sets
-        distinct //= setting.b
-    return min(distinct, comb(setting.reducers, size.terms // size.messages))
+    if instance.slow_servers_send:  # each sends to the same sets
+        distinct //= instance.b
+    return min(distinct, comb(instance.reducers, size.terms // size.messages))
 
 
 # For the least load
@@ -189,14 +191,14 @@ def scheme_of_least_load(
     ranked = sorted(range(K), key=lambda k: (fixed[k] == 0, not fixed[k], -storage[k]))
     ranked_storage = [storage[k] for k in ranked]
     ranked_shares = [fixed[k] for k in ranked]
-    options: list[Setting] = []
+    options: list[SchemeInstance] = []
     for a in {*_splits(K), K, *range(1, min(K, FEW_REDUCERS))}:
         if _allows_reducers(ranked_shares, a):
             options += _within(ranked_storage, a)
-    options = [setting for setting in options if setting.size.terms <= most_terms]
+    options = [instance for instance in options if instance.size.terms <= most_terms]
     if not options:
         return None
-    best = min(options, key=lambda setting: (setting.load, setting.size))
+    best = min(options, key=lambda instance: (instance.load, instance.size))
     plan = renamed(best, [names[k] for k in ranked[: best.K]])
     used = {server.name: server for server in plan.servers}
     servers = tuple(used.get(name) or Server(name, "slow") for name in names)
@@ -208,8 +210,8 @@ def _allows_reducers(shares: FixedShares, a: int) -> bool:
     return set(shares[:a]) <= {None, Fraction(1, a)} and not any(shares[a:])
 
 
-def _within(storage: Sequence[Fraction], a: int) -> Iterator[Setting]:
-    """The settings in which the first `a` servers reduce, and as few more as possible send."""
+def _within(storage: Sequence[Fraction], a: int) -> Iterator[SchemeInstance]:
+    """The instances in which the first `a` servers reduce, and as few more as possible send."""
     most = min(storage[:a]) * a
     fewest_slow = _fewest_to_hold_all(storage[a:])
     for scheme in schemes.every():
@@ -222,7 +224,7 @@ def _within(storage: Sequence[Fraction], a: int) -> Iterator[Setting]:
         if int(most) in whole and int(most) + 1 in whole:
             tried.add(most)
         for r_star in tried:
-            yield Setting(scheme, a, b, r_star)
+            yield SchemeInstance(scheme, a, b, r_star)
 
 
 def _fewest_to_hold_all(storage: Sequence[Fraction]) -> int | None:

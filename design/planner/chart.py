@@ -17,7 +17,7 @@ from design.planner.bitsets import lowest
 from design.planner.linear import TooLarge, Unsolved
 from design.planner.one_shot import one_shot_programme
 from design.planner.placement import Problem
-from design.scheme import Setting
+from design.scheme import SchemeInstance
 
 POINTS = 16
 MOST_MARKERS = 40
@@ -109,6 +109,6 @@ def _scheme_points(K: int, reducers: int) -> dict[str, list[tuple[float, float]]
         alike = scheme.slow_servers_send == (reducers < K)
         if scheme.name in _STYLE and (alike or scheme.name == "conventional"):
             for r_star in scheme.levels(a):
-                setting = Setting(scheme, a, K - a, Fraction(r_star))
-                points[scheme.name].append((float(setting.r), float(setting.load)))
+                instance = SchemeInstance(scheme, a, K - a, Fraction(r_star))
+                points[scheme.name].append((float(instance.r), float(instance.load)))
     return points

@@ -20,11 +20,11 @@ from design.planner.built_in import scheme_candidates
 from design.planner.cluster import Cluster, TooLittleStorage
 from design.planner.costs import TRANSPORTS, Costs, Model, Prediction
 from design.planner.greedy import greedy_messages
-from design.planner.placement import BareBatch, BarePlan, number_functions
+from design.planner.placement import NumericBatch, NumericPlan, number_functions
 from design.planner.reports import Advice, PlanReport, advice_from
 from design.planner.search import ALIKE, KINDS, MOST_SECONDS, PlanKind, Search
 from design.planner.tuning import CodedTuner, UncodedTuner
-from design.planner.uncoded import RoughPlan, offer_uncoded
+from design.planner.uncoded import HeuristicPlan, offer_uncoded
 from design.planner.usage import usage_of
 from design.planner.workload import Input, Location, Workload
 
@@ -171,10 +171,10 @@ def _why_plain(search: Search) -> str | None:
     return "no file is on two servers' own disks"
 
 
-def _tune_uncoded(search: Search, rough: Sequence[RoughPlan], once: bool) -> None:
-    """Tune the quickest rough plan and, unless the servers are alike, that of equal shares."""
-    quickest = min(rough, key=lambda plan: plan.candidate.seconds)
-    equal_shares = rough[0]
+def _tune_uncoded(search: Search, heuristic: Sequence[HeuristicPlan], once: bool) -> None:
+    """Tune the quickest heuristic plan and, unless the servers are alike, that of equal shares."""
+    quickest = min(heuristic, key=lambda plan: plan.candidate.seconds)
+    equal_shares = heuristic[0]
     capacities = search.model.capacities
     are_alike = capacities.max() <= ALIKE * capacities.min()
     starts = [quickest]
@@ -228,14 +228,14 @@ def _offer_greedy(search: Search, counts: Sequence[int], transport: str) -> None
         first = all(candidate.kind != "coded" for candidate in search.candidates)
         if search.spend(seconds) or (first and seconds <= search.worth_spending):
             batches = input.batches(_with_copies(search, counts, copies))
-            bare = BarePlan(search.names, number_functions(counts), batches)
-            plan = bare.plan(greedy_messages(bare, search.model.links.tolist()))
+            numeric = NumericPlan(search.names, number_functions(counts), batches)
+            plan = numeric.plan(greedy_messages(numeric, search.model.links.tolist()))
             search.offer(search.built_candidate(plan, transport))
 
 
 def _with_copies(
     search: Search, counts: Sequence[int], copies: int
-) -> dict[Location, list[BareBatch]]:
+) -> dict[Location, list[NumericBatch]]:
     """Map each file on at most that many servers: reducers first, and the least busy."""
     capacities = search.model.capacities.tolist()
     mapped = [0] * len(counts)
@@ -249,5 +249,5 @@ def _with_copies(
         chosen = in_turn[:1] if location.remote else in_turn[:copies]
         for k in chosen:
             mapped[k] += size
-        batches[location] = [BareBatch(size, set_of(chosen))]
+        batches[location] = [NumericBatch(size, set_of(chosen))]
     return batches

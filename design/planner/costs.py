@@ -77,7 +77,7 @@ class Costs:
     #: How much longer a switch's links take when all are busy at once, and hold each other up.
     contention: float = 1.25
     #: How much of the time a busy worker cannot use the processors that its neighbours leave.
-    crowding: float = 0.15
+    core_contention: float = 0.15
 
     # How the executor divides its work.
     tasks_a_round: int = 3
@@ -186,9 +186,9 @@ class Machines:
             if node.cores:
                 self.cores[machine] = node.cores
         #: For each server, how many servers share each of its processors.
-        self.crowd: Floats = np.maximum(servers / self.cores, 1)[self.of_server]
+        self.servers_per_core: Floats = np.maximum(servers / self.cores, 1)[self.of_server]
 
-    def elapsed(self, work: Floats, crowding: float) -> float:
+    def elapsed(self, work: Floats, core_contention: float) -> float:
         """The seconds in which each server does that many processor seconds of work.
 
         They lie between two cases: a machine's processors are lent to whichever of its servers has
@@ -197,9 +197,9 @@ class Machines:
         by_machine = np.bincount(self.of_server, work) / self.cores
         if_lent = max(work.max(), by_machine.max())
         # The idle are in nobody's way.
-        busy_crowd = np.bincount(self.of_server, work > 0) / self.cores
-        if_split = max(if_lent, (work * busy_crowd[self.of_server]).max())
-        return float(if_lent + crowding * (if_split - if_lent))
+        busy_per_core = np.bincount(self.of_server, work > 0) / self.cores
+        if_split = max(if_lent, (work * busy_per_core[self.of_server]).max())
+        return float(if_lent + core_contention * (if_split - if_lent))
 
 
 class Model:
@@ -214,7 +214,10 @@ class Model:
         self.value_bytes = workload.size * workload.value_ratio
         self.machines = Machines(cluster)
         # A server's speed was measured with all of them busy.
-        speeds = np.array([node.speed or DEFAULT_SPEED for node in nodes]) * self.machines.crowd
+        speeds = (
+            np.array([node.speed or DEFAULT_SPEED for node in nodes])
+            * self.machines.servers_per_core
+        )
         #: Processor seconds to do all of the job's mapping, and all of its reducing.
         self.mapping: Floats = self.input_bytes / (speeds * workload.map_ratio)
         for_each_byte = 1 / (speeds * workload.reduce_ratio) + costs.kept
@@ -225,7 +228,7 @@ class Model:
         self._rate = cluster.rate or DEFAULT_RATE
         self.links: Floats = np.array([node.rate or self._rate for node in nodes], float)
         #: Seconds to do the whole job's mapping and reducing, with all servers busy.
-        self._computing: Floats = (self.mapping + self.reducing) * self.machines.crowd
+        self._computing: Floats = (self.mapping + self.reducing) * self.machines.servers_per_core
 
     @cached_property
     def capacities(self) -> Floats:
@@ -248,7 +251,7 @@ class Model:
         network = self._network(usage.sent, received, usage.servers, transport)
         spilled = np.maximum(usage.reduced * self.value_bytes - self.memory_for_values, 0)
         reducing = usage.reduced * self.reducing + spilled * costs.spilled
-        reduce = self.machines.elapsed(reducing, costs.crowding)
+        reduce = self.machines.elapsed(reducing, costs.core_contention)
 
         work = self._work(usage.mapped, usage.sent, received)
         overhead = self._overhead_a_round(usage)
@@ -260,7 +263,7 @@ class Model:
                 busy = np.minimum(busy, busy[usage.cover == 0].max())
             prediction = Prediction(
                 start=start,
-                map=self.machines.elapsed(busy, costs.crowding),
+                map=self.machines.elapsed(busy, costs.core_contention),
                 network=network,
                 scheduler=tasks * costs.task,
                 reduce=reduce,
@@ -359,9 +362,9 @@ class Model:
             return usage, None
         cover = usage.cover
         is_slow = cover > 0
-        crowd = self.machines.crowd
+        servers_per_core = self.machines.servers_per_core
         servers = usage.servers
-        computing = self._work(usage.mapped, usage.sent, usage.received) * crowd
+        computing = self._work(usage.mapped, usage.sent, usage.received) * servers_per_core
         sending = usage.sent * self.link_seconds(transport)
         seconds_for_all = np.maximum(computing, sending) + TINY
         share_of_cover = np.where(usage.reduced > 0, 1 / usage.reducers, 0)
@@ -378,7 +381,7 @@ class Model:
         def needed(given: float) -> float:
             """The seconds that the others need, if the slow servers are given so many."""
             sent = sent_with(done_within(given))
-            mapping = self._work(usage.mapped, sent, usage.received) * crowd
+            mapping = self._work(usage.mapped, sent, usage.received) * servers_per_core
             network = self._network(sent, usage.received, servers, transport)
             return max(mapping[~is_slow].max(), network)
 

@@ -1,7 +1,7 @@
 """A good shuffle for a placement of any size: send the XORs with the most receivers first.
 
-Batches that have the same mappers make a *class*, and a reducer that is not among them has a need
-for it. One XOR can meet several needs, if each of their reducers maps the classes of all the
+Batches that have the same mappers make a *class*, and a reducer that is not among them has a demand
+for it. One XOR can meet several demands, if each of their reducers maps the classes of all the
 others, and the sender maps them all:
 
     class     mapped by      lacked by
@@ -9,7 +9,7 @@ others, and the sender maps them all:
       y       sender, a, c       b          the sender multicasts x ⊕ y ⊕ z to a, b and c
       z       sender, a, b       c
 
-Such needs are a clique, as in index coding. It is served until its smallest need is met.
+Such demands are a clique, as in index coding. It is served until its smallest demand is met.
 """
 
 from collections import defaultdict
@@ -21,12 +21,12 @@ from msgspec import Struct
 from design.plan import Message, Plan, Term
 from design.planner.bitsets import ServerSet, lowest, members, set_of
 from design.planner.messages import Lane, Multicasts, move
-from design.planner.placement import BarePlan
+from design.planner.placement import NumericPlan
 
 #: Units are made this many times smaller, so that up to twelve senders can share a value evenly.
 FINER = 27_720
 SENDERS_TRIED = 3
-#: So many needs are tried first, to see how large the cliques get.
+#: So many demands are tried first, to see how large the cliques get.
 SAMPLE = 200
 #: The largest cliques of this share of the sample are too rare to get a pass of their own.
 RARE = 0.12
@@ -35,7 +35,7 @@ RARE = 0.12
 Classes = int
 
 
-class UnmetNeed(Struct, gc=False):
+class UnmetDemand(Struct, gc=False):
     """What one reducer still lacks of one class."""
 
     reducer: int
@@ -46,16 +46,16 @@ class UnmetNeed(Struct, gc=False):
     pieces: Lane | None = None
 
 
-class Clique(NamedTuple):
-    """Needs that one XOR from the sender can serve."""
+class DemandClique(NamedTuple):
+    """Demands that one XOR from the sender can serve."""
 
     sender: int
-    needs: list[UnmetNeed]
+    demands: list[UnmetDemand]
 
 
-def greedy_messages(bare: BarePlan, rates: Sequence[float]) -> tuple[Message, ...]:
+def greedy_messages(numeric: NumericPlan, rates: Sequence[float]) -> tuple[Message, ...]:
     """With one reducer for each function. Senders take turns in proportion to their rates."""
-    multicasts = Multicasts(bare.finer(FINER))
+    multicasts = Multicasts(numeric.finer(FINER))
     _Greedy(multicasts, rates).serve_all()
     return multicasts.messages()
 
@@ -69,8 +69,8 @@ def greedy_shuffle(placement: Plan) -> tuple[Message, ...]:
     own_functions = []
     for server in placement.servers:
         own_functions.append([function for function in server.reduces if function not in shared])
-    bare = BarePlan.of(placement)._replace(functions=own_functions)
-    messages = list(greedy_messages(bare, rates=[1.0] * len(bare.names)))
+    numeric = NumericPlan.of(placement)._replace(functions=own_functions)
+    messages = list(greedy_messages(numeric, rates=[1.0] * len(numeric.names)))
     for function, reducers in shared.items():
         for number, batch in enumerate(placement.batches):
             if wanters := tuple(name for name in reducers if name not in batch.mappers):
@@ -88,42 +88,42 @@ class _Greedy:
         self._maps: list[Classes] = [0] * len(rates)
         self._lacks: list[Classes] = [0] * len(rates)
         #: By class number.
-        self._needs_of: list[dict[int, UnmetNeed]] = [{} for _ in rates]
+        self._demands_of: list[dict[int, UnmetDemand]] = [{} for _ in rates]
         #: The seconds of sending that each has been given.
         self._busy = [0.0] * len(rates)
         self._put_reducers_last()
 
     def _put_reducers_last(self) -> None:
         """A server that reduces nothing can be no receiver, so it is the first choice to send."""
-        bare = self._multicasts.bare
-        longest = bare.all_values / min(self._rates)
-        for server, own in enumerate(bare.functions):
+        numeric = self._multicasts.numeric
+        longest = numeric.all_values / min(self._rates)
+        for server, own in enumerate(numeric.functions):
             if own:
                 self._busy[server] = longest
 
     def serve_all(self) -> None:
-        """A need waits until no larger clique than its best is left to serve."""
-        needs = self._list_needs()
-        if not needs:
+        """A demand waits until no larger clique than its best is left to serve."""
+        demands = self._list_demands()
+        if not demands:
             return
-        largest = self._largest_usual_clique(needs)
-        waiting_for_size: dict[int, list[UnmetNeed]] = defaultdict(list)
-        waiting_for_size[largest] = needs
+        largest = self._largest_usual_clique(demands)
+        waiting_for_size: dict[int, list[UnmetDemand]] = defaultdict(list)
+        waiting_for_size[largest] = demands
         for size in range(largest, 0, -1):
-            for need in waiting_for_size.pop(size, ()):
-                while need.length:
-                    clique = self._clique_for(need, enough=size)
-                    if len(clique.needs) < size:
-                        waiting_for_size[len(clique.needs)].append(need)
+            for demand in waiting_for_size.pop(size, ()):
+                while demand.length:
+                    clique = self._clique_for(demand, enough=size)
+                    if len(clique.demands) < size:
+                        waiting_for_size[len(clique.demands)].append(demand)
                         break
                     self._serve(clique)
 
-    def _list_needs(self) -> list[UnmetNeed]:
+    def _list_demands(self) -> list[UnmetDemand]:
         """Number the classes. Those with few mappers have few other chances, so they go first."""
-        _, functions, batches = self._multicasts.bare
+        _, functions, batches = self._multicasts.numeric
         classes = self._multicasts.batches_of
         reducers = [server for server, own in enumerate(functions) if own]
-        needs = []
+        demands = []
         for number, mappers in enumerate(sorted(classes, key=int.bit_count)):
             this_class = 1 << number
             size = sum(batches[batch].size for batch in classes[mappers])
@@ -133,35 +133,35 @@ class _Greedy:
             for reducer in reducers:
                 if reducer not in mapping:
                     length = size * len(functions[reducer])
-                    need = UnmetNeed(reducer, number, mappers, length)
-                    self._needs_of[reducer][number] = need
-                    needs.append(need)
+                    demand = UnmetDemand(reducer, number, mappers, length)
+                    self._demands_of[reducer][number] = demand
+                    demands.append(demand)
         all_classes = (1 << len(classes)) - 1
         for reducer in reducers:
             self._lacks[reducer] = all_classes - self._maps[reducer]
-        return needs
+        return demands
 
-    def _largest_usual_clique(self, needs: Sequence[UnmetNeed]) -> int:
+    def _largest_usual_clique(self, demands: Sequence[UnmetDemand]) -> int:
         sizes = []
-        for need in needs[:: len(needs) // SAMPLE + 1]:
-            clique = self._clique_for(need, enough=need.mappers.bit_count())
-            sizes.append(len(clique.needs))
+        for demand in demands[:: len(demands) // SAMPLE + 1]:
+            clique = self._clique_for(demand, enough=demand.mappers.bit_count())
+            sizes.append(len(clique.demands))
         return sorted(sizes)[int(len(sizes) * (1 - RARE))]
 
-    def _clique_for(self, need: UnmetNeed, enough: int) -> Clique:
+    def _clique_for(self, demand: UnmetDemand, enough: int) -> DemandClique:
         """The largest from a few of the least busy senders, or the first that is enough."""
-        mappers = sorted(members(need.mappers), key=self._busy.__getitem__)
-        best = Clique(mappers[0], [need])
+        mappers = sorted(members(demand.mappers), key=self._busy.__getitem__)
+        best = DemandClique(mappers[0], [demand])
         for turn, sender in enumerate(mappers[:SENDERS_TRIED]):
-            if len(best.needs) >= enough:
+            if len(best.demands) >= enough:
                 break
             others = mappers[turn + 1 :] + mappers[:turn]
-            partners = self._partners(need.reducer, sender, others)
-            if len(partners) >= len(best.needs):
-                best = Clique(sender, [need, *partners])
+            partners = self._partners(demand.reducer, sender, others)
+            if len(partners) >= len(best.demands):
+                best = DemandClique(sender, [demand, *partners])
         return best
 
-    def _partners(self, reducer: int, sender: int, others: Sequence[int]) -> list[UnmetNeed]:
+    def _partners(self, reducer: int, sender: int, others: Sequence[int]) -> list[UnmetDemand]:
         """Admit each of the others in turn, if every receiver then still has something to get."""
         mapped_by_all = self._maps[reducer] & self._maps[sender]
         admitted = []
@@ -177,58 +177,58 @@ class _Greedy:
                 admitted.append(server)
                 choices = [*narrowed, own_choices]
                 mapped_by_all &= mapped
-        return list(map(self._first_need, admitted, choices))
+        return list(map(self._first_demand, admitted, choices))
 
-    def _first_need(self, reducer: int, among: Classes) -> UnmetNeed:
-        return self._needs_of[reducer][lowest(among)]
+    def _first_demand(self, reducer: int, among: Classes) -> UnmetDemand:
+        return self._demands_of[reducer][lowest(among)]
 
-    def _serve(self, clique: Clique) -> None:
-        of_sender = self._need_of_sender(clique)
+    def _serve(self, clique: DemandClique) -> None:
+        of_sender = self._demand_of_sender(clique)
         if of_sender is None:
             self._multicast(clique)
         else:
-            self._exchange([*clique.needs, of_sender])
+            self._exchange([*clique.demands, of_sender])
 
-    def _need_of_sender(self, clique: Clique) -> UnmetNeed | None:
-        """If the clique is as large as can be, a need with which the sender joins an exchange."""
-        could_be_larger = len(clique.needs) < clique.needs[0].mappers.bit_count()
+    def _demand_of_sender(self, clique: DemandClique) -> UnmetDemand | None:
+        """If the clique is as large as can be, a demand with which the sender joins an exchange."""
+        could_be_larger = len(clique.demands) < clique.demands[0].mappers.bit_count()
         if could_be_larger:
             return None
         choices = self._lacks[clique.sender]
-        for need in clique.needs:
-            choices &= self._maps[need.reducer]
+        for demand in clique.demands:
+            choices &= self._maps[demand.reducer]
         if not choices:
             return None
-        return self._first_need(clique.sender, choices)
+        return self._first_demand(clique.sender, choices)
 
-    def _multicast(self, clique: Clique) -> None:
+    def _multicast(self, clique: DemandClique) -> None:
         """The sender alone serves the whole clique."""
-        length = min([need.length for need in clique.needs])
-        receivers = set_of([need.reducer for need in clique.needs])
-        for need in clique.needs:
-            self._send(need, length, clique.sender, receivers)
+        length = min([demand.length for demand in clique.demands])
+        receivers = set_of([demand.reducer for demand in clique.demands])
+        for demand in clique.demands:
+            self._send(demand, length, clique.sender, receivers)
         self._busy[clique.sender] += length / self._rates[clique.sender]
 
-    def _exchange(self, needs: Sequence[UnmetNeed]) -> None:
+    def _exchange(self, demands: Sequence[UnmetDemand]) -> None:
         """Each reducer gets an equal part from each of the others, as in design/exchange.py."""
-        length = min([need.length for need in needs])
-        reducers = [need.reducer for need in needs]
+        length = min([demand.length for demand in demands])
+        reducers = [demand.reducer for demand in demands]
         everyone = set_of(reducers)
         parts = len(reducers) - 1
-        for need in needs:
-            senders = [server for server in reducers if server != need.reducer]
+        for demand in demands:
+            senders = [server for server in reducers if server != demand.reducer]
             for turn, sender in enumerate(senders):
                 part = (length + turn) // parts  # the last senders take what does not divide
-                self._send(need, part, sender, receivers=everyone - (1 << sender))
+                self._send(demand, part, sender, receivers=everyone - (1 << sender))
         for sender in reducers:
             self._busy[sender] += length / parts / self._rates[sender]
 
-    def _send(self, need: UnmetNeed, length: int, sender: int, receivers: ServerSet) -> None:
-        if need.pieces is None:
-            need.pieces = self._multicasts.lacked(need.reducer, need.mappers)
-        lane = self._multicasts.lane(sender, receivers, need.reducer)
-        move(need.pieces, lane, length)
-        need.length -= length
-        if not need.length:
-            need.pieces = None
-            self._lacks[need.reducer] -= 1 << need.class_number
+    def _send(self, demand: UnmetDemand, length: int, sender: int, receivers: ServerSet) -> None:
+        if demand.pieces is None:
+            demand.pieces = self._multicasts.lacked(demand.reducer, demand.mappers)
+        lane = self._multicasts.lane(sender, receivers, demand.reducer)
+        move(demand.pieces, lane, length)
+        demand.length -= length
+        if not demand.length:
+            demand.pieces = None
+            self._lacks[demand.reducer] -= 1 << demand.class_number

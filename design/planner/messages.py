@@ -21,8 +21,8 @@ from msgspec import Struct
 from design.plan import Message, Term
 from design.planner.bitsets import ServerSet, has, lowest
 from design.planner.linear import Solution
-from design.planner.one_shot import Need, Passed, Xor
-from design.planner.placement import BarePlan
+from design.planner.one_shot import Demand, Substitution, Xor
+from design.planner.placement import NumericPlan
 
 
 class LanePiece(Struct, gc=False):
@@ -46,7 +46,7 @@ class Draft(Struct, gc=False):
 
 
 class _Outlet(NamedTuple):
-    """Where some of a need goes."""
+    """Where some of a demand goes."""
 
     lane: Lane
     length: int
@@ -55,23 +55,23 @@ class _Outlet(NamedTuple):
 class Multicasts:
     """The lanes of each sender and set of receivers, as they are filled."""
 
-    def __init__(self, bare: BarePlan, sliver: int = 0) -> None:
-        self.bare = bare
+    def __init__(self, numeric: NumericPlan, too_small: int = 0) -> None:
+        self.numeric = numeric
         #: No piece this short is cut off another.
-        self._sliver = sliver
+        self._too_small = too_small
         #: By sender and receivers, and then by the receiver that wants the lane.
         self._lanes: dict[tuple[int, ServerSet], dict[int, Lane]] = defaultdict(dict)
         #: The numbers of the batches that each set of servers maps.
         self.batches_of: dict[ServerSet, list[int]] = defaultdict(list)
-        for number, batch in enumerate(bare.batches):
+        for number, batch in enumerate(numeric.batches):
             self.batches_of[batch.mappers].append(number)
 
     def lacked(self, reducer: int, mappers: ServerSet) -> Lane:
         """The reducer's whole values of the input that exactly these servers map."""
         lane: Lane = deque()
         for batch in self.batches_of[mappers]:
-            size = self.bare.batches[batch].size
-            for function in self.bare.functions[reducer]:
+            size = self.numeric.batches[batch].size
+            for function in self.numeric.functions[reducer]:
                 lane.append(LanePiece(batch, function, 0, size))
         return lane
 
@@ -82,61 +82,64 @@ class Multicasts:
         """Empty the lanes into messages."""
         drafts = []
         for sender, group in sorted(self._lanes):
-            for receivers, pieces in side_by_side(self._lanes[sender, group], self._sliver):
+            for receivers, pieces in side_by_side(self._lanes[sender, group], self._too_small):
                 drafts.append(Draft(sender, receivers, pieces))
-        return messages_of(drafts, self.bare)
+        return messages_of(drafts, self.numeric)
 
 
 def one_shot_messages(
-    bare: BarePlan, found: Solution[float] | Solution[Fraction], sliver: int = 0
+    numeric: NumericPlan, found: Solution[float] | Solution[Fraction], too_small: int = 0
 ) -> tuple[Message, ...]:
     """The messages for a solution of the one-shot programme, with one reducer for each function."""
-    multicasts = Multicasts(bare, sliver)
-    all_values = bare.all_values
-    stocks: dict[Need, Lane] = defaultdict(deque)
+    multicasts = Multicasts(numeric, too_small)
+    all_values = numeric.all_values
+    unsent_values: dict[Demand, Lane] = defaultdict(deque)
     for mappers in multicasts.batches_of:
-        for reducer, functions in enumerate(bare.functions):
+        for reducer, functions in enumerate(numeric.functions):
             if functions and not has(mappers, reducer):
-                stocks[Need(1 << reducer, mappers)] = multicasts.lacked(reducer, mappers)
+                unsent_values[Demand(1 << reducer, mappers)] = multicasts.lacked(reducer, mappers)
 
-    # A need fills its messages first, since they are sent in any case. The rest is passed down.
-    outlets: dict[Need, list[_Outlet]] = defaultdict(list)
+    # A demand fills its messages first, since they are sent in any case. Substitutions take the
+    # rest.
+    outlets: dict[Demand, list[_Outlet]] = defaultdict(list)
     for xor, size in found.values_of(Xor).items():
-        for need in xor.needs():
-            lane = multicasts.lane(xor.sender, xor.receivers, lowest(need.wanters))
-            outlets[need].append(_Outlet(lane, round(size * all_values)))
-    for passed, size in found.values_of(Passed).items():
-        (lower,) = passed.others
-        outlets[passed.need].append(_Outlet(stocks[lower], round(size * all_values)))
+        for demand in xor.demands():
+            lane = multicasts.lane(xor.sender, xor.receivers, lowest(demand.wanters))
+            outlets[demand].append(_Outlet(lane, round(size * all_values)))
+    for substitution, size in found.values_of(Substitution).items():
+        (lower,) = substitution.others
+        outlets[substitution.demand].append(_Outlet(unsent_values[lower], round(size * all_values)))
 
-    for need in sorted(stocks, key=_most_held_first):
-        stock = stocks[need]
-        for outlet in outlets[need]:
-            move(stock, outlet.lane, outlet.length, sliver)
+    for demand in sorted(unsent_values, key=_most_held_first):
+        unsent = unsent_values[demand]
+        for outlet in outlets[demand]:
+            move(unsent, outlet.lane, outlet.length, too_small)
         # A solution in floats may leave a little over.
-        if stock and outlets[need]:
-            move(stock, outlets[need][-1].lane, inf)
-        elif stock:
-            unicast = multicasts.lane(lowest(need.holders), need.wanters, lowest(need.wanters))
-            move(stock, unicast, inf)
+        if unsent and outlets[demand]:
+            move(unsent, outlets[demand][-1].lane, inf)
+        elif unsent:
+            unicast = multicasts.lane(
+                lowest(demand.holders), demand.wanters, lowest(demand.wanters)
+            )
+            move(unsent, unicast, inf)
     return multicasts.messages()
 
 
-def _most_held_first(need: Need) -> tuple[int, ServerSet, ServerSet]:
-    return -need.holders.bit_count(), need.wanters, need.holders
+def _most_held_first(demand: Demand) -> tuple[int, ServerSet, ServerSet]:
+    return -demand.holders.bit_count(), demand.wanters, demand.holders
 
 
-def move(source: Lane, target: Lane, length: float, sliver: int = 0) -> None:
+def move(source: Lane, target: Lane, length: float, too_small: int = 0) -> None:
     """Move that much from the start of one lane to the end of another."""
-    while source and length > sliver:
-        piece = _take(source, length, sliver)
+    while source and length > too_small:
+        piece = _take(source, length, too_small)
         target.append(piece)
         length -= piece.length
 
 
-def _take(lane: Lane, most: float, sliver: int) -> LanePiece:
+def _take(lane: Lane, most: float, too_small: int) -> LanePiece:
     first = lane[0]
-    if first.length - sliver <= most:
+    if first.length - too_small <= most:
         return lane.popleft()
     taken = LanePiece(first.batch, first.function, first.start, int(most))
     first.start += taken.length
@@ -145,18 +148,18 @@ def _take(lane: Lane, most: float, sliver: int) -> LanePiece:
 
 
 def side_by_side(
-    lanes: Mapping[int, Lane], sliver: int = 0
+    lanes: Mapping[int, Lane], too_small: int = 0
 ) -> Iterator[tuple[list[int], list[LanePiece]]]:
     """Empty the lanes in step. Each step yields the keys of those left, and a piece of each."""
     left = sorted(lanes)
     while left := [k for k in left if lanes[k]]:
         length = min([lanes[k][0].length for k in left])
-        yield left, [_take(lanes[k], length, sliver) for k in left]
+        yield left, [_take(lanes[k], length, too_small) for k in left]
 
 
-def messages_of(drafts: Sequence[Draft], bare: BarePlan) -> tuple[Message, ...]:
+def messages_of(drafts: Sequence[Draft], numeric: NumericPlan) -> tuple[Message, ...]:
     """Turn pieces into terms. Each value is cut in as few equal parts as its pieces allow."""
-    names, _, batches = bare
+    names, _, batches = numeric
     #: By batch and function, the length of one of the value's parts.
     units: dict[tuple[int, int], int] = {}
     for draft in drafts:

@@ -1,13 +1,13 @@
 """Nested cuts: a linear programme whose every solution is a bound on the load of any shuffle.
 
 R(S, k) is the entropy of what server k sends, given the earlier messages and all that the servers
-outside S hold or want. A *rule* says that some R add up to at least some others plus a constant,
-its *gain*. verify/kernel/bounds.py states and proves the three rules, and shares no code with this.
+outside S hold or want. A *rule* says that some R add up to at least some others plus a constant.
+verify/kernel/bounds.py states and proves the three rules, and shares no code with this.
 
 The programme weights the rules so that, net, their sum has each R(everyone, k) at most once on the
-left, and no other R. Those add up to at most L, so the weighted gains are a bound. For a storage,
-the gains are taken at the set of mappers where they are least, and each server's limit enters by
-a Lagrange multiplier, which a certificate calls its *rent*.
+left, and no other R. Those add up to at most L, so the weighted constants are a bound. For a
+storage, the constants are taken at the set of mappers where they are least, and each server's limit
+enters by a Lagrange multiplier, which a certificate calls its *rent*.
 """
 
 from collections import Counter
@@ -43,7 +43,7 @@ PICKS = 4
 MOST_STEPS = 10**9
 CALL = 10**5
 
-_Array = NDArray[np.float64]
+_FloatArray = NDArray[np.float64]
 
 
 class RuleColumn(ProgrammeLabel, frozen=True):
@@ -87,7 +87,7 @@ def cuts_programme(problem: Problem) -> Programme:
 def _weights_programme(problem: Problem, family: Collection[ServerSet]) -> Programme:
     """The programme for the rules among this family of sets."""
     programme = Programme()
-    gains = Gains(problem)
+    constants = RuleConstants(problem)
     for k in range(problem.K):
         programme.require(Entropy(problem.everyone, k), -1)
     for rule in _rules_among(family):
@@ -96,10 +96,10 @@ def _weights_programme(problem: Problem, family: Collection[ServerSet]) -> Progr
             if rule.within in family:
                 programme.put(Entropy(rule.within, k), rule, 1)
         if problem.storage is None:
-            programme.costs[rule] = -gains.with_placement(rule)
+            programme.costs[rule] = -constants.with_placement(rule)
         else:
-            for mappers, gain in gains.by_mappers(rule).items():
-                programme.put(("mappers", mappers), rule, gain)
+            for mappers, constant in constants.by_mappers(rule).items():
+                programme.put(("mappers", mappers), rule, constant)
     if problem.storage is not None:
         for mappers in subsets(problem.everyone):
             programme.put(("mappers", mappers), "cheapest", -1)
@@ -140,8 +140,8 @@ class _Shares:
         return sum([amount for on, amount in self.amounts.items() if not on & ~servers])
 
 
-class Gains:
-    """What the rules gain, as shares of all values."""
+class RuleConstants:
+    """The rules' constants, as shares of all values."""
 
     def __init__(self, problem: Problem) -> None:
         self._functions = _Shares(problem.reducers)
@@ -164,12 +164,12 @@ class Gains:
         return Fraction()
 
     def by_mappers(self, rule: RuleColumn) -> dict[ServerSet, Fraction]:
-        """The gain if all of the input had these mappers, for each set that gives one."""
+        """The constant if all of the input had these mappers, for each set that gives one."""
         if isinstance(rule, CutColumn) and (decoded := self.decoded(rule)):
             return dict.fromkeys(subsets(rule.senders), decoded)
         if isinstance(rule, CountColumn):
-            gains = {on: self._counted(rule.servers, {on: 1}) for on in subsets(rule.servers)}
-            return {on: gain for on, gain in gains.items() if gain}
+            constants = {on: self._counted(rule.servers, {on: 1}) for on in subsets(rule.servers)}
+            return {on: constant for on, constant in constants.items() if constant}
         return {}
 
     def _counted(self, servers: ServerSet, placement: Mapping[ServerSet, int]) -> Fraction:
@@ -250,7 +250,7 @@ class _RatedSet(NamedTuple):
 
 
 class _SetFinder:
-    """Estimates gains in floats, for many sets at once. A set is a row of zeros and ones."""
+    """Estimates constants in floats, for many sets at once. A set is a row of zeros and ones."""
 
     def __init__(self, problem: Problem) -> None:
         self._K = problem.K
@@ -264,7 +264,7 @@ class _SetFinder:
         self._counted = d / np.maximum(t + d - 1, 1)
         self._steps_left = MOST_STEPS
 
-    def _rows(self, sets: Iterable[ServerSet]) -> _Array:
+    def _rows(self, sets: Iterable[ServerSet]) -> _FloatArray:
         rows = []
         for servers in sets:
             rows.append([(servers >> k) & 1 for k in range(self._K)])
@@ -299,7 +299,9 @@ class _SetFinder:
                     excess[pick.senders] = max(pick.excess, excess.get(pick.senders, -inf))
         return sorted(excess, key=lambda senders: -excess[senders])
 
-    def _less_one(self, servers: ServerSet, senders: ServerSet, prices: _Array) -> list[_RatedSet]:
+    def _less_one(
+        self, servers: ServerSet, senders: ServerSet, prices: _FloatArray
+    ) -> list[_RatedSet]:
         """The cuts from the servers to these senders without one of them, from the best."""
         if senders.bit_count() < 2 or self._steps_left < 0:
             return []

@@ -2,21 +2,21 @@
 
 It is a linear programme. `add_placement` adds who maps what, and `add_messages` the shuffle.
 
-A *need* (k, A) is what reducer k lacks of the input that the servers A all map. It is met by a
-message from any member of A to k and the rest of A. Or it is *passed down* to A less one member,
-as if that one had not mapped it:
+A *demand* (k, A) is what reducer k lacks of the input that the servers A all map. It is met by a
+message from any member of A to k and the rest of A. Or a demand for A less one member is
+substituted, as if that one had not mapped it:
 
-    input mapped by {a,b,c} ──► need (k, abc) ──► messages a→bck, b→ack, c→abk
-                                    │ down
-    input mapped by {a,b} ────► need (k, ab) ───► messages a→bk, b→ak
-                                    │ down
-                                need (k, a) ────► message a→k
+    input mapped by {a,b,c} ──► demand (k, abc) ──► messages a→bck, b→ack, c→abk
+                                    │
+    input mapped by {a,b} ────► demand (k, ab) ───► messages a→bk, b→ak
+                                    │
+                                demand (k, a) ────► message a→k
 
-One message meets a need of each receiver at once, up to its own size. Passing down keeps the
+One message meets a demand of each receiver at once, up to its own size. Substitution keeps the
 programme at K·2ᴷ rows, with no column for each pair of a placement and a message.
 
-Where several reducers want the same values, k is a set of them, whose need may be split in two.
-A message's receivers then fall into *blocks*, and each of its terms serves one block.
+Where several reducers want the same values, k is a set of them, whose demand may be split in two.
+A message's receivers are then divided into sets, and each of its terms is wanted by one set.
 """
 
 from collections import defaultdict
@@ -34,9 +34,9 @@ from design.planner.linear import Amount, Programme, ProgrammeLabel, Solution, T
 from design.planner.placement import EXACT_SERVERS, Problem
 from design.planner.workload import Location
 
-#: The most needs for which the programme is solved. Eight servers never have more.
-EXACT_NEEDS = 2_400
-#: The most columns of `Passed`, and of `Xor`. Eight servers with any reducers are within it.
+#: The most demands for which the programme is solved. Eight servers never have more.
+EXACT_DEMANDS = 2_400
+#: The most columns of `Substitution`, and of `Xor`. Eight servers with any reducers are within it.
 MOST_COLUMNS = 60_000
 
 #: The share of the functions that each set of servers reduces.
@@ -44,7 +44,7 @@ Reducers = Mapping[ServerSet, Amount]
 Column = TypeVar("Column")
 
 
-class Need(ProgrammeLabel, frozen=True):
+class Demand(ProgrammeLabel, frozen=True):
     """A row: values that all the `wanters` lack, and all the `holders` have."""
 
     wanters: ServerSet
@@ -58,31 +58,31 @@ class PlacedShare(ProgrammeLabel, frozen=True):
     mappers: ServerSet
 
 
-class Passed(ProgrammeLabel, frozen=True):
-    """A column: an amount of a need that is met by meeting each of some others."""
+class Substitution(ProgrammeLabel, frozen=True):
+    """A column: an amount of a demand that is met by meeting each of some others."""
 
-    need: Need
-    others: tuple[Need, ...]
+    demand: Demand
+    others: tuple[Demand, ...]
 
     def add_to(self, programme: Programme) -> None:
-        programme.put(self.need, self, 1)
+        programme.put(self.demand, self, 1)
         for other in self.others:
             programme.put(other, self, -1)
 
 
 class Xor(ProgrammeLabel, frozen=True):
-    """A column: the size of a message. Each block of receivers lacks one of its terms."""
+    """A column: the size of a message. Each of the `wanter_sets` lacks one of its terms."""
 
     sender: int
-    blocks: tuple[ServerSet, ...]
+    wanter_sets: tuple[ServerSet, ...]
 
     @property
     def receivers(self) -> ServerSet:
-        return sum(self.blocks)
+        return sum(self.wanter_sets)
 
-    def needs(self) -> list[Need]:
+    def demands(self) -> list[Demand]:
         group = self.receivers | (1 << self.sender)
-        return [Need(block, group ^ block) for block in self.blocks]
+        return [Demand(wanters, group ^ wanters) for wanters in self.wanter_sets]
 
 
 class StorageLeft(ProgrammeLabel, frozen=True):
@@ -97,10 +97,10 @@ class FunctionShare(ProgrammeLabel, frozen=True):
     server: int
 
 
-class NeedSource(Struct, frozen=True, gc=False):
-    """A column that gives rise to a need, and how much for each of its units."""
+class DemandSource(Struct, frozen=True, gc=False):
+    """A column that gives rise to a demand, and how much for each of its units."""
 
-    need: Need
+    demand: Demand
     column: Hashable
     amount: Amount
 
@@ -127,7 +127,7 @@ def one_shot_programme(problem: Problem) -> Programme:
     """Its least cost is the least load of a one-shot XOR plan. Raises TooLarge past the limits."""
     if problem.storage is not None and problem.K > EXACT_SERVERS:
         raise TooLarge
-    if count_needs(problem.placement, problem.reducing, EXACT_NEEDS) > EXACT_NEEDS:
+    if count_demands(problem.placement, problem.reducing, EXACT_DEMANDS) > EXACT_DEMANDS:
         raise TooLarge
     programme = Programme()
     xors = add_messages(programme, add_placement(programme, problem), MOST_COLUMNS)
@@ -135,8 +135,8 @@ def one_shot_programme(problem: Problem) -> Programme:
     return programme
 
 
-def count_needs(placed: Iterable[ServerSet], reducers: ServerSet, most: int) -> int:
-    """How many needs these sets of mappers lead to. The count stops once it passes `most`."""
+def count_demands(placed: Iterable[ServerSet], reducers: ServerSet, most: int) -> int:
+    """How many demands these sets of mappers lead to. The count stops once it passes `most`."""
     seen: set[ServerSet] = set()
     count = 0
     for mappers in placed:
@@ -156,7 +156,7 @@ def count_needs(placed: Iterable[ServerSet], reducers: ServerSet, most: int) -> 
 # The placement, and what the reducers lack
 
 
-def add_placement(programme: Programme, problem: Problem) -> list[NeedSource]:
+def add_placement(programme: Programme, problem: Problem) -> list[DemandSource]:
     """Add the problem's placement, or the choice of one within its storage."""
     if problem.storage is None:
         choices = {}
@@ -177,7 +177,7 @@ def add_placement(programme: Programme, problem: Problem) -> list[NeedSource]:
 
 def add_mapper_choice(
     programme: Programme, choices: Mapping[Location, MapperOptions], reducers: Reducers
-) -> list[NeedSource]:
+) -> list[DemandSource]:
     """Add the choice of each location's mappers. The shares of the functions are fixed."""
     sources = []
     for location, options in choices.items():
@@ -187,20 +187,20 @@ def add_mapper_choice(
             programme.put(("input", location), column, 1)
             for group, share in reducers.items():
                 if wanters := group & ~mappers:
-                    sources.append(NeedSource(Need(wanters, mappers), column, share))
+                    sources.append(DemandSource(Demand(wanters, mappers), column, share))
     return sources
 
 
 def add_share_choice(
     programme: Programme, placement: Mapping[ServerSet, Amount], fixed: Sequence[Amount | None]
-) -> list[NeedSource]:
+) -> list[DemandSource]:
     """Add the choice of the functions' shares that are not fixed. The placement is fixed."""
     add_function_shares(programme, fixed)
     sources = []
     for k, share in enumerate(fixed):
         for mappers, size in placement.items():
             if share != 0 and not has(mappers, k):
-                sources.append(NeedSource(Need(1 << k, mappers), FunctionShare(k), size))
+                sources.append(DemandSource(Demand(1 << k, mappers), FunctionShare(k), size))
     return sources
 
 
@@ -216,19 +216,19 @@ def add_function_shares(programme: Programme, fixed: Sequence[Amount | None]) ->
 
 
 def add_messages(
-    programme: Programme, sources: Sequence[NeedSource], most: int | None = None
+    programme: Programme, sources: Sequence[DemandSource], most: int | None = None
 ) -> list[Xor]:
-    """Add the needs, and the columns that meet them. Raises TooLarge past `most` of one kind."""
+    """Add the demands, and the columns that meet them. Raises TooLarge past `most` of one kind."""
     for source in sources:
-        programme.put(source.need, source.column, -source.amount)
-    needs = {source.need for source in sources}
-    all_passes = _at_most(most, _all_passes(needs))
-    for passed in sorted(all_passes, key=attrgetter("need.wanters", "need.holders")):
-        passed.add_to(programme)
-    xors = _at_most(most, _xors(needs))
+        programme.put(source.demand, source.column, -source.amount)
+    demands = {source.demand for source in sources}
+    columns = _at_most(most, _all_substitutions(demands))
+    for substitution in sorted(columns, key=attrgetter("demand.wanters", "demand.holders")):
+        substitution.add_to(programme)
+    xors = _at_most(most, _xors(demands))
     for xor in xors:
-        for need in xor.needs():
-            programme.put(need, xor, 1)
+        for demand in xor.demands():
+            programme.put(demand, xor, 1)
     return xors
 
 
@@ -239,48 +239,50 @@ def _at_most(most: int | None, columns: Iterator[Column]) -> list[Column]:
     return first
 
 
-def _all_passes(needs: set[Need]) -> Iterator[Passed]:
-    """All ways to pass these needs on, and those that they lead to, which join the set."""
-    waiting = list(needs)
+def _all_substitutions(demands: set[Demand]) -> Iterator[Substitution]:
+    """All substitutions for these demands, and for those that they lead to, which join the set."""
+    waiting = list(demands)
     while waiting:
-        for passed in passes(waiting.pop()):
-            yield passed
-            for other in passed.others:
-                if other not in needs:
-                    needs.add(other)
+        for substitution in substitutions(waiting.pop()):
+            yield substitution
+            for other in substitution.others:
+                if other not in demands:
+                    demands.add(other)
                     waiting.append(other)
 
 
-def passes(need: Need) -> Iterator[Passed]:
-    """Each way to pass a need down, or to split it."""
-    for holder in singles(need.holders):
-        if holder != need.holders:
-            yield Passed(need, (Need(need.wanters, need.holders ^ holder),))
-    for some, rest in halves(need.wanters):
-        yield Passed(need, (Need(some, need.holders), Need(rest, need.holders)))
+def substitutions(demand: Demand) -> Iterator[Substitution]:
+    """Each way to replace a demand: by one with a holder less, or by two that share its wanters."""
+    for holder in singles(demand.holders):
+        if holder != demand.holders:
+            yield Substitution(demand, (Demand(demand.wanters, demand.holders ^ holder),))
+    for some, rest in halves(demand.wanters):
+        yield Substitution(demand, (Demand(some, demand.holders), Demand(rest, demand.holders)))
 
 
-def _xors(needs: set[Need]) -> Iterator[Xor]:
-    """The messages in which every receiver has a need. Others do no more than a smaller one."""
-    blocks: dict[ServerSet, list[ServerSet]] = defaultdict(list)
-    for need in needs:
-        blocks[need.wanters | need.holders].append(need.wanters)
-    for group in sorted(blocks):
-        own = sorted(blocks[group])
+def _xors(demands: set[Demand]) -> Iterator[Xor]:
+    """The messages in which every receiver has a demand. Others do no more than a smaller one."""
+    wanter_sets: dict[ServerSet, list[ServerSet]] = defaultdict(list)
+    for demand in demands:
+        wanter_sets[demand.wanters | demand.holders].append(demand.wanters)
+    for group in sorted(wanter_sets):
+        own = sorted(wanter_sets[group])
         idle = group & ~union(own)
-        if idle.bit_count() > 1:  # a server that is in no block can only be the sender
+        if idle.bit_count() > 1:  # a server that is in no such set can only be the sender
             continue
         for sender in members(idle or group):
             for partition in _partitions(group ^ (1 << sender), own):
                 yield Xor(sender, partition)
 
 
-def _partitions(servers: ServerSet, blocks: Sequence[ServerSet]) -> Iterator[tuple[ServerSet, ...]]:
-    """Each way to make up the servers from these blocks."""
+def _partitions(
+    servers: ServerSet, wanter_sets: Sequence[ServerSet]
+) -> Iterator[tuple[ServerSet, ...]]:
+    """Each way to make up the servers from these sets."""
     if not servers:
         yield ()
-    first = servers & -servers  # the lowest, whose block comes first
-    for block in blocks:
-        if block & first and not block & ~servers:
-            for rest in _partitions(servers ^ block, blocks):
-                yield block, *rest
+    first = servers & -servers  # the lowest, whose set comes first
+    for wanters in wanter_sets:
+        if wanters & first and not wanters & ~servers:
+            for rest in _partitions(servers ^ wanters, wanter_sets):
+                yield wanters, *rest

@@ -38,10 +38,10 @@ from design.planner.one_shot import (
 from design.planner.patterns import pool_messages
 from design.planner.placement import (
     EXACT_SERVERS,
-    BareBatch,
-    BarePlan,
     FixedShares,
     Functions,
+    NumericBatch,
+    NumericPlan,
     Problem,
     deal_functions,
     number_functions,
@@ -56,7 +56,7 @@ MOST_SERVERS = 1_000
 TYPICAL_VALUES = 60_000
 MOST_VALUES = 2_000_000
 #: How often the functions' shares and the placement are each chosen to suit the other.
-MOST_TURNS = 3
+MOST_ITERATIONS = 3
 #: Loads that differ by less are equal, as far as floats can tell.
 TIE = 1e-7
 
@@ -209,20 +209,20 @@ def _by_pools(placement: Plan, problem: Problem, below: Fraction) -> Plan | None
     if sum(found.values_of(Sent).values()) >= below:
         return None
     if problem.storage is not None:  # pools have chosen a placement of their own
-        names, functions, _ = BarePlan.of(placement)
+        names, functions, _ = NumericPlan.of(placement)
         placement = _placement_from(names, functions, found)
-    return replace(placement, messages=pool_messages(BarePlan.of(placement), found))
+    return replace(placement, messages=pool_messages(NumericPlan.of(placement), found))
 
 
 def _messages(placement: Plan, one_shot: Solution[Fraction]) -> tuple[Message, ...]:
-    bare = BarePlan.of(placement)
+    numeric = NumericPlan.of(placement)
     if all(len(reducers) == 1 for reducers in placement.reducers):
-        all_values = bare.all_values
+        all_values = numeric.all_values
         times = lcm(*((size * all_values).denominator for size in one_shot.values.values()))
-        return one_shot_messages(bare.finer(times), one_shot)
+        return one_shot_messages(numeric.finer(times), one_shot)
     # A value may now be in several messages, and lanes would cut it differently in each.
     try:
-        return pool_messages(bare, one_shot)
+        return pool_messages(numeric, one_shot)
     except Unsolved as error:
         notice(f"{error}: a rule of thumb is used in place of the one-shot programme")
         return greedy_shuffle(placement)
@@ -243,8 +243,8 @@ def _placement_from(names: Sequence[str], functions: Functions, found: Solution[
     unit = lcm(*(share.denominator for share in shares.values()))
     batches = []
     for mappers in sorted(shares, key=members):
-        batches.append(BareBatch(int(shares[mappers] * unit), mappers))
-    return BarePlan(names, functions, batches).plan()
+        batches.append(NumericBatch(int(shares[mappers] * unit), mappers))
+    return NumericPlan(names, functions, batches).plan()
 
 
 # How many functions each server of a small problem gets. The search goes by one-shot loads.
@@ -257,7 +257,7 @@ def _chosen_counts(storage: Sequence[Fraction], fixed: FixedShares) -> list[int]
         return equal
     starts = [_on_the_largest(storage, fixed, count) for count in range(free, 0, -1)]
     try:
-        return _by_turns(storage, fixed, starts)
+        return _alternate(storage, fixed, starts)
     except Unsolved as error:
         notice(f"{error}: the shares of the functions are equal, and not chosen")
         return equal
@@ -272,7 +272,7 @@ def _on_the_largest(storage: Sequence[Fraction], fixed: FixedShares, count: int)
     return deal_functions(weights, fixed, overload=1 + TIE)
 
 
-def _by_turns(
+def _alternate(
     storage: Sequence[Fraction], fixed: FixedShares, starts: Sequence[list[int]]
 ) -> list[int]:
     """From the best two starts, choose the placement and the shares by turns."""
@@ -285,7 +285,7 @@ def _by_turns(
         return tried[tuple(counts)]
 
     for counts in sorted(starts, key=lambda counts: best_placement(counts).cost)[:2]:
-        for _ in range(MOST_TURNS):
+        for _ in range(MOST_ITERATIONS):
             placed = best_placement(counts)
             shared = _best_shares(placed, fixed)
             weights = [shared.values.get(FunctionShare(k), 0) for k in range(len(storage))]
@@ -335,13 +335,13 @@ def _scattered_plan(
     reduced = sum(map(len, functions))
     _check_values(len(names), reduced)
     cells = max(TYPICAL_VALUES // tries // reduced, len(names))
-    placement = BarePlan(names, functions, _scattered(storage, cells)).plan()
+    placement = NumericPlan(names, functions, _scattered(storage, cells)).plan()
     one_shot = best_one_shot(Problem.of(placement))
     messages = _messages(placement, one_shot) if one_shot else greedy_shuffle(placement)
     return replace(placement, messages=messages, scheme={"name": "scattered"})
 
 
-def _scattered(storage: Sequence[Fraction], cells: int) -> list[BareBatch]:
+def _scattered(storage: Sequence[Fraction], cells: int) -> list[NumericBatch]:
     """Cut the input in equal cells. Each server takes, at random, those with the fewest copies."""
     taken = [int(room * cells) for room in storage]
     if sum(taken) < cells:  # too tight for whole cells
@@ -356,7 +356,7 @@ def _scattered(storage: Sequence[Fraction], cells: int) -> list[BareBatch]:
         copies[chosen] += 1
         for cell in chosen.tolist():
             mappers[cell] |= 1 << k
-    return [BareBatch(size, servers) for servers, size in sorted(Counter(mappers).items())]
+    return [NumericBatch(size, servers) for servers, size in sorted(Counter(mappers).items())]
 
 
 # Checking the arguments

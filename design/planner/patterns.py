@@ -24,8 +24,8 @@ from design.plan import Message
 from design.planner.bitsets import ServerSet, has, members, set_of, union
 from design.planner.linear import Programme, ProgrammeLabel, Solution, Unsolved
 from design.planner.messages import Draft, Lane, LanePiece, messages_of, move, side_by_side
-from design.planner.one_shot import Need, Passed, Xor
-from design.planner.placement import BarePlan, reducers_of
+from design.planner.one_shot import Demand, Substitution, Xor
+from design.planner.placement import NumericPlan, reducers_of
 from design.planner.pools import Merged, PieceSet, Pooled, Sent, messages_used, pool_code, unions
 
 #: A pattern's pieces may be cut this many times finer, to find its code.
@@ -36,16 +36,16 @@ MOST_UNITS = 60
 
 
 class _XorInput(ProgrammeLabel, frozen=True):
-    """Where the term for one block of wanters enters an XOR."""
+    """Where the term for one set of wanters enters an XOR."""
 
     merged: Merged
-    block: ServerSet
+    wanters: ServerSet
 
 
 class _Path(ProgrammeLabel, frozen=True):
     """Pieces that start as values or as an XOR, and reach all who want them by these stops."""
 
-    source: Need | Merged
+    source: Demand | Merged
     stops: tuple[Pooled | _XorInput, ...]
 
 
@@ -65,47 +65,49 @@ class _Pattern(NamedTuple):
     """A small shuffle of equal pieces."""
 
     #: Who wants and who holds each piece.
-    pieces: Sequence[Need]
+    pieces: Sequence[Demand]
     sends: Sequence[_PatternSend]
     #: The size of each piece, as a share of all values.
     size: Fraction
 
 
-def pool_messages(bare: BarePlan, found: Solution[Fraction]) -> tuple[Message, ...]:
+def pool_messages(numeric: NumericPlan, found: Solution[Fraction]) -> tuple[Message, ...]:
     """The messages for a solution of the programme by pools, or of the one-shot programme."""
-    all_values = bare.all_values
-    demands = {}
-    for need, stock in _stocks(bare).items():
-        demands[need] = Fraction(sum(piece.length for piece in stock), all_values)
-    patterns = list(_patterns(_PathFinder(found).amounts(demands)))
+    all_values = numeric.all_values
+    sizes = {}
+    for demand, unsent in _unsent_values(numeric).items():
+        sizes[demand] = Fraction(sum(piece.length for piece in unsent), all_values)
+    patterns = list(_patterns(_PathFinder(found).amounts(sizes)))
 
     # Each pattern's pieces must be a whole number of units long.
     times = lcm(*((pattern.size * all_values).denominator for pattern in patterns))
-    fine = bare.finer(times)
-    stocks = _stocks(fine)
+    fine = numeric.finer(times)
+    unsent_values = _unsent_values(fine)
     drafts: list[Draft] = []
     for pattern in patterns:
-        drafts += _drafts(pattern, stocks, length=int(pattern.size * all_values * times))
+        drafts += _drafts(pattern, unsent_values, length=int(pattern.size * all_values * times))
     return messages_of(drafts, fine)
 
 
-def _stocks(bare: BarePlan) -> dict[Need, Lane]:
-    """For each need, the whole values that it consists of."""
-    reducers = sorted(reducers_of(bare.functions).items())
-    stocks: dict[Need, Lane] = defaultdict(deque)
-    for number, (size, mappers) in enumerate(bare.batches):
+def _unsent_values(numeric: NumericPlan) -> dict[Demand, Lane]:
+    """For each demand, the whole values that it consists of."""
+    reducers = sorted(reducers_of(numeric.functions).items())
+    unsent_values: dict[Demand, Lane] = defaultdict(deque)
+    for number, (size, mappers) in enumerate(numeric.batches):
         for function, group in reducers:
             if wanters := group & ~mappers:
-                stocks[Need(wanters, mappers)].append(LanePiece(number, function, 0, size))
-    return stocks
+                unsent_values[Demand(wanters, mappers)].append(LanePiece(number, function, 0, size))
+    return unsent_values
 
 
-def _drafts(pattern: _Pattern, stocks: Mapping[Need, Lane], length: int) -> Iterator[Draft]:
+def _drafts(
+    pattern: _Pattern, unsent_values: Mapping[Demand, Lane], length: int
+) -> Iterator[Draft]:
     """The pattern's messages, on pieces of that length. They repeat wherever a value ends."""
     lanes: dict[int, Lane] = {}
-    for number, need in enumerate(pattern.pieces):
+    for number, demand in enumerate(pattern.pieces):
         lanes[number] = deque()
-        move(stocks[need], lanes[number], length)
+        move(unsent_values[demand], lanes[number], length)
     for _, pieces in side_by_side(lanes):
         for send in pattern.sends:
             terms = [pieces[number] for number in members(send.pieces)]
@@ -116,52 +118,54 @@ def _drafts(pattern: _Pattern, stocks: Mapping[Need, Lane], length: int) -> Iter
 
 
 class _PathFinder:
-    """Decomposes a solution, as a flow from the needs to the pools, into paths."""
+    """Decomposes a solution, as a flow from the demands to the pools, into paths."""
 
     def __init__(self, found: Solution[Fraction]) -> None:
         self._sent = found.values_of(Sent)
         self._merged = found.values_of(Merged)
-        #: For each need, the ways in which it is met, and how much of each is not yet used.
-        self._left: dict[Need, dict[Passed | Pooled | _XorInput, Fraction]] = defaultdict(dict)
+        #: For each demand, the ways in which it is met, and how much of each is not yet used.
+        self._left: dict[Demand, dict[Substitution | Pooled | _XorInput, Fraction]] = defaultdict(
+            dict
+        )
         pooled = found.values_of(Pooled)
         for xor, size in found.values_of(Xor).items():  # each is a pool with one sender
-            if len(xor.blocks) > 1:
-                self._merged[Merged(xor.blocks, 1 << xor.sender)] = size
+            if len(xor.wanter_sets) > 1:
+                self._merged[Merged(xor.wanter_sets, 1 << xor.sender)] = size
             piece = Pooled(xor.receivers, 1 << xor.sender)
             pooled[piece] = pooled.get(piece, 0) + size
             self._sent[Sent(xor.receivers, xor.sender)] = pooled[piece]
         for piece, size in pooled.items():
-            self._left[piece.need][piece] = size
+            self._left[piece.demand][piece] = size
         for merged, size in self._merged.items():
-            for need in merged.needs():
-                self._left[need][_XorInput(merged, need.wanters)] = size
-        for passed, size in found.values_of(Passed).items():
-            self._left[passed.need][passed] = size
+            for demand in merged.demands():
+                self._left[demand][_XorInput(merged, demand.wanters)] = size
+        for substitution, size in found.values_of(Substitution).items():
+            self._left[substitution.demand][substitution] = size
 
-    def amounts(self, demands: Mapping[Need, Fraction]) -> dict[_Part, Fraction]:
+    def amounts(self, sizes: Mapping[Demand, Fraction]) -> dict[_Part, Fraction]:
         amounts: dict[_Part, Fraction] = dict(self._sent.items())
-        for need, size in demands.items():
-            self._follow(need, need, size, amounts)
+        for demand, size in sizes.items():
+            self._follow(demand, demand, size, amounts)
         for merged, size in self._merged.items():
             self._follow(merged, merged.result, size, amounts)
         return amounts
 
     def _follow(
-        self, source: Need | Merged, start: Need, size: Fraction, amounts: dict[_Part, Fraction]
+        self, source: Demand | Merged, start: Demand, size: Fraction, amounts: dict[_Part, Fraction]
     ) -> None:
-        """Take the first way that is left at each need, as far as all of those ways allow."""
+        """Take the first way that is left at each demand, as far as all of those ways allow."""
         while size:
-            steps: dict[Need, Passed | Pooled | _XorInput] = {}
+            steps: dict[Demand, Substitution | Pooled | _XorInput] = {}
             waiting = [start]
-            for need in waiting:
-                step = next(way for way, left in self._left[need].items() if left)
-                steps[need] = step
-                if isinstance(step, Passed):
+            for demand in waiting:
+                step = next(way for way, left in self._left[demand].items() if left)
+                steps[demand] = step
+                if isinstance(step, Substitution):
                     waiting += [other for other in step.others if other not in waiting]
-            taken = min(size, *(self._left[need][step] for need, step in steps.items()))
-            for need, step in steps.items():
-                self._left[need][step] -= taken
-            stops = tuple(step for step in steps.values() if not isinstance(step, Passed))
+            taken = min(size, *(self._left[demand][step] for demand, step in steps.items()))
+            for demand, step in steps.items():
+                self._left[demand][step] -= taken
+            stops = tuple(step for step in steps.values() if not isinstance(step, Substitution))
             path = _Path(source, stops)
             amounts[path] = amounts.get(path, 0) + taken
             size -= taken
@@ -172,7 +176,7 @@ def _conditions(amounts: dict[_Part, Fraction]) -> Iterator[_Condition]:
     #: The paths that stop in each pool: by its receivers, and then by holders.
     pools: dict[ServerSet, dict[ServerSet, list[_Path]]] = defaultdict(dict)
     xor_inputs: dict[_XorInput, list[_Path]] = defaultdict(list)
-    onward: dict[Need | Merged, list[_Path]] = defaultdict(list)
+    onward: dict[Demand | Merged, list[_Path]] = defaultdict(list)
     for path in _paths(amounts):
         onward[path.source].append(path)
         for stop in path.stops:
@@ -337,21 +341,21 @@ def _with_code(point: Mapping[_Part, int], size: Fraction) -> _Pattern:
     raise Unsolved("no small code was found for a pool")
 
 
-def _fill(counts: Mapping[_Part, int]) -> tuple[list[Need], dict[Pooled, list[PieceSet]]]:
+def _fill(counts: Mapping[_Part, int]) -> tuple[list[Demand], dict[Pooled, list[PieceSet]]]:
     """A pattern's pieces, and what each pool has of them: single ones, or XORs."""
-    pieces: list[Need] = []
+    pieces: list[Demand] = []
     entering: dict[_XorInput, list[PieceSet]] = defaultdict(list)
     contents: dict[Pooled, list[PieceSet]] = defaultdict(list)
     # An XOR has fewer holders than its terms, which therefore come first.
     for path in sorted(_paths(counts), key=lambda path: -path.source.holders.bit_count()):
         for _ in range(counts[path]):
             xor = 0
-            if isinstance(path.source, Need):
+            if isinstance(path.source, Demand):
                 xor = 1 << len(pieces)
                 pieces.append(path.source)
             else:
-                for block in path.source.blocks:
-                    if terms := entering[_XorInput(path.source, block)]:
+                for wanters in path.source.wanter_sets:
+                    if terms := entering[_XorInput(path.source, wanters)]:
                         xor ^= terms.pop()
             for stop in path.stops:
                 if isinstance(stop, Pooled):
@@ -389,16 +393,16 @@ def _sends(
     return sends
 
 
-def _without_waste(sends: Sequence[_PatternSend], pieces: Sequence[Need]) -> list[_PatternSend]:
+def _without_waste(sends: Sequence[_PatternSend], pieces: Sequence[Demand]) -> list[_PatternSend]:
     """Address each message only to those who use it for a piece that they want."""
     receivers = [0] * len(sends)
-    for k in members(union(need.wanters for need in pieces)):
-        lacked = set_of(n for n, need in enumerate(pieces) if not has(need.holders, k))
+    for k in members(union(demand.wanters for demand in pieces)):
+        lacked = set_of(n for n, demand in enumerate(pieces) if not has(demand.holders, k))
         heard = {}
         for number, send in enumerate(sends):
             if has(send.receivers, k):
                 heard[number] = send.pieces & lacked
-        wanted = [1 << n for n, need in enumerate(pieces) if has(need.wanters, k)]
+        wanted = [1 << n for n, demand in enumerate(pieces) if has(demand.wanters, k)]
         for number in messages_used(heard, wanted):
             receivers[number] |= 1 << k
     return [send._replace(receivers=to) for send, to in zip(sends, receivers, strict=True) if to]

@@ -34,22 +34,22 @@ Functions = Sequence[Sequence[int]]
 FixedShares = Sequence[Fraction | None]
 
 
-class BareBatch(NamedTuple):
+class NumericBatch(NamedTuple):
     """A batch in the planner's numbers."""
 
     size: int
     mappers: ServerSet
 
 
-class BarePlan(NamedTuple):
+class NumericPlan(NamedTuple):
     """A plan in the planner's numbers, with no messages yet."""
 
     names: Sequence[str]
     functions: Functions
-    batches: Sequence[BareBatch]
+    batches: Sequence[NumericBatch]
 
     @classmethod
-    def of(cls, plan: Plan) -> "BarePlan":
+    def of(cls, plan: Plan) -> "NumericPlan":
         unit = lcm(*(batch.share.denominator for batch in plan.batches))
         names = [server.name for server in plan.servers]
         number = {name: k for k, name in enumerate(names)}
@@ -57,7 +57,7 @@ class BarePlan(NamedTuple):
         for batch in plan.batches:
             mappers = set_of(map(number.__getitem__, batch.mappers))
             size = batch.share.numerator * (unit // batch.share.denominator)  # Fractions are slow
-            batches.append(BareBatch(size, mappers))
+            batches.append(NumericBatch(size, mappers))
         return cls(names, [server.reduces for server in plan.servers], batches)
 
     @property
@@ -69,9 +69,9 @@ class BarePlan(NamedTuple):
         """The length of all values together. Each is as long as its batch is large."""
         return self.size * len(reducers_of(self.functions))
 
-    def finer(self, times: int) -> "BarePlan":
+    def finer(self, times: int) -> "NumericPlan":
         """The same, in units that are so many times smaller."""
-        batches = [BareBatch(size * times, mappers) for size, mappers in self.batches]
+        batches = [NumericBatch(size * times, mappers) for size, mappers in self.batches]
         return self._replace(batches=batches)
 
     def plan(self, messages: Iterable[Message] = ()) -> Plan:
@@ -101,13 +101,13 @@ class Problem:
 
     @classmethod
     def of(cls, plan: Plan, storage: Sequence[Fraction] | None = None) -> "Problem":
-        bare = BarePlan.of(plan)
+        numeric = NumericPlan.of(plan)
         sizes: Counter[ServerSet] = Counter()
-        for size, mappers in bare.batches:
+        for size, mappers in numeric.batches:
             sizes[mappers] += size
-        total = bare.size
+        total = numeric.size
         placement = {mappers: Fraction(size, total) for mappers, size in sizes.items()}
-        return cls(len(bare.names), _shares_by_reducers(bare.functions), placement, storage)
+        return cls(len(numeric.names), _shares_by_reducers(numeric.functions), placement, storage)
 
     @classmethod
     def within(cls, storage: Sequence[Fraction], functions: Functions) -> "Problem":
@@ -150,7 +150,7 @@ def rounded(shares: Iterable[float], size: int) -> list[int]:
     return [stop - start for start, stop in pairwise(ends)]
 
 
-def wrap_around(amounts: Mapping[int, int], size: int) -> list[BareBatch]:
+def wrap_around(amounts: Mapping[int, int], size: int) -> list[NumericBatch]:
     """Batches in which each server maps its amount: laid end to end round a circle of that size."""
     # At each point of the circle, the servers that begin or cease to map there.
     changes: dict[int, ServerSet] = defaultdict(int, {0: 0, size: 0})
@@ -170,7 +170,7 @@ def wrap_around(amounts: Mapping[int, int], size: int) -> list[BareBatch]:
     mappers = 0
     for start, stop in pairwise(sorted(changes)):
         mappers ^= changes[start]
-        batches.append(BareBatch(stop - start, mappers))
+        batches.append(NumericBatch(stop - start, mappers))
     return batches
 
 

@@ -18,7 +18,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 
 from design.planner.bitsets import ServerSet, halves, has, members, set_of, singles, subsets
 from design.planner.linear import Programme, ProgrammeLabel, TooLarge
-from design.planner.one_shot import Need, NeedSource, Passed, add_placement, passes
+from design.planner.one_shot import Demand, DemandSource, Substitution, add_placement, substitutions
 from design.planner.placement import Problem
 
 #: Any problem of six servers has fewer, and so does a larger one with few reducers or copies.
@@ -33,18 +33,18 @@ PieceSet = int
 
 
 class Merged(ProgrammeLabel, frozen=True):
-    """A column: XORs with a term for each block. All the blocks then need that `result`."""
+    """A column: XORs with a term for each set of wanters. All of them then need that `result`."""
 
-    blocks: tuple[ServerSet, ...]
+    wanter_sets: tuple[ServerSet, ...]
     holders: ServerSet
 
     @property
-    def result(self) -> Need:
-        return Need(sum(self.blocks), self.holders)
+    def result(self) -> Demand:
+        return Demand(sum(self.wanter_sets), self.holders)
 
-    def needs(self) -> list[Need]:
-        group = sum(self.blocks) | self.holders
-        return [Need(block, group ^ block) for block in self.blocks]
+    def demands(self) -> list[Demand]:
+        group = sum(self.wanter_sets) | self.holders
+        return [Demand(wanters, group ^ wanters) for wanters in self.wanter_sets]
 
 
 class Pooled(ProgrammeLabel, frozen=True):
@@ -54,8 +54,8 @@ class Pooled(ProgrammeLabel, frozen=True):
     holders: ServerSet
 
     @property
-    def need(self) -> Need:
-        return Need(self.receivers & ~self.holders, self.holders)
+    def demand(self) -> Demand:
+        return Demand(self.receivers & ~self.holders, self.holders)
 
 
 class Sent(ProgrammeLabel, frozen=True):
@@ -73,26 +73,26 @@ def pools_programme(problem: Problem) -> Programme:
     held = _held(sources, most=MOST_ENTRIES // 2 ** reducing.bit_count())
     _add_pools(programme, reducing, held)
     for source in sources:
-        programme.put(source.need, source.column, -source.amount)
+        programme.put(source.demand, source.column, -source.amount)
     for holders in held:
         for wanters in subsets(reducing & ~holders):
-            _add_conversions(programme, Need(wanters, holders), reducing, held)
-    # Ties go to few receivers and few conversions. That also keeps needs from going in circles.
+            _add_conversions(programme, Demand(wanters, holders), reducing, held)
+    # Ties go to few receivers and few conversions. That also keeps demands from going in circles.
     for column in programme.columns:
         if isinstance(column, Sent):
             programme.costs[column] = LOAD_FIRST + 8 * column.receivers.bit_count()
-        elif isinstance(column, Passed | Merged):
+        elif isinstance(column, Substitution | Merged):
             programme.costs[column] = 1
     return programme
 
 
 def _add_pools(programme: Programme, reducing: ServerSet, held: Sequence[ServerSet]) -> None:
-    """A pool meets needs, and each set of senders sends at least what only that set holds of it."""
+    """A pool meets demands, and each set of senders sends at least what it alone holds of it."""
     entries_left = MOST_ENTRIES
     for receivers in subsets(reducing):
         pool = [Pooled(receivers, holders) for holders in held if receivers & ~holders]
         for pooled in pool:
-            programme.put(pooled.need, pooled, 1)
+            programme.put(pooled.demand, pooled, 1)
         for senders in unions([pooled.holders for pooled in pool], receivers, entries_left):
             row = ("enough", receivers, senders)
             for k in members(senders):
@@ -105,10 +105,10 @@ def _add_pools(programme: Programme, reducing: ServerSet, held: Sequence[ServerS
                 raise TooLarge
 
 
-def _held(sources: Sequence[NeedSource], most: int) -> list[ServerSet]:
+def _held(sources: Sequence[DemandSource], most: int) -> list[ServerSet]:
     """The sets of servers that map something in common."""
     held: set[ServerSet] = set()
-    for mappers in {source.need.holders for source in sources}:
+    for mappers in {source.demand.holders for source in sources}:
         for holders in subsets(mappers):
             held.add(holders)
             if len(held) > most:
@@ -117,19 +117,21 @@ def _held(sources: Sequence[NeedSource], most: int) -> list[ServerSet]:
 
 
 def _add_conversions(
-    programme: Programme, need: Need, reducing: ServerSet, held: Collection[ServerSet]
+    programme: Programme, demand: Demand, reducing: ServerSet, held: Collection[ServerSet]
 ) -> None:
-    """Add the columns that turn this need into others, and those that merge two into it."""
-    for passed in passes(need):
-        passed.add_to(programme)
-    for other in singles(reducing & ~need.wanters & ~need.holders):
-        wider = Need(need.wanters | other, need.holders)  # it does no harm if one more gets it
-        Passed(need, (wider,)).add_to(programme)
-    for blocks in halves(need.wanters):
-        merged = Merged(blocks, need.holders)
-        if all(part.holders in held for part in merged.needs()):
-            programme.put(need, merged, -1)
-            for part in merged.needs():
+    """Add the columns that turn this demand into others, and those that merge two into it."""
+    for substitution in substitutions(demand):
+        substitution.add_to(programme)
+    for other in singles(reducing & ~demand.wanters & ~demand.holders):
+        wider = Demand(
+            demand.wanters | other, demand.holders
+        )  # it does no harm if one more gets it
+        Substitution(demand, (wider,)).add_to(programme)
+    for wanter_sets in halves(demand.wanters):
+        merged = Merged(wanter_sets, demand.holders)
+        if all(part.holders in held for part in merged.demands()):
+            programme.put(demand, merged, -1)
+            for part in merged.demands():
                 programme.put(part, merged, 1)
 
 
@@ -155,7 +157,7 @@ def unions(sets: Iterable[ServerSet], receivers: ServerSet, most: float) -> list
 # such an XOR may be lacking. The caller then cuts the pieces finer, which acts as a larger field.
 
 
-class _Receiver:
+class _ParityChecks:
     """For each message that it uses, a parity check: a set of pieces that it lacks.
 
     A message's check shares an odd number of pieces with that message, and an even number with each
@@ -184,7 +186,7 @@ def pool_code(
         lacked.append([piece for piece, on in enumerate(holders) if not has(on, receiver)])
     order = random.Random(0)
     for _ in range(TRIES):
-        listening = [_Receiver(pieces, sendable) for pieces in lacked]
+        listening = [_ParityChecks(pieces, sendable) for pieces in lacked]
         turns = order.sample(range(len(senders)), len(senders))
         if (xors := _replace_all(listening, sendable, turns)) is not None:
             return xors
@@ -194,7 +196,7 @@ def pool_code(
 
 
 def _replace_all(
-    receivers: Sequence[_Receiver], sendable: Sequence[PieceSet], turns: Sequence[int]
+    receivers: Sequence[_ParityChecks], sendable: Sequence[PieceSet], turns: Sequence[int]
 ) -> list[PieceSet] | None:
     """An XOR for each message. One that has none waits, as each replacement changes the checks."""
     xors = [0] * len(sendable)
@@ -222,17 +224,17 @@ def _passing(checks: Sequence[PieceSet], sendable: PieceSet) -> PieceSet | None:
     for piece in members(sendable):
         flipped = set_of(number for number, check in enumerate(checks) if has(check, piece))
         flips.setdefault(flipped, piece)
-    all_passed = (1 << len(checks)) - 1
+    all_substitutions = (1 << len(checks)) - 1
     # A breadth-first search. For each set of checks, the shortest XOR that passes just those.
     xors = {0: 0}
     queue = [0]
-    for passed in queue:
-        if passed == all_passed:
-            return xors[passed]
+    for substitution in queue:
+        if substitution == all_substitutions:
+            return xors[substitution]
         for flipped, piece in flips.items():
-            if passed ^ flipped not in xors:
-                xors[passed ^ flipped] = xors[passed] ^ (1 << piece)
-                queue.append(passed ^ flipped)
+            if substitution ^ flipped not in xors:
+                xors[substitution ^ flipped] = xors[substitution] ^ (1 << piece)
+                queue.append(substitution ^ flipped)
     return None
 
 

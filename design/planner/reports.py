@@ -15,7 +15,7 @@ from design.plan.standing import legible
 from design.planner.built_in import count_groups
 from design.planner.costs import Prediction
 from design.planner.search import MARGIN, MARGIN_SECONDS, Candidate, PlanKind, Search
-from design.scheme import Setting
+from design.scheme import SchemeInstance
 
 #: The most servers that are named as left out, and that have a row in a plan's table.
 MOST_NAMED = 4
@@ -343,8 +343,8 @@ def _rank(candidate: Candidate) -> tuple[bool, float]:
 def _best_of_each_scheme(candidates: Sequence[Candidate]) -> list[Candidate]:
     best: dict[tuple[Fraction, int], Candidate] = {}
     for candidate in candidates:
-        if candidate.setting and candidate.kind != "plain":
-            key = candidate.setting.r, schemes.every().index(candidate.setting.scheme)
+        if candidate.instance and candidate.kind != "plain":
+            key = candidate.instance.r, schemes.every().index(candidate.instance.scheme)
             best[key] = min(best.get(key, candidate), candidate, key=_rank)
     return [best[key] for key in sorted(best)]
 
@@ -368,21 +368,21 @@ def _option(candidate: Candidate) -> Option:
         predicted=candidate.prediction,
         fits=candidate.fits,
     )
-    setting = candidate.setting
-    if setting is None or candidate.kind == "plain":
+    instance = candidate.instance
+    if instance is None or candidate.kind == "plain":
         return option
     # A built-in scheme has a name, flags and exact figures.
     return replace(
         option,
-        scheme=setting.scheme.name,
-        senders=setting.scheme.senders,
-        lam=setting.lam,
-        r=setting.r,
-        L=setting.load,
-        mu1=setting.mu1,
-        batches=setting.size.batches,
-        groups=count_groups(setting),
-        flags=_flags(setting),
+        scheme=instance.scheme.name,
+        senders=instance.scheme.senders,
+        lam=instance.lam,
+        r=instance.r,
+        L=instance.load,
+        mu1=instance.mu1,
+        batches=instance.size.batches,
+        groups=count_groups(instance),
+        flags=_flags(instance),
     )
 
 
@@ -391,10 +391,10 @@ def _simplest(amount: float) -> Fraction:
     return Fraction(amount).limit_denominator(10_000)
 
 
-def _flags(setting: Setting) -> tuple[str, ...]:
-    flags = [f"--K {setting.K}"]
-    if setting.slow_servers_send:
-        flags.append(f"--lambda {setting.lam}")
-    flags.append(f"--scheme {setting.scheme.name}")
-    flags += [f"--{name.replace('_', '-')} {value}" for name, value in setting.arguments.items()]
+def _flags(instance: SchemeInstance) -> tuple[str, ...]:
+    flags = [f"--K {instance.K}"]
+    if instance.slow_servers_send:
+        flags.append(f"--lambda {instance.lam}")
+    flags.append(f"--scheme {instance.scheme.name}")
+    flags += [f"--{name.replace('_', '-')} {value}" for name, value in instance.arguments.items()]
     return tuple(flags)

@@ -14,7 +14,7 @@ from design.planner.costs import Model, Prediction
 from design.planner.placement import FixedShares, deal_functions
 from design.planner.usage import Floats, Usage, usage_of
 from design.planner.workload import Input
-from design.scheme import Setting
+from design.scheme import SchemeInstance
 
 #: plain maps each file once; local sends nothing; uncoded and coded map more and send less.
 PlanKind = Literal["plain", "local", "uncoded", "coded"]
@@ -43,7 +43,7 @@ class Candidate:
     transport: str
     plan: Plan | Callable[[], Plan]
     #: If it is of a built-in scheme.
-    setting: Setting | None = None
+    instance: SchemeInstance | None = None
 
     def built(self) -> Plan:
         return self.plan if isinstance(self.plan, Plan) else self.plan()
@@ -74,8 +74,8 @@ class Candidate:
     @cached_property
     def fits(self) -> bool:
         """Whether the plan would be within the limits on a plan's size."""
-        if self.setting:
-            return self.setting.size.fits()
+        if self.instance:
+            return self.instance.size.fits()
         usage = self.usage
         # A message with n terms has about n receivers, and so n + n² uses.
         messages = usage.terms**2 / max(usage.uses - usage.terms, 1)
@@ -144,7 +144,11 @@ class Search:
         """
         while True:
             best = self.best
-            if isinstance(best.plan, Plan) or best.setting or best.usage.terms > MOST_TERMS_CHECKED:
+            if (
+                isinstance(best.plan, Plan)
+                or best.instance
+                or best.usage.terms > MOST_TERMS_CHECKED
+            ):
                 return
             built = self.built_candidate(best.plan(), best.transport)
             self.candidates = [built if other is best else other for other in self.candidates]
@@ -174,7 +178,7 @@ class Search:
         """Plain is simplest. Next, for unplaced input, is a scheme that a few flags describe."""
         if candidate.kind == "plain":
             return 0
-        if candidate.setting and not self.input.placed:
+        if candidate.instance and not self.input.placed:
             return 1
         return 2
 

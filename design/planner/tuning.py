@@ -1,6 +1,6 @@
-"""Improve a plan by turns: the best mappers for its reducers, then the best reducers for those.
+"""Improve a plan by alternating: the best mappers for its reducers, then reducers for those.
 
-Each turn is a linear programme. The two together are not, so the outcome depends on the start.
+Each step is a linear programme. The two together are not, so the outcome depends on the start.
 `one_shot` adds the placement to a programme, a `Tuner` the messages, and `_minimise_time` the cost.
 For each server k, ("mapped", k), ("sent", k) and ("received", k) each name a row and a column. The
 row is the column less all such work that k is given, so the column is at least that work.
@@ -21,15 +21,21 @@ from design.planner.bitsets import ServerSet, lowest, members, nonzero, singles,
 from design.planner.costs import Model
 from design.planner.linear import Programme, Solution, Unsolved
 from design.planner.messages import one_shot_messages
-from design.planner.one_shot import FunctionShare, MapperOptions, NeedSource, PlacedShare, Xor
-from design.planner.placement import BareBatch, BarePlan, number_functions, rounded, wrap_around
+from design.planner.one_shot import DemandSource, FunctionShare, MapperOptions, PlacedShare, Xor
+from design.planner.placement import (
+    NumericBatch,
+    NumericPlan,
+    number_functions,
+    rounded,
+    wrap_around,
+)
 from design.planner.search import MARGIN, Candidate, Search
 from design.planner.uncoded import Amounts, uncoded_plan, uncoded_usage
 from design.planner.usage import Floats, Route, Usage, count_routes, senders_of, traffic
 from design.planner.workload import Location
 
-MOST_TURNS = 3
-MOST_NEEDS = 10_000
+MOST_ITERATIONS = 3
+MOST_DEMANDS = 10_000
 #: A programme is tried only if it should take 5 s at most, so one that takes this long is stuck.
 PROGRAMME_SECONDS = 15.0
 #: With more holders than this, an uncoded plan chooses among a few sets of them only.
@@ -37,7 +43,7 @@ FEW_HOLDERS = 4
 #: The share of the input for which storage is left free, if a solution did not fit once rounded.
 HEADROOM = 1e-4
 #: No piece is cut off a value that is less than this share of the mean value.
-SLIVER = 0.005
+SMALLEST_CUT = 0.005
 #: A programme cannot count rounds, and takes there to be this many.
 TYPICAL_ROUNDS = 6
 #: The weight of all servers' work, so that of equally quick plans the one that does least wins.
@@ -49,7 +55,7 @@ SharesByMappers = Mapping[ServerSet, float]
 WeightedSum = Mapping[Hashable, float]
 
 
-class _Turn(NamedTuple):
+class _Iteration(NamedTuple):
     """The mappers that were chosen for some shares, and the time that they promise."""
 
     seconds: float
@@ -57,7 +63,7 @@ class _Turn(NamedTuple):
 
 
 class Tuner(ABC):
-    """Takes the turns. A subclass says how values are sent: uncoded, or coded."""
+    """Runs the iterations. A subclass says how values are sent: uncoded, or coded."""
 
     def __init__(self, search: Search, transport: str) -> None:
         self.search = search
@@ -73,26 +79,30 @@ class Tuner(ABC):
         """The sets of servers that may map the input at a location."""
 
     @abstractmethod
-    def add_messages(self, programme: Programme, sources: Sequence[NeedSource]) -> None:
+    def add_messages(self, programme: Programme, sources: Sequence[DemandSource]) -> None:
         """Add the shuffle, with what each server sends and receives in it."""
 
     @abstractmethod
     def candidate(
-        self, batches: list[BareBatch], counts: Sequence[int], found: Solution[float]
+        self, batches: list[NumericBatch], counts: Sequence[int], found: Solution[float]
     ) -> Candidate:
         """The candidate for a solution."""
 
     def tune(self, counts: Sequence[int]) -> bool:
-        """Offer each turn's plan to the search. False if there was no time for any."""
+        """Offer each iteration's plan to the search. False if there was no time for any."""
         if not self._has_time_for(nonzero(counts)):
             return False
         can_change_shares = None in self.search.fixed_shares
-        for _ in range(MOST_TURNS):
-            turn = self._choose_mappers(counts)
-            if not turn or not can_change_shares or not self._has_time_for(self.input.everyone):
+        for _ in range(MOST_ITERATIONS):
+            iteration = self._choose_mappers(counts)
+            if (
+                not iteration
+                or not can_change_shares
+                or not self._has_time_for(self.input.everyone)
+            ):
                 break
-            better = self._choose_shares(turn.placement)
-            if not better or better.cost * MARGIN > turn.seconds:
+            better = self._choose_shares(iteration.placement)
+            if not better or better.cost * MARGIN > iteration.seconds:
                 break
             shares = [better.values.get(FunctionShare(k), 0.0) for k in range(len(counts))]
             counts = self.search.function_counts(shares)
@@ -103,7 +113,7 @@ class Tuner(ABC):
     def _has_time_for(self, reducers: ServerSet) -> bool:
         return self.search.spend(self.seconds_to_solve(reducers))
 
-    def _choose_mappers(self, counts: Sequence[int], headroom: float = 0) -> _Turn | None:
+    def _choose_mappers(self, counts: Sequence[int], headroom: float = 0) -> _Iteration | None:
         total = self.input.size
         reducers = nonzero(counts)
         choices = {}
@@ -125,7 +135,7 @@ class Tuner(ABC):
         if not self.input.has_room_for(batches):
             return None if headroom else self._choose_mappers(counts, HEADROOM)
         self.search.offer(self.candidate(batches, counts, found))
-        return _Turn(found.cost, placement)
+        return _Iteration(found.cost, placement)
 
     def _choose_among(
         self, choices: Mapping[Location, MapperOptions], counts: Sequence[int], headroom: float
@@ -152,7 +162,9 @@ class Tuner(ABC):
                 programme.require(("mapped", k), size)
         return self._solve(programme, sources)
 
-    def _solve(self, programme: Programme, sources: Sequence[NeedSource]) -> Solution[float] | None:
+    def _solve(
+        self, programme: Programme, sources: Sequence[DemandSource]
+    ) -> Solution[float] | None:
         self.add_messages(programme, sources)
         _minimise_time(programme, self.search.model, self.transport)
         try:
@@ -160,7 +172,7 @@ class Tuner(ABC):
         except Unsolved:  # storage left no headroom, or time ran out; other candidates remain
             return None
 
-    def _wanted_batches(self, found: Solution[float]) -> dict[Location, list[BareBatch]]:
+    def _wanted_batches(self, found: Solution[float]) -> dict[Location, list[NumericBatch]]:
         """The solution's shares of each location, in whole units."""
         chosen: dict[Location, dict[ServerSet, float]] = defaultdict(dict)
         for placed, share in found.values_of(PlacedShare).items():
@@ -170,10 +182,10 @@ class Tuner(ABC):
             # A location may have too little for the solver to see.
             own = chosen[location] or {singles(location.servers)[0]: 1}
             sizes = rounded(np.array([*own.values()]) / sum(own.values()), size)
-            batches[location] = list(map(BareBatch, sizes, own))
+            batches[location] = list(map(NumericBatch, sizes, own))
         return batches
 
-    def _mapped(self, batches: Sequence[BareBatch]) -> Floats:
+    def _mapped(self, batches: Sequence[NumericBatch]) -> Floats:
         return np.array([size / self.input.size for size in self.input.mapped(batches)])
 
 
@@ -201,18 +213,20 @@ class UncodedTuner(Tuner):
         started = wrap_around(self._start[location], self.input.size_at[location])
         return sorted({*alone, *with_reducers, *(batch.mappers for batch in started)})
 
-    def add_messages(self, programme: Programme, sources: Sequence[NeedSource]) -> None:
-        """Who wants a value does not matter to its senders, so a need is only a set of them."""
+    def add_messages(self, programme: Programme, sources: Sequence[DemandSource]) -> None:
+        """Who wants a value does not matter to its senders, so a demand is only a set of them."""
         for source in sources:
-            programme.put(("need", source.need.holders), source.column, -source.amount)
-            programme.put(("received", lowest(source.need.wanters)), source.column, -source.amount)
-        for mappers in sorted({source.need.holders for source in sources}):
+            programme.put(("demand", source.demand.holders), source.column, -source.amount)
+            programme.put(
+                ("received", lowest(source.demand.wanters)), source.column, -source.amount
+            )
+        for mappers in sorted({source.demand.holders for source in sources}):
             for k in members(mappers):
-                programme.put(("need", mappers), ("send", k, mappers), 1)
+                programme.put(("demand", mappers), ("send", k, mappers), 1)
                 programme.put(("sent", k), ("send", k, mappers), -1)
 
     def candidate(
-        self, batches: list[BareBatch], counts: Sequence[int], found: Solution[float]
+        self, batches: list[NumericBatch], counts: Sequence[int], found: Solution[float]
     ) -> Candidate:
         sent = np.array([found.values.get(("sent", k), 0.0) for k in range(len(counts))])
         usage = uncoded_usage(self._mapped(batches), counts, sent, len(batches))
@@ -227,18 +241,18 @@ class CodedTuner(Tuner):
         return [location.servers for location in self.input.size_at if not location.remote]
 
     def seconds_to_solve(self, reducers: ServerSet) -> float:
-        needs = one_shot.count_needs(self._copied, reducers, MOST_NEEDS)
-        needs += self.search.model.K * reducers.bit_count()
-        if needs > MOST_NEEDS:
+        demands = one_shot.count_demands(self._copied, reducers, MOST_DEMANDS)
+        demands += self.search.model.K * reducers.bit_count()
+        if demands > MOST_DEMANDS:
             return inf
-        size = needs * max(map(int.bit_count, self._copied))
+        size = demands * max(map(int.bit_count, self._copied))
         size += sum(1 << holders.bit_count() for holders in self._copied)
         return 0.005 + 5e-5 * size + 4e-9 * size**2
 
     def options(self, location: Location, reducers: ServerSet) -> Collection[ServerSet]:
         return singles(location.servers) if location.remote else [*subsets(location.servers)]
 
-    def add_messages(self, programme: Programme, sources: Sequence[NeedSource]) -> None:
+    def add_messages(self, programme: Programme, sources: Sequence[DemandSource]) -> None:
         for xor in one_shot.add_messages(programme, sources):
             for k, times in senders_of(Route(xor.sender, xor.receivers), self.transport):
                 programme.put(("sent", k), xor, -times)
@@ -246,7 +260,7 @@ class CodedTuner(Tuner):
                 programme.put(("received", k), xor, -1)
 
     def candidate(
-        self, batches: list[BareBatch], counts: Sequence[int], found: Solution[float]
+        self, batches: list[NumericBatch], counts: Sequence[int], found: Solution[float]
     ) -> Candidate:
         sends = {}
         for xor, size in found.values_of(Xor).items():
@@ -270,13 +284,13 @@ class CodedTuner(Tuner):
         return Candidate(self.search.model, usage, self.transport, build)
 
     def _plan(
-        self, batches: list[BareBatch], counts: Sequence[int], found: Solution[float]
+        self, batches: list[NumericBatch], counts: Sequence[int], found: Solution[float]
     ) -> Plan:
-        bare = BarePlan(self.search.names, number_functions(counts), batches)
+        numeric = NumericPlan(self.search.names, number_functions(counts), batches)
         # Lengths are rounded to whole units, of which even a small input must have many.
-        fine = bare.finer(1 + 10**6 * len(batches) // bare.size)
-        sliver = int(SLIVER * fine.size / len(batches))
-        return bare.plan(one_shot_messages(fine, found, sliver))
+        fine = numeric.finer(1 + 10**6 * len(batches) // numeric.size)
+        too_small = int(SMALLEST_CUT * fine.size / len(batches))
+        return numeric.plan(one_shot_messages(fine, found, too_small))
 
 
 # The linear part of `Model.predict`, as a programme's cost
@@ -339,13 +353,13 @@ def _add_elapsed(
         on_its_split = {}
         for column, seconds in own.items():
             by_machine[machine][column] = seconds / machines.cores[machine]
-            on_its_split[column] = seconds * machines.crowd[k]
+            on_its_split[column] = seconds * machines.servers_per_core[k]
         _at_least(programme, if_lent, own, row=(if_lent, k))
         _at_least(programme, if_split, on_its_split, row=(if_split, k))
     for machine, joint in by_machine.items():
         _at_least(programme, if_lent, joint, row=(part, "machine", machine))
-    crowding = model.costs.crowding
-    _at_least(programme, part, {if_lent: 1 - crowding, if_split: crowding}, row=part)
+    core_contention = model.costs.core_contention
+    _at_least(programme, part, {if_lent: 1 - core_contention, if_split: core_contention}, row=part)
 
 
 def _at_least(programme: Programme, column: Hashable, sum_of: WeightedSum, row: Hashable) -> None:

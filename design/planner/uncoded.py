@@ -13,7 +13,13 @@ import numpy as np
 
 from design.plan import Message, Plan, Term
 from design.planner.bitsets import ServerSet, members, nonzero
-from design.planner.placement import BareBatch, BarePlan, number_functions, rounded, wrap_around
+from design.planner.placement import (
+    NumericBatch,
+    NumericPlan,
+    number_functions,
+    rounded,
+    wrap_around,
+)
 from design.planner.search import ALIKE, Candidate, Search
 from design.planner.usage import Floats, RouteCounts, Usage
 from design.planner.workload import Location
@@ -22,14 +28,14 @@ from design.planner.workload import Location
 Amounts = Mapping[Location, Mapping[int, int]]
 
 
-class RoughPlan(NamedTuple):
+class HeuristicPlan(NamedTuple):
     """A candidate by rule of thumb, from which a programme may find a better one."""
 
     candidate: Candidate
     amounts: Amounts
 
 
-def offer_uncoded(search: Search, once: bool) -> list[RoughPlan]:
+def offer_uncoded(search: Search, once: bool) -> list[HeuristicPlan]:
     """Offer plans on ever fewer servers. Files are mapped `once`, or by all reducers that can."""
     offered = []
     for weights in _weights(search):
@@ -41,7 +47,7 @@ def offer_uncoded(search: Search, once: bool) -> list[RoughPlan]:
         # With one receiver for each message, the simplest transport will do.
         candidate = Candidate(search.model, usage, search.transports[0], build)
         search.offer(candidate)
-        offered.append(RoughPlan(candidate, amounts))
+        offered.append(HeuristicPlan(candidate, amounts))
     return offered
 
 
@@ -197,19 +203,19 @@ def _build(search: Search, amounts: Amounts, counts: Sequence[int]) -> Plan:
     return uncoded_plan(search, search.input.batches(wanted), counts)
 
 
-def uncoded_plan(search: Search, batches: Sequence[BareBatch], counts: Sequence[int]) -> Plan:
-    bare = BarePlan(search.names, number_functions(counts), batches)
-    return bare.plan(_messages(bare, search.model.links.tolist()))
+def uncoded_plan(search: Search, batches: Sequence[NumericBatch], counts: Sequence[int]) -> Plan:
+    numeric = NumericPlan(search.names, number_functions(counts), batches)
+    return numeric.plan(_messages(numeric, search.model.links.tolist()))
 
 
-def _messages(bare: BarePlan, links: Sequence[float]) -> Iterator[Message]:
+def _messages(numeric: NumericPlan, links: Sequence[float]) -> Iterator[Message]:
     """Each value is sent by the mapper that would finish first. Those with no choice go first.
 
     A mapper counts on its fair part of the batches to come, so that their order does not matter.
     """
-    names, functions, batches = bare
+    names, functions, batches = numeric
     all_functions = sum(map(len, functions))
-    total = bare.size
+    total = numeric.size
     shares = [batch.size / total for batch in batches]
     mappers = [set(members(batch.mappers)) for batch in batches]
     receivers = {k: (names[k],) for k, own in enumerate(functions) if own}

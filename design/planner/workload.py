@@ -11,10 +11,10 @@ from typing import NamedTuple
 from design.errors import InputError
 from design.planner.bitsets import ServerSet, members, set_of
 from design.planner.cluster import Cluster
-from design.planner.placement import GRID, BareBatch
+from design.planner.placement import GRID, NumericBatch
 
 #: No part is cut off a file that is less than this share of it, or of the input over K if less.
-SLIVER = 0.02
+SMALLEST_CUT = 0.02
 
 
 @dataclass(frozen=True)
@@ -93,23 +93,23 @@ class Input:
         self.runs = len(list(groupby(file.location for file in self._files)))
         self.splittable = all(file.splittable for file in self._files)
 
-    def batches(self, wanted: Mapping[Location, Sequence[BareBatch]]) -> list[BareBatch]:
+    def batches(self, wanted: Mapping[Location, Sequence[NumericBatch]]) -> list[NumericBatch]:
         """The batches in the input's order, as near to those `wanted` as the files can be cut.
 
         No batch spans two locations, so that any holder can map it again after a loss.
         """
         queues = {location: deque(own) for location, own in wanted.items()}
-        batches: list[BareBatch] = []
+        batches: list[NumericBatch] = []
         previous = None
         for size, location, splittable in self._files:
             for part in self._cut(size, splittable, queues[location]):
                 if previous == (location, part.mappers):
-                    part = BareBatch(batches.pop().size + part.size, part.mappers)
+                    part = NumericBatch(batches.pop().size + part.size, part.mappers)
                 batches.append(part)
                 previous = location, part.mappers
         return batches
 
-    def mapped(self, batches: Sequence[BareBatch]) -> list[int]:
+    def mapped(self, batches: Sequence[NumericBatch]) -> list[int]:
         """How much each server maps."""
         sizes = [0] * len(self.room)
         for size, mappers in batches:
@@ -117,28 +117,30 @@ class Input:
                 sizes[k] += size
         return sizes
 
-    def has_room_for(self, batches: Sequence[BareBatch]) -> bool:
+    def has_room_for(self, batches: Sequence[NumericBatch]) -> bool:
         return all(size <= room for size, room in zip(self.mapped(batches), self.room, strict=True))
 
-    def _cut(self, size: int, splittable: bool, queue: deque[BareBatch]) -> Iterator[BareBatch]:
+    def _cut(
+        self, size: int, splittable: bool, queue: deque[NumericBatch]
+    ) -> Iterator[NumericBatch]:
         """Cut one file for the batches in the queue. What one gets too much, the next gets less."""
         if not self.placed:  # storage leaves no leeway
-            sliver = 0.0
+            too_small = 0.0
         elif splittable:
-            sliver = SLIVER * min(size, self.size / len(self.room))
+            too_small = SMALLEST_CUT * min(size, self.size / len(self.room))
         else:
-            sliver = size / 2
+            too_small = size / 2
         while size:
             missing, mappers = queue[0]
-            if len(queue) > 1 and missing <= sliver:
+            if len(queue) > 1 and missing <= too_small:
                 queue.popleft()
-                queue[0] = BareBatch(queue[0].size + missing, queue[0].mappers)
+                queue[0] = NumericBatch(queue[0].size + missing, queue[0].mappers)
                 continue
-            takes_all = len(queue) == 1 or size - missing <= sliver
+            takes_all = len(queue) == 1 or size - missing <= too_small
             taken = size if takes_all else missing
-            queue[0] = BareBatch(missing - taken, mappers)
+            queue[0] = NumericBatch(missing - taken, mappers)
             size -= taken
-            yield BareBatch(taken, mappers)
+            yield NumericBatch(taken, mappers)
 
 
 def _located(cluster: Cluster, files: Sequence[File]) -> Iterator[_FileOnServers]:

@@ -30,7 +30,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from design.plan import Batch, Message, Plan, Server, Term
-from design.scheme import Array, Binomial, Clique, Count, Quantity, Scheme, Setting
+from design.scheme import Array, Binomial, Clique, Count, Quantity, Scheme, SchemeInstance
 
 #: A set of servers, as their numbers in rising order.
 Subset = tuple[int, ...]
@@ -58,14 +58,14 @@ def count(a: Quantity, r_star: Quantity, binomial: Binomial) -> Count:
 SCHEMES = [Scheme("asymmetric", "slow", lambda a: range(a + 1), array, count)]
 
 
-def plan(setting: Setting) -> Plan:
+def plan(instance: SchemeInstance) -> Plan:
     """The servers, batches and messages. A fractional r* is two whole ones, on shares of input."""
-    fast = with_functions(fast_servers(setting.a), setting.functions)
-    slow = slow_servers(setting.b)
+    fast = with_functions(fast_servers(instance.a), instance.functions)
+    slow = slow_servers(instance.b)
     batches: list[Batch] = []
     messages: list[Message] = []
-    for r_star, share in setting.mix.items():
-        rows, cliques = setting.scheme.array(setting.a, r_star)
+    for r_star, share in instance.mix.items():
+        rows, cliques = instance.scheme.array(instance.a, r_star)
         batch_share = share / (len(slow) * len(rows))
         fast_mappers = [names_of(A, fast) for A in rows]
         xors = list(xors_of(cliques, fast))

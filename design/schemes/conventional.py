@@ -7,17 +7,17 @@ arrays whose columns send to each other use the same `plan`.
 
 from design.exchange import exchange
 from design.plan import Batch, Message, Plan
-from design.scheme import Scheme, Setting
+from design.scheme import Scheme, SchemeInstance
 from design.schemes import asymmetric
 
 
-def plan(setting: Setting) -> Plan:
-    servers = asymmetric.fast_servers(setting.a) + asymmetric.slow_servers(setting.b)
-    servers = asymmetric.with_functions(servers, setting.functions)
+def plan(instance: SchemeInstance) -> Plan:
+    servers = asymmetric.fast_servers(instance.a) + asymmetric.slow_servers(instance.b)
+    servers = asymmetric.with_functions(servers, instance.functions)
     batches: list[Batch] = []
     messages: list[Message] = []
-    for r, share in setting.mix.items():
-        rows, cliques = setting.scheme.array(setting.K, r)
+    for r, share in instance.mix.items():
+        rows, cliques = instance.scheme.array(instance.K, r)
         batch_share = share / len(rows)
         batch_of_row = []
         for row in rows:

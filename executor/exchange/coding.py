@@ -71,7 +71,7 @@ class Encoded(NamedTuple):
     counts: Counts
 
 
-class _Location(NamedTuple):
+class _MessageSpan(NamedTuple):
     """Where a message lies in the bundle for its receivers."""
 
     receivers: Servers
@@ -98,16 +98,16 @@ class Coder:
     def encode(self, stage: int) -> Encoded:
         duties = self._duties.stages[stage]
         bundles: dict[Servers, Bytes] = {}
-        locations: dict[int, _Location] = {}
+        spans: dict[int, _MessageSpan] = {}
         counts: Counts = defaultdict(float)
         for receivers, messages in duties.bundles.items():
             bundles[receivers], ends = self._bundle(messages, counts)
             for (number, _, _, _), (start, stop) in zip(messages, pairwise(ends), strict=True):
-                locations[number] = _Location(receivers, start, stop)
+                spans[number] = _MessageSpan(receivers, start, stop)
         offsets = _offsets(bundles)
         manifests = {}
         for receiver, contents in duties.contents.items():
-            manifests[receiver] = self._manifest(contents, locations, offsets[receiver])
+            manifests[receiver] = self._manifest(contents, spans, offsets[receiver])
         return Encoded(bundles, manifests, counts)
 
     def _bundle(self, messages: Sequence[Encoding], counts: Counts) -> tuple[Bytes, list[int]]:
@@ -136,13 +136,13 @@ class Coder:
         return bundle, ends
 
     def _manifest(
-        self, contents: Contents, locations: Mapping[int, _Location], offsets: Mapping[Servers, int]
+        self, contents: Contents, spans: Mapping[int, _MessageSpan], offsets: Mapping[Servers, int]
     ) -> Manifest:
         messages = {}
         for number in contents.messages:
-            location = locations[number]
-            offset = offsets[location.receivers]
-            messages[number] = offset + location.start, offset + location.stop
+            span = spans[number]
+            offset = offsets[span.receivers]
+            messages[number] = offset + span.start, offset + span.stop
         lanes = {lane: self._facts[lane] for lane in contents.lanes}
         fingerprints = self._values.fingerprints_of(self._round, contents.batches)
         return Manifest(messages, lanes, fingerprints)

@@ -1,8 +1,9 @@
 """On the scheduler: have an adaptive cluster start the workers that a job needs, and keep them.
 
 Such a cluster asks its scheduler how many workers to have, and the scheduler goes by its tasks. A
-job has none until it is planned for the workers that are there, so `workers.scaled_up` leaves a
-`Demand` that raises the answer. This is imported on the scheduler's event loop: keep it light.
+job has none until it is planned for the workers that are there, so `workers.scaled_up` leaves
+`WantedWorkers`, which raise the answer. This is imported on the scheduler's event loop: keep it
+light.
 """
 
 from types import MethodType
@@ -10,7 +11,7 @@ from types import MethodType
 from distributed import Scheduler, SchedulerPlugin
 
 
-class Demand(SchedulerPlugin):
+class WantedWorkers(SchedulerPlugin):
     """The workers that one job asks for, until it ends or its client goes."""
 
     def __init__(self, name: str, client: str, workers: int) -> None:
@@ -27,7 +28,9 @@ class Demand(SchedulerPlugin):
 
 def demand_workers(name: str, client: str, workers: int, dask_scheduler: Scheduler) -> None:
     """Ask for this many workers, and keep those that are there."""
-    dask_scheduler.add_plugin(Demand(name, client, max(workers, len(dask_scheduler.workers))))
+    dask_scheduler.add_plugin(
+        WantedWorkers(name, client, max(workers, len(dask_scheduler.workers)))
+    )
     dask_scheduler.handlers["adaptive_target"] = MethodType(_target, dask_scheduler)
 
 
@@ -42,8 +45,10 @@ def withdraw(name: str, dask_scheduler: Scheduler) -> None:
         dask_scheduler.handlers["adaptive_target"] = dask_scheduler.adaptive_target
 
 
-def _demands(scheduler: Scheduler) -> dict[str, Demand]:
-    return {name: item for name, item in scheduler.plugins.items() if isinstance(item, Demand)}
+def _demands(scheduler: Scheduler) -> dict[str, WantedWorkers]:
+    return {
+        name: item for name, item in scheduler.plugins.items() if isinstance(item, WantedWorkers)
+    }
 
 
 def _target(scheduler: Scheduler, **options: float | None) -> int:

@@ -215,5 +215,5 @@ def speed_alone(cluster: Cluster, name: str) -> float | None:
     (node,) = (node for node in cluster.servers if node.name == name)
     if not node.speed or not node.cores:
         return node.speed
-    crowd = [other for other in cluster.servers if other.machine == node.machine]
-    return node.speed * max(len(crowd) / node.cores, 1)
+    sharing = [other for other in cluster.servers if other.machine == node.machine]
+    return node.speed * max(len(sharing) / node.cores, 1)

@@ -185,7 +185,7 @@ class _Builder:
         """Add the messages that can be joined, and return their numbers."""
         by_key: dict[_JoinKey, _JoinedMessages] = {}
         for number in self._uses:
-            decoders = self._direct_decoders(number)
+            decoders = self._one_shot_decoders(number)
             if not decoders:
                 continue
             key = _JoinKey(self._plan.messages[number].sender, tuple(decoders.values()))
@@ -201,7 +201,7 @@ class _Builder:
             numbers.update(joined.messages)
         return numbers
 
-    def _direct_decoders(self, number: int) -> dict[Term, Servers] | None:
+    def _one_shot_decoders(self, number: int) -> dict[Term, Servers] | None:
         """Who decodes each term, if the message can be joined to others.
 
         For that its sender must have mapped all its terms, and each receiver all but one.

@@ -18,7 +18,7 @@ ARRAY = """\
 """
 
 
-def every_small_setting(largest=7):
+def every_small_instance(largest=7):
     """The arguments of `build` for every scheme, K, λ and whole level."""
     for scheme in schemes.every():
         for K in range(2, largest + 1):
@@ -32,7 +32,7 @@ def every_small_setting(largest=7):
 
 
 def small_plans(largest=7):
-    return (build(**arguments) for arguments in every_small_setting(largest))
+    return (build(**arguments) for arguments in every_small_instance(largest))
 
 
 def named(*names):

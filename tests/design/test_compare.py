@@ -20,13 +20,13 @@ from design.comparison import rivals
     ],
 )
 def test_the_table_is_what_the_plans_have(a, b, task, names):
-    table = rivals.settings(a, b, **task)
-    assert {setting.scheme.name for setting in table} == set(names.split())
-    for setting in table:
+    table = rivals.instances(a, b, **task)
+    assert {instance.scheme.name for instance in table} == set(names.split())
+    for instance in table:
         plan = build(
-            **{"K": a + b, **setting.arguments}, lam=f"{a}/{a + b}", scheme=setting.scheme.name
+            **{"K": a + b, **instance.arguments}, lam=f"{a}/{a + b}", scheme=instance.scheme.name
         )
-        row = comparison.row(setting)
+        row = comparison.row(instance)
         assert row.get("jobs", 1) == plan.jobs
         assert {len(names) for names in plan.reducers} == {task.get("s", 1)}
         assert (row["r"], row["L"]) == (str(plan.computation_load), str(plan.load))
@@ -39,7 +39,7 @@ def test_the_table_is_what_the_plans_have(a, b, task, names):
 @pytest.mark.parametrize(("a", "b"), [(3, 2), (4, 4), (8, 2), (20, 3)])
 def test_the_asymmetric_scheme_wins_exactly_where_the_theory_says(a, b):
     expected = [t + 1 for t in range(1, a + 1) if Fraction(a, a + b) < Fraction(t, t + 1)]
-    assert rivals.asymmetric_wins(rivals.settings(a, b)) == expected
+    assert rivals.asymmetric_wins(rivals.instances(a, b)) == expected
 
 
 def test_text_csv_and_json_agree(run):

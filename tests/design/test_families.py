@@ -38,12 +38,12 @@ def test_every_small_plan_is_proved_and_matches_its_count(family):
     settings = list(small_settings(family))
     assert settings
     for arguments in settings:
-        plan, setting = build(**arguments), resolve(**arguments)
+        plan, instance = build(**arguments), resolve(**arguments)
         assert verify.prove(plan, whole=False).verdict == "proved", arguments
-        assert plan.load == setting.load, arguments
-        assert size_of(plan) == setting.size, arguments
-        assert (plan.computation_load, plan.jobs) == (setting.r, setting.shape.jobs)
-        assert (plan.functions, plan.sums) == (setting.functions, family.sums)
+        assert plan.load == instance.load, arguments
+        assert size_of(plan) == instance.size, arguments
+        assert (plan.computation_load, plan.jobs) == (instance.r, instance.shape.jobs)
+        assert (plan.functions, plan.sums) == (instance.functions, family.sums)
         if family.name == "cascaded":
             assert plan.load == plan.lower_bound
 

@@ -18,8 +18,8 @@ def test_numbers_as_people_type_them(lam, caplog):
 def test_a_float_means_the_simple_fraction_that_it_is_nearest_to(caplog):
     for K in range(2, 40):
         for a in range(1, K):
-            setting = resolve(K, a / K, beta=str((K - a) / a))
-            assert (setting.a, setting.r_star) == (a, 1)
+            instance = resolve(K, a / K, beta=str((K - a) / a))
+            assert (instance.a, instance.r_star) == (a, 1)
     assert resolve(5, 0.6, r_star=4 / 3).r_star == Fraction(4, 3)
     assert resolve(5, 0.6, r_star="1.333333333333").r_star == Fraction("1.333333333333")
     assert not caplog.text
@@ -44,8 +44,8 @@ def test_a_float_means_the_simple_fraction_that_it_is_nearest_to(caplog):
     ],
 )
 def test_what_is_chosen_is_said(arguments, a, r_star, notice, caplog):
-    setting = resolve(**arguments)
-    assert (setting.a, setting.r_star) == (a, r_star)
+    instance = resolve(**arguments)
+    assert (instance.a, instance.r_star) == (a, r_star)
     assert notice in caplog.text if notice else not caplog.text
 
 

@@ -11,7 +11,7 @@ import verify
 from design import build, placement
 from design.formula import K, a, b, derive, figures, h, r, r_star, symbolic
 from design.parameters import resolve
-from tests.design.cases import CASES, every_small_setting
+from tests.design.cases import CASES, every_small_instance
 
 ROWS = list(csv.DictReader((CASES / "loads.csv").read_text().splitlines()))
 
@@ -33,12 +33,12 @@ def test_the_reference_example_is_the_reference_file(k5):
 
 
 def test_every_small_plan_is_proved_and_matches_its_formulas():
-    for arguments in every_small_setting(8):
-        plan, setting = build(**arguments), resolve(**arguments)
+    for arguments in every_small_instance(8):
+        plan, instance = build(**arguments), resolve(**arguments)
         assert verify.prove(plan).verdict == "proved", arguments
-        assert plan.load == setting.load == derive(plan).value, arguments
-        assert plan.computation_load == setting.r
-        assert setting.size == (
+        assert plan.load == instance.load == derive(plan).value, arguments
+        assert plan.computation_load == instance.r
+        assert instance.size == (
             len(plan.batches),
             len(plan.messages),
             sum(len(message.terms) for message in plan.messages),
@@ -52,7 +52,7 @@ def test_every_small_plan_is_proved_and_matches_its_formulas():
 def test_uneven_and_fractional_plans_are_proved():
     rng = random.Random(4)
     exact = set()
-    for arguments in rng.sample(list(every_small_setting()), 120):
+    for arguments in rng.sample(list(every_small_instance()), 120):
         level = "r" if "r" in arguments else "r_star"
         if (
             arguments["scheme"] in ("asymmetric", "conventional", "uncoded")

@@ -163,8 +163,8 @@ def test_a_schemes_predicted_traffic_is_its_built_plans(transport):
     assert len({(option.scheme, option.senders) for option in options}) == 5
     for option in options:
         level = {"r_star": option.r - 1} if option.senders == "slow" else {"r": option.r}
-        setting = resolve(option.K, option.lam, scheme=option.scheme, **level)
-        plan = renamed(setting, cluster.names[: option.K])
+        instance = resolve(option.K, option.lam, scheme=option.scheme, **level)
+        plan = renamed(instance, cluster.names[: option.K])
         load = plan.load if option.transport == "multicast" else plan.uncoded_load
         if option.predicted.slow_share in (None, 1):
             assert option.predicted.network == pytest.approx(1000 * load * Costs.headers)

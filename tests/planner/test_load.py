@@ -121,7 +121,7 @@ def test_a_placement_gets_the_one_shot_optimum_of_the_full_programme(seed):
 def test_the_greedy_shuffle_is_near_the_optimum(copies, monkeypatch):
     placement = scattered(7, 60, copies)
     best = best_shuffle(placement).standing.one_shot.load
-    monkeypatch.setattr(one_shot, "EXACT_NEEDS", 0)
+    monkeypatch.setattr(one_shot, "EXACT_DEMANDS", 0)
     found = best_shuffle(placement)
     assert found.searched == "nothing"
     assert best <= found.plan.load <= best * Fraction(5, 4)
@@ -132,7 +132,7 @@ def test_the_greedy_shuffle_is_near_the_optimum(copies, monkeypatch):
     "chosen", [{"r": 3, "scheme": "conventional"}, {"lam": "2/3", "r_star": 2}]
 )
 def test_the_greedy_shuffle_finds_a_schemes_own_load(chosen, monkeypatch):
-    monkeypatch.setattr(one_shot, "EXACT_NEEDS", 0)
+    monkeypatch.setattr(one_shot, "EXACT_DEMANDS", 0)
     plan = design.build(6, **chosen)
     assert best_shuffle(plan).plan.load == plan.load
 
@@ -140,7 +140,7 @@ def test_the_greedy_shuffle_finds_a_schemes_own_load(chosen, monkeypatch):
 @pytest.mark.parametrize("given", [True, False])
 def test_a_large_cluster_gets_a_coded_plan_within_its_storage(given, monkeypatch):
     monkeypatch.setattr(optimum, "TYPICAL_VALUES", 1500)
-    monkeypatch.setattr(one_shot, "EXACT_NEEDS", 0)
+    monkeypatch.setattr(one_shot, "EXACT_DEMANDS", 0)
     storage = [Fraction(10 + 3 * k, 100) for k in range(14)]
     found = least_load(storage, equal(14) if given else None)
     assert found.plan.load < found.plan.uncoded_load * Fraction(3, 5)

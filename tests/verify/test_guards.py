@@ -119,7 +119,7 @@ def test_a_false_failure_is_not_reported(plan, failure):
 
 
 def forge_direct_terms(known):
-    known.direct.update({Term(batch, 0): 0 for batch in range(2)})
+    known.one_shot.update({Term(batch, 0): 0 for batch in range(2)})
 
 
 def forge_the_placement(known):

@@ -58,7 +58,7 @@ def test_direct_pass_matches_its_definition():
                 alone = len(lacked) == 1 and lacked[0].function in server.reduces
                 if alone and server.name in m.receivers:
                     expected[server.name].setdefault(lacked[0], number)
-        assert Index(plan).direct == expected
+        assert Index(plan).one_shot == expected
 
 
 def test_the_search_alone_gives_the_same_steps(monkeypatch):

@@ -1,8 +1,8 @@
 """Check the two kinds of proof that no plan has a lower load, in exact arithmetic.
 
-**Nested cuts** (`Chain`) hold for every shuffle: linear or not, with forwarding, in any number of
-rounds. They assume that values are independent, that each server maps whole batches, and that there
-are no sums.
+**Nested cuts** (`NestedCuts`) hold for every shuffle: linear or not, with forwarding, in any number
+of rounds. They assume that values are independent, that each server maps whole batches, and that
+there are no sums.
 
 For a set S of servers, let Y(S) be all the values that servers outside S hold or want. Let R(S, k)
 be the entropy of the messages that k sends, each given Y(S) and all earlier messages. A server
@@ -19,10 +19,10 @@ Cut    For V ⊂ S, and sums over k in V:  Σ R(S, k) ≥ new + Σ R(V, k). Here
 Count  Σ R(S, k) ≥ Σ size·d/(t + d − 1), over the values that t of S hold, d of S want, and nobody
        else holds or wants. This is the bound of Li, Maddah-Ali, Yu and Avestimehr.
        Proof. By induction: add the cuts with V = S − j, for each j. The left side comes |S| − 1
-       times. A value gains d + (|S| − t − d)·d/(t + d − 1), which is |S| − 1 times its term.
+       times. A value counts d + (|S| − t − d)·d/(t + d − 1), which is |S| − 1 times its term.
 
 A proof is a weight ≥ 0 for each rule that it uses. If their weighted sum has each R(everyone, k)
-at most once on the left, net, and no other R there, then L is at least the sum of their gains.
+at most once on the left, net, and no other R there, then L is at least the sum of their constants.
 
 **Prices** (`Prices`) hold for one-shot plans. In those a sender XORs pieces that it has mapped, and
 each receiver gets its piece from that one message, by cancelling pieces that it has mapped itself.
@@ -32,7 +32,7 @@ servers T map. A price that is not listed is 0. Suppose that
 
 1. more mappers never raise a price: p(B, T) ≤ p(B, T − j);
 2. reducers pay no more together than apart: p(B + C, T) ≤ p(B, T) + p(C, T); and
-3. in any group G, for disjoint blocks B that leave out a sender, the p(B, G − B) come to at most 1.
+3. in any group G, for disjoint sets B that leave out a sender, the p(B, G − B) come to at most 1.
 
 A term that a message within G gives to B is of input that all of G − B map. So a byte sent delivers
 bytes worth at most 1, and the load is at least the worth of all that reducers lack.
@@ -103,8 +103,8 @@ class Fall(_Weighted, frozen=True):
 Rule = CountingRule | Cut | Fall
 
 
-class Chain:
-    """Rules whose weights have been checked, and what they gain."""
+class NestedCuts:
+    """Rules whose weights have been checked, and their constants."""
 
     def __init__(self, plan: Plan, rules: Sequence[Rule]) -> None:
         self.everyone = frozenset(server.name for server in plan.servers)
@@ -114,7 +114,7 @@ class Chain:
         self.scale = common_denominator(weights)
         self.weights = [int(weight * self.scale) for weight in weights]
         self._check_credits()
-        # Gains are counted in whole numbers too. All the values come to `_whole`.
+        # Constants are counted in whole numbers too. All the values come to `_whole`.
         self._per_function = lcm(*range(1, len(plan.servers)))
         self._whole = self._per_function * plan.functions
         self._alone = Counter(names[0] for names in plan.reducers if len(names) == 1)
@@ -153,15 +153,15 @@ class Chain:
         total = 0
         for rule, weight in zip(self.rules, self.weights, strict=True):
             if mappers <= rule.servers:
-                total += weight * self._gain(rule, mappers)
+                total += weight * self._constant(rule, mappers)
         return Fraction(total, self._whole * self.scale)
 
-    def gain(self, rule: Rule, placement: Mapping[Names, Fraction]) -> Fraction:
-        """What one rule gains, as a share of all values."""
+    def constant(self, rule: Rule, placement: Mapping[Names, Fraction]) -> Fraction:
+        """One rule's constant, as a share of all values."""
         inside = (mappers for mappers in placement if mappers <= rule.servers)
-        return Fraction(sum(placement[on] * self._gain(rule, on) for on in inside), self._whole)
+        return Fraction(sum(placement[on] * self._constant(rule, on) for on in inside), self._whole)
 
-    def _gain(self, rule: Rule, mappers: Names) -> int:
+    def _constant(self, rule: Rule, mappers: Names) -> int:
         if isinstance(rule, CountingRule):
             return self._counted(rule.servers, mappers)
         if isinstance(rule, Cut) and mappers <= rule.senders:
@@ -285,8 +285,8 @@ class Prices:
         groups: dict[Names, dict[Names, int]] = defaultdict(dict)
         for (wanters, mappers), price in self._prices.items():
             groups[wanters | mappers][wanters] = price
-        for group, blocks in groups.items():
-            dearest = _dearest_messages(group, blocks)
+        for group, prices in groups.items():
+            dearest = _dearest_messages(group, prices)
             sender = max(sorted(group), key=dearest.__getitem__)
             if dearest[sender] > self._unit:
                 worth = Fraction(dearest[sender], self._unit)
@@ -294,11 +294,11 @@ class Prices:
                 raise Rejected(f"a byte from {sender!r} to {receivers} would be worth {worth}")
 
 
-def _dearest_messages(group: Names, blocks: Mapping[Names, int]) -> dict[str, int]:
-    """For each sender, the most that disjoint blocks of the others can be worth."""
-    if all(len(block) == 1 for block in blocks):
-        total = sum(blocks.values())
-        return {k: total - blocks.get(frozenset([k]), 0) for k in group}
+def _dearest_messages(group: Names, prices: Mapping[Names, int]) -> dict[str, int]:
+    """For each sender, the most that disjoint sets of the others can be worth."""
+    if all(len(wanters) == 1 for wanters in prices):
+        total = sum(prices.values())
+        return {k: total - prices.get(frozenset([k]), 0) for k in group}
 
     @cache
     def dearest(servers: Names) -> int:
@@ -306,9 +306,9 @@ def _dearest_messages(group: Names, blocks: Mapping[Names, int]) -> dict[str, in
             return 0
         first = min(servers)
         best = dearest(servers - {first})
-        for block, price in blocks.items():
-            if first in block and block <= servers:
-                best = max(best, price + dearest(servers - block))
+        for wanters, price in prices.items():
+            if first in wanters and wanters <= servers:
+                best = max(best, price + dearest(servers - wanters))
         return best
 
     return {k: dearest(group - {k}) for k in group}

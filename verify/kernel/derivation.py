@@ -97,20 +97,20 @@ class _Useful(NamedTuple):
 
 
 class Derivation:
-    """One server's direct terms, and then the `log` of every other rule applied, in order."""
+    """One server's one-shot terms, and then the `log` of every other rule applied, in order."""
 
     def __init__(
-        self, plan: Plan, server: Server, direct: dict[Term, int], totals: Iterable[Value]
+        self, plan: Plan, server: Server, one_shot: dict[Term, int], totals: Iterable[Value]
     ) -> None:
         self.log: list[Applied] = []
         self._plan = plan
-        self._direct = direct
+        self._one_shot = one_shot
         self._reduces = frozenset(server.reduces)
         self._totals = tuple(totals)
 
     def program(self) -> list[Instruction]:
         """The instructions that lead to what the server reduces and forwards."""
-        program: list[Instruction] = [self._step(term, n) for term, n in self._direct.items()]
+        program: list[Instruction] = [self._step(term, n) for term, n in self._one_shot.items()]
         for entry, variables in reversed(self._useful().entries):
             if isinstance(entry, SettledShape):
                 program += entry.instructions(variables)
@@ -141,8 +141,8 @@ class Derivation:
         steps = [entry for entry in self.log if isinstance(entry, Cancelling)]
         only_cancels = len(steps) == len(self.log) and not self._plan.sums
         if only_cancels and all(step.target.function in self._reduces for step in steps):
-            return {*self._direct.values(), *(step.message for step in steps)}
-        return self._useful().messages.union(self._direct.values())
+            return {*self._one_shot.values(), *(step.message for step in steps)}
+        return self._useful().messages.union(self._one_shot.values())
 
     def _useful(self) -> _Useful:
         """From the end of the log back: the entries whose results are used, and their messages."""

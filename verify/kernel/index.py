@@ -31,17 +31,17 @@ def in_order(sent: Sequence[int], received: Sequence[int]) -> list[tuple[int, bo
 
 
 class Index:
-    """A *direct* term is one that a reducer wants, and is all that it lacks of some message.
+    """A one-shot term is one that a reducer wants, and is all that it lacks of some message.
 
-    `direct` has each reducer's direct terms, with those messages. Most plans need nothing more.
+    `one_shot` has each reducer's one-shot terms, with those messages. Most plans need nothing more.
 
     `unmapped` has each sender's messages of which it has not mapped every term.
-    `widths` has the number of terms in each message that may give a direct term.
+    `widths` has the number of terms in each message that may give a one-shot term.
     """
 
     def __init__(self, plan: Plan) -> None:
         self.plan = plan
-        self.direct: dict[str, dict[Term, int]] = {server.name: {} for server in plan.servers}
+        self.one_shot: dict[str, dict[Term, int]] = {server.name: {} for server in plan.servers}
         self.unmapped: dict[str, list[int]] = {server.name: [] for server in plan.servers}
         self.widths: set[int] = set()
         #: False only if every term is a whole value.
@@ -55,7 +55,7 @@ class Index:
         """An index of the same plan that shares nothing mutable with this one."""
         twin = object.__new__(Index)
         twin.plan = private_copy(self.plan)
-        twin.direct = {name: dict(terms) for name, terms in self.direct.items()}
+        twin.one_shot = {name: dict(terms) for name, terms in self.one_shot.items()}
         twin.unmapped = {name: list(numbers) for name, numbers in self.unmapped.items()}
         twin.widths = set(self.widths)
         twin.any_cut = self.any_cut
@@ -70,7 +70,7 @@ class Index:
         everyone = sum(bit.values())
         lacks = [everyone - sum(map(bit_of, batch.mappers)) for batch in plan.batches]
         reducers = [sum(map(bit_of, names)) for names in plan.reducers]
-        direct = {bit[name]: found for name, found in self.direct.items()}
+        one_shot = {bit[name]: found for name, found in self.one_shot.items()}
         for number, message in enumerate(plan.messages):
             terms = message.terms
             lack_any = 0  # the servers that lack a term of this message
@@ -86,12 +86,12 @@ class Index:
                 self.widths.add(len(terms))
             for term in terms:
                 served = able & reducers[term.function] & lacks[term.batch]
-                if served in direct:  # It is exactly one server, as in most plans.
-                    direct[served].setdefault(term, number)
+                if served in one_shot:  # It is exactly one server, as in most plans.
+                    one_shot[served].setdefault(term, number)
                 elif served:
                     for name in plan.reducers[term.function]:
                         if served & bit[name]:
-                            self.direct[name].setdefault(term, number)
+                            self.one_shot[name].setdefault(term, number)
                 if term.parts > 1:
                     self.any_cut = True
 

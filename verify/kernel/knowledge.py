@@ -22,13 +22,13 @@ from verify.kernel.shapes import Checker, ShapeCertificate, XorShape
 from verify.kernel.solver import require
 
 
-class CancelMove(Struct, tag=True, array_like=True, gc=False):
+class CancelInference(Struct, tag=True, array_like=True, gc=False):
     """Take from a message the one term of it that the server lacks."""
 
     message: int
 
 
-class SolveMove(Struct, tag=True, array_like=True, gc=False):
+class SolveInference(Struct, tag=True, array_like=True, gc=False):
     """XOR several messages, to get terms or to form the server's own `sends`."""
 
     messages: Sequence[int]
@@ -37,14 +37,14 @@ class SolveMove(Struct, tag=True, array_like=True, gc=False):
     decoders: dict[int, int]
 
 
-class AddMove(Struct, tag=True, array_like=True, gc=False):
+class AddInference(Struct, tag=True, array_like=True, gc=False):
     """In a plan with sums, add whole values that share no batch."""
 
     target: Value
     addends: Sequence[Value]
 
 
-Move = CancelMove | SolveMove | AddMove
+Inference = CancelInference | SolveInference | AddInference
 """One use of a rule, as the search proposes it. Nothing in it is trusted."""
 
 
@@ -59,7 +59,7 @@ class _Renamed(NamedTuple):
 
 
 class Knowledge:
-    """It grows only by `make`, which refuses any move that does not follow."""
+    """It grows only by `make`, which refuses any inference that does not follow."""
 
     def __init__(self, index: Index, server: Server) -> None:
         self.index = index
@@ -69,9 +69,9 @@ class Knowledge:
         #: Those of its `unmapped` messages that it can form from earlier ones.
         self.formed: set[int] = set()
         # A server that forwards must take its messages in order, so it gets no head start.
-        self.direct = {} if self.unmapped else index.direct[server.name]
+        self.one_shot = {} if self.unmapped else index.one_shot[server.name]
         self.totals = list(index.needs(server)) if self.plan.sums else []
-        self.derivation = Derivation(self.plan, server, self.direct, self.totals)
+        self.derivation = Derivation(self.plan, server, self.one_shot, self.totals)
         self._derived: set[Term] = set()
         # With sums: the values that it has whole, and how many parts it has of each.
         self._wholes: set[Value] = set()
@@ -93,7 +93,7 @@ class Knowledge:
             return True
         if self._wholes and term.value in self._wholes:
             return True
-        return term in self._derived or term in self.direct
+        return term in self._derived or term in self.one_shot
 
     def lacked(self, terms: Iterable[Term]) -> list[Term]:
         """Those that are not at hand."""
@@ -103,7 +103,7 @@ class Knowledge:
         return [
             term
             for term in terms
-            if term.batch not in mapped and term not in self._derived and term not in self.direct
+            if term.batch not in mapped and term not in self._derived and term not in self.one_shot
         ]
 
     def can_send(self) -> bool:
@@ -123,18 +123,18 @@ class Knowledge:
         derived = [term for term in self._derived if term.function in own]
         lacked = (len(self.plan.batches) - len(self.plan.mapped[name])) * len(reduces)
         if not self.index.any_cut:
-            return len(self.direct) + len(derived) == lacked
-        sizes = Counter(map(attrgetter("span", "parts"), chain(self.direct, derived)))
+            return len(self.one_shot) + len(derived) == lacked
+        sizes = Counter(map(attrgetter("span", "parts"), chain(self.one_shot, derived)))
         return sum(Fraction(n * span, parts) for (span, parts), n in sizes.items()) == lacked
 
-    def make(self, moves: Iterable[Move], checker: Checker) -> None:
-        for move in moves:
-            if isinstance(move, CancelMove):
-                self._cancel(move.message, checker)
-            elif isinstance(move, AddMove):
-                self._add(move.target, move.addends)
+    def make(self, inferences: Iterable[Inference], checker: Checker) -> None:
+        for inference in inferences:
+            if isinstance(inference, CancelInference):
+                self._cancel(inference.message, checker)
+            elif isinstance(inference, AddInference):
+                self._add(inference.target, inference.addends)
             else:
-                self._solve(move, checker)
+                self._solve(inference, checker)
 
     def _cancel(self, number: int, checker: Checker) -> None:
         """Take the one term that it lacks from a message."""
@@ -146,13 +146,13 @@ class Knowledge:
         self._learn(lacked[0])
         self.derivation.log.append(Cancelling(lacked[0], number))
 
-    def _solve(self, move: SolveMove, checker: Checker) -> None:
+    def _solve(self, inference: SolveInference, checker: Checker) -> None:
         """Take those of its own messages, and those terms, that the decoders give."""
-        rows, meanings, lacked = self._rows(move.messages, move.sends)
-        require(all(0 <= v < lacked for v in move.decoders), "a term at hand was decoded")
-        shape = XorShape(len(meanings), rows, tuple(move.decoders))
-        proved = checker.settle(shape, ShapeCertificate(move.program, move.decoders))
-        solution = SettledShape(shape, proved, meanings, move.messages, len(move.sends))
+        rows, meanings, lacked = self._rows(inference.messages, inference.sends)
+        require(all(0 <= v < lacked for v in inference.decoders), "a term at hand was decoded")
+        shape = XorShape(len(meanings), rows, tuple(inference.decoders))
+        proved = checker.settle(shape, ShapeCertificate(inference.program, inference.decoders))
+        solution = SettledShape(shape, proved, meanings, inference.messages, len(inference.sends))
         self._take(solution)
         self.derivation.log.append(solution)
 

@@ -23,8 +23,8 @@ from design.plan import Plan
 from design.plan.planfile import private_copy
 from design.plan.standing import Bound, BoundMethod, Standing
 from verify.kernel.bounds import (
-    Chain,
     Names,
+    NestedCuts,
     PriceEntry,
     Prices,
     Rejected,
@@ -58,7 +58,7 @@ class Converse(NamedTuple):
     """A checked proof that no shuffle of any kind is below `bound`."""
 
     bound: Bound
-    chain: Chain
+    nested_cuts: NestedCuts
     #: Empty unless the bound is for a storage.
     rents: Mapping[str, Fraction]
 
@@ -178,9 +178,9 @@ def _check(plan: Plan, data: object) -> _Shown:
     converse = None
     one_shot = None
     if certificate.converse is not None:
-        chain = Chain(plan, certificate.converse.rules)
+        nested_cuts = NestedCuts(plan, certificate.converse.rules)
         rents = _rents(plan, storage, certificate.converse.rents)
-        converse = Converse(_bound(plan, chain, storage, rents), chain, rents)
+        converse = Converse(_bound(plan, nested_cuts, storage, rents), nested_cuts, rents)
     if certificate.prices is not None:
         prices = Prices(plan, certificate.prices)
         one_shot = _bound(plan, prices, storage, _rents(plan, storage, certificate.rents))
@@ -229,7 +229,7 @@ def placement_of(plan: Plan) -> dict[Names, Fraction]:
 
 def _bound(
     plan: Plan,
-    checked: Chain | Prices,
+    checked: NestedCuts | Prices,
     storage: tuple[Fraction, ...] | None,
     rents: Mapping[str, Fraction],
 ) -> Bound:
@@ -244,10 +244,10 @@ def _bound(
     return Bound(max(_cheapest(checked, rents) - refund, Fraction()), storage)
 
 
-def _cheapest(checked: Chain | Prices, rents: Mapping[str, Fraction]) -> Fraction:
+def _cheapest(checked: NestedCuts | Prices, rents: Mapping[str, Fraction]) -> Fraction:
     """The least that any set of mappers is worth, with its rents."""
     if len(rents) > MOST_SERVERS:
-        if isinstance(checked, Chain):
+        if isinstance(checked, NestedCuts):
             return checked.cheapest_by_sorting(rents)
         raise Rejected(f"prices for every placement are for up to {MOST_SERVERS} servers")
     _check_work(checked.work * 2 ** len(rents))

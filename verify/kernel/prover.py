@@ -131,7 +131,7 @@ class Prover:
     def _searched(
         self, known: Knowledge, sandbox: Sandbox, replay: Replay
     ) -> Iterator[Failure | str]:
-        """Check each failure that the search proposes for one server, and then its moves."""
+        """Check each failure that the search proposes for one server, and then its inferences."""
         explained = False
         for finding in sandbox.findings(known.server):
             self._solver.check_time()
@@ -140,7 +140,7 @@ class Prover:
                 replay.confirm(finding)
             explained = True
             yield finding
-        known.make(sandbox.moves(), self._checker)
+        known.make(sandbox.inferences(), self._checker)
         suffices = known.can_send() and known.can_reduce()
         require(suffices or explained, "the search stopped early")
 
@@ -188,8 +188,8 @@ def _waste(index: Index, servers: dict[str, Knowledge]) -> Iterator[Waste]:
     """The deliveries that no program reads. All of them can be dropped together."""
     unused = defaultdict(list)
     deliveries = sum([len(message.receivers) for message in index.plan.messages])
-    # Each direct term has a delivery of its own.
-    if sum(len(known.direct) for known in servers.values()) < deliveries:
+    # Each one-shot term has a delivery of its own.
+    if sum(len(known.one_shot) for known in servers.values()) < deliveries:
         for name, known in servers.items():
             for number in set(index.inboxes[name]) - known.derivation.used():
                 unused[number].append(name)

@@ -2,7 +2,7 @@
 
     kernel                                sandbox
     plan, index, knowledge  ── copies ──► the search does as it likes
-    checks each move again  ◄── JSON ───  moves, and failures with their witnesses
+    checks each inference again  ◄── JSON ───  inferences, and failures with their witnesses
 
 So whatever a search writes to what it is given, it can only make the verdict `unknown`.
 """
@@ -18,15 +18,21 @@ from design.plan import Server, Term, Value
 from verify.kernel.derivation import SettledShape
 from verify.kernel.evidence import Failure, Witness
 from verify.kernel.index import Index
-from verify.kernel.knowledge import AddMove, CancelMove, Knowledge, Move, SolveMove
+from verify.kernel.knowledge import (
+    AddInference,
+    CancelInference,
+    Inference,
+    Knowledge,
+    SolveInference,
+)
 from verify.kernel.shapes import ShapeCertificate, XorShape
 from verify.kernel.solver import Solver, Undecided
 
 T = TypeVar("T")
 
 
-class Notes(Knowledge):
-    """What a search believes that a server has. It takes each move on trust, and records it."""
+class UncheckedKnowledge(Knowledge):
+    """What a search believes that a server has. It trusts each inference, and records it."""
 
     def __init__(
         self,
@@ -37,16 +43,16 @@ class Notes(Knowledge):
     ) -> None:
         super().__init__(index, server)
         self.solver = solver
-        self.moves: list[Move] = []
+        self.inferences: list[Inference] = []
         self._proposed = proposed
 
     def cancel(self, number: int, target: Term) -> None:
         self._learn(target)
-        self.moves.append(CancelMove(number))
+        self.inferences.append(CancelInference(number))
 
     def add(self, target: Value, addends: Sequence[Value]) -> None:
         self._wholes.add(target)
-        self.moves.append(AddMove(target, addends))
+        self.inferences.append(AddInference(target, addends))
 
     def solve(
         self,
@@ -66,14 +72,14 @@ class Notes(Knowledge):
         if (found := self._proposed.get(shape)) is None:
             found = self._proposed[shape] = propose(shape, self.solver)
         if found.decoders:
-            self.moves.append(SolveMove(messages, sends, found.program, found.decoders))
+            self.inferences.append(SolveInference(messages, sends, found.program, found.decoders))
         solution = SettledShape(shape, found, meanings, messages, len(sends))
         self._take(solution)
         return solution
 
 
-DecodingSearch = Callable[[Notes], Iterable[Failure | str]]
-"""Makes a server's moves, and yields each failure, or in words each question left open."""
+DecodingSearch = Callable[[UncheckedKnowledge], Iterable[Failure | str]]
+"""Makes a server's inferences, and yields each failure, or in words each question left open."""
 
 
 class Sandbox:
@@ -84,23 +90,23 @@ class Sandbox:
         self._index = index.copy()
         self._solver = copy(solver)
         self._proposed: dict[XorShape, ShapeCertificate] = {}
-        self._moves: list[Move] = []
+        self._inferences: list[Inference] = []
         #: By identity, since many failures may share one. The original is kept alive beside it.
         self._witnesses: dict[int, tuple[object, Witness]] = {}
 
     def findings(self, server: Server) -> Iterator[Failure | str]:
-        notes = Notes(self._index, server, self._solver, self._proposed)
-        self._moves = notes.moves
-        for finding in self._search(notes):
+        knowledge = UncheckedKnowledge(self._index, server, self._solver, self._proposed)
+        self._inferences = knowledge.inferences
+        for finding in self._search(knowledge):
             if isinstance(finding, Failure):
                 failure = _through_json(replace(finding, witness=None), Failure)
                 yield replace(failure, witness=self._witness(finding.witness))
             else:
                 yield _through_json(finding, str)
 
-    def moves(self) -> list[Move]:
+    def inferences(self) -> list[Inference]:
         """Those of the last search."""
-        return _through_json(self._moves, list[Move])
+        return _through_json(self._inferences, list[Inference])
 
     def _witness(self, witness: Witness | None) -> Witness | None:
         if witness is None:

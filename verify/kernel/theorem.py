@@ -22,13 +22,13 @@ class Lemma(NamedTuple):
 
 
 class Theorem(NamedTuple):
-    """A scheme's `rule` over the symbols `declared`, and what follows from it and the `setting`."""
+    """A scheme's `rule` over the symbols `declared`, and what follows under `assumptions`."""
 
     name: str
     title: str
     declared: str
     rule: str
-    setting: str
+    assumptions: str
     lemmas: tuple[Lemma, ...]
 
     def prove(self, lemma: Lemma, solver: Solver) -> Verdict:
@@ -43,7 +43,9 @@ class Theorem(NamedTuple):
         return f"; {lemma.statement}\n{self._assumptions(lemma)}\n(assert (not {lemma.claim}))\n"
 
     def _assumptions(self, lemma: Lemma) -> str:
-        return f"(set-logic ALL)\n{self.declared}\n{self.rule}{self.setting}(assert {lemma.given})"
+        return (
+            f"(set-logic ALL)\n{self.declared}\n{self.rule}{self.assumptions}(assert {lemma.given})"
+        )
 
 
 def _rule(*names: str) -> str:

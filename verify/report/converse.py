@@ -25,7 +25,7 @@ _RULES = {
 
 def paragraphs(plan: Plan, converse: Converse, whole: bool) -> Iterator[Paragraph]:
     """With `whole`, the proof is written out however long it is."""
-    rules = converse.chain.rules
+    rules = converse.nested_cuts.rules
     assumed = "It assumes independent values, an uncoded placement and no sums."
     if not converse.bound.load:
         return
@@ -44,7 +44,7 @@ def paragraphs(plan: Plan, converse: Converse, whole: bool) -> Iterator[Paragrap
 def as_json(plan: Plan, converse: Converse) -> dict[str, object]:
     """As `converse` stands in a certificate."""
     order = {server.name: k for k, server in enumerate(plan.servers)}.__getitem__
-    rules = to_builtins(list(converse.chain.rules))
+    rules = to_builtins(list(converse.nested_cuts.rules))
     for rule in rules:
         for key in rule.keys() - {"rule", "weight"}:
             rule[key] = sorted(rule[key], key=order)
@@ -57,14 +57,16 @@ class _ConverseWriter:
 
     def __init__(self, plan: Plan, converse: Converse) -> None:
         self._converse = converse
-        self._chain = converse.chain
-        self._taken_up = {rule.servers for rule in self._chain.rules}
+        self._nested_cuts = converse.nested_cuts
+        self._taken_up = {rule.servers for rule in self._nested_cuts.rules}
         self._placement = placement_of(plan)
         self._names = [server.name for server in plan.servers]
         self._symbols = dict(zip(self._names, _symbols(self._names), strict=True))
         self._rents = {name: rent for name, rent in converse.rents.items() if rent}
         self._storage = dict(zip(self._names, converse.bound.storage or (), strict=False))
-        self._scale = lcm(self._chain.scale, *(rent.denominator for rent in self._rents.values()))
+        self._scale = lcm(
+            self._nested_cuts.scale, *(rent.denominator for rent in self._rents.values())
+        )
 
     def definitions(self) -> Iterator[Note]:
         if list(self._symbols.values()) != self._names and self._names_a_server():
@@ -74,7 +76,7 @@ class _ConverseWriter:
             "$R(V | S)$ is the entropy of what the servers V send, given the earlier messages and "
             "all that servers outside S hold or want. $R(S)$ is $R(S | S)$, and $L ≥ R(all)$."
         )
-        kinds = dict.fromkeys(map(_kind, self._chain.rules))
+        kinds = dict.fromkeys(map(_kind, self._nested_cuts.rules))
         yield from (note(_RULES[kind]) for kind in kinds)
         if self._storage and "count" in kinds:
             yield _said("$count(S)$ is that cost, for all that only S holds or wants.")
@@ -86,13 +88,13 @@ class _ConverseWriter:
 
     def _names_a_server(self) -> bool:
         return bool(self._rents) or any(
-            sides(rule)[0] != self._chain.everyone for rule in self._chain.rules
+            sides(rule)[0] != self._nested_cuts.everyone for rule in self._nested_cuts.rules
         )
 
     def rows(self) -> list[Sequence[Cell]]:
         rows: list[Sequence[Cell]] = []
-        for rule, weight in zip(self._chain.rules, self._chain.weights, strict=True):
-            scaled = weight * self._scale // self._chain.scale
+        for rule, weight in zip(self._nested_cuts.rules, self._nested_cuts.weights, strict=True):
+            scaled = weight * self._scale // self._nested_cuts.scale
             rows.append((Fraction(scaled), _kind(rule), self._inequality(rule)))
         for name, rent in self._rents.items():
             fits = _math(f"{self._storage[name]} ≥ m({self._symbols[name]})")
@@ -101,19 +103,21 @@ class _ConverseWriter:
 
     def _inequality(self, rule: Rule) -> Math:
         senders, within = sides(rule)
-        right = [self._gain(rule)]
+        right = [self._constant(rule)]
         # An R that no other rule takes up is at least 0, and is left out.
         if within is not None and within in self._taken_up:
             right.append(self._entropy(senders, within))
         left = self._entropy(senders, rule.servers)
         return _math(f"{left} ≥ {' + '.join(filter(None, right)) or 0}")
 
-    def _gain(self, rule: Rule) -> str:
+    def _constant(self, rule: Rule) -> str:
         if not self._storage:
-            return str(self._chain.gain(rule, self._placement) or "")
+            return str(self._nested_cuts.constant(rule, self._placement) or "")
         if isinstance(rule, CountingRule):
             return f"count({self._set(rule.servers)})"
-        if isinstance(rule, Cut) and (share := self._chain.gain(rule, {rule.senders: Fraction(1)})):
+        if isinstance(rule, Cut) and (
+            share := self._nested_cuts.constant(rule, {rule.senders: Fraction(1)})
+        ):
             return f"{share}·x({self._set(rule.senders)})"
         return ""
 
@@ -123,7 +127,7 @@ class _ConverseWriter:
         return f"R({self._set(senders)} | {self._set(servers)})"
 
     def _set(self, servers: Names) -> str:
-        if servers == self._chain.everyone:
+        if servers == self._nested_cuts.everyone:
             return "all"
         separator = "" if len(self._names) <= len(ascii_lowercase) else ","
         return separator.join(self._symbols[name] for name in self._names if name in servers)

@@ -15,7 +15,7 @@ from design import display, schemes
 from design.display import Cell, Math, Note, Paragraph, Table, note, readable
 from design.plan import Plan, Term
 from design.plan.standing import BoundMethod
-from design.scheme import Setting
+from design.scheme import SchemeInstance
 from verify.kernel.evidence import Failure, Verdict, Waste, Witness
 from verify.kernel.optimality import Assessment, Converse, assess
 from verify.kernel.prover import Judgement
@@ -316,12 +316,14 @@ def parameters(plan: Plan) -> dict[str, Fraction]:
     return found
 
 
-def conventional(plan: Plan) -> Setting | None:
+def conventional(plan: Plan) -> SchemeInstance | None:
     """Conventional coded MapReduce on the same servers at the same r, if it does the same job."""
     several_reducers = any(len(names) > 1 for names in plan.reducers)
     if plan.computation_load < 1 or plan.sums or several_reducers:
         return None
-    return Setting(schemes.named("conventional"), len(plan.servers), 0, plan.computation_load)
+    return SchemeInstance(
+        schemes.named("conventional"), len(plan.servers), 0, plan.computation_load
+    )
 
 
 # As JSON

@@ -6,12 +6,12 @@ from operator import itemgetter
 
 from verify.kernel.evidence import Failure
 from verify.kernel.index import in_order
-from verify.kernel.sandbox import Notes
+from verify.kernel.sandbox import UncheckedKnowledge
 from verify.search.decoding import Decoder
 from verify.search.refutation import Refuter
 
 
-def settle(known: Notes) -> Iterator[Failure | str]:
+def settle(known: UncheckedKnowledge) -> Iterator[Failure | str]:
     """Take one server through the messages in order, and say what it cannot send or reduce."""
     decoder = Decoder(known)
     refuter = Refuter(known, decoder)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from design.plan import Term, Value
 from verify.kernel.index import whole
-from verify.kernel.sandbox import Notes
+from verify.kernel.sandbox import UncheckedKnowledge
 
 _Batches = tuple[int, ...]
 
@@ -21,7 +21,7 @@ class _Covers(NamedTuple):
 class Adder:
     """Follows the sums that a server could use, and the whole values that it has received."""
 
-    def __init__(self, known: Notes) -> None:
+    def __init__(self, known: UncheckedKnowledge) -> None:
         self._known = known
         #: The pieces that it wants of each value.
         self._wanted: dict[Value, list[Term]] = {}

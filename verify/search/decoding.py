@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from design.plan import Term
 from verify.kernel.derivation import SettledShape, odd
-from verify.kernel.sandbox import Notes
+from verify.kernel.sandbox import UncheckedKnowledge
 from verify.kernel.shapes import ShapeCertificate, XorShape
 from verify.kernel.solver import Solver
 from verify.search.adding import Adder
@@ -24,13 +24,13 @@ _SAMPLES = 128
 class Decoder:
     """Follows the terms that a server has heard and still lacks."""
 
-    def __init__(self, known: Notes) -> None:
+    def __init__(self, known: UncheckedKnowledge) -> None:
         self._known = known
         self._messages = known.plan.messages
         self._adder = Adder(known) if known.plan.sums else None
         self._reduces = frozenset(known.server.reduces)
         self._wants_all = bool(known.unmapped) or known.plan.sums
-        self._spent = set(known.direct.values())
+        self._spent = set(known.one_shot.values())
         #: The heard messages that hold each term that it lacks.
         self.carriers: defaultdict[Term, list[int]] = defaultdict(list)
         #: For each of those messages, how many of its terms it lacks.

@@ -10,7 +10,7 @@ from design.plan.planfile import version_read
 from verify.kernel.derivation import SettledShape
 from verify.kernel.evidence import Failure, Sum, Witness
 from verify.kernel.index import InputEntry, Position, whole
-from verify.kernel.sandbox import Notes
+from verify.kernel.sandbox import UncheckedKnowledge
 from verify.kernel.solver import Undecided
 from verify.search.decoding import Decoder
 
@@ -20,7 +20,7 @@ _OPEN = "by XOR and by adding disjoint sums, but no input was found that it gets
 class Refuter:
     """Explains one server's failures, once its decoder can derive nothing more."""
 
-    def __init__(self, known: Notes, decoder: Decoder) -> None:
+    def __init__(self, known: UncheckedKnowledge, decoder: Decoder) -> None:
         self._known = known
         self._decoder = decoder
         self._index = known.index
@@ -201,7 +201,7 @@ class _SumWitnesses:
     so finding no witness proves nothing.
     """
 
-    def __init__(self, known: Notes) -> None:
+    def __init__(self, known: UncheckedKnowledge) -> None:
         self._known = known
         self._index = known.index
         self._plan = known.plan

@@ -99,8 +99,7 @@ def one_shot_messages(
             if functions and not has(mappers, reducer):
                 unsent_values[Demand(1 << reducer, mappers)] = multicasts.lacked(reducer, mappers)
 
-    # A demand fills its messages first, since they are sent in any case. Substitutions take the
-    # rest.
+    # A demand fills its messages first, as they are sent in any case, and then its substitutes.
     outlets: dict[Demand, list[_Outlet]] = defaultdict(list)
     for xor, size in found.values_of(Xor).items():
         for demand in xor.demands():
@@ -118,9 +117,8 @@ def one_shot_messages(
         if unsent and outlets[demand]:
             move(unsent, outlets[demand][-1].lane, inf)
         elif unsent:
-            unicast = multicasts.lane(
-                lowest(demand.holders), demand.wanters, lowest(demand.wanters)
-            )
+            sender = lowest(demand.holders)
+            unicast = multicasts.lane(sender, demand.wanters, lowest(demand.wanters))
             move(unsent, unicast, inf)
     return multicasts.messages()
 

@@ -3,8 +3,8 @@
 It is a linear programme. `add_placement` adds who maps what, and `add_messages` the shuffle.
 
 A *demand* (k, A) is what reducer k lacks of the input that the servers A all map. It is met by a
-message from any member of A to k and the rest of A. Or a demand for A less one member is
-substituted, as if that one had not mapped it:
+message from any member of A to k and the rest of A. Or the demand for A less one member is
+substituted for it, as if that one had not mapped the input:
 
     input mapped by {a,b,c} ──► demand (k, abc) ──► messages a→bck, b→ack, c→abk
                                     │

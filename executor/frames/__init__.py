@@ -5,8 +5,8 @@
     partition --> split --+               +--> output -->
 
 A *split* task sorts a partition's rows by their output partition, and leaves them on its worker,
-where Dask cannot see them. Its result is only a *receipt* for them. The *barrier* task has the
-workers count the rows of all the receipts. Each *output* task then fetches its own rows.
+where Dask cannot see them. Its result only says where they are. The *barrier* task has the
+workers count the rows of all the splits. Each *output* task then fetches its own rows.
 
 A coded shuffle has several *replicas* of each split, on different workers. Its barrier also has the
 workers run a proved plan, which *delivers* the rows to the outputs' workers beforehand. If the plan

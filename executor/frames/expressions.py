@@ -166,8 +166,8 @@ class Barrier(_ShuffleExpr, hook.PartitionsFiltered):
         return f"{BARRIER}-{self.token}-{self.deterministic_token}"
 
     def _task(self, name: Key, index: int) -> Task:
-        receipts = map(TaskRef, _keys_of_dependencies(self))
-        return Task(name, tasks.barrier, self.spec, *receipts)
+        results = map(TaskRef, _keys_of_dependencies(self))
+        return Task(name, tasks.barrier, self.spec, *results)
 
 
 class CodedOutputs(_ShuffleExpr, hook.BlockwiseIO):
@@ -188,8 +188,8 @@ class CodedOutputs(_ShuffleExpr, hook.BlockwiseIO):
         return True
 
     def _task(self, name: Key, index: int) -> Task:
-        layout = TaskRef((self.barrier._name, 0))
-        return Task(name, tasks.output, layout, self.routing, self.side, index)
+        locations = TaskRef((self.barrier._name, 0))
+        return Task(name, tasks.output, locations, self.routing, self.side, index)
 
 
 class Joined(_ShuffleExpr, hook.Blockwise):

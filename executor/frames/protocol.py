@@ -45,7 +45,7 @@ class PartitionPiece(NamedTuple):
     whole: int
 
 
-class Coding(Struct, frozen=True):
+class PlanSpec(Struct, frozen=True):
     """A proved plan, as the barrier has the workers carry it out."""
 
     #: The pieces in each batch, and the servers that map it.
@@ -78,7 +78,7 @@ class Replica(NamedTuple):
     copies: Mapping[Key, Key]
 
 
-class Spec(Struct, frozen=True):
+class ShuffleSpec(Struct, frozen=True):
     """All that is settled about a shuffle when its query is optimised."""
 
     #: The shuffle's name. The same query always gives the same one.
@@ -92,10 +92,10 @@ class Spec(Struct, frozen=True):
     #: As in `Settings`.
     patience: float
     dead_after: float
-    coding: Coding | None = None
+    plan: PlanSpec | None = None
 
 
-class RowBlock(Struct, frozen=True):
+class ShardTable(Struct, frozen=True):
     """Rows of one side and one schema, sorted by their output and then by where they came from.
 
     As in Dask's P2P, a *shard* is the rows that one input partition, or piece, has for one output.
@@ -111,7 +111,7 @@ class RowBlock(Struct, frozen=True):
     data: Any
 
 
-class ReceiptId(NamedTuple):
+class SplitId(NamedTuple):
     """Stands for the rows of one run of a split, on the worker that holds them."""
 
     partition: int
@@ -119,13 +119,13 @@ class ReceiptId(NamedTuple):
     random: str
 
 
-class Receipt(Struct, frozen=True):
+class SplitResult(Struct, frozen=True):
     """The result of a split."""
 
     #: None for a server of a plan that maps nothing.
     partition: InputPartition | None
     rows: int = 0
-    #: The bytes of its block, and about those of its rows in pandas.
+    #: The bytes of its table, and about those of its rows in pandas.
     size: int = 0
     memory: int = 0
     #: Of the rows and where they go. None from a replica that was skipped.
@@ -133,20 +133,20 @@ class Receipt(Struct, frozen=True):
     #: The split's worker and key, and the id under which that worker holds the rows.
     worker: str = ""
     key: Key = ""
-    id: ReceiptId | None = None
+    id: SplitId | None = None
     #: With a local scheduler no worker can keep the rows, so they are here.
-    block: RowBlock | None = None
+    table: ShardTable | None = None
 
 
-class RowLayout(Struct, frozen=True):
+class RowLocations(Struct, frozen=True):
     """The result of a barrier: where the rows are."""
 
     token: str
     #: How many rows each side has for each output, and their mean size in bytes.
     rows: np.ndarray
     width: float
-    #: The rows that came inside their receipts, as with a local scheduler.
-    inline: Sequence[RowBlock]
+    #: The rows that came inside the splits' results, as with a local scheduler.
+    inline: Sequence[ShardTable]
     attempt: int = 0
     #: The workers that have rows to be fetched.
     holders: Sequence[str] = ()
@@ -157,7 +157,7 @@ class RowLayout(Struct, frozen=True):
     compress: bool = False
 
 
-class Absentee(Struct, frozen=True):
+class MissingWorker(Struct, frozen=True):
     """A worker that a shuffle went on without."""
 
     worker: str
@@ -181,9 +181,9 @@ class ShuffleOutcome(Struct):
     counts: dict[str, Counts] = {}
     fetched: dict[str, int] = {}
     seconds: float = 0.0
-    lost: list[Absentee] = []
+    lost: list[MissingWorker] = []
     #: By address, those that were slow, paused, silent or retired.
-    passed_over: dict[str, Absentee] = {}
+    passed_over: dict[str, MissingWorker] = {}
 
 
 # From the scheduler to the workers that take part
@@ -202,26 +202,26 @@ class OutputsMoved(Struct, tag=True):
     removed: list[int] = []
 
 
-class Heirs(Struct, tag=True):
+class RowsMoved(Struct, tag=True):
     #: For each worker that has retired, the one that has its rows.
-    heirs: dict[str, str]
+    new_holders: dict[str, str]
 
 
-News = Ended | OutputsMoved | Heirs
+ShuffleUpdate = Ended | OutputsMoved | RowsMoved
 
 
 class HandOver(Request[None], frozen=True):
-    """Before retiring, give the running tasks some seconds, and then all rows to the `heir`."""
+    """Before retiring, give running tasks some seconds, and then all rows to `new_holder`."""
 
-    heir: str
+    new_holder: str
     seconds: float
 
 
 # From a task to the scheduler
 
 
-class TakePart(Request[list[News] | None], frozen=True):
-    """Send the worker this shuffle's news. Replies with any so far, or None if it is over."""
+class TakePart(Request[list[ShuffleUpdate] | None], frozen=True):
+    """Send the worker this shuffle's updates. Replies with any so far, or None if it is over."""
 
     token: str
     worker: str
@@ -240,12 +240,12 @@ class SkipReplica(Request[bool], frozen=True):
 
 class Begun(Struct, frozen=True):
     attempt: int
-    heirs: Mapping[str, str]
+    new_holders: Mapping[str, str]
     #: Why the plan may not run.
     why_no_plan: str | None
 
 
-class BeginAttempt(Request[Begun | None], frozen=True):
+class BeginBarrier(Request[Begun | None], frozen=True):
     """Each run of a barrier is an *attempt*. None if it must wait for rows to be made again."""
 
     worker: str
@@ -310,24 +310,24 @@ class RunElsewhere(Request[bool], frozen=True):
 
 
 class Serve(Request[np.ndarray], frozen=True):
-    """Let outputs fetch the rows of these receipts. The reply counts them, by side and output."""
+    """Let outputs fetch the rows of these splits. The reply counts them, by side and output."""
 
     attempt: int
-    #: The worker that the layout names for them. Its heir may be the one that is asked.
+    #: The worker that `RowLocations` names for them. If it has retired, the new holder is asked.
     holder: str
-    receipts: Sequence[ReceiptId]
+    split_ids: Sequence[SplitId]
     outputs: int
 
 
-class Inherit(Request[None], frozen=True):
-    """Take over one block of a retiring worker."""
+class TakeOver(Request[None], frozen=True):
+    """Take over one table of a retiring worker."""
 
-    receipts: frozenset[ReceiptId]
+    split_ids: frozenset[SplitId]
     packed: np.ndarray
 
 
 class Fetch(Request[np.ndarray], frozen=True):
-    """The reply is the blocks of these outputs, packed."""
+    """The reply is the tables of these outputs, packed."""
 
     attempt: int
     holder: str
@@ -350,8 +350,8 @@ class BeginPlan(Request[None], frozen=True):
     #: The batches that it maps, and the functions that it reduces.
     mapped: frozenset[int]
     functions: Sequence[int]
-    #: The id of the receipt for each partition that it maps.
-    receipts: Mapping[InputPartition, ReceiptId]
+    #: The id of the split of each partition that it maps.
+    split_ids: Mapping[InputPartition, SplitId]
 
 
 class CheckTransport(Request[None], frozen=True):

@@ -3,7 +3,7 @@
 The benchmarks, the tests and the experiment all use it.
 
     The lab          cluster     a scheduler and workers, each a process of its own
-                     keeper      their parent, which leaves none of them running
+                     launcher    their parent, which leaves none of them running
                      network     the closed network between them
 
     The experiment   command     its command line

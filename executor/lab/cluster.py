@@ -20,7 +20,7 @@ import psutil
 
 from design import InputError
 from executor.errors import RunFailed
-from executor.lab.keeper import Child, Keeper, Launch
+from executor.lab.launcher import Child, Launch, Launcher
 from executor.lab.network import ClosedNetwork
 
 if TYPE_CHECKING:
@@ -65,7 +65,7 @@ class LabCluster:
     """Worker n is named `wn`. It runs on host n of the network, or on the loopback interface."""
 
     folder: Path
-    keeper: Keeper
+    launcher: Launcher
     network: ClosedNetwork | None
     worker_options: Sequence[str]
     common_options: Sequence[str]
@@ -117,7 +117,7 @@ class LabCluster:
             namespace=self.network.namespaces[host].path if self.network else None,
             mounts=mounts or {},
         )
-        return self.keeper.start(launch)
+        return self.launcher.start(launch)
 
     def on_client(self, function: Callable[["Client"], T]) -> T:
         """Call the function in a process on host 0, since the caller may be outside the network.
@@ -245,10 +245,10 @@ def dask_cluster(
         variables = environment(DASK_TEMPORARY_DIRECTORY=str(folder))
         if forked:
             variables |= NANNY_ENVIRONMENT | QUIET
-        keeper = Keeper(folder, prefix, variables, PRELOADED if forked else ())
-        stack.callback(keeper.close)
+        launcher = Launcher(folder, prefix, variables, PRELOADED if forked else ())
+        stack.callback(launcher.close)
         cluster = LabCluster(
-            folder, keeper, network, worker_options, common_options, private_disks, forked
+            folder, launcher, network, worker_options, common_options, private_disks, forked
         )
         cluster.start_scheduler()
         cluster.start_workers(range(1, workers + 1))

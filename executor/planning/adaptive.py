@@ -26,7 +26,7 @@ class WantedWorkers(SchedulerPlugin):
             withdraw(self.name, scheduler)
 
 
-def demand_workers(name: str, client: str, workers: int, dask_scheduler: Scheduler) -> None:
+def want_workers(name: str, client: str, workers: int, dask_scheduler: Scheduler) -> None:
     """Ask for this many workers, and keep those that are there."""
     dask_scheduler.add_plugin(
         WantedWorkers(name, client, max(workers, len(dask_scheduler.workers)))
@@ -35,17 +35,17 @@ def demand_workers(name: str, client: str, workers: int, dask_scheduler: Schedul
 
 
 def is_heard(name: str, dask_scheduler: Scheduler) -> bool:
-    return _demands(dask_scheduler)[name].heard
+    return _wanted(dask_scheduler)[name].heard
 
 
 def withdraw(name: str, dask_scheduler: Scheduler) -> None:
     if name in dask_scheduler.plugins:
         dask_scheduler.remove_plugin(name)
-    if not _demands(dask_scheduler):
+    if not _wanted(dask_scheduler):
         dask_scheduler.handlers["adaptive_target"] = dask_scheduler.adaptive_target
 
 
-def _demands(scheduler: Scheduler) -> dict[str, WantedWorkers]:
+def _wanted(scheduler: Scheduler) -> dict[str, WantedWorkers]:
     return {
         name: item for name, item in scheduler.plugins.items() if isinstance(item, WantedWorkers)
     }
@@ -53,7 +53,7 @@ def _demands(scheduler: Scheduler) -> dict[str, WantedWorkers]:
 
 def _target(scheduler: Scheduler, **options: float | None) -> int:
     target = scheduler.adaptive_target(**options)
-    for demand in _demands(scheduler).values():
-        demand.heard = True
-        target = max(target, demand.workers)
+    for wanted in _wanted(scheduler).values():
+        wanted.heard = True
+        target = max(target, wanted.workers)
     return target

@@ -25,7 +25,7 @@ from executor.settings import Settings
 
 #: Bytes a second, for a network that is not worth measuring.
 FAST_LINK = 1.25e9
-#: The speed of `probe`'s stock task on the processors for which `Costs` was fitted.
+#: The speed of `probe`'s benchmark on the processors for which `Costs` was fitted.
 FITTED_CORE = 9e6
 #: Bytes a second. On a faster link, compressing every replica takes longer than it saves.
 SLOW_LINK = 32e6

@@ -69,7 +69,7 @@ class Hardware(Struct, frozen=True):
 
 
 class Speeds(Struct, frozen=True):
-    """Of the *stock task*, a word count that `probe` runs on each worker, in bytes a second."""
+    """Of the benchmark, a word count that `probe` runs on each worker, in bytes a second."""
 
     #: With all workers busy.
     busy: float
@@ -179,9 +179,9 @@ class Traffic:
     workers: Sequence[str]
     #: The trial in which all workers downloaded at once.
     everyone: Flows
-    #: By *hub*: a worker that downloaded with the network to itself, and so showed its own link.
+    #: By each worker that downloaded with the network to itself, and so showed its own link.
     alone: dict[str, Flows] = field(default_factory=dict)
-    #: The best hub, sending and receiving at once.
+    #: The best of those, sending and receiving at once.
     both_ways: Flows = ()
 
     def ranked(self) -> list[str]:
@@ -192,19 +192,20 @@ class Traffic:
         """Each link's rate. It shows no more than its peers can fill, but no job can use more."""
         trials = [self.everyone, *self.alone.values(), self.both_ways]
         shown = carried(trials)
-        hubs = {hub: carried([self.everyone, own])[hub] for hub, own in self.alone.items()}
+        alone = {name: carried([self.everyone, own])[name] for name, own in self.alone.items()}
         total = max(map(_total_rate, trials))
         # On a switch, all flows together would have carried much more than any one link.
         shared = total < ALIKE_LINKS * max(shown.values())
 
-        # A worker that was no hub may have been held back. On a switch, it is as good as a hub that
-        # it beat. On a full medium its share was only luck, so there it is like a typical hub.
-        at_least = median_high(hubs.values()) if shared else 0.0
+        # A worker that was not tried alone may have been held back. On a switch, it is as good as
+        # any that was and that it beat. On a full medium its share was only luck, so there it is
+        # like a typical one of those.
+        at_least = median_high(alone.values()) if shared else 0.0
         estimates = {}
         for worker in self.ranked():
-            estimates[worker] = hubs.get(worker, max(shown[worker], at_least))
-            if worker in hubs and not shared:
-                at_least = hubs[worker]
+            estimates[worker] = alone.get(worker, max(shown[worker], at_least))
+            if worker in alone and not shared:
+                at_least = alone[worker]
 
         rates = {}
         for number, tier in enumerate(tiers(estimates, ALIKE_LINKS)):

@@ -134,12 +134,12 @@ async def measure_links(
     heard = {flow.sender for flow in everyone} | {flow.receiver for flow in everyone}
     answered = [worker for worker in traffic.ranked() if worker in heard]
 
-    def peers_of(hub: str) -> list[str]:
-        return [worker for worker in answered if worker != hub][-PEERS_ALONE:]
+    def peers_of(receiver: str) -> list[str]:
+        return [worker for worker in answered if worker != receiver][-PEERS_ALONE:]
 
-    async def try_alone(hub: str) -> None:
-        if hub not in traffic.alone:
-            traffic.alone[hub] = await download({hub: peers_of(hub)})
+    async def try_alone(receiver: str) -> None:
+        if receiver not in traffic.alone:
+            traffic.alone[receiver] = await download({receiver: peers_of(receiver)})
 
     best = answered[-1]
     await try_alone(best)

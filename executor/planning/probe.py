@@ -96,7 +96,7 @@ class ClusterProbe:
         return Hardware(host, cpu_count(), memory, frozenset(affinity))
 
     async def compute(self) -> Speeds:
-        return await asyncio.to_thread(_stock_speeds)
+        return await asyncio.to_thread(_benchmark_speeds)
 
     # Links
 
@@ -179,7 +179,7 @@ def _stream(comm: Comm) -> IOStream:
     return stream
 
 
-def _stock_speeds() -> Speeds:
+def _benchmark_speeds() -> Speeds:
     """Count words again and again. The quickest laps show what the processor does undisturbed."""
     text = " ".join(map(str, range(2_000)))
     marks = [time.perf_counter()]

@@ -202,7 +202,7 @@ async def scaled_up(client: Client, needed: int, can_use_more: bool) -> AsyncIte
         if can_use_more:
             wanted = int(min(max(needed, USUAL_WORKERS), most))
     try:
-        await client.run_on_scheduler(adaptive.demand_workers, name, client.id, wanted)
+        await client.run_on_scheduler(adaptive.want_workers, name, client.id, wanted)
     except ImportError as error:
         raise InputError(f"the scheduler lacks a package that the client has: {error}") from None
     try:

@@ -2,7 +2,7 @@
 
     kernel                                sandbox
     plan, index, knowledge  ── copies ──► the search does as it likes
-    checks each inference again  ◄── JSON ───  inferences, and failures with their witnesses
+    checks each one again   ◄── JSON ───  inferences, and failures with their witnesses
 
 So whatever a search writes to what it is given, it can only make the verdict `unknown`.
 """

@@ -17,7 +17,7 @@ from executor.frames.client.choice import Chooser, FittedPlan, addresses
 from executor.frames.client.inputs import Side
 from executor.frames.expressions import Barrier, CodedOutputs, Pin, Replicas, Split
 from executor.frames.hook import Expr
-from executor.frames.protocol import Coding, InputPartition, Replica, Spec
+from executor.frames.protocol import InputPartition, PlanSpec, Replica, ShuffleSpec
 from executor.frames.worker.routing import Routing
 from executor.planning.assignment import LINK_SHARE, SLOW_LINK
 from executor.planning.programs import proved
@@ -39,7 +39,7 @@ def barrier(
         facts = repr(assignment.plan), workers, assignment.transport, fitted.batches, fitted.copies
         name = str(tokenize(name, facts, repr(chooser.settings)))
         spec = _spec(name, sides, chooser.settings, assignment.link_rate)
-        spec = replace(spec, coding=_coding(chooser, fitted, spec.outputs))
+        spec = replace(spec, plan=_plan_spec(chooser, fitted, spec.outputs))
     else:
         spec = _spec(name, sides, chooser.settings, link_rate=None)
     splits = []
@@ -55,13 +55,15 @@ def outputs(barrier: Barrier, sides: Sequence[Side]) -> list[CodedOutputs]:
     return [CodedOutputs(barrier, barrier.token, side.routing, n) for n, side in enumerate(sides)]
 
 
-def _spec(name: str, sides: Sequence[Side], settings: Settings, link_rate: float | None) -> Spec:
+def _spec(
+    name: str, sides: Sequence[Side], settings: Settings, link_rate: float | None
+) -> ShuffleSpec:
     compress = settings.compress
     if compress is None:
         rate = settings.rate() or link_rate
         compress = rate is not None and rate <= SLOW_LINK
     fast = settings.fast_names()
-    return Spec(
+    return ShuffleSpec(
         token=str(tokenize(name, (fast, compress, settings.patience, settings.dead_after))),
         outputs=sides[0].routing.wanted_outputs,
         wanted=sides[0].routing.wanted,
@@ -72,7 +74,7 @@ def _spec(name: str, sides: Sequence[Side], settings: Settings, link_rate: float
     )
 
 
-def _coding(chooser: Chooser, fitted: FittedPlan, outputs: int) -> Coding:
+def _plan_spec(chooser: Chooser, fitted: FittedPlan, outputs: int) -> PlanSpec:
     assignment = fitted.assignment
     plan = assignment.plan
     settings = chooser.settings
@@ -82,7 +84,7 @@ def _coding(chooser: Chooser, fitted: FittedPlan, outputs: int) -> Coding:
     loads = {server: own.load for server, own in duties.items()}
     per_function = Fraction(outputs, plan.functions)
     starts = [math.ceil(function * per_function) for function in range(plan.functions + 1)]
-    return Coding(
+    return PlanSpec(
         batches=fitted.batches,
         mappers=[batch.mappers for batch in plan.batches],
         outputs=[range(*ends) for ends in pairwise(starts)],

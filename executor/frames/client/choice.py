@@ -245,9 +245,9 @@ def _if_it_has_copies(assignment: Assignment) -> Assignment:
 
 
 def _speed_ratios(cluster: Cluster) -> tuple[float, float]:
-    """Our speeds over that of the stock task with which the cluster was measured."""
-    stock = max(speed_alone(cluster, name) or 0 for name in cluster.names) or MAP_SPEED
-    return MAP_SPEED / stock, REDUCE_SPEED / stock
+    """Our speeds over that of the benchmark with which the cluster was measured."""
+    benchmark = max(speed_alone(cluster, name) or 0 for name in cluster.names) or MAP_SPEED
+    return MAP_SPEED / benchmark, REDUCE_SPEED / benchmark
 
 
 def _fast_still_there(settings: Settings, workers: Sequence[WorkerInfo]) -> Settings:

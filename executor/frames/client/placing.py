@@ -58,12 +58,12 @@ def place(chooser: Chooser, given: dd.DataFrame) -> tuple[dd.DataFrame, Report]:
     heard: list[Report] = []
     expected = reports.Expectation(heard.append, "direct", "", fitted.assignment)
     reports.expect(client, barrier.token, expected)
-    (layout,) = client.get(barrier, barrier.__dask_keys__(), sync=False)
+    (locations,) = client.get(barrier, barrier.__dask_keys__(), sync=False)
     try:
-        origin = tasks.CopyOrigin(layout.result(), routing, dumps(given))
+        origin = tasks.CopyOrigin(locations.result(), routing, dumps(given))
         copies = _make_copies(client, name, origin, keys, keepers)
     finally:
-        layout.release()
+        locations.release()
     futures = {future.key: future for future in chain(*copies)}
     copy_keys = [[future.key for future in some] for some in copies]
     return hook.new_collection(_placed(frame, futures, copy_keys, sizes, assignment)), heard[-1]

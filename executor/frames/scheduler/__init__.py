@@ -24,7 +24,7 @@ from tornado.ioloop import PeriodicCallback
 
 from executor.exchange.protocol import Request
 from executor.frames import protocol
-from executor.frames.protocol import BARRIER, NAME, ShuffleOutcome, Spec
+from executor.frames.protocol import BARRIER, NAME, ShuffleOutcome, ShuffleSpec
 from executor.frames.scheduler import graph
 from executor.frames.scheduler.absences import CHECK_EVERY, Absences, Retirements
 from executor.frames.scheduler.pins import Pins
@@ -70,7 +70,7 @@ class FramesPlugin(SchedulerPlugin):
             match request:
                 case protocol.TakePart():
                     return self._take_part(request)
-                case protocol.BeginAttempt():
+                case protocol.BeginBarrier():
                     return self._begin_attempt(request)
                 case protocol.AssignOutputs(token):
                     shuffle = self._shuffles.get(token)
@@ -89,7 +89,7 @@ class FramesPlugin(SchedulerPlugin):
         finally:
             self._leave_if_idle()
 
-    def _take_part(self, request: protocol.TakePart) -> list[protocol.News] | None:
+    def _take_part(self, request: protocol.TakePart) -> list[protocol.ShuffleUpdate] | None:
         self._notice_shuffles(graph.known(self._scheduler, [request.key]))
         shuffle = self._shuffles.get(request.token)
         worker = self._scheduler.workers.get(request.worker)
@@ -100,7 +100,7 @@ class FramesPlugin(SchedulerPlugin):
                 progress.busy[worker.address] = 0.0
         return shuffle.holders.take_part(worker)
 
-    def _begin_attempt(self, request: protocol.BeginAttempt) -> protocol.Begun | None:
+    def _begin_attempt(self, request: protocol.BeginBarrier) -> protocol.Begun | None:
         barrier = self._scheduler.tasks.get(request.key)
         if not (barrier and barrier.processing_on):
             return None
@@ -130,7 +130,7 @@ class FramesPlugin(SchedulerPlugin):
                     self._shuffle_of(near)
 
     def _shuffle_of(self, barrier: TaskState) -> Shuffle:
-        spec: Spec = barrier.run_spec.args[0]  # type: ignore[union-attr]
+        spec: ShuffleSpec = barrier.run_spec.args[0]  # type: ignore[union-attr]
         if spec.token not in self._shuffles:
             self._shuffles[spec.token] = Shuffle(self._scheduler, self._pins, spec)
         shuffle = self._shuffles[spec.token]
@@ -186,7 +186,7 @@ class FramesPlugin(SchedulerPlugin):
         now = time.monotonic()
         for shuffle in self._all():
             shuffle.balance(now - self._last_balanced)
-            shuffle.holders.move_receipts_to_rows()
+            shuffle.holders.move_results_to_rows()
         self._last_balanced = now
         taken = time.monotonic() - now
         self._balancing.callback_time = 1000 * max(BALANCE_EVERY, taken / BALANCING_SHARE)

@@ -35,7 +35,7 @@ LONGEST_PAUSE = 2.0
 #: Seconds for which a retiring worker may finish the tasks that it is running.
 LAST_TASKS = 10.0
 #: Seconds in which the workers and the scheduler hear what has just been sent to them.
-NEWS_DELAY = 0.05
+MESSAGE_DELAY = 0.05
 
 
 @dataclass
@@ -177,7 +177,7 @@ class Retirements:
         self._scheduler = scheduler
         self._shuffles = shuffles
         self._silent = silent
-        #: In case an heir retires too.
+        #: In case a new holder retires too.
         self._one_at_a_time = asyncio.Lock()
         self._original: Callable[..., Awaitable[dict[str, object]]] = scheduler.retire_workers
         self._handler = scheduler.handlers["retire_workers"]
@@ -205,7 +205,7 @@ class Retirements:
         async with self._one_at_a_time:
             for address in retiring:
                 await self._hand_over_all(address, deadline)
-        await asyncio.sleep(NEWS_DELAY)
+        await asyncio.sleep(MESSAGE_DELAY)
         # This also moves the results that they have finished meanwhile.
         return await self._original(list(retiring), close_workers=close_workers, remove=remove)
 
@@ -225,15 +225,15 @@ class Retirements:
         running = sorted(graph.addresses(self._scheduler.running))
         if not running:
             return
-        inherited = Counter(shuffle.holders.heirs.values())
-        heir = min(running, key=lambda worker: inherited[worker])
-        # The heir can serve rows that have been counted, but cannot take over a part in a plan.
+        inherited = Counter(shuffle.holders.new_holders.values())
+        new_holder = min(running, key=lambda worker: inherited[worker])
+        # The new holder can serve rows that have been counted, but cannot stand in for a server.
         resumable = [one for one in shuffle.attempts.values() if one.outputs and not one.is_planned]
         name = protocol.handler_name(shuffle.spec.token)
         peers = Peers(self._scheduler, name, "the scheduler", {})
         try:
-            await peers.ask(address, protocol.HandOver(heir, seconds))
+            await peers.ask(address, protocol.HandOver(new_holder, seconds))
         except EXPECTED:
             return
-        if address in shuffle.holders.names and heir in shuffle.holders.names:
-            shuffle.inherit(address, heir, resumable)
+        if address in shuffle.holders.names and new_holder in shuffle.holders.names:
+            shuffle.note_hand_over(address, new_holder, resumable)

@@ -1,7 +1,7 @@
 """One shuffle on the scheduler: its attempts, its outputs, and what Dask must do again.
 
-Each run of a barrier is an *attempt*. Receipts and rows outlast it, so a lost worker costs only
-the splits that it held and a new attempt.
+Each run of a barrier is an *attempt*. The splits and their rows outlast it, so a lost worker costs
+only the splits that it held and a new attempt.
 """
 
 import math
@@ -16,7 +16,7 @@ from distributed.scheduler import TaskState, WorkerState
 from msgspec import msgpack
 
 from executor.frames import protocol
-from executor.frames.protocol import NAME, Absentee, OutputsMoved, ShuffleOutcome, Spec
+from executor.frames.protocol import NAME, MissingWorker, OutputsMoved, ShuffleOutcome, ShuffleSpec
 from executor.frames.scheduler import graph
 from executor.frames.scheduler.balancing import Progress, TaskMove, share_out
 from executor.frames.scheduler.holders import RowHolders
@@ -44,7 +44,7 @@ class ShuffleAttempt:
 
 
 class Shuffle:
-    def __init__(self, scheduler: Scheduler, pins: Pins, spec: Spec) -> None:
+    def __init__(self, scheduler: Scheduler, pins: Pins, spec: ShuffleSpec) -> None:
         self._scheduler = scheduler
         self._pins = pins
         self.spec = spec
@@ -57,8 +57,8 @@ class Shuffle:
         #: Once Dask needs no barrier, the results that clients still wait for.
         self.awaited: set[Key] = set()
         self._splits = Progress(set(), spec.patience)
-        if spec.coding:  # a replica that is moved is skipped, which ends the plan
-            self._splits.first_move_costs = spec.coding.seconds_saved
+        if spec.plan:  # a replica that is moved is skipped, which ends the plan
+            self._splits.first_move_costs = spec.plan.seconds_saved
         self._failures = 0
         #: Why an attempt was given up. No plan is tried after that.
         self._why_no_plan: str | None = None
@@ -81,7 +81,7 @@ class Shuffle:
     # Attempts
 
     def begin_attempt(
-        self, request: protocol.BeginAttempt, silent: Collection[str]
+        self, request: protocol.BeginBarrier, silent: Collection[str]
     ) -> protocol.Begun | None:
         """The rows on `silent` workers cannot be had for now."""
         barrier = self._scheduler.tasks[request.key]
@@ -105,7 +105,7 @@ class Shuffle:
             unfinished={task.key for task in (barrier, *(barrier.waiters or ()))},
         )
         self.attempts[barrier.key] = attempt
-        return protocol.Begun(attempt.number, self.holders.heirs, why_no_plan)
+        return protocol.Begun(attempt.number, self.holders.new_holders, why_no_plan)
 
     def stop_waiting_for(self, task: TaskState) -> bool:
         """Some task is done, has failed or has been released. True if the shuffle may now end."""
@@ -238,8 +238,8 @@ class Shuffle:
 
     def remove_worker(self, address: str) -> None:
         name = self.holders.names.pop(address, None)
-        if name is not None and address not in self.holders.heirs:
-            self.outcome.lost.append(Absentee(name, address, "left the cluster"))
+        if name is not None and address not in self.holders.new_holders:
+            self.outcome.lost.append(MissingWorker(name, address, "left the cluster"))
 
     def lose_rows(self, address: str, why: str) -> None:
         stopped = [one.barrier for one in self.attempts.values() if address in one.holders]
@@ -247,9 +247,11 @@ class Shuffle:
             self._why_no_plan = why
         self.redo(self.holders.held_by(address), stopped)
 
-    def inherit(self, retired: str, heir: str, resumable: Collection[ShuffleAttempt]) -> None:
-        """The heir has the retired worker's rows. Attempts that are not `resumable` start again."""
-        self.holders.name_heir(retired, heir)
+    def note_hand_over(
+        self, retired: str, new_holder: str, resumable: Collection[ShuffleAttempt]
+    ) -> None:
+        """The retired worker's rows have moved. Attempts that are not `resumable` start again."""
+        self.holders.note_new_holder(retired, new_holder)
         self.note_passed_over(retired, "was retired")
         self._why_no_plan = f"{retired} was retired"
         for attempt in list(self.attempts.values()):
@@ -257,7 +259,7 @@ class Shuffle:
                 continue
             if attempt in resumable:
                 attempt.holders.remove(retired)
-                attempt.holders.add(heir)
+                attempt.holders.add(new_holder)
             else:
                 self.redo(barriers=[attempt.barrier])
 
@@ -278,7 +280,7 @@ class Shuffle:
 
     def note_passed_over(self, address: str, reason: str) -> None:
         if worker := self._scheduler.workers.get(address):
-            self.outcome.passed_over[address] = Absentee(str(worker.name), address, reason)
+            self.outcome.passed_over[address] = MissingWorker(str(worker.name), address, reason)
 
     def add_to_outcome(self, told: ShuffleOutcome) -> None:
         """An output tells only what it has fetched, and a barrier tells the rest."""

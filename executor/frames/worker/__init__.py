@@ -6,5 +6,5 @@ plan      carrying out a coded plan
 reading   prefetching the rows of outputs
 shuffle   the rows that one worker holds, and its answers to the others
 routing   which output each row goes to, by the hashes in `hashing`
-blocks    cutting and joining rows, which `codec` has turned into bytes
+tables    cutting and joining rows, which `codec` has turned into bytes
 """

@@ -18,13 +18,13 @@ from executor.exchange.calls import Ask
 from executor.frames import protocol
 from executor.frames.protocol import (
     InputPartition,
-    Receipt,
-    ReceiptId,
-    RowLayout,
+    RowLocations,
     ShuffleOutcome,
-    Spec,
+    ShuffleSpec,
+    SplitId,
+    SplitResult,
 )
-from executor.frames.worker import blocks
+from executor.frames.worker import tables
 from executor.frames.worker.plan import PlanLeader, ask_each
 
 #: Fewer bytes than this say nothing of the network's rate.
@@ -36,26 +36,26 @@ MEMORY_FACTOR = 3
 class BarrierWork:
     """What `tasks.barrier` works out, between its requests to the scheduler."""
 
-    def __init__(self, spec: Spec, receipts: Sequence[Receipt]) -> None:
+    def __init__(self, spec: ShuffleSpec, results: Sequence[SplitResult]) -> None:
         self._spec = spec
-        self._replicas = _by_partition(receipts)
+        self._replicas = _by_partition(results)
         self._chosen = _one_of_each(self._replicas.values())
         self.outcome = ShuffleOutcome(spec.token)
-        self.outcome.value_bytes = sum(receipt.size for receipt in self._chosen)
+        self.outcome.value_bytes = sum(result.size for result in self._chosen)
         #: By side and output: the rows counted so far, and those to be fetched from each worker.
-        self._rows = np.zeros((blocks.SIDES, spec.outputs), int)
+        self._rows = np.zeros((tables.SIDES, spec.outputs), int)
         self._served: dict[str, np.ndarray] = {}
         self._holders: list[str] = []
         self._seconds_per_byte = 0.0
         self._plan: PlanLeader | None = None
-        if spec.coding:
-            self._plan = PlanLeader(spec, spec.coding, self._replicas)
-            present = {receipt.worker for receipt in receipts}
+        if spec.plan:
+            self._plan = PlanLeader(spec, spec.plan, self._replicas)
+            present = {result.worker for result in results}
             self._give_up_plan(self._plan.why_it_cannot_run(present))
 
     def digest(self) -> int:
         """Of all the rows, and where they go."""
-        return xxh3_64_intdigest(msgpack.encode([receipt.digest for receipt in self._chosen]))
+        return xxh3_64_intdigest(msgpack.encode([result.digest for result in self._chosen]))
 
     def planned_workers(self) -> list[str] | None:
         if self._plan is None:
@@ -66,9 +66,9 @@ class BarrierWork:
         """Have the workers count the rows, and carry out the plan."""
         self._give_up_plan(begun.why_no_plan)
         requests = {}
-        for worker, receipts in self._fetched_directly(begun.heirs).items():
-            requests[worker] = protocol.Serve(begun.attempt, worker, receipts, self._spec.outputs)
-            if receipts:
+        for worker, split_ids in self._fetched_directly(begun.new_holders).items():
+            requests[worker] = protocol.Serve(begun.attempt, worker, split_ids, self._spec.outputs)
+            if split_ids:
                 self._holders.append(worker)
         self._served = await ask_each(ask, requests)
         self._rows += sum(self._served.values())
@@ -80,8 +80,8 @@ class BarrierWork:
 
     def outputs_to_assign(self, key: Key, attempt: int) -> protocol.AssignOutputs:
         split_bytes: Counter[str] = Counter()
-        for receipt in chain(*self._replicas.values()):
-            split_bytes[receipt.worker] += receipt.size
+        for result in chain(*self._replicas.values()):
+            split_bytes[result.worker] += result.size
         return protocol.AssignOutputs(
             token=self._spec.token,
             key=key,
@@ -107,75 +107,75 @@ class BarrierWork:
             "them. Use more partitions or, if one key is very common, handle that key apart."
         )
 
-    def layout(self, attempt: int, outputs_of: Mapping[str, Sequence[int]]) -> RowLayout:
+    def locations(self, attempt: int, outputs_of: Mapping[str, Sequence[int]]) -> RowLocations:
         for worker, rows in self._served.items():
             staying = rows[:, list(outputs_of.get(worker, ()))]
             self.outcome.rows += int(rows.sum())
             self.outcome.moved_rows += int(rows.sum() - staying.sum())
         return replace(
-            self.inline_layout(),
+            self.inline_locations(),
             attempt=attempt,
             holders=self._holders,
             delivered=self._plan.receivers() if self._plan else [],
             outputs_of=outputs_of,
         )
 
-    def inline_layout(self) -> RowLayout:
-        """All the layout that a local scheduler needs. Raises if rows were lost or gained."""
-        inline = [receipt.block for receipt in self._chosen if receipt.block]
-        inline = list(map(blocks.picklable, blocks.merge_small(inline)))
-        rows = self._rows + blocks.count(inline, self._spec.outputs)
-        expected = sum(receipt.rows for receipt in self._chosen)
+    def inline_locations(self) -> RowLocations:
+        """All that a local scheduler needs of them. Raises if rows were lost or gained."""
+        inline = [result.table for result in self._chosen if result.table]
+        inline = list(map(tables.picklable, tables.merge_small(inline)))
+        rows = self._rows + tables.count(inline, self._spec.outputs)
+        expected = sum(result.rows for result in self._chosen)
         if rows.sum() != expected:
             raise RunFailed(f"{expected:,} rows went into a shuffle, and it has {rows.sum():,}")
         width = self.outcome.value_bytes / max(expected, 1)
-        return RowLayout(self._spec.token, rows, width, inline, compress=self._spec.compress)
+        return RowLocations(self._spec.token, rows, width, inline, compress=self._spec.compress)
 
     def _give_up_plan(self, why: str | None) -> None:
         if self._plan and why:
             self._plan = None
             self.outcome.why_no_plan = why
 
-    def _fetched_directly(self, heirs: Mapping[str, str]) -> dict[str, list[ReceiptId]]:
-        """By worker, the receipts whose rows no plan moves."""
-        held: dict[str, list[ReceiptId]] = defaultdict(list)
+    def _fetched_directly(self, new_holders: Mapping[str, str]) -> dict[str, list[SplitId]]:
+        """By worker, the splits whose rows no plan moves."""
+        held: dict[str, list[SplitId]] = defaultdict(list)
         planned: set[InputPartition] = set()
         if self._plan:
             planned = self._plan.partitions
             for worker in self._plan.workers.values():
                 held[worker] = []  # it serves what the plan delivers
-        for receipt in self._chosen:
-            if receipt.id and receipt.partition not in planned:
-                held[heirs.get(receipt.worker, receipt.worker)].append(receipt.id)
+        for result in self._chosen:
+            if result.id and result.partition not in planned:
+                held[new_holders.get(result.worker, result.worker)].append(result.id)
         return held
 
     @cached_property
     def _output_sizes(self) -> np.ndarray:
         """About how many bytes each output takes in pandas, once its rows are counted."""
-        memory = np.zeros(blocks.SIDES)
+        memory = np.zeros(tables.SIDES)
         for partition, replicas in self._replicas.items():
             memory[partition.side] += replicas[0].memory
         widths = memory / np.maximum(self._rows.sum(axis=1), 1)
         return np.asarray(widths @ self._rows, int)
 
 
-def _by_partition(receipts: Sequence[Receipt]) -> dict[InputPartition, list[Receipt]]:
-    """The receipts of each partition's replicas, less any that were skipped."""
-    replicas: dict[InputPartition, list[Receipt]] = {}
-    for receipt in receipts:
-        if receipt.partition and receipt.digest is not None:
-            replicas.setdefault(receipt.partition, []).append(receipt)
-    if any(receipt.partition and receipt.partition not in replicas for receipt in receipts):
+def _by_partition(results: Sequence[SplitResult]) -> dict[InputPartition, list[SplitResult]]:
+    """The results of each partition's replicas, less any that were skipped."""
+    replicas: dict[InputPartition, list[SplitResult]] = {}
+    for result in results:
+        if result.partition and result.digest is not None:
+            replicas.setdefault(result.partition, []).append(result)
+    if any(result.partition and result.partition not in replicas for result in results):
         raise RunFailed("no replica of one of a shuffle's partitions was computed")
     return replicas
 
 
-def _one_of_each(partitions: Iterable[Sequence[Receipt]]) -> list[Receipt]:
+def _one_of_each(partitions: Iterable[Sequence[SplitResult]]) -> list[SplitResult]:
     """One replica of each partition, spread over the workers."""
     loads: Counter[str] = Counter()
     chosen = []
     for replicas in partitions:
-        least_loaded = min(replicas, key=lambda receipt: loads[receipt.worker])
+        least_loaded = min(replicas, key=lambda result: loads[result.worker])
         loads[least_loaded.worker] += least_loaded.size
         chosen.append(least_loaded)
     return chosen

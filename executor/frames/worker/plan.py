@@ -28,8 +28,15 @@ from executor.exchange.counters import Counters
 from executor.exchange.protocol import Fingerprints, Orders, Reply, Request, ValueKey
 from executor.exchange.store import Shelf
 from executor.frames import protocol
-from executor.frames.protocol import Coding, InputPartition, Receipt, RowBlock, ShuffleOutcome, Spec
-from executor.frames.worker import blocks
+from executor.frames.protocol import (
+    InputPartition,
+    PlanSpec,
+    ShardTable,
+    ShuffleOutcome,
+    ShuffleSpec,
+    SplitResult,
+)
+from executor.frames.worker import tables
 from executor.waiting import together
 
 #: Bytes of rows that the busiest server codes in one round, if it has the memory.
@@ -37,26 +44,29 @@ ROUND_BYTES = 16_000_000
 
 
 class PlanLeader:
-    """Runs a plan from the barrier. `replicas` has the receipts of each partition's splits."""
+    """Runs a plan from the barrier. `replicas` has the results of each partition's splits."""
 
     def __init__(
-        self, spec: Spec, coding: Coding, replicas: Mapping[InputPartition, Sequence[Receipt]]
+        self,
+        spec: ShuffleSpec,
+        plan_spec: PlanSpec,
+        replicas: Mapping[InputPartition, Sequence[SplitResult]],
     ) -> None:
         self._spec = spec
-        self._coding = coding
+        self._plan_spec = plan_spec
         self._replicas = replicas
         #: The address of each server's worker.
-        self.workers = coding.network.addresses
+        self.workers = plan_spec.network.addresses
         #: The partitions whose rows the plan moves. One side of a join may go without it.
-        self.partitions = {piece.partition for piece in chain(*coding.batches)}
+        self.partitions = {piece.partition for piece in chain(*plan_spec.batches)}
 
     def why_it_cannot_run(self, present: set[str]) -> str | None:
         """None if it can. `present` are the workers that have run splits."""
         for replicas in self._replicas.values():
-            if len({receipt.digest for receipt in replicas}) > 1:
+            if len({result.digest for result in replicas}) > 1:
                 return "the replicas of a partition differ, so only one of each was used"
         for server, worker in self.workers.items():
-            has_its_rows = self._own_receipts(server).keys() == self._mapped_partitions(server)
+            has_its_rows = self._own_splits(server).keys() == self._mapped_partitions(server)
             if worker not in present or not has_its_rows:
                 return "its partitions could not all be computed on the plan's workers"
         return None
@@ -64,19 +74,21 @@ class PlanLeader:
     def receivers(self) -> list[list[str]]:
         """For each output, the workers to which the plan delivers its rows."""
         receivers = []
-        for outputs, servers in zip(self._coding.outputs, self._coding.reducers, strict=True):
+        for outputs, servers in zip(self._plan_spec.outputs, self._plan_spec.reducers, strict=True):
             workers = [self.workers[server] for server in servers]
             receivers += [workers] * len(outputs)
         return receivers
 
     async def run(self, ask: Ask, attempt: int, outcome: ShuffleOutcome) -> np.ndarray:
         """Returns the rows that it has delivered, by side and output. Its costs go in `outcome`."""
-        coding = self._coding
-        stages = max(len(duties.stages) for duties in coding.duties.values())
+        plan_spec = self._plan_spec
+        stages = max(len(duties.stages) for duties in plan_spec.duties.values())
         window = asyncio.Semaphore(WINDOW)
 
         async def ask_all(request: Request[Reply]) -> dict[str, Reply]:
-            return await ask_each(ask, {self.workers[server]: request for server in coding.duties})
+            return await ask_each(
+                ask, {self.workers[server]: request for server in plan_spec.duties}
+            )
 
         async def run_round(round: int) -> None:
             async with window:
@@ -84,15 +96,15 @@ class PlanLeader:
                     await ask_all(protocol.SendRound(attempt, round, stage))
                     await ask_all(protocol.DecodeRound(attempt, round, stage))
 
-        outcome.rounds = coding.rounds or self._rounds_needed()
+        outcome.rounds = plan_spec.rounds or self._rounds_needed()
         try:
-            await ask_each(ask, self._orders(coding, attempt, outcome.rounds))
+            await ask_each(ask, self._orders(plan_spec, attempt, outcome.rounds))
             await ask_all(protocol.CheckTransport(attempt))
         except TransportUnusable:
-            unicast = replace(coding.network, transport="unicast")
-            coding = replace(coding, network=unicast, rates={})
-            await ask_each(ask, self._orders(coding, attempt, outcome.rounds))
-        outcome.transport = coding.network.transport
+            unicast = replace(plan_spec.network, transport="unicast")
+            plan_spec = replace(plan_spec, network=unicast, rates={})
+            await ask_each(ask, self._orders(plan_spec, attempt, outcome.rounds))
+        outcome.transport = plan_spec.network.transport
         await together(map(run_round, range(outcome.rounds)))
         finished = await ask_all(protocol.FinishPlan(attempt, self._spec.outputs))
         outcome.counts = {worker: own.counts for worker, own in finished.items()}
@@ -100,41 +112,43 @@ class PlanLeader:
 
     def _rounds_needed(self) -> int:
         busiest = 1
-        for server in self._coding.duties:
-            busiest = max(busiest, sum(one.size for one in self._own_receipts(server).values()))
-        return ceil(busiest / min(ROUND_BYTES, self._coding.budget / WINDOW))
+        for server in self._plan_spec.duties:
+            busiest = max(busiest, sum(one.size for one in self._own_splits(server).values()))
+        return ceil(busiest / min(ROUND_BYTES, self._plan_spec.budget / WINDOW))
 
-    def _orders(self, coding: Coding, attempt: int, rounds: int) -> dict[str, protocol.BeginPlan]:
-        network = replace(coding.network, secret=secrets.token_bytes(32))
+    def _orders(
+        self, plan_spec: PlanSpec, attempt: int, rounds: int
+    ) -> dict[str, protocol.BeginPlan]:
+        network = replace(plan_spec.network, secret=secrets.token_bytes(32))
         requests = {}
-        for server, duties in coding.duties.items():
-            rate = coding.rates.get(server)
-            receipts = self._own_receipts(server)
+        for server, duties in plan_spec.duties.items():
+            rate = plan_spec.rates.get(server)
+            results = self._own_splits(server)
             requests[self.workers[server]] = protocol.BeginPlan(
                 server=server,
                 orders=Orders(attempt, [duties] * rounds, network, rate, self._spec.compress),
-                batches=coding.batches,
-                outputs=coding.outputs,
-                mapped=frozenset(_numbers_with(server, coding.mappers)),
-                functions=_numbers_with(server, coding.reducers),
-                receipts={partition: one.id for partition, one in receipts.items() if one.id},
+                batches=plan_spec.batches,
+                outputs=plan_spec.outputs,
+                mapped=frozenset(_numbers_with(server, plan_spec.mappers)),
+                functions=_numbers_with(server, plan_spec.reducers),
+                split_ids={partition: one.id for partition, one in results.items() if one.id},
             )
         return requests
 
     def _mapped_partitions(self, server: str) -> set[InputPartition]:
         partitions: set[InputPartition] = set()
-        for batch in _numbers_with(server, self._coding.mappers):
-            partitions.update(piece.partition for piece in self._coding.batches[batch])
+        for batch in _numbers_with(server, self._plan_spec.mappers):
+            partitions.update(piece.partition for piece in self._plan_spec.batches[batch])
         return partitions
 
-    def _own_receipts(self, server: str) -> dict[InputPartition, Receipt]:
+    def _own_splits(self, server: str) -> dict[InputPartition, SplitResult]:
         """Of the partitions that the server maps, those that its worker has split."""
-        receipts: dict[InputPartition, Receipt] = {}
+        results: dict[InputPartition, SplitResult] = {}
         for partition in self._mapped_partitions(server):
-            for receipt in self._replicas[partition]:
-                if receipt.worker == self.workers[server]:
-                    receipts.setdefault(partition, receipt)
-        return receipts
+            for result in self._replicas[partition]:
+                if result.worker == self.workers[server]:
+                    results.setdefault(partition, result)
+        return results
 
 
 async def ask_each(ask: Ask, requests: Mapping[str, Request[Reply]]) -> dict[str, Reply]:
@@ -164,7 +178,7 @@ class PlanServer:
     def __init__(
         self,
         request: protocol.BeginPlan,
-        own: Mapping[InputPartition, RowBlock],
+        own: Mapping[InputPartition, ShardTable],
         shelf: Shelf,
         peers: Peers,
     ) -> None:
@@ -172,7 +186,7 @@ class PlanServer:
         self.counters = Counters()
         self.store = shelf.store
         #: The rows of its own functions.
-        self.delivered: list[RowBlock] = []
+        self.delivered: list[ShardTable] = []
         self._request = request
         self._own = own
         self._shelf = shelf
@@ -180,7 +194,7 @@ class PlanServer:
         #: Each piece's number, in the order of the input.
         self._numbers = {piece: n for n, piece in enumerate(sorted(chain(*request.batches)))}
         self._values: dict[int, dict[ValueKey, memoryview]] = defaultdict(dict)
-        self._decoded: list[RowBlock] = []
+        self._decoded: list[ShardTable] = []
         self.exchange = Exchange(request.orders, self, peers.worker.ip, peers.ask)
 
     # What the barrier asks
@@ -198,8 +212,8 @@ class PlanServer:
 
     def close(self) -> None:
         self.exchange.close()
-        for block in self._decoded:
-            self._shelf.drop(block.data)
+        for table in self._decoded:
+            self._shelf.drop(table.data)
 
     def _finished(self, outputs: int) -> protocol.Finished:
         self.delivered = list(self._decoded)
@@ -207,18 +221,18 @@ class PlanServer:
             for function in self._request.functions:
                 self.delivered += self._rows(batch, function, round=0, rounds=1)
         counts = {**self.counters.read(), "spilled": self._shelf.spilled_bytes}
-        return protocol.Finished(blocks.count(self.delivered, outputs), counts)
+        return protocol.Finished(tables.count(self.delivered, outputs), counts)
 
-    def _rows(self, batch: int, function: int, round: int, rounds: int) -> Iterator[RowBlock]:
+    def _rows(self, batch: int, function: int, round: int, rounds: int) -> Iterator[ShardTable]:
         """The rows of a value that it maps, in one of so many rounds."""
         outputs = self._request.outputs[function]
         for piece in self._request.batches[batch]:
             length = piece.stop - piece.start
             start = piece.start * rounds + length * round
             position = self._numbers[piece] * self._rounds + round
-            for block in blocks.select([self._own[piece.partition]], outputs):
-                found = blocks.piece(block, start, start + length, piece.whole * rounds, position)
-                if blocks.rows(found):
+            for table in tables.select([self._own[piece.partition]], outputs):
+                found = tables.piece(table, start, start + length, piece.whole * rounds, position)
+                if tables.rows(found):
                     yield found
 
     # As the coder's `ServerValues`. No key is a sum or a section, so each is two numbers.
@@ -228,7 +242,7 @@ class PlanServer:
         if key not in values:
             batch, function = cast(tuple[int, int], key)
             rows = list(self._rows(batch, function, round, self._rounds))
-            values[key] = blocks.pack(blocks.merge_small(rows))
+            values[key] = tables.pack(tables.merge_small(rows))
         return values[key]
 
     def put(self, round: int, key: ValueKey, data: memoryview, copy: bool = True) -> None:
@@ -237,9 +251,9 @@ class PlanServer:
             return
         self._values[round][key] = data
         if function in self._request.functions:
-            for block in blocks.unpack(data):
-                stored = self._shelf.keep(block.data, "lasting", copy)
-                self._decoded.append(replace(block, data=stored))
+            for table in tables.unpack(data):
+                stored = self._shelf.keep(table.data, "lasting", copy)
+                self._decoded.append(replace(table, data=stored))
 
     def finish(self, round: int) -> None:
         self._values.pop(round, None)

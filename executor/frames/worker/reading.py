@@ -9,8 +9,8 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from executor.exchange.store import Shelf, Stored
-from executor.frames.protocol import Fetch, OutputsMoved, RowBlock, RowLayout
-from executor.frames.worker import blocks
+from executor.frames.protocol import Fetch, OutputsMoved, RowLocations, ShardTable
+from executor.frames.worker import tables
 from executor.waiting import together
 
 #: Bytes of rows that are asked for at once, unless one output has more.
@@ -20,7 +20,7 @@ AT_ONCE = 3
 
 
 class Fetched(NamedTuple):
-    blocks: list[RowBlock]
+    tables: list[ShardTable]
     sender: str
     #: The bytes that crossed the network.
     size: int
@@ -36,7 +36,7 @@ class _Prefetch:
     unread: set[tuple[int, int]]
     #: The tasks that are waiting for it.
     readers: int = 0
-    fetching: asyncio.Task[list[RowBlock]] | None = None
+    fetching: asyncio.Task[list[ShardTable]] | None = None
     kept: list[Stored] = field(default_factory=list)
 
 
@@ -45,12 +45,12 @@ class Reader:
 
     def __init__(
         self,
-        layout: RowLayout,
+        locations: RowLocations,
         worker: str,
         fetch: Callable[[Fetch], Awaitable[Fetched]],
         shelf: Shelf,
     ) -> None:
-        self._layout = layout
+        self._locations = locations
         self._worker = worker
         self._fetch_from = fetch
         self._shelf = shelf
@@ -60,9 +60,9 @@ class Reader:
         #: Those that have not been started, in the order in which they will be read.
         self._waiting: deque[_Prefetch] = deque()
         self._in_flight: set[_Prefetch] = set()
-        self._expect(layout.outputs_of.get(worker, ()))
+        self._expect(locations.outputs_of.get(worker, ()))
 
-    async def read(self, side: int, output: int) -> list[RowBlock]:
+    async def read(self, side: int, output: int) -> list[ShardTable]:
         """Any worker may read any output, and more than once."""
         outputs = range(output, output + 1)
         prefetch = self._prefetches.get(output)
@@ -78,12 +78,12 @@ class Reader:
             self._start_waiting()
         else:
             found = await self._fetch(outputs)
-        return blocks.select([block for block in found if block.side == side], outputs)
+        return tables.select([table for table in found if table.side == side], outputs)
 
     def change(self, move: OutputsMoved) -> None:
         for output in (*move.removed, *move.added):
             if prefetch := self._prefetches.get(output):
-                for side in range(blocks.SIDES):
+                for side in range(tables.SIDES):
                     self._mark_read(prefetch, side, output)
         self._expect(move.added)
         self._start_waiting()
@@ -113,8 +113,8 @@ class Reader:
     def _new_prefetches(self, outputs: Sequence[int]) -> list[_Prefetch]:
         prefetches: list[_Prefetch] = []
         for output in outputs:
-            rows = self._layout.rows[:, output].tolist()
-            size = int(sum(rows) * self._layout.width)
+            rows = self._locations.rows[:, output].tolist()
+            size = int(sum(rows) * self._locations.width)
             if not (prefetches and self._can_join(prefetches[-1], output, size)):
                 prefetches.append(_Prefetch(range(output, output), 0, set()))
             last = prefetches[-1]
@@ -130,13 +130,13 @@ class Reader:
 
     def _delivered_to(self, output: int) -> str | None:
         """The worker to ask for the rows that a plan has delivered."""
-        if not self._layout.delivered:
+        if not self._locations.delivered:
             return None
-        workers = self._layout.delivered[output]
+        workers = self._locations.delivered[output]
         return self._worker if self._worker in workers else workers[0]
 
-    def _start(self, prefetch: _Prefetch) -> asyncio.Task[list[RowBlock]]:
-        def arrived(fetching: asyncio.Task[list[RowBlock]]) -> None:
+    def _start(self, prefetch: _Prefetch) -> asyncio.Task[list[ShardTable]]:
+        def arrived(fetching: asyncio.Task[list[ShardTable]]) -> None:
             self._in_flight.discard(prefetch)
             if not fetching.cancelled() and not fetching.exception():
                 self._start_waiting()
@@ -163,28 +163,30 @@ class Reader:
         while prefetch.kept:
             self._shelf.drop(prefetch.kept.pop())
 
-    async def _fetch_and_keep(self, prefetch: _Prefetch) -> list[RowBlock]:
-        def kept(block: RowBlock) -> RowBlock:
-            if isinstance(block.data, Stored):  # the worker's own
-                return block
-            prefetch.kept.append(self._shelf.keep(block.data, "temporary"))
-            return replace(block, data=prefetch.kept[-1])
+    async def _fetch_and_keep(self, prefetch: _Prefetch) -> list[ShardTable]:
+        def kept(table: ShardTable) -> ShardTable:
+            if isinstance(table.data, Stored):  # the worker's own
+                return table
+            prefetch.kept.append(self._shelf.keep(table.data, "temporary"))
+            return replace(table, data=prefetch.kept[-1])
 
         found = await self._fetch(prefetch.outputs)
-        return await asyncio.to_thread(lambda: list(map(kept, blocks.merge_small(found))))
+        return await asyncio.to_thread(lambda: list(map(kept, tables.merge_small(found))))
 
-    async def _fetch(self, outputs: range) -> list[RowBlock]:
-        layout = self._layout
-        holders = set(layout.holders)
+    async def _fetch(self, outputs: range) -> list[ShardTable]:
+        locations = self._locations
+        holders = set(locations.holders)
         if delivered_to := self._delivered_to(outputs.start):
             holders.add(delivered_to)
         requests = []
         for holder in holders:
             with_delivered = holder == delivered_to
-            requests.append(Fetch(layout.attempt, holder, outputs, with_delivered, layout.compress))
+            requests.append(
+                Fetch(locations.attempt, holder, outputs, with_delivered, locations.compress)
+            )
         found = []
         for fetched in await together(map(self._fetch_from, requests)):
-            found += fetched.blocks
+            found += fetched.tables
             if fetched.size:
                 self._fetched_bytes[fetched.sender] += fetched.size
         return found

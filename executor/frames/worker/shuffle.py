@@ -1,6 +1,6 @@
 """One shuffle on one worker: the rows that it holds, and its answers to the other workers.
 
-The rows of splits outlast an attempt, and are known by their receipts. What a plan delivers belongs
+The rows of splits outlast an attempt, and are known by their ids. What a plan delivers belongs
 to one numbered attempt. So an attempt that the scheduler has given up cannot add rows to the next.
 """
 
@@ -26,15 +26,15 @@ from executor.exchange.buffers import Bytes
 from executor.exchange.protocol import Deliver, Reply, Request, ToTransport
 from executor.exchange.store import Shelf, open_shelf
 from executor.frames import protocol, scheduler
-from executor.frames.protocol import NAME, ReceiptId, RowBlock
-from executor.frames.worker import blocks, codec
+from executor.frames.protocol import NAME, ShardTable, SplitId
+from executor.frames.worker import codec, tables
 from executor.frames.worker.plan import PlanServer
 from executor.frames.worker.reading import Fetched, Reader
 from executor.waiting import first
 
 T = TypeVar("T")
-#: The receipts whose rows are in one block. A merged block has several.
-ReceiptIds = frozenset[ReceiptId]
+#: The splits whose rows are in one table. A merged table has several.
+SplitIds = frozenset[SplitId]
 
 #: Bytes of small partitions that are sorted together at once.
 LARGEST_MERGE = 16_000_000
@@ -45,63 +45,63 @@ class GivenUp(Exception):
 
 
 class HeldRows:
-    """The rows of the splits that have run on a worker, or that it has inherited."""
+    """The rows of the splits that have run on a worker, or that it has taken over."""
 
     def __init__(self, shelf: Shelf, address: str) -> None:
         self._shelf = shelf
         self._address = address
         #: Other threads add to it without the lock, so every loop is over a copy.
-        self._blocks: dict[ReceiptIds, RowBlock] = {}
+        self._tables: dict[SplitIds, ShardTable] = {}
         self._merging = threading.Lock()
 
-    def add_split(self, block: RowBlock, partition: int) -> ReceiptId:
-        receipt = ReceiptId(partition, secrets.token_hex(8))
-        self.add(frozenset([receipt]), block)
-        return receipt
+    def add_split(self, table: ShardTable, partition: int) -> SplitId:
+        split_id = SplitId(partition, secrets.token_hex(8))
+        self.add(frozenset([split_id]), table)
+        return split_id
 
-    def add(self, receipts: ReceiptIds, block: RowBlock) -> RowBlock:
-        stored = replace(block, data=self._shelf.keep(block.data, "lasting"))
-        self._blocks[receipts] = stored
+    def add(self, split_ids: SplitIds, table: ShardTable) -> ShardTable:
+        stored = replace(table, data=self._shelf.keep(table.data, "lasting"))
+        self._tables[split_ids] = stored
         return stored
 
-    def of_split(self, receipt: ReceiptId) -> RowBlock:
+    def of_split(self, split_id: SplitId) -> ShardTable:
         try:
-            return self._blocks[frozenset([receipt])]
+            return self._tables[frozenset([split_id])]
         except KeyError:
             raise _rows_lost(self._address) from None
 
-    def all(self) -> dict[ReceiptIds, RowBlock]:
+    def all(self) -> dict[SplitIds, ShardTable]:
         with self._merging:
-            return dict(self._blocks)
+            return dict(self._tables)
 
-    def merged(self, wanted: ReceiptIds) -> list[RowBlock]:
-        """The rows of just these receipts. Small partitions are merged, once for all outputs."""
+    def merged(self, wanted: SplitIds) -> list[ShardTable]:
+        """The rows of just these splits. Small partitions are merged, once for all outputs."""
         with self._merging:
-            for receipts in list(self._blocks):
-                if receipts & wanted and receipts - wanted:  # some of its splits have run again
-                    self._divide(receipts, receipts & wanted)
-            keys = [receipts for receipts in list(self._blocks) if receipts <= wanted]
+            for split_ids in list(self._tables):
+                if split_ids & wanted and split_ids - wanted:  # some of its splits have run again
+                    self._divide(split_ids, split_ids & wanted)
+            keys = [split_ids for split_ids in list(self._tables) if split_ids <= wanted]
             if sum(map(len, keys)) < len(wanted):
                 raise _rows_lost(self._address)
-            found = {receipts: self._blocks[receipts] for receipts in keys}
-            for numbers in blocks.worth_merging(list(found.values()), LARGEST_MERGE):
+            found = {split_ids: self._tables[split_ids] for split_ids in keys}
+            for numbers in tables.worth_merging(list(found.values()), LARGEST_MERGE):
                 members = [keys[number] for number in numbers]
-                merged = blocks.merge([found[receipts] for receipts in members])
-                for receipts in members:
-                    self._blocks.pop(receipts, None)
-                    self._shelf.drop(found.pop(receipts).data)
-                together = ReceiptIds().union(*members)
+                merged = tables.merge([found[split_ids] for split_ids in members])
+                for split_ids in members:
+                    self._tables.pop(split_ids, None)
+                    self._shelf.drop(found.pop(split_ids).data)
+                together = SplitIds().union(*members)
                 found[together] = self.add(together, merged)
             return list(found.values())
 
     def clear(self) -> None:
-        self._blocks.clear()
+        self._tables.clear()
 
-    def _divide(self, receipts: ReceiptIds, some: ReceiptIds) -> None:
-        merged = self._blocks.pop(receipts)
-        for subset in (some, receipts - some):
-            partitions = [receipt.partition for receipt in subset]
-            self.add(subset, blocks.of_partitions(merged, partitions))
+    def _divide(self, split_ids: SplitIds, some: SplitIds) -> None:
+        merged = self._tables.pop(split_ids)
+        for subset in (some, split_ids - some):
+            partitions = [split_id.partition for split_id in subset]
+            self.add(subset, tables.of_partitions(merged, partitions))
         self._shelf.drop(merged.data)
 
 
@@ -110,8 +110,8 @@ class _AttemptState:
     over: asyncio.Event = field(default_factory=asyncio.Event)
     #: What the barrier has asked it to serve to the outputs, and those rows, by their holder.
     requests: dict[str, protocol.Serve] = field(default_factory=dict)
-    served: dict[str, list[RowBlock]] = field(default_factory=dict)
-    #: The news of moves that came before there was a reader.
+    served: dict[str, list[ShardTable]] = field(default_factory=dict)
+    #: The moves that it was told of before there was a reader.
     moves: list[protocol.OutputsMoved] = field(default_factory=list)
     server: PlanServer | None = None
     reader: Reader | None = None
@@ -137,7 +137,7 @@ class WorkerShuffle:
         self._shelf = open_shelf(worker)
         self.rows = HeldRows(self._shelf, worker.address)
         self._peers = calls.Peers(worker, self._name, worker.address, {})
-        self._heirs: dict[str, str] = {}
+        self._new_holders: dict[str, str] = {}
         self._attempts: dict[int, _AttemptState] = {}
         self._closed = False
         calls.listen(worker, self._name, self._answer)
@@ -159,46 +159,46 @@ class WorkerShuffle:
 
         return await first(given_up(), work)
 
-    def reader(self, layout: protocol.RowLayout) -> Reader:
-        attempt = self._attempt(layout.attempt)
+    def reader(self, locations: protocol.RowLocations) -> Reader:
+        attempt = self._attempt(locations.attempt)
         if attempt.over.is_set():
             raise GivenUp
         if attempt.reader is None:
-            attempt.reader = Reader(layout, self._worker.address, self._fetch, self._shelf)
+            attempt.reader = Reader(locations, self._worker.address, self._fetch, self._shelf)
             for move in attempt.moves:
                 attempt.reader.change(move)
         return attempt.reader
 
     async def _fetch(self, request: protocol.Fetch) -> Fetched:
-        """From the holder or, once that has retired, from its heir."""
-        worker = self._heirs.get(request.holder, request.holder)
+        """From the holder or, once that has retired, from the new one."""
+        worker = self._new_holders.get(request.holder, request.holder)
         if worker == self._worker.address:
             return Fetched(self._selected(request), worker, 0)
         try:
             packed = (await self._peers.ask(worker, request)).data
         except ServerLost:
-            if self._heirs.get(request.holder, worker) == worker:
+            if self._new_holders.get(request.holder, worker) == worker:
                 raise
             return await self._fetch(request)
         size = len(packed)
         if request.compress:
             packed = await asyncio.to_thread(compression.unpack, packed)
-        return Fetched(blocks.unpack(packed), worker, size)
+        return Fetched(tables.unpack(packed), worker, size)
 
     # From the scheduler
 
-    def hear(self, news: protocol.News) -> None:
-        match news:
+    def hear(self, update: protocol.ShuffleUpdate) -> None:
+        match update:
             case protocol.Ended(int(number)):
                 self._attempt(number).end()
-            case protocol.Heirs(heirs):
-                self._heirs.update(heirs)
+            case protocol.RowsMoved(new_holders):
+                self._new_holders.update(new_holders)
             case protocol.OutputsMoved(number):
                 attempt = self._attempt(number)
                 if attempt.reader:
-                    attempt.reader.change(news)
+                    attempt.reader.change(update)
                 else:
-                    attempt.moves.append(news)
+                    attempt.moves.append(update)
 
     def close(self) -> None:
         self._closed = True
@@ -219,9 +219,9 @@ class WorkerShuffle:
                 return await self._serve(request)
             case protocol.HandOver():
                 await self._hand_over(request)
-            case protocol.Inherit(receipts, packed):
-                (block,) = blocks.unpack(packed.data)
-                await asyncio.to_thread(self.rows.add, receipts, block)
+            case protocol.TakeOver(split_ids, packed):
+                (table,) = tables.unpack(packed.data)
+                await asyncio.to_thread(self.rows.add, split_ids, table)
             case protocol.BeginPlan():
                 self._begin_plan(request)
             case protocol.CheckTransport(attempt):
@@ -239,40 +239,42 @@ class WorkerShuffle:
         return None
 
     async def _serve(self, request: protocol.Serve) -> np.ndarray:
-        served = await asyncio.to_thread(self.rows.merged, frozenset(request.receipts))
+        served = await asyncio.to_thread(self.rows.merged, frozenset(request.split_ids))
         attempt = self._attempt(request.attempt)
         if not attempt.over.is_set():
             attempt.requests[request.holder] = request
             attempt.served[request.holder] = served
-        return blocks.count(served, request.outputs)
+        return tables.count(served, request.outputs)
 
-    def _selected(self, request: protocol.Fetch) -> list[RowBlock]:
+    def _selected(self, request: protocol.Fetch) -> list[ShardTable]:
         served = self._attempt(request.attempt).served.get(request.holder)
         if served is None:
             raise _rows_lost(self._worker.address)
         if request.delivered:
             served = [*served, *self._server(request.attempt).delivered]
-        return blocks.select(served, request.outputs)
+        return tables.select(served, request.outputs)
 
     async def _hand_over(self, request: protocol.HandOver) -> None:
         worker = self._worker
         deadline = time.monotonic() + request.seconds
         while worker.state.all_running_tasks and time.monotonic() < deadline:
             await asyncio.sleep(0.01)
-        function = pickle.dumps(_take_part_as_heir)
-        await worker.rpc(request.heir).run(function=function, args=pickle.dumps([self._token]))
+        function = pickle.dumps(_take_part_as_new_holder)
+        await worker.rpc(request.new_holder).run(
+            function=function, args=pickle.dumps([self._token])
+        )
         held = await asyncio.to_thread(self.rows.all)
-        for receipts, block in held.items():
-            packed = await asyncio.to_thread(_packed, [block], False)
-            await self._peers.ask(request.heir, protocol.Inherit(receipts, packed))
+        for split_ids, table in held.items():
+            packed = await asyncio.to_thread(_packed, [table], False)
+            await self._peers.ask(request.new_holder, protocol.TakeOver(split_ids, packed))
         for attempt in list(self._attempts.values()):
             for serve in list(attempt.requests.values()):
-                await self._peers.ask(request.heir, serve)
+                await self._peers.ask(request.new_holder, serve)
 
     def _begin_plan(self, request: protocol.BeginPlan) -> None:
         own = {}
-        for partition, receipt in request.receipts.items():
-            own[partition] = self.rows.of_split(receipt)
+        for partition, split_id in request.split_ids.items():
+            own[partition] = self.rows.of_split(split_id)
         attempt = self._attempt(request.orders.attempt)
         if attempt.server:  # its transport did not get through
             attempt.server.close()
@@ -298,9 +300,9 @@ def _rows_lost(worker: str) -> ServerLost:
     return ServerLost(worker, "no longer has its rows")
 
 
-def _packed(found: Sequence[RowBlock], compress: bool) -> Bytes:
+def _packed(found: Sequence[ShardTable], compress: bool) -> Bytes:
     """In one array, since Dask takes longer over each array than over a megabyte."""
-    packed = blocks.pack(found)
+    packed = tables.pack(found)
     if compress:
         packed = compression.pack(packed)
     return np.frombuffer(packed, np.uint8)
@@ -317,11 +319,11 @@ class _AllShuffles:
         self.lock = threading.Lock()
         self.has_had_any = False
 
-    def hear(self, token: str, news: bytes) -> None:
+    def hear(self, token: str, update: bytes) -> None:
         shuffle = self.by_token.get(token)  # once, since a task's thread may remove it
         if shuffle is None:
             return
-        told = msgpack.decode(news, type=protocol.News)
+        told = msgpack.decode(update, type=protocol.ShuffleUpdate)
         if told == protocol.Ended(None):
             self.by_token.pop(token, shuffle).close()
         else:
@@ -337,7 +339,7 @@ def take_part(worker: Worker, token: str, task: Key) -> WorkerShuffle | None:
     with shuffles.lock:
         if shuffle := shuffles.by_token.get(token):
             return shuffle
-        # News comes over the same stream as the scheduler's tasks, and so in order with them.
+        # Updates come over the same stream as the scheduler's tasks, and so in order with them.
         worker.stream_handlers[NAME] = shuffles.hear
         shuffle = shuffles.by_token[token] = WorkerShuffle(worker, token)
         request = protocol.TakePart(token, worker.address, task, not shuffles.has_had_any)
@@ -346,13 +348,13 @@ def take_part(worker: Worker, token: str, task: Key) -> WorkerShuffle | None:
         if missed is None:
             shuffles.by_token.pop(token, shuffle).close()
             return None
-        for news in missed:
-            worker.loop.add_callback(shuffle.hear, news)
+        for update in missed:
+            worker.loop.add_callback(shuffle.hear, update)
         return shuffle
 
 
-async def _take_part_as_heir(token: str, dask_worker: Worker) -> None:
-    """An heir may have run none of the shuffle's tasks."""
+async def _take_part_as_new_holder(token: str, dask_worker: Worker) -> None:
+    """A new holder may have run none of the shuffle's tasks."""
     await asyncio.to_thread(take_part, dask_worker, token, "")
 
 

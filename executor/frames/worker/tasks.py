@@ -21,14 +21,14 @@ from executor.frames import protocol
 from executor.frames.protocol import (
     NAME,
     InputPartition,
-    Receipt,
     Replica,
-    RowBlock,
-    RowLayout,
+    RowLocations,
+    ShardTable,
     ShuffleOutcome,
-    Spec,
+    ShuffleSpec,
+    SplitResult,
 )
-from executor.frames.worker import blocks
+from executor.frames.worker import tables
 from executor.frames.worker.barrier import BarrierWork
 from executor.frames.worker.routing import Routing
 from executor.frames.worker.shuffle import GivenUp, WorkerShuffle, ask_scheduler, take_part
@@ -36,36 +36,38 @@ from executor.frames.worker.shuffle import GivenUp, WorkerShuffle, ask_scheduler
 # The tasks of every shuffle
 
 
-def split(frame: pd.DataFrame, token: str, routing: Routing, partition: InputPartition) -> Receipt:
+def split(
+    frame: pd.DataFrame, token: str, routing: Routing, partition: InputPartition
+) -> SplitResult:
     """Sort a partition's rows by their outputs, and leave them on this worker."""
     frame, targets = routing.route(frame, partition.number)
-    block = blocks.from_frame(frame, targets, routing.keep_index, partition)
-    receipt = Receipt(
+    table = tables.from_frame(frame, targets, routing.keep_index, partition)
+    result = SplitResult(
         partition,
         rows=len(frame),
-        size=len(block.data),
-        memory=max(len(block.data), len(frame) * routing.least_width),
-        digest=blocks.digest(block),
+        size=len(table.data),
+        memory=max(len(table.data), len(frame) * routing.least_width),
+        digest=tables.digest(table),
     )
     shuffle = _worker_shuffle(token)
     if shuffle is None:
-        return replace(receipt, block=blocks.picklable(block))
-    return _with_worker(replace(receipt, id=shuffle.rows.add_split(block, partition.number)))
+        return replace(result, table=tables.picklable(table))
+    return _with_worker(replace(result, id=shuffle.rows.add_split(table, partition.number)))
 
 
-def barrier(spec: Spec, *receipts: Receipt) -> RowLayout:
+def barrier(spec: ShuffleSpec, *results: SplitResult) -> RowLocations:
     """Count the rows, carry out any plan, and have the scheduler give each output a worker."""
-    work = BarrierWork(spec, receipts)
-    splits = {receipt.key: receipt.worker for receipt in receipts if receipt.worker}
+    work = BarrierWork(spec, results)
+    splits = {result.key: result.worker for result in results if result.worker}
     if not splits:
-        return work.inline_layout()
+        return work.inline_locations()
     worker = get_worker()
     key = worker.get_current_task()
     shuffle = _worker_shuffle(spec.token)
     if shuffle is None:
         raise Reschedule
     planned = work.planned_workers()
-    begin = protocol.BeginAttempt(worker.address, key, splits, work.digest(), planned)
+    begin = protocol.BeginBarrier(worker.address, key, splits, work.digest(), planned)
     begun = ask_scheduler(worker, begin)
     if begun is None:
         raise Reschedule
@@ -77,40 +79,42 @@ def barrier(spec: Spec, *receipts: Receipt) -> RowLayout:
             raise GivenUp
     if warning := work.too_large(assigned.memory):
         warn(warning, RuntimeWarning)
-    layout = work.layout(begun.attempt, assigned.outputs_of)
+    locations = work.locations(begun.attempt, assigned.outputs_of)
     _tell_when_done(worker, work.outcome)
-    return layout
+    return locations
 
 
-def output(layout: RowLayout, routing: Routing, side: int, number: int) -> pd.DataFrame:
+def output(locations: RowLocations, routing: Routing, side: int, number: int) -> pd.DataFrame:
     """One output partition. It is pinned to the worker that prefetches it, but any would do."""
-    found = [block for block in layout.inline if block.side == side]
-    found = blocks.select(found, range(number, number + 1))
-    expected = layout.rows[side, number]
-    if sum(map(blocks.rows, found)) < expected:
+    found = [table for table in locations.inline if table.side == side]
+    found = tables.select(found, range(number, number + 1))
+    expected = locations.rows[side, number]
+    if sum(map(tables.rows, found)) < expected:
         worker = get_worker()
-        with _again_if_lost(worker, layout.token, layout.attempt):
-            found += _fetch_rows(worker, layout, side, number)
-    frame = blocks.to_frame(found, routing.meta)
+        with _again_if_lost(worker, locations.token, locations.attempt):
+            found += _fetch_rows(worker, locations, side, number)
+    frame = tables.to_frame(found, routing.meta)
     if len(frame) != expected:
         raise RunFailed(f"a shuffle had {expected:,} rows for a partition, and gave {len(frame):,}")
     return routing.finish(frame)
 
 
-def _fetch_rows(worker: Worker, layout: RowLayout, side: int, number: int) -> list[RowBlock]:
+def _fetch_rows(
+    worker: Worker, locations: RowLocations, side: int, number: int
+) -> list[ShardTable]:
     """An output's rows, from the workers that hold them. Raises GivenUp or ServerLost."""
 
-    async def fetch(shuffle: WorkerShuffle) -> tuple[list[RowBlock], dict[str, int]]:
-        reader = shuffle.reader(layout)
-        found = await shuffle.during(layout.attempt, reader.read(side, number))
+    async def fetch(shuffle: WorkerShuffle) -> tuple[list[ShardTable], dict[str, int]]:
+        reader = shuffle.reader(locations)
+        found = await shuffle.during(locations.attempt, reader.read(side, number))
         return found, reader.take_fetched_bytes()
 
-    shuffle = _worker_shuffle(layout.token)
+    shuffle = _worker_shuffle(locations.token)
     if shuffle is None:
         raise GivenUp
     found, fetched = calls.wait(worker, fetch(shuffle))
     if fetched:
-        _tell_when_done(worker, ShuffleOutcome(layout.token, fetched=fetched))
+        _tell_when_done(worker, ShuffleOutcome(locations.token, fetched=fetched))
     return found
 
 
@@ -149,16 +153,16 @@ class ReplicatedSplit:
         if worker and worker.address != self.replica.worker and self.others:
             request = protocol.SkipReplica(worker.get_current_task(), self.others)
             if ask_scheduler(worker, request):
-                return Receipt(self.replica.partition)
+                return SplitResult(self.replica.partition)
         require(self.replica.files)
         return self.split(dict(zip(self.inputs, inputs, strict=True)))
 
 
-def take_part_only(token: str) -> Receipt:
+def take_part_only(token: str) -> SplitResult:
     """In place of a split, for a server that maps nothing but must answer the barrier."""
     if _worker_shuffle(token) is None:
-        return Receipt(None)
-    return _with_worker(Receipt(None))
+        return SplitResult(None)
+    return _with_worker(SplitResult(None))
 
 
 # The copies of a placed frame
@@ -166,7 +170,7 @@ def take_part_only(token: str) -> Receipt:
 
 class CopyOrigin(NamedTuple):
     #: Of the shuffle that brought each partition to the workers that keep it.
-    layout: RowLayout
+    locations: RowLocations
     routing: Routing
     #: The frame as it was given, pickled, so that it holds on to no data of the cluster's.
     frame: bytes
@@ -180,8 +184,8 @@ def make_copy(origin: CopyOrigin, partition: int, others: Sequence[Key]) -> pd.D
     """
     worker = get_worker()
     with suppress(GivenUp, ServerLost):
-        found = _fetch_rows(worker, origin.layout, 0, partition)
-        return origin.routing.finish(blocks.to_frame(found, origin.routing.meta))
+        found = _fetch_rows(worker, origin.locations, 0, partition)
+        return origin.routing.finish(tables.to_frame(found, origin.routing.meta))
     if any(key in worker.data for key in others):  # two copies on one worker are lost together
         _run_elsewhere(worker, waits=False)
     copy = calls.wait(worker, _fetch_any(worker, others))
@@ -266,9 +270,9 @@ def _worker_shuffle(token: str) -> WorkerShuffle | None:
     return take_part(worker, token, worker.get_current_task())
 
 
-def _with_worker(receipt: Receipt) -> Receipt:
+def _with_worker(result: SplitResult) -> SplitResult:
     worker = get_worker()
-    return replace(receipt, worker=worker.address, key=worker.get_current_task())
+    return replace(result, worker=worker.address, key=worker.get_current_task())
 
 
 def _tell_when_done(worker: Worker, outcome: ShuffleOutcome) -> None:

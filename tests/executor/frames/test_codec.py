@@ -13,7 +13,7 @@ import pytest
 from design import InputError
 from executor.frames import hook
 from executor.frames.protocol import InputPartition
-from executor.frames.worker import blocks, codec, hashing
+from executor.frames.worker import codec, hashing, tables
 from tests.executor.frames.samples import (
     DATES,
     KINDS,
@@ -32,20 +32,20 @@ def regrouped(frames, targets, outputs):
     meta = frames[0].iloc[:0]
     pieces = []
     for number, (frame, where) in enumerate(zip(frames, targets, strict=True)):
-        block = as_block(codec.aligned(frame, meta.columns), where)
+        table = as_table(codec.aligned(frame, meta.columns), where)
         for position, ends in enumerate([(0, 1), (1, 3)], 2 * number):
-            pieces.append(blocks.piece(block, *ends, 3, position))
-    shuffled = [piece for piece in reversed(pieces) if blocks.rows(piece)]
-    arrived = blocks.unpack(blocks.pack(blocks.merge_small(shuffled)))
-    return (blocks.to_frame(blocks.select(arrived, range(n, n + 1)), meta) for n in range(outputs))
+            pieces.append(tables.piece(table, *ends, 3, position))
+    shuffled = [piece for piece in reversed(pieces) if tables.rows(piece)]
+    arrived = tables.unpack(tables.pack(tables.merge_small(shuffled)))
+    return (tables.to_frame(tables.select(arrived, range(n, n + 1)), meta) for n in range(outputs))
 
 
-def as_block(frame, targets):
-    return blocks.from_frame(frame, np.array(targets, int), True, InputPartition(0, 0))
+def as_table(frame, targets):
+    return tables.from_frame(frame, np.array(targets, int), True, InputPartition(0, 0))
 
 
 def as_bytes(frame, targets):
-    return blocks.pack([as_block(frame, targets)]).tobytes()
+    return tables.pack([as_table(frame, targets)]).tobytes()
 
 
 def joined(*columns):
@@ -226,6 +226,6 @@ def test_any_column_can_be_a_key(kind):
 def test_a_schema_holds_none_of_the_rows_text():
     def schema(rows):
         frame = pd.DataFrame({"city": [f"city {n}" for n in range(rows)]})
-        return as_block(frame, [0] * rows).schema
+        return as_table(frame, [0] * rows).schema
 
     assert schema(5000) == schema(1)

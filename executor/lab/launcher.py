@@ -33,7 +33,7 @@ class Launch(msgspec.Struct):
     module: str
     arguments: Sequence[str]
     log: str
-    #: The hash seed of a new interpreter. With None, a fork of the keeper calls `module.main`.
+    #: The hash seed of a new interpreter. With None, a fork of the launcher calls `module.main`.
     seed: int | None
     #: The path of a network namespace to run in.
     namespace: str | None
@@ -42,7 +42,7 @@ class Launch(msgspec.Struct):
 
 
 class Child:
-    """A process that the keeper started. Its exit status is not kept."""
+    """A process that the launcher started. Its exit status is not kept."""
 
     def __init__(self, pid: int) -> None:
         self.pid = pid
@@ -65,8 +65,8 @@ class Child:
             self._process.wait()
 
 
-class Keeper:
-    """The keeper as the program sees it. Its forks share the modules that it has `preloaded`."""
+class Launcher:
+    """The launcher as the program sees it. Its forks share the modules that it has `preloaded`."""
 
     def __init__(
         self,
@@ -100,12 +100,12 @@ class Keeper:
     def close(self) -> None:
         self._process.terminate()  # a fork of this program may hold the pipe open
         self._process.communicate()
-        for child in self._started:  # in case the keeper itself was killed
+        for child in self._started:  # in case the launcher itself was killed
             child.signal(signal.SIGKILL)
 
 
 def _serve(folder: str, *preloaded: str) -> None:
-    keeper = psutil.Process()
+    launcher = psutil.Process()
     signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(1))
     try:
         for module in preloaded:
@@ -117,17 +117,17 @@ def _serve(folder: str, *preloaded: str) -> None:
                 _become(msgspec.json.decode(line, type=Launch))
                 return
     finally:
-        if os.getpid() == keeper.pid:
+        if os.getpid() == launcher.pid:
             signal.signal(signal.SIGTERM, signal.SIG_IGN)
-            _clear_up(keeper.children(recursive=True), folder)
+            _clear_up(launcher.children(recursive=True), folder)
 
 
 def _become(launch: Launch) -> None:
-    """In a fork of the keeper, tell the program its id, and turn into what was asked for."""
+    """In a fork of the launcher, tell the program its id, and turn into what was asked for."""
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     os.setpgid(0, 0)
-    with suppress(BrokenPipeError):  # the program has died, and the keeper will see to the rest
+    with suppress(BrokenPipeError):  # the program has died, and the launcher will see to the rest
         os.write(1, b"%d\n" % os.getpid())
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     for stream in (1, 2):

@@ -1,4 +1,4 @@
-"""One real cluster for the whole suite. Every test must leave it as it found it."""
+"""One real cluster, which most tests share. Every test must leave it as it found it."""
 
 import os
 import signal

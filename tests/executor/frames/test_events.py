@@ -23,6 +23,11 @@ META = pd.DataFrame({"row": [0], "key": 0}).iloc[:0]
 SOON = {"dead_after": 10}
 
 
+@pytest.fixture
+def cluster(forked_cluster):
+    return forked_cluster
+
+
 class Log:
     """Which worker began which step. A step that is held waits until it is let go."""
 

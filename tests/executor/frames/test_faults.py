@@ -23,6 +23,11 @@ PLANS = {"no plan": None, "K5": K5, "r=1": design.build(5, scheme="conventional"
 META = pd.DataFrame({"row": [0], "key": 0}).iloc[:0]
 
 
+@pytest.fixture
+def cluster(forked_cluster):
+    return forked_cluster
+
+
 def load(number):
     rows = np.arange(ROWS) + number * ROWS
     return pd.DataFrame({"row": rows, "key": rows * 7 % 101})

@@ -26,6 +26,11 @@ from tests.executor.data import FAST, K5
 ROWS = pd.DataFrame(np.random.default_rng(0).integers(10**4, size=(60_000, 3)), columns=[*"abc"])
 
 
+@pytest.fixture
+def cluster(forked_cluster):
+    return forked_cluster
+
+
 def length(pieces):
     return sum(piece.stop - piece.start for piece in pieces)
 

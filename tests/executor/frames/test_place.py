@@ -10,11 +10,11 @@ import numpy as np
 import pandas as pd
 import pytest
 from distributed.active_memory_manager import ActiveMemoryManagerExtension, ReduceReplicas
-from executor.files.client.layout import mapped_shares
 
 import design
 import executor
 from design.planner import Cluster, Node
+from executor.files.client.layout import mapped_shares
 from executor.frames.client.choice import placement_on
 from executor.frames.client.fitting import HeldPartition, cut, fit
 from executor.planning.assignment import MeasuredCluster

@@ -19,7 +19,7 @@ from examples.lab import bench
 from examples.lab.data import check_sorted
 from executor.connect import on_loop
 from executor.files.client.api import file_submission
-from executor.files.client.automatic import find_holdings, planner_files, with_costs
+from executor.files.client.automatic import find_file_holders, planner_files, with_costs
 from executor.lab.network import ClosedNetwork
 from executor.planning.assignment import describe
 from executor.settings import Settings
@@ -48,10 +48,10 @@ def limit(name: str, network: ClosedNetwork) -> None:
 
 async def as_the_planner_sees_it(client: Client, folder: Path) -> dict[str, object]:
     submission = file_submission("sort", folder, None, False, "utf-8", Settings("auto"))
-    holdings = await find_holdings(client, submission, submission.surveys(client))
+    file_holders = await find_file_holders(client, submission, submission.surveys(client))
     found = await describe(client, submission.settings)
     tried = await with_costs(
-        client, submission.job, holdings, found, Workload(planner_files(holdings))
+        client, submission.job, file_holders, found, Workload(planner_files(file_holders))
     )
     assert tried
     return {

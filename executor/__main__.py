@@ -287,9 +287,9 @@ def files_by_server(
     if only is not None and only not in needs:
         raise InputError(f"`server` names {only!r}, but the servers are {', '.join(needs)}")
     files = Files([*map(absolute, inputs)], find_job(job).reader(encoding))
-    for number, extents in files.cut(plan).batches.items():
+    for number, ranges in files.cut(plan).batches.items():
         for name in plan.batches[number].mappers:
-            needs[name].update((str(extent.name), extent.size) for extent in extents)
+            needs[name].update((str(file_range.name), file_range.size) for file_range in ranges)
     return needs if only is None else {only: needs[only]}
 
 

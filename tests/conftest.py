@@ -56,11 +56,11 @@ def leftovers(client):
         names = [*dask_worker.plugins, *dask_worker.handlers, *tasks, *threads]
         sockets = psutil.Process(os.getpid()).net_connections("udp")
         store = sys.modules.get("executor.exchange.store")
-        shelves = (
-            [shelf for one in store._stores.values() for shelf in one.shelves] if store else []
+        shuffle_stores = (
+            [own for one in store._stores.values() for own in one.shuffle_stores] if store else []
         )
         ours = [name for name in map(str, names) if "coded-" in name]
-        return ours + list(map(str, [*sockets, *shelves]))
+        return ours + list(map(str, [*sockets, *shuffle_stores]))
 
     def on_scheduler(dask_scheduler):
         names = [*dask_scheduler.plugins, *dask_scheduler.clients, *dask_scheduler.handlers]

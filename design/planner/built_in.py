@@ -14,7 +14,7 @@ from design.plan import Batch, Message, Plan, Server
 from design.planner.bitsets import ServerSet, has
 from design.planner.placement import FixedShares
 from design.planner.search import Candidate, Search
-from design.planner.usage import RouteCounts, Usage, cover_ratio
+from design.planner.usage import RouteCounts, Usage, backup_ratio
 from design.scheme import SchemeInstance
 
 #: The greatest r to try.
@@ -140,13 +140,13 @@ def _usage(
     lacked = float(1 - instance.mu1) * padding
     load = float(instance.load) * padding
     on_the_wire = lacked if transport == "unicast" else load
-    cover = None
+    backup = None
     if instance.slow_servers_send:
         senders = instance.b
         pairs = senders * n
         sent = is_slow / senders * on_the_wire
         if instance.r_star >= 1:
-            cover = sent * cover_ratio(size.terms // size.messages, transport)
+            backup = sent * backup_ratio(size.terms // size.messages, transport)
     else:
         senders = n
         pairs = senders * (n - 1)
@@ -166,7 +166,7 @@ def _usage(
         terms=terms,
         uses=terms * (1 + size.terms / size.messages),
         routes=RouteCounts(pairs, groups, bundles, load),
-        cover=cover,
+        backup=backup,
     )
 
 

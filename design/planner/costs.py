@@ -3,7 +3,7 @@
     start | map, send and schedule, overlapped round by round | reduce
 
 The slowest of the three overlapped parts sets the pace, and the others add one round's worth.
-Nobody waits for a slow server whose batches the reducers have too: see `Model._with_cover`.
+Nobody waits for a slow server whose batches the reducers have too: see `Model._with_backup`.
 
 The sizes of rounds are here too. The executor cuts its jobs by them, so the two always agree.
 """
@@ -245,7 +245,7 @@ class Model:
     def predict(self, planned: Usage, transport: str) -> Prediction:
         """The time of a plan with this usage, in the number of rounds that is quickest."""
         costs = self.costs
-        usage, slow_share = self._with_cover(planned, transport)
+        usage, slow_share = self._with_backup(planned, transport)
         received = self._heard(planned) if transport == "multicast" else usage.received
         start = max(costs.start, usage.servers * costs.join) + usage.terms * costs.term
         network = self._network(usage.sent, received, usage.servers, transport)
@@ -259,8 +259,8 @@ class Model:
         for rounds in self._rounds(planned):
             tasks = rounds * usage.servers * costs.tasks_a_round
             busy = work + rounds * overhead
-            if usage.cover is not None:  # a covered server stops when the others are done
-                busy = np.minimum(busy, busy[usage.cover == 0].max())
+            if usage.backup is not None:  # a slow server stops when the others are done
+                busy = np.minimum(busy, busy[usage.backup == 0].max())
             prediction = Prediction(
                 start=start,
                 map=self.machines.elapsed(busy, costs.core_contention),
@@ -352,30 +352,30 @@ class Model:
 
     # Slow servers
 
-    def _with_cover(self, usage: Usage, transport: str) -> tuple[Usage, float | None]:
-        """The usage once the reducers cover for slow servers, and the share that those still send.
+    def _with_backup(self, usage: Usage, transport: str) -> tuple[Usage, float | None]:
+        """The usage once the reducers back up slow servers, and the share that those still send.
 
         The longer the shuffle lasts, the more they send, and the less the reducers have left to
         send for them. So it lasts for the one time that is just enough for what is then left.
         """
-        if usage.cover is None:
+        if usage.backup is None:
             return usage, None
-        cover = usage.cover
-        is_slow = cover > 0
+        backup = usage.backup
+        is_slow = backup > 0
         servers_per_core = self.machines.servers_per_core
         servers = usage.servers
         computing = self._work(usage.mapped, usage.sent, usage.received) * servers_per_core
         sending = usage.sent * self.link_seconds(transport)
         seconds_for_all = np.maximum(computing, sending) + TINY
-        share_of_cover = np.where(usage.reduced > 0, 1 / usage.reducers, 0)
+        share_of_backup = np.where(usage.reduced > 0, 1 / usage.reducers, 0)
 
         def done_within(seconds: float) -> Floats:
             """The share of its work that each server does."""
             return np.where(is_slow, np.minimum(seconds / seconds_for_all, 1), 1)
 
         def sent_with(done: Floats) -> Floats:
-            covered = cover @ (1 - done)
-            sent: Floats = usage.sent * done + share_of_cover * covered
+            backed_up = backup @ (1 - done)
+            sent: Floats = usage.sent * done + share_of_backup * backed_up
             return sent
 
         def needed(given: float) -> float:
@@ -400,5 +400,5 @@ class Model:
             else:
                 enough = middle
         done = done_within(enough)
-        covered_usage = replace(usage, mapped=usage.mapped * done, sent=sent_with(done))
-        return covered_usage, float(cover @ done / cover.sum())
+        backed_up_usage = replace(usage, mapped=usage.mapped * done, sent=sent_with(done))
+        return backed_up_usage, float(backup @ done / backup.sum())

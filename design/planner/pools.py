@@ -123,9 +123,8 @@ def _add_conversions(
     for substitution in substitutions(demand):
         substitution.add_to(programme)
     for other in singles(reducing & ~demand.wanters & ~demand.holders):
-        wider = Demand(
-            demand.wanters | other, demand.holders
-        )  # it does no harm if one more gets it
+        # It does no harm if one more gets it.
+        wider = Demand(demand.wanters | other, demand.holders)
         Substitution(demand, (wider,)).add_to(programme)
     for wanter_sets in halves(demand.wanters):
         merged = Merged(wanter_sets, demand.holders)

@@ -57,9 +57,9 @@ class Usage:
     #: How often terms are XORed: each once by its sender, and once by each receiver.
     uses: float
     routes: RouteCounts
-    #: What the reducers would send in each server's place, to *cover* for it if it falls behind.
+    #: What the reducers would send in each server's place, as its backup if it falls behind.
     #: It is 0 but for slow servers whose batches the reducers map too.
-    cover: Floats | None = None
+    backup: Floats | None = None
 
     @property
     def servers(self) -> int:
@@ -89,12 +89,12 @@ def usage_of(plan: Plan, names: Sequence[str], transport: str) -> Usage:
     sends = _sizes_by_route(plan, shares, number)
     sent, received = traffic(sends, len(names), transport)
     optional = {number[name] for name in chain(*crews(plan))}
-    cover = np.zeros(len(names))
+    backup = np.zeros(len(names))
     for route, size in sends.items():
         if route.sender in optional:
             _, times = next(senders_of(route, transport))
-            ratio = cover_ratio(route.receivers.bit_count(), transport)
-            cover[route.sender] += size * times * ratio
+            ratio = backup_ratio(route.receivers.bit_count(), transport)
+            backup[route.sender] += size * times * ratio
     return Usage(
         mapped=mapped,
         reduced=reduced,
@@ -105,7 +105,7 @@ def usage_of(plan: Plan, names: Sequence[str], transport: str) -> Usage:
         terms=terms,
         uses=uses,
         routes=count_routes(sends),
-        cover=cover if cover.any() else None,
+        backup=backup if backup.any() else None,
     )
 
 
@@ -157,8 +157,8 @@ def count_routes(sends: Mapping[Route, float]) -> RouteCounts:
     return RouteCounts(pairs, len(groups), bundles=len(sends), load=sum(sends.values()))
 
 
-def cover_ratio(terms: int, transport: str) -> float:
-    """How many times as much the reducers send, if they cover for an XOR of that many terms.
+def backup_ratio(terms: int, transport: str) -> float:
+    """How many times as much the reducers send, as the backup for an XOR of that many terms.
 
     They cut each term in terms − 1 parts, and each multicasts one XOR of parts. Without
     multicast, each term crosses the senders' links once whoever sends it.

@@ -36,11 +36,11 @@ def recover(plan: Plan, lost: Iterable[str]) -> Plan:
     batches = _surviving_batches(plan, gone, f"without {', '.join(names)}")
     if isinstance(lost, Set):  # it has no order of its own
         in_turn = names
-    heirs = _heirs(plan, in_turn)
+    new_reducers = _new_reducers(plan, in_turn)
     scheme = {"name": "recovery", "without": names}
-    servers = _surviving_servers(plan, gone, heirs)
+    servers = _surviving_servers(plan, gone, new_reducers)
     left = Plan(servers, batches, (), scheme, plan.sums, plan.forwarding)
-    return replace(left, messages=shuffle(left, plan.messages, moved=heirs))
+    return replace(left, messages=shuffle(left, plan.messages, moved=new_reducers))
 
 
 def with_one_replica(plan: Plan) -> Plan:
@@ -72,7 +72,7 @@ def _surviving_batches(plan: Plan, gone: set[str], without: str) -> tuple[Batch,
     return tuple(batches)
 
 
-def _heirs(plan: Plan, lost: list[str]) -> dict[int, str]:
+def _new_reducers(plan: Plan, lost: list[str]) -> dict[int, str]:
     """The new reducer of each function that has lost all of its own, one loss after another."""
     position = {server.name: i for i, server in enumerate(plan.servers)}
     own = {server.name: server.reduces for server in plan.servers}
@@ -87,10 +87,10 @@ def _heirs(plan: Plan, lost: list[str]) -> dict[int, str]:
         orphans += inherited.pop(name, [])
         if orphans:
             _deal(orphans, inherited, position[name], own)
-    heirs = {}
+    new_reducers = {}
     for name, functions in inherited.items():
-        heirs.update(dict.fromkeys(functions, name))
-    return heirs
+        new_reducers.update(dict.fromkeys(functions, name))
+    return new_reducers
 
 
 def _deal(
@@ -99,22 +99,26 @@ def _deal(
     start: int,
     own: Mapping[str, Sequence[int]],
 ) -> None:
-    """Even out what the heirs inherit. Odd functions go to those with the fewest of their `own`."""
-    heirs = list(inherited)
-    start %= len(heirs)
-    heirs = heirs[start:] + heirs[:start]
-    each, odd = divmod(len(orphans) + sum(map(len, inherited.values())), len(heirs))
-    due = dict.fromkeys(heirs, each)
-    for name in sorted(heirs, key=lambda name: (-len(inherited[name]), len(own[name])))[:odd]:
+    """Even out what is `inherited`. Odd functions go to those with the fewest of their `own`."""
+    new_reducers = list(inherited)
+    start %= len(new_reducers)
+    new_reducers = new_reducers[start:] + new_reducers[:start]
+    each, odd = divmod(len(orphans) + sum(map(len, inherited.values())), len(new_reducers))
+    due = dict.fromkeys(new_reducers, each)
+    for name in sorted(new_reducers, key=lambda name: (-len(inherited[name]), len(own[name])))[
+        :odd
+    ]:
         due[name] += 1
     functions = iter(orphans)
-    for name in heirs:
+    for name in new_reducers:
         inherited[name] += islice(functions, due[name] - len(inherited[name]))
 
 
-def _surviving_servers(plan: Plan, gone: set[str], heirs: dict[int, str]) -> tuple[Server, ...]:
+def _surviving_servers(
+    plan: Plan, gone: set[str], new_reducers: dict[int, str]
+) -> tuple[Server, ...]:
     gained = defaultdict(list)
-    for function, name in heirs.items():
+    for function, name in new_reducers.items():
         gained[name].append(function)
     return tuple(
         replace(server, reduces=(*server.reduces, *gained[server.name]))

@@ -20,19 +20,19 @@ from executor.exchange.buffers import Buffer, Bytes, StoredValue
 from executor.exchange.counters import Counters
 from executor.exchange.protocol import (
     Addition,
-    Contents,
     Counts,
     Decoding,
-    Duties,
+    DeliveryHeader,
     Encoding,
-    Fingerprints,
+    HeaderContents,
     LaneFacts,
-    Manifest,
+    ReplicaDigests,
+    Schedule,
     Servers,
     TermKey,
     ValueKey,
 )
-from executor.exchange.store import Store
+from executor.exchange.store import WorkerStore
 
 
 class ServerValues(Protocol):
@@ -42,7 +42,7 @@ class ServerValues(Protocol):
     counters: Counters
 
     @property
-    def store(self) -> Store: ...
+    def worker_store(self) -> WorkerStore: ...
 
     def value(self, round: int, key: ValueKey) -> StoredValue:
         """One that it has mapped or decoded."""
@@ -56,17 +56,17 @@ class ServerValues(Protocol):
     def finish(self, round: int) -> None:
         """The round's coding is over."""
 
-    def fingerprints_of(self, round: int, batches: Iterable[int]) -> Fingerprints:
+    def replica_digests_of(self, round: int, batches: Iterable[int]) -> ReplicaDigests:
         """What to show the other mappers of these batches."""
 
-    def compare(self, fingerprints: Fingerprints) -> None:
-        """Raise if another mapper's fingerprints differ from the server's own."""
+    def compare(self, replica_digests: ReplicaDigests) -> None:
+        """Raise if another mapper's replica digests differ from the server's own."""
 
 
 class Encoded(NamedTuple):
     bundles: dict[Servers, Bytes]
-    #: A manifest's offsets are into the receiver's bundles, laid end to end.
-    manifests: dict[str, Manifest]
+    #: A header's offsets are into the receiver's bundles, laid end to end.
+    headers: dict[str, DeliveryHeader]
     #: What sending it adds to the counters.
     counts: Counts
 
@@ -80,10 +80,12 @@ class _MessageSpan(NamedTuple):
 
 
 class Coder:
-    def __init__(self, values: ServerValues, round: int, duties: Duties, compress: bool) -> None:
+    def __init__(
+        self, values: ServerValues, round: int, schedule: Schedule, compress: bool
+    ) -> None:
         self._values = values
         self._round = round
-        self._duties = duties
+        self._schedule = schedule
         self._compress = compress
         self._received: dict[int, Bytes] = {}
         self._came_alone: set[int] = set()  # the messages that came with no other
@@ -95,20 +97,20 @@ class Coder:
 
     # Sending
 
-    def encode(self, stage: int) -> Encoded:
-        duties = self._duties.stages[stage]
+    def encode(self, hop: int) -> Encoded:
+        own = self._schedule.hops[hop]
         bundles: dict[Servers, Bytes] = {}
         spans: dict[int, _MessageSpan] = {}
         counts: Counts = defaultdict(float)
-        for receivers, messages in duties.bundles.items():
+        for receivers, messages in own.bundles.items():
             bundles[receivers], ends = self._bundle(messages, counts)
             for (number, _, _, _), (start, stop) in zip(messages, pairwise(ends), strict=True):
                 spans[number] = _MessageSpan(receivers, start, stop)
         offsets = _offsets(bundles)
-        manifests = {}
-        for receiver, contents in duties.contents.items():
-            manifests[receiver] = self._manifest(contents, spans, offsets[receiver])
-        return Encoded(bundles, manifests, counts)
+        headers = {}
+        for receiver, contents in own.contents.items():
+            headers[receiver] = self._header(contents, spans, offsets[receiver])
+        return Encoded(bundles, headers, counts)
 
     def _bundle(self, messages: Sequence[Encoding], counts: Counts) -> tuple[Bytes, list[int]]:
         """The messages end to end, and where each ends."""
@@ -135,29 +137,32 @@ class Coder:
         counts["compressed"] += len(bundle)
         return bundle, ends
 
-    def _manifest(
-        self, contents: Contents, spans: Mapping[int, _MessageSpan], offsets: Mapping[Servers, int]
-    ) -> Manifest:
+    def _header(
+        self,
+        contents: HeaderContents,
+        spans: Mapping[int, _MessageSpan],
+        offsets: Mapping[Servers, int],
+    ) -> DeliveryHeader:
         messages = {}
         for number in contents.messages:
             span = spans[number]
             offset = offsets[span.receivers]
             messages[number] = offset + span.start, offset + span.stop
         lanes = {lane: self._facts[lane] for lane in contents.lanes}
-        fingerprints = self._values.fingerprints_of(self._round, contents.batches)
-        return Manifest(messages, lanes, fingerprints)
+        replica_digests = self._values.replica_digests_of(self._round, contents.batches)
+        return DeliveryHeader(messages, lanes, replica_digests)
 
     # Receiving
 
-    def receive(self, manifest: Manifest, data: Bytes) -> None:
-        self._facts.update(manifest.lanes)
-        for number, (start, stop) in manifest.messages.items():
+    def receive(self, header: DeliveryHeader, data: Bytes) -> None:
+        self._facts.update(header.lanes)
+        for number, (start, stop) in header.messages.items():
             if stop - start == len(data):
                 self._came_alone.add(number)
             self._received[number] = data[start:stop]
 
-    def decode(self, stage: int) -> None:
-        for step in self._duties.stages[stage].steps:
+    def decode(self, hop: int) -> None:
+        for step in self._schedule.hops[hop].steps:
             if isinstance(step, Addition):
                 addends = [self._values.value(self._round, key) for key in step.addends]
                 self._values.put(self._round, step.total, self._values.add(addends))
@@ -166,8 +171,8 @@ class Coder:
 
     def salvage(self) -> None:
         """Decode what can be, of a round that some sender or mapper did not finish."""
-        for stage in self._duties.stages:
-            for step in stage.steps:
+        for hop in self._schedule.hops:
+            for step in hop.steps:
                 if not isinstance(step, Addition):
                     with suppress(KeyError):  # something that it needs never came
                         self._decode(step)
@@ -185,7 +190,7 @@ class Coder:
         # If the lane is all that its sender delivered, the store can keep it where it lies.
         is_sent_alone = not known and len(received) == 1 and received[0] in self._came_alone
         in_place = is_sent_alone and size == len(operands[0]) and not self._compress
-        terms = self._duties.lanes[lane]
+        terms = self._schedule.lanes[lane]
         if digest(data) != facts.digest:
             (batch, function), _, _, _ = terms[0]
             raise RunFailed(
@@ -213,11 +218,11 @@ class Coder:
     # What the server has
 
     def _lane(self, lane: int) -> memoryview:
-        return _joined([self._term(term)[0] for term in self._duties.lanes[lane]])
+        return _joined([self._term(term)[0] for term in self._schedule.lanes[lane]])
 
     def _lane_to_send(self, lane: int) -> memoryview:
-        """The lane's bytes, with its facts noted for the manifests."""
-        terms, sizes = zip(*map(self._term, self._duties.lanes[lane]), strict=True)
+        """The lane's bytes, with its facts noted for the headers."""
+        terms, sizes = zip(*map(self._term, self._schedule.lanes[lane]), strict=True)
         data = _joined(terms)
         self._facts[lane] = LaneFacts(digest(data), tuple(map(len, terms)), sum(sizes))
         return data

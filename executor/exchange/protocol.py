@@ -1,14 +1,15 @@
 """What a server is told before a shuffle, and what servers then ask of each other.
 
-The data goes in *rounds*, which each run the whole plan on a share of it. A server gets `Orders`,
-which hold its `Duties` in each round: what the plan's proof has it send and decode.
+The data goes in *rounds*, which each run the whole plan on a share of it. A server gets an
+`ExchangeSpec`, which holds its `Schedule` in each round: what the plan's proof has it send and
+decode.
 
 A message is an XOR of *lanes*, and a lane is terms laid end to end, as `coding` draws it. Lanes and
 messages have numbers, on which all servers of a round agree. A sender's messages for one set of
-receivers travel as one *bundle*. Each receiver also gets a *manifest*, which describes them.
+receivers travel as one *bundle*. Each receiver also gets a header, which describes them.
 
 The many small items are plain tuples, which travel much faster than classes do. Only jobs on files
-have sections, sums and fingerprints.
+have key ranges, sums and replica digests.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -23,7 +24,7 @@ Servers = tuple[str, ...]
 Counts = dict[str, float]
 
 
-class Section(NamedTuple):
+class KeyRange(NamedTuple):
     """One of `of` consecutive ranges of a function's keys."""
 
     function: int
@@ -31,7 +32,7 @@ class Section(NamedTuple):
     of: int
 
 
-Function = int | Section
+Function = int | KeyRange
 #: (batch, function), or (batches, function) for the sum over several batches.
 ValueKey = tuple[int | tuple[int, ...], Function]
 #: (value, part, span, parts): the stretch from part/parts to (part + span)/parts of the value.
@@ -42,7 +43,7 @@ Encoding = tuple[int, tuple[int, ...], tuple[int, ...], tuple[int, ...]]
 Decoding = tuple[int, tuple[int, ...], tuple[int, ...]]
 
 
-class Fingerprint(NamedTuple):
+class ReplicaDigest(NamedTuple):
     """Digests by which the mappers of a batch check that they read and made the same in a round."""
 
     input: int
@@ -53,11 +54,11 @@ class Fingerprint(NamedTuple):
 
 
 #: By (round, batch).
-Fingerprints = dict[tuple[int, int], Fingerprint]
+ReplicaDigests = dict[tuple[int, int], ReplicaDigest]
 
 
-def check_replicas(known: Fingerprints, new: Fingerprints) -> None:
-    """Add the new fingerprints to those known, which must agree with them."""
+def check_replicas(known: ReplicaDigests, new: ReplicaDigests) -> None:
+    """Add the new replica digests to those known, which must agree with them."""
     for block, theirs in new.items():
         first = known.setdefault(block, theirs)
         same_input = first.input == theirs.input
@@ -67,8 +68,8 @@ def check_replicas(known: Fingerprints, new: Fingerprints) -> None:
             raise ReplicasDisagree(batch, (first.server, theirs.server), same_input, only_order)
 
 
-def as_section(function: Function) -> Section:
-    return Section(function, 0, 1) if isinstance(function, int) else function
+def as_key_range(function: Function) -> KeyRange:
+    return KeyRange(function, 0, 1) if isinstance(function, int) else function
 
 
 class Addition(Struct, frozen=True):
@@ -78,28 +79,28 @@ class Addition(Struct, frozen=True):
     addends: tuple[ValueKey, ...]
 
 
-class Contents(Struct):
-    """What a sender must describe in its manifest for one receiver."""
+class HeaderContents(Struct):
+    """What a sender must describe in its header for one receiver."""
 
     messages: list[int] = []
     lanes: list[int] = []
     batches: set[int] = set()
 
 
-class Stage(Struct):
+class Hop(Struct):
     """What a server sends at one time, and what it then decodes. Only forwarding needs several."""
 
     #: Its messages, bundled by their receivers.
     bundles: dict[Servers, list[Encoding]] = {}
-    #: For each server that it has a message or a fingerprint for.
-    contents: dict[str, Contents] = {}
+    #: For each server that it has a message or a replica digest for.
+    contents: dict[str, HeaderContents] = {}
     steps: list[Decoding | Addition] = []
 
 
-class Duties(Struct):
+class Schedule(Struct):
     """What one server does in one round."""
 
-    stages: list[Stage]
+    hops: list[Hop]
     #: The functions whose values it needs from each batch that it maps.
     wanted: dict[int, set[Function]] = {}
     lanes: dict[int, tuple[TermKey, ...]] = {}
@@ -119,18 +120,18 @@ class Network(Struct, frozen=True):
     groups: str
 
 
-class Orders(Struct, frozen=True):
+class ExchangeSpec(Struct, frozen=True):
     """One server's part in one attempt at a shuffle."""
 
     attempt: int
-    #: By round. Rounds with the same duties share one object, which is sent once.
-    duties: Sequence[Duties]
+    #: By round. Rounds with the same schedule share one object, which is sent once.
+    schedules: Sequence[Schedule]
     network: Network
     #: The bytes a second that the server may send, if there is a limit.
     rate: float | None
     compress: bool
     #: Whether the server may have to send in another's place. It keeps each round until `decode`.
-    may_cover: bool = False
+    may_back_up: bool = False
 
 
 # Between servers
@@ -150,18 +151,18 @@ class LaneFacts(NamedTuple):
     size: float
 
 
-class Manifest(Struct, frozen=True):
+class DeliveryHeader(Struct, frozen=True):
     """What a receiver must know about the bytes that one sender has for it."""
 
     #: Where each message starts and stops in those bytes.
     messages: dict[int, tuple[int, int]]
     lanes: dict[int, LaneFacts]
-    fingerprints: Fingerprints
+    replica_digests: ReplicaDigests
 
 
 class RoundDelivery(NamedTuple):
     round: int
-    manifest: Manifest
+    header: DeliveryHeader
     #: What the transport needs to `collect` the bytes, or None if there are none.
     payload: Any
 

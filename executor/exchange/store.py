@@ -1,7 +1,7 @@
 """The bytes that a worker holds for all its jobs and shuffles, within one budget of memory.
 
-Each job or shuffle has a `Shelf` in the worker's `Store`. What does not fit goes to the shelf's
-file, in the worker's local directory.
+Each job or shuffle has a `ShuffleStore`, and all of those share the budget of one `WorkerStore`.
+What does not fit goes to a file of the shuffle's own, in the worker's local directory.
 """
 
 from __future__ import annotations
@@ -28,25 +28,25 @@ MEMORY_POLL = 0.25  # seconds
 
 #: Bytes that stay until they are reduced, and those that only serve a round's coding or a prefetch.
 #: Each kind has the whole budget, so that the first cannot crowd out the second.
-Kind = Literal["lasting", "temporary"]
+Kind = Literal["until reduced", "temporary"]
 
 
 def budget(worker: Worker) -> int:
     """A fifth of the room below the point at which Dask pauses the worker.
 
-    Lasting bytes, temporary bytes and messages each get that much, and the job itself the rest.
+    The two kinds of bytes and the messages each get that much, and the job itself the rest.
     """
     manager = worker.memory_manager
     pause_at = (manager.memory_limit or MEMORY_LIMIT) * (manager.memory_pause_fraction or 1)
     return max(int(pause_at - worker.monitor.get_process_memory()) // 5, SMALLEST_BUDGET)
 
 
-class Store:
+class WorkerStore:
     def __init__(self, budget: int, directory: str | None = None) -> None:
         self.budget = budget
         self.directory = directory
-        self.used: dict[Kind, int] = {"lasting": 0, "temporary": 0}
-        self.shelves: list[Shelf] = []
+        self.used: dict[Kind, int] = {"until reduced": 0, "temporary": 0}
+        self.shuffle_stores: list[ShuffleStore] = []
         self.lock = threading.RLock()
 
     def has_room(self, size: int, kind: Kind) -> bool:
@@ -57,65 +57,65 @@ class Store:
         with self.lock:
             if any(self.used.values()):
                 self.budget //= 2
-            for shelf in self.shelves:
-                shelf.spill_all()
+            for store in self.shuffle_stores:
+                store.spill_all()
 
 
-class Shelf:
-    """One job's or one shuffle's part of the store."""
+class ShuffleStore:
+    """One job's or one shuffle's part of the worker's store."""
 
-    def __init__(self, store: Store) -> None:
-        self.store = store
+    def __init__(self, worker_store: WorkerStore) -> None:
+        self.worker_store = worker_store
         self.spilled_bytes = 0
         self._in_memory: dict[Stored, Kind] = {}
         self._slab = memoryview(b"")
         self._file: IO[bytes] | None = None
-        with store.lock:
-            store.shelves.append(self)
+        with worker_store.lock:
+            worker_store.shuffle_stores.append(self)
 
     def keep(self, data: memoryview, kind: Kind, copy: bool = False) -> Stored:
         """Pass `copy` for a view that would keep something larger alive."""
         stored = Stored(self, data if data else memoryview(b""))
-        with self.store.lock:
-            if not data or self not in self.store.shelves:
-                return stored  # a closed shelf keeps nothing
-            if not self.store.has_room(len(data), kind):
+        with self.worker_store.lock:
+            if not data or self not in self.worker_store.shuffle_stores:
+                return stored  # a closed store keeps nothing
+            if not self.worker_store.has_room(len(data), kind):
                 self._spill(stored)
                 return stored
-            self.store.used[kind] += len(data)
+            self.worker_store.used[kind] += len(data)
             self._in_memory[stored] = kind
             if copy:
                 stored.data = self._copy(data)
         return stored
 
     def drop(self, stored: Stored) -> None:
-        with self.store.lock:
+        with self.worker_store.lock:
             if kind := self._in_memory.pop(stored, None):
-                self.store.used[kind] -= len(stored)
+                self.worker_store.used[kind] -= len(stored)
 
     def spill_all(self) -> None:
-        with self.store.lock:
+        with self.worker_store.lock:
             for stored in list(self._in_memory):
                 self._spill(stored)
                 self.drop(stored)
             self._slab = memoryview(b"")
 
     def close(self) -> None:
-        with self.store.lock:
+        with self.worker_store.lock:
             for stored in list(self._in_memory):
                 self.drop(stored)
             self._slab = memoryview(b"")
             if self._file:
                 self._file.close()
-            if self in self.store.shelves:
-                self.store.shelves.remove(self)
-            if not self.store.shelves:
+            if self in self.worker_store.shuffle_stores:
+                self.worker_store.shuffle_stores.remove(self)
+            if not self.worker_store.shuffle_stores:
                 buffers.release()
 
     def read(self, offset: int, size: int) -> memoryview:
         """Spilled bytes are read, not mapped: mapped pages count against Dask's limit."""
         data = buffers.empty(size).data
-        with self.store.lock:
+        with self.worker_store.lock:
             assert self._file
             self._file.seek(offset)
             self._file.readinto(data)  # type: ignore[attr-defined]
@@ -131,7 +131,7 @@ class Shelf:
 
     def _copy(self, data: memoryview) -> memoryview:
         if len(data) > len(self._slab):
-            size = max(min(SLAB, self.store.budget // 4), len(data))
+            size = max(min(SLAB, self.worker_store.budget // 4), len(data))
             self._slab = np.empty(size, np.uint8).data
         place = self._slab[: len(data)]
         self._slab = self._slab[len(data) :]
@@ -140,7 +140,7 @@ class Shelf:
 
     def _spill(self, stored: Stored) -> None:
         assert stored.data is not None
-        directory = self.store.directory
+        directory = self.worker_store.directory
         try:
             if self._file is None:
                 self._file = tempfile.TemporaryFile(dir=directory)  # noqa: SIM115 (see close)
@@ -155,14 +155,14 @@ class Shelf:
 
 
 class Stored:
-    """Bytes on a shelf, in memory or on disk. Slice to read."""
+    """Bytes in a store, in memory or on disk. Slice to read."""
 
-    __slots__ = "_shelf", "_size", "data", "offset"
+    __slots__ = "_size", "_store", "data", "offset"
 
-    def __init__(self, shelf: Shelf, data: memoryview) -> None:
-        self._shelf = shelf
+    def __init__(self, store: ShuffleStore, data: memoryview) -> None:
+        self._store = store
         self._size = len(data)
-        #: None once the bytes are at `offset` in the shelf's file.
+        #: None once the bytes are at `offset` in the store's file.
         self.data: memoryview | None = data
         self.offset = 0
 
@@ -172,7 +172,7 @@ class Stored:
     def view(self) -> memoryview:
         """All the bytes, of which only those that are used are read from disk."""
         data = self.data
-        return self._shelf.map(self.offset, self._size) if data is None else data
+        return self._store.map(self.offset, self._size) if data is None else data
 
     def __getitem__(self, span: slice) -> memoryview:
         if (data := self.data) is not None:
@@ -180,31 +180,31 @@ class Stored:
         start, stop, step = span.indices(self._size)
         if step != 1:
             return self[:][span]
-        return self._shelf.read(self.offset + start, max(stop - start, 0))
+        return self._store.read(self.offset + start, max(stop - start, 0))
 
 
 # Workers may share a process, so each is known by its address.
-_stores: WeakValueDictionary[str, Store] = WeakValueDictionary()
+_stores: WeakValueDictionary[str, WorkerStore] = WeakValueDictionary()
 _opening = threading.Lock()
 
 
-def open_shelf(worker: Worker) -> Shelf:
-    """A new shelf in the worker's store. The budget is set anew whenever the store is empty."""
+def open_store(worker: Worker) -> ShuffleStore:
+    """A new store for one shuffle. The worker's budget is set anew if it has no other."""
     with _opening:
-        store = _stores.get(worker.address)
-        if store and store.shelves:
-            return Shelf(store)
-        store = _stores[worker.address] = Store(budget(worker), worker.local_directory)
-        buffers.keep_at_most(store.budget // 2)
-        shelf = Shelf(store)
-    worker.loop.add_callback(_spill_when_paused, worker, store)
-    return shelf
+        worker_store = _stores.get(worker.address)
+        if worker_store and worker_store.shuffle_stores:
+            return ShuffleStore(worker_store)
+        worker_store = _stores[worker.address] = WorkerStore(budget(worker), worker.local_directory)
+        buffers.keep_at_most(worker_store.budget // 2)
+        store = ShuffleStore(worker_store)
+    worker.loop.add_callback(_spill_when_paused, worker, worker_store)
+    return store
 
 
-async def _spill_when_paused(worker: Worker, store: Store) -> None:
+async def _spill_when_paused(worker: Worker, worker_store: WorkerStore) -> None:
     """Dask cannot spill what it does not know of, and a paused worker starts no task."""
-    while store.shelves and worker.status != Status.closed:
+    while worker_store.shuffle_stores and worker.status != Status.closed:
         if worker.status == Status.paused:
             buffers.keep_at_most(0)
-            await asyncio.to_thread(store.spill_all)
+            await asyncio.to_thread(worker_store.spill_all)
         await asyncio.sleep(MEMORY_POLL)

@@ -19,16 +19,16 @@ from msgspec import Struct
 
 from executor.exchange.protocol import (
     Counts,
-    Fingerprints,
+    ExchangeSpec,
     Function,
-    Orders,
+    ReplicaDigests,
     Reply,
     Request,
     ValueKey,
 )
-from executor.io.extents import Extents
 from executor.io.inputs import Source
 from executor.io.output import OutputFolder
+from executor.io.ranges import FileRanges
 from executor.io.readers import FileReader
 from executor.planning.estimates import JobCosts
 
@@ -36,7 +36,7 @@ from executor.planning.estimates import JobCosts
 SECOND_WAVE = 1 / 6
 
 
-class WorkShape(Struct, frozen=True):
+class WorkDivision(Struct, frozen=True):
     """How the work is cut. A *round* runs the whole plan on one share of every batch.
 
     A *wave* is a range of every function's keys. Most jobs have one. A large sort has two, so that
@@ -86,7 +86,7 @@ class Work(Struct, frozen=True):
 
     job: bytes
     source: Source
-    shape: WorkShape
+    division: WorkDivision
 
 
 # From the client, before the shuffle
@@ -97,7 +97,7 @@ class TryJob(Request[JobCosts | None], frozen=True):
 
     job: bytes
     reader: FileReader
-    extents: Extents
+    ranges: FileRanges
     functions: int
     seconds: float
 
@@ -132,7 +132,7 @@ class OnFolder(Request[Any], frozen=True):
 class Inventory(Struct, frozen=True):
     #: By round, the values that the server has of its own functions.
     values: Mapping[int, frozenset[ValueKey]]
-    fingerprints: Fingerprints
+    replica_digests: ReplicaDigests
 
 
 class EndAttempt(Request[Inventory], frozen=True):
@@ -142,23 +142,23 @@ class EndAttempt(Request[Inventory], frozen=True):
 
 
 class BeginAttempt(Request[None], frozen=True):
-    orders: Orders
+    spec: ExchangeSpec
     functions: Collection[Function]
     #: The job once it is prepared from samples of the input, if it takes any.
     job: bytes | None
     #: What earlier attempts found for the server's batches.
-    fingerprints: Fingerprints
+    replica_digests: ReplicaDigests
 
 
-class BeginCover(Request[None], frozen=True):
+class BeginBackup(Request[None], frozen=True):
     """Get ready to send in the optional servers' place, by an exchange beside the attempt's own.
 
-    That exchange has the number `cover_number(attempt)`. It has a round of its own for each crew in
-    each round, numbered round · crews + crew: see `executor.files.client.slow_servers`.
+    That exchange has the number `backup_number(attempt)`. It has a round of its own for each crew
+    in each round, numbered round · crews + crew: see `executor.files.client.slow_servers`.
     """
 
     attempt: int
-    orders: Orders
+    spec: ExchangeSpec
     crews: int
 
 
@@ -168,26 +168,26 @@ class Probe(Request[None], frozen=True):
     exchange: int
 
 
-# From the client, during the shuffle. `exchange` is an attempt's number, or its `cover_number`.
+# From the client, during the shuffle. `exchange` is an attempt's number, or its `backup_number`.
 
 #: By round, the bytes that a server is ready to put on the wire.
 Sizes = dict[int, int]
 
 
 class Encode(Request[Sizes], frozen=True):
-    """Make the messages of a later stage, or of a cover."""
+    """Make the messages of a later hop, or of a backup."""
 
     exchange: int
     rounds: Sequence[int]
-    stage: int
+    hop: int
 
 
 class SendMessages(Request[Counts], frozen=True):
-    """Send the stage's messages, and wait until every receiver has them."""
+    """Send the hop's messages, and wait until every receiver has them."""
 
     exchange: int
     rounds: Sequence[int]
-    stage: int
+    hop: int
 
 
 # Tasks
@@ -200,7 +200,7 @@ class Mapped(Struct, frozen=True):
 
 
 class Map(Request[Mapped], frozen=True):
-    """Map, and make the messages of the first stage."""
+    """Map, and make the messages of the first hop."""
 
     attempt: int
     rounds: Sequence[int]
@@ -211,9 +211,9 @@ class Map(Request[Mapped], frozen=True):
 class Decode(Request[None], frozen=True):
     attempt: int
     rounds: Sequence[int]
-    stage: int
-    #: The crews' rounds among these that came by the cover plan, as `BeginCover` numbers them.
-    covered: Sequence[int]
+    hop: int
+    #: The crews' rounds among these that came by the backup plan, as `BeginBackup` numbers them.
+    backed_up: Sequence[int]
 
 
 class Reduce(Request[bytes], frozen=True):
@@ -286,7 +286,7 @@ class RemovePlugin(Request[None], frozen=True):
 TELL_ACTIVITY = "coded_shuffle_activity"
 
 
-def cover_number(attempt: int) -> int:
+def backup_number(attempt: int) -> int:
     return -1 - attempt
 
 

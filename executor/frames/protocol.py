@@ -11,7 +11,7 @@ import numpy as np
 from dask.typing import Key
 from msgspec import Struct
 
-from executor.exchange.protocol import Counts, Duties, Network, Orders, Request
+from executor.exchange.protocol import Counts, ExchangeSpec, Network, Request, Schedule
 
 #: The name of the scheduler's plugin, of its messages to workers, and of the topic of reports.
 NAME = "coded-frames"
@@ -54,7 +54,7 @@ class PlanSpec(Struct, frozen=True):
     #: The output partitions of each function, and the servers that reduce it.
     outputs: Sequence[range]
     reducers: Sequence[Sequence[str]]
-    duties: Mapping[str, Duties]
+    schedules: Mapping[str, Schedule]
     #: Each attempt gives it a secret of its own.
     network: Network
     #: The bytes a second that each server may send, if it has a limit.
@@ -344,7 +344,7 @@ class BeginPlan(Request[None], frozen=True):
     """Get ready to be this server of a plan."""
 
     server: str
-    orders: Orders
+    spec: ExchangeSpec
     batches: Sequence[Sequence[PartitionPiece]]
     outputs: Sequence[range]
     #: The batches that it maps, and the functions that it reduces.
@@ -363,13 +363,13 @@ class CheckTransport(Request[None], frozen=True):
 class SendRound(Request[None], frozen=True):
     attempt: int
     round: int
-    stage: int
+    hop: int
 
 
 class DecodeRound(Request[None], frozen=True):
     attempt: int
     round: int
-    stage: int
+    hop: int
 
 
 class Finished(Struct, frozen=True):

@@ -2,8 +2,8 @@
 
     Input    listing      finds the files, on the client and on every worker
              inputs       deals them to a plan's batches, on the client
-             extents      the ranges of files that a batch is made of
-             readers      read whole records from extents, on a worker
+             ranges       the ranges of files that a batch is made of
+             readers      read whole records from ranges, on a worker
              tables       CSV
              compression  gzip and its like
              storage      one file's version and bytes

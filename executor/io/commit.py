@@ -20,7 +20,7 @@ from contextlib import suppress
 from typing import Protocol, TypeVar
 
 from executor.errors import RunFailed
-from executor.io.output import OutputError, OutputFolder, PartSection, View
+from executor.io.output import FolderState, OutputError, OutputFolder, PartSection
 from executor.io.results import PartContent
 from executor.io.staging import CommitTurn, Staged
 
@@ -51,8 +51,8 @@ async def commit(
 
     After a loss, call it again with the sections as they now lie.
     """
-    views = await _on(each, written, OutputFolder.open)
-    leaders = _leaders(views, written)
+    states = await _on(each, written, OutputFolder.open)
+    leaders = _leaders(states, written)
     turn = f"{time.monotonic_ns():020d}"
     arguments = {leader: (turn, parts) for leader, parts in leaders.items()}
     prepared = await each(OutputFolder.prepare, arguments)
@@ -61,7 +61,7 @@ async def commit(
         parts.update(own)
     await _claim(each, leaders, parts)
 
-    found = await look_again({view.disk for view in views.values()})
+    found = await look_again({state.disk for state in states.values()})
     if more := {server: () for server in found if server not in written}:
         await _on(each, leaders, OutputFolder.withdraw)
         await commit(each, {**written, **more}, look_again)
@@ -76,13 +76,13 @@ async def _on(
 
 
 def _leaders(
-    views: Mapping[str, View], written: Mapping[str, Sequence[PartSection]]
+    states: Mapping[str, FolderState], written: Mapping[str, Sequence[PartSection]]
 ) -> dict[str, DiskParts]:
     """The one server that acts for each disk, with the parts on that disk."""
     sharers: dict[str | None, list[str]] = defaultdict(list)
     # One that wrote a part comes first and leads, as the job waits for its answers anyway.
-    for server in sorted(views, key=lambda server: not written[server]):
-        sharers[views[server].disk].append(server)
+    for server in sorted(states, key=lambda server: not written[server]):
+        sharers[states[server].disk].append(server)
 
     leaders = {}
     for servers in sharers.values():
@@ -90,7 +90,7 @@ def _leaders(
         staged = {}
         for server in servers:
             for section in written[server]:
-                staged[section] = views[server].sections[section]
+                staged[section] = states[server].sections[section]
         parts: DiskParts = {}
         for section in sorted(staged):
             parts.setdefault(section.function, []).append(staged[section])

@@ -8,8 +8,8 @@ from typing import TypeVar
 
 from design import Plan
 from design.errors import notice
-from executor.io.extents import Chunk, Extent, Extents, length, split, whole_files
 from executor.io.listing import Listing, list_files, merge
+from executor.io.ranges import FileRange, FileRanges, InputRecords, length, split, whole_files
 from executor.io.readers import FileReader
 
 T = TypeVar("T")
@@ -19,33 +19,33 @@ FileSizes = dict[str, int]
 
 @dataclass(frozen=True)
 class Source:
-    """The extents of each of a plan's batches, and what reads them."""
+    """The ranges of each of a plan's batches, and what reads them."""
 
     reader: FileReader
-    batches: Mapping[int, Extents]
+    batches: Mapping[int, FileRanges]
 
     @property
     def size(self) -> int:
         """In bytes as they are stored."""
         return sum(
-            extent.size if extent.unpacked else extent.stop - extent.start
-            for extent in self.extents()
+            file_range.size if file_range.unpacked else file_range.stop - file_range.start
+            for file_range in self.ranges()
         )
 
     @property
     def unpacked_size(self) -> int:
-        return length(self.extents())
+        return length(self.ranges())
 
-    def extents(self) -> Iterator[Extent]:
-        for extents in self.batches.values():
-            yield from extents
+    def ranges(self) -> Iterator[FileRange]:
+        for ranges in self.batches.values():
+            yield from ranges
 
     def with_unpacked(self, sizes: Mapping[str, int]) -> "Source":
         """The same batches, in which these compressed files count by their content."""
 
-        def measured(extent: Extent) -> Extent:
-            size = sizes.get(extent.name)
-            return extent._replace(stop=size, unpacked=size) if size else extent
+        def measured(file_range: FileRange) -> FileRange:
+            size = sizes.get(file_range.name)
+            return file_range._replace(stop=size, unpacked=size) if size else file_range
 
         batches = {number: tuple(map(measured, some)) for number, some in self.batches.items()}
         return replace(self, batches=batches)
@@ -53,16 +53,16 @@ class Source:
     def held_by(self, server: str, plan: Plan, stamps: Mapping[str, str]) -> "Source":
         """What the server maps. `stamps` has the version of each file that it listed."""
         held = replace(self, batches={batch: self.batches[batch] for batch in plan.mapped[server]})
-        paths = {extent.name for extent in held.extents()}
+        paths = {file_range.name for file_range in held.ranges()}
         needed = {path: stamps[path] for path in paths if path in stamps}
         return replace(held, reader=self.reader.expecting(needed))
 
-    def read(self, batch: int, part: int, parts: int) -> Chunk:
+    def read(self, batch: int, part: int, parts: int) -> InputRecords:
         """One of the batch's equal parts."""
-        extents = self.batches[batch]
+        ranges = self.batches[batch]
         if parts > 1:
-            (extents,) = split(extents, [(Fraction(part, parts), Fraction(part + 1, parts))])
-        return self.reader.read(extents)
+            (ranges,) = split(ranges, [(Fraction(part, parts), Fraction(part + 1, parts))])
+        return self.reader.read(ranges)
 
 
 class Files:
@@ -106,8 +106,8 @@ def in_one(by_pattern: Sequence[Mapping[str, T]]) -> dict[str, T]:
     return merged
 
 
-def _deal(by_pattern: list[FileSizes], plan: Plan) -> dict[int, Extents]:
-    """Each batch's extents.
+def _deal(by_pattern: list[FileSizes], plan: Plan) -> dict[int, FileRanges]:
+    """Each batch's ranges.
 
     A plan of sums has several jobs. Each gets one pattern's files if there are as many patterns,
     and otherwise an equal part of the input.
@@ -118,7 +118,7 @@ def _deal(by_pattern: list[FileSizes], plan: Plan) -> dict[int, Extents]:
     has_one_each = len(by_pattern) == plan.jobs
     inputs = by_pattern if has_one_each else [in_one(by_pattern)]
 
-    batches: dict[int, Extents] = {}
+    batches: dict[int, FileRanges] = {}
     if planned_files := plan.files:
         M = sum(len(planned_files[number]) for number in batches_by_job[0])
         counts = [len(sizes) for sizes in inputs]
@@ -136,12 +136,12 @@ def _deal(by_pattern: list[FileSizes], plan: Plan) -> dict[int, Extents]:
     by_job = [whole_files(sizes) for sizes in inputs]
     if not has_one_each:
         by_job = _in_shares(by_job[0], [Fraction(1, plan.jobs)] * plan.jobs)
-    for extents, numbers in zip(by_job, batches_by_job, strict=True):
+    for ranges, numbers in zip(by_job, batches_by_job, strict=True):
         shares = [plan.batches[number].share for number in numbers]
-        batches.update(zip(numbers, _in_shares(extents, shares), strict=True))
+        batches.update(zip(numbers, _in_shares(ranges, shares), strict=True))
     return batches
 
 
-def _in_shares(extents: Extents, shares: Sequence[Fraction]) -> list[Extents]:
+def _in_shares(ranges: FileRanges, shares: Sequence[Fraction]) -> list[FileRanges]:
     ends = accumulate(shares, initial=Fraction())
-    return split(extents, pairwise(ends))
+    return split(ranges, pairwise(ends))

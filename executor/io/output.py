@@ -47,7 +47,7 @@ class OutputError(RunFailed):
     """The output folder cannot be written. This is no fault of the job's code."""
 
 
-class View(NamedTuple):
+class FolderState(NamedTuple):
     """What a worker tells the client about its folder."""
 
     #: Equal exactly for the workers that share the folder. None if the run has no staging there.
@@ -176,7 +176,7 @@ class OutputFolder:
                 other.settle()
         return self._staging.others()
 
-    def open(self, names: Collection[str] = ()) -> View:
+    def open(self, names: Collection[str] = ()) -> FolderState:
         """Get ready to write, or to commit."""
         if not self._writer:
             self.check(names)
@@ -185,10 +185,10 @@ class OutputFolder:
             except OSError as error:
                 raise InputError(self._complaint(error)) from None
         with self._as_output_errors():
-            view = self._view()
-            if not view.disk:
+            state = self._state()
+            if not state.disk:
                 raise FileNotFoundError
-        return view
+        return state
 
     def _join_staging(self) -> None:
         with self._opening:
@@ -205,20 +205,20 @@ class OutputFolder:
                 self.store.write(f"{self._staging.name}/{_MADE_FOLDER}", b"")
             self._is_new |= _MADE_FOLDER in self._staging.files()
 
-    def look(self) -> View:
+    def look(self) -> FolderState:
         """For a worker that writes nothing, and may not be able to: only earlier output matters."""
         with suppress(OSError):
-            view = self._view()
-            if view.is_used:
+            state = self._state()
+            if state.is_used:
                 self.check()
-            return view
-        return View(None, False, "", {})
+            return state
+        return FolderState(None, False, "", {})
 
-    def _view(self) -> View:
+    def _state(self) -> FolderState:
         runs = [self._staging, *self._sweep()]
         found = self.store.list()
         is_used = SUCCESS in found or any(run.claim in found or run.intended() for run in runs)
-        return View(self._staging.disk(), is_used, self._writer, dict(self._sections))
+        return FolderState(self._staging.disk(), is_used, self._writer, dict(self._sections))
 
     def check_seen(self, writers: Mapping[str, str]) -> None:
         """Refuse a URL that is another place for some worker, as memory:// is."""

@@ -1,9 +1,9 @@
-"""Read whole records from extents of files. The client makes a reader, and workers use it.
+"""Read whole records from ranges of files. The client makes a reader, and workers use it.
 
-Most files can be entered anywhere: a reader seeks to the extent, and on to the start of a record.
+Most files can be entered anywhere: a reader seeks to the range, and on to the start of a record.
 One that is compressed, or in an encoding with state, or CSV, must be read from its beginning. There
 a *cursor* stays open from one round to the next, and positions count what the file unpacks or
-decodes to. So the file may end before its last extent begins, and that extent runs to its end.
+decodes to. So the file may end before its last range begins, and that range runs to its end.
 """
 
 import codecs
@@ -26,7 +26,7 @@ from xxhash import xxh3_64, xxh3_64_intdigest
 from design import InputError
 from executor.exchange import buffers
 from executor.io.compression import ByteStream, codec, must_be_unpacked, unpacked
-from executor.io.extents import Chunk, Extent, Extents, Text, length, split
+from executor.io.ranges import FileRange, FileRanges, InputRecords, Text, length, split
 from executor.io.storage import LONG_READ_AHEAD, SHORT_READ_AHEAD, InputFile, open_input
 from executor.io.tables import CSV, Header, count_lines, read_lines
 
@@ -76,22 +76,22 @@ class _Cursor:
 
     text: TextIO  # set by `decode`
 
-    def __init__(self, extent: Extent, stamp: str | None, read_ahead: int) -> None:
-        self.path = extent.name
+    def __init__(self, file_range: FileRange, stamp: str | None, read_ahead: int) -> None:
+        self.path = file_range.name
         self.bookmark = _Bookmark()
-        self._stored = InputFile(extent.name, extent.size, stamp, private=True)
-        self.file = unpacked(self._stored.buffered(read_ahead), extent.name)
+        self._stored = InputFile(file_range.name, file_range.size, stamp, private=True)
+        self.file = unpacked(self._stored.buffered(read_ahead), file_range.name)
 
     def decode(self, encoding: str, newline: str | None) -> Self:
         self.text = io.TextIOWrapper(cast(BinaryIO, self.file), encoding, newline=newline)
         return self
 
-    def read(self, extent: Extent, take: Callable[["_Cursor", int | None], T]) -> T:
+    def read(self, file_range: FileRange, take: Callable[["_Cursor", int | None], T]) -> T:
         """`take(cursor, stop)` reads the records that begin before `stop`, or with None all."""
         with self._stored.reading():
-            while self.bookmark.asked < extent.start:
-                take(self, min(self.bookmark.asked + STEP, extent.start))
-            return take(self, None if extent.is_last else extent.stop)
+            while self.bookmark.asked < file_range.start:
+                take(self, min(self.bookmark.asked + STEP, file_range.start))
+            return take(self, None if file_range.is_last else file_range.stop)
 
     def take_text(self, stop: int | None, read: Callable[[TextIO, int | None], str]) -> str:
         """`read(file, count)` reads the records that begin within `count` characters, or all."""
@@ -122,11 +122,11 @@ class _OpenFiles:
     def __reduce__(self) -> tuple[object, ...]:
         return _OpenFiles, ()
 
-    def borrow(self, extent: Extent) -> _Cursor | None:
-        """The idle cursor that is nearest to the extent, without being past its start."""
+    def borrow(self, file_range: FileRange) -> _Cursor | None:
+        """The idle cursor that is nearest to the range, without being past its start."""
         with self._lock:
-            in_file = [cursor for cursor in self._idle if cursor.path == extent.name]
-            able = [cursor for cursor in in_file if cursor.bookmark.asked <= extent.start]
+            in_file = [cursor for cursor in self._idle if cursor.path == file_range.name]
+            able = [cursor for cursor in in_file if cursor.bookmark.asked <= file_range.start]
             nearest = max(able, key=lambda cursor: cursor.bookmark, default=None)
             if nearest:
                 self._idle.remove(nearest)
@@ -149,7 +149,7 @@ class _OpenFiles:
 
 @dataclass(frozen=True)
 class FileReader(ABC):
-    """Turns extents into records."""
+    """Turns ranges into records."""
 
     #: The version of each file that this worker listed. Any other is refused.
     stamps: Mapping[str, str] = field(default_factory=dict, kw_only=True)
@@ -166,17 +166,17 @@ class FileReader(ABC):
         return codec(path) is None
 
     def seekable(self, path: str) -> bool:
-        """Whether an extent of the file can be read without reading what comes before it."""
+        """Whether a range of the file can be read without reading what comes before it."""
         return self.splittable(path)
 
-    def owned(self, extents: Iterable[Extent]) -> Extents:
-        """A batch's extents, given that a file that cannot be shared goes with its first byte."""
+    def owned(self, ranges: Iterable[FileRange]) -> FileRanges:
+        """A batch's ranges, given that a file that cannot be shared goes with its first byte."""
         owned = []
-        for extent in extents:
-            if self.splittable(extent.name):
-                owned.append(extent)
-            elif extent.start == 0:
-                owned.append(extent._replace(stop=extent.size))
+        for file_range in ranges:
+            if self.splittable(file_range.name):
+                owned.append(file_range)
+            elif file_range.start == 0:
+                owned.append(file_range._replace(stop=file_range.size))
         return tuple(owned)
 
     def check_size(self, path: str, size: int) -> None:
@@ -185,47 +185,49 @@ class FileReader(ABC):
             raise InputError(f"{path} {reason}: unpack it first")
 
     @abstractmethod
-    def read(self, extents: Extents) -> Chunk:
-        """The records that the extents own."""
+    def read(self, ranges: FileRanges) -> InputRecords:
+        """The records that the ranges own."""
 
-    def check(self, extents: Iterable[Extent]) -> None:
-        """Raise InputError if this machine cannot read the extents."""
-        for extent in {extent.name: extent for extent in extents}.values():
-            with self._open(extent):
+    def check(self, ranges: Iterable[FileRange]) -> None:
+        """Raise InputError if this machine cannot read the ranges."""
+        for file_range in {file_range.name: file_range for file_range in ranges}.values():
+            with self._open(file_range):
                 pass
 
     def close(self) -> None:
         """Close the files that are open between rounds."""
         self._open_files.close()
 
-    def sample(self, batches: Iterable[Extents], share: float) -> Chunk:
+    def sample(self, batches: Iterable[FileRanges], share: float) -> InputRecords:
         """About that share of the records, from all over each batch."""
-        chosen: list[Extent] = []
+        chosen: list[FileRange] = []
         for batch in batches:
             count = ceil(length(batch) * share / SAMPLE_WINDOW)
             width = Fraction(share) / max(count, 1)
             starts = (Fraction(window, count) for window in range(count))
             for window in split(batch, [(start, start + width) for start in starts]):
-                chosen += [extent for extent in window if self.splittable(extent.name)]
-            for extent in batch:
-                if not self.splittable(extent.name):  # only its start is cheap to read
-                    chosen.append(extent._replace(stop=ceil(extent.stop * share)))
+                chosen += [file_range for file_range in window if self.splittable(file_range.name)]
+            for file_range in batch:
+                if not self.splittable(file_range.name):  # only its start is cheap to read
+                    chosen.append(file_range._replace(stop=ceil(file_range.stop * share)))
         with closing(replace(self)) as reader:  # the rounds have no use for its cursors
             return reader.read(tuple(chosen))
 
-    def _open(self, extent: Extent) -> AbstractContextManager[io.BufferedReader]:
-        return open_input(extent.name, extent.size, self.stamps.get(extent.name), SHORT_READ_AHEAD)
+    def _open(self, file_range: FileRange) -> AbstractContextManager[io.BufferedReader]:
+        return open_input(
+            file_range.name, file_range.size, self.stamps.get(file_range.name), SHORT_READ_AHEAD
+        )
 
-    def _new_cursor(self, extent: Extent) -> _Cursor:
-        return _Cursor(extent, self.stamps.get(extent.name), LONG_READ_AHEAD)
+    def _new_cursor(self, file_range: FileRange) -> _Cursor:
+        return _Cursor(file_range, self.stamps.get(file_range.name), LONG_READ_AHEAD)
 
-    def _read_on(self, extent: Extent, take: Callable[[_Cursor, int | None], T]) -> T:
-        """Read with a cursor, and keep it for the file's next extent."""
-        cursor = self._open_files.borrow(extent) or self._new_cursor(extent)
+    def _read_on(self, file_range: FileRange, take: Callable[[_Cursor, int | None], T]) -> T:
+        """Read with a cursor, and keep it for the file's next range."""
+        cursor = self._open_files.borrow(file_range) or self._new_cursor(file_range)
         is_kept = False
         try:
-            records = cursor.read(extent, take)
-            is_kept = not extent.is_last and self._open_files.keep(cursor)
+            records = cursor.read(file_range, take)
+            is_kept = not file_range.is_last and self._open_files.keep(cursor)
             return records
         finally:
             if not is_kept:
@@ -243,17 +245,17 @@ class RecordReader(FileReader):
         if self.splittable(path):
             self._check_whole(path, size)
 
-    def read(self, extents: Extents) -> Chunk:
-        arrays = [self._records(extent) for extent in extents]
+    def read(self, ranges: FileRanges) -> InputRecords:
+        arrays = [self._records(file_range) for file_range in ranges]
         data = arrays[0] if len(arrays) == 1 else buffers.join(arrays)
-        return Chunk(data.data, xxh3_64_intdigest(data.data), extents)
+        return InputRecords(data.data, xxh3_64_intdigest(data.data), ranges)
 
-    def _records(self, extent: Extent) -> buffers.Bytes:
-        if not self.seekable(extent.name):
-            return np.frombuffer(self._read_on(extent, self._take), np.uint8)
-        start = self._next_record(extent.start)
-        records = buffers.empty(self._next_record(extent.stop) - start)
-        with self._open(extent) as file:
+    def _records(self, file_range: FileRange) -> buffers.Bytes:
+        if not self.seekable(file_range.name):
+            return np.frombuffer(self._read_on(file_range, self._take), np.uint8)
+        start = self._next_record(file_range.start)
+        records = buffers.empty(self._next_record(file_range.stop) - start)
+        with self._open(file_range) as file:
             file.seek(start)
             file.readinto(records.data)
         return records
@@ -286,36 +288,36 @@ class TextReader(FileReader):
         is_plain = _STATELESS.match(self.encoding) and "\n".encode(self.encoding) == b"\n"
         return bool(is_plain) and super().splittable(path)
 
-    def read(self, extents: Extents) -> Chunk:
+    def read(self, ranges: FileRanges) -> InputRecords:
         hasher = xxh3_64()
-        texts = [self._text(extent, hasher) for extent in extents]
+        texts = [self._text(file_range, hasher) for file_range in ranges]
         data = "".join(text.content for text in texts)
-        return Chunk(data, hasher.intdigest(), extents, texts, isinstance(self, RowReader))
+        return InputRecords(data, hasher.intdigest(), ranges, texts, isinstance(self, RowReader))
 
-    def _text(self, extent: Extent, hasher: xxh3_64) -> Text:
-        """The extent's records. What they were read from is added to the hasher."""
-        if not self.seekable(extent.name):
-            text = self._read_on(extent, self._take)
+    def _text(self, file_range: FileRange, hasher: xxh3_64) -> Text:
+        """The range's records. What they were read from is added to the hasher."""
+        if not self.seekable(file_range.name):
+            text = self._read_on(file_range, self._take)
             hasher.update(text.content.encode(errors="surrogatepass"))
             return text
-        with self._open(extent) as file:
-            if extent.start:  # the line under way belongs to an earlier extent
-                file.seek(extent.start - 1)
-                _skip_line(file, extent.stop)
+        with self._open(file_range) as file:
+            if file_range.start:  # the line under way belongs to an earlier range
+                file.seek(file_range.start - 1)
+                _skip_line(file, file_range.stop)
             offset = file.tell()
-            raw = file.read(max(extent.stop - offset, 0))
+            raw = file.read(max(file_range.stop - offset, 0))
             if raw and not raw.endswith(b"\n"):
                 raw += file.readline()
         hasher.update(raw)
         try:
             content = io.TextIOWrapper(io.BytesIO(raw), self.encoding).read()
         except UnicodeDecodeError as error:
-            raise _not_text(extent.name, self.encoding, offset + error.start) from None
-        content = self._tidied(content, extent.name, offset)
-        return Text(content, partial(self._lines_before, extent, offset))
+            raise _not_text(file_range.name, self.encoding, offset + error.start) from None
+        content = self._tidied(content, file_range.name, offset)
+        return Text(content, partial(self._lines_before, file_range, offset))
 
-    def _new_cursor(self, extent: Extent) -> _Cursor:
-        return super()._new_cursor(extent).decode(self.encoding, self._NEWLINE)
+    def _new_cursor(self, file_range: FileRange) -> _Cursor:
+        return super()._new_cursor(file_range).decode(self.encoding, self._NEWLINE)
 
     def _take(self, cursor: _Cursor, stop: int | None) -> Text:
         before = cursor.bookmark
@@ -330,8 +332,8 @@ class TextReader(FileReader):
             content = content.removeprefix("\ufeff")
         return _with_last_end(content)
 
-    def _lines_before(self, extent: Extent, offset: int) -> int:
-        with self._open(extent) as file:
+    def _lines_before(self, file_range: FileRange, offset: int) -> int:
+        with self._open(file_range) as file:
             sizes = (min(1 << 20, offset - start) for start in range(0, offset, 1 << 20))
             return sum(file.read(size).count(b"\n") for size in sizes)
 
@@ -352,31 +354,31 @@ class RowReader(TextReader):
         """A line end may be within quotes."""
         return False
 
-    def _text(self, extent: Extent, hasher: xxh3_64) -> Text:
-        header = self._header(extent)
-        if self.splittable(extent.name):
-            with closing(self._cursor_at_bookmark(extent)) as cursor:
-                text = cursor.read(extent, self._take)
+    def _text(self, file_range: FileRange, hasher: xxh3_64) -> Text:
+        header = self._header(file_range)
+        if self.splittable(file_range.name):
+            with closing(self._cursor_at_bookmark(file_range)) as cursor:
+                text = cursor.read(file_range, self._take)
         else:
-            text = self._read_on(extent, self._take)
+            text = self._read_on(file_range, self._take)
         hasher.update(f"{header}{text.content}".encode(errors="surrogatepass"))
         return text
 
-    def _header(self, extent: Extent) -> Header:
+    def _header(self, file_range: FileRange) -> Header:
         headers = self._open_files.headers
-        if extent.name not in headers:
-            with self._open(extent) as stored:
-                file = unpacked(stored, extent.name)
+        if file_range.name not in headers:
+            with self._open(file_range) as stored:
+                file = unpacked(stored, file_range.name)
                 text = io.TextIOWrapper(cast(BinaryIO, file), self.encoding, newline=self._NEWLINE)
-                with _decoding(extent.name, self.encoding, file):
-                    headers[extent.name] = Header(extent.name, text, self.options)
-        return headers[extent.name]
+                with _decoding(file_range.name, self.encoding, file):
+                    headers[file_range.name] = Header(file_range.name, text, self.options)
+        return headers[file_range.name]
 
-    def _cursor_at_bookmark(self, extent: Extent) -> _Cursor:
-        cursor = _Cursor(extent, self.stamps.get(extent.name), SHORT_READ_AHEAD)
+    def _cursor_at_bookmark(self, file_range: FileRange) -> _Cursor:
+        cursor = _Cursor(file_range, self.stamps.get(file_range.name), SHORT_READ_AHEAD)
         cursor.decode("latin-1", self._NEWLINE)
-        noted = self._open_files.bookmarks.setdefault(extent.name, set()).copy()
-        if earlier := [bookmark for bookmark in noted if bookmark.asked <= extent.start]:
+        noted = self._open_files.bookmarks.setdefault(file_range.name, set()).copy()
+        if earlier := [bookmark for bookmark in noted if bookmark.asked <= file_range.start]:
             cursor.bookmark = max(earlier)
             cursor.file.seek(cursor.bookmark.position)
         return cursor

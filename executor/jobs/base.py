@@ -6,7 +6,7 @@ from copy import copy
 from typing import TypeVar
 
 from executor.exchange.buffers import Buffer, StoredValue
-from executor.io.extents import Chunk
+from executor.io.ranges import InputRecords
 from executor.io.tables import CSV, Row
 from executor.jobs.values import JobValue, json_line
 
@@ -31,7 +31,7 @@ class Block:
         self.functions = functions
         self.wanted = wanted
         self.job = job
-        self._chunk: Chunk | None = None
+        self._records: InputRecords | None = None
         #: The number of the line that the job is at, or None if it works on the whole block.
         self._line: int | None = None
         self._on_line: Callable[[int | None], None] = lambda line: None
@@ -41,15 +41,15 @@ class Block:
     @classmethod
     def of(
         cls,
-        chunk: Chunk,
+        records: InputRecords,
         functions: int,
         wanted: frozenset[int],
         job: int = 0,
         on_line: Callable[[int | None], None] = lambda line: None,
     ) -> "Block":
         """`on_line` is told of each line before the job is, and given None before and after all."""
-        block = cls(chunk.data, functions, wanted, job)
-        block._chunk = chunk
+        block = cls(records.data, functions, wanted, job)
+        block._records = records
         block._on_line = on_line
         return block
 
@@ -59,9 +59,9 @@ class Block:
 
     def rows(self) -> Iterator[Row]:
         """The rows, if the job's `input_format` is CSV. Each is a dict from column name to text."""
-        if self._chunk is None or not self._chunk.has_rows:
+        if self._records is None or not self._records.has_rows:
             raise TypeError('a block has rows only if the job\'s input_format is "csv"')
-        return self._followed(self._chunk.rows())
+        return self._followed(self._records.rows())
 
     def _followed(self, numbered: Iterable[tuple[int, Record]]) -> Iterator[Record]:
         for number, record in numbered:
@@ -72,7 +72,7 @@ class Block:
         self._line = None
 
     def __str__(self) -> str:
-        return self._chunk.locate(self._line) if self._chunk else "a block"
+        return self._records.locate(self._line) if self._records else "a block"
 
 
 class BlockJob(ABC):
@@ -117,23 +117,23 @@ class BlockJob(ABC):
         """The job to run, given every server's summary."""
         return self
 
-    def _section(self, value: memoryview, function: int, low: float, high: float) -> Buffer:
+    def _key_range(self, value: memoryview, function: int, low: float, high: float) -> Buffer:
         """The records of a value whose keys lie between these shares of the function's range.
 
-        Reducing the sections in turn must give the function's results. A job that can do this is
+        Reducing the key ranges in turn must give the function's results. A job that can do this is
         reduced while its last keys still travel, and a lost server's function is shared out.
         """
         raise NotImplementedError
 
     def _can_cut(self) -> bool:
-        return type(self)._section is not BlockJob._section
+        return type(self)._key_range is not BlockJob._key_range
 
     def _can_combine(self) -> bool:
         return type(self).combine is not BlockJob.combine
 
 
 class KeyedJob(BlockJob):
-    """A job whose results come in the order of their keys, so that it can be cut in sections.
+    """A job whose results come in the order of their keys, so that it can be cut in key ranges.
 
     It takes a sample only when a lost server's function is shared out.
     """
@@ -166,9 +166,9 @@ class KeyedJob(BlockJob):
         job._cuts = cuts
         return job
 
-    def _section(self, value: memoryview, function: int, low: float, high: float) -> Buffer:
+    def _key_range(self, value: memoryview, function: int, low: float, high: float) -> Buffer:
         cuts = self._cuts.get(function)
-        if not cuts:  # the first section gets every key
+        if not cuts:  # the first key range gets every key
             return b"" if low else value
 
         def is_kept(key: JobValue) -> bool:

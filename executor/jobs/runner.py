@@ -23,7 +23,7 @@ from executor.errors import ServerLost, users_code
 from executor.exchange.buffers import Buffer, StoredValue
 from executor.jobs.base import Block, BlockJob
 from executor.jobs.project import process_changes
-from executor.jobs.shipping import Parcel, parcel_of, pickle_with
+from executor.jobs.shipping import ShippedJob, pickle_with, shipped_job
 from executor.jobs.values import JobValue, snapshot
 
 T = TypeVar("T")
@@ -37,13 +37,13 @@ class JobRunner:
     def __init__(self, server: str, packed: bytes) -> None:
         """Raises InputError if the job cannot be loaded."""
         self._server = server
-        self._parcel = parcel_of(packed)
+        self._shipped = shipped_job(packed)
         self._threads: list[JobThread] = []
         self._idle: list[JobThread] = []
         weakref.finalize(self, _close_all, self._threads).atexit = False
         self._lock = threading.Lock()
         self._is_closed = False
-        self.is_built_in = self._parcel.built_in is not None
+        self.is_built_in = self._shipped.built_in is not None
         try:
             self.deterministic = self._call(lambda job: job.deterministic)
         except BaseException:
@@ -52,9 +52,9 @@ class JobRunner:
 
     def use(self, packed: bytes) -> None:
         """Go on with another form of the job. Setting it up is left to the next call."""
-        parcel = parcel_of(packed)
-        if parcel != self._parcel:
-            self._parcel = parcel
+        shipped = shipped_job(packed)
+        if shipped != self._shipped:
+            self._shipped = shipped
 
     def sample(self, block: Block) -> JobValue:
         def sample(job: BlockJob) -> JobValue:
@@ -81,8 +81,8 @@ class JobRunner:
 
         return self._call(map_block)
 
-    def section(self, value: memoryview, function: int, low: float, high: float) -> memoryview:
-        return as_bytes(self._call(lambda job: job._section(value, function, low, high)))
+    def key_range(self, value: memoryview, function: int, low: float, high: float) -> memoryview:
+        return as_bytes(self._call(lambda job: job._key_range(value, function, low, high)))
 
     def combine(self, values: Sequence[memoryview]) -> memoryview:
         def combine(job: BlockJob) -> memoryview:
@@ -110,7 +110,7 @@ class JobRunner:
     def for_client(self, made: JobValue) -> bytes:
         """Pickled with the job's own classes, which the client cannot import."""
         with self._users_code("pickling", "its results"):
-            return pickle_with(made, self._parcel.sources)
+            return pickle_with(made, self._shipped.sources)
 
     def close(self) -> None:
         with self._lock:
@@ -134,21 +134,21 @@ class JobRunner:
                 yield finish(result)
 
     def _call(self, function: Callable[[BlockJob], T]) -> T:
-        parcel = self._parcel
-        if parcel.built_in:
-            return function(parcel.built_in)
+        shipped = self._shipped
+        if shipped.built_in:
+            return function(shipped.built_in)
         with self._lock:
             self._check_open()
             if not self._idle:
                 self._threads.append(JobThread(self._server))
                 self._idle.append(self._threads[-1])
             thread = self._idle[-1]
-            if parcel.is_parallel:  # or else the calls queue for the one thread
+            if shipped.is_parallel:  # or else the calls queue for the one thread
                 self._idle.pop()
         try:
-            return thread.call(parcel, function)
+            return thread.call(shipped, function)
         finally:
-            if parcel.is_parallel:
+            if shipped.is_parallel:
                 self._idle.append(thread)
 
     def _check_open(self) -> None:
@@ -175,17 +175,17 @@ class JobThread:
 
     def __init__(self, server: str = "") -> None:
         self._server = server
-        self._parcel: Parcel | None = None
+        self._shipped: ShippedJob | None = None
         self._job: BlockJob | None = None
         self._calls: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
         self._closed: Future[Any] = Future()
         self._thread = threading.Thread(target=self._serve, name="coded-job", daemon=True)
         self._thread.start()
 
-    def call(self, parcel: Parcel, function: Callable[[BlockJob], T]) -> T:
-        """Give the function the parcel's job, in its turn. Raises ServerLost once closed."""
+    def call(self, shipped: ShippedJob, function: Callable[[BlockJob], T]) -> T:
+        """Give the function the shipped job, in its turn. Raises ServerLost once closed."""
         outcome: Future[T] = Future()
-        work = partial(self._with_job, parcel, function)
+        work = partial(self._with_job, shipped, function)
         self._calls.put(partial(_run, work, copy_context(), outcome))
         wait([outcome, self._closed], return_when=FIRST_COMPLETED)
         has_begun = not outcome.cancel()
@@ -202,17 +202,17 @@ class JobThread:
             process_changes.release(self)
         self._job = None  # it may hold much memory, and a traceback may hold this thread
 
-    def _with_job(self, parcel: Parcel, function: Callable[[BlockJob], T]) -> T:
+    def _with_job(self, shipped: ShippedJob, function: Callable[[BlockJob], T]) -> T:
         job = self._job
-        if job is None or parcel is not self._parcel:
+        if job is None or shipped is not self._shipped:
             try:
                 with process_changes.made_by(self):
-                    job = parcel.open()
+                    job = shipped.open()
             finally:
                 if self._closed.done():  # during the set-up
                     process_changes.release(self)
             self._job = job
-            self._parcel = parcel
+            self._shipped = shipped
         return function(job)
 
     def _interrupt(self) -> None:

@@ -115,7 +115,7 @@ class _WithSettings(NamedTuple):
     numpy_errors: Any  # as `np.geterr` gives them
 
 
-class Parcel(NamedTuple):
+class ShippedJob(NamedTuple):
     """A job as it travels."""
 
     built_in: BlockJob | None = None
@@ -167,30 +167,30 @@ class Parcel(NamedTuple):
 
 
 def pack(job: Job, missing: Iterable[str]) -> bytes:
-    """The job's parcel. `missing` has the user's modules that some worker cannot import."""
+    """The job as it travels. `missing` has the user's modules that some worker cannot import."""
     if is_built_in(job.code):
-        return pickle.dumps(Parcel(built_in=job.code))
+        return pickle.dumps(ShippedJob(built_in=job.code))
     context = job.context.copy()
     whole = _WithSettings(job.code, context.run(decimal.getcontext), context.run(np.geterr))
     if job.project is None:
-        parcel = Parcel(pickled=_pickled(whole, missing))
+        shipped = ShippedJob(pickled=_pickled(whole, missing))
     else:
         samples = _pickled(job.samples, missing) if job.samples else None
         pickled = None
         if not job.project.imports_late:  # or a pickled function would look for its module in vain
             with suppress(InputError):
                 pickled = _pickled(whole, missing)
-        parcel = Parcel(
+        shipped = ShippedJob(
             pickled=pickled, sources=job.project.sources, samples=samples, digests=job.digests
         )
     # Copies have their own variables, but would share the process's random generators.
-    is_parallel = job.code.deterministic and b"seed" not in pickle.dumps(parcel)
-    return pickle.dumps(parcel._replace(is_parallel=is_parallel))
+    is_parallel = job.code.deterministic and b"seed" not in pickle.dumps(shipped)
+    return pickle.dumps(shipped._replace(is_parallel=is_parallel))
 
 
-def parcel_of(packed: bytes) -> Parcel:
-    parcel: Parcel = pickle.loads(packed)
-    return parcel
+def shipped_job(packed: bytes) -> ShippedJob:
+    shipped: ShippedJob = pickle.loads(packed)
+    return shipped
 
 
 def _pickled(item: object, missing: Iterable[str]) -> bytes:

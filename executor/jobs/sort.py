@@ -78,7 +78,7 @@ class Sort(BlockJob):
                 runs[function] = buffers.take(records, order[ends[function] : ends[function + 1]])
         return runs
 
-    def _section(self, value: memoryview, function: int, low: float, high: float) -> Records:
+    def _key_range(self, value: memoryview, function: int, low: float, high: float) -> Records:
         records = np.frombuffer(value, RECORD)
 
         def position(share: float) -> int:

@@ -24,7 +24,7 @@ from design import Plan, build
 from design.errors import notice
 from executor.errors import RunFailed
 from executor.files.client.api import run
-from executor.jobs.shipping import parcel_of
+from executor.jobs.shipping import shipped_job
 from executor.lab.cluster import LabCluster, dask_cluster
 from executor.lab.network import closed_network
 from executor.lab.results import ExperimentRow
@@ -103,7 +103,7 @@ class JobOnInput:
 
     def run(self, plan: Plan, options: Options, client: Client) -> tuple[float, Report]:
         """The seconds that it took, and its report."""
-        job = self.job if isinstance(self.job, str) else parcel_of(self.job).open()
+        job = self.job if isinstance(self.job, str) else shipped_job(self.job).open()
         shutil.rmtree(self.output, ignore_errors=True)
         start = time.perf_counter()
         report = run(

@@ -43,17 +43,17 @@ class Assignment:
     #: By the server's name. It may also have workers that are not in the plan.
     workers: Mapping[str, WorkerInfo]
     transport: str
-    #: The extents of input in each batch, or None to cut the input by the batches' shares.
+    #: The ranges of input in each batch, or None to cut the input by the batches' shares.
     source: Source | None = None
     #: For each batch, the other workers that could map it if all its mappers are lost.
-    standbys: Sequence[Sequence[str]] = ()
+    fallback_mappers: Sequence[Sequence[str]] = ()
     #: The bytes a second that a sender can count on, if known. A slow link repays compression.
     link_rate: float | None = None
     #: The seconds that the job should take, and why this plan was chosen.
     predicted_seconds: float | None = None
     why: str | None = None
     #: The bytes a second that all senders together may send, if they share a measured medium.
-    pace: float | None = None
+    medium_rate: float | None = None
     #: If the job's costs were known: its time part by part, and the best number of rounds.
     prediction: Prediction | None = None
     #: The worker that was lost while it tried the job, if any.
@@ -77,7 +77,7 @@ class MeasuredCluster:
         speeds = [processor.speeds.alone for processor in self.measurement.processors.values()]
         return Costs().scaled(FITTED_CORE / median(speeds)) if speeds else Costs()
 
-    def pace(self, transport: str) -> float | None:
+    def medium_rate(self, transport: str) -> float | None:
         """A known rate for all senders of multicast together, so they need seldom poll for loss."""
         if transport != "multicast" or self.cluster.network != "shared":
             return None
@@ -128,7 +128,7 @@ class MeasuredCluster:
             link_rate=self.link_rate([server.name for server in choice.plan.servers]),
             predicted_seconds=choice.predicted.seconds,
             why=choice.why,
-            pace=self.pace(choice.transport),
+            medium_rate=self.medium_rate(choice.transport),
             prediction=choice.predicted,
         )
 

@@ -154,4 +154,6 @@ async def _with_best_transport(
     why = f"{transport}, the quickest for this plan of {', '.join(found.transports)}"
     notice(f"chose {why}")
     rate = found.link_rate([workers[server].name for server in servers])
-    return Assignment(plan, workers, transport, link_rate=rate, pace=found.pace(transport), why=why)
+    return Assignment(
+        plan, workers, transport, link_rate=rate, medium_rate=found.medium_rate(transport), why=why
+    )

@@ -14,7 +14,7 @@ from msgspec.structs import replace
 from design import Plan, Term
 from design.recovery import value_of
 from executor.errors import NotProved
-from executor.exchange.protocol import Function, Servers, ValueKey, as_section
+from executor.exchange.protocol import Function, Servers, ValueKey, as_key_range
 from verify import Add, Send, Step, prove
 from verify.kernel.solver import DEFAULT_TIMEOUT
 
@@ -23,7 +23,7 @@ Programs = Mapping[str, Sequence[Operation]]
 #: For each server, values that it has from earlier attempts.
 Held = Mapping[str, Collection[ValueKey]]
 
-#: In place of a stage: a server has what it maps before the first one.
+#: In place of a hop: a server has what it maps before the first one.
 FROM_THE_START = -1
 
 
@@ -56,23 +56,23 @@ def value_key(term: Term, functions: Sequence[Function]) -> ValueKey:
 
 
 def true_load(plan: Plan, functions: Sequence[Function]) -> Fraction:
-    """The plan's L, where some of its functions may be only a `Section` of one of the job's."""
+    """The plan's L, where some of its functions may be only a `KeyRange` of one of the job's."""
     if all(isinstance(function, int) for function in functions):
         return plan.load
-    sections = [as_section(function).of for function in functions]
+    key_ranges = [as_key_range(function).of for function in functions]
     # Fractions are slow, and the terms have few sizes. So sizes are counted as pairs of integers.
     messages_by_sizes: Counter[frozenset[tuple[int, int]]] = Counter()
     for message in plan.messages:
         sizes = set()
         for term in message.terms:
             share = plan.batches[term.batch].share
-            parts = term.parts * sections[term.function]
+            parts = term.parts * key_ranges[term.function]
             sizes.add((share.numerator * term.span, share.denominator * parts))
         messages_by_sizes[frozenset(sizes)] += 1
     sent = Fraction()
     for term_sizes, count in messages_by_sizes.items():
         sent += count * max(Fraction(*size) for size in term_sizes)
-    return sent / sum(Fraction(1, count) for count in sections)
+    return sent / sum(Fraction(1, count) for count in key_ranges)
 
 
 def _inputs(operation: Operation) -> Sequence[Term]:
@@ -136,57 +136,57 @@ def still_needed(
         used = now_used
 
 
-class Stages(NamedTuple):
-    """A message that is made from others must be sent in a later stage than they are."""
+class Hops(NamedTuple):
+    """A message that is made from others must be sent in a later hop than they are."""
 
-    #: The stage in which each message is sent.
+    #: The hop in which each message is sent.
     of_messages: Mapping[int, int]
-    #: For each server, the stage after which each of its operations can run.
+    #: For each server, the hop after which each of its operations can run.
     of_operations: Mapping[str, Sequence[int]]
 
 
-def stages(programs: Programs) -> Stages:
+def hops(programs: Programs) -> Hops:
     sent_in: Counter[int] = Counter()
     if not any(isinstance(operation, Send) for operation in chain(*programs.values())):
-        return Stages(sent_in, {server: [0] * len(programs[server]) for server in programs})
+        return Hops(sent_in, {server: [0] * len(programs[server]) for server in programs})
     while True:
         before = sent_in.total()
         ready = {server: _put_off_sends(programs[server], sent_in) for server in programs}
         if sent_in.total() == before:
-            return Stages(sent_in, ready)
+            return Hops(sent_in, ready)
 
 
 def _put_off_sends(program: Sequence[Operation], sent_in: Counter[int]) -> list[int]:
-    """Raise `sent_in` so that each send follows its inputs. Returns each operation's stage."""
-    term_stages: dict[Term, int] = {}
-    value_stages: dict[object, int] = defaultdict(lambda: FROM_THE_START)
+    """Raise `sent_in` so that each send follows its inputs. Returns each operation's hop."""
+    term_hops: dict[Term, int] = {}
+    value_hops: dict[object, int] = defaultdict(lambda: FROM_THE_START)
     ready = []
     for operation in program:
-        stage = FROM_THE_START
+        hop = FROM_THE_START
         for term in _inputs(operation):
-            stage = max(stage, term_stages.get(term, value_stages[term.value]))
+            hop = max(hop, term_hops.get(term, value_hops[term.value]))
         if not isinstance(operation, Add):
             for message in operation.messages:
-                stage = max(stage, sent_in[message])
+                hop = max(hop, sent_in[message])
         if isinstance(operation, Send):
-            sent_in[operation.message] = stage + 1
+            sent_in[operation.message] = hop + 1
         else:
             target = operation.target
-            term_stages[target] = stage
-            value_stages[target.value] = max(stage, value_stages[target.value])
-        ready.append(max(stage, 0))
+            term_hops[target] = hop
+            value_hops[target.value] = max(hop, value_hops[target.value])
+        ready.append(max(hop, 0))
     return ready
 
 
 # Sending in the place of slow servers that fall behind. `design.recovery.crews` finds the servers
 # that are *optional*, as others map all that they send, in *crews* of those that share values.
 #
-# The *cover plan* is the recovery plan without any of them. No value is in the messages of two
+# The *backup plan* is the recovery plan without any of them. No value is in the messages of two
 # crews, so each crew's values can come by either plan. A reducer runs that plan's steps for them.
 
 
-class Cover(NamedTuple):
-    """The part of the cover plan that stands in for one crew."""
+class Backup(NamedTuple):
+    """The part of the backup plan that stands in for one crew."""
 
     programs: Programs
     batches: set[int]
@@ -194,25 +194,25 @@ class Cover(NamedTuple):
     extra_load: Fraction
 
 
-def covers(
+def backups(
     plan: Plan,
     crews: Sequence[Servers],
-    cover_plan: Plan,
+    backup_plan: Plan,
     programs: Programs,
     functions: Sequence[Function],
-) -> list[Cover]:
-    """Divide the cover plan's proved `programs` between the crews."""
+) -> list[Backup]:
+    """Divide the backup plan's proved `programs` between the crews."""
     found = []
     for crew, own in zip(crews, _divided(plan, crews, programs), strict=True):
         planned = tuple(message for message in plan.messages if message.sender in crew)
-        instead = tuple(cover_plan.messages[number] for number in uses_by_message(own))
+        instead = tuple(backup_plan.messages[number] for number in uses_by_message(own))
         batches: set[int] = set()
         for message in instead:
             for term in message.terms:
                 batches.update(term.batches)
         planned_load = true_load(replace(plan, messages=planned), functions)
-        cover_load = true_load(replace(cover_plan, messages=instead), functions)
-        found.append(Cover(own, batches, cover_load - planned_load))
+        backup_load = true_load(replace(backup_plan, messages=instead), functions)
+        found.append(Backup(own, batches, backup_load - planned_load))
     return found
 
 

@@ -1,4 +1,4 @@
-"""Turn a plan and its proved programs into each server's duties for one round.
+"""Turn a plan and its proved programs into each server's schedule for one round.
 
 Real values are uneven, and an XOR pads each term to the longest. So messages that have the same
 sender and receivers are joined. The terms for one receiver are laid end to end in a *lane*, and
@@ -21,19 +21,19 @@ from typing import NamedTuple
 from design import Plan, Term
 from executor.exchange.protocol import (
     Addition,
-    Contents,
-    Duties,
     Function,
+    HeaderContents,
+    Hop,
     Network,
+    Schedule,
     Servers,
-    Stage,
     TermKey,
 )
 from executor.planning.programs import (
     Held,
     Programs,
     Use,
-    stages,
+    hops,
     still_needed,
     uses_by_message,
     value_key,
@@ -41,10 +41,10 @@ from executor.planning.programs import (
 from executor.settings import Settings
 from verify import Add, Send, Step
 
-Schedule = dict[str, Duties]
+Schedules = dict[str, Schedule]
 
 
-def schedule(
+def make_schedules(
     plan: Plan,
     programs: Programs,
     functions: Sequence[Function],
@@ -52,8 +52,8 @@ def schedule(
     *,
     optional: Collection[str] = (),
     batches: Collection[int] | None = None,
-) -> Schedule:
-    """Each server's duties. `functions` says what the plan's function numbers stand for.
+) -> Schedules:
+    """Each server's schedule. `functions` says what the plan's function numbers stand for.
 
     With no `held`, the plan runs as written. With it, only what is still needed is sent.
     Nothing is addressed to the `optional` servers. `batches` are those that the programs are for.
@@ -67,8 +67,8 @@ def schedule(
     builder.add_lone_messages(joined)
     builder.add_steps(joined)
     builder.add_own_values(batches, held or {})
-    builder.add_fingerprints(batches, optional)
-    return builder.duties
+    builder.add_replica_digests(batches, optional)
+    return builder.schedules
 
 
 def network(
@@ -90,7 +90,7 @@ def network(
     )
 
 
-def merge_sets(schedules: Iterable[Schedule], servers: Sequence[str], most: int) -> list[Servers]:
+def merge_sets(schedules: Iterable[Schedules], servers: Sequence[str], most: int) -> list[Servers]:
     """Readdress messages until there are at most that many sets of receivers, and return the sets.
 
     Multicast needs a group for each set, and has few. A server then hears some needless messages.
@@ -98,16 +98,16 @@ def merge_sets(schedules: Iterable[Schedule], servers: Sequence[str], most: int)
     schedules = list(schedules)
     sets: set[Servers] = set()
     for one in schedules:
-        for duties in one.values():
-            for stage in duties.stages:
-                sets.update(stage.bundles)
+        for schedule in one.values():
+            for hop in schedule.hops:
+                sets.update(hop.bundles)
     if len(sets) <= most:
         return sorted(sets)
     widened = _widened(sets, servers, most)
     for one in schedules:
-        for sender, duties in one.items():
-            for stage in duties.stages:
-                _readdress(stage, sender, widened)
+        for sender, schedule in one.items():
+            for hop in schedule.hops:
+                _readdress(hop, sender, widened)
     return sorted(set(widened.values()))
 
 
@@ -131,19 +131,19 @@ def _widened(
     return widened
 
 
-def _readdress(stage: Stage, sender: str, widened: Mapping[Servers, Servers]) -> None:
-    bundles = stage.bundles
-    stage.bundles = {}
+def _readdress(hop: Hop, sender: str, widened: Mapping[Servers, Servers]) -> None:
+    bundles = hop.bundles
+    hop.bundles = {}
     for receivers, messages in bundles.items():
-        stage.bundles.setdefault(widened[receivers], []).extend(messages)
-    for receiver in set().union(*stage.bundles) - {sender}:
-        _contents(stage, receiver)
+        hop.bundles.setdefault(widened[receivers], []).extend(messages)
+    for receiver in set().union(*hop.bundles) - {sender}:
+        _contents(hop, receiver)
 
 
-def _contents(stage: Stage, receiver: str) -> Contents:
-    if receiver not in stage.contents:
-        stage.contents[receiver] = Contents()
-    return stage.contents[receiver]
+def _contents(hop: Hop, receiver: str) -> HeaderContents:
+    if receiver not in hop.contents:
+        hop.contents[receiver] = HeaderContents()
+    return hop.contents[receiver]
 
 
 class _JoinKey(NamedTuple):
@@ -167,13 +167,13 @@ class _Builder:
     def __init__(
         self, plan: Plan, programs: Programs, functions: Sequence[Function], as_written: bool
     ) -> None:
-        self.duties = {server.name: Duties([]) for server in plan.servers}
+        self.schedules = {server.name: Schedule([]) for server in plan.servers}
         self._plan = plan
         self._programs = programs
         self._functions = functions
         self._as_written = as_written
         self._uses = uses_by_message(programs)
-        self._stages = stages(programs)
+        self._hops = hops(programs)
         self._mapped = {name: frozenset(batches) for name, batches in plan.mapped.items()}
         self._batch_sizes = [1.0 if plan.sums else float(batch.share) for batch in plan.batches]
         self._lanes: list[tuple[TermKey, ...]] = []
@@ -229,15 +229,15 @@ class _Builder:
         terms_in = {self._new_lane(terms): terms for terms in joined.lanes}
         lanes = tuple(terms_in)
         receivers = tuple(sorted(chain(*key.decoders)))
-        stage = self._stage(key.sender, 0)
-        stage.bundles.setdefault(receivers, []).append((number, lanes, (), lanes))
-        self.duties[key.sender].load += max(map(self._size, joined.lanes))
+        hop = self._hop(key.sender, 0)
+        hop.bundles.setdefault(receivers, []).append((number, lanes, (), lanes))
+        self.schedules[key.sender].load += max(map(self._size, joined.lanes))
         for lane, decoders in zip(lanes, key.decoders, strict=True):
             self._tell_lane(key.sender, lane, terms_in[lane])
             known = tuple(other for other in lanes if other != lane)
             for server in decoders:
-                self._add_to_manifest(stage, server, number, {lane: terms_in[lane]})
-                self._stage(server, 0).steps.append((lane, (number,), known))
+                self._add_to_header(hop, server, number, {lane: terms_in[lane]})
+                self._hop(server, 0).steps.append((lane, (number,), known))
                 self._tell_lane(server, lane, ())
                 for other in known:
                     self._tell_lane(server, other, terms_in[other])
@@ -271,34 +271,34 @@ class _Builder:
             encoding = number, lanes, (), lanes
         else:
             return
-        stage = self._stage(sender, self._stages.of_messages[number])
-        stage.bundles.setdefault(tuple(sorted(receivers)), []).append(encoding)
-        self.duties[sender].load += max(self._size([term]) for term in message.terms)
+        hop = self._hop(sender, self._hops.of_messages[number])
+        hop.bundles.setdefault(tuple(sorted(receivers)), []).append(encoding)
+        self.schedules[sender].load += max(self._size([term]) for term in message.terms)
         for server in receivers:
-            _contents(stage, server)
+            _contents(hop, server)
         terms_in = {lane: [term] for lane, term in zip(lanes, message.terms, strict=True)}
         for server in users:
-            self._add_to_manifest(stage, server, number, terms_in)
+            self._add_to_header(hop, server, number, terms_in)
 
     def add_steps(self, joined: set[int]) -> None:
         """Add the steps that decode and sum. Joined messages have theirs already."""
         for server, program in self._programs.items():
-            for operation, stage in zip(program, self._stages.of_operations[server], strict=True):
+            for operation, hop in zip(program, self._hops.of_operations[server], strict=True):
                 if isinstance(operation, Add):
-                    self._add_sum(server, operation, stage)
+                    self._add_sum(server, operation, hop)
                 elif isinstance(operation, Step) and joined.isdisjoint(operation.messages):
                     target = self._lane_to_work_out(server, operation.target)
                     known = self._known_lanes(server, operation.known)
-                    self._stage(server, stage).steps.append((target, operation.messages, known))
+                    self._hop(server, hop).steps.append((target, operation.messages, known))
 
-    def _add_sum(self, server: str, add: Add, stage: int) -> None:
+    def _add_sum(self, server: str, add: Add, hop: int) -> None:
         """A sum of mapped values needs no step: the worker forms it when it is asked for."""
         self._known_lanes(server, add.addends)
         if self._maps(server, [add.target]) or add.addends == (add.target,):
             return
         total = value_key(add.target, self._functions)
         addends = tuple(value_key(term, self._functions) for term in add.addends)
-        self._stage(server, stage).steps.append(Addition(total, addends))
+        self._hop(server, hop).steps.append(Addition(total, addends))
 
     # What a server keeps for itself, and the check that mappers agree
 
@@ -310,26 +310,26 @@ class _Builder:
             for batch in self._mapped[server.name].intersection(batches):
                 lacking = [function for function in functions if (batch, function) not in own]
                 if lacking:
-                    self.duties[server.name].wanted.setdefault(batch, set()).update(lacking)
+                    self.schedules[server.name].wanted.setdefault(batch, set()).update(lacking)
 
-    def add_fingerprints(self, batches: Iterable[int], optional: Collection[str]) -> None:
+    def add_replica_digests(self, batches: Iterable[int], optional: Collection[str]) -> None:
         """Have one mapper of each batch, if possible a sender, show the others a digest of it.
 
         Each optional mapper shows its digest too, but is shown none.
         """
         for batch in batches:
             mappers = self._plan.batches[batch].mappers
-            busy = [name for name in mappers if batch in self.duties[name].wanted]
+            busy = [name for name in mappers if batch in self.schedules[name].wanted]
             showing = [name for name in busy if name in optional]
             essential = [name for name in busy if name not in optional]
-            senders = [name for name in essential if self.duties[name].load > 0]
+            senders = [name for name in essential if self.schedules[name].load > 0]
             if senders:
                 showing.append(senders[0])
             elif essential and not showing:
                 showing.append(essential[0])
             for sender, receiver in product(showing, essential):
                 if receiver != sender:
-                    _contents(self._stage(sender, 0), receiver).batches.add(batch)
+                    _contents(self._hop(sender, 0), receiver).batches.add(batch)
 
     # Lanes
 
@@ -359,19 +359,19 @@ class _Builder:
 
     def _tell_lane(self, server: str, lane: int, mapped: Iterable[Term]) -> None:
         """Tell the server what is in the lane, and to keep these terms when it maps them."""
-        duties = self.duties[server]
-        duties.lanes[lane] = self._lanes[lane]
+        schedule = self.schedules[server]
+        schedule.lanes[lane] = self._lanes[lane]
         for term in mapped:
             for batch in (term.batch, *term.plus):
-                if batch not in duties.wanted:
-                    duties.wanted[batch] = set()
-                duties.wanted[batch].add(self._functions[term.function])
+                if batch not in schedule.wanted:
+                    schedule.wanted[batch] = set()
+                schedule.wanted[batch].add(self._functions[term.function])
 
-    def _add_to_manifest(
-        self, stage: Stage, receiver: str, message: int, terms_in: Mapping[int, Sequence[Term]]
+    def _add_to_header(
+        self, hop: Hop, receiver: str, message: int, terms_in: Mapping[int, Sequence[Term]]
     ) -> None:
-        """Have the sender put the message and these lanes in the receiver's manifest."""
-        contents = _contents(stage, receiver)
+        """Have the sender put the message and these lanes in the receiver's header."""
+        contents = _contents(hop, receiver)
         contents.messages.append(message)
         contents.lanes.extend(terms_in)
         for terms in terms_in.values():
@@ -379,10 +379,10 @@ class _Builder:
                 contents.batches.add(term.batch)
                 contents.batches.update(term.plus)
 
-    def _stage(self, server: str, number: int) -> Stage:
-        own = self.duties[server].stages
+    def _hop(self, server: str, number: int) -> Hop:
+        own = self.schedules[server].hops
         while len(own) <= number:
-            own.append(Stage())
+            own.append(Hop())
         return own[number]
 
     def _maps(self, server: str, terms: Iterable[Term]) -> bool:
@@ -397,6 +397,6 @@ class _Builder:
         size = 0.0
         for term in terms:
             function = self._functions[term.function]
-            sections = 1 if isinstance(function, int) else function.of
-            size += self._batch_sizes[term.batch] * (term.span / term.parts) / sections
+            key_ranges = 1 if isinstance(function, int) else function.of
+            size += self._batch_sizes[term.batch] * (term.span / term.parts) / key_ranges
         return size

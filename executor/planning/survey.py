@@ -1,7 +1,7 @@
 """Before any work: which files does each worker hold, and are the copies alike?
 
-A `Survey` is the question, and `Findings` are one worker's answer. A job on files has patterns, and
-calls `gather_holdings`. A DataFrame query has exact paths, and calls `locate`.
+A `Survey` is the question, and a `SurveyReply` is one worker's answer. A job on files has patterns,
+and calls `gather_file_holders`. A DataFrame query has exact paths, and calls `locate`.
 """
 
 import asyncio
@@ -53,7 +53,7 @@ def versions() -> dict[str, str]:
     return found
 
 
-class Findings(Struct, frozen=True):
+class SurveyReply(Struct, frozen=True):
     """A worker's answer to a survey."""
 
     versions: Mapping[str, str]
@@ -73,18 +73,18 @@ class Survey(Struct, frozen=True):
     exact: bool = False
 
 
-AskWorker = Callable[[WorkerInfo], Awaitable[Findings]]
+AskWorker = Callable[[WorkerInfo], Awaitable[SurveyReply]]
 
 
 class Surveys:
-    """Call it with a worker for that worker's findings. It asks each only once."""
+    """Call it with a worker for that worker's reply. It asks each only once."""
 
     def __init__(self, client: Client, request: Survey) -> None:
         self._client = client
         self._request = request
-        self._found: dict[WorkerInfo, Findings] = {}
+        self._found: dict[WorkerInfo, SurveyReply] = {}
 
-    async def __call__(self, worker: WorkerInfo) -> Findings:
+    async def __call__(self, worker: WorkerInfo) -> SurveyReply:
         if worker not in self._found:
             self._found[worker] = await call(self._client, worker, _survey, self._request)
         return self._found[worker]
@@ -94,8 +94,8 @@ async def _ask_all(
     survey: AskWorker,
     workers: Sequence[WorkerInfo],
     deadline: float,
-    is_enough: Callable[[Mapping[WorkerInfo, Findings]], bool],
-) -> dict[WorkerInfo, Findings]:
+    is_enough: Callable[[Mapping[WorkerInfo, SurveyReply]], bool],
+) -> dict[WorkerInfo, SurveyReply]:
     """The answers that come by the deadline, or sooner if those of the prompt workers are enough.
 
     A worker that has not answered has not said that it holds nothing.
@@ -116,18 +116,18 @@ def worker_names(workers: Iterable[WorkerInfo]) -> str:
 # The input of a job on files
 
 
-class Holdings:
+class FileHolders:
     """Which workers hold each input file. A paused worker's files count, but it maps none."""
 
-    def __init__(self, input: Files, findings: Mapping[WorkerInfo, Findings]) -> None:
+    def __init__(self, input: Files, replies: Mapping[WorkerInfo, SurveyReply]) -> None:
         self.input = input
-        self.findings = findings
-        self.running = [worker for worker in findings if not worker.paused]
-        self.copies = by_path(findings)
+        self.replies = replies
+        self.running = [worker for worker in replies if not worker.paused]
+        self.copies = by_path(replies)
 
     def sizes(self) -> dict[str, int]:
         """The size of each file, in the input's order. Raises if two copies differ in size."""
-        sizes = self.input.sizes(*(found.listing for found in self.findings.values()))
+        sizes = self.input.sizes(*(found.listing for found in self.replies.values()))
         copies = with_client(self.input.here, self.copies)
         check_sizes({path: copies[path] for path in sizes})
         return sizes
@@ -138,7 +138,7 @@ class Holdings:
             if pattern in self.copies:  # it is the path of one file
                 continue
             matches: list[FileInfo] = []
-            for found in self.findings.values():
+            for found in self.replies.values():
                 matches += found.listing[number].values()
             if not matches or any(info.own_disk for info in matches):
                 return False
@@ -149,9 +149,9 @@ class Holdings:
 
         A container may have its host's address, but the client would not see its scratch folder.
         """
-        if any(found.listing != self.input.here for found in self.findings.values()):
+        if any(found.listing != self.input.here for found in self.replies.values()):
             return False
-        hosts = {get_address_host(worker.address) for worker in self.findings}
+        hosts = {get_address_host(worker.address) for worker in self.replies}
         for worker in others:
             if get_address_host(worker.address) not in hosts or not os.path.isdir(worker.folder):
                 return False
@@ -167,22 +167,22 @@ class Holdings:
         return sorted(mounted, key=mounted.__getitem__)
 
 
-async def gather_holdings(
+async def gather_file_holders(
     workers: Sequence[WorkerInfo], input: Files, survey: AskWorker, dead_after: float
-) -> Holdings:
+) -> FileHolders:
     """What these workers hold. Raises if one stays silent that may hold input of its own."""
 
-    def is_enough(answers: Mapping[WorkerInfo, Findings]) -> bool:
-        holdings = Holdings(input, answers)
+    def is_enough(answers: Mapping[WorkerInfo, SurveyReply]) -> bool:
+        file_holders = FileHolders(input, answers)
         silent = [worker for worker in workers if worker not in answers]
-        return holdings.leaves_nothing_unseen() or holdings.is_on_one_disk(silent)
+        return file_holders.leaves_nothing_unseen() or file_holders.is_on_one_disk(silent)
 
     answers = await _ask_all(survey, workers, time.monotonic() + dead_after, is_enough)
     if silent := [worker for worker in workers if worker not in answers]:
         if not is_enough(answers):
             raise RunFailed(f"no answer from {worker_names(silent)}, {_MAY_HOLD_INPUT}")
         notice(f"no answer from {worker_names(silent)}; going on with the other workers")
-    return Holdings(input, answers)
+    return FileHolders(input, answers)
 
 
 # The files of a DataFrame query
@@ -197,7 +197,7 @@ class HeldFile(NamedTuple):
 class Located(NamedTuple):
     files: Mapping[str, HeldFile]
     #: Each worker that answered, with its versions, its budget and its MTU.
-    workers: Mapping[WorkerInfo, Findings]
+    workers: Mapping[WorkerInfo, SurveyReply]
 
 
 async def locate(client: Client, paths: Sequence[str], dead_after: float) -> Located:
@@ -209,7 +209,7 @@ async def locate(client: Client, paths: Sequence[str], dead_after: float) -> Loc
     workers = await list_workers(client)
     surveys = Surveys(client, Survey(paths, (), exact=True))
 
-    def has_every_file(answers: Mapping[WorkerInfo, Findings]) -> bool:
+    def has_every_file(answers: Mapping[WorkerInfo, SurveyReply]) -> bool:
         held = by_path(answers)
         return all(path in held for path in paths)
 
@@ -237,10 +237,10 @@ async def locate(client: Client, paths: Sequence[str], dead_after: float) -> Loc
 # Comparing copies
 
 
-def by_path(findings: Mapping[WorkerInfo, Findings]) -> dict[str, dict[WorkerInfo, FileInfo]]:
+def by_path(replies: Mapping[WorkerInfo, SurveyReply]) -> dict[str, dict[WorkerInfo, FileInfo]]:
     """Each file, as each of the workers that have it sees it."""
     copies: dict[str, dict[WorkerInfo, FileInfo]] = defaultdict(dict)
-    for worker, found in findings.items():
+    for worker, found in replies.items():
         for path, info in in_one(found.listing).items():
             copies[path][worker] = info
     return dict(copies)
@@ -329,15 +329,15 @@ def _name(holder: WorkerOrClient) -> str:
 # On a worker
 
 
-async def _survey(request: Survey, dask_worker: Worker) -> Findings | InputError:
+async def _survey(request: Survey, dask_worker: Worker) -> SurveyReply | InputError:
     try:
-        return await asyncio.to_thread(_findings, request, dask_worker)
+        return await asyncio.to_thread(_replies, request, dask_worker)
     except InputError as error:
         return InputError(str(error))  # its cause may not pickle
 
 
-def _findings(request: Survey, worker: Worker) -> Findings:
-    return Findings(
+def _replies(request: Survey, worker: Worker) -> SurveyReply:
+    return SurveyReply(
         versions(),
         list_exact(request.patterns) if request.exact else list_files(request.patterns),
         [name for name in request.modules if find_spec(name) is None],

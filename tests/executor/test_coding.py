@@ -13,7 +13,7 @@ from design import Batch, Message, Plan, Server, Term, catalogue
 from executor import BlockJob
 from executor.errors import ReplicasDisagree, RunFailed
 from executor.exchange import compression
-from executor.exchange.store import Shelf, Store
+from executor.exchange.store import ShuffleStore, WorkerStore
 from executor.files.client.recovery import BasePlan, without
 from executor.files.worker.server import HeldValues
 from executor.jobs.sort import Sort
@@ -132,7 +132,7 @@ def test_replicas_that_disagree_are_caught_under_every_scheme(parameters, text):
 
 
 @pytest.mark.parametrize("waves", [1, 2])
-def test_a_lost_function_is_shared_out_in_sections(waves, tmp_path):
+def test_a_lost_function_is_shared_out_in_key_ranges(waves, tmp_path):
     records, plan = write_records(tmp_path / "in", [40_000]), design.build(8, 0.5, r_star=2)
     sent, first = {}, BasePlan(plan, list(range(4)))
     for can_cut in (False, True):
@@ -162,15 +162,16 @@ def test_columns_of_numbers_are_compressed_in_planes_and_text_is_not(odd):
 
 
 def test_the_store_counts_inherited_values_as_its_own():
-    store = Store(1000)
-    held = HeldValues(Shelf(store))
+    worker_store = WorkerStore(1000)
+    held = HeldValues(ShuffleStore(worker_store))
     held.put(0, {(0, 7): memoryview(bytes(600))})
     held.reopen([7])
     held.finish(0)
     held.put(1, {(0, 7): memoryview(bytes(600))})
-    assert (store.used, held.shelf.spilled_bytes) == ({"lasting": 600, "temporary": 0}, 600)
-    store.spill_all()
-    assert (sum(store.used.values()), held.of_round(0)[0, 7][:]) == (0, bytes(600))
+    assert worker_store.used == {"until reduced": 600, "temporary": 0}
+    assert held.store.spilled_bytes == 600
+    worker_store.spill_all()
+    assert (sum(worker_store.used.values()), held.of_round(0)[0, 7][:]) == (0, bytes(600))
     held.close()
 
 
@@ -221,7 +222,7 @@ def test_a_flipped_bit_fails_the_digest(records):
 def test_values_past_the_budget_go_to_disk(records):
     nodes = nodes_of(K5, Sort(), records, rounds=2, budget=50_000)
     shuffle(K5, nodes, range(2))
-    assert all(node.held.shelf.spilled_bytes for node in nodes.values())
+    assert all(node.held.store.spilled_bytes for node in nodes.values())
     assert b"".join(reduce(K5, nodes)) == sorted_records(joined(records))
 
 

@@ -20,9 +20,9 @@ TAG, SIZE, KEY = 77, 200, bytes(range(32))
 
 
 def datagrams_of(data):
-    rows, label = to_datagrams(TAG, 0, np.frombuffer(data, np.uint8), SIZE, KEY)
-    wire = bytes(unpadded(rows, label))
-    return rows, label, [wire[at : at + SIZE] for at in range(0, len(wire), SIZE)]
+    rows, info = to_datagrams(TAG, 0, np.frombuffer(data, np.uint8), SIZE, KEY)
+    wire = bytes(unpadded(rows, info))
+    return rows, info, [wire[at : at + SIZE] for at in range(0, len(wire), SIZE)]
 
 
 def new_inbox(limit=1 << 20):
@@ -33,7 +33,7 @@ def new_inbox(limit=1 << 20):
 def test_repairs_undo_loss_repeats_disorder_strays_and_corruption(seed):
     chance = random.Random(seed)
     data = chance.randbytes(chance.choice([0, 1, 184, 30_000]))
-    rows, label, sent = datagrams_of(data)
+    rows, info, sent = datagrams_of(data)
     arriving = [one for one in sent for _ in range(chance.choice([0, 1, 1, 1, 2]))]
     arriving += [chance.randbytes(chance.randrange(300)) for _ in range(20)]
     arriving += [HEADER.pack(TAG, chance.choice([0, 9]), n) + b"forged" for n in (0, 50, 2**31)]
@@ -41,7 +41,7 @@ def test_repairs_undo_loss_repeats_disorder_strays_and_corruption(seed):
     inbox = new_inbox()
     for datagram in arriving:
         inbox.add(datagram, len(datagram))
-    bundle = Reassembly(label, SIZE, inbox.take(TAG).get(0, ()))
+    bundle = Reassembly(info, SIZE, inbox.take(TAG).get(0, ()))
     bundle.fill(rows[bundle.missing])
     out = np.empty(len(data), np.uint8)
     if not bundle.decrypt_to(out, KEY):
@@ -52,13 +52,13 @@ def test_repairs_undo_loss_repeats_disorder_strays_and_corruption(seed):
 
 
 def test_a_clean_stream_needs_no_repair():
-    _, label, sent = datagrams_of(bytes(range(256)) * 40)
+    _, info, sent = datagrams_of(bytes(range(256)) * 40)
     inbox = new_inbox()
     inbox.add(b"".join(sent), SIZE)
-    assert inbox.is_complete(TAG, [label])
-    bundle = Reassembly(label, SIZE, inbox.take(TAG)[0])
+    assert inbox.is_complete(TAG, [info])
+    bundle = Reassembly(info, SIZE, inbox.take(TAG)[0])
     assert len(bundle.missing) == 0
-    out = np.empty(label.length, np.uint8)
+    out = np.empty(info.length, np.uint8)
     assert not bundle.decrypt_to(out, bytes(32))
     assert bundle.decrypt_to(out, KEY)
 

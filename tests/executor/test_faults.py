@@ -19,7 +19,7 @@ import executor
 from design import Batch, Message, Plan, Server, Term, catalogue
 from design.errors import log
 from executor import RunFailed
-from executor.files.client import layout, recovery, state, supervisor
+from executor.files.client import cutting, recovery, state, supervisor
 from executor.jobs.sort import Sort
 from executor.lab.cluster import dask_cluster, environment
 from tests.executor import data
@@ -104,7 +104,7 @@ def test_a_killed_server(server, phase, strike, sort):
 @pytest.mark.parametrize("server", ["s1", "f2"])
 def test_a_server_killed_in_the_second_wave(server, strike, sort, monkeypatch):
     """The first wave's reduces outlast the attempt, and leave their parts open."""
-    monkeypatch.setattr(layout, "SMALLEST_VALUE", 0)  # so that a small sort has two waves
+    monkeypatch.setattr(cutting, "SMALLEST_VALUE", 0)  # so that a small sort has two waves
     strike("decode", [server], signal.SIGKILL, round=ROUNDS)
     assert sort().lost == [server]
 

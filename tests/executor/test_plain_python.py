@@ -217,7 +217,7 @@ def disagreement(folder, one, other, combiner=None):
         for node in all_nodes.values():
             node.close()
     with pytest.raises(ReplicasDisagree) as raised:
-        nodes[0].compare(nodes[1].fingerprints)
+        nodes[0].compare(nodes[1].replica_digests)
     return pickle.loads(pickle.dumps(raised.value))
 
 
@@ -257,6 +257,6 @@ def test_a_server_that_takes_a_batch_over_must_have_the_same_copy(tmp_path):
     lost.map(0, {0: [0]})
     (tmp_path / "in").write_text("bee\n" + "ant\n" * 599)
     standby = nodes_of(K5, "wordcount", tmp_path, rounds=2)[second]
-    standby.compare(lost.fingerprints)
+    standby.compare(lost.replica_digests)
     with pytest.raises(ReplicasDisagree, match="copies of its input differ"):
         standby.map(1, {0: [0]})

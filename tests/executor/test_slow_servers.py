@@ -1,4 +1,4 @@
-"""The fast servers take what slow ones give, and cover the rest."""
+"""The fast servers take what slow ones give, and back up the rest."""
 
 import asyncio
 import os
@@ -20,18 +20,18 @@ from executor.exchange import buffers
 from executor.exchange.coding import Coder
 from executor.files.client import slow_servers, supervisor
 from executor.files.client.attempt import Attempt
-from executor.files.client.state import Journal
+from executor.files.client.state import RunStats
 from executor.jobs.sort import Sort
 from executor.lab.cluster import dask_cluster
-from executor.planning.programs import covers, proved
-from executor.planning.schedule import schedule
+from executor.planning.programs import backups, proved
+from executor.planning.schedule import make_schedules
 from executor.planning.survey import Surveys
 from executor.transports import by_receiver
 from tests.executor import data, simulation
 from tests.executor.data import FAST, K5, joined, read_output, sorted_records
 
 ROUNDS = 8
-OWN, COVERED = Fraction(1, 9), Fraction(1, 6)
+OWN, BACKED_UP = Fraction(1, 9), Fraction(1, 6)
 
 
 @pytest.fixture(scope="module")
@@ -79,7 +79,7 @@ class Clock:
 @pytest.fixture
 def clock(monkeypatch, tmp_path):
     clock = Clock(tmp_path / "running")
-    monkeypatch.setattr(Journal, "now", clock.read)
+    monkeypatch.setattr(RunStats, "now", clock.read)
     monkeypatch.setattr(supervisor, "OVERDUE", inf)  # heartbeats go by the real clock
     return clock
 
@@ -107,8 +107,8 @@ async def until(condition):
             await asyncio.sleep(0.005)
 
 
-async def chance_to_cover():
-    """The loop that covers sleeps on the same event loop, so it wakes before this does."""
+async def chance_to_back_up():
+    """The loop that backs up sleeps on the same event loop, so it wakes before this does."""
     await asyncio.sleep(3 * slow_servers.POLL)
 
 
@@ -123,7 +123,7 @@ def test_servers_that_keep_up_send_all(sort, clock, after_each_map):
         if server in ("s1", "s2"):
             await until(lambda: all(group.is_mapped for group in groups))
             clock.seconds = max(clock.seconds, 12)
-            await chance_to_cover()
+            await chance_to_back_up()
 
     after_each_map(hold)
     report = sort(rounds=3)
@@ -133,7 +133,7 @@ def test_servers_that_keep_up_send_all(sort, clock, after_each_map):
 
 
 def test_a_server_that_lags_gives_what_it_can(sort, clock, after_each_map):
-    """s1 sends round 0. It is then a second late, until the others have covered for it."""
+    """s1 sends round 0. It is then a second late, until the others have backed it up."""
 
     def only_s1_is_left(group):
         _, of_s2 = group.arrivals.values()
@@ -143,14 +143,14 @@ def test_a_server_that_lags_gives_what_it_can(sort, clock, after_each_map):
         if (server, round) == ("s1", 1):
             await until(lambda: all(map(only_s1_is_left, groups[: 1 + WINDOW])))
             clock.seconds += 1
-            await until(lambda: any(group.covered for group in groups))
+            await until(lambda: any(group.backed_up for group in groups))
 
     after_each_map(hold)
     report = sort()
     done = shares(report)
     assert 0 < done["s1"] < done["s2"] == 1
     own = Fraction(sum(done.values()) / 2)
-    assert Fraction(report.to_json()["L_run"]) == own * OWN + (1 - own) * COVERED
+    assert Fraction(report.to_json()["L_run"]) == own * OWN + (1 - own) * BACKED_UP
     assert report.lost == []
     assert f"sent of their shares: s1 {done['s1']:.0%}" in repr(report)
 
@@ -159,7 +159,7 @@ def test_with_infinite_patience_the_plan_runs_as_it_stands(sort, clock, after_ea
     async def hold(groups, server, round):
         if server == "s1":
             clock.seconds += 1000
-            await chance_to_cover()
+            await chance_to_back_up()
 
     after_each_map(hold)
     report = sort(rounds=2, patience=inf).to_json()
@@ -173,8 +173,8 @@ def test_servers_frozen_from_the_start(options, cluster, sort):
     cluster.signal(5, signal.SIGSTOP)
     report = sort(**options)
     assert (shares(report), report.lost) == ({"s1": 0, "s2": 0}, [])
-    assert Fraction(report.to_json()["L_run"]) == COVERED
-    assert report.L_measured == pytest.approx(COVERED, rel=0.2)
+    assert Fraction(report.to_json()["L_run"]) == BACKED_UP
+    assert report.L_measured == pytest.approx(BACKED_UP, rel=0.2)
 
 
 class Strike(WorkerPlugin):
@@ -272,15 +272,15 @@ def test_servers_that_share_a_value_are_optional_only_together():
     assert crews_of(halves("x", "a")) == [("y",)]
 
 
-def exchange(nodes, duties, senders):
-    coders = {name: Coder(nodes[name], 0, own, False) for name, own in duties.items()}
-    for name, own in duties.items():
+def exchange(nodes, schedules, senders):
+    coders = {name: Coder(nodes[name], 0, own, False) for name, own in schedules.items()}
+    for name, own in schedules.items():
         nodes[name].map(0, own.wanted)
-    for sender in (name for name in senders if duties[name].stages):
+    for sender in (name for name in senders if schedules[name].hops):
         encoded = coders[sender].encode(0)
         bundles = by_receiver(encoded.bundles)
-        for name, manifest in encoded.manifests.items():
-            coders[name].receive(manifest, buffers.join(bundles.get(name, [])))
+        for name, header in encoded.headers.items():
+            coders[name].receive(header, buffers.join(bundles.get(name, [])))
     for coder in coders.values():
         coder.salvage()
 
@@ -297,30 +297,32 @@ def exchange(nodes, duties, senders):
     ],
     ids=repr,
 )
-def test_any_mixture_of_the_plan_and_its_cover_gives_the_result(plan, records):
+def test_any_mixture_of_the_plan_and_its_backup_gives_the_result(plan, records):
     crews = crews_of(plan)
     functions = range(plan.functions)
     optional = [server for crew in crews for server in crew]
-    cover_plan = design.recover(plan, optional)
-    by_crew = covers(plan, crews, cover_plan, proved(cover_plan, None), functions)
-    assert plan.load + sum(one.extra_load for one in by_crew) == cover_plan.load
-    own = schedule(plan, proved(plan, None), functions, optional=optional)
-    stages = [stage for duties in own.values() for stage in duties.stages]
-    assert all(stage.contents.keys().isdisjoint(optional) for stage in stages)
+    backup_plan = design.recover(plan, optional)
+    by_crew = backups(plan, crews, backup_plan, proved(backup_plan, None), functions)
+    assert plan.load + sum(one.extra_load for one in by_crew) == backup_plan.load
+    own = make_schedules(plan, proved(plan, None), functions, optional=optional)
+    hops = [hop for schedule in own.values() for hop in schedule.hops]
+    assert all(hop.contents.keys().isdisjoint(optional) for hop in hops)
     for count in range(1, len(crews) + 1):
-        covered = random.Random(count).sample(range(len(crews)), count)
+        backed_up = random.Random(count).sample(range(len(crews)), count)
         nodes = simulation.nodes_of(plan, Sort(), records)
         for server in plan.servers:
             nodes[server.name].held.reopen(server.reduces)
-        exchange(nodes, own, own.keys() - {server for n in covered for server in crews[n]})
-        for one in (by_crew[n] for n in covered):
-            duties = schedule(cover_plan, one.programs, functions, {}, batches=one.batches)
-            exchange(nodes, duties, duties)
+        exchange(nodes, own, own.keys() - {server for n in backed_up for server in crews[n]})
+        for one in (by_crew[n] for n in backed_up):
+            schedules = make_schedules(
+                backup_plan, one.programs, functions, {}, batches=one.batches
+            )
+            exchange(nodes, schedules, schedules)
         assert b"".join(simulation.reduce(plan, nodes)) == sorted_records(joined(records))
 
 
 @pytest.mark.parametrize("scheme", ["asymmetric", "uncoded"])
-def test_a_keyed_job_is_covered(scheme, cluster, client, text):
+def test_a_keyed_job_is_backed_up(scheme, cluster, client, text):
     cluster.signal(5, signal.SIGSTOP)
     plan = design.build(5, "3/5", r_star=1, scheme=scheme)
     files = sorted(path for path in text.rglob("*") if path.is_file())

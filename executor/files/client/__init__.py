@@ -4,9 +4,9 @@
 which all the rest share. A job goes through them in this order:
 
     automatic      chooses a plan, if the user has given none
-    layout         cuts the input into batches and rounds
+    cutting        cuts the input into batches and rounds
     start          has the workers join, and samples the input
-    orders         tells each server its duties
+    attempt_setup  tells each server its schedule
     attempt        takes the servers through the rounds: map, send, decode
     slow_servers   meanwhile has the others send for a slow server that lags
     reducing       reduces, and commits the output
@@ -16,8 +16,8 @@ All the while `supervisor` watches for a server that is lost, and `recovery` the
 
 A *worker* is Dask's process, and a *server* is the place in the plan that it fills. A *run* is one
 job from start to end. It makes one *attempt* at the shuffle, and another whenever its plan or its
-transport must change. An attempt goes in *rounds* and *waves*, as `protocol.WorkShape` draws them.
+transport must change. An attempt goes in *rounds* and *waves*: see `protocol.WorkDivision`.
 
-A slow server is *optional* if the others can do its work, and to do so is to *cover* for it. That
-needs no new attempt. The others are *essential*: the job waits for them, or gives them up as lost.
+A slow server is *optional* if the others can back it up, by sending in its place. That needs no new
+attempt. The others are *essential*: the job waits for them, or gives them up as lost.
 """

@@ -14,7 +14,7 @@ from design.fileio import StrPath
 from executor.connect import MOST_LOCAL_WORKERS, current_client, local_client, on_loop
 from executor.files.client.automatic import plan_files
 from executor.files.client.driver import Driver
-from executor.files.client.state import Journal, Run, Submission
+from executor.files.client.state import Run, RunStats, Submission
 from executor.io.inputs import Files
 from executor.io.listing import absolute
 from executor.io.output import OutputFolder
@@ -85,17 +85,17 @@ def execute(
     memory_limit: float | None = None,
 ) -> Report:
     """Run the job. `given` is a plan, or some arguments of `design.build`, or none of them."""
-    journal = Journal()
+    stats = RunStats()
     with ExitStack() as stack:
         if submission.folder:  # a lost worker cannot remove its own staging folder
             stack.callback(submission.folder.close)
         progress = stack.enter_context(progress_bars())
         if client is None:
-            with journal.timing("start"):
+            with stats.timing("start"):
                 given, names = _for_local_cluster(given, submission)
                 submission.files.check_here()
                 client = stack.enter_context(local_client(names, memory_limit))
-        running = _run(submission, given, client, journal, progress)
+        running = _run(submission, given, client, stats, progress)
         return on_loop(client, running)
 
 
@@ -103,18 +103,18 @@ async def _run(
     submission: Submission,
     given: Given,
     client: Client,
-    journal: Journal,
+    stats: RunStats,
     progress: ShowProgress,
 ) -> Report:
     surveys = submission.surveys(client)
     async with AsyncExitStack() as stack:
-        with journal.timing("start"):
+        with stats.timing("start"):
             await stack.enter_async_context(_with_enough_workers(client, submission, given))
             if _is_automatic(given, submission):
                 chosen = await plan_files(client, submission, surveys)
             else:
                 chosen = await assign_workers(client, given, submission.settings)
-        return await Driver(Run(submission, client, chosen, surveys, journal, progress)).drive()
+        return await Driver(Run(submission, client, chosen, surveys, stats, progress)).drive()
 
 
 # Who decides the plan: the planner, unless the user has given a plan or any of its options

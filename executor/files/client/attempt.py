@@ -2,11 +2,11 @@
 
     essential servers   map --> send --+--> decode      ... and after a wave: reduce
     optional servers    map --> send --+
-                          or a cover --+
+                         or a backup --+
 
 `slow_servers` sees to the lower two rows. Several rounds are under way at once, so that mapping and
-sending overlap. In most plans a round has one *stage* of sending and decoding. If servers forward
-what they have received, each decode is followed by the next stage's send.
+sending overlap. In most plans a round has one *hop* of sending and decoding. If servers forward
+what they have received, each decode is followed by the next hop's send.
 """
 
 import asyncio
@@ -19,9 +19,9 @@ from math import ceil, inf
 from dask.typing import Key
 
 from design.planner.costs import WINDOW
-from executor.exchange.protocol import Stage
+from executor.exchange.protocol import Hop
 from executor.files import protocol
-from executor.files.client.orders import AttemptOrders
+from executor.files.client.attempt_setup import AttemptSetup
 from executor.files.client.state import PinnedTask, Run, TaskFuture, fetch, finished
 from executor.files.client.supervisor import Stragglers
 from executor.transports import Pacer
@@ -47,8 +47,8 @@ class RoundGroup:
     essentials_sent: bool = False
     #: For each `CrewRound` of the optional servers, by its number, an event for when it has come.
     arrivals: dict[int, asyncio.Event] = field(default_factory=dict)
-    #: Those of them that came by the cover plan.
-    covered: set[int] = field(default_factory=set)
+    #: Those of them that came by the backup plan.
+    backed_up: set[int] = field(default_factory=set)
     #: Set when only late servers are left. The group then gives up its place in the window.
     nearly_done: asyncio.Event = field(default_factory=asyncio.Event)
     decoded: asyncio.Event = field(default_factory=asyncio.Event)
@@ -58,10 +58,10 @@ class RoundGroup:
         return self.mapped_at < inf
 
 
-def _groups(shape: protocol.WorkShape) -> list[RoundGroup]:
+def _groups(division: protocol.WorkDivision) -> list[RoundGroup]:
     """The rounds of a second wave are small, so several of them make a group."""
-    groups = [RoundGroup(range(round, round + 1), wave=0) for round in range(shape.rounds)]
-    second_wave = range(shape.rounds, shape.all_rounds)
+    groups = [RoundGroup(range(round, round + 1), wave=0) for round in range(division.rounds)]
+    second_wave = range(division.rounds, division.all_rounds)
     size = ceil(2 / protocol.SECOND_WAVE)  # a group has the values of two whole rounds
     for start in range(0, len(second_wave), size):
         groups.append(RoundGroup(second_wave[start : start + size], wave=1))
@@ -71,10 +71,10 @@ def _groups(shape: protocol.WorkShape) -> list[RoundGroup]:
 class Attempt:
     """Runs all rounds under one plan."""
 
-    def __init__(self, run: Run, orders: AttemptOrders, stragglers: Stragglers) -> None:
-        self.orders = orders
-        self.wire = Wire(run, orders.rate)
-        self.groups = _groups(orders.layout.shape)
+    def __init__(self, run: Run, setup: AttemptSetup, stragglers: Stragglers) -> None:
+        self.setup = setup
+        self.wire = Wire(run, setup.rate)
+        self.groups = _groups(setup.run_spec.division)
         #: The groups that are opened, and not yet decoded.
         self.under_way: list[RoundGroup] = []
         self._run = run
@@ -103,7 +103,7 @@ class Attempt:
                 await window.acquire()
                 await together([self._run_group(group), leave_window(group)])
 
-        backlog = min(self.orders.layout.backlog, len(self.groups))
+        backlog = min(self.setup.run_spec.backlog, len(self.groups))
         await together(run_groups() for _ in range(backlog))
 
     async def decoded(self, wave: int) -> None:
@@ -114,11 +114,11 @@ class Attempt:
 
     async def map(self, server: str, group: RoundGroup, rounds: Sequence[int]) -> protocol.Mapped:
         """Have the server map those of the group's rounds."""
-        now = self._run.journal.now
+        now = self._run.stats.now
         decoded_before = self.groups[self._oldest].rounds[0]
-        request = protocol.Map(self.orders.number, rounds, decoded_before)
+        request = protocol.Map(self.setup.number, rounds, decoded_before)
         self._stragglers.started("map", server, group.rounds[0], now())
-        async with self._task_done(server, request, stage=0) as task:
+        async with self._task_done(server, request, hop=0) as task:
             self._stragglers.finished("map", server, group.rounds[0], now())
             if not self._sends(server, group, 0):
                 return protocol.Mapped({}, 0)
@@ -126,7 +126,7 @@ class Attempt:
             return mapped
 
     async def _run_group(self, group: RoundGroup) -> None:
-        group.opened_at = self._run.journal.now()
+        group.opened_at = self._run.stats.now()
         group.opened.set()
         self.under_way.append(group)
         maps = {}
@@ -144,45 +144,45 @@ class Attempt:
 
     async def _mapped(self, group: RoundGroup, maps: _Maps) -> None:
         await together(map(asyncio.shield, maps.values()))
-        group.mapped_at = self._run.journal.now()
+        group.mapped_at = self._run.stats.now()
         self._show("map")
 
     async def _exchange(self, group: RoundGroup, maps: _Maps) -> None:
-        """Send and decode, a stage at a time."""
-        stages = 1
+        """Send and decode, a hop at a time."""
+        hops = 1
         for round in group.rounds:
-            for duties in self.orders.schedules[round].values():
-                stages = max(stages, len(duties.stages))
-        for stage in range(stages):
-            senders = [server for server in maps if self._sends(server, group, stage)]
-            await together(self._send(server, group, stage, maps[server]) for server in senders)
+            for schedule in self.setup.schedules[round].values():
+                hops = max(hops, len(schedule.hops))
+        for hop in range(hops):
+            senders = [server for server in maps if self._sends(server, group, hop)]
+            await together(self._send(server, group, hop, maps[server]) for server in senders)
             group.essentials_sent = True
             for arrival in group.arrivals.values():
                 await arrival.wait()
-            is_last = stage == stages - 1
+            is_last = hop == hops - 1
             if is_last:
                 self._show("send")
-            await self._decode(group, stage, maps, is_last)
+            await self._decode(group, hop, maps, is_last)
 
     async def _send(
-        self, server: str, group: RoundGroup, stage: int, mapping: Awaitable[protocol.Mapped]
+        self, server: str, group: RoundGroup, hop: int, mapping: Awaitable[protocol.Mapped]
     ) -> None:
-        number = self.orders.number
+        number = self.setup.number
         sizes = (await asyncio.shield(mapping)).sizes
-        if stage > 0:  # the map has encoded only the first
-            sizes = await self._run.ask(server, protocol.Encode(number, group.rounds, stage))
+        if hop > 0:  # the map has encoded only the first
+            sizes = await self._run.ask(server, protocol.Encode(number, group.rounds, hop))
         async with self.wire.turn(server):
             self.wire.book(sum(sizes.values()))
-        await self.wire.send(server, number, sizes, stage)
+        await self.wire.send(server, number, sizes, hop)
 
-    async def _decode(self, group: RoundGroup, stage: int, maps: _Maps, is_last: bool) -> None:
-        request = protocol.Decode(self.orders.number, group.rounds, stage, sorted(group.covered))
-        receivers = [server for server in maps if self._decodes(server, group, stage)]
+    async def _decode(self, group: RoundGroup, hop: int, maps: _Maps, is_last: bool) -> None:
+        request = protocol.Decode(self.setup.number, group.rounds, hop, sorted(group.backed_up))
+        receivers = [server for server in maps if self._decodes(server, group, hop)]
         late = set(receivers)
 
         async def decode(server: str) -> None:
             await asyncio.shield(maps[server])
-            async with self._task_done(server, request, stage):
+            async with self._task_done(server, request, hop):
                 late.remove(server)
             only_one_is_late = len(late) == 1 and len(receivers) > 2
             if is_last and only_one_is_late:
@@ -192,7 +192,7 @@ class Attempt:
 
     @asynccontextmanager
     async def _task_done(
-        self, server: str, request: protocol.Map | protocol.Decode, stage: int
+        self, server: str, request: protocol.Map | protocol.Decode, hop: int
     ) -> AsyncIterator[TaskFuture]:
         """Run the request as a task. Gives the finished task, and releases it after the block.
 
@@ -200,7 +200,7 @@ class Attempt:
         than a graph for each. Dask runs earlier graphs first, and so the rounds in their order.
         """
         round = request.rounds[0]
-        pinned = self._run.task(server, request, stage, round, request.attempt)
+        pinned = self._run.task(server, request, hop, round, request.attempt)
         key = pinned.task.key
         unsent = self._unsent[round]
         unsent[key] = pinned
@@ -217,20 +217,20 @@ class Attempt:
                 future.release()
 
     def _has_work(self, server: str, group: RoundGroup) -> bool:
-        duties = [self.orders.schedules[round][server] for round in group.rounds]
-        return self._run.may_cover(server) or any(own.wanted or own.stages for own in duties)
+        schedules = [self.setup.schedules[round][server] for round in group.rounds]
+        return self._run.may_back_up(server) or any(own.wanted or own.hops for own in schedules)
 
-    def _sends(self, server: str, group: RoundGroup, stage: int) -> bool:
-        return any(own.contents for own in self._stages(server, group, stage))
+    def _sends(self, server: str, group: RoundGroup, hop: int) -> bool:
+        return any(own.contents for own in self._hops(server, group, hop))
 
-    def _decodes(self, server: str, group: RoundGroup, stage: int) -> bool:
-        has_steps = any(own.steps for own in self._stages(server, group, stage))
-        return has_steps or self._run.may_cover(server)
+    def _decodes(self, server: str, group: RoundGroup, hop: int) -> bool:
+        has_steps = any(own.steps for own in self._hops(server, group, hop))
+        return has_steps or self._run.may_back_up(server)
 
-    def _stages(self, server: str, group: RoundGroup, number: int) -> list[Stage]:
-        """The server's part in that stage of each of the group's rounds that has one."""
-        duties = [self.orders.schedules[round][server] for round in group.rounds]
-        return [own.stages[number] for own in duties if number < len(own.stages)]
+    def _hops(self, server: str, group: RoundGroup, number: int) -> list[Hop]:
+        """The server's part in that hop of each of the group's rounds that has one."""
+        schedules = [self.setup.schedules[round][server] for round in group.rounds]
+        return [own.hops[number] for own in schedules if number < len(own.hops)]
 
     def _show(self, phase: str) -> None:
         self._groups_done[phase] += 1
@@ -264,19 +264,19 @@ class Wire:
             yield
 
     def book(self, size: int) -> None:
-        self.active_at = self._run.journal.now()
+        self.active_at = self._run.stats.now()
         self._first_send_at = min(self._first_send_at, self.active_at)
         self.pacer.book(size)
 
-    async def send(self, sender: str, exchange: int, sizes: protocol.Sizes, stage: int = 0) -> None:
+    async def send(self, sender: str, exchange: int, sizes: protocol.Sizes, hop: int = 0) -> None:
         """Have the rounds that were booked sent, and wait until they have arrived."""
-        journal = self._run.journal
+        stats = self._run.stats
         size = sum(sizes.values())
-        journal.unconfirmed[sender] += size
-        counts = await self._run.ask(sender, protocol.SendMessages(exchange, list(sizes), stage))
-        journal.note_counts(sender, counts)
-        journal.unconfirmed[sender] -= size
-        self.active_at = journal.now()
+        stats.unconfirmed[sender] += size
+        counts = await self._run.ask(sender, protocol.SendMessages(exchange, list(sizes), hop))
+        stats.note_counts(sender, counts)
+        stats.unconfirmed[sender] -= size
+        self.active_at = stats.now()
         self._arrived_bytes += size
         self._throughput = self._arrived_bytes / (self.active_at - self._first_send_at)
 

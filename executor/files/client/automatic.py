@@ -15,13 +15,13 @@ from design.planner import File, Workload
 from executor.errors import RunFailed, ServerLost
 from executor.files import protocol
 from executor.files.client.state import Submission
-from executor.io.extents import split, whole_files
 from executor.io.inputs import Source
+from executor.io.ranges import split, whole_files
 from executor.jobs import shipping
 from executor.planning.assignment import Assignment, MeasuredCluster, describe, speed_alone
 from executor.planning.estimates import JobCosts, rounded
 from executor.planning.measuring import keep_costs
-from executor.planning.survey import Holdings, Surveys, gather_holdings
+from executor.planning.survey import FileHolders, Surveys, gather_file_holders
 from executor.planning.workers import WorkerInfo, call, short_of_memory, wait_for_workers
 from executor.waiting import in_thread, within
 
@@ -33,20 +33,22 @@ MOST_FILES = 16  # that a trial reads from
 
 
 async def plan_files(client: Client, submission: Submission, surveys: Surveys) -> Assignment:
-    holdings = await find_holdings(client, submission, surveys)
-    files = await in_thread(planner_files, holdings)
+    file_holders = await find_file_holders(client, submission, surveys)
+    files = await in_thread(planner_files, file_holders)
     if not submission.job.code._ordered:  # files that are held alike can then share a batch
         files = tuple(sorted(files, key=lambda file: (file.remote, file.holders)))
     workload = Workload(files)
     is_large = workload.size > SMALL_INPUT
 
     began = time.perf_counter()
-    found = await describe(client, submission.settings, holdings.running, network_matters=is_large)
+    found = await describe(
+        client, submission.settings, file_holders.running, network_matters=is_large
+    )
     tried = None
     lost_in_trial = None
     if is_large:
         try:
-            tried = await with_costs(client, submission.job, holdings, found, workload)
+            tried = await with_costs(client, submission.job, file_holders, found, workload)
         except ServerLost as loss:
             lost_in_trial = loss.server
     measuring = time.perf_counter() - began
@@ -57,34 +59,38 @@ async def plan_files(client: Client, submission: Submission, surveys: Surveys) -
         reason = "the job's costs are not known" if is_large else "the input is small"
         chosen = await in_thread(found.spread_plainly, workload, reason)
     notice(f"chose {chosen.why}")
-    source = await in_thread(_source, chosen.plan, files, holdings)
+    source = await in_thread(_source, chosen.plan, files, file_holders)
     return replace(
         chosen,
         source=source,
-        standbys=await in_thread(_standbys, chosen.plan, source, holdings),
+        fallback_mappers=await in_thread(_fallback_mappers, chosen.plan, source, file_holders),
         predicted_seconds=measuring + (chosen.predicted_seconds or 0),
         lost_in_trial=lost_in_trial,
     )
 
 
-async def find_holdings(client: Client, submission: Submission, surveys: Surveys) -> Holdings:
+async def find_file_holders(
+    client: Client, submission: Submission, surveys: Surveys
+) -> FileHolders:
     running, paused = await wait_for_workers(client, 1)
-    return await gather_holdings(
+    return await gather_file_holders(
         [*running, *paused], submission.files, surveys, submission.settings.dead_after
     )
 
 
-def planner_files(holdings: Holdings) -> tuple[File, ...]:
+def planner_files(file_holders: FileHolders) -> tuple[File, ...]:
     """The input as the planner sees it."""
-    return tuple(_file(holdings, path, size) for path, size in holdings.sizes().items() if size)
+    return tuple(
+        _file(file_holders, path, size) for path, size in file_holders.sizes().items() if size
+    )
 
 
-def _file(holdings: Holdings, path: str, size: int) -> File:
-    copies = holdings.copies.get(path)
+def _file(file_holders: FileHolders, path: str, size: int) -> File:
+    copies = file_holders.copies.get(path)
     if not copies:
         raise InputError(
             f"no worker holds {path}: the client finds it, but none of the "
-            f"{len(holdings.findings)} workers has a file at that path. Copy it to one of them"
+            f"{len(file_holders.replies)} workers has a file at that path. Copy it to one of them"
         )
     readers = [worker for worker in copies if not worker.paused]
     if not readers:
@@ -95,14 +101,14 @@ def _file(holdings: Holdings, path: str, size: int) -> File:
         size,
         holders=tuple(worker.name for worker in holders or readers),
         remote=not holders,
-        splittable=holdings.input.reader.splittable(path),
+        splittable=file_holders.input.reader.splittable(path),
     )
 
 
 async def with_costs(
     client: Client,
     job: shipping.Job,
-    holdings: Holdings,
+    file_holders: FileHolders,
     found: MeasuredCluster,
     workload: Workload,
 ) -> Workload | None:
@@ -118,33 +124,35 @@ async def with_costs(
     fastest = max(candidates, key=lambda node: node.speed or 0)
     worker = found.workers[fastest.name]
 
-    packed = shipping.pack(job, holdings.findings[worker].missing_modules)
+    packed = shipping.pack(job, file_holders.replies[worker].missing_modules)
     sizes = [(file.name, file.size) for file in workload.files]
     key = xxh3_64_hexdigest(packed + ascii(sizes).encode())
     costs = found.measurement.jobs.get(key)
     if costs is None:
         own = [file for file in workload.files if worker.name in file.holders]
         some = own[:: len(own) // MOST_FILES + 1]
-        extents = whole_files({file.name: file.size for file in some})
-        request = protocol.TryJob(packed, holdings.input.reader, extents, len(found.workers), TRIAL)
+        ranges = whole_files({file.name: file.size for file in some})
+        request = protocol.TryJob(
+            packed, file_holders.input.reader, ranges, len(found.workers), TRIAL
+        )
         costs = await _try(client, worker, request)
         if costs is None:
             return None
         await keep_costs(client, key, costs)
 
     # The trial counts processor time, of which a worker under a quota gets less than all.
-    stock_speed = None
+    benchmark_speed = None
     if fastest.cores:
-        stock_speed = speed_alone(found.cluster, fastest.name)
+        benchmark_speed = speed_alone(found.cluster, fastest.name)
     elif processor := found.measurement.processors.get(worker.address):
-        stock_speed = processor.speeds.alone
-    if not stock_speed:
+        benchmark_speed = processor.speeds.alone
+    if not benchmark_speed:
         return None
     return Workload(
         workload.files,
         value_ratio=float(f"{costs.value_ratio:.2g}"),
-        map_ratio=rounded(costs.map_speed) / stock_speed,
-        reduce_ratio=rounded(costs.reduce_speed) / stock_speed,
+        map_ratio=rounded(costs.map_speed) / benchmark_speed,
+        reduce_ratio=rounded(costs.reduce_speed) / benchmark_speed,
     )
 
 
@@ -157,18 +165,20 @@ async def _try(client: Client, worker: WorkerInfo, request: protocol.TryJob) -> 
         raise ServerLost(worker.name, "was lost while it tried the job") from None
 
 
-def _source(plan: Plan, files: Sequence[File], holdings: Holdings) -> Source:
+def _source(plan: Plan, files: Sequence[File], file_holders: FileHolders) -> Source:
     """The planner's batches are consecutive stretches of the files as it was given them."""
     ends = accumulate((batch.share for batch in plan.batches), initial=Fraction())
     batches = split(whole_files({file.name: file.size for file in files}), list(pairwise(ends)))
-    reader = holdings.input.reader
-    return Source(reader, {number: reader.owned(extents) for number, extents in enumerate(batches)})
+    reader = file_holders.input.reader
+    return Source(reader, {number: reader.owned(ranges) for number, ranges in enumerate(batches)})
 
 
-def _standbys(plan: Plan, source: Source, holdings: Holdings) -> list[list[str]]:
+def _fallback_mappers(plan: Plan, source: Source, file_holders: FileHolders) -> list[list[str]]:
     """For each batch, the other workers that could map it."""
-    standbys = []
+    fallback_mappers = []
     for number, batch in enumerate(plan.batches):
-        paths = {extent.name for extent in source.batches[number]}
-        standbys.append([name for name in holdings.readers(paths) if name not in batch.mappers])
-    return standbys
+        paths = {file_range.name for file_range in source.batches[number]}
+        fallback_mappers.append(
+            [name for name in file_holders.readers(paths) if name not in batch.mappers]
+        )
+    return fallback_mappers

@@ -1,6 +1,6 @@
 """Drive a run to its end, on the client's event loop, and report on it.
 
-    start -> orders -> rounds -> reduce -> commit         (the plan is proved during the start)
+    start -> set up -> rounds -> reduce -> commit         (the plan is proved during the start)
       ^                                      |
       +--- the recovery plan <--- a server is lost, at any point
 
@@ -21,13 +21,13 @@ from executor import transports
 from executor.errors import ReplicasDisagree, RunFailed, ServerLost, TransportUnusable
 from executor.files import protocol
 from executor.files.client.attempt import Attempt
-from executor.files.client.layout import Layout
-from executor.files.client.orders import AttemptOrders
+from executor.files.client.attempt_setup import AttemptSetup
+from executor.files.client.cutting import RunSpec
 from executor.files.client.recovery import Recovery
 from executor.files.client.reducing import Reduces
 from executor.files.client.slow_servers import SlowServers
 from executor.files.client.start import Start
-from executor.files.client.state import Journal, LostServer, RoundOutcome, Run
+from executor.files.client.state import LostServer, RoundOutcome, Run, RunStats
 from executor.files.client.supervisor import Stragglers, Supervisor
 from executor.jobs.values import JobValue
 from executor.planning.programs import Programs, proved, true_load
@@ -63,7 +63,7 @@ class Driver:
             raise ReplicasDisagree(batch, workers, same_input) from None
         finally:
             await self._close()
-        return _report(run, self._start.layout.result(), results)
+        return _report(run, self._start.run_spec.result(), results)
 
     def _adopt(self, plan: Plan, what: str) -> None:
         """Put the plan in force, and begin its proof."""
@@ -76,7 +76,7 @@ class Driver:
     async def _prove(self, plan: Plan, what: str) -> Programs:
         run = self._run
         run.progress("prove", 0, 1)
-        with run.journal.timing("prove"):
+        with run.stats.timing("prove"):
             programs = await in_thread(proved, plan, run.settings.proof_timeout, what)
         run.progress("prove", 1, 1)
         return programs
@@ -111,24 +111,24 @@ class Driver:
                     raise
                 self._keep_one_replica()
             except ServerLost as loss:
-                with run.journal.timing("recover"):
+                with run.stats.timing("recover"):
                     await self._recover(self._supervisor.with_memory_use(loss))
 
     async def _attempt(self, number: int) -> None:
         run = self._run
         start = self._start
-        began_at = run.journal.now()
-        with run.journal.timing("recover" if run.journal.losses else "start"):
+        began_at = run.stats.now()
+        with run.stats.timing("recover" if run.stats.losses else "start"):
             # With one replica, a batch may change its mapper. Their values must never be mixed.
             starting = start.complete(drop_values=self._one_replica)
             await together([asyncio.shield(self._programs), starting])
             assert start.prepared
-            layout = start.layout.result()
-            orders = AttemptOrders(run, number, layout, start.prepared)
-            await orders.begin(self._programs.result())
-        attempt = Attempt(run, orders, self._stragglers)
+            run_spec = start.run_spec.result()
+            setup = AttemptSetup(run, number, run_spec, start.prepared)
+            await setup.begin(self._programs.result())
+        attempt = Attempt(run, setup, self._stragglers)
         slow_servers = SlowServers(run, attempt, began_at, start.joined)
-        *early_waves, last_wave = range(layout.shape.waves)
+        *early_waves, last_wave = range(run_spec.division.waves)
 
         async def reduce_early_waves() -> None:
             for wave in early_waves:
@@ -136,15 +136,15 @@ class Driver:
                 await self._reduces.run(number, wave)
 
         async def shuffle() -> None:
-            with run.journal.timing("shuffle"):
+            with run.stats.timing("shuffle"):
                 await first(attempt.run_rounds(), slow_servers.run())
             run.needed = set(self._reduces.writers)
-            with run.journal.timing("reduce"):  # for what outlasts the shuffle
+            with run.stats.timing("reduce"):  # for what outlasts the shuffle
                 await asyncio.wait([reducing])
 
         reducing = asyncio.ensure_future(reduce_early_waves())
         await together([reducing, shuffle()])
-        with run.journal.timing("reduce"):
+        with run.stats.timing("reduce"):
             await self._reduces.run(number, last_wave)
             await start.end_checks()
             await self._reduces.commit()
@@ -154,8 +154,8 @@ class Driver:
         self._one_replica = True
         self._adopt(run.plan, "the plan with one replica")
         load = true_load(run.plan, run.functions)
-        run.journal.one_replica_load = load
-        run.journal.slow_rounds.clear()
+        run.stats.one_replica_load = load
+        run.stats.slow_rounds.clear()
         notice(
             "the mapper gives its values in another order on each worker, so they cannot be coded; "
             f"going on with one replica of each batch, L = {load}"
@@ -194,9 +194,9 @@ class Driver:
         asked = alive.intersection(run.leases, [*run.essential, *run.needed_for_commit])
         replies = await run.ask_each(dict.fromkeys(asked, protocol.Leave()))
         for server, reply in replies.items():
-            run.journal.note_counts(server, reply.counts)
-            if server not in run.journal.losses:
-                run.journal.reduced.update(reply.reduced)
+            run.stats.note_counts(server, reply.counts)
+            if server not in run.stats.losses:
+                run.stats.reduced.update(reply.reduced)
         for server in run.servers:
             if server not in alive:
                 run.note_loss(ServerLost(server, "died"))
@@ -207,34 +207,34 @@ class Driver:
 # The report
 
 
-def _report(run: Run, layout: Layout, results: list[JobValue] | None) -> Report:
+def _report(run: Run, run_spec: RunSpec, results: list[JobValue] | None) -> Report:
     plan = run.assignment.plan
-    journal = run.journal
+    stats = run.stats
     folder = run.submission.folder
-    counts = journal.counts.values()
-    value_bytes = sum(journal.reduced.values())
+    counts = stats.counts.values()
+    value_bytes = sum(stats.reduced.values())
     sent_by = {}
     slow_servers = {}
     for server in [*plan.mapped, *run.servers]:
-        sent_by[server] = round(journal.counts.get(server, {}).get("wire", 0))
-        if server in journal.slow_rounds:
-            slow_servers[server] = _work_done(journal.slow_rounds[server].values())
+        sent_by[server] = round(stats.counts.get(server, {}).get("wire", 0))
+        if server in stats.slow_rounds:
+            slow_servers[server] = _work_done(stats.slow_rounds[server].values())
     predicted = run.assignment.predicted_seconds
     details = {
         **plan_details(plan),
         "transport": run.transport,
-        "rounds": layout.shape.rounds,
-        "tasks": journal.tasks,
-        "input_bytes": layout.source.size,
+        "rounds": run_spec.division.rounds,
+        "tasks": stats.tasks,
+        "input_bytes": run_spec.source.size,
         "value_bytes": value_bytes,
         **byte_details(counts),
         "sent_by": sent_by,
         "workers": {server: run.workers[server].name for server in sent_by},
-        "losses": [_loss(server, loss) for server, loss in journal.losses.items()],
-        "L_run": str(_load_as_run(plan.load, journal)),
+        "losses": [_loss(server, loss) for server, loss in stats.losses.items()],
+        "L_run": str(_load_as_run(plan.load, stats)),
         "slow_servers": slow_servers,
-        "one_replica": journal.one_replica_load is not None,
-        "unconfirmed_bytes": journal.unconfirmed.total(),
+        "one_replica": stats.one_replica_load is not None,
+        "unconfirmed_bytes": stats.unconfirmed.total(),
         "output": folder and str(folder.path),
         "note": transports.find(run.transport).NOTE,
         "why": run.assignment.why,
@@ -244,34 +244,34 @@ def _report(run: Run, layout: Layout, results: list[JobValue] | None) -> Report:
         L_planned=plan.load,
         L_measured=total(counts, "messages") / max(value_bytes, 1),
         wire_bytes=total(counts, "wire"),
-        seconds=_seconds(journal),
-        lost=list(journal.losses),
+        seconds=_seconds(stats),
+        lost=list(stats.losses),
         results=results,
         _details=details,
     )
 
 
-def _seconds(journal: Journal) -> dict[str, float]:
+def _seconds(stats: RunStats) -> dict[str, float]:
     """Wall time by phase, and the busiest server's time for each kind of work."""
-    wall = journal.seconds.read()
+    wall = stats.seconds.read()
     seconds = {phase: wall.get(phase, 0) for phase in WALL}
     for phase in WORK:
-        seconds[phase] = max((own.get(phase, 0) for own in journal.counts.values()), default=0)
-    seconds["total"] = journal.now()
+        seconds[phase] = max((own.get(phase, 0) for own in stats.counts.values()), default=0)
+    seconds["total"] = stats.now()
     return {phase: round(float(time), 3) for phase, time in seconds.items()}
 
 
-def _load_as_run(planned: Fraction, journal: Journal) -> Fraction:
-    if journal.one_replica_load is not None:
-        return journal.one_replica_load
+def _load_as_run(planned: Fraction, stats: RunStats) -> Fraction:
+    if stats.one_replica_load is not None:
+        return stats.one_replica_load
     load = planned
-    for rounds in journal.slow_rounds.values():
+    for rounds in stats.slow_rounds.values():
         load += sum(one.extra_load for one in rounds.values())
     return load
 
 
 def _work_done(rounds: Collection[RoundOutcome]) -> dict[str, object]:
-    sent = [one.weight for one in rounds if not one.is_covered]
+    sent = [one.weight for one in rounds if not one.is_backed_up]
     return {"pieces": len(rounds), "sent": len(sent), "share": round(float(sum(sent)), 4)}
 
 

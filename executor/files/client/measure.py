@@ -11,7 +11,7 @@ from distributed import Client
 from design.errors import notice
 from design.planner import Cluster, Workload
 from executor.errors import RunFailed, ServerLost
-from executor.files.client.automatic import find_holdings, planner_files, with_costs
+from executor.files.client.automatic import find_file_holders, planner_files, with_costs
 from executor.files.client.state import Submission
 from executor.planning.assignment import as_cluster, describe
 from executor.planning.explicit import suggest
@@ -82,7 +82,7 @@ def _in_bits(rate: float) -> str:
 
 
 async def measure(client: Client, settings: Settings, job: Submission | None) -> Overview:
-    """The speeds are of mapping that job's input, or else of a stock task."""
+    """The speeds are of mapping that job's input, or else of a benchmark."""
     async with scaled_up(client, 2, can_use_more=False):
         return await _measure(client, settings, job)
 
@@ -106,10 +106,10 @@ async def _measure(client: Client, settings: Settings, job: Submission | None) -
 
 
 async def _map_ratio(client: Client, job: Submission) -> float:
-    holdings = await find_holdings(client, job, job.surveys(client))
-    found = await describe(client, job.settings, holdings.running)
-    workload = Workload(planner_files(holdings))
+    file_holders = await find_file_holders(client, job, job.surveys(client))
+    found = await describe(client, job.settings, file_holders.running)
+    workload = Workload(planner_files(file_holders))
     with suppress(ServerLost):
-        if tried := await with_costs(client, job.job, holdings, found, workload):
+        if tried := await with_costs(client, job.job, file_holders, found, workload):
             return tried.map_ratio
     raise RunFailed("the job failed or was too slow on a sample of its input; `run` says more")

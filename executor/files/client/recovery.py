@@ -2,9 +2,9 @@
 
 `design.recover` makes that plan. Before it is called, the job's first plan is amended in two ways:
 
-- A batch with no mapper left goes to a *standby*: another worker that can read its files.
-- The lost server's functions go to its *heirs*, the fast servers that are left. If there are more
-  heirs than functions, each function is cut in *sections*, by ranges of keys.
+- A batch with no mapper left goes to a fallback mapper: another worker that can read its files.
+- The lost server's functions go to the fast servers that are left. If there are more of those than
+  functions, each function is cut in key ranges.
 """
 
 import pickle
@@ -20,13 +20,13 @@ from design import Plan, Server, Unrecoverable, recover
 from design.errors import notice
 from design.recovery import crews
 from executor.errors import RunFailed, ServerLost
-from executor.exchange.protocol import Function, Section
+from executor.exchange.protocol import Function, KeyRange
 from executor.files.client.state import Run
 from executor.files.client.supervisor import Stragglers
 from executor.files.protocol import Activity, ReadActivities
 from executor.waiting import in_thread
 
-MOST_SECTIONS = 6  # of one function
+MOST_KEY_RANGES = 6  # of one function
 
 
 class BasePlan(NamedTuple):
@@ -58,7 +58,7 @@ class Recovery:
         """Whether the job would do better without this late server."""
         run = self._run
         self._note_stragglers()
-        lost = (*run.journal.losses, server)
+        lost = (*run.stats.losses, server)
         if lost in self._unrecoverable:
             return False
         try:
@@ -75,7 +75,7 @@ class Recovery:
         """The plan to go on with. Raises RunFailed if the job cannot do without the server."""
         run = self._run
         self._note_stragglers()
-        lost = tuple(dict.fromkeys([*run.journal.losses, loss.server]))
+        lost = tuple(dict.fromkeys([*run.stats.losses, loss.server]))
         try:
             recovery = await self._without(lost)
         except Unrecoverable as error:
@@ -91,25 +91,25 @@ class Recovery:
         straggled = frozenset(self._straggled)
         key = lost, straggled
         if key not in self._plans:
-            heirs = [name for name in self._base.plan.fast if name not in lost]
-            can_cut = self._run.can_cut and self._run.share_a_disk(heirs)
-            standbys = await self._safe_standbys(lost)
+            new_reducers = [name for name in self._base.plan.fast if name not in lost]
+            can_cut = self._run.can_cut and self._run.share_a_disk(new_reducers)
+            fallback_mappers = await self._safe_fallback_mappers(lost)
             self._plans[key] = await in_thread(
-                without, self._base, lost, standbys, can_cut, straggled
+                without, self._base, lost, fallback_mappers, can_cut, straggled
             )
         return self._plans[key]
 
-    async def _safe_standbys(self, lost: Collection[str]) -> Sequence[Sequence[str]]:
-        """The standbys, less those for work that may have crashed two servers already."""
-        standbys = list(self._run.assignment.standbys)
+    async def _safe_fallback_mappers(self, lost: Collection[str]) -> Sequence[Sequence[str]]:
+        """The fallback mappers, less those for work that may have crashed two servers already."""
+        fallback_mappers = list(self._run.assignment.fallback_mappers)
         for activity in _deadly(await self._activities(lost)):
             if activity.doing in ("combining", "reducing"):
                 raise Unrecoverable("no further worker is risked")
             if activity.batch is None:
                 return ()
-            if standbys:
-                standbys[activity.batch] = ()
-        return standbys
+            if fallback_mappers:
+                fallback_mappers[activity.batch] = ()
+        return fallback_mappers
 
     async def _activities(self, lost: Collection[str]) -> list[set[Activity]]:
         """What the job's own code was doing on each of these servers, if it was running there."""
@@ -142,35 +142,37 @@ def _blame(last_activities: Sequence[set[Activity]]) -> str:
 def without(
     base: BasePlan,
     lost: Sequence[str],
-    standbys: Sequence[Sequence[str]],
+    fallback_mappers: Sequence[Sequence[str]],
     can_cut: bool,
     stragglers: Collection[str] = (),
 ) -> RecoveryPlan:
     """The plan for the servers that are left. Raises Unrecoverable.
 
-    `lost` is in the order of the losses. `standbys` are the others that could map each batch, if
-    any. With `can_cut`, a lost server's functions may be cut in sections, so that all the heirs
-    share them. `stragglers` inherit nothing, unless no other fast server is left.
+    `lost` is in the order of the losses. `fallback_mappers` are the others that could map each
+    batch, if any. With `can_cut`, a lost server's functions may be cut in key ranges, so that all
+    the new reducers share them. `stragglers` inherit nothing, unless no other fast server is left.
     """
-    if standbys:
-        base = BasePlan(_with_standbys(base.plan, lost, standbys), base.functions)
+    if fallback_mappers:
+        base = BasePlan(_with_fallback_mappers(base.plan, lost, fallback_mappers), base.functions)
     left = [name for name in base.plan.fast if name not in lost]
-    heirs = [name for name in left if name not in stragglers] or left
+    new_reducers = [name for name in left if name not in stragglers] or left
     if can_cut:
-        base = _with_sections(base, lost[-1], min(len(heirs), MOST_SECTIONS))
+        base = _with_key_ranges(base, lost[-1], min(len(new_reducers), MOST_KEY_RANGES))
     servers = []
     for server in base.plan.servers:
-        inherits_nothing = server.name in left and server.name not in heirs
+        inherits_nothing = server.name in left and server.name not in new_reducers
         servers.append(replace(server, role="slow") if inherits_nothing else server)
     return RecoveryPlan(base, recover(replace(base.plan, servers=tuple(servers)), lost))
 
 
-def _with_standbys(plan: Plan, lost: Sequence[str], standbys: Sequence[Sequence[str]]) -> Plan:
+def _with_fallback_mappers(
+    plan: Plan, lost: Sequence[str], fallback_mappers: Sequence[Sequence[str]]
+) -> Plan:
     """Give each batch that has no mapper left a new one, and the job a reducer if it has none."""
     batches = list(plan.batches)
     added: Counter[str] = Counter()
     for number, batch in enumerate(batches):
-        able = [name for name in standbys[number] if name not in lost]
+        able = [name for name in fallback_mappers[number] if name not in lost]
         if able and all(name in lost for name in batch.mappers):
             name = min(able, key=added.__getitem__)
             added[name] += 1
@@ -182,24 +184,24 @@ def _with_standbys(plan: Plan, lost: Sequence[str], standbys: Sequence[Sequence[
     return replace(plan, servers=tuple(servers), batches=tuple(batches))
 
 
-def _with_sections(base: BasePlan, last: str, heirs: int) -> BasePlan:
+def _with_key_ranges(base: BasePlan, last: str, new_reducers: int) -> BasePlan:
     """Cut the functions of the server lost last. Those of earlier ones may be half reduced.
 
-    Each section becomes a function of that server, and `design.recover` then deals them out.
+    Each key range becomes a function of that server, and `design.recover` then deals them out.
     """
     plan = base.plan
     functions = list(base.functions)
     own = next((server.reduces for server in plan.servers if server.name == last), ())
     are_whole = all(functions[one] == one and len(plan.reducers[one]) == 1 for one in own)
-    if not are_whole or len(own) >= heirs:
+    if not are_whole or len(own) >= new_reducers:
         return base
-    sections = heirs // gcd(heirs, len(own))
+    key_ranges = new_reducers // gcd(new_reducers, len(own))
     reduces = list(own)
     for function in own:
-        functions[function] = Section(function, 0, sections)
-        for number in range(1, sections):
+        functions[function] = KeyRange(function, 0, key_ranges)
+        for number in range(1, key_ranges):
             reduces.append(len(functions))
-            functions.append(Section(function, number, sections))
+            functions.append(KeyRange(function, number, key_ranges))
     servers = []
     for server in plan.servers:
         servers.append(replace(server, reduces=tuple(reduces)) if server.name == last else server)

@@ -13,12 +13,12 @@ from functools import partial
 from typing import NamedTuple
 
 from executor.errors import RunFailed, ServerLost
-from executor.exchange.protocol import Function, Section, as_section
+from executor.exchange.protocol import Function, KeyRange, as_key_range
 from executor.files.client.state import Run, TaskFuture, fetch, finished
 from executor.files.client.supervisor import Stragglers
 from executor.files.protocol import OnFolder, Reduce
 from executor.io import commit
-from executor.io.output import OutputError, OutputFolder, PartSection, View
+from executor.io.output import FolderState, OutputError, OutputFolder, PartSection
 from executor.io.results import part_name
 from executor.jobs.values import JobValue
 from executor.waiting import together, within
@@ -32,9 +32,9 @@ class _ReduceTask(NamedTuple):
     wave: int
     functions: tuple[Function, ...]
 
-    def order(self) -> tuple[Section, str, int]:
+    def order(self) -> tuple[KeyRange, str, int]:
         """Where its results go among the others. A task that returns results has one function."""
-        return as_section(self.functions[0]), self.server, self.wave
+        return as_key_range(self.functions[0]), self.server, self.wave
 
 
 class Reduces:
@@ -54,10 +54,10 @@ class Reduces:
         run = self._run
         if folder := run.submission.folder:
             reducers = [server.name for server in run.plan.servers if server.reduces]
-            names = {part_name(as_section(function).function) for function in run.functions}
-            views = await run.on_folders(OutputFolder.open, dict.fromkeys(reducers, (names,)))
-            self._note(views)
-            writers = {run.name(server): view.writer for server, view in views.items()}
+            names = {part_name(as_key_range(function).function) for function in run.functions}
+            states = await run.on_folders(OutputFolder.open, dict.fromkeys(reducers, (names,)))
+            self._note(states)
+            writers = {run.name(server): state.writer for server, state in states.items()}
             if folder.store.is_global:
                 await asyncio.to_thread(folder.check_seen, writers)
             else:
@@ -76,9 +76,9 @@ class Reduces:
             self._note({name: await self._run.ask(name, OnFolder(OutputFolder.look, ()))})
             self._find_old_output()
 
-    def _note(self, views: Mapping[str, View]) -> None:
-        self._run.disks.update({name: view.disk for name, view in views.items() if view.disk})
-        self._used.update(name for name, view in views.items() if view.is_used)
+    def _note(self, states: Mapping[str, FolderState]) -> None:
+        self._run.disks.update({name: state.disk for name, state in states.items() if state.disk})
+        self._used.update(name for name, state in states.items() if state.is_used)
 
     def _find_old_output(self) -> None:
         written = {self._run.disks.get(server) for server in self.writers}
@@ -141,12 +141,12 @@ class Reduces:
     async def _follow(self, task: _ReduceTask, future: TaskFuture) -> list[JobValue]:
         """Wait for the task, and fetch its results."""
         run = self._run
-        self._stragglers.started("reduce", task.server, hash(task), run.journal.now())
+        self._stragglers.started("reduce", task.server, hash(task), run.stats.now())
         try:
             await finished(future)
         except OutputError as error:
             raise RunFailed(f"{run.name(task.server)}: {error}") from None
-        self._stragglers.finished("reduce", task.server, hash(task), run.journal.now())
+        self._stragglers.finished("reduce", task.server, hash(task), run.stats.now())
         results: list[JobValue] = []
         if not run.submission.folder:
             results = pickle.loads(await fetch(future, task.server))
@@ -161,8 +161,8 @@ class Reduces:
         written = {}
         for server in run.needed_for_commit:
             if server in self.writers or server in run.with_old_output:
-                sections = map(as_section, self.writers.get(server, ()))
-                written[server] = [PartSection(one.function, one.number) for one in sections]
+                key_ranges = map(as_key_range, self.writers.get(server, ()))
+                written[server] = [PartSection(one.function, one.number) for one in key_ranges]
         await commit.commit(run.on_folders, written, self._look_again)
 
     def results(self) -> list[JobValue] | None:

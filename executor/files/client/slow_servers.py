@@ -1,19 +1,19 @@
 """Take what the slow servers give, and wait for none.
 
 A *crew* is an optional server, or a few that depend on each other. Each crew maps and sends its
-rounds in order. When one lags and the wire would be idle, the essential servers cover one of its
-rounds: they send those values by the cover plan. MapReduce's backup tasks are the same idea.
+rounds in order. When one lags and the wire would be idle, the essential servers back up one of its
+rounds: they send those values by the backup plan. MapReduce's backup tasks are the same idea.
 
-    round        0      1      2      3      4      5
-    s1         sent   sent   sent   sent   sent   sent       keeps up
-    s2         sent   COVER  COVER  sent   COVER  COVER      a third of the speed
-    s3         COVER  COVER  COVER  COVER  COVER  COVER      frozen
+    round      0       1       2       3       4       5
+    s1         sent    sent    sent    sent    sent    sent    keeps up
+    s2         sent    BACKUP  BACKUP  sent    BACKUP  BACKUP  a third of the speed
+    s3         BACKUP  BACKUP  BACKUP  BACKUP  BACKUP  BACKUP  frozen
 
-They cover a round that its crew is at work on only when there is no other. If the crew has already
-sent it, the copy that arrives first counts.
+They back up a round that its crew is at work on only when there is no other. If the crew has
+already sent it, the copy that arrives first counts.
 
 So two kinds of loop run side by side. Each crew has its own, `_keep_mapping` and `_keep_sending`,
-which move each `CrewRound` through its states. `_keep_covering` watches those states.
+which move each `CrewRound` through its states. `_keep_backing_up` watches those states.
 """
 
 import asyncio
@@ -27,7 +27,7 @@ from executor.errors import ServerLost
 from executor.exchange.protocol import Servers
 from executor.files import protocol
 from executor.files.client.attempt import Attempt, RoundGroup
-from executor.files.client.layout import mapped_shares
+from executor.files.client.cutting import mapped_shares
 from executor.files.client.state import RoundOutcome, Run
 from executor.waiting import together
 
@@ -35,12 +35,12 @@ POLL = 0.01  # seconds between looks at the wire
 # A delay is put down to chance up to these seconds, plus this share of what the others took.
 LEEWAY = 0.1
 TOLERANCE = 0.25
-#: The sends that a crew has under way, and the covers: one, and the next to follow without a gap.
+#: The sends that a crew has under way, and the backups: one, and the next to follow without a gap.
 AT_ONCE = 2
-#: Seconds before the end of a turn on the wire at which a cover is begun, as it must be encoded.
+#: Seconds before the end of a turn on the wire at which a backup is begun, as it must be encoded.
 HEAD_START = 0.05
-#: One cover stands in for up to this share of the crews. Small covers cost too many calls.
-COVER_SHARE = 1 / 4
+#: One backup stands in for up to this share of the crews. Small backups cost too many calls.
+BACKUP_SHARE = 1 / 4
 #: A crew that is throttled for more of its time is given no turns on a limited link. It would leave
 #: them empty and send in the turns of others, which costs more than it saves.
 MOST_THROTTLED = 1 / 8
@@ -72,7 +72,7 @@ class Crew:
 
 
 class CrewState(IntEnum):
-    """How far a crew has come with a round, in the order of what a cover would waste."""
+    """How far a crew has come with a round, in the order of what a backup would waste."""
 
     UNTOUCHED = 0
     #: Mapped, and held up by the crew's earlier sends.
@@ -92,9 +92,9 @@ class CrewRound:
     round: int
     group: RoundGroup
     state: CrewState = CrewState.UNTOUCHED
-    #: Whether it is left to a cover: the crew is throttled, or did not map this input in wave 0.
+    #: Whether it is left to a backup: the crew is throttled, or did not map this input in wave 0.
     is_skipped: bool = False
-    is_being_covered: bool = False
+    is_being_backed_up: bool = False
     #: Once it is mapped, the bytes that each of the crew's servers has to send of it.
     sizes: dict[str, int] = field(default_factory=dict)
     #: When its turn on the wire ends.
@@ -108,7 +108,7 @@ class CrewRound:
     @property
     def is_awaited(self) -> bool:
         """Whether the job still counts on the crew for it."""
-        return not (self.is_being_covered or self.arrived.is_set())
+        return not (self.is_being_backed_up or self.arrived.is_set())
 
     @property
     def is_to_be_mapped(self) -> bool:
@@ -119,8 +119,8 @@ class CrewRound:
 class SlowServers:
     """Decides who sends each `CrewRound` of one attempt.
 
-    `began_at` is when the attempt's start began, on the journal's clock. `joined(server)` returns
-    once that optional server has joined the run.
+    `began_at` is when the attempt's start began, on the clock of `RunStats`. `joined(server)`
+    returns once that optional server has joined the run.
     """
 
     def __init__(
@@ -131,10 +131,10 @@ class SlowServers:
         joined: Callable[[str], Awaitable[None]],
     ) -> None:
         self._run = run
-        self._now = run.journal.now
+        self._now = run.stats.now
         self._attempt = attempt
-        self._orders = attempt.orders
-        self._shape = attempt.orders.layout.shape
+        self._setup = attempt.setup
+        self._division = attempt.setup.run_spec.division
         self._wire = attempt.wire
         self._began_at = began_at
         self._joined = joined
@@ -145,11 +145,11 @@ class SlowServers:
             self._add_crew_rounds(group)
 
     async def run(self) -> None:
-        """See that every crew's rounds arrive, by the crew or by a cover, until cancelled."""
+        """See that every crew's rounds arrive, by the crew or by a backup, until cancelled."""
         busy = {one.crew for one in self._crew_rounds.values()}
         loops = [self._run_crew(crew) for crew in self._crews if crew in busy]
         if loops:
-            loops += [self._keep_covering() for _ in range(AT_ONCE)]
+            loops += [self._keep_backing_up() for _ in range(AT_ONCE)]
         await together(loops)
         await asyncio.Future()  # there was nothing to do
 
@@ -159,9 +159,9 @@ class SlowServers:
     def _add_crew_rounds(self, group: RoundGroup) -> None:
         """An earlier attempt may have left a crew nothing to send in some rounds."""
         for round in group.rounds:
-            schedule = self._orders.schedules[round]
+            schedule = self._setup.schedules[round]
             for crew in self._crews:
-                if any(schedule[server].stages for server in crew.servers):
+                if any(schedule[server].hops for server in crew.servers):
                     crew_round = CrewRound(self._number(crew, round), crew, round, group)
                     self._crew_rounds[crew_round.number] = crew_round
                     group.arrivals[crew_round.number] = crew_round.arrived
@@ -169,29 +169,29 @@ class SlowServers:
     def _of_group(self, group: RoundGroup) -> list[CrewRound]:
         return [self._crew_rounds[number] for number in group.arrivals]
 
-    def _arrive(self, crew_round: CrewRound, is_covered: bool) -> None:
+    def _arrive(self, crew_round: CrewRound, is_backed_up: bool) -> None:
         """Only the first copy counts."""
         if crew_round.arrived.is_set():
             return
         crew_round.arrived.set()
         crew = crew_round.crew
-        weight = self._shape.share_of_wave(crew_round.group.wave) / self._shape.rounds
+        weight = self._division.share_of_wave(crew_round.group.wave) / self._division.rounds
         extra_load = Fraction()
-        if is_covered:
-            crew_round.group.covered.add(crew_round.number)
-            extra_load = weight * self._orders.extra_loads[crew.number] / len(crew.servers)
+        if is_backed_up:
+            crew_round.group.backed_up.add(crew_round.number)
+            extra_load = weight * self._setup.extra_loads[crew.number] / len(crew.servers)
         for server in crew.servers:
-            noted = self._run.journal.slow_rounds.setdefault(server, {})
-            noted[crew_round.round] = RoundOutcome(is_covered, weight, extra_load)
+            noted = self._run.stats.slow_rounds.setdefault(server, {})
+            noted[crew_round.round] = RoundOutcome(is_backed_up, weight, extra_load)
 
     # A crew's own work
 
     async def _run_crew(self, crew: Crew) -> None:
-        """If one of the crew is lost, the rest of its rounds are left to be covered."""
+        """If one of the crew is lost, the rest of its rounds are left to be backed up."""
 
         async def begin(server: str) -> None:
             await self._joined(server)
-            await self._orders.begin_optional(server)
+            await self._setup.begin_optional(server)
 
         try:
             await together(map(begin, crew.servers))
@@ -218,7 +218,7 @@ class SlowServers:
         replies = await together(self._attempt.map(name, group, rounds) for name in crew.servers)
         crew.note_behind(self._now() > self._due(crew, group))
         is_throttled = any(reply.throttled > MOST_THROTTLED for reply in replies)
-        if self._orders.rate and crew.has_been_behind and is_throttled:
+        if self._setup.rate and crew.has_been_behind and is_throttled:
             _set_state(crew_rounds, CrewState.UNTOUCHED)
             for crew_round in crew_rounds:
                 crew_round.is_skipped = True
@@ -246,42 +246,42 @@ class SlowServers:
         for server in crew.servers:
             sizes = {one.round: one.sizes[server] for one in crew_rounds if server in one.sizes}
             if sizes:
-                sends.append(self._wire.send(server, self._orders.number, sizes))
+                sends.append(self._wire.send(server, self._setup.number, sizes))
         await together(sends)
         for crew_round in crew_rounds:
-            self._arrive(crew_round, is_covered=False)
+            self._arrive(crew_round, is_backed_up=False)
 
-    # Covers
+    # Backups
 
-    async def _keep_covering(self) -> None:
+    async def _keep_backing_up(self) -> None:
         while True:
             self._find_laggards()
-            if self._is_cover_likely():
-                await self._orders.begin_cover()
-            if self._to_cover():
-                await self._orders.begin_cover()
-                await self._cover(self._to_cover())  # anew, as the proof may have taken long
+            if self._is_backup_likely():
+                await self._setup.begin_backup()
+            if self._to_back_up():
+                await self._setup.begin_backup()
+                await self._back_up(self._to_back_up())  # anew, as the proof may have taken long
             else:
                 await asyncio.sleep(POLL)
 
-    async def _cover(self, crew_rounds: Sequence[CrewRound]) -> None:
+    async def _back_up(self, crew_rounds: Sequence[CrewRound]) -> None:
         for crew_round in crew_rounds:
-            crew_round.is_being_covered = True
+            crew_round.is_being_backed_up = True
             # What the crew has not mapped in this wave, it need not map for the next one alone.
-            in_next_wave = self._number(crew_round.crew, crew_round.round + self._shape.rounds)
+            in_next_wave = self._number(crew_round.crew, crew_round.round + self._division.rounds)
             if crew_round.state is CrewState.UNTOUCHED and in_next_wave in self._crew_rounds:
                 self._crew_rounds[in_next_wave].is_skipped = True
-        await together(self._send_cover(server, crew_rounds) for server in self._run.essential)
+        await together(self._send_backup(server, crew_rounds) for server in self._run.essential)
         for crew_round in crew_rounds:
-            self._arrive(crew_round, is_covered=True)
+            self._arrive(crew_round, is_backed_up=True)
 
-    async def _send_cover(self, server: str, crew_rounds: Sequence[CrewRound]) -> None:
-        """Have one essential server send its part of their cover."""
-        exchange = protocol.cover_number(self._orders.number)
+    async def _send_backup(self, server: str, crew_rounds: Sequence[CrewRound]) -> None:
+        """Have one essential server send its part of their backup."""
+        exchange = protocol.backup_number(self._setup.number)
         numbers = []
         for crew_round in crew_rounds:
-            stages = self._orders.cover_schedules[crew_round.number][server].stages
-            if stages and stages[0].contents:
+            hops = self._setup.backup_schedules[crew_round.number][server].hops
+            if hops and hops[0].contents:
                 numbers.append(crew_round.number)
         if not numbers:
             return
@@ -331,16 +331,16 @@ class SlowServers:
                 crew_round.crew.has_stalled = True
         self._run.lagging = set().union(*(crew.servers for crew in self._crews if crew.lags))
 
-    # When to cover, and what
+    # When to back up, and what
 
-    def _is_cover_likely(self) -> bool:
+    def _is_backup_likely(self) -> bool:
         """Whether a crew has not begun on the first round, which the others have mapped."""
         first = self._attempt.groups[0]
         is_untouched = any(one.state is CrewState.UNTOUCHED for one in self._of_group(first))
         return first.is_mapped and is_untouched
 
-    def _to_cover(self) -> list[CrewRound]:
-        """What to cover now, if anything. All of it is of one group, and in one state."""
+    def _to_back_up(self) -> list[CrewRound]:
+        """What to back up now, if anything. All of it is of one group, and in one state."""
         if not self._is_wire_idle():
             return []
         late = [one for one in self._awaited() if self._is_overdue(one)]
@@ -352,11 +352,11 @@ class SlowServers:
             return []
         alike = [one for one in late if one.group is best.group and one.state is best.state]
         crews = list(dict.fromkeys(one.crew for one in alike))
-        chosen = crews[: ceil(COVER_SHARE * len(self._crews))]
+        chosen = crews[: ceil(BACKUP_SHARE * len(self._crews))]
         return [one for one in alike if one.crew in chosen]
 
     def _is_wire_idle(self) -> bool:
-        """Whether it has nothing to carry, but for covers and the overdue sends of laggards."""
+        """Whether it has nothing to carry, but for backups and the overdue sends of laggards."""
         if any(group.is_mapped and not group.essentials_sent for group in self._attempt.under_way):
             return False
         soon = self._now() + HEAD_START
@@ -374,12 +374,12 @@ class SlowServers:
             return False
         if crew_round.state is not CrewState.SENT:
             return True
-        # It is on its way. Waiting for as long as a cover would take may save that cover.
+        # It is on its way. Waiting for as long as a backup would take may save that backup.
         wait = self._wire.seconds_for(crew_round.size) or 0
         return self._now() > crew_round.turn_ends + LEEWAY + wait
 
     def _has_later_rounds(self, wave: int) -> bool:
-        """Whether the wave has later rounds to cover first. Lets a group open if need be."""
+        """Whether the wave has later rounds to back up first. Lets a group open if need be."""
         under_way = self._attempt.under_way
         if any(group.wave == wave and not group.is_mapped for group in under_way):
             return True

@@ -14,12 +14,12 @@ from typing import NamedTuple
 from design import InputError
 from executor.errors import RunFailed, ServerLost, users_code
 from executor.files import protocol
-from executor.files.client.layout import (
-    Layout,
+from executor.files.client.cutting import (
+    RunSpec,
     check_nothing_left_out,
     compare_copies,
     held_by,
-    lay_out,
+    make_run_spec,
     survey,
 )
 from executor.files.client.reducing import Reduces
@@ -32,14 +32,14 @@ from executor.waiting import Background, in_thread, together
 #: Seconds that workers which write nothing have to look for an earlier output on their disks.
 LOOK_WAIT = 1.0
 MOST_SAMPLED = 400  # batches
-SECTION_SAMPLE = 500_000  # bytes, for a job that takes a sample only to be cut in sections
+KEY_RANGE_SAMPLE = 500_000  # bytes, for a job that takes a sample only to be cut in key ranges
 
 
 class Prepared(NamedTuple):
     #: The job once it is prepared from samples of the input, if it takes any.
     job: bytes | None
     compress: bool
-    #: Whether a sample was asked for. A function cannot be cut in sections without one.
+    #: Whether a sample was asked for. A function cannot be cut in key ranges without one.
     is_sampled: bool
 
 
@@ -47,7 +47,7 @@ class Start:
     """It lasts for the whole run, so that no attempt repeats what an earlier one has done."""
 
     def __init__(self, run: Run, reduces: Reduces, background: Background) -> None:
-        self.layout: asyncio.Future[Layout] = asyncio.Future()
+        self.run_spec: asyncio.Future[RunSpec] = asyncio.Future()
         self.prepared: Prepared | None = None
         self._run = run
         self._reduces = reduces
@@ -67,9 +67,9 @@ class Start:
         for server in run.optional:
             if server not in self._joining and server not in self._given:
                 self._joining[server] = self._background.start(self._join_optional(server))
-        if not self.layout.done():
-            self.layout.set_result(await lay_out(run))
-            checking = check_nothing_left_out(run, self.layout.result().source)
+        if not self.run_spec.done():
+            self.run_spec.set_result(await make_run_spec(run))
+            checking = check_nothing_left_out(run, self.run_spec.result().source)
             self._input_check = self._background.start(checking)
         if drop_values:
             self._reduces.release()
@@ -88,7 +88,7 @@ class Start:
         """
         await asyncio.shield(self._input_check)
         if self._looks and self._looks_end:
-            left = max(self._looks_end - self._run.journal.now(), 0)
+            left = max(self._looks_end - self._run.stats.now(), 0)
             done, late = await asyncio.wait(self._looks, timeout=left)
             self._looks = []
             for look in late:
@@ -112,7 +112,7 @@ class Start:
         run = self._run
         with suppress(OSError):  # a head start, while the essential servers are asked
             await run.surveys(run.workers[server])
-        await self.layout
+        await self.run_spec
         await survey(run, server)  # from here to the request nothing waits, so the plan stays
         if server not in run.servers:
             raise ServerLost(server, "was given up before it had joined")
@@ -132,14 +132,14 @@ class Start:
         for server in run.essential:
             if self._given.get(server) != run.plan.mapped[server]:
                 joins[server] = await self._with_work(server)
-        await together([run.ask_each(joins), compare_copies(run, self.layout.result().source)])
+        await together([run.ask_each(joins), compare_copies(run, self.run_spec.result().source)])
         for server in joins:
             self._given[server] = run.plan.mapped[server]
 
     async def _with_work(self, server: str) -> protocol.Join:
-        layout = self.layout.result()
-        source = await held_by(self._run, layout.source, server)
-        work = protocol.Work(layout.job, source, layout.shape)
+        run_spec = self.run_spec.result()
+        source = await held_by(self._run, run_spec.source, server)
+        work = protocol.Work(run_spec.job, source, run_spec.division)
         return protocol.Join(server, self._run.submission.folder, work)
 
     def _without_work(self, name: str) -> protocol.Join:
@@ -160,7 +160,7 @@ class Start:
         others = [name for name in found if name not in run.essential]
         run.lease(others)
         self._looks = [self._background.start(self._look(name)) for name in others]
-        self._looks_end = run.journal.now() + LOOK_WAIT
+        self._looks_end = run.stats.now() + LOOK_WAIT
 
     async def _look(self, name: str) -> None:
         with suppress(ServerLost):
@@ -178,32 +178,32 @@ class Start:
     async def _prepare_job(self) -> None:
         """After a loss, a job may need its first sample, to find where to cut its functions."""
         prepared = self.prepared
-        if prepared is None or (self._run.has_sections and not prepared.is_sampled):
-            self.prepared = await _prepare(self._run, self.layout.result())
+        if prepared is None or (self._run.has_key_ranges and not prepared.is_sampled):
+            self.prepared = await _prepare(self._run, self.run_spec.result())
 
 
-async def _prepare(run: Run, layout: Layout) -> Prepared:
+async def _prepare(run: Run, run_spec: RunSpec) -> Prepared:
     """Sample the input if the job needs that, and decide whether messages are compressed."""
     job = run.submission.job
-    size = max(layout.source.unpacked_size, 1)
+    size = max(run_spec.source.unpacked_size, 1)
     samples = None
     if job.code.sample_bytes:
         samples = await _sample(run, min(job.code.sample_bytes / size, 1))
-    elif run.has_sections:
-        # The mapper may work only inside a task. With no sample, one section gets every key.
+    elif run.has_key_ranges:
+        # The mapper may work only inside a task. With no sample, one key range gets every key.
         with suppress(RunFailed):
-            samples = await _sample(run, min(SECTION_SAMPLE / size, 1))
+            samples = await _sample(run, min(KEY_RANGE_SAMPLE / size, 1))
     packed = None
     compress = (run.settings.rate() or run.assignment.link_rate or inf) <= SLOW_LINK
     if samples is not None:
         summaries = [pickle.loads(sample.summary) for sample in samples if sample.summary]
         with users_code("the job failed while preparing", "from its samples"):
-            prepared = job.prepared(shipping.Samples(summaries, layout.shape.functions))
-        packed = await in_thread(shipping.pack, prepared, layout.modules)
+            prepared = job.prepared(shipping.Samples(summaries, run_spec.division.functions))
+        packed = await in_thread(shipping.pack, prepared, run_spec.modules)
         compress = compress and any(sample.compressible for sample in samples)
     if run.settings.compress is not None:
         compress = run.settings.compress
-    return Prepared(packed, compress, is_sampled=job.code.sample_bytes > 0 or run.has_sections)
+    return Prepared(packed, compress, is_sampled=job.code.sample_bytes > 0 or run.has_key_ranges)
 
 
 async def _sample(run: Run, share: float) -> list[protocol.Sampled]:

@@ -69,14 +69,14 @@ class LostServer(NamedTuple):
 class RoundOutcome(NamedTuple):
     """How an optional server's values came in one round."""
 
-    is_covered: bool
-    #: The round's share of the server's messages, and what its cover added to the load.
+    is_backed_up: bool
+    #: The round's share of the server's messages, and what its backup added to the load.
     weight: Fraction
     extra_load: Fraction
 
 
 @dataclass
-class Journal:
+class RunStats:
     """What a run has cost so far, from which its report is made."""
 
     started: float = field(default_factory=time.perf_counter)
@@ -123,7 +123,7 @@ class Run:
         client: Client,
         assignment: Assignment,
         surveys: Surveys,
-        journal: Journal,
+        stats: RunStats,
         progress: ShowProgress,
     ) -> None:
         self.submission = submission
@@ -131,20 +131,20 @@ class Run:
         self.client = client
         self.assignment = assignment
         self.surveys = surveys
-        self.journal = journal
+        self.stats = stats
         self.progress = progress
 
         #: The plan in force: after a loss, the recovery plan.
         self.plan = assignment.plan
-        #: What each of that plan's function numbers stands for: see `recovery` for sections.
+        #: What each of that plan's function numbers stands for: see `recovery` for key ranges.
         self.functions: list[Function] = list(range(self.plan.functions))
-        #: Whether a function can be cut in sections. That is known once the input is cut.
+        #: Whether a function can be cut in key ranges. That is known once the input is cut.
         self.can_cut = False
         #: The optional servers. Those whose messages are of use only together make one *crew*.
         self.crews: Sequence[Servers] = ()
         self.transport = assignment.transport
         #: The bytes a second that all senders together may send, if there is a limit.
-        self.rate = self.settings.rate() or assignment.pace
+        self.rate = self.settings.rate() or assignment.medium_rate
 
         #: The worker of each server, and of any other that has a name in this run.
         self.workers = dict(assignment.workers)
@@ -177,8 +177,8 @@ class Run:
         optional = set(self.optional)
         return [name for name in self.servers if name not in optional]
 
-    def may_cover(self, server: str) -> bool:
-        """Whether the server may have to cover for an optional one."""
+    def may_back_up(self, server: str) -> bool:
+        """Whether the server may have to back up an optional one."""
         return bool(self.crews) and server not in self.optional
 
     @property
@@ -188,7 +188,7 @@ class Run:
         return [name for name in self.leases if name in self.needed or name in to_clear]
 
     @property
-    def has_sections(self) -> bool:
+    def has_key_ranges(self) -> bool:
         return not all(isinstance(function, int) for function in self.functions)
 
     def share_a_disk(self, servers: Sequence[str]) -> bool:
@@ -204,8 +204,8 @@ class Run:
         return f"worker {worker.name} ({server})"
 
     def note_loss(self, loss: ServerLost, load: Fraction | None = None) -> None:
-        noted = LostServer(self.workers[loss.server].name, loss.reason, self.journal.now(), load)
-        self.journal.losses.setdefault(loss.server, noted)
+        noted = LostServer(self.workers[loss.server].name, loss.reason, self.stats.now(), load)
+        self.stats.losses.setdefault(loss.server, noted)
 
     # Requests
 
@@ -296,7 +296,7 @@ class Run:
         layer = MaterializedLayer(by_key, annotations={"workers": pins.get})
         graph = HighLevelGraph({name: layer}, {name: set()})
         futures = self.client.get(graph, list(by_key), sync=False, fifo_timeout="0ms")
-        self.journal.tasks += len(tasks)
+        self.stats.tasks += len(tasks)
         return dict(zip(by_key, futures, strict=True))
 
 

@@ -15,7 +15,7 @@ from typing import Literal, NoReturn
 
 from design import Plan
 from executor.errors import RunFailed, ServerLost
-from executor.files.client.layout import mapped_shares
+from executor.files.client.cutting import mapped_shares
 from executor.files.client.state import BRIEF_WAIT, Run
 from executor.files.protocol import ReadHealth, WorkerHealth
 from executor.waiting import within
@@ -73,10 +73,10 @@ class Supervisor:
         """Raise ServerLost as soon as a server that the job needs should be given up."""
         run = self._run
         while True:
-            due = run.journal.now() + POLL
+            due = run.stats.now() + POLL
             await asyncio.sleep(POLL)
             alive = await self.alive(run.settings.dead_after)
-            self._latencies.append(run.journal.now() - due)
+            self._latencies.append(run.stats.now() - due)
             self._find_dead(alive)
             needed = {server: alive[server] for server in run.needed}
             await self._find_paused(needed)
@@ -98,7 +98,7 @@ class Supervisor:
 
     async def _find_paused(self, needed: Mapping[str, WorkerHealth]) -> None:
         settings = self._run.settings
-        now = self._run.journal.now()
+        now = self._run.stats.now()
         paused = [server for server, health in needed.items() if health.is_paused]
         self._paused_at = {server: self._paused_at.get(server, now) for server in paused}
         for server, since in self._paused_at.items():
@@ -111,7 +111,7 @@ class Supervisor:
         for server, seconds in silence.items():
             if seconds > self._run.settings.dead_after:
                 raise ServerLost(server, f"was silent for {seconds:.0f} s")
-        self._stragglers.advance(self._run.journal.now())
+        self._stragglers.advance(self._run.stats.now())
         # A suspect may yet finish, so it is dropped only if the job can go on without it.
         for suspect in list(self._stragglers.suspects(silence, median(self._latencies))):
             if suspect.server in self._run.needed and await self._can_spare(suspect.server):

@@ -13,7 +13,7 @@ from msgspec.structs import replace
 
 from executor.exchange import calls
 from executor.files.protocol import TELL_ACTIVITY, Activity
-from executor.io.extents import Chunk
+from executor.io.ranges import InputRecords
 
 #: A job calls this with each line's number in its block, or with None for the whole block.
 OnLine = Callable[[int | None], None]
@@ -41,12 +41,12 @@ class ActivityReporter:
 
     @contextmanager
     def reading(
-        self, chunk: Chunk, activity: Activity, check: Callable[[], None]
+        self, records: InputRecords, activity: Activity, check: Callable[[], None]
     ) -> Iterator[OnLine]:
         """Gives a block's `on_line`, which calls `check` and tells which file the job is in."""
         call = next(self._calls)
-        first_lines = chunk.first_lines()
-        all_files = chunk.file_names()
+        first_lines = records.first_lines()
+        all_files = records.file_names()
         told = ""
 
         def on_line(line: int | None) -> None:
@@ -54,7 +54,7 @@ class ActivityReporter:
             check()
             file = all_files
             if line is not None:
-                file = chunk.extents[bisect_right(first_lines, line) - 1].name
+                file = records.ranges[bisect_right(first_lines, line) - 1].name
             if file != told:
                 self._tell(call, replace(activity, subject=str(file)))
                 told = file

@@ -1,4 +1,4 @@
-"""One server's part in one attempt: the plan's exchange, and the cover plan's if one is needed."""
+"""One server's part in one attempt: the plan's exchange, and the backup plan's if one is needed."""
 
 import asyncio
 import threading
@@ -9,47 +9,47 @@ from executor.exchange.attempt import Exchange
 from executor.exchange.buffers import StoredValue
 from executor.exchange.calls import Peers
 from executor.exchange.coding import Coder
-from executor.exchange.protocol import Fingerprints, Orders, ValueKey
+from executor.exchange.protocol import ExchangeSpec, ReplicaDigests, ValueKey
 from executor.files import protocol
 from executor.files.worker.server import ServerState
 from executor.transports import LATENESS
 
 
 class ServerAttempt:
-    """The cover's exchange has a round for each crew in each round: see `protocol.BeginCover`."""
+    """The backup's exchange has a round for each crew in each round: see `protocol.BeginBackup`."""
 
-    def __init__(self, orders: Orders, state: ServerState, peers: Peers) -> None:
-        self.number = orders.attempt
+    def __init__(self, spec: ExchangeSpec, state: ServerState, peers: Peers) -> None:
+        self.number = spec.attempt
         self._state = state
         self._peers = peers
-        self._own = Exchange(orders, state, peers.worker.ip, peers.ask)
-        self._cover: Exchange | None = None
+        self._own = Exchange(spec, state, peers.worker.ip, peers.ask)
+        self._backup: Exchange | None = None
         self._crews = 0
         #: Both, by their numbers.
         self.exchanges = {self.number: self._own}
-        # If the slow server's own copy arrives after all, a round is decoded as its cover is made.
-        self._locks = [threading.Lock() for _ in orders.duties]
+        # If the slow server's own copy arrives after all, a round is decoded as its backup is made.
+        self._locks = [threading.Lock() for _ in spec.schedules]
         self._decoded: set[int] = set()
         self._throttling = _Throttling()
 
-    def begin_cover(self, orders: Orders, crews: int) -> None:
+    def begin_backup(self, spec: ExchangeSpec, crews: int) -> None:
         holder = _ByCrewRound(self._state, crews)
         self._crews = crews
-        self._cover = Exchange(orders, holder, self._peers.worker.ip, self._peers.ask)
-        self.exchanges[orders.attempt] = self._cover
+        self._backup = Exchange(spec, holder, self._peers.worker.ip, self._peers.ask)
+        self.exchanges[spec.attempt] = self._backup
 
     def map(self, request: protocol.Map) -> protocol.Mapped:
         self._own.forget(request.decoded_before)
-        if self._cover:
-            self._cover.forget(request.decoded_before * self._crews)
+        if self._backup:
+            self._backup.forget(request.decoded_before * self._crews)
         for round in request.rounds:
             self._own.check_open()
-            self._state.map(round, self._own.duties[round].wanted)
+            self._state.map(round, self._own.schedules[round].wanted)
         return protocol.Mapped(self._own.encode(request.rounds, 0), self._throttling.share())
 
     def encode(self, request: protocol.Encode) -> protocol.Sizes:
         if request.exchange == self.number:
-            return self._own.encode(request.rounds, request.stage)
+            return self._own.encode(request.rounds, request.hop)
         sizes: protocol.Sizes = {}
         for crew_round in request.rounds:
             round = crew_round // self._crews
@@ -60,11 +60,11 @@ class ServerAttempt:
 
     def decode(self, request: protocol.Decode) -> None:
         for round in request.rounds:
-            covered = [number for number in request.covered if number // self._crews == round]
+            backed_up = [number for number in request.backed_up if number // self._crews == round]
             with self._locks[round]:
-                for crew_round in covered:
+                for crew_round in backed_up:
                     self._ready_for(crew_round).decode([crew_round], 0)
-                self._own.decode([round], request.stage, whole=not covered)
+                self._own.decode([round], request.hop, whole=not backed_up)
                 self._decoded.add(round)
 
     def close(self) -> list[Coder]:
@@ -76,20 +76,20 @@ class ServerAttempt:
         return unfinished
 
     def _ready_for(self, crew_round: int) -> Exchange:
-        """The cover's exchange, once those values are mapped. As a rule they already are."""
-        assert self._cover
-        self._cover.check_open()
-        self._state.map(crew_round // self._crews, self._cover.duties[crew_round].wanted)
-        return self._cover
+        """The backup's exchange, once those values are mapped. As a rule they already are."""
+        assert self._backup
+        self._backup.check_open()
+        self._state.map(crew_round // self._crews, self._backup.schedules[crew_round].wanted)
+        return self._backup
 
 
 class _ByCrewRound:
-    """The server's values for the cover's exchange, whose round numbers this turns into ours."""
+    """The server's values for the backup's exchange, whose round numbers this turns into ours."""
 
     def __init__(self, state: ServerState, crews: int) -> None:
         self.name = state.name
         self.counters = state.counters
-        self.store = state.store
+        self.worker_store = state.worker_store
         self._state = state
         self._crews = crews
 
@@ -105,11 +105,11 @@ class _ByCrewRound:
     def finish(self, round: int) -> None:
         """The round lasts until the plan's own exchange has finished it."""
 
-    def fingerprints_of(self, round: int, batches: Iterable[int]) -> Fingerprints:
-        return self._state.fingerprints_of(round // self._crews, batches)
+    def replica_digests_of(self, round: int, batches: Iterable[int]) -> ReplicaDigests:
+        return self._state.replica_digests_of(round // self._crews, batches)
 
-    def compare(self, fingerprints: Fingerprints) -> None:
-        self._state.compare(fingerprints)
+    def compare(self, replica_digests: ReplicaDigests) -> None:
+        self._state.compare(replica_digests)
 
 
 class _Throttling:

@@ -23,9 +23,9 @@ from executor.exchange.protocol import (
     Reply,
     Request,
     ToTransport,
-    as_section,
+    as_key_range,
 )
-from executor.exchange.store import open_shelf
+from executor.exchange.store import open_store
 from executor.files import protocol
 from executor.files.protocol import lease_key, plugin_name
 from executor.files.worker.activity import ActivityReporter
@@ -137,13 +137,13 @@ class RunWorkerPlugin(WorkerPlugin):
         await asyncio.to_thread(self._state.take_on, request.work)
 
     async def _start_working(self, work: protocol.Work) -> None:
-        shelf = open_shelf(self._worker)
+        store = open_store(self._worker)
         try:
             self._working = await asyncio.to_thread(
-                ServerState, self._server, work, shelf, self._counters, self._reporter
+                ServerState, self._server, work, store, self._counters, self._reporter
             )
         except BaseException:
-            shelf.close()
+            store.close()
             raise
         if self._worker.plugins.get(plugin_name(self._run)) is not self:
             self._stop_working()
@@ -169,24 +169,24 @@ class RunWorkerPlugin(WorkerPlugin):
         while self._unfinished:
             await asyncio.to_thread(self._unfinished.pop().salvage)
         await asyncio.to_thread(self._state.held.reopen, request.functions)
-        return protocol.Inventory(self._state.held.inventory(), dict(self._state.fingerprints))
+        return protocol.Inventory(self._state.held.inventory(), dict(self._state.replica_digests))
 
     @handle.register
     def _begin_attempt(self, request: protocol.BeginAttempt) -> None:
-        if self._current and self._current.number > request.orders.attempt:
+        if self._current and self._current.number > request.spec.attempt:
             raise ServerLost(self._server, "has begun a later attempt")  # it was frozen meanwhile
         self._end_attempt()
         self._state.held.reopen(request.functions)
-        self._state.compare(request.fingerprints)
+        self._state.compare(request.replica_digests)
         if request.job:
             self._state.runner.use(request.job)
-        addresses = request.orders.network.addresses
+        addresses = request.spec.network.addresses
         peers = calls.Peers(self._worker, plugin_name(self._run), self._server, addresses)
-        self._current = ServerAttempt(request.orders, self._state, peers)
+        self._current = ServerAttempt(request.spec, self._state, peers)
 
     @handle.register
-    def _begin_cover(self, request: protocol.BeginCover) -> None:
-        self._attempt(request.attempt).begin_cover(request.orders, request.crews)
+    def _begin_backup(self, request: protocol.BeginBackup) -> None:
+        self._attempt(request.attempt).begin_backup(request.spec, request.crews)
 
     @handle.register
     async def _probe(self, request: protocol.Probe) -> None:
@@ -198,7 +198,7 @@ class RunWorkerPlugin(WorkerPlugin):
 
     @handle.register
     async def _send(self, request: protocol.SendMessages) -> Counts:
-        await self._exchange(request.exchange).send(request.rounds, request.stage)
+        await self._exchange(request.exchange).send(request.rounds, request.hop)
         return self._counts()
 
     @handle.register
@@ -224,7 +224,7 @@ class RunWorkerPlugin(WorkerPlugin):
     def _reduce(self, request: protocol.Reduce) -> bytes:
         """A reduce belongs to no attempt: it goes on while other servers recover from a loss."""
         state = self._state
-        if request.wave + 1 < state.shape.waves:
+        if request.wave + 1 < state.division.waves:
             secede()  # the next wave must be decoded meanwhile
         results: list[JobValue] = []
         ended = threading.Event()
@@ -254,7 +254,7 @@ class RunWorkerPlugin(WorkerPlugin):
         return self._working
 
     def _attempt(self, number: int) -> ServerAttempt:
-        """`number` is the attempt's own, or its cover's."""
+        """`number` is the attempt's own, or its backup's."""
         attempt = self._current
         if attempt is None or number not in attempt.exchanges:
             raise ServerLost(self._server, "left the run")
@@ -269,7 +269,7 @@ class RunWorkerPlugin(WorkerPlugin):
             self._unfinished = attempt.close()
 
     def _counts(self) -> Counts:
-        spilled = self._working.held.shelf.spilled_bytes if self._working else 0
+        spilled = self._working.held.store.spilled_bytes if self._working else 0
         return {**self._counters.read(), "spilled": spilled}
 
 
@@ -287,14 +287,14 @@ class _Parts:
 
     def write(self, state: ServerState, function: Function, wave: int) -> None:
         if wave == 0:
-            section = as_section(function)
+            key_range = as_key_range(function)
             closing = ExitStack()
-            file = closing.enter_context(self._folder.part(section.function, section.number))
+            file = closing.enter_context(self._folder.part(key_range.function, key_range.number))
         else:
             file, closing = self._open.pop(function)
         with closing:
             state.write(function, wave, file.write)
-            if wave + 1 < state.shape.waves:
+            if wave + 1 < state.division.waves:
                 self._open[function] = _OpenPart(file, closing.pop_all())
 
     def abandon(self) -> None:

@@ -13,17 +13,17 @@ from executor.exchange import compression
 from executor.exchange.buffers import StoredValue
 from executor.exchange.counters import Counters
 from executor.exchange.protocol import (
-    Fingerprint,
-    Fingerprints,
     Function,
+    ReplicaDigest,
+    ReplicaDigests,
     ValueKey,
-    as_section,
+    as_key_range,
     check_replicas,
 )
-from executor.exchange.store import Shelf, Store, Stored
+from executor.exchange.store import ShuffleStore, Stored, WorkerStore
 from executor.files.protocol import SECOND_WAVE, Activity, Sampled, Work
 from executor.files.worker.activity import ActivityReporter, OnLine
-from executor.io.extents import Chunk
+from executor.io.ranges import InputRecords
 from executor.jobs.base import Block
 from executor.jobs.runner import JobRunner
 from executor.jobs.values import JobValue
@@ -36,24 +36,24 @@ class ServerState:
     """It lasts through all attempts of a run. Raises InputError if the job cannot be loaded.
 
     Every mapper of a batch must get the same bytes from it, or XORs would not cancel. So each
-    keeps a *fingerprint* of what it has read and mapped, and compares that with the others'.
+    keeps a digest of what it has read and mapped, and compares that with the others'.
     """
 
     def __init__(
         self,
         name: str,
         work: Work,
-        shelf: Shelf,
+        store: ShuffleStore,
         counters: Counters,
         reporter: ActivityReporter | None,
     ) -> None:
         self.name = name
-        self.held = HeldValues(shelf)
-        self.shape = work.shape
+        self.held = HeldValues(store)
+        self.division = work.division
         self.counters = counters
         self.runner = JobRunner(name, work.job)
         #: For each round and batch, the first that this server has seen: its own or another's.
-        self.fingerprints: Fingerprints = {}
+        self.replica_digests: ReplicaDigests = {}
         #: The bytes of values that went into each (function, wave).
         self.reduced: dict[tuple[Function, int], int] = {}
         self._source = work.source
@@ -68,7 +68,7 @@ class ServerState:
         if work.source is not self._source:
             self._source.reader.close()
             self._source = work.source
-        work.source.reader.check(work.source.extents())
+        work.source.reader.check(work.source.ranges())
 
     def close(self) -> None:
         self._closed = True
@@ -79,14 +79,14 @@ class ServerState:
     # Mapping
 
     def sample(self, batches: Iterable[int], share: float) -> Sampled:
-        extents = [self._source.batches[batch] for batch in batches]
-        chunk = self._source.reader.sample(extents, share)
-        if not len(chunk.data):
+        ranges = [self._source.batches[batch] for batch in batches]
+        records = self._source.reader.sample(ranges, share)
+        if not len(records.data):
             return Sampled(None, compressible=False)
-        with self._reading(chunk, Activity("sampling")) as on_line:
-            block = Block.of(chunk, self.shape.functions, frozenset(), on_line=on_line)
+        with self._reading(records, Activity("sampling")) as on_line:
+            block = Block.of(records, self.division.functions, frozenset(), on_line=on_line)
             summary = self.runner.for_client(self.runner.sample(block))
-        return Sampled(summary, isinstance(chunk.data, str) or compression.pays(chunk.data))
+        return Sampled(summary, isinstance(records.data, str) or compression.pays(records.data))
 
     def map(self, round: int, wanted: Mapping[int, Collection[Function]]) -> None:
         """Map what the store lacks of these functions of each batch."""
@@ -99,21 +99,23 @@ class ServerState:
 
     def _map_batch(self, round: int, batch: int, lacking: Sequence[Function]) -> None:
         """Store the values for this round, and for a later wave's round of the same input."""
-        shape = self.shape
-        first_wave, input_round = divmod(round, shape.rounds)
-        wanted = frozenset(as_section(function).function for function in lacking)
+        division = self.division
+        first_wave, input_round = divmod(round, division.rounds)
+        wanted = frozenset(as_key_range(function).function for function in lacking)
         held = self.held.of_round(round)
-        lacks_only_sections = shape.waves == 1 and all((batch, whole) in held for whole in wanted)
-        if lacks_only_sections:
+        lacks_only_key_ranges = division.waves == 1 and all(
+            (batch, whole) in held for whole in wanted
+        )
+        if lacks_only_key_ranges:
             values = {function: held[batch, function][:] for function in wanted}
         else:
             values = self._compared_values(input_round, batch, wanted)
         functions = lacking if self.runner.deterministic else {*lacking, *values}
-        for wave in range(first_wave, shape.waves):
+        for wave in range(first_wave, division.waves):
             cut: dict[ValueKey, memoryview] = {}
             for function in functions:
-                cut[batch, function] = self._section(values, function, wave)
-            self.held.put(wave * shape.rounds + input_round, cut)
+                cut[batch, function] = self._key_range(values, function, wave)
+            self.held.put(wave * division.rounds + input_round, cut)
 
     def _compared_values(
         self, round: int, batch: int, wanted: frozenset[int]
@@ -124,58 +126,58 @@ class ServerState:
             self._check_earlier_rounds(round, batch)
         compares_values = not self.runner.deterministic
         if compares_values:  # replicas can be compared only on what both compute
-            wanted = frozenset(range(self.shape.functions))
+            wanted = frozenset(range(self.division.functions))
         inputs = xxh3_64()
         unordered = xxh3_64()
         totals: dict[int, memoryview] = {}
-        for chunk in self._chunks(round, batch, inputs):
-            with self._reading(chunk, Activity("mapping", "", batch, round)) as on_line:
-                job = self.shape.jobs[batch]
-                block = Block.of(chunk, self.shape.functions, wanted, job, on_line)
+        for records in self._read_records(round, batch, inputs):
+            with self._reading(records, Activity("mapping", "", batch, round)) as on_line:
+                job = self.division.jobs[batch]
+                block = Block.of(records, self.division.functions, wanted, job, on_line)
                 values = self.runner.map(block)
             if compares_values:
                 unordered.update(_byte_counts(block, values))
             for function, value in values.items():
                 totals[function] = self.add([totals.get(function, EMPTY), value])
         ordered = _digest(totals) if compares_values else 0
-        own = Fingerprint(inputs.intdigest(), ordered, unordered.intdigest(), self.name)
+        own = ReplicaDigest(inputs.intdigest(), ordered, unordered.intdigest(), self.name)
         self.compare({(round, batch): own})
         return totals
 
-    def _chunks(self, round: int, batch: int, inputs: xxh3_64) -> Iterator[Chunk]:
+    def _read_records(self, round: int, batch: int, inputs: xxh3_64) -> Iterator[InputRecords]:
         """The round's blocks that are not empty. Their digests go to `inputs`."""
-        blocks = self.shape.blocks
+        blocks = self.division.blocks
         for part in range(round * blocks, (round + 1) * blocks):
             self._check_open()
-            chunk = self._source.read(batch, part, self.shape.rounds * blocks)
-            inputs.update(str(chunk.digest).encode())
-            if len(chunk.data):
-                yield chunk
+            records = self._source.read(batch, part, self.division.rounds * blocks)
+            inputs.update(str(records.digest).encode())
+            if len(records.data):
+                yield records
 
     def _check_earlier_rounds(self, round: int, batch: int) -> None:
         """A server that takes a batch over must have the copy that the first rounds came from."""
         for earlier in range(round):
-            if theirs := self.fingerprints.get((earlier, batch)):
+            if theirs := self.replica_digests.get((earlier, batch)):
                 inputs = xxh3_64()
-                for _ in self._chunks(earlier, batch, inputs):
+                for _ in self._read_records(earlier, batch, inputs):
                     pass
                 if inputs.intdigest() != theirs.input:
                     raise ReplicasDisagree(batch, (theirs.server, self.name), same_input=False)
 
-    def _section(
+    def _key_range(
         self, values: Mapping[int, memoryview], function: Function, wave: int
     ) -> memoryview:
-        """The stretch of a value's keys that belongs to this function or section, in this wave."""
-        if self.shape.waves == 1 and isinstance(function, int):
+        """The part of a value that belongs to this function or key range, in this wave."""
+        if self.division.waves == 1 and isinstance(function, int):
             return values.get(function, EMPTY)
-        section = as_section(function)
-        if not (value := values.get(section.function)):
+        key_range = as_key_range(function)
+        if not (value := values.get(key_range.function)):
             return EMPTY
-        # Where each wave begins and ends, as a share of the section's keys.
-        ends = (0, 1) if self.shape.waves == 1 else (0, 1 - SECOND_WAVE, 1)
-        low = (section.number + ends[wave]) / section.of
-        high = (section.number + ends[wave + 1]) / section.of
-        data = self.runner.section(value, section.function, low, high)
+        # Where each wave begins and ends, as a share of the key range.
+        ends = (0, 1) if self.division.waves == 1 else (0, 1 - SECOND_WAVE, 1)
+        low = (key_range.number + ends[wave]) / key_range.of
+        high = (key_range.number + ends[wave + 1]) / key_range.of
+        data = self.runner.key_range(value, key_range.function, low, high)
         if wave and function not in self.held.functions:
             return memoryview(bytes(data))  # a view would keep the whole value until it is sent
         return data
@@ -183,8 +185,8 @@ class ServerState:
     # As the exchange's `ServerValues`
 
     @property
-    def store(self) -> Store:
-        return self.held.shelf.store
+    def worker_store(self) -> WorkerStore:
+        return self.held.store.worker_store
 
     def put(self, round: int, key: ValueKey, data: memoryview, copy: bool = True) -> None:
         self.held.put(round, {key: data}, copy)
@@ -192,12 +194,12 @@ class ServerState:
     def finish(self, round: int) -> None:
         self.held.finish(round)
 
-    def fingerprints_of(self, round: int, batches: Iterable[int]) -> Fingerprints:
-        keys = [(round % self.shape.rounds, batch) for batch in batches]
-        return {key: self.fingerprints[key] for key in keys if key in self.fingerprints}
+    def replica_digests_of(self, round: int, batches: Iterable[int]) -> ReplicaDigests:
+        keys = [(round % self.division.rounds, batch) for batch in batches]
+        return {key: self.replica_digests[key] for key in keys if key in self.replica_digests}
 
-    def compare(self, fingerprints: Fingerprints) -> None:
-        check_replicas(self.fingerprints, fingerprints)
+    def compare(self, replica_digests: ReplicaDigests) -> None:
+        check_replicas(self.replica_digests, replica_digests)
 
     def value(self, round: int, key: ValueKey) -> StoredValue:
         """A value from the store or, for a sum of batches that are all mapped here, their sum."""
@@ -219,24 +221,24 @@ class ServerState:
 
     def reduce(self, function: Function, wave: int) -> list[JobValue]:
         with self._reducing(function, wave) as values:
-            return self.runner.results(values, as_section(function).function)
+            return self.runner.results(values, as_key_range(function).function)
 
     def write(self, function: Function, wave: int, write: Callable[[memoryview], object]) -> None:
         """Reduce, and hand each result to `write`, which must keep no reference to it."""
         with self._reducing(function, wave) as values:
-            self.runner.write(values, as_section(function).function, write)
+            self.runner.write(values, as_key_range(function).function, write)
 
     @contextmanager
     def _reducing(self, function: Function, wave: int) -> Iterator[list[StoredValue]]:
         """The function's values in that wave."""
         self._check_open()
         values = []
-        for batches in self.shape.inputs():
-            for round in self.shape.rounds_of(wave):
+        for batches in self.division.inputs():
+            for round in self.division.rounds_of(wave):
                 if len(value := self.value(round, (batches, function))):
                     values.append(value)
         self.reduced[function, wave] = sum(map(len, values))
-        with self._doing(Activity("reducing", f"function {as_section(function).function}")):
+        with self._doing(Activity("reducing", f"function {as_key_range(function).function}")):
             yield values
 
     # Following the job's code
@@ -244,10 +246,10 @@ class ServerState:
     def _doing(self, activity: Activity) -> AbstractContextManager[None]:
         return self._reporter.doing(activity) if self._reporter else nullcontext()
 
-    def _reading(self, chunk: Chunk, activity: Activity) -> AbstractContextManager[OnLine]:
+    def _reading(self, records: InputRecords, activity: Activity) -> AbstractContextManager[OnLine]:
         """Gives a block's `on_line`, which stops a job that is over."""
         if self._reporter:
-            return self._reporter.reading(chunk, activity, self._check_open)
+            return self._reporter.reading(records, activity, self._check_open)
         return nullcontext(lambda line: self._check_open())
 
     def _check_open(self) -> None:
@@ -285,8 +287,8 @@ class HeldValues:
     and are spare once their round is finished.
     """
 
-    def __init__(self, shelf: Shelf) -> None:
-        self.shelf = shelf
+    def __init__(self, store: ShuffleStore) -> None:
+        self.store = store
         self.functions: Collection[Function] = ()
         #: Whether to keep spares while there is room, so that a recovery need not map again.
         self.keeps_spares = False
@@ -306,10 +308,10 @@ class HeldValues:
                 if key in held:
                     continue
                 if self._is_own(key):
-                    held[key] = self.shelf.keep(data, "lasting", copy)
+                    held[key] = self.store.keep(data, "until reduced", copy)
                 else:
                     self._make_room(len(data))
-                    held[key] = self.shelf.keep(data, "temporary")
+                    held[key] = self.store.keep(data, "temporary")
 
     def finish(self, round: int) -> None:
         with self._lock:
@@ -329,8 +331,8 @@ class HeldValues:
                 for key, value in held.items():
                     _, function = key
                     if function in gained and value.data is not None:
-                        self.shelf.drop(value)
-                        held[key] = self.shelf.keep(value[:], "lasting", copy=True)
+                        self.store.drop(value)
+                        held[key] = self.store.keep(value[:], "until reduced", copy=True)
 
     def inventory(self) -> dict[int, frozenset[ValueKey]]:
         """By round, the values of the server's own functions."""
@@ -341,14 +343,14 @@ class HeldValues:
     def close(self) -> None:
         with self._lock:
             self._rounds.clear()
-            self.shelf.close()
+            self.store.close()
 
     def _is_own(self, key: ValueKey) -> bool:
         _, function = key
         return function in self.functions
 
     def _make_room(self, size: int) -> None:
-        while self._finished and not self.shelf.store.has_room(size, "temporary"):
+        while self._finished and not self.store.worker_store.has_room(size, "temporary"):
             self._drop_spares(self._finished.pop(0))
 
     def _drop_spares(self, round: int) -> None:
@@ -357,5 +359,5 @@ class HeldValues:
             if self._is_own(key):
                 kept[key] = value
             else:
-                self.shelf.drop(value)
+                self.store.drop(value)
         self._rounds[round] = kept

@@ -11,10 +11,10 @@ from pathlib import Path
 
 from executor.exchange import buffers
 from executor.files.protocol import TryJob
-from executor.io.extents import Chunk, length, split
+from executor.io.ranges import InputRecords, length, split
 from executor.jobs.base import Block, BlockJob
 from executor.jobs.runner import JobThread, as_bytes
-from executor.jobs.shipping import parcel_of
+from executor.jobs.shipping import shipped_job
 from executor.planning.estimates import JobCosts
 
 # Bytes in a block. The first is small because a mapper may take seconds for a line.
@@ -37,7 +37,7 @@ def try_job(request: TryJob, folder: str) -> JobCosts | None:
     trial = _JobTrial(request, folder)
     # The run itself will meet any fault, and name its place.
     with closing(JobThread()) as thread, suppress(Exception, SystemExit):
-        thread.call(parcel_of(request.job), trial.run)
+        thread.call(shipped_job(request.job), trial.run)
     buffers.release()
     return trial.costs
 
@@ -52,7 +52,7 @@ class _JobTrial:
         self._seconds: dict[str, float] = {}
 
     def run(self, job: BlockJob) -> None:
-        total = length(self._request.extents)
+        total = length(self._request.ranges)
         size = SMALLEST
         while True:
             share = min(size / total, 1)
@@ -74,10 +74,10 @@ class _JobTrial:
         functions = self._request.functions
         self._seconds = {}
         with self._timing("read"):
-            chunk = _read(self._request, share)
-        if not len(chunk.data):
+            records = _read(self._request, share)
+        if not len(records.data):
             return None
-        block = Block.of(chunk, functions, frozenset(range(functions)), on_line=self._check_time)
+        block = Block.of(records, functions, frozenset(range(functions)), on_line=self._check_time)
         if job.sample_bytes:
             job = job.prepare([job.sample(block)], functions)
         with self._timing("map"):
@@ -89,8 +89,8 @@ class _JobTrial:
                     output.write(job.format(result))  # type: ignore[arg-type]
         value_bytes = max(sum(map(len, values)), 1)
         return JobCosts(
-            value_ratio=value_bytes / len(chunk.data),
-            map_speed=len(chunk.data) / (self._seconds["read"] + self._seconds["map"]),
+            value_ratio=value_bytes / len(records.data),
+            map_speed=len(records.data) / (self._seconds["read"] + self._seconds["map"]),
             reduce_speed=value_bytes / self._seconds["reduce"],
         )
 
@@ -110,18 +110,20 @@ class _JobTrial:
         self._seconds[phase] = took if is_waiting else max(used, 1e-6)
 
 
-def _read(request: TryJob, share: float) -> Chunk:
+def _read(request: TryJob, share: float) -> InputRecords:
     """A few long stretches, as a run reads; or the start of each file, if one cannot seek."""
-    extents = request.extents
+    ranges = request.ranges
     with closing(request.reader.expecting({})) as reader:
-        if all(reader.seekable(extent.name) for extent in extents):
+        if all(reader.seekable(file_range.name) for file_range in ranges):
             starts = [Fraction(number, STRETCHES) for number in range(STRETCHES)]
-            stretches = split(extents, [(at, at + Fraction(share) / STRETCHES) for at in starts])
+            stretches = split(ranges, [(at, at + Fraction(share) / STRETCHES) for at in starts])
             return reader.read(tuple(chain.from_iterable(stretches)))
         heads = []
-        for extent in extents:
-            # Short of the end, since a last extent would be all that the file unpacks to.
-            heads.append(extent._replace(stop=min(ceil(extent.size * share), extent.size - 1)))
+        for file_range in ranges:
+            # Short of the end, since a last range would be all that the file unpacks to.
+            heads.append(
+                file_range._replace(stop=min(ceil(file_range.size * share), file_range.size - 1))
+            )
         return reader.read(tuple(heads))
 
 

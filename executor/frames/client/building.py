@@ -21,7 +21,7 @@ from executor.frames.protocol import InputPartition, PlanSpec, Replica, ShuffleS
 from executor.frames.worker.routing import Routing
 from executor.planning.assignment import LINK_SHARE, SLOW_LINK
 from executor.planning.programs import proved
-from executor.planning.schedule import Schedule, merge_sets, network, schedule
+from executor.planning.schedule import Schedules, make_schedules, merge_sets, network
 from executor.planning.survey import locate
 from executor.settings import Settings
 
@@ -78,10 +78,10 @@ def _plan_spec(chooser: Chooser, fitted: FittedPlan, outputs: int) -> PlanSpec:
     assignment = fitted.assignment
     plan = assignment.plan
     settings = chooser.settings
-    duties, receiver_sets = _duties(plan, assignment.transport, settings.proof_timeout)
+    schedules, receiver_sets = _schedules(plan, assignment.transport, settings.proof_timeout)
     found = on_loop(chooser.client, locate(chooser.client, [], settings.dead_after)).workers
-    mtu = min(findings.mtu for findings in found.values())
-    loads = {server: own.load for server, own in duties.items()}
+    mtu = min(reply.mtu for reply in found.values())
+    loads = {server: own.load for server, own in schedules.items()}
     per_function = Fraction(outputs, plan.functions)
     starts = [math.ceil(function * per_function) for function in range(plan.functions + 1)]
     return PlanSpec(
@@ -89,11 +89,11 @@ def _plan_spec(chooser: Chooser, fitted: FittedPlan, outputs: int) -> PlanSpec:
         mappers=[batch.mappers for batch in plan.batches],
         outputs=[range(*ends) for ends in pairwise(starts)],
         reducers=plan.reducers,
-        duties=duties,
+        schedules=schedules,
         network=network(settings, assignment.transport, addresses(assignment), receiver_sets, mtu),
-        rates=_rates(settings.rate() or assignment.pace, loads),
+        rates=_rates(settings.rate() or assignment.medium_rate, loads),
         rounds=settings.rounds,
-        budget=min(findings.budget for findings in found.values()),
+        budget=min(reply.budget for reply in found.values()),
         seconds_saved=_seconds_saved(chooser, fitted),
     )
 
@@ -118,10 +118,12 @@ def _seconds_saved(chooser: Chooser, fitted: FittedPlan) -> float:
 
 
 @lru_cache(maxsize=8)  # a loop shuffles again and again by one plan
-def _duties(plan: Plan, transport: str, timeout: float | None) -> tuple[Schedule, list[Servers]]:
-    duties = schedule(plan, proved(plan, timeout), range(plan.functions))
+def _schedules(
+    plan: Plan, transport: str, timeout: float | None
+) -> tuple[Schedules, list[Servers]]:
+    schedules = make_schedules(plan, proved(plan, timeout), range(plan.functions))
     most = transports.find(transport).MOST_SETS
-    return duties, merge_sets([duties], list(duties), most) if most else []
+    return schedules, merge_sets([schedules], list(schedules), most) if most else []
 
 
 def _replicas(token: str, side: int, routing: Routing, fitted: FittedPlan) -> Expr:

@@ -25,8 +25,8 @@ from executor.errors import TransportUnusable
 from executor.exchange.attempt import Exchange
 from executor.exchange.calls import Ask, Peers
 from executor.exchange.counters import Counters
-from executor.exchange.protocol import Fingerprints, Orders, Reply, Request, ValueKey
-from executor.exchange.store import Shelf
+from executor.exchange.protocol import ExchangeSpec, ReplicaDigests, Reply, Request, ValueKey
+from executor.exchange.store import ShuffleStore
 from executor.frames import protocol
 from executor.frames.protocol import (
     InputPartition,
@@ -82,28 +82,28 @@ class PlanLeader:
     async def run(self, ask: Ask, attempt: int, outcome: ShuffleOutcome) -> np.ndarray:
         """Returns the rows that it has delivered, by side and output. Its costs go in `outcome`."""
         plan_spec = self._plan_spec
-        stages = max(len(duties.stages) for duties in plan_spec.duties.values())
+        hops = max(len(schedule.hops) for schedule in plan_spec.schedules.values())
         window = asyncio.Semaphore(WINDOW)
 
         async def ask_all(request: Request[Reply]) -> dict[str, Reply]:
             return await ask_each(
-                ask, {self.workers[server]: request for server in plan_spec.duties}
+                ask, {self.workers[server]: request for server in plan_spec.schedules}
             )
 
         async def run_round(round: int) -> None:
             async with window:
-                for stage in range(stages):
-                    await ask_all(protocol.SendRound(attempt, round, stage))
-                    await ask_all(protocol.DecodeRound(attempt, round, stage))
+                for hop in range(hops):
+                    await ask_all(protocol.SendRound(attempt, round, hop))
+                    await ask_all(protocol.DecodeRound(attempt, round, hop))
 
         outcome.rounds = plan_spec.rounds or self._rounds_needed()
         try:
-            await ask_each(ask, self._orders(plan_spec, attempt, outcome.rounds))
+            await ask_each(ask, self._begin_requests(plan_spec, attempt, outcome.rounds))
             await ask_all(protocol.CheckTransport(attempt))
         except TransportUnusable:
             unicast = replace(plan_spec.network, transport="unicast")
             plan_spec = replace(plan_spec, network=unicast, rates={})
-            await ask_each(ask, self._orders(plan_spec, attempt, outcome.rounds))
+            await ask_each(ask, self._begin_requests(plan_spec, attempt, outcome.rounds))
         outcome.transport = plan_spec.network.transport
         await together(map(run_round, range(outcome.rounds)))
         finished = await ask_all(protocol.FinishPlan(attempt, self._spec.outputs))
@@ -112,21 +112,21 @@ class PlanLeader:
 
     def _rounds_needed(self) -> int:
         busiest = 1
-        for server in self._plan_spec.duties:
+        for server in self._plan_spec.schedules:
             busiest = max(busiest, sum(one.size for one in self._own_splits(server).values()))
         return ceil(busiest / min(ROUND_BYTES, self._plan_spec.budget / WINDOW))
 
-    def _orders(
+    def _begin_requests(
         self, plan_spec: PlanSpec, attempt: int, rounds: int
     ) -> dict[str, protocol.BeginPlan]:
         network = replace(plan_spec.network, secret=secrets.token_bytes(32))
         requests = {}
-        for server, duties in plan_spec.duties.items():
+        for server, schedule in plan_spec.schedules.items():
             rate = plan_spec.rates.get(server)
             results = self._own_splits(server)
             requests[self.workers[server]] = protocol.BeginPlan(
                 server=server,
-                orders=Orders(attempt, [duties] * rounds, network, rate, self._spec.compress),
+                spec=ExchangeSpec(attempt, [schedule] * rounds, network, rate, self._spec.compress),
                 batches=plan_spec.batches,
                 outputs=plan_spec.outputs,
                 mapped=frozenset(_numbers_with(server, plan_spec.mappers)),
@@ -179,32 +179,32 @@ class PlanServer:
         self,
         request: protocol.BeginPlan,
         own: Mapping[InputPartition, ShardTable],
-        shelf: Shelf,
+        store: ShuffleStore,
         peers: Peers,
     ) -> None:
         self.name = request.server
         self.counters = Counters()
-        self.store = shelf.store
+        self.worker_store = store.worker_store
         #: The rows of its own functions.
         self.delivered: list[ShardTable] = []
         self._request = request
         self._own = own
-        self._shelf = shelf
-        self._rounds = len(request.orders.duties)
+        self._store = store
+        self._rounds = len(request.spec.schedules)
         #: Each piece's number, in the order of the input.
         self._numbers = {piece: n for n, piece in enumerate(sorted(chain(*request.batches)))}
         self._values: dict[int, dict[ValueKey, memoryview]] = defaultdict(dict)
         self._decoded: list[ShardTable] = []
-        self.exchange = Exchange(request.orders, self, peers.worker.ip, peers.ask)
+        self.exchange = Exchange(request.spec, self, peers.worker.ip, peers.ask)
 
     # What the barrier asks
 
-    async def send(self, round: int, stage: int) -> None:
-        await asyncio.to_thread(self.exchange.encode, [round], stage)
-        await self.exchange.send([round], stage)
+    async def send(self, round: int, hop: int) -> None:
+        await asyncio.to_thread(self.exchange.encode, [round], hop)
+        await self.exchange.send([round], hop)
 
-    async def decode(self, round: int, stage: int) -> None:
-        await asyncio.to_thread(self.exchange.decode, [round], stage)
+    async def decode(self, round: int, hop: int) -> None:
+        await asyncio.to_thread(self.exchange.decode, [round], hop)
 
     async def finish_plan(self, outputs: int) -> protocol.Finished:
         self.exchange.close()
@@ -213,14 +213,14 @@ class PlanServer:
     def close(self) -> None:
         self.exchange.close()
         for table in self._decoded:
-            self._shelf.drop(table.data)
+            self._store.drop(table.data)
 
     def _finished(self, outputs: int) -> protocol.Finished:
         self.delivered = list(self._decoded)
         for batch in self._request.mapped:
             for function in self._request.functions:
                 self.delivered += self._rows(batch, function, round=0, rounds=1)
-        counts = {**self.counters.read(), "spilled": self._shelf.spilled_bytes}
+        counts = {**self.counters.read(), "spilled": self._store.spilled_bytes}
         return protocol.Finished(tables.count(self.delivered, outputs), counts)
 
     def _rows(self, batch: int, function: int, round: int, rounds: int) -> Iterator[ShardTable]:
@@ -235,7 +235,7 @@ class PlanServer:
                 if tables.rows(found):
                     yield found
 
-    # As the coder's `ServerValues`. No key is a sum or a section, so each is two numbers.
+    # As the coder's `ServerValues`. No key is a sum or a key range, so each is two numbers.
 
     def value(self, round: int, key: ValueKey) -> memoryview:
         values = self._values[round]
@@ -252,7 +252,7 @@ class PlanServer:
         self._values[round][key] = data
         if function in self._request.functions:
             for table in tables.unpack(data):
-                stored = self._shelf.keep(table.data, "lasting", copy)
+                stored = self._store.keep(table.data, "until reduced", copy)
                 self._decoded.append(replace(table, data=stored))
 
     def finish(self, round: int) -> None:
@@ -261,9 +261,9 @@ class PlanServer:
     def add(self, values: Sequence[object]) -> memoryview:
         raise NotImplementedError("rows cannot be summed")
 
-    def fingerprints_of(self, round: int, batches: Iterable[int]) -> Fingerprints:
+    def replica_digests_of(self, round: int, batches: Iterable[int]) -> ReplicaDigests:
         """None are needed: the barrier has compared the replicas."""
         return {}
 
-    def compare(self, fingerprints: Fingerprints) -> None:
+    def compare(self, replica_digests: ReplicaDigests) -> None:
         pass

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from executor.exchange.store import Shelf, Stored
+from executor.exchange.store import ShuffleStore, Stored
 from executor.frames.protocol import Fetch, OutputsMoved, RowLocations, ShardTable
 from executor.frames.worker import tables
 from executor.waiting import together
@@ -48,12 +48,12 @@ class Reader:
         locations: RowLocations,
         worker: str,
         fetch: Callable[[Fetch], Awaitable[Fetched]],
-        shelf: Shelf,
+        store: ShuffleStore,
     ) -> None:
         self._locations = locations
         self._worker = worker
         self._fetch_from = fetch
-        self._shelf = shelf
+        self._store = store
         self._fetched_bytes: Counter[str] = Counter()
         #: By output.
         self._prefetches: dict[int, _Prefetch] = {}
@@ -150,7 +150,7 @@ class Reader:
     def _start_waiting(self) -> None:
         while self._waiting and len(self._in_flight) < AT_ONCE:
             size = sum(prefetch.size for prefetch in {*self._in_flight, self._waiting[0]})
-            if not self._shelf.store.has_room(size, "temporary"):
+            if not self._store.worker_store.has_room(size, "temporary"):
                 return
             prefetch = self._waiting.popleft()
             if prefetch.unread:
@@ -161,13 +161,13 @@ class Reader:
             prefetch.fetching.cancel()
             prefetch.fetching = None
         while prefetch.kept:
-            self._shelf.drop(prefetch.kept.pop())
+            self._store.drop(prefetch.kept.pop())
 
     async def _fetch_and_keep(self, prefetch: _Prefetch) -> list[ShardTable]:
         def kept(table: ShardTable) -> ShardTable:
             if isinstance(table.data, Stored):  # the worker's own
                 return table
-            prefetch.kept.append(self._shelf.keep(table.data, "temporary"))
+            prefetch.kept.append(self._store.keep(table.data, "temporary"))
             return replace(table, data=prefetch.kept[-1])
 
         found = await self._fetch(prefetch.outputs)

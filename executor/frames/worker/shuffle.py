@@ -24,7 +24,7 @@ from executor.errors import ServerLost
 from executor.exchange import calls, compression
 from executor.exchange.buffers import Bytes
 from executor.exchange.protocol import Deliver, Reply, Request, ToTransport
-from executor.exchange.store import Shelf, open_shelf
+from executor.exchange.store import ShuffleStore, open_store
 from executor.frames import protocol, scheduler
 from executor.frames.protocol import NAME, ShardTable, SplitId
 from executor.frames.worker import codec, tables
@@ -47,8 +47,8 @@ class GivenUp(Exception):
 class HeldRows:
     """The rows of the splits that have run on a worker, or that it has taken over."""
 
-    def __init__(self, shelf: Shelf, address: str) -> None:
-        self._shelf = shelf
+    def __init__(self, store: ShuffleStore, address: str) -> None:
+        self._store = store
         self._address = address
         #: Other threads add to it without the lock, so every loop is over a copy.
         self._tables: dict[SplitIds, ShardTable] = {}
@@ -60,7 +60,7 @@ class HeldRows:
         return split_id
 
     def add(self, split_ids: SplitIds, table: ShardTable) -> ShardTable:
-        stored = replace(table, data=self._shelf.keep(table.data, "lasting"))
+        stored = replace(table, data=self._store.keep(table.data, "until reduced"))
         self._tables[split_ids] = stored
         return stored
 
@@ -89,7 +89,7 @@ class HeldRows:
                 merged = tables.merge([found[split_ids] for split_ids in members])
                 for split_ids in members:
                     self._tables.pop(split_ids, None)
-                    self._shelf.drop(found.pop(split_ids).data)
+                    self._store.drop(found.pop(split_ids).data)
                 together = SplitIds().union(*members)
                 found[together] = self.add(together, merged)
             return list(found.values())
@@ -102,7 +102,7 @@ class HeldRows:
         for subset in (some, split_ids - some):
             partitions = [split_id.partition for split_id in subset]
             self.add(subset, tables.of_partitions(merged, partitions))
-        self._shelf.drop(merged.data)
+        self._store.drop(merged.data)
 
 
 @dataclass
@@ -134,8 +134,8 @@ class WorkerShuffle:
         self._worker = worker
         self._token = token
         self._name = protocol.handler_name(token)
-        self._shelf = open_shelf(worker)
-        self.rows = HeldRows(self._shelf, worker.address)
+        self._store = open_store(worker)
+        self.rows = HeldRows(self._store, worker.address)
         self._peers = calls.Peers(worker, self._name, worker.address, {})
         self._new_holders: dict[str, str] = {}
         self._attempts: dict[int, _AttemptState] = {}
@@ -164,7 +164,7 @@ class WorkerShuffle:
         if attempt.over.is_set():
             raise GivenUp
         if attempt.reader is None:
-            attempt.reader = Reader(locations, self._worker.address, self._fetch, self._shelf)
+            attempt.reader = Reader(locations, self._worker.address, self._fetch, self._store)
             for move in attempt.moves:
                 attempt.reader.change(move)
         return attempt.reader
@@ -206,7 +206,7 @@ class WorkerShuffle:
         for attempt in list(self._attempts.values()):
             attempt.end()
         self.rows.clear()
-        self._shelf.close()
+        self._store.close()
         codec.forget_schemas()
 
     # Requests
@@ -226,10 +226,10 @@ class WorkerShuffle:
                 self._begin_plan(request)
             case protocol.CheckTransport(attempt):
                 await self._server(attempt).exchange.transport.probe()
-            case protocol.SendRound(attempt, round, stage):
-                await self._server(attempt).send(round, stage)
-            case protocol.DecodeRound(attempt, round, stage):
-                await self._server(attempt).decode(round, stage)
+            case protocol.SendRound(attempt, round, hop):
+                await self._server(attempt).send(round, hop)
+            case protocol.DecodeRound(attempt, round, hop):
+                await self._server(attempt).decode(round, hop)
             case protocol.FinishPlan(attempt, outputs):
                 return await self._server(attempt).finish_plan(outputs)
             case Deliver(attempt) | ToTransport(attempt):
@@ -275,13 +275,13 @@ class WorkerShuffle:
         own = {}
         for partition, split_id in request.split_ids.items():
             own[partition] = self.rows.of_split(split_id)
-        attempt = self._attempt(request.orders.attempt)
+        attempt = self._attempt(request.spec.attempt)
         if attempt.server:  # its transport did not get through
             attempt.server.close()
         if not attempt.over.is_set():
-            addresses = request.orders.network.addresses
+            addresses = request.spec.network.addresses
             peers = calls.Peers(self._worker, self._name, request.server, addresses)
-            attempt.server = PlanServer(request, own, self._shelf, peers)
+            attempt.server = PlanServer(request, own, self._store, peers)
 
     def _attempt(self, number: int) -> _AttemptState:
         if number not in self._attempts:

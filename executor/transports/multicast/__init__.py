@@ -2,7 +2,7 @@
 
 sender                                    receiver
   |------ datagrams, to a group ----------->| held unchecked, up to a limit
-  |====== labels: lengths and MACs =======>| the payload
+  |====== bundles' lengths and MACs ======>| the payload
   |<===== which datagrams are missing ======|
   |====== those datagrams =================>| decrypt, and check the MACs
 """
@@ -32,8 +32,8 @@ from executor.transports import Link, Pacer, Transport, by_receiver
 from executor.transports.multicast import udp
 from executor.transports.multicast.datagrams import (
     HEADER,
+    BundleInfo,
     Inbox,
-    Label,
     Reassembly,
     datagram_count,
     to_datagrams,
@@ -50,12 +50,12 @@ PROBE_GAP = 0.02  # seconds
 QUIET = 0.02  # seconds of quiet after which a datagram counts as lost
 
 
-class Labelled(NamedTuple):
+class MulticastPayload(NamedTuple):
     """The payload."""
 
     transfer: int
     #: One for each bundle.
-    labels: list[Label]
+    infos: list[BundleInfo]
 
 
 class Multicast(Transport):
@@ -169,24 +169,28 @@ class Multicast(Transport):
         datagrams = sum(datagram_count(length, self._size) for length in lengths)
         return sum(lengths) + datagrams * (HEADER.size + IP_AND_UDP + ETHERNET)
 
-    async def send(self, transfer: int, bundles: Mapping[Servers, Bytes]) -> dict[str, Labelled]:
+    async def send(
+        self, transfer: int, bundles: Mapping[Servers, Bytes]
+    ) -> dict[str, MulticastPayload]:
         self._unsent.append(transfer)
-        labels = await self._loop.run_in_executor(
+        infos = await self._loop.run_in_executor(
             self._sending_thread, self._transmit, transfer, bundles
         )
-        return {to: Labelled(transfer, some) for to, some in by_receiver(labels).items()}
+        return {to: MulticastPayload(transfer, some) for to, some in by_receiver(infos).items()}
 
-    def _transmit(self, transfer: int, bundles: Mapping[Servers, Bytes]) -> dict[Servers, Label]:
+    def _transmit(
+        self, transfer: int, bundles: Mapping[Servers, Bytes]
+    ) -> dict[Servers, BundleInfo]:
         tag = self._tag(self.link.server, transfer)
-        labels = {}
+        infos = {}
         kept = self._kept.setdefault(transfer, [])
         for number, (receivers, data) in enumerate(bundles.items()):
-            rows, labels[receivers] = to_datagrams(tag, number, data, self._size, self._key)
+            rows, infos[receivers] = to_datagrams(tag, number, data, self._size, self._key)
             kept.append(rows)
-            self._send_paced(unpadded(rows, labels[receivers]), receivers)
+            self._send_paced(unpadded(rows, infos[receivers]), receivers)
         self._unsent.popleft()
         self._pacer.is_backlogged = bool(self._unsent)
-        return labels
+        return infos
 
     def _send_paced(self, datagrams: memoryview, receivers: Servers) -> None:
         """Send them in bursts, as fast as the pacer allows."""
@@ -199,17 +203,17 @@ class Multicast(Transport):
             self.link.counters.add(wire=self._out.send(burst, self._groups[receivers]))
             self._pacer.is_backlogged = True
 
-    async def collect(self, sender: str, payload: Labelled) -> Bytes:
-        transfer, labels = payload
+    async def collect(self, sender: str, payload: MulticastPayload) -> Bytes:
+        transfer, infos = payload
         tag = self._tag(sender, transfer)
-        await self._await_late_datagrams(tag, labels)
+        await self._await_late_datagrams(tag, infos)
         reads = self._inbox.take(tag)
-        bundles = [Reassembly(label, self._size, reads.pop(label.bundle, ())) for label in labels]
+        bundles = [Reassembly(info, self._size, reads.pop(info.bundle, ())) for info in infos]
         await self._repair(sender, transfer, bundles)
-        data = buffers.empty(sum(label.length for label in labels))
+        data = buffers.empty(sum(info.length for info in infos))
         start = 0
         for bundle in bundles:
-            out = data[start : start + bundle.label.length]
+            out = data[start : start + bundle.info.length]
             start += len(out)
             if not bundle.decrypt_to(out, self._key):
                 bundle.discard()  # some datagram was damaged or forged
@@ -218,18 +222,18 @@ class Multicast(Transport):
                     raise RunFailed(f"what {sender} sent again to {self.link.server} is damaged")
         return data
 
-    async def _await_late_datagrams(self, tag: int, labels: Sequence[Label]) -> None:
-        """The labels may overtake the last datagrams, so wait for as long as more keep coming."""
+    async def _await_late_datagrams(self, tag: int, infos: Sequence[BundleInfo]) -> None:
+        """The payload may overtake the last datagrams, so wait for as long as more keep coming."""
         self._in.drain()
         before = None
-        while not self._inbox.is_complete(tag, labels) and before != self._inbox.counts(tag):
+        while not self._inbox.is_complete(tag, infos) and before != self._inbox.counts(tag):
             before = self._inbox.counts(tag)
             await asyncio.sleep(QUIET)
             self._in.drain()
 
     async def _repair(self, sender: str, transfer: int, bundles: Sequence[Reassembly]) -> None:
         """Fetch the datagrams that these bundles lack."""
-        gapped = {bundle.label.bundle: bundle for bundle in bundles if len(bundle.missing)}
+        gapped = {bundle.info.bundle: bundle for bundle in bundles if len(bundle.missing)}
         if gapped:
             wanted = {number: bundle.missing for number, bundle in gapped.items()}
             again = await self.link.call(sender, Multicast.resend, transfer, wanted)

@@ -27,7 +27,7 @@ HEADER = struct.Struct("<QII")
 STRETCH = 128
 
 
-class Label(NamedTuple):
+class BundleInfo(NamedTuple):
     """What is needed, beside the key, to rebuild and check one bundle."""
 
     bundle: int
@@ -65,8 +65,10 @@ def _stretches(rows: Bytes, text: Bytes) -> Iterator[tuple[Bytes, Bytes, Bytes]]
         yield payloads, room[: len(payloads)], text[first * width : (first + STRETCH) * width]
 
 
-def to_datagrams(tag: int, bundle: int, data: Bytes, size: int, key: bytes) -> tuple[Bytes, Label]:
-    """The datagrams as rows of `size` bytes, the last padded with zeros, and their label."""
+def to_datagrams(
+    tag: int, bundle: int, data: Bytes, size: int, key: bytes
+) -> tuple[Bytes, BundleInfo]:
+    """The datagrams as rows of `size` bytes, the last padded with zeros, and their info."""
     rows = _rows(datagram_count(len(data), size), size)
     headers = _headers(rows)
     headers["tag"] = tag
@@ -79,22 +81,22 @@ def to_datagrams(tag: int, bundle: int, data: Bytes, size: int, key: bytes) -> t
         encryptor.update_into(plain.data, room.reshape(-1).data)
         payloads[:] = room
     encryptor.finalize()
-    return rows, Label(bundle, len(data), nonce, encryptor.tag)
+    return rows, BundleInfo(bundle, len(data), nonce, encryptor.tag)
 
 
-def unpadded(rows: Bytes, label: Label) -> memoryview:
+def unpadded(rows: Bytes, info: BundleInfo) -> memoryview:
     """The datagrams end to end, as they go on the wire."""
-    return rows.reshape(-1)[: label.length + len(rows) * HEADER.size].data
+    return rows.reshape(-1)[: info.length + len(rows) * HEADER.size].data
 
 
 class Reassembly:
     """One bundle at a receiver."""
 
-    def __init__(self, label: Label, size: int, reads: Sequence[bytes]) -> None:
-        self.label = label
+    def __init__(self, info: BundleInfo, size: int, reads: Sequence[bytes]) -> None:
+        self.info = info
         arrived = buffers.join(reads).reshape(-1, size)
         indices = _headers(arrived)["index"]
-        expected = np.arange(datagram_count(label.length, size), dtype=np.uint32)
+        expected = np.arange(datagram_count(info.length, size), dtype=np.uint32)
         #: The indices of the datagrams that have not come.
         self.missing = expected[:0]
         self._rows = arrived
@@ -117,7 +119,7 @@ class Reassembly:
         """Whether the bundle is exactly what was sent. If not, `out` holds nonsense."""
         from cryptography.exceptions import InvalidTag
 
-        decryptor = _cipher(key, self.label.nonce, self.label.mac).decryptor()
+        decryptor = _cipher(key, self.info.nonce, self.info.mac).decryptor()
         for payloads, room, plain in _stretches(self._rows, out):
             room[:] = payloads
             decryptor.update_into(room.reshape(-1)[: len(plain)].data, plain.data)
@@ -173,10 +175,10 @@ class Inbox:
             bundles = self._reads.get(tag, {})
             return {n: sum(map(len, reads)) // self._size for n, reads in bundles.items()}
 
-    def is_complete(self, tag: int, labels: Iterable[Label]) -> bool:
+    def is_complete(self, tag: int, infos: Iterable[BundleInfo]) -> bool:
         counts = self.counts(tag)
-        for label in labels:
-            if counts.get(label.bundle, 0) < datagram_count(label.length, self._size):
+        for info in infos:
+            if counts.get(info.bundle, 0) < datagram_count(info.length, self._size):
                 return False
         return True
 

@@ -14,7 +14,7 @@ from distributed.active_memory_manager import ActiveMemoryManagerExtension, Redu
 import design
 import executor
 from design.planner import Cluster, Node
-from executor.files.client.layout import mapped_shares
+from executor.files.client.cutting import mapped_shares
 from executor.frames.client.choice import placement_on
 from executor.frames.client.fitting import HeldPartition, cut, fit
 from executor.planning.assignment import MeasuredCluster

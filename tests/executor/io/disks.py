@@ -87,8 +87,8 @@ class Job:
         return answers
 
     async def look(self, disks):
-        views = await self.each(OutputFolder.look, dict.fromkeys(self.idle(), ()))
-        return [name for name, view in views.items() if view.is_used and view.disk not in disks]
+        states = await self.each(OutputFolder.look, dict.fromkeys(self.idle(), ()))
+        return [name for name, state in states.items() if state.is_used and state.disk not in disks]
 
     def idle(self):
         return [server for server in self.folders if server not in self.written]

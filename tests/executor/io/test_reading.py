@@ -16,7 +16,7 @@ import design
 import executor
 from design import InputError
 from executor import RunFailed
-from executor.io.extents import Extent
+from executor.io.ranges import FileRange
 from tests.executor.io.helpers import PLAN, TEXT, blocks, files, read
 
 CODECS = {
@@ -158,7 +158,7 @@ def outcome(path, content):
     """The text of a file with that content, or None if it is refused by name."""
     path.write_bytes(content)
     try:
-        return files(path).reader.read((Extent(str(path), len(content), 0, len(content)),)).data
+        return files(path).reader.read((FileRange(str(path), len(content), 0, len(content)),)).data
     except InputError as error:
         assert str(path) in str(error)  # noqa: PT017
         return None

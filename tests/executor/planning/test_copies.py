@@ -12,7 +12,7 @@ import executor
 from design import InputError
 from executor import RunFailed
 from executor.connect import on_loop
-from executor.files.client import layout
+from executor.files.client import cutting
 from executor.planning.survey import locate
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs /proc")
@@ -98,7 +98,7 @@ def count(client, **options):
 
 @pytest.mark.parametrize("options", [{}, PAIR], ids=["chosen", "given"])
 def test_a_job_refuses_a_cut_copy_and_copies_that_differ(options, client, put, monkeypatch):
-    monkeypatch.setattr(layout, "MOST_COMPARED", 0)
+    monkeypatch.setattr(cutting, "MOST_COMPARED", 0)
     put("a", "ant\n" * 5000, "client")
     put("a", "ant\n" * 20, "w1", "w2")
     with pytest.raises(RunFailed, match="a has 20000 bytes on the client, 80 bytes on worker w1"):

@@ -16,23 +16,23 @@ from design import InputError, Plan
 from design.planner.costs import SMALLEST_VALUE, WINDOW, JobSizes, rounds_to_fit
 from executor.errors import RunFailed, ServerLost
 from executor.files.client.state import Run
-from executor.files.protocol import SECOND_WAVE, WorkShape
+from executor.files.protocol import SECOND_WAVE, WorkDivision
 from executor.io.compression import codec, unpacked_size
-from executor.io.extents import length
 from executor.io.inputs import Source, in_one
 from executor.io.listing import Listing
+from executor.io.ranges import length
 from executor.io.readers import TextReader
 from executor.io.storage import FileInfo
 from executor.jobs import shipping
 from executor.planning.survey import (
-    Findings,
-    Holdings,
+    FileHolders,
+    SurveyReply,
     Unanswered,
     by_path,
     check_contents,
     check_sizes,
     for_each_file,
-    gather_holdings,
+    gather_file_holders,
     versions,
     with_client,
     worker_names,
@@ -47,11 +47,11 @@ MOST_COMPARED = 32_000_000
 
 
 @dataclass(frozen=True)
-class Layout:
+class RunSpec:
     """What the survey of the workers settles for the whole run."""
 
     source: Source
-    shape: WorkShape
+    division: WorkDivision
     #: The most rounds that may be under way at once, for lack of memory.
     backlog: int
     #: The user's modules that some worker lacks, and the job packed with them.
@@ -60,7 +60,7 @@ class Layout:
     mtu: int
 
 
-async def lay_out(run: Run) -> Layout:
+async def make_run_spec(run: Run) -> RunSpec:
     job = run.submission.job
     found = await _survey_essential(run)
     # A recovery plan lacks the first plan's scheme, which says if batches are whole files.
@@ -70,30 +70,30 @@ async def lay_out(run: Run) -> Layout:
     source = run.assignment.source or await _cut(run, plan, found)
     source = await _with_unpacked_sizes(run, source, found)
     missing: set[str] = set()
-    for findings in found.values():
-        missing.update(findings.missing_modules)
+    for reply in found.values():
+        missing.update(reply.missing_modules)
     modules = sorted(missing)
     packed = await in_thread(shipping.pack, job, modules)
 
     run.can_cut = job.code._can_cut() and not plan.sums
-    budget = min(findings.budget for findings in found.values())
+    budget = min(reply.budget for reply in found.values())
     sizes = _sizes(plan, source)
     rounds = run.settings.rounds or _rounds(run, source, sizes, budget)
     jobs = [batch.job for batch in plan.batches]
     if plan.sums:  # each round would send a whole sum again
-        shape = WorkShape(plan.functions, jobs, sums=True, rounds=1, blocks=rounds)
+        division = WorkDivision(plan.functions, jobs, sums=True, rounds=1, blocks=rounds)
     else:
         waves = 2 if _two_waves_pay(run, sizes, rounds, budget) else 1
-        shape = WorkShape(plan.functions, jobs, sums=False, rounds=rounds, waves=waves)
+        division = WorkDivision(plan.functions, jobs, sums=False, rounds=rounds, waves=waves)
     backlog = max(WINDOW, int(budget / max(sizes.busiest / rounds, 1)))
-    mtu = min(findings.mtu for findings in found.values())
-    return Layout(source, shape, backlog, modules, packed, mtu)
+    mtu = min(reply.mtu for reply in found.values())
+    return RunSpec(source, division, backlog, modules, packed, mtu)
 
 
 # What the workers have
 
 
-async def survey(run: Run, server: str) -> Findings:
+async def survey(run: Run, server: str) -> SurveyReply:
     """What the server has. Raises unless its packages are in the client's versions."""
     try:
         found = await run.surveys(run.workers[server])
@@ -105,15 +105,15 @@ async def survey(run: Run, server: str) -> Findings:
     return found
 
 
-async def _survey_essential(run: Run) -> dict[str, Findings]:
+async def _survey_essential(run: Run) -> dict[str, SurveyReply]:
     found = await together(survey(run, server) for server in run.essential)
     return dict(zip(run.essential, found, strict=True))
 
 
-async def _survey_all_workers(run: Run) -> Holdings:
+async def _survey_all_workers(run: Run) -> FileHolders:
     failures: list[InputError] = []
 
-    async def ask(worker: WorkerInfo) -> Findings:
+    async def ask(worker: WorkerInfo) -> SurveyReply:
         """A worker that the plan does not need may lack this package, or a URL's."""
         try:
             return await run.surveys(worker)
@@ -123,7 +123,9 @@ async def _survey_all_workers(run: Run) -> Holdings:
 
     workers = list(dict.fromkeys([*run.workers.values(), *await list_workers(run.client)]))
     try:
-        return await gather_holdings(workers, run.submission.files, ask, run.settings.dead_after)
+        return await gather_file_holders(
+            workers, run.submission.files, ask, run.settings.dead_after
+        )
     except RunFailed as error:
         raise RunFailed(f"{error}; {failures[0]}" if failures else str(error)) from None
 
@@ -131,34 +133,37 @@ async def _survey_all_workers(run: Run) -> Holdings:
 # Batches
 
 
-async def _cut(run: Run, plan: Plan, found: Mapping[str, Findings]) -> Source:
+async def _cut(run: Run, plan: Plan, found: Mapping[str, SurveyReply]) -> Source:
     """The batches of a given plan, from what these servers and the client have."""
     files = run.submission.files
-    holdings = Holdings(files, {run.workers[server]: own for server, own in found.items()})
+    file_holders = FileHolders(files, {run.workers[server]: own for server, own in found.items()})
     try:
-        await in_thread(holdings.sizes)
+        await in_thread(file_holders.sizes)
     except InputError:  # a worker outside the plan may have what these lack
         with suppress(RunFailed, InputError):
-            holdings = await _survey_all_workers(run)
-        await in_thread(holdings.sizes)
-    return await in_thread(files.cut, plan, [own.listing for own in holdings.findings.values()])
+            file_holders = await _survey_all_workers(run)
+        await in_thread(file_holders.sizes)
+    return await in_thread(files.cut, plan, [own.listing for own in file_holders.replies.values()])
 
 
-async def _with_unpacked_sizes(run: Run, source: Source, found: Mapping[str, Findings]) -> Source:
+async def _with_unpacked_sizes(
+    run: Run, source: Source, found: Mapping[str, SurveyReply]
+) -> Source:
     """The source, once a mapper of each compressed file has found what size it unpacks to."""
-    if not any(codec(extent.name) for extent in source.extents()):
+    if not any(codec(file_range.name) for file_range in source.ranges()):
         return source
     listed = {server: in_one(own.listing) for server, own in found.items()}
     asked: dict[str, dict[str, FileInfo]] = defaultdict(dict)
     load: Counter[str] = Counter()
-    for number, extents in source.batches.items():
+    for number, ranges in source.batches.items():
         mappers = [name for name in run.plan.batches[number].mappers if name in found]
-        for extent in extents:
-            holders = [name for name in mappers if extent.name in listed[name]]
-            if codec(extent.name) and holders:  # one with no holder is refused when servers join
+        for file_range in ranges:
+            holders = [name for name in mappers if file_range.name in listed[name]]
+            # One with no holder is refused when servers join.
+            if codec(file_range.name) and holders:
                 server = min(holders, key=load.__getitem__)
-                asked[server][extent.name] = listed[server][extent.name]
-                load[server] += extent.size
+                asked[server][file_range.name] = listed[server][file_range.name]
+                load[server] += file_range.size
 
     async def measure(server: str) -> dict[str, int]:
         worker = run.workers[server]
@@ -175,7 +180,7 @@ async def _with_unpacked_sizes(run: Run, source: Source, found: Mapping[str, Fin
 
 def _sizes(plan: Plan, source: Source) -> JobSizes:
     size = source.unpacked_size
-    lengths = {number: length(extents) for number, extents in source.batches.items()}
+    lengths = {number: length(ranges) for number, ranges in source.batches.items()}
     mapped = [sum(map(lengths.__getitem__, batches)) for batches in plan.mapped.values()]
     bundles = {(message.sender, message.receivers) for message in plan.messages}
     pairs: set[tuple[str, str]] = set()
@@ -204,7 +209,7 @@ def _rounds(run: Run, source: Source, sizes: JobSizes, budget: int) -> int:
 
 
 def _two_waves_pay(run: Run, sizes: JobSizes, rounds: int, budget: int) -> bool:
-    """Whether to reduce most keys while the rest travel: see `protocol.WorkShape`."""
+    """Whether to reduce most keys while the rest travel: see `protocol.WorkDivision`."""
     prediction = run.assignment.prediction
     is_network_bound = prediction is None or prediction.waits_for_network
     waits_for_network = bool(run.plan.messages) and is_network_bound
@@ -231,17 +236,17 @@ async def held_by(run: Run, source: Source, server: str) -> Source:
     """What the server maps. Raises unless it has those files, in the expected sizes."""
     listed = in_one((await survey(run, server)).listing)
     held = source.held_by(server, run.plan, {path: info.stamp for path, info in listed.items()})
-    for batch, extents in held.batches.items():
-        for extent in extents:
-            if extent.name not in listed:
+    for batch, ranges in held.batches.items():
+        for file_range in ranges:
+            if file_range.name not in listed:
                 raise InputError(
-                    f"{run.name(server)} cannot read {extent.name}, which it must map in batch "
+                    f"{run.name(server)} cannot read {file_range.name}, which it must map in batch "
                     f"{batch}; `python -m executor files` lists what each server needs"
                 )
-            if (size := listed[extent.name].size) != extent.size:
+            if (size := listed[file_range.name].size) != file_range.size:
                 raise RunFailed(
-                    f"replicas disagree: {extent.name} has {size} bytes on {run.name(server)}, "
-                    f"and {extent.size} elsewhere"
+                    f"replicas disagree: {file_range.name} has {size} bytes on {run.name(server)}, "
+                    f"and {file_range.size} elsewhere"
                 )
     return held
 
@@ -253,7 +258,7 @@ async def compare_copies(run: Run, source: Source) -> None:
     """
     found = await _survey_essential(run)
     here: Listing = []
-    batches = Counter(extent.name for extent in source.extents())
+    batches = Counter(file_range.name for file_range in source.ranges())
     if source.size <= MOST_COMPARED:
         here = run.submission.files.here
         paths = set(batches)
@@ -275,11 +280,11 @@ async def check_nothing_left_out(run: Run, source: Source) -> None:
     """Raise if any worker, in the plan or not, has a file that the batches lack."""
     if run.assignment.source is not None:  # the planner has asked every worker
         return
-    holdings = await _survey_all_workers(run)
-    dealt = {extent.name for extent in source.extents()}
-    for path, size in (await in_thread(holdings.sizes)).items():
+    file_holders = await _survey_all_workers(run)
+    dealt = {file_range.name for file_range in source.ranges()}
+    for path, size in (await in_thread(file_holders.sizes)).items():
         if size and path not in dealt:
             raise InputError(
-                f"{path} is only on {worker_names(holdings.copies[path])}, and the plan needs it "
-                "elsewhere; `python -m executor files` lists what each server needs"
+                f"{path} is only on {worker_names(file_holders.copies[path])}, and the plan needs "
+                "it elsewhere; `python -m executor files` lists what each server needs"
             )

@@ -1,6 +1,6 @@
-"""An *extent* is a range of one input file, and a *chunk* has the records of some extents.
+"""Ranges of bytes in the input files, and the records that are read from them.
 
-The client cuts the input into extents by bytes alone. A worker finds where the records begin.
+The client cuts the input into ranges by bytes alone. A worker finds where the records begin.
 """
 
 from bisect import bisect_right
@@ -16,7 +16,7 @@ from executor.io.tables import Header, Row, count_lines
 MOST_NAMED = 3  # files in one message
 
 
-class Extent(NamedTuple):
+class FileRange(NamedTuple):
     """A range of one file. It owns the records whose first byte lies in the range."""
 
     #: The file's path or URL, and its whole size as stored.
@@ -32,20 +32,22 @@ class Extent(NamedTuple):
         return self.stop == (self.unpacked or self.size)
 
 
-Extents = tuple[Extent, ...]
+FileRanges = tuple[FileRange, ...]
 
 
-def whole_files(sizes: Mapping[str, int]) -> Extents:
-    return tuple(Extent(name, size, 0, size) for name, size in sizes.items() if size)
+def whole_files(sizes: Mapping[str, int]) -> FileRanges:
+    return tuple(FileRange(name, size, 0, size) for name, size in sizes.items() if size)
 
 
-def length(extents: Iterable[Extent]) -> int:
-    return sum(extent.stop - extent.start for extent in extents)
+def length(ranges: Iterable[FileRange]) -> int:
+    return sum(file_range.stop - file_range.start for file_range in ranges)
 
 
-def split(extents: Extents, spans: Iterable[tuple[Fraction, Fraction]]) -> list[Extents]:
-    """For each span, given as shares of the extents laid end to end, the extents that fill it."""
-    offsets = list(accumulate((extent.stop - extent.start for extent in extents), initial=0))
+def split(ranges: FileRanges, spans: Iterable[tuple[Fraction, Fraction]]) -> list[FileRanges]:
+    """For each span, given as shares of the ranges laid end to end, the ranges that fill it."""
+    offsets = list(
+        accumulate((file_range.stop - file_range.start for file_range in ranges), initial=0)
+    )
     total = offsets[-1]
     result = []
     for low, high in spans:
@@ -54,10 +56,10 @@ def split(extents: Extents, spans: Iterable[tuple[Fraction, Fraction]]) -> list[
         number = bisect_right(offsets, position) - 1
         inside = []
         while position < end:
-            extent = extents[number]
-            shift = extent.start - offsets[number]
+            file_range = ranges[number]
+            shift = file_range.start - offsets[number]
             stop = min(end, offsets[number + 1])
-            inside.append(extent._replace(start=position + shift, stop=stop + shift))
+            inside.append(file_range._replace(start=position + shift, stop=stop + shift))
             position = stop
             number += 1
         result.append(tuple(inside))
@@ -65,7 +67,7 @@ def split(extents: Extents, spans: Iterable[tuple[Fraction, Fraction]]) -> list[
 
 
 class Text(NamedTuple):
-    """The lines of one extent."""
+    """The lines of one range."""
 
     content: str
     #: Counts the file's earlier lines, which only an error needs.
@@ -74,14 +76,14 @@ class Text(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Chunk:
-    """The records of some extents. Its lines are numbered from 0, through all the extents."""
+class InputRecords:
+    """The records of some ranges. Its lines are numbered from 0, through all the ranges."""
 
     data: str | memoryview
     #: Of what was read, so that two mappers can compare their copies.
     digest: int
-    extents: Extents
-    #: One for each extent, unless the records are binary.
+    ranges: FileRanges
+    #: One for each range, unless the records are binary.
     texts: Sequence[Text] = ()
     has_rows: bool = False
 
@@ -93,21 +95,21 @@ class Chunk:
                 yield first + line, row
 
     def first_lines(self) -> list[int]:
-        """The number of the line with which each extent begins."""
+        """The number of the line with which each range begins."""
         return list(accumulate((count_lines(text.content) for text in self.texts[:-1]), initial=0))
 
     def locate(self, line: int | None) -> str:
-        """Where in the input the line is or, for None, the whole chunk."""
+        """Where in the input the line is or, for None, all the records."""
         if line is None:
-            ranges = [f"{one.name}, bytes {one.start} to {one.stop}" for one in self.extents]
-            return _some_of(ranges)
+            described = [f"{one.name}, bytes {one.start} to {one.stop}" for one in self.ranges]
+            return _some_of(described)
         first_lines = self.first_lines()
         number = bisect_right(first_lines, line) - 1
         in_file = self.texts[number].lines_before() + line - first_lines[number]
-        return f"{self.extents[number].name}, line {in_file + 1}"
+        return f"{self.ranges[number].name}, line {in_file + 1}"
 
     def file_names(self) -> str:
-        return _some_of(list(dict.fromkeys(str(extent.name) for extent in self.extents)))
+        return _some_of(list(dict.fromkeys(str(file_range.name) for file_range in self.ranges)))
 
 
 def _some_of(files: Sequence[str]) -> str:

@@ -5,6 +5,6 @@ sort, wordcount  the built-in jobs
 mapreduce        the job that a mapper and a reducer make
 values, times    the types of its keys, values and results
 shipping         finds the job on the client, and packs it for the workers
-project          runs a job file's source, on the client and on each worker
+job_file         runs a job file's source, on the client and on each worker
 runner           calls the job on a worker
 """

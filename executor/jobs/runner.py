@@ -22,7 +22,7 @@ import numpy as np
 from executor.errors import ServerLost, users_code
 from executor.exchange.buffers import Buffer, StoredValue
 from executor.jobs.base import Block, BlockJob
-from executor.jobs.project import process_changes
+from executor.jobs.job_file import process_changes
 from executor.jobs.shipping import ShippedJob, pickle_with, shipped_job
 from executor.jobs.values import JobValue, snapshot
 

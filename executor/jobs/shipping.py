@@ -32,10 +32,10 @@ from xxhash import xxh3_128
 from design import InputError
 from executor.io.readers import FileReader, file_reader
 from executor.jobs.base import BlockJob
-from executor.jobs.project import (
+from executor.jobs.job_file import (
     OURS,
-    Project,
-    ProjectOnDisk,
+    JobFile,
+    JobFileOnDisk,
     SourceFile,
     is_from_source,
     process_restored,
@@ -72,7 +72,7 @@ class Job:
     code: BlockJob
     #: The context in which it was set up, which holds the settings of decimal and of numpy.
     context: Context
-    project: ProjectOnDisk | None = None
+    job_file: JobFileOnDisk | None = None
     samples: Samples | None = None
     #: The `_data_digests` of a job file.
     digests: Mapping[str, str] = field(default_factory=dict)
@@ -83,8 +83,8 @@ class Job:
     def prepared(self, samples: Samples) -> "Job":
         code = self.context.copy().run(self.code.prepare, *samples)
         digests = {}
-        if self.project:
-            digests = _data_digests(code, self.project.modules)
+        if self.job_file:
+            digests = _data_digests(code, self.job_file.modules)
         return replace(self, code=code, samples=samples, digests=digests)
 
 
@@ -101,12 +101,12 @@ def find_job(job: BlockJob | str | os.PathLike[str]) -> Job:
 
 
 def _from_file(path: str) -> Job:
-    project = ProjectOnDisk(path)
+    job_file = JobFileOnDisk(path)
     context = Context()
     with process_restored():
-        code = context.run(project.run)
+        code = context.run(job_file.run)
         context.run(decimal.getcontext)  # it is made from a default that will be put back
-    return Job(code, context, project, digests=_data_digests(code, project.modules))
+    return Job(code, context, job_file, digests=_data_digests(code, job_file.modules))
 
 
 class _WithSettings(NamedTuple):
@@ -150,11 +150,11 @@ class ShippedJob(NamedTuple):
 
     def _from_source(self) -> BlockJob:
         """Raises unless the set-up makes what it made on the client."""
-        project = Project(dict(self.sources))
-        code = project.run()
+        job_file = JobFile(dict(self.sources))
+        code = job_file.run()
         if self.samples:
             code = code.prepare(*pickle.loads(self.samples))
-        digests = _data_digests(code, project.modules)
+        digests = _data_digests(code, job_file.modules)
         for variable, expected in self.digests.items():
             if digests.get(variable) != expected:
                 raise InputError(
@@ -162,7 +162,7 @@ class ShippedJob(NamedTuple):
                     "pickled instead. Make it the same everywhere or, if it may differ, make it "
                     "in a function"
                 )
-        project.publish()
+        job_file.publish()
         return code
 
 
@@ -172,16 +172,16 @@ def pack(job: Job, missing: Iterable[str]) -> bytes:
         return pickle.dumps(ShippedJob(built_in=job.code))
     context = job.context.copy()
     whole = _WithSettings(job.code, context.run(decimal.getcontext), context.run(np.geterr))
-    if job.project is None:
+    if job.job_file is None:
         shipped = ShippedJob(pickled=_pickled(whole, missing))
     else:
         samples = _pickled(job.samples, missing) if job.samples else None
         pickled = None
-        if not job.project.imports_late:  # or a pickled function would look for its module in vain
+        if not job.job_file.imports_late:  # or a pickled function would look for its module in vain
             with suppress(InputError):
                 pickled = _pickled(whole, missing)
         shipped = ShippedJob(
-            pickled=pickled, sources=job.project.sources, samples=samples, digests=job.digests
+            pickled=pickled, sources=job.job_file.sources, samples=samples, digests=job.digests
         )
     # Copies have their own variables, but would share the process's random generators.
     is_parallel = job.code.deterministic and b"seed" not in pickle.dumps(shipped)

@@ -1,9 +1,9 @@
 """Run a job file's set-up afresh for each job, and leave nothing of it to the next.
 
-A *project* is the file and the modules beside it, as source, which the client and each worker run.
-Its import statements find its own modules, whatever `sys.modules` has. So no job meets another's
-`helpers`, nor one that the process imported before. What a set-up does to the process, such as
-changing its working folder, is undone afterwards.
+A `JobFile` has the source of the file and of the modules beside it. The client and each worker run
+that. Its import statements find its own modules, whatever `sys.modules` has. So no job meets
+another's `helpers`, nor one that the process imported before. What a set-up does to the process,
+such as changing its working folder, is undone afterwards.
 """
 
 import ast
@@ -46,7 +46,7 @@ class SourceFile(NamedTuple):
     text: bytes
 
 
-class Project:
+class JobFile:
     """One run of the sources. Their keys are the full names of their modules."""
 
     def __init__(self, sources: dict[str, SourceFile]) -> None:
@@ -155,19 +155,19 @@ class Project:
 class _Loader(SourceFileLoader):
     """Never reads compiled files, which miss an edit that keeps a file's size and second."""
 
-    def __init__(self, name: str, project: Project) -> None:
-        super().__init__(name, project.sources[name].path)
-        self._project = project
+    def __init__(self, name: str, job_file: JobFile) -> None:
+        super().__init__(name, job_file.sources[name].path)
+        self._job_file = job_file
 
     def get_source(self, fullname: str) -> str:
-        return decode_source(self._project.sources[self.name].text)
+        return decode_source(self._job_file.sources[self.name].text)
 
     def get_code(self, fullname: str | None = None) -> CodeType:
-        text = self._project.sources[self.name].text
+        text = self._job_file.sources[self.name].text
         return compile(text, self.path, "exec", dont_inherit=True)
 
     def exec_module(self, module: ModuleType) -> None:
-        vars(module)["__builtins__"] = self._project._builtins
+        vars(module)["__builtins__"] = self._job_file._builtins
         exec(self.get_code(), vars(module))
 
 
@@ -184,7 +184,7 @@ def _withdraw_modules() -> dict[str, ModuleType]:
     return withdrawn
 
 
-class ProjectOnDisk(Project):
+class JobFileOnDisk(JobFile):
     """The client's run, which gathers the sources as they are imported.
 
     Those are from the job file's folder, and from any that the job itself adds to `sys.path`.
@@ -203,7 +203,7 @@ class ProjectOnDisk(Project):
         folder = str(file.parent)
         self._usual_folders = set(sys.path) - {folder}
         search = [folder, *sys.path]
-        #: The project's modules for whose names the process already has others.
+        #: The job file's modules for whose names the process already has others.
         self._shadowing = {name for name in beside & set(sys.modules) if self._find(name, search)}
         #: Whether a function imports one of these modules when it is called.
         self.imports_late = False
@@ -216,7 +216,7 @@ class ProjectOnDisk(Project):
         return super()._owns(top_level) or top_level in self._shadowing
 
     def _find(self, name: str, search: list[str]) -> Path | None:
-        """The module's file or the package's folder, if that is the project's."""
+        """The module's file or the package's folder, if that is the job file's."""
         is_loaded_standard = name in sys.stdlib_module_names and name in sys.modules
         if name in OURS or is_loaded_standard:
             return None

@@ -222,8 +222,8 @@ def measure_command(
 ) -> None:
     """Measure the workers and their network again, and suggest the fast servers, λ and β.
 
-    The cluster remembers the figures, and later jobs are planned by them. Speeds are of a
-    stock task or, given a JOB and a sample of its input on the workers, of that job's mapper.
+    The cluster remembers the figures, and later jobs are planned by them. Speeds are of a word
+    count or, given a JOB and a sample of its input on the workers, of that job's mapper.
     """
     from design.planner import write_cluster
     from executor.connect import on_loop

@@ -99,7 +99,7 @@ class AttemptSetup:
     def _backup_specs(self) -> tuple[list[Schedules], dict[str, ExchangeSpec]]:
         run = self._run
         plan = recover(run.plan, run.optional)
-        programs = proved(plan, run.settings.proof_timeout, "the cover plan")
+        programs = proved(plan, run.settings.proof_timeout, "the backup plan")
         by_crew = backups(run.plan, run.crews, plan, programs, run.functions)
         self.extra_loads = [one.extra_load for one in by_crew]
 

@@ -1,5 +1,6 @@
 """One real cluster, which most tests share. Every test must leave it as it found it."""
 
+import gc
 import os
 import signal
 import time
@@ -10,6 +11,12 @@ from distributed import Client
 from executor.lab.cluster import dask_cluster
 
 WORKERS = 5
+
+
+def pytest_collection_finish():
+    """Many tests collect garbage, and need not search all that the suite has imported."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(scope="session")

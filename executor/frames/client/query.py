@@ -72,8 +72,7 @@ class Rewriter:
         inputs.check_exprs(sides[number], others, self._dependents)
         if self._chooser.client.asynchronous:
             raise NoPlan("an asynchronous client cannot wait for a plan")
-        graphs = list(filter(hook.has_own_graph, self._exprs))
-        shuffle_input = ShuffleInput(sides[number].frame, self._disks, graphs)
+        shuffle_input = ShuffleInput(sides[number].frame, self._disks, self._with_own_graphs)
         self._chooser.check_side(shuffle_input)
         return shuffle_input
 
@@ -142,6 +141,10 @@ class Rewriter:
         name = str(tokenize(join._name, outputs))
         left, right = self.shuffled(name, sides)
         return _in_order(Joined(left, right, name, join._meta, join.kwargs), join, wanted)
+
+    @cached_property
+    def _with_own_graphs(self) -> list[Expr]:
+        return list(filter(hook.has_own_graph, self._exprs))
 
     @cached_property
     def _under_heads(self) -> set[str]:

@@ -59,6 +59,9 @@ class PlanLeader:
         self.workers = plan_spec.network.addresses
         #: The partitions whose rows the plan moves. One side of a join may go without it.
         self.partitions = {piece.partition for piece in chain(*plan_spec.batches)}
+        #: For each server, the partitions that it maps, and those that its worker has split.
+        self._mapped = {server: self._mapped_partitions(server) for server in self.workers}
+        self._splits = {server: self._own_splits(server) for server in self.workers}
 
     def why_it_cannot_run(self, present: set[str]) -> str | None:
         """None if it can. `present` are the workers that have run splits."""
@@ -66,7 +69,7 @@ class PlanLeader:
             if len({result.digest for result in replicas}) > 1:
                 return "the replicas of a partition differ, so only one of each was used"
         for server, worker in self.workers.items():
-            has_its_rows = self._own_splits(server).keys() == self._mapped_partitions(server)
+            has_its_rows = self._splits[server].keys() == self._mapped[server]
             if worker not in present or not has_its_rows:
                 return "its partitions could not all be computed on the plan's workers"
         return None
@@ -113,7 +116,7 @@ class PlanLeader:
     def _rounds_needed(self) -> int:
         busiest = 1
         for server in self._plan_spec.schedules:
-            busiest = max(busiest, sum(one.size for one in self._own_splits(server).values()))
+            busiest = max(busiest, sum(one.size for one in self._splits[server].values()))
         return ceil(busiest / min(ROUND_BYTES, self._plan_spec.budget / WINDOW))
 
     def _begin_requests(
@@ -123,7 +126,7 @@ class PlanLeader:
         requests = {}
         for server, schedule in plan_spec.schedules.items():
             rate = plan_spec.rates.get(server)
-            results = self._own_splits(server)
+            results = self._splits[server]
             requests[self.workers[server]] = protocol.BeginPlan(
                 server=server,
                 spec=ExchangeSpec(attempt, [schedule] * rounds, network, rate, self._spec.compress),
@@ -142,9 +145,8 @@ class PlanLeader:
         return partitions
 
     def _own_splits(self, server: str) -> dict[InputPartition, SplitResult]:
-        """Of the partitions that the server maps, those that its worker has split."""
         results: dict[InputPartition, SplitResult] = {}
-        for partition in self._mapped_partitions(server):
+        for partition in self._mapped[server]:
             for result in self._replicas[partition]:
                 if result.worker == self.workers[server]:
                     results.setdefault(partition, result)

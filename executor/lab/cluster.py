@@ -232,11 +232,13 @@ def dask_cluster(
     *,
     private_disks: bool = False,
     forked: bool = False,
+    preloaded: Sequence[str] = PRELOADED,
 ) -> Iterator[LabCluster]:
     """A running cluster of single-threaded workers.
 
     With `private_disks`, which need a network or root, each worker sees a folder of its own at the
     path `input`. `forked` workers start far sooner, but have no nannies and share one hash seed.
+    They begin with the `preloaded` modules.
     """
     prefix = network.switch.prefix if network else []
     with ExitStack() as stack:
@@ -245,7 +247,7 @@ def dask_cluster(
         variables = environment(DASK_TEMPORARY_DIRECTORY=str(folder))
         if forked:
             variables |= NANNY_ENVIRONMENT | QUIET
-        launcher = Launcher(folder, prefix, variables, PRELOADED if forked else ())
+        launcher = Launcher(folder, prefix, variables, preloaded if forked else ())
         stack.callback(launcher.close)
         cluster = LabCluster(
             folder, launcher, network, worker_options, common_options, private_disks, forked

@@ -2,19 +2,16 @@ import gc
 
 import pytest
 
-from executor.lab import cluster as lab
+from executor.lab.cluster import PRELOADED, dask_cluster
 from tests.conftest import WORKERS
 
 
 @pytest.fixture(scope="module")
 def forked_cluster():
     """For tests that kill workers: a fork need not import pandas again. All have one hash seed."""
-    preloaded = (*lab.PRELOADED, "dask.dataframe", "executor.frames.expressions")
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(lab, "PRELOADED", preloaded)
-        with lab.dask_cluster(WORKERS, forked=True) as started:
-            patch.undo()
-            yield started
+    preloaded = (*PRELOADED, "dask.dataframe", "executor.frames.expressions")
+    with dask_cluster(WORKERS, forked=True, preloaded=preloaded) as started:
+        yield started
 
 
 @pytest.fixture

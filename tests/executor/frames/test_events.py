@@ -207,6 +207,12 @@ def test_a_lost_copy_is_made_again_on_a_worker_that_has_none(client, events, log
         who_has = client.sync(client.scheduler.who_has, keys=keys)
         return {worker for key in keys for worker in who_has[key]} - {events.addresses["w1"]}
 
+    def has_only_copies():
+        held = [key for keys in client.has_what().values() for key in keys]
+        return all("coded-copy" in str(key) for key in held)
+
+    # Until the scheduler hears that `place` has let go of its input, it would compute that again.
+    eventually(has_only_copies)
     events.kill("w1")
     eventually(lambda: all(len(holders(keys)) == min(len(keys), 4) for keys in copies))
     assert len(log.workers("input")) == PARTITIONS
